@@ -1,0 +1,1 @@
+"""What every other package stands on: batches, errors, trees, randomness and tensor types."""

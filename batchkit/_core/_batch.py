@@ -1,0 +1,134 @@
+"""``Batch`` and ``TupleBatch``: a dict and a tuple that know their source rows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._tensors import notice_frameworks, owner
+from ._tree import map_leaves
+
+_B = TypeVar("_B", bound="_KnowsRows")
+
+
+class Origin(NamedTuple):
+    """Where a batch came from."""
+
+    indices: NDArray[np.int64]
+    real: int  # How many rows are not filler; filler always comes last.
+    epoch: int | None = None
+    step: int | None = None
+
+    def valid(self) -> NDArray[np.bool_]:
+        return np.arange(len(self.indices)) < self.real
+
+
+class _KnowsRows:
+    _origin: Origin | None = None
+
+    def _known(self, attribute: str) -> Origin:
+        if self._origin is None:
+            raise AttributeError(
+                f"this batch has no {attribute!r}: it was built from its fields alone, as "
+                "frameworks do when they rebuild a batch.\nTo carry the rows as a field, pass "
+                "index_field='index' to the Loader."
+            )
+        return self._origin
+
+    @property
+    def indices(self) -> NDArray[np.int64]:
+        """The source row of each row of the batch, as int64 on the host."""
+        return self._known("indices").indices
+
+    @property
+    def valid(self) -> NDArray[np.bool_]:
+        """False for filler rows."""
+        return self._known("valid").valid()
+
+    @property
+    def size(self) -> int:
+        """The number of rows, filler included."""
+        return len(self._known("size").indices)
+
+    @property
+    def epoch(self) -> int | None:
+        """The loader's epoch; None for a batch that no loader made."""
+        return self._known("epoch").epoch
+
+    @property
+    def step(self) -> int | None:
+        """The batch's number in its epoch; None for a batch that no loader made."""
+        return self._known("step").step
+
+    def to(self: _B, *args: Any, **kwargs: Any) -> _B:
+        """A batch on another device, or with its floats cast: ``to(device, dtype)``, or either."""
+
+        def move(value: Any, path: str) -> Any:
+            framework = owner(value)
+            return value if framework is None else framework._move(value, *args, **kwargs)
+
+        moved: _B = map_leaves(move, self)
+        return moved
+
+
+class Batch(_KnowsRows, dict[Any, Any]):
+    """The batch of mapping samples: a dict of fields. Its rows are attributes, never keys."""
+
+    __module__ = "batchkit"
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        notice_frameworks()  # Each registers Batch as a tree node.
+
+    def _with_parts(self, parts: Mapping[Any, Any]) -> Batch:
+        return new_batch(parts, self._origin)
+
+    def copy(self) -> Batch:
+        return self._with_parts(self)
+
+    def __or__(self, other: Any) -> Batch:
+        if not isinstance(other, Mapping):
+            return NotImplemented
+        return new_batch({**self, **other}, self._origin or getattr(other, "_origin", None))
+
+    def __ror__(self, other: Any) -> Batch:
+        if not isinstance(other, Mapping):
+            return NotImplemented
+        return self._with_parts({**other, **self})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batch, (dict(self),), self.__dict__
+
+
+class TupleBatch(_KnowsRows, tuple[Any, ...]):
+    """The batch of tuple samples: a tuple of fields, with the attributes of ``Batch``."""
+
+    __module__ = "batchkit"
+
+    def _with_parts(self, parts: Mapping[Any, Any]) -> TupleBatch:
+        made: TupleBatch = with_origin(tuple(parts.values()), self._origin)
+        return made
+
+    def copy(self) -> TupleBatch:
+        return self._with_parts(dict(enumerate(self)))
+
+
+def new_batch(fields: Mapping[Any, Any], origin: Origin | None) -> Batch:
+    batch = dict.__new__(Batch)
+    batch.update(fields)
+    batch._origin = origin
+    return batch
+
+
+def with_origin(tree: Any, origin: Origin | None) -> Any:
+    """A dict as a ``Batch``, a plain tuple as a ``TupleBatch``; anything else as it is."""
+    if isinstance(tree, dict):
+        return new_batch(tree, origin)
+    if type(tree) in (tuple, TupleBatch):
+        batch = TupleBatch(tree)
+        batch._origin = origin
+        return batch
+    return tree

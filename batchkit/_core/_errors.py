@@ -1,0 +1,96 @@
+"""The exceptions, and the wording that their messages share."""
+
+from __future__ import annotations
+
+import importlib
+import traceback
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class BatchkitError(Exception):
+    """Base of every error that batchkit raises about data, workers or backends."""
+
+
+class BackendError(BatchkitError):
+    """A backend is unknown or missing, or cannot hold a value."""
+
+
+class CollateError(BatchkitError):
+    """Samples do not fit together into a batch."""
+
+
+class SerdeError(BatchkitError):
+    """A value cannot be encoded, or bytes cannot be decoded."""
+
+
+class SourceError(BatchkitError):
+    """A source cannot give its rows."""
+
+
+class SampleError(BatchkitError):
+    """User code failed.
+
+    ``index`` is the source row, or None if the code was given a whole batch. ``traceback`` is the
+    text of the original traceback, wherever the code ran.
+    """
+
+    def __init__(self, message: str, index: int | None = None, traceback: str = "") -> None:
+        super().__init__(message)
+        self.index = index
+        self.traceback = traceback
+
+
+class WorkerError(BatchkitError):
+    """A worker crashed or timed out. ``rows`` were its task; ``signal`` ended it, if one did."""
+
+    def __init__(self, message: str, rows: Iterable[int] = (), signal: int | None = None) -> None:
+        super().__init__(message)
+        self.rows = [int(row) for row in rows]
+        self.signal = signal
+
+
+class StateError(BatchkitError):
+    """A saved state does not fit the loader, or a position cannot be reached."""
+
+
+for _error in (BatchkitError, *BatchkitError.__subclasses__()):
+    _error.__module__ = "batchkit"
+
+
+def user_failure(what: str, cause: BaseException, index: int | None = None) -> SampleError:
+    """The error for user code that raised ``cause``; ``what`` says which code, on which rows."""
+    summary = "".join(traceback.format_exception_only(cause)).strip()
+    error = SampleError(f"{what}: {summary}", index, "".join(traceback.format_exception(cause)))
+    error.__cause__ = cause
+    return error
+
+
+def name_field(path: str) -> str:
+    return f"field {path!r}" if path else "the value"
+
+
+def name_rows(rows: Iterable[int]) -> str:
+    numbers = [str(row) for row in rows]
+    if len(numbers) == 1:
+        return f"row {numbers[0]}"
+    more = f" and {len(numbers) - 16} more" if len(numbers) > 16 else ""
+    return f"rows {', '.join(numbers[:16])}{more}"
+
+
+def name_type(cls: type) -> str:
+    if cls.__module__ == "builtins":
+        return cls.__qualname__
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def require(module: str, purpose: str, error: type[BatchkitError] = BackendError) -> ModuleType:
+    """Import an optional library, or say what to install."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as cause:
+        package = module.partition(".")[0]
+        raise error(
+            f"{purpose} needs {package}, which cannot be imported ({cause}).\n"
+            f"To install it: pip install {package}"
+        ) from cause

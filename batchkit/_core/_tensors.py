@@ -1,0 +1,77 @@
+"""The table of tensor types. Backends fill it in; the layers below them only look things up."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._errors import BackendError, name_field
+
+Array = NDArray[Any]
+
+
+class Framework(Protocol):
+    """The part of a ``Batcher`` that is needed to handle its tensors."""
+
+    def owns(self, value: Any) -> bool: ...
+    def to_numpy(self, tensor: Any) -> Array: ...
+    def _move(self, tensor: Any, *args: Any, **kwargs: Any) -> Any: ...
+    def _unshared(self, tensor: Any) -> Any: ...
+
+
+_frameworks: dict[type, Framework] = {}
+_awaited: dict[str, Callable[[], Framework]] = {}
+_owners: dict[type, Framework | None] = {}
+
+
+def add_framework(framework: Framework) -> None:
+    if type(framework) not in _frameworks:
+        _frameworks[type(framework)] = framework
+        _owners.clear()
+
+
+def await_framework(module: str, make: Callable[[], Framework]) -> None:
+    """Add ``make()`` to the table once somebody else has imported ``module``."""
+    _awaited[module] = make
+
+
+def notice_frameworks() -> None:
+    """Add the awaited frameworks that have been imported since the last call."""
+    if sys.modules.keys().isdisjoint(_awaited):
+        return
+    for module, make in list(_awaited.items()):
+        if sys.modules.get(module) is not None:
+            add_framework(make())
+        if module in sys.modules:
+            _awaited.pop(module, None)
+
+
+def owner(value: Any) -> Framework | None:
+    """The framework whose tensor or array ``value`` is, if any."""
+    try:
+        return _owners[type(value)]
+    except KeyError:
+        notice_frameworks()
+        # Latest first, so that a framework whose tensors subclass ndarray comes before numpy.
+        found = next((f for f in list(_frameworks.values())[::-1] if f.owns(value)), None)
+        if len(_owners) > 1024:  # Programs that make a class for each row must not fill memory.
+            _owners.clear()
+        _owners[type(value)] = found
+        return found
+
+
+def as_numpy(value: Any, path: str) -> Array | None:
+    """A plain ndarray over ``value`` if it is an array or any framework's tensor, else None."""
+    if type(value) is np.ndarray:
+        return value
+    framework = owner(value)
+    if framework is None:
+        return None
+    try:
+        return framework.to_numpy(value)
+    except BackendError as error:
+        raise BackendError(f"{name_field(path)}: {error}") from error.__cause__

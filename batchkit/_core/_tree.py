@@ -1,0 +1,69 @@
+"""Walking nested samples and batches."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+
+
+def join(path: str, key: object) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def is_namedtuple(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
+
+
+def is_dataclass(value: Any) -> bool:
+    return hasattr(type(value), "__dataclass_fields__")
+
+
+def children(value: Any) -> Mapping[Any, Any] | None:
+    """A container's parts by key, name or position; None for anything else."""
+    if isinstance(value, Mapping):
+        return value
+    if is_namedtuple(value):
+        return dict(zip(value._fields, value))
+    if isinstance(value, (list, tuple)):
+        return dict(enumerate(value))
+    if is_dataclass(value):
+        names = [field.name for field in dataclasses.fields(value)]
+        return {name: getattr(value, name) for name in names if hasattr(value, name)}
+    return None
+
+
+def make_dataclass(cls: type, parts: Iterable[tuple[str, Any]]) -> Any:
+    # __init__ and __post_init__ are written for one sample, and have already run on each.
+    made: Any = object.__new__(cls)
+    for name, part in parts:
+        object.__setattr__(made, name, part)
+    return made
+
+
+def rebuild(like: Any, parts: dict[Any, Any]) -> Any:
+    """A container of ``like``'s kind around ``parts``. Any mapping becomes a dict."""
+    if hasattr(type(like), "_with_parts"):
+        return like._with_parts(parts)
+    if isinstance(like, Mapping):
+        return parts
+    if is_namedtuple(like):
+        return tuple.__new__(type(like), parts.values())
+    if isinstance(like, (list, tuple)):
+        return list(parts.values()) if isinstance(like, list) else tuple(parts.values())
+    return make_dataclass(type(like), parts.items())
+
+
+def map_leaves(leaf: Callable[[Any, str], Any], tree: Any, path: str = "") -> Any:
+    """A new tree with ``leaf(value, path)`` in place of each value but ``ATOMS``, which stay."""
+    kind = type(tree)
+    if kind in ATOMS:
+        return tree
+    if kind is list and ATOMS.issuperset(map(type, tree)):
+        return tree.copy()
+    parts = None if hasattr(kind, "__array__") else children(tree)
+    if parts is None:
+        return leaf(tree, path)
+    return rebuild(tree, {k: map_leaves(leaf, v, join(path, k)) for k, v in parts.items()})

@@ -1,0 +1,58 @@
+"""Places to put a batch's arrays."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from batchkit._core._dtypes import DType
+from batchkit._core._tensors import Array
+
+# TensorFlow aborts on data that is not 64-byte aligned, and JAX copies it.
+ALIGNMENT = 64
+_BYTE = np.dtype(np.uint8)
+
+
+def round_up(size: int, unit: int = ALIGNMENT) -> int:
+    return -(-size // unit) * unit
+
+
+def address(array: Array) -> int:
+    if array.flags.writeable and array.flags.c_contiguous and array.dtype.kind in "biufc":
+        # Twice as fast as array.ctypes.data.
+        return ctypes.addressof((ctypes.c_char * 0).from_buffer(array))
+    return int(array.ctypes.data)
+
+
+def is_small(nbytes: int, batch_bytes: int) -> bool:
+    """Whether a field should have memory of its own, so that keeping it holds no large slot."""
+    return batch_bytes > 1 << 17 and nbytes <= min(1 << 16, batch_bytes // 8)
+
+
+class Arena:
+    """Gives out uninitialised arrays, each with aligned memory of its own."""
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> Array:
+        if dtype.hasobject or not dtype.itemsize:
+            return np.empty(shape, dtype)
+        raw = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, _BYTE)
+        return np.ndarray(shape, dtype, raw, -address(raw) % ALIGNMENT)
+
+    def copy(self, array: Array, dtype: DType | None = None) -> Array:
+        copied = self.empty(array.shape, array.dtype if dtype is None else dtype)
+        np.copyto(copied, array, casting="unsafe")
+        return copied
+
+
+class Scratch(Arena):
+    """Plain numpy memory, for when alignment is of no use."""
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> Array:
+        return np.empty(shape, dtype)
+
+
+HEAP = Arena()
+SCRATCH = Scratch()

@@ -1,0 +1,102 @@
+"""Anonymous shared memory."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import mmap
+import os
+import tempfile
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from batchkit._core._dtypes import DType
+from batchkit._core._tensors import Array
+
+from ._arena import Arena, round_up
+
+
+def anonymous_file() -> int:
+    """A descriptor of an empty file with no name, so that nothing is left after a SIGKILL."""
+    try:
+        return os.memfd_create("batchkit")
+    except (AttributeError, OSError):
+        descriptor, path = tempfile.mkstemp(prefix="batchkit-")
+        os.unlink(path)
+        return descriptor
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    return libc
+
+
+def map_shared(descriptor: int, size: int) -> Any:
+    """A writable buffer over a file, unmapped when nothing refers to it any more.
+
+    Unlike an ``mmap.mmap``, it holds no descriptor and cannot be closed under a live array.
+    """
+    libc = _libc()
+    start = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0)
+    if start == ctypes.c_void_p(-1).value:
+        code = ctypes.get_errno()
+        raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")
+    buffer = (ctypes.c_char * size).from_address(start)
+    # At exit, a framework's threads may still be reading.
+    weakref.finalize(buffer, libc.munmap, start, size).atexit = False
+    return buffer
+
+
+class Slot(Arena):
+    """A worker's end of a slot: shared memory that holds one batch at a time, and grows to fit."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.used = 0
+        self.descriptor = -1
+        self._memory: Any = None
+        self._placed: dict[int, tuple[int, Array]] = {}
+
+    def clear(self) -> None:
+        self.used = 0
+        self._placed.clear()
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> Array:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if dtype.hasobject or not nbytes:
+            return np.empty(shape, dtype)
+        offset = self.used
+        end = offset + round_up(nbytes)
+        if end > self.size:
+            self._grow(end)
+        self.used = end
+        array: Array = np.ndarray(shape, dtype, self._memory, offset)
+        self._placed[id(array)] = offset, array
+        return array
+
+    def place(self, array: Array) -> int:
+        """The offset of ``array``, which is copied in unless it was made here."""
+        placed = self._placed.pop(id(array), None) or self._placed.pop(id(self.copy(array)))
+        return placed[0]
+
+    def _grow(self, needed: int) -> None:
+        # Arrays over the old mapping stay valid: both show the same pages of the same file.
+        if self.descriptor < 0:
+            self.descriptor = anonymous_file()
+        size = 1 << max(needed - 1, 0xFFFF).bit_length()  # Pages cost nothing until written.
+        os.ftruncate(self.descriptor, size)
+        self._memory = np.frombuffer(map_shared(self.descriptor, size), np.uint8)
+        self.size = size
+
+    def close(self) -> None:
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+            self.descriptor = -1
