@@ -1,0 +1,213 @@
+"""Arrow arrays as numpy arrays and Python values.
+
+A value's type follows from its Arrow type and the value alone, never from its neighbours, so it is
+the same however the rows are cut into chunks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from batchkit._core._dtypes import DType
+from batchkit._core._tensors import Array
+
+Reader = Callable[[int], Any]
+
+_TENSOR = "arrow.fixed_shape_tensor"
+
+
+def dense(array: Any) -> Array | None:
+    """All of ``array``, rows on axis 0, as a view if possible; None if numpy cannot hold it."""
+    import pyarrow as pa
+
+    kind = array.type
+    if not _is_dense(kind):
+        return None
+    if pa.types.is_dictionary(kind):
+        return dense(array.dictionary_decode())
+    if _extension(kind):
+        flat = dense(array.storage)
+        return None if flat is None else _as_tensors(flat, kind)
+    if array.null_count and _missing(kind) is None:
+        return None
+    if pa.types.is_fixed_size_list(kind):
+        size = kind.list_size
+        items = dense(array.values.slice(array.offset * size, len(array) * size))
+        return None if items is None else items.reshape(len(array), size, *items.shape[1:])
+    if pa.types.is_boolean(kind):
+        return _flags(array, 1)
+    values = _stored(array).astype(_dtype(kind), copy=False)
+    if array.null_count:
+        values = values.copy()
+        values[~_flags(array, 0)] = _missing(kind)
+    return values
+
+
+def reader(array: Any) -> Reader:
+    """A function from a position in ``array`` to a fresh value. Making it copies no data."""
+    import pyarrow as pa
+
+    kind = array.type
+    name = _extension(kind)
+    if name == _TENSOR:
+        return _tensor_reader(array)
+    if name.startswith("pandas."):
+        return _pandas_reader(array)
+    if name and not name.startswith("arrow."):
+        return reader(array.storage)
+    if pa.types.is_run_end_encoded(kind):
+        ends, run = _stored(array.run_ends), reader(array.values)
+        return lambda row: run(int(ends.searchsorted(array.offset + row, "right")))
+    if pa.types.is_dictionary(kind):
+        codes, entry = _stored(array.indices), reader(array.dictionary)
+        return _or_missing(array.indices, lambda row: entry(int(codes[row])), kind.value_type)
+    if pa.types.is_struct(kind):
+        fields = [(field.name, reader(array.field(i))) for i, field in enumerate(kind)]
+        return _or_missing(array, lambda row: {key: read(row) for key, read in fields}, kind)
+    if pa.types.is_boolean(kind):
+        flag = _flag_reader(array, 1)
+        return _or_missing(array, lambda row: np.bool_(flag(row)), kind)
+    if (dtype := _dtype(kind)) is not None:
+        values = _stored(array)
+        if values.dtype == dtype:
+            return _or_missing(array, values.__getitem__, kind)
+        return _or_missing(array, lambda row: values[row].astype(dtype), kind)
+    if (bounds := _bounds(array)) is not None:
+        return _or_missing(array, _list_reader(array.values, bounds), kind)
+    return lambda row: array[row].as_py()
+
+
+def _extension(kind: Any) -> str:
+    return str(getattr(kind, "extension_name", ""))
+
+
+def _dtype(kind: Any) -> DType | None:
+    import pyarrow as pa
+
+    if pa.types.is_boolean(kind):
+        return np.dtype(bool)
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        letter = "f" if pa.types.is_floating(kind) else "i"
+        letter = "u" if pa.types.is_unsigned_integer(kind) else letter
+        return np.dtype(f"{letter}{kind.bit_width // 8}")
+    if pa.types.is_timestamp(kind) and kind.tz is None:
+        return np.dtype(f"M8[{kind.unit}]")
+    if pa.types.is_date(kind):
+        return np.dtype("M8[D]" if pa.types.is_date32(kind) else "M8[ms]")
+    # A datetime.time would drop the nanoseconds.
+    if pa.types.is_duration(kind) or (pa.types.is_time64(kind) and kind.unit == "ns"):
+        return np.dtype(f"m8[{kind.unit}]")
+    return None
+
+
+def _is_dense(kind: Any) -> bool:
+    import pyarrow as pa
+
+    nested = pa.types.is_dictionary(kind) or pa.types.is_fixed_size_list(kind)
+    if nested or _extension(kind) == _TENSOR:
+        return _is_dense(kind.value_type)
+    return _dtype(kind) is not None
+
+
+def _missing(kind: Any) -> Any:
+    dtype = _dtype(kind)
+    if dtype is None or dtype.kind not in "fmM":
+        return None
+    return np.array("nan" if dtype.kind == "f" else "NaT").astype(dtype)[()]
+
+
+def _stored(array: Any) -> Array:
+    """A view of the values of a primitive array, with anything at all in the places of nulls."""
+    dtype = _dtype(array.type)
+    assert dtype is not None
+    if dtype.itemsize * 8 != array.type.bit_width:
+        dtype = np.dtype(np.int32)  # date32
+    if not len(array):
+        return np.empty(0, dtype)
+    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+
+
+def _flags(array: Any, buffer: int) -> Array:
+    if not len(array):
+        return np.empty(0, bool)
+    first, skip = divmod(array.offset, 8)
+    packed = np.frombuffer(array.buffers()[buffer], np.uint8, offset=first)
+    return np.unpackbits(packed, count=skip + len(array), bitorder="little")[skip:].view(bool)
+
+
+def _flag_reader(array: Any, buffer: int) -> Callable[[int], int]:
+    packed = memoryview(array.buffers()[buffer] or b"")
+    offset = int(array.offset)
+    return lambda row: packed[(offset + row) >> 3] >> ((offset + row) & 7) & 1
+
+
+def _or_missing(array: Any, read: Reader, kind: Any) -> Reader:
+    if not array.null_count:
+        return read
+    valid, missing = _flag_reader(array, 0), _missing(kind)
+    return lambda row: read(row) if valid(row) else missing
+
+
+def _bounds(array: Any) -> Callable[[int], tuple[int, int]] | None:
+    """Where each row starts and stops in ``array.values``; None unless the rows are lists."""
+    import pyarrow as pa
+
+    kind = array.type
+    if pa.types.is_fixed_size_list(kind):
+        size, first = kind.list_size, array.offset
+        return lambda row: ((first + row) * size, (first + row + 1) * size)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        start = _stored(array.offsets).item
+        return lambda row: (start(row), start(row + 1))
+    if pa.types.is_list_view(kind) or pa.types.is_large_list_view(kind):
+        start, length = _stored(array.offsets).item, _stored(array.sizes).item
+        return lambda row: (start(row), start(row) + length(row))
+    return None
+
+
+def _list_reader(items: Any, bounds: Callable[[int], tuple[int, int]]) -> Reader:
+    dtype = _dtype(items.type)
+    if dtype is not None and dtype.kind != "b" and not items.null_count:
+        values = _stored(items)
+        return lambda row: values[slice(*bounds(row))].astype(dtype)
+    item, may_be_dense = reader(items), _is_dense(items.type)
+
+    def read(row: int) -> Any:
+        start, stop = bounds(row)
+        if may_be_dense and (block := dense(items.slice(start, stop - start))) is not None:
+            return block.copy()
+        parts = [item(position) for position in range(start, stop)]
+        # Left as a list, the rows of a matrix would be collated as separate fields.
+        if parts and all(type(p) is np.ndarray and p.shape == parts[0].shape for p in parts):
+            return np.stack(parts)
+        return parts
+
+    return read
+
+
+def _as_tensors(flat: Array, kind: Any) -> Array:
+    axes = kind.permutation or range(len(kind.shape))
+    return flat.reshape(len(flat), *kind.shape).transpose(0, *(axis + 1 for axis in axes))
+
+
+def _tensor_reader(array: Any) -> Reader:
+    storage, kind = reader(array.storage), array.type
+
+    def read(row: int) -> Any:
+        flat = storage(row)
+        if flat is None:
+            return None
+        if isinstance(flat, list):
+            return _as_tensors(np.array([flat], object), kind)[0].tolist()
+        return np.asarray(_as_tensors(flat[None], kind)[0], order="C")
+
+    return read
+
+
+def _pandas_reader(array: Any) -> Reader:
+    """Periods and intervals, which pyarrow alone would give as the numbers that store them."""
+    convert = array.type.to_pandas_dtype().__from_arrow__
+    return _or_missing(array.storage, lambda row: convert(array.slice(row, 1))[0], array.type)

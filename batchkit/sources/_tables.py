@@ -1,0 +1,135 @@
+"""The columns of DataFrames and Arrow tables, with no value changed or narrowed."""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Iterable
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from batchkit._core._errors import SourceError
+from batchkit._core._tensors import Array
+
+from ._arrow_values import Reader, dense, reader
+
+
+class ValueColumn(Protocol):
+    """A column that numpy cannot hold as it is. ``rows`` are from 0 to ``len(self) - 1``."""
+
+    def __len__(self) -> int: ...
+
+    def take(self, rows: Array) -> list[Any]: ...
+
+
+Column: TypeAlias = Array | ValueColumn
+
+
+def dataframe_columns(frame: Any) -> dict[Any, Column]:
+    _refuse_duplicates(frame.columns, "The DataFrame")
+    return {name: series_column(series) for name, series in frame.items()}
+
+
+def series_column(series: Any) -> Column:
+    import pandas as pd
+
+    dtype = series.dtype
+    if isinstance(dtype, np.dtype):
+        values: Array = series.to_numpy()
+        return _Values(values) if dtype.hasobject else values
+    if isinstance(dtype, pd.CategoricalDtype):
+        return _decode(series_column(pd.Series(dtype.categories)), series.array.codes)
+    if isinstance(dtype, pd.SparseDtype):
+        return series_column(series.sparse.to_dense())
+    if str(getattr(dtype, "storage", "")).startswith("pyarrow"):
+        return _arrow_column(series.array.__arrow_array__())
+    missing = series.isna().to_numpy()
+    plain = getattr(dtype, "numpy_dtype", None)
+    if plain is None or plain.kind not in "biuf":
+        return _Values(series.array, missing)
+    values = series.to_numpy(plain, na_value=np.nan if plain.kind == "f" else plain.type(0))
+    return _Values(values, missing) if plain.kind != "f" and missing.any() else values
+
+
+def arrow_columns(table: Any) -> dict[str, Column]:
+    names = column_names(table.schema, "The Arrow table")
+    return {name: _arrow_column(table.column(name)) for name in names}
+
+
+def column_names(schema: Any, owner: str) -> list[str]:
+    """The names in an Arrow schema, less those under which pandas stores an unnamed index."""
+    _refuse_duplicates(schema.names, owner)
+    return [name for name in schema.names if not re.fullmatch(r"__index_level_\d+__", name)]
+
+
+def _refuse_duplicates(names: Iterable[Any], owner: str) -> None:
+    for name, count in collections.Counter(names).items():
+        if count > 1:
+            raise SourceError(
+                f"{owner} has {count} columns named {name!r}, but a row holds one value a name.\n"
+                "Rename them, or drop all but one."
+            )
+
+
+def _decode(categories: Column, codes: Array) -> Column:
+    """The values of a categorical, in which the code -1 stands for a missing value."""
+    if isinstance(categories, np.ndarray):
+        kind = categories.dtype.kind
+        gap = np.array([np.nan if kind in "fc" else "NaT" if kind in "mM" else 0], categories.dtype)
+        values: Array = np.concatenate([categories, gap])[codes]
+        missing = codes < 0
+        return _Values(values, missing) if kind in "biu" and missing.any() else values
+    entries = [*categories.take(np.arange(len(categories))), None]
+    return _Values(np.fromiter(entries, object, len(entries))[codes])
+
+
+def _arrow_column(column: Any) -> Column:
+    import pyarrow as pa
+
+    chunks = [chunk for chunk in getattr(column, "chunks", [column]) if len(chunk)]
+    parts = []
+    for chunk in chunks or [pa.nulls(0, column.type)]:
+        part = dense(chunk)
+        if part is None:
+            return _Chunks(chunks)
+        parts.append(part)
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+class _Values:
+    """A numpy or pandas array, read as None wherever ``missing`` is true."""
+
+    def __init__(self, values: Any, missing: Array | None = None) -> None:
+        self._values = values
+        self._missing = missing
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def take(self, rows: Array) -> list[Any]:
+        values = list(self._values[rows])
+        if self._missing is not None:
+            for position in np.flatnonzero(self._missing[rows]).tolist():
+                values[position] = None
+        return values
+
+
+class _Chunks:
+    """Arrow arrays end to end. pyarrow's own ``take`` would join them all at every call."""
+
+    def __init__(self, chunks: list[Any]) -> None:
+        self._chunks = chunks
+        self._readers: list[Reader] = [reader(chunk) for chunk in chunks]
+        self._starts = np.cumsum([0, *map(len, chunks)])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Chunks, (self._chunks,)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def take(self, rows: Array) -> list[Any]:
+        chunks = self._starts.searchsorted(rows, "right") - 1
+        places = zip(chunks.tolist(), (rows - self._starts[chunks]).tolist())
+        return [self._readers[chunk](row) for chunk, row in places]
