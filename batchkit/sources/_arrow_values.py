@@ -15,6 +15,7 @@ from batchkit._core._dtypes import DType
 from batchkit._core._tensors import Array
 
 Reader = Callable[[int], Any]
+_Bounds = Callable[[int], tuple[int, int]]
 
 _TENSOR = "arrow.fixed_shape_tensor"
 
@@ -63,7 +64,8 @@ def reader(array: Any) -> Reader:
         return lambda row: run(int(ends.searchsorted(array.offset + row, "right")))
     if pa.types.is_dictionary(kind):
         codes, entry = _stored(array.indices), reader(array.dictionary)
-        return _or_missing(array.indices, lambda row: entry(int(codes[row])), kind.value_type)
+        code = _within(len(array.dictionary), lambda row: (codes.item(row), codes.item(row) + 1))
+        return _or_missing(array.indices, lambda row: entry(code(row)[0]), kind.value_type)
     if pa.types.is_struct(kind):
         fields = [(field.name, reader(array.field(i))) for i, field in enumerate(kind)]
         return _or_missing(array, lambda row: {key: read(row) for key, read in fields}, kind)
@@ -76,7 +78,10 @@ def reader(array: Any) -> Reader:
             return _or_missing(array, values.__getitem__, kind)
         return _or_missing(array, lambda row: values[row].astype(dtype), kind)
     if (bounds := _bounds(array)) is not None:
+        bounds = _within(len(array.values), bounds)
         return _or_missing(array, _list_reader(array.values, bounds), kind)
+    if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()) and len(array):
+        return _or_missing(array, _string_reader(array), kind)
     return lambda row: array[row].as_py()
 
 
@@ -151,7 +156,7 @@ def _or_missing(array: Any, read: Reader, kind: Any) -> Reader:
     return lambda row: read(row) if valid(row) else missing
 
 
-def _bounds(array: Any) -> Callable[[int], tuple[int, int]] | None:
+def _bounds(array: Any) -> _Bounds | None:
     """Where each row starts and stops in ``array.values``; None unless the rows are lists."""
     import pyarrow as pa
 
@@ -168,7 +173,32 @@ def _bounds(array: Any) -> Callable[[int], tuple[int, int]] | None:
     return None
 
 
-def _list_reader(items: Any, bounds: Callable[[int], tuple[int, int]]) -> Reader:
+def _within(size: int, bounds: _Bounds) -> _Bounds:
+    """pyarrow trusts the offsets in a mapped file, and a damaged one would crash the process."""
+
+    def checked(row: int) -> tuple[int, int]:
+        start, stop = bounds(row)
+        if not 0 <= start <= stop <= size:
+            raise ValueError(f"a value is said to lie from {start} to {stop} of {size}")
+        return start, stop
+
+    return checked
+
+
+def _string_reader(array: Any) -> Reader:
+    import pyarrow as pa
+
+    _, offsets, contents = array.buffers()
+    width = 8 if array.type in (pa.large_string(), pa.large_binary()) else 4
+    start = np.frombuffer(offsets, f"i{width}", len(array) + 1, array.offset * width).item
+    data = memoryview(contents or b"")
+    bounds = _within(len(data), lambda row: (start(row), start(row + 1)))
+    if array.type in (pa.binary(), pa.large_binary()):
+        return lambda row: bytes(data[slice(*bounds(row))])
+    return lambda row: str(data[slice(*bounds(row))], "utf-8")
+
+
+def _list_reader(items: Any, bounds: _Bounds) -> Reader:
     dtype = _dtype(items.type)
     if dtype is not None and dtype.kind != "b" and not items.null_count:
         values = _stored(items)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
+import itertools
 import re
 from collections.abc import Iterable
 from typing import Any, Protocol, TypeAlias
@@ -121,15 +123,18 @@ class _Chunks:
     def __init__(self, chunks: list[Any]) -> None:
         self._chunks = chunks
         self._readers: list[Reader] = [reader(chunk) for chunk in chunks]
-        self._starts = np.cumsum([0, *map(len, chunks)])
+        self._starts = [0, *itertools.accumulate(map(len, chunks))]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Chunks, (self._chunks,)
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return self._starts[-1]
+
+    def __getitem__(self, row: int) -> Any:
+        chunk = bisect.bisect_right(self._starts, row) - 1
+        return self._readers[chunk](row - self._starts[chunk])
 
     def take(self, rows: Array) -> list[Any]:
-        chunks = self._starts.searchsorted(rows, "right") - 1
-        places = zip(chunks.tolist(), (rows - self._starts[chunks]).tolist())
-        return [self._readers[chunk](row) for chunk, row in places]
+        read = self._readers[0] if len(self._readers) == 1 else self.__getitem__
+        return [read(row) for row in rows.tolist()]

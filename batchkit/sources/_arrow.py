@@ -1,0 +1,190 @@
+"""Parquet and Arrow IPC files as rows by number."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from batchkit._core._errors import SourceError, require
+from batchkit._core._tensors import Array
+
+from ._addresses import WIDEST_ROW, gather
+from ._arrow_file import ArrowFile, format_of
+from ._file import File
+from ._file_rows import FileRows
+from ._shards import Paths, find_shards
+from ._spool import Spool
+from ._tables import arrow_columns, column_names
+
+_SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
+_SAMPLED_BYTES = 1 << 25
+_SAMPLE = 1 << 12
+
+
+class Arrow(FileRows):
+    """The rows of Parquet, Arrow IPC or Feather files, as dicts.
+
+    ``path`` is a file, a folder, a glob or a list of those. Uncompressed Arrow files are mapped.
+    A row group or a compressed file is decoded once, when a row of it is first read, into a
+    temporary file that forked workers share.
+    """
+
+    def __init__(self, path: Paths) -> None:
+        require("pyarrow", "bk.sources.Arrow", SourceError)
+        paths = find_shards(path, "Parquet or Arrow", _SUFFIXES, _recognise)
+        self._files = [ArrowFile(shard) for shard in paths]
+        types = _column_types(self._files[0])
+        for file in self._files[1:]:
+            _refuse_unequal(paths[0], types, file.file.path, _column_types(file))
+        super().__init__(paths, [length for file in self._files for length in file.lengths])
+        counts = [len(file.lengths) for file in self._files]
+        self._names = list(types)
+        self._first_chunk = np.cumsum([0, *counts])
+        self._file_of = np.repeat(np.arange(len(paths)), counts)
+        # A key for each chunk, then one for each of its columns.
+        self._spool = Spool(max(sum(counts), 1) * (1 + len(types)))
+        self._digest: str | None = None
+        self._forget_chunks()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_chunks", "_addresses", "_ready")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forget_chunks()
+
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        chunk, place = self._locate(row)
+        self._files[self._file_of[chunk]].file.check()
+        if not self._ready[chunk]:
+            self._load(chunk)
+        return {name: self._value(i, chunk, place) for i, name in enumerate(self._names)}
+
+    def __getitems__(self, rows: Sequence[int]) -> list[dict[str, Any]]:
+        samples: list[dict[str, Any]] = [{} for _ in rows]
+        for name, values in self._take(rows).items():
+            for sample, value in zip(samples, values):
+                sample[name] = value
+        return samples
+
+    def _take(self, rows: Sequence[int] | Array) -> dict[str, Array | list[Any]]:
+        """Fresh values, column by column. A list holds what the rows of an array would."""
+        chunks, places = self._locate_all(rows)
+        for number in np.unique(self._file_of[chunks]).tolist():
+            self._files[number].file.check()
+        for chunk in dict.fromkeys(chunks[~self._ready[chunks]].tolist()):
+            self._load(chunk)
+        return {name: self._gather(i, chunks, places) for i, name in enumerate(self._names)}
+
+    def _fingerprint(self) -> str:
+        if self._digest is None:
+            digest = hashlib.blake2b(digest_size=8)
+            count = max(_SAMPLED_BYTES // _SAMPLE // len(self._files), 8)
+            for shard in self._files:
+                size = shard.file.size
+                spans = [(0, size)]
+                if size > count * _SAMPLE:
+                    starts = [i * (size - _SAMPLE) // (count - 1) for i in range(count)]
+                    spans = [(start, start + _SAMPLE) for start in starts]
+                digest.update(repr((size, shard.lengths)).encode())
+                digest.update(b"".join(shard.file.read(spans)))
+            self._digest = digest.hexdigest()
+        return self._digest
+
+    def _forget_chunks(self) -> None:
+        self._chunks: dict[int, list[Any]] = {}
+        self._ready = np.zeros(len(self._file_of), bool)
+        # Where each column of each chunk starts, or 0 if it is not an array.
+        self._addresses = np.zeros((len(self._names), len(self._file_of)), np.int64)
+
+    def _load(self, chunk: int) -> None:
+        number = self._file_of[chunk]
+        keys = range(*self._first_chunk[number : number + 2])
+        table, memory = self._files[number].chunk(chunk - keys.start, self._spool, keys)
+        with self._files[number].reading():
+            named = arrow_columns(table)
+        columns = [
+            self._shared(named[name], memory, chunk + (i + 1) * len(self._file_of))
+            for i, name in enumerate(self._names)
+        ]
+        # Of two threads that race, both must note the addresses of the arrays that are kept.
+        for i, column in enumerate(self._chunks.setdefault(chunk, columns)):
+            if isinstance(column, np.ndarray):
+                self._addresses[i, chunk] = column.ctypes.data
+        self._ready[chunk] = True
+
+    def _shared(self, column: Any, memory: Array, key: int) -> Any:
+        """Move a column that had to be converted to disk, or every worker would come to hold it."""
+        if not isinstance(column, np.ndarray) or not column.size:
+            return column
+        if column.flags.c_contiguous and np.may_share_memory(column, memory):
+            return column
+        stored = self._spool.view(key, lambda sink: sink.write(column.ravel().view(np.uint8).data))
+        return stored.view(column.dtype).reshape(column.shape)
+
+    def _gather(self, column: int, chunks: Array, places: Array) -> Array | list[Any]:
+        if not len(chunks):
+            return []
+        starts = self._addresses[column, chunks]
+        first = self._chunks[chunks[0]][column]
+        all_arrays = starts.all()
+        if all_arrays and 0 < (width := first[:1].nbytes) <= WIDEST_ROW:
+            return gather(starts + places * width, first)
+        pairs = zip(chunks.tolist(), places.tolist())
+        if all_arrays:
+            return np.stack([self._chunks[chunk][column][place] for chunk, place in pairs])
+        return [self._value(column, chunk, place) for chunk, place in pairs]
+
+    def _value(self, column: int, chunk: int, place: int) -> Any:
+        values = self._chunks[chunk][column]
+        try:
+            value = values[place]
+        except (ValueError, OverflowError) as cause:
+            number = self._file_of[chunk]
+            row = self._starts[chunk] - self._starts[self._first_chunk[number]] + place
+            raise SourceError(
+                f"{self._files[number].file.path}, row {row}: the value of "
+                f"{self._names[column]!r} cannot be read ({cause}).\n"
+                "Write the file again, or let the loader skip the row with max_errors."
+            ) from cause
+        return value.copy() if isinstance(values, np.ndarray) and values.ndim > 1 else value
+
+
+def _recognise(path: str) -> bool | None:
+    return True if format_of(File(path)) else None
+
+
+def _column_types(file: ArrowFile) -> dict[str, Any]:
+    schema = file.index()
+    types = dict(zip(schema.names, schema.types))
+    return {name: _as_read(types[name]) for name in column_names(schema, file.file.path)}
+
+
+def _as_read(kind: Any) -> Any:
+    """One type for all those that writers choose between and that give the same values."""
+    import pyarrow as pa
+
+    if pa.types.is_dictionary(kind):
+        return _as_read(kind.value_type)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return pa.list_(_as_read(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, _as_read(field.type)) for field in kind])
+    if pa.types.is_large_string(kind) or pa.types.is_string_view(kind):
+        return pa.string()
+    if pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind):
+        return pa.binary()
+    return kind
+
+
+def _refuse_unequal(first: str, wanted: dict[str, Any], path: str, found: dict[str, Any]) -> None:
+    for name in {**wanted, **found}:
+        if name not in wanted or name not in found or wanted[name] != found[name]:
+            raise SourceError(
+                f"Column {name!r} is {wanted.get(name, 'missing')} in {first} but "
+                f"{found.get(name, 'missing')} in {path}.\n"
+                "Write the files with one schema, or make a source of each."
+            )
