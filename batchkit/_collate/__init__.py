@@ -1,0 +1,1 @@
+"""Samples to numpy arrays, in memory that the caller provides."""

@@ -1,0 +1,207 @@
+"""The rules that make arrays: stack, pad, lay end to end, and gather."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from batchkit._core._dtypes import DType, is_numeric, native
+from batchkit._core._tensors import Array
+from batchkit._memory._arena import SCRATCH, Arena, round_up
+
+from . import _compiled
+from ._casts import cast, promote
+from ._field import Field
+from ._numbers import as_arrays
+from ._rules import Pad, Ragged
+
+_INT64 = np.dtype(np.int64)
+_BOOL = np.dtype(bool)
+
+
+def stack(values: list[Any], field: Field, arena: Arena, dtype: Any = None) -> Array:
+    stacked = _compiled.kernel.stack(values, (arena if dtype is None else SCRATCH).empty)
+    if stacked is not None and dtype is not None:
+        stacked = _quick_cast(stacked, dtype)
+        return arena.copy(stacked) if stacked is not None else _stack(values, field, arena, dtype)
+    return stacked if stacked is not None else _stack(values, field, arena, dtype)
+
+
+def _stack(values: list[Any], field: Field, arena: Arena, dtype: Any) -> Array:
+    arrays = as_arrays(values, field, dtype)
+    shape = arrays[0].shape
+    for at, array in enumerate(arrays):
+        if array.shape != shape:
+            paddable = bool(shape and array.shape) and (
+                shape[1:] == array.shape[1:] or (0,) in (shape, array.shape)
+            )
+            raise field.error(
+                field.unequal("has shape", shape, 0, array.shape, at),
+                f"To pad it, {field.passing('Pad()')}" if paddable else field.keep,
+            )
+    out = _compiled.kernel.stack(arrays, arena.empty)
+    if out is None:
+        out = arena.empty((len(arrays), *shape), arrays[0].dtype)
+        for at, array in enumerate(arrays):
+            out[at, ...] = array
+    return out
+
+
+def _quick_cast(array: Array, dtype: Any) -> Array | None:
+    """A whole batch as ``dtype``; None leaves it to the numpy path, which can name the row."""
+    wanted = np.dtype(dtype)
+    if not (is_numeric(array.dtype) and is_numeric(wanted)):
+        return None
+    if array.dtype == np.float64 and wanted.kind != "f":
+        return None  # The floats may stand for integers that the rows held.
+    result, changed = cast(array, wanted, rounding=True)
+    return result if changed is None else None
+
+
+def _sequences(values: list[Any], field: Field, dtype: Any) -> tuple[list[Array], Array]:
+    """Rows as arrays that differ in their first axis alone, and their lengths."""
+    arrays = as_arrays(values, field, dtype)
+    model = next((at for at, array in enumerate(arrays) if array.shape != (0,)), 0)
+    shape = arrays[model].shape
+    for at, array in enumerate(arrays):
+        if not array.ndim:
+            what = f"is a single value in row {field.rows[at]}, and has no axis to extend"
+            raise field.error(what, "Give every row a list or an array.")
+        if array.shape == (0,):
+            arrays[at] = array.reshape((0, *shape[1:]))
+        elif array.shape[1:] != shape[1:]:
+            what = field.unequal("has shape", shape, model, array.shape, at)
+            raise field.error(what, f"Only the first axis may differ. {field.keep}")
+    return arrays, np.array([len(array) for array in arrays], np.int64)
+
+
+def pad(values: list[Any], field: Field, arena: Arena, rule: Pad) -> tuple[Array, dict[str, Array]]:
+    """The padded field, and the fields to add beside it."""
+    direct = not rule.time_major
+    out, lengths = _pad_compiled(values, field, arena if direct else SCRATCH, rule) or _pad_numpy(
+        values, field, arena if direct else SCRATCH, rule
+    )
+    width = out.shape[1]
+    added = {}
+    if rule.mask is not None:
+        added[rule.mask] = _mask(lengths, width, rule, arena)
+    if rule.lengths is not None:
+        added[rule.lengths] = np.minimum(lengths, width, out=arena.empty(lengths.shape, _INT64))
+    return out if direct else arena.copy(out.swapaxes(0, 1)), added
+
+
+def _pad_compiled(
+    values: list[Any], field: Field, arena: Arena, rule: Pad
+) -> tuple[Array, Array] | None:
+    measured = _compiled.kernel.measure(values)
+    if measured is None:
+        return None
+    lengths, step_shape, dtype = measured
+    padding = _padding(rule.value, dtype, rounding=rule.dtype is None)
+    if padding is None:
+        return None
+    recast = rule.dtype is not None and np.dtype(rule.dtype) != dtype
+    shape = (len(values), _width(lengths, field, rule), *step_shape)
+    out: Array | None = (SCRATCH if recast else arena).empty(shape, dtype)
+    assert out is not None
+    if not _compiled.kernel.lay(values, lengths, out, padding.tobytes(), rule.side == "left"):
+        return None
+    if recast:
+        # A value that was cut off, or a padding value that no row needs, must fit as well.
+        whole = not rule.truncate and _padding(rule.value, np.dtype(rule.dtype)) is not None
+        out = _quick_cast(out, rule.dtype) if whole else None
+        return None if out is None else (arena.copy(out), lengths)
+    return out, lengths
+
+
+def _pad_numpy(values: list[Any], field: Field, arena: Arena, rule: Pad) -> tuple[Array, Array]:
+    dtype = rule.dtype
+    if dtype is None and all(isinstance(value, (list, tuple)) and not value for value in values):
+        dtype = np.asarray(rule.value).dtype
+    arrays, lengths = _sequences(values, field, dtype)
+    dtype = arrays[0].dtype
+    padding = _padding(rule.value, dtype)
+    if padding is None:
+        raise field.error(
+            f"has dtype {dtype}, which cannot hold the padding value {rule.value!r}",
+            "Pass Pad another value, or a dtype= that holds it.",
+        )
+    width = _width(lengths, field, rule)
+    out = arena.empty((len(arrays), width, *arrays[0].shape[1:]), dtype)
+    left = rule.side == "left"
+    if dtype.hasobject or not _compiled.kernel.lay(arrays, lengths, out, padding.tobytes(), left):
+        out[...] = padding
+        for row, array in zip(out, arrays):
+            count = min(len(array), width)
+            if left:
+                row[width - count :] = array[len(array) - count :]
+            else:
+                row[:count] = array[:count]
+    return out, lengths
+
+
+def _padding(value: Any, dtype: DType, *, rounding: bool = True) -> Array | None:
+    """``value`` as ``dtype``, or None if it does not fit."""
+    if type(value) is int and value == 0:
+        return np.zeros((), dtype)
+    if type(value) is int and dtype == _INT64 and abs(value) < 2**63:
+        return np.array(value, dtype)
+    given = np.asarray(value)
+    if is_numeric(given.dtype) != is_numeric(dtype) or (
+        not is_numeric(dtype) and not dtype.hasobject and promote([given.dtype, dtype]) is None
+    ):
+        return None
+    result, changed = cast(given, dtype, rounding=rounding)
+    return result if changed is None else None
+
+
+def _width(lengths: Array, field: Field, rule: Pad) -> int:
+    at = int(lengths.argmax())
+    longest = int(lengths[at])
+    if rule.length is None:
+        return round_up(longest, rule.multiple_of or 1)
+    if longest > rule.length and not rule.truncate:
+        raise field.error(
+            f"has length {longest} in row {field.rows[at]}, more than length={rule.length}",
+            "Raise the length, or to cut the row, pass Pad truncate=True.",
+        )
+    return rule.length
+
+
+def _mask(lengths: Array, width: int, rule: Pad, arena: Arena) -> Array:
+    # Each row is a window on one ramp of True and False, which is quicker to copy than to compute.
+    ramp = np.zeros(2 * width, _BOOL)
+    left = rule.side == "left"
+    ramp[width if left else 0 :][:width] = True
+    windows: Array = np.ndarray((width + 1, width), _BOOL, ramp, 0, (1, 1))
+    counts = np.minimum(lengths, width)
+    starts = counts if left else width - counts
+    return arena.copy(windows[starts].T) if rule.time_major else gather(windows, starts, arena)
+
+
+def ragged(
+    values: list[Any], field: Field, arena: Arena, rule: Ragged
+) -> tuple[Array, dict[str, Array]]:
+    """The rows end to end, and the fields to add beside them."""
+    out = None
+    measured = _compiled.kernel.measure(values)
+    if measured is not None:
+        lengths, step_shape, dtype = measured
+        out = arena.empty((int(lengths.sum()), *step_shape), dtype)
+    if out is None or not _compiled.kernel.lay(values, lengths, out, None, False):
+        arrays, lengths = _sequences(values, field, None)
+        out = arena.empty((int(lengths.sum()), *arrays[0].shape[1:]), arrays[0].dtype)
+        np.concatenate(arrays, out=out)
+    if rule.offsets is None:
+        return out, {}
+    offsets = arena.empty((len(values) + 1,), _INT64)
+    offsets[0] = 0
+    np.cumsum(lengths, out=offsets[1:])
+    return out, {rule.offsets: offsets}
+
+
+def gather(column: Array, rows: Array, arena: Arena) -> Array:
+    out = _compiled.kernel.gather(column, rows, arena.empty)
+    # np.take would first copy the whole of a column that is not contiguous.
+    return out if out is not None else arena.copy(column[rows], native(column.dtype))

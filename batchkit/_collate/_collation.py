@@ -1,0 +1,205 @@
+"""Walking the samples of one batch, field by field."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from batchkit._core._dtypes import native
+from batchkit._core._errors import CollateError, name_rows, user_failure
+from batchkit._core._tensors import Array, as_numpy
+from batchkit._core._tree import children, is_dataclass, is_namedtuple, join, map_leaves, rebuild
+from batchkit._memory._arena import Arena
+
+from . import _arrays, _compiled, _kinds
+from ._field import Field
+from ._rules import Drop, Keep, Pad, Ragged, Rule, Stack
+from ._snapshot import snapshot
+
+
+class Picked(NamedTuple):
+    """Rows of a column, not yet copied."""
+
+    column: Array
+    rows: Array
+
+
+class Collation:
+    """Makes one batch of numpy arrays in ``arena``. ``rows`` are the source rows, for errors."""
+
+    def __init__(self, rules: Mapping[str, Rule], arena: Arena, rows: Sequence[int] | Array):
+        self.arena = arena
+        self._rules = rules
+        self._rows = rows
+        self._seen: list[str] = []
+
+    def of_samples(self, samples: list[Any]) -> Any:
+        return self._whole(samples, self._values)
+
+    def of_columns(self, columns: Any) -> Any:
+        """Collate dicts and tuples whose leaves are ``Picked``, or lists with a value a row."""
+        return self._whole(columns, self._columns)
+
+    def by_function(
+        self, function: Callable[[list[Any]], Any], values: list[Any], name: str
+    ) -> Any:
+        try:
+            made = function([snapshot(value, up_to=0) for value in values])
+        except Exception as error:
+            raise user_failure(f"{name} failed on {name_rows(self._rows)}", error) from error
+        return self._adopt(made, "")
+
+    def _adopt(self, tree: Any, path: str) -> Any:
+        """A tree whose arrays are ours: numpy, in the arena, and shared with no source."""
+
+        def copy(value: Any, path: str) -> Any:
+            array = as_numpy(value, path)
+            return value if array is None else self.arena.copy(array, native(array.dtype))
+
+        return map_leaves(copy, tree, path)
+
+    def _whole(self, node: Any, each: Callable[[Any, str], Any]) -> Any:
+        try:
+            if not self._rules:
+                return each(node, "")
+            tree, added = self._field(node, "", each)
+        except RecursionError:
+            raise CollateError(
+                f"a sample among {name_rows(self._rows)} contains itself, or is nested too deeply."
+                "\nLeave that field out with bk.Drop()."
+            ) from None
+        if added:
+            raise _nowhere_to_add(Field("", self._rows), added)
+        for path in self._rules:
+            if path not in self._seen:
+                known = ", ".join(repr(seen) for seen in self._seen if seen) or "only '', the whole"
+                raise CollateError(
+                    f"fields has a rule for {path!r}, which matches nothing in "
+                    f"{name_rows(self._rows)}.\nThe paths there are: {known}."
+                )
+        return tree
+
+    def _values(self, values: list[Any], path: str) -> Any:
+        kernel = _compiled.kernel
+        stacked = kernel.stack(values, self.arena.empty)
+        if stacked is not None:
+            return stacked
+        columns = kernel.split(values)
+        if columns is not None:
+            return self._container(values[0], columns, path, self._values)
+        field = Field(path, self._rows)
+        kind = _kinds.common_kind(values, field)
+        if kind == _kinds.NUMBERS:
+            return _arrays.stack(values, field, self.arena)
+        if kind == _kinds.OBJECT:
+            return self._adopt(values, path)
+        return self._container(values[0], self._split(values, field, kind), path, self._values)
+
+    def _columns(self, node: Any, path: str) -> Any:
+        if type(node) is Picked:
+            if node.column.ndim == 1 and node.column.dtype.kind in "OSUT":
+                return self._values(rows_of_columns(node), path)
+            return _arrays.gather(node.column, node.rows, self.arena)
+        if type(node) is list:
+            return self._values(node, path)
+        parts = node if type(node) is dict else dict(enumerate(node))
+        return self._container(node, parts, path, self._columns)
+
+    def _split(self, values: list[Any], field: Field, kind: str) -> dict[Any, list[Any]]:
+        parts: list[Any] = [children(value) for value in values]
+        keys = dict.fromkeys(key for part in parts for key in part)
+        for key in keys:
+            having = [key in part for part in parts]
+            path = join(field.path, key)
+            if all(having) or isinstance(self._rules.get(path), Drop):
+                continue
+            at, missing = having.index(True), having.index(False)
+            if kind in (_kinds.TUPLE, _kinds.PARTS):
+                what = field.unequal("has length", len(parts[at]), at, len(parts[missing]), missing)
+                raise field.error(what, field.keep)
+            inner = Field(path, self._rows)
+            raise inner.error(
+                f"is in row {self._rows[at]} but not in row {self._rows[missing]}, "
+                f"which has the keys {list(parts[missing])}",
+                f"Give every sample the same keys, or to leave it out, {inner.passing('Drop()')}",
+            )
+        return {key: [part[key] for part in parts if key in part] for key in keys}
+
+    def _container(
+        self, like: Any, columns: dict[Any, Any], path: str, each: Callable[[Any, str], Any]
+    ) -> Any:
+        if self._rules:
+            parts = self._ruled_parts(like, columns, path, each)
+        else:
+            parts = {key: each(node, join(path, key)) for key, node in columns.items()}
+        # A Batch among the samples is a mapping like any other: its own rows no longer apply.
+        if isinstance(like, (dict, Mapping)):
+            return parts
+        plain_tuple = isinstance(like, tuple) and not is_namedtuple(like)
+        return tuple(parts.values()) if plain_tuple else rebuild(like, parts)
+
+    def _ruled_parts(
+        self, like: Any, columns: dict[Any, Any], path: str, each: Callable[[Any, str], Any]
+    ) -> dict[Any, Any]:
+        fixed = type(like) is not dict and (is_namedtuple(like) or is_dataclass(like))
+        parts: dict[Any, Any] = {}
+        beside: dict[Any, Any] = {}
+        for key, node in columns.items():
+            inner = join(path, key)
+            if isinstance(self._rules.get(inner), Drop):
+                self._seen.append(inner)
+                if fixed:
+                    parts[key] = None
+                continue
+            parts[key], added = self._field(node, inner, each)
+            if added and fixed:
+                raise _nowhere_to_add(Field(inner, self._rows), added)
+            for name in added:
+                dropped = isinstance(self._rules.get(join(path, name)), Drop)
+                if name in beside or (name in columns and not dropped):
+                    raise Field(inner, self._rows).error(
+                        f"is to add the field {name!r}, but there is one already",
+                        f"Choose another name, or drop the old one with "
+                        f"{{{join(path, name)!r}: bk.Drop()}}.",
+                    )
+            beside.update(added)
+        parts.update(beside)
+        return parts
+
+    def _field(
+        self, node: Any, path: str, each: Callable[[Any, str], Any]
+    ) -> tuple[Any, dict[str, Array]]:
+        """One field, by its rule if it has one, and the fields that the rule adds."""
+        self._seen.append(path)
+        rule = self._rules.get(path)
+        if rule is None:
+            return each(node, path), {}
+        values, field = rows_of_columns(node), Field(path, self._rows)
+        if isinstance(rule, Pad):
+            return _arrays.pad(values, field, self.arena, rule)
+        if isinstance(rule, Ragged):
+            return _arrays.ragged(values, field, self.arena, rule)
+        if isinstance(rule, Stack):
+            return _arrays.stack(values, field, self.arena, rule.dtype), {}
+        if isinstance(rule, (Keep, Drop)):
+            return self._adopt(values, path), {}
+        return self.by_function(rule, values, f"the function for field {path!r}"), {}
+
+
+def rows_of_columns(node: Any) -> list[Any]:
+    """What ``Collation.of_columns`` takes, as one sample a row."""
+    if type(node) is Picked:
+        taken = np.asarray(node.column[node.rows])
+        return taken.tolist() if taken.ndim == 1 and taken.dtype.kind in "SUT" else list(taken)
+    if type(node) is dict:
+        return [dict(zip(node, row)) for row in zip(*map(rows_of_columns, node.values()))]
+    return node if type(node) is list else list(zip(*map(rows_of_columns, node)))
+
+
+def _nowhere_to_add(field: Field, added: Mapping[str, Any]) -> CollateError:
+    return field.error(
+        f"has no dict or plain tuple around it to take the new field {next(iter(added))!r}",
+        "Make each sample a dict, for example with transform=.",
+    )

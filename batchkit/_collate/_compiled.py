@@ -1,0 +1,23 @@
+"""The kernel where it was compiled; elsewhere a stand-in that leaves every case to numpy."""
+
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
+
+
+def _decline(*args: object) -> None:
+    return None
+
+
+NO_KERNEL = SimpleNamespace(
+    **dict.fromkeys(["split", "stack", "measure", "lay", "gather"], _decline)
+)
+
+if TYPE_CHECKING:
+    from . import _kernel as kernel
+else:
+    try:
+        from . import _kernel as kernel
+    except ImportError:
+        kernel = NO_KERNEL
+
+__all__ = ["NO_KERNEL", "kernel"]

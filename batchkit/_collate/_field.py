@@ -1,0 +1,28 @@
+"""Which field of which rows is being collated: what an error needs to say."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from batchkit._core._errors import CollateError
+from batchkit._core._tensors import Array
+
+
+class Field(NamedTuple):
+    path: str
+    rows: Sequence[int] | Array
+
+    def error(self, what: str, mend: str) -> CollateError:
+        subject = f"field {self.path!r}" if self.path else "the sample"
+        return CollateError(f"{subject} {what}.\n{mend}")
+
+    def unequal(self, verb: str, one: object, at: int, other: object, other_at: int) -> str:
+        return f"{verb} {one} in row {self.rows[at]} but {other} in row {self.rows[other_at]}"
+
+    def passing(self, rule: str) -> str:
+        return f"pass fields={{{self.path!r}: bk.{rule}}}."
+
+    @property
+    def keep(self) -> str:
+        return f"To get a list of the values, {self.passing('Keep()')}"

@@ -1,0 +1,459 @@
+# cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True
+"""Collation of the common cases, straight into the output.
+
+A function returns None or False for anything but its own case, and the numpy path takes over; so
+every error message and every rule of promotion is there, and not here.
+
+`empty` is Python code, and so may change any sample. Whatever was checked before calling it is
+checked again while writing, where no Python code runs. `values` itself is never the user's list.
+"""
+
+cimport numpy as cnp
+from cpython.dict cimport PyDict_Next
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.object cimport PyObject, PyTypeObject
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy, memset
+
+import numpy as np
+
+cnp.import_array()
+
+cdef extern from *:
+    """
+    /* Borrowed references throughout: counting them would dirty pages shared with the parent. */
+    #define BK_TYPE(o) Py_TYPE(o)
+    #define BK_SIZE(o) Py_SIZE(o)
+    #define BK_ITEMS(o) PySequence_Fast_ITEMS(o)
+    #define BK_FLOAT(o) PyFloat_AS_DOUBLE(o)
+    #define BK_DESCR(o) ((PyObject *)PyArray_DESCR((PyArrayObject *)(o)))
+    #define BK_NDIM(o) PyArray_NDIM((PyArrayObject *)(o))
+    #define BK_DIMS(o) PyArray_DIMS((PyArrayObject *)(o))
+    #define BK_DATA(o) PyArray_BYTES((PyArrayObject *)(o))
+    #define BK_CONTIGUOUS(o) PyArray_IS_C_CONTIGUOUS((PyArrayObject *)(o))
+    #define BK_SCALAR(o, to) PyArray_ScalarAsCtype(o, to)
+    #define BK_SAME_DTYPE(a, b) \\
+        ((a) == (b) || PyArray_EquivTypes((PyArray_Descr *)(a), (PyArray_Descr *)(b)))
+    #if defined(__GNUC__)
+    #define BK_PREFETCH(p) __builtin_prefetch(p)
+    #else
+    #define BK_PREFETCH(p)
+    #endif
+
+    static inline int bk_int64(PyObject *o, int64_t *to) {
+        int overflow;
+    #if PY_VERSION_HEX >= 0x030C0000
+        if (PyUnstable_Long_IsCompact((PyLongObject *)o)) {
+            *to = PyUnstable_Long_CompactValue((PyLongObject *)o);
+            return 1;
+        }
+    #else
+        Py_ssize_t size = Py_SIZE(o);
+        if (size >= -1 && size <= 1) {
+            *to = size ? size * (int64_t)((PyLongObject *)o)->ob_digit[0] : 0;
+            return 1;
+        }
+    #endif
+        *to = PyLong_AsLongLongAndOverflow(o, &overflow);
+        return !overflow;
+    }
+    """
+    PyTypeObject* BK_TYPE(PyObject*)
+    Py_ssize_t BK_SIZE(PyObject*)
+    PyObject** BK_ITEMS(PyObject*)
+    double BK_FLOAT(PyObject*)
+    PyObject* BK_DESCR(PyObject*)
+    int BK_NDIM(PyObject*)
+    cnp.npy_intp* BK_DIMS(PyObject*)
+    char* BK_DATA(PyObject*)
+    bint BK_CONTIGUOUS(PyObject*)
+    void BK_SCALAR(PyObject*, void*)
+    bint BK_SAME_DTYPE(PyObject*, PyObject*)
+    void BK_PREFETCH(const void*) nogil
+    bint bk_int64(PyObject*, int64_t*)
+    PyObject* Py_True
+    PyTypeObject PyArray_Type, PyBool_Type, PyDict_Type, PyFloat_Type, PyList_Type, PyLong_Type
+    PyTypeObject PyTuple_Type
+
+cdef enum:
+    MAX_DEPTH = 16
+    # Below this, handing the GIL over and waiting to get it back costs more than the copy.
+    LARGE_COPY = 1 << 18
+
+cdef enum Outcome:
+    WRITTEN
+    MET_FLOAT
+    DECLINED
+
+cdef struct Piece:
+    const char* source
+    char* target
+    Py_ssize_t size
+
+cdef int64_t EXACT_IN_DOUBLE = (<int64_t>1) << 53
+cdef object FLOAT64 = np.dtype(np.float64)
+cdef dict NUMBER_DTYPES = {bool: np.dtype(bool), int: np.dtype(np.int64), float: FLOAT64}
+NUMBER_DTYPES.update({np.dtype(code).type: np.dtype(code) for code in "?bBhHiIlLqQefdFD"})
+
+
+def split(list values):
+    """Dicts with the same keys, or tuples of one length, as a dict of lists."""
+    cdef Py_ssize_t n = len(values), i, j, width, position
+    cdef PyObject* sample
+    cdef PyObject* key
+    cdef PyObject* item
+    cdef PyTypeObject* kind = BK_TYPE(<PyObject*>values[0])
+    if kind != &PyDict_Type and kind != &PyTuple_Type:
+        return None
+    cdef list keys = list(values[0]) if kind == &PyDict_Type else list(range(len(values[0])))
+    width = len(keys)
+    cdef list columns = [[None] * n for _ in keys]
+    for i in range(n):
+        sample = <PyObject*>values[i]
+        if i + 8 < n:
+            BK_PREFETCH(<PyObject*>values[i + 8])
+        if BK_TYPE(sample) != kind or len(<object>sample) != width:
+            return None
+        position = 0
+        for j in range(width):
+            if kind == &PyTuple_Type:
+                item = BK_ITEMS(sample)[j]
+            elif not PyDict_Next(<object>sample, &position, &key, &item) or (
+                key != <PyObject*>keys[j]
+            ):
+                # Keys in another order, or equal strings that are not one object.
+                try:
+                    (<list>columns[j])[i] = (<dict>sample)[keys[j]]
+                except KeyError:
+                    return None
+                continue
+            (<list>columns[j])[i] = <object>item
+    return dict(zip(keys, columns))
+
+
+cdef bint plain(dtype):
+    return dtype.isnative and not dtype.hasobject and dtype.itemsize
+
+
+cdef bint like(PyObject* array, PyObject* model, int from_axis):
+    """Whether `array` is contiguous, with `model`'s dtype and, from an axis on, its shape."""
+    cdef int axis
+    if BK_TYPE(array) != &PyArray_Type or BK_NDIM(array) != BK_NDIM(model):
+        return False
+    for axis in range(from_axis, BK_NDIM(model)):
+        if BK_DIMS(array)[axis] != BK_DIMS(model)[axis]:
+            return False
+    return BK_CONTIGUOUS(array) and BK_SAME_DTYPE(BK_DESCR(array), BK_DESCR(model))
+
+
+cdef bint fits(PyObject* array, PyObject* out, int from_axis, int out_axis):
+    """Whether `array`'s bytes from an axis on are what `out` holds from `out_axis` on."""
+    cdef int axis
+    if BK_TYPE(array) != &PyArray_Type or BK_NDIM(array) - from_axis != BK_NDIM(out) - out_axis:
+        return False
+    for axis in range(BK_NDIM(out) - out_axis):
+        if BK_DIMS(array)[from_axis + axis] != BK_DIMS(out)[out_axis + axis]:
+            return False
+    return BK_CONTIGUOUS(array) and BK_SAME_DTYPE(BK_DESCR(array), BK_DESCR(out))
+
+
+cdef Py_ssize_t bytes_from(cnp.ndarray array, int axis):
+    cdef Py_ssize_t size = cnp.PyArray_ITEMSIZE(array)
+    for axis in range(axis, cnp.PyArray_NDIM(array)):
+        size *= cnp.PyArray_DIM(array, axis)
+    return size
+
+
+cdef Piece* new_pieces(Py_ssize_t n) except NULL:
+    cdef Piece* pieces = <Piece*>PyMem_Malloc((n + 1) * sizeof(Piece))
+    if pieces == NULL:
+        raise MemoryError
+    return pieces
+
+
+cdef void copy_each(const Piece* pieces, Py_ssize_t n) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(n):
+        if i + 6 < n:
+            BK_PREFETCH(pieces[i + 6].source)
+            BK_PREFETCH(pieces[i + 6].source + 64)
+        if pieces[i].size == 8:
+            memcpy(pieces[i].target, pieces[i].source, 8)
+        elif pieces[i].size == 4:
+            memcpy(pieces[i].target, pieces[i].source, 4)
+        else:
+            memcpy(pieces[i].target, pieces[i].source, pieces[i].size)
+
+
+cdef void copy_pieces(const Piece* pieces, Py_ssize_t n, Py_ssize_t total) noexcept:
+    if total < LARGE_COPY:
+        copy_each(pieces, n)
+    else:
+        with nogil:
+            copy_each(pieces, n)
+
+
+cdef Outcome write_numbers(
+    PyObject** items, Py_ssize_t n, PyTypeObject* kind, char* target, Py_ssize_t itemsize
+) noexcept:
+    cdef Py_ssize_t i
+    cdef PyObject* item
+    cdef int64_t whole
+    if kind == &PyLong_Type:
+        for i in range(n):
+            item = items[i]
+            if BK_TYPE(item) != kind:
+                return MET_FLOAT if BK_TYPE(item) == &PyFloat_Type else DECLINED
+            if not bk_int64(item, <int64_t*>target + i):
+                return DECLINED
+    elif kind == &PyFloat_Type:
+        for i in range(n):
+            item = items[i]
+            if BK_TYPE(item) == kind:
+                (<double*>target)[i] = BK_FLOAT(item)
+            elif (
+                BK_TYPE(item) == &PyLong_Type
+                and bk_int64(item, &whole)
+                and -EXACT_IN_DOUBLE <= whole <= EXACT_IN_DOUBLE
+            ):
+                (<double*>target)[i] = <double>whole
+            else:
+                return DECLINED
+    else:
+        for i in range(n):
+            if BK_TYPE(items[i]) != kind:
+                return DECLINED
+            if kind == &PyBool_Type:
+                target[i] = items[i] == Py_True
+            else:
+                BK_SCALAR(items[i], target + i * itemsize)
+    return WRITTEN
+
+
+cdef Outcome write_nested(
+    PyObject** items, Py_ssize_t n, PyTypeObject* kind, char* target, Py_ssize_t item_bytes,
+    const cnp.npy_intp* inner, int depth,
+) noexcept:
+    """Write `n` items, each a number or lists of the `depth` sizes in `inner`, none of them 0."""
+    cdef Py_ssize_t i
+    cdef Outcome outcome
+    if depth == 0:
+        return write_numbers(items, n, kind, target, item_bytes)
+    for i in range(n):
+        if BK_TYPE(items[i]) != &PyList_Type or BK_SIZE(items[i]) != inner[0]:
+            return DECLINED
+        outcome = write_nested(
+            BK_ITEMS(items[i]), inner[0], kind, target + i * item_bytes, item_bytes // inner[0],
+            inner + 1, depth - 1,
+        )
+        if outcome != WRITTEN:
+            return outcome
+    return WRITTEN
+
+
+cdef tuple first_number(item):
+    """The shape of nested lists, and the type of their numbers, going by the first of each."""
+    cdef list shape = []
+    while type(item) is list and len(<list>item) and len(shape) < MAX_DEPTH:
+        shape.append(len(<list>item))
+        item = (<list>item)[0]
+    return (tuple(shape), type(item)) if type(item) in NUMBER_DTYPES else None
+
+
+def stack(list values, empty):
+    """Like arrays, numbers or lists of numbers, on a new first axis."""
+    cdef Py_ssize_t n = len(values), i, size
+    cdef cnp.ndarray out
+    cdef Piece* pieces
+    cdef Outcome outcome
+    first = values[0]
+    if BK_TYPE(<PyObject*>first) != &PyArray_Type:
+        found = first_number(first)
+        if found is None:
+            return None
+        shape, kind = found
+        while True:
+            out = empty((n,) + shape, NUMBER_DTYPES[kind])
+            outcome = write_nested(
+                BK_ITEMS(<PyObject*>values), n, <PyTypeObject*>kind, cnp.PyArray_BYTES(out),
+                bytes_from(out, 1), cnp.PyArray_DIMS(out) + 1, len(shape),
+            )
+            if outcome != MET_FLOAT:
+                return out if outcome == WRITTEN else None
+            kind = float
+
+    for i in range(n):
+        if not like(<PyObject*>values[i], <PyObject*>first, 0):
+            return None
+    dtype = first.dtype
+    if not plain(dtype):
+        return None
+    out = empty((n,) + first.shape, dtype)
+    size = bytes_from(out, 1)
+    pieces = new_pieces(n)
+    try:
+        for i in range(n):
+            if not fits(<PyObject*>values[i], <PyObject*>out, 0, 1):
+                return None
+            pieces[i] = Piece(
+                BK_DATA(<PyObject*>values[i]), cnp.PyArray_BYTES(out) + i * size, size
+            )
+        copy_pieces(pieces, n, n * size)
+    finally:
+        PyMem_Free(pieces)
+    return out
+
+
+def measure(list values):
+    """Of rows that differ in length alone: their lengths, the shape of a step, and the dtype.
+
+    For lists the last two are a guess from the first number, which `lay` checks.
+    """
+    cdef Py_ssize_t n = len(values), i
+    cdef cnp.ndarray lengths = np.empty(n, np.int64)
+    cdef int64_t* length = <int64_t*>cnp.PyArray_DATA(lengths)
+    cdef PyObject* row
+    first = values[0]
+    if BK_TYPE(<PyObject*>first) == &PyArray_Type:
+        if BK_NDIM(<PyObject*>first) == 0 or not plain(first.dtype):
+            return None
+        for i in range(n):
+            row = <PyObject*>values[i]
+            if not like(row, <PyObject*>first, 1):
+                return None
+            length[i] = BK_DIMS(row)[0]
+        return lengths, first.shape[1:], first.dtype
+    for i in range(n):
+        row = <PyObject*>values[i]
+        if BK_TYPE(row) != &PyList_Type:
+            return None
+        length[i] = BK_SIZE(row)
+        if length[i] and not len(<list>first):
+            first = <object>row
+    found = first_number(first)
+    return found and (lengths, found[0][1:], NUMBER_DTYPES[found[1]])
+
+
+cdef void fill(char* target, Py_ssize_t size, const char* item, Py_ssize_t itemsize) noexcept:
+    cdef Py_ssize_t done = itemsize, i
+    if size == 0:
+        return
+    for i in range(1, itemsize):
+        if item[i] != item[0]:
+            break
+    else:
+        memset(target, item[0], size)
+        return
+    memcpy(target, item, itemsize)
+    while done < size:
+        memcpy(target + done, target, min(done, size - done))
+        done *= 2
+
+
+def lay(list values, cnp.ndarray lengths, cnp.ndarray out, bytes padding, bint left):
+    """Write measured rows into `out`: padded or cut to its second axis, or else end to end."""
+    cdef Py_ssize_t n = len(values), i, count, width = 0, skip = 0, gap = 0
+    cdef int step_axis = 1 if padding is None else 2
+    cdef Py_ssize_t step = bytes_from(out, step_axis), copies = 0
+    cdef const int64_t* length = <const int64_t*>cnp.PyArray_DATA(lengths)
+    cdef char* target = cnp.PyArray_BYTES(out)
+    cdef char* start
+    cdef PyObject* row
+    cdef Piece* pieces
+    kind = None
+    for value in values:
+        if type(value) is list and len(<list>value):
+            found = first_number(value)
+            if found is None or NUMBER_DTYPES[found[1]] != out.dtype:
+                return False
+            kind = found[1]
+            break
+    if padding is not None:
+        width = cnp.PyArray_DIM(out, 1)
+    pieces = new_pieces(n)
+    try:
+        for i in range(n):
+            row = <PyObject*>values[i]
+            count, start = length[i], target
+            if padding is not None:
+                count = min(count, width)
+                gap = (width - count) * step
+                skip = length[i] - count if left else 0
+                start = target + gap if left else target
+                fill(target if left else target + count * step, gap, padding, len(padding))
+            if BK_TYPE(row) == &PyList_Type:
+                if i + 1 < n and BK_TYPE(<PyObject*>values[i + 1]) == &PyList_Type:
+                    BK_PREFETCH(BK_ITEMS(<PyObject*>values[i + 1]))
+                # What is cut off still has a say in the dtype.
+                if BK_SIZE(row) != length[i] or (count and kind is None):
+                    return False
+                if count < length[i] and not same_numbers(row, kind, out, step_axis):
+                    return False
+                if count and WRITTEN != write_nested(
+                    BK_ITEMS(row) + skip, count, <PyTypeObject*>kind, start, step,
+                    cnp.PyArray_DIMS(out) + step_axis, cnp.PyArray_NDIM(out) - step_axis,
+                ):
+                    return False
+            elif fits(row, <PyObject*>out, 1, step_axis) and BK_DIMS(row)[0] == length[i]:
+                pieces[copies] = Piece(BK_DATA(row) + skip * step, start, count * step)
+                copies += 1
+            else:
+                return False
+            target += count * step + gap
+        copy_pieces(pieces, copies, cnp.PyArray_NBYTES(out))
+    finally:
+        PyMem_Free(pieces)
+    return True
+
+
+cdef bint same_numbers(PyObject* row, kind, cnp.ndarray out, int step_axis) except -1:
+    """Whether all of a list could be written to `out`, were there room."""
+    cdef Py_ssize_t step = bytes_from(out, step_axis)
+    cdef char* spare
+    if kind is None:
+        return False
+    spare = <char*>PyMem_Malloc(BK_SIZE(row) * step)
+    if spare == NULL:
+        raise MemoryError
+    cdef Outcome outcome = write_nested(
+        BK_ITEMS(row), BK_SIZE(row), <PyTypeObject*>kind, spare, step,
+        cnp.PyArray_DIMS(out) + step_axis, cnp.PyArray_NDIM(out) - step_axis,
+    )
+    PyMem_Free(spare)
+    return outcome == WRITTEN
+
+
+def gather(cnp.ndarray column, cnp.ndarray rows, empty):
+    """`column[rows]`, where each row is contiguous in itself."""
+    cdef Py_ssize_t n = cnp.PyArray_SIZE(rows), i, size, stride
+    cdef cnp.ndarray out
+    cdef Piece* pieces
+    cdef int axis
+    dtype = column.dtype
+    if not plain(dtype) or rows.dtype != NUMBER_DTYPES[int] or not BK_CONTIGUOUS(<PyObject*>rows):
+        return None
+    out = empty((n,) + (<object>column).shape[1:], dtype)
+    if cnp.PyArray_NDIM(column) != cnp.PyArray_NDIM(out) or not BK_SAME_DTYPE(
+        BK_DESCR(<PyObject*>column), BK_DESCR(<PyObject*>out)
+    ):
+        return None
+    for axis in range(1, cnp.PyArray_NDIM(out)):
+        if cnp.PyArray_DIM(column, axis) != cnp.PyArray_DIM(out, axis) or (
+            cnp.PyArray_DIM(out, axis) > 1
+            and cnp.PyArray_STRIDE(column, axis) != bytes_from(out, axis + 1)
+        ):
+            return None
+    size, stride = bytes_from(out, 1), cnp.PyArray_STRIDE(column, 0)
+    cdef const int64_t* row = <const int64_t*>cnp.PyArray_DATA(rows)
+    pieces = new_pieces(n)
+    try:
+        for i in range(n):
+            if not 0 <= row[i] < cnp.PyArray_DIM(column, 0):
+                return None
+            pieces[i] = Piece(
+                cnp.PyArray_BYTES(column) + row[i] * stride, cnp.PyArray_BYTES(out) + i * size, size
+            )
+        copy_pieces(pieces, n, n * size)
+    finally:
+        PyMem_Free(pieces)
+    return out

@@ -1,0 +1,75 @@
+"""Which row of the collation table a value belongs to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from batchkit._core._errors import name_type
+from batchkit._core._tensors import owner
+from batchkit._core._tree import is_dataclass, is_namedtuple
+
+from ._field import Field
+from ._numbers import is_number_type
+
+NUMBERS = "numbers"
+OBJECT = "an object"
+EMPTY = "an empty list"
+MAPPING = "a mapping"
+TUPLE = "a tuple"
+PARTS = "a list of arrays or mappings"
+
+_TEXT = frozenset({str, bytes, type(None)})
+
+
+def common_kind(values: list[Any], field: Field) -> str:
+    """The kind that all rows have. Which row comes first makes no difference."""
+    if _TEXT.issuperset(map(type, values)):
+        return OBJECT
+    kinds = [_kind(value) for value in values]
+    model = next((at for at, kind in enumerate(kinds) if kind != EMPTY), None)
+    if model is None:
+        return NUMBERS
+    for at, kind in enumerate(kinds):
+        if kind != kinds[model] and not (
+            kind == EMPTY and kinds[model] in (NUMBERS, OBJECT, PARTS)
+        ):
+            one, other = _describe(values[model], kinds[model]), _describe(values[at], kind)
+            raise field.error(field.unequal("holds", one, model, other, at), field.keep)
+    return kinds[model]
+
+
+def _kind(value: Any) -> str:
+    if is_number_type(type(value)) or owner(value) is not None:
+        return NUMBERS
+    if isinstance(value, Mapping):
+        return MAPPING
+    if is_namedtuple(value) or is_dataclass(value):
+        return f"a {name_type(type(value))}"
+    if isinstance(value, tuple):
+        return TUPLE
+    if isinstance(value, list):
+        return _list_kind(value) if value else EMPTY
+    return OBJECT
+
+
+def _list_kind(items: list[Any] | tuple[Any, ...]) -> str:
+    if all(map(is_number_type, set(map(type, items)))):
+        return NUMBERS
+    kinds = set()
+    for item in items:
+        if isinstance(item, list) or type(item) is tuple:
+            kinds.add(_list_kind(item))
+        elif is_number_type(type(item)):
+            kinds.add(NUMBERS)
+        elif type(item) not in _TEXT and (isinstance(item, Mapping) or owner(item) is not None):
+            return PARTS
+        else:
+            kinds.add(OBJECT)
+    return PARTS if PARTS in kinds else OBJECT if OBJECT in kinds else NUMBERS
+
+
+def _describe(value: Any, kind: str) -> str:
+    if kind != OBJECT:
+        return kind
+    return "None" if value is None else f"a {name_type(type(value))}"

@@ -1,0 +1,117 @@
+"""The numpy path from any rows of numbers to arrays of one dtype."""
+
+from __future__ import annotations
+
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from batchkit._core._dtypes import DType
+from batchkit._core._errors import name_type
+from batchkit._core._tensors import Array, as_numpy
+
+from ._casts import cast, promote
+from ._field import Field
+
+_MAX_AXES = 31  # numpy 1 allows 32, and the batch adds one.
+
+
+def is_number_type(kind: type) -> bool:
+    return issubclass(kind, (int, float, complex, np.generic)) and not issubclass(
+        kind, (str, bytes)
+    )
+
+
+def as_arrays(values: list[Any], field: Field, dtype: Any) -> list[Array]:
+    """Each row as an array: of ``dtype``, or of the dtype that holds the values of all."""
+    wanted = None if dtype is None else np.dtype(dtype)
+    found = [_as_array(value, field, at, wanted) for at, value in enumerate(values)]
+    arrays = [array for array, _ in found]
+    typed = [at for at, (_, has_dtype) in enumerate(found) if has_dtype]
+    if wanted is not None:
+        return [checked_cast(a, wanted, field, at, asked=True) for at, a in enumerate(arrays)]
+    if not typed:
+        return arrays
+    common = promote({arrays[at].dtype for at in typed})
+    if common is None:
+        first = arrays[typed[0]].dtype
+        odd = next(at for at in typed if arrays[at].dtype != first)
+        what = field.unequal("has dtype", first, typed[0], arrays[odd].dtype, odd)
+        raise field.error(what, f"No dtype holds them all. {field.keep}")
+    return [
+        array if array.dtype == common else checked_cast(array, common, field, at, asked=False)
+        for at, array in enumerate(arrays)
+    ]
+
+
+def checked_cast(array: Array, dtype: DType, field: Field, at: int, *, asked: bool) -> Array:
+    if not array.size:
+        return np.empty(array.shape, dtype)
+    try:
+        result, changed = cast(array, dtype, rounding=asked)
+    except (TypeError, ValueError, OverflowError) as error:
+        what = f"has dtype {array.dtype} in row {field.rows[at]}, which cannot be cast to {dtype}"
+        raise field.error(what, field.keep) from error
+    if changed is None:
+        return result
+    what = f"holds {array[changed].flat[0]} in row {field.rows[at]}, which {dtype} cannot hold"
+    if asked:
+        raise field.error(what, "Ask for a dtype that holds it.")
+    raise field.error(
+        f"mixes dtypes that promote to {dtype}, but {what}",
+        f"Give all values one dtype, or to allow rounding, {field.passing('Stack(dtype=...)')}",
+    )
+
+
+def _as_array(value: Any, field: Field, at: int, wanted: DType | None) -> tuple[Array, bool]:
+    """One row as an array, and whether it has a dtype of its own, which empty lists lack."""
+    array = as_numpy(value, field.path)
+    if array is not None:
+        return array, True
+    shape: list[int] = []
+    items = [value]
+    kinds = {type(value)}
+    while items and all(issubclass(kind, (list, tuple)) for kind in kinds):
+        if len(set(map(len, items))) > 1 or len(shape) == _MAX_AXES:
+            raise _uneven(field, at)
+        shape.append(len(items[0]))
+        items = list(chain.from_iterable(items))
+        kinds = set(map(type, items))
+    if not items:
+        return np.empty(shape), False
+    if len(kinds) == 1 and not isinstance(items[0], np.generic) and is_number_type(*kinds):
+        return _python_numbers(items, field, at, wanted).reshape(shape), True
+    if shape:
+        parts = as_arrays(items, Field(field.path, [field.rows[at]] * len(items)), wanted)
+        if len({part.shape for part in parts}) > 1:
+            raise _uneven(field, at)
+        return np.stack(parts).reshape((*shape, *parts[0].shape)), True
+    if is_number_type(type(value)):
+        return np.asarray(value), True
+    raise field.error(
+        f"holds a {name_type(type(value))} in row {field.rows[at]}, where numbers are needed",
+        field.keep,
+    )
+
+
+def _python_numbers(items: list[Any], field: Field, at: int, wanted: DType | None) -> Array:
+    if isinstance(items[0], bool):
+        return np.array(items, bool)
+    if not isinstance(items[0], int):
+        return np.array(items, np.float64 if isinstance(items[0], float) else np.complex128)
+    low, high = min(items), max(items)
+    if low >= -(2**63) and high < 2**63:
+        return np.array(items, np.int64)
+    if wanted is not None and low >= 0 and high < 2**64:
+        return np.array(items, np.uint64)
+    bits = max(low.bit_length(), high.bit_length())
+    raise field.error(
+        f"holds an integer of {bits} bits in row {field.rows[at]}, too large for int64",
+        f"If uint64 holds them all, {field.passing('Stack(dtype=np.uint64)')} {field.keep}",
+    )
+
+
+def _uneven(field: Field, at: int) -> Exception:
+    what = f"has inner lists of unequal shape in row {field.rows[at]}, so it is not an array"
+    return field.error(what, field.keep)

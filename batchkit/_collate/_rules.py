@@ -1,0 +1,119 @@
+"""Field rules: how a user says that a field is to be collated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from batchkit._core._checks import whole_number
+
+
+def _check_names(**names: str | None) -> None:
+    for argument, name in names.items():
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"{argument} is the name of a field to add, not {name!r}.")
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Stack the rows on a new first axis, as ``dtype`` if given.
+
+    A cast may round to the nearest float; one that would change a value otherwise is an error.
+    """
+
+    dtype: Any = None
+
+    def __post_init__(self) -> None:
+        np.dtype(self.dtype)
+
+
+@dataclass(frozen=True)
+class Pad:
+    """Pad each row's first axis with ``value``, on one ``side``, and stack the rows.
+
+    The width is ``length``, or else the longest row's, rounded up to ``multiple_of``. With
+    ``truncate``, a row longer than ``length`` is cut on that same side. ``mask`` and ``lengths``
+    name fields to add beside this one: True where a step is real, and the count of such steps.
+    ``time_major`` puts the padded axis first, in the mask too. ``dtype`` is as for ``Stack``.
+    """
+
+    value: Any = 0
+    _: KW_ONLY
+    side: Literal["left", "right"] = "right"
+    length: int | None = None
+    multiple_of: int | None = None
+    truncate: bool = False
+    mask: str | None = None
+    lengths: str | None = None
+    time_major: bool = False
+    dtype: Any = None
+
+    def __post_init__(self) -> None:
+        np.dtype(self.dtype)
+        _check_names(mask=self.mask, lengths=self.lengths)
+        if self.value is None or np.ndim(self.value):
+            raise TypeError(f"Pad's value must be a single number, not {self.value!r}.")
+        if self.side not in ("left", "right"):
+            raise ValueError(f"side must be 'left' or 'right', not {self.side!r}.")
+        if self.mask is not None and self.mask == self.lengths:
+            raise ValueError(f"mask and lengths are both {self.mask!r}. Give them two names.")
+        unit = 1 if self.multiple_of is None else whole_number("multiple_of", self.multiple_of, 1)
+        if self.length is None:
+            if self.truncate:
+                raise ValueError("truncate=True needs the length to cut to: pass length=.")
+        elif whole_number("length", self.length, 1) % unit:
+            raise ValueError(f"length={self.length} is not a multiple of {unit}. Pass only one.")
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Lay the rows end to end along their first axis.
+
+    ``offsets`` names a field to add, such that row ``i`` is ``offsets[i]:offsets[i + 1]``.
+    """
+
+    offsets: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_names(offsets=self.offsets)
+
+
+@dataclass(frozen=True)
+class Keep:
+    """Give the field as a list with one entry a sample."""
+
+
+@dataclass(frozen=True)
+class Drop:
+    """Leave the field out. It may be missing from some samples."""
+
+
+Rule: TypeAlias = Stack | Pad | Ragged | Keep | Drop | Callable[[list[Any]], Any]
+Fields: TypeAlias = Mapping[Any, Rule]
+
+
+def rules_by_path(fields: Fields | None) -> dict[str, Rule]:
+    """A user's ``fields``, checked, with every path as text."""
+    if fields is None:
+        return {}
+    if not isinstance(fields, Mapping):
+        raise TypeError(
+            f"fields must map paths to rules, as in {{'ids': bk.Pad()}}, not {fields!r}.\n"
+            "The path '' is the whole sample."
+        )
+    rules = {}
+    for path, rule in fields.items():
+        if rule in (Stack, Pad, Ragged, Keep, Drop):
+            raise TypeError(f"fields[{path!r}] is a class. Write bk.{rule.__name__}().")  # type: ignore[union-attr]
+        if not (isinstance(rule, (Stack, Pad, Ragged, Keep, Drop)) or callable(rule)):
+            raise TypeError(
+                f"fields[{path!r}] must be Stack, Pad, Ragged, Keep, Drop or a function of the "
+                f"list of values, not {rule!r}."
+            )
+        rules[str(path)] = rule
+    if isinstance(rules.get(""), Drop):
+        raise ValueError("Drop() on the path '' would drop the whole sample. Name a field.")
+    return rules

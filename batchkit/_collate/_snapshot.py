@@ -1,0 +1,60 @@
+"""Copies of samples, so that neither a source nor user code can change the other's values."""
+
+from __future__ import annotations
+
+import copy
+from collections import UserDict
+from typing import Any
+
+import numpy as np
+
+from batchkit._core._tensors import owner
+from batchkit._core._tree import ATOMS, children, is_dataclass, is_namedtuple
+
+
+def snapshot(value: Any, up_to: int | None = None) -> Any:
+    """A copy of everything in a sample that can be copied.
+
+    With ``up_to``, only of its containers and of its writable arrays of at most that many bytes.
+    """
+    kind = type(value)
+    if kind is dict:
+        return {k: v if type(v) in ATOMS else snapshot(v, up_to) for k, v in value.items()}
+    if isinstance(value, np.ndarray):
+        if up_to is None:
+            return _deep_copy(value) if value.dtype.kind == "O" else value.copy("K")
+        return value.copy("K") if value.nbytes <= up_to and value.flags.writeable else value
+    if kind in ATOMS:
+        return value
+    if kind is list and ATOMS.issuperset(map(type, value)):
+        return value.copy()
+    if kind is list or kind is tuple:
+        return kind([snapshot(part, up_to) for part in value])
+    if is_namedtuple(value):
+        return tuple.__new__(kind, [snapshot(part, up_to) for part in value])
+    if isinstance(value, (dict, UserDict)):
+        copied = copy.copy(value)
+        for key, part in value.items():
+            copied[key] = snapshot(part, up_to)
+        return copied
+    framework = owner(value)
+    if framework is not None:
+        wanted = up_to is None or getattr(value, "nbytes", 1) <= up_to
+        return framework._unshared(value) if wanted else value
+    if is_dataclass(value):
+        copied = copy.copy(value)
+        for name, part in (children(value) or {}).items():
+            object.__setattr__(copied, name, snapshot(part, up_to))
+        return copied
+    if isinstance(value, np.void):  # A record is a view on its array.
+        return value.copy()
+    # By Python's convention, what is hashed by value does not change.
+    constant = kind.__hash__ not in (None, object.__hash__) and not isinstance(value, tuple)
+    return value if constant or up_to is not None else _deep_copy(value)
+
+
+def _deep_copy(value: Any) -> Any:
+    try:
+        return copy.deepcopy(value)
+    except Exception:  # A lock or an open file: a handle, whose identity is its value.
+        return value

@@ -1,0 +1,162 @@
+"""The strategy that turns numpy arrays into one framework's tensors."""
+
+from __future__ import annotations
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from batchkit._collate._collation import Collation
+from batchkit._collate._rules import Fields, rules_by_path
+from batchkit._core._batch import Origin, with_origin
+from batchkit._core._dtypes import is_float, is_numeric
+from batchkit._core._errors import BackendError, CollateError, name_field
+from batchkit._core._tensors import Array, add_framework, notice_frameworks
+from batchkit._core._tree import map_leaves
+from batchkit._memory._private import Buffers
+
+_BUFFERS = {aligned: Buffers(aligned=aligned) for aligned in (False, True)}
+
+
+class Batcher(ABC):
+    """Makes batches for one framework.
+
+    A subclass gives ``name``, ``from_numpy``, ``to_numpy`` and ``owns``. Calling a batcher on
+    samples collates them.
+    """
+
+    name: str
+    device: Any = None
+
+    _wants_alignment = True
+    _immutable = False
+
+    def __init__(self, *, device: Any = None) -> None:
+        self.device = device
+
+    @abstractmethod
+    def from_numpy(self, array: Array) -> Any:
+        """A tensor on ``self.device`` with the values of a numeric array; it may share memory."""
+
+    @abstractmethod
+    def to_numpy(self, tensor: Any) -> Array:
+        """A numpy array with the tensor's values; it may share memory, and may be read-only."""
+
+    @abstractmethod
+    def owns(self, value: Any) -> bool:
+        """Whether ``value`` is a tensor of this framework, going by its type alone."""
+
+    def __call__(self, samples: Iterable[Any], fields: Fields | None = None) -> Any:
+        """Collate ``samples`` into one batch, whose ``indices`` are their positions."""
+        if type(samples) is not list and isinstance(samples, (Mapping, str, bytes)):
+            raise TypeError(
+                f"samples must be a list of samples, not one {type(samples).__name__}.\n"
+                "For a batch of one, pass [sample]."
+            )
+        values = list(samples)
+        if not values:
+            raise CollateError("there are no samples to collate.\nPass at least one.")
+        add_framework(self)
+        arena = _BUFFERS[self._wants_alignment]
+        tree = Collation(rules_by_path(fields), arena, range(len(values))).of_samples(values)
+        indices = np.arange(len(values), dtype=np.int64)
+        return with_origin(self._wrap(tree), Origin(indices, len(values)))
+
+    def __repr__(self) -> str:
+        device = "" if self.device is None else f"device={self.device!r}"
+        return f"{type(self).__name__}({device})"
+
+    def _wrap(self, tree: Any) -> Any:
+        """A tree of arrays that nobody else holds, as this framework's tensors."""
+        notice_frameworks()
+        if type(tree) is not dict:
+            return map_leaves(self._wrap_leaf, tree)
+        leaf = self._wrap_leaf
+        return {
+            key: leaf(part, key) if type(part) is np.ndarray else map_leaves(leaf, part, str(key))
+            for key, part in tree.items()
+        }
+
+    def _wrap_leaf(self, value: Any, path: object) -> Any:
+        if type(value) is not np.ndarray or not is_numeric(value.dtype):
+            return value
+        try:
+            return self.from_numpy(value)
+        except BackendError as error:
+            raise BackendError(f"{name_field(str(path))}: {error}") from error.__cause__
+
+    def _has_made(self, value: Any) -> bool:
+        """Whether ``value`` is already what ``from_numpy`` would give."""
+        return self.owns(value)
+
+    def _on(self, device: Any) -> Batcher:
+        """This batcher with another device."""
+        moved = copy.copy(self)
+        moved.device = device
+        return moved
+
+    def _move(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        """``Batch.to`` for one tensor."""
+        device, dtype = kwargs.get("device"), kwargs.get("dtype")
+        for argument in args:
+            if (found := self._as_dtype(argument)) is not None:
+                dtype = found
+            elif not isinstance(argument, bool):  # torch's non_blocking.
+                device = argument
+        array = self.to_numpy(tensor)
+        if not is_numeric(array.dtype):
+            return tensor
+        if dtype is not None:
+            wanted = self._as_dtype(dtype)
+            if wanted is None or not is_float(wanted):
+                raise not_a_float(dtype)
+            if is_float(array.dtype):
+                array = array.astype(wanted, copy=False)
+            elif device is None:
+                return tensor
+        return self._beside(tensor, device).from_numpy(array)
+
+    def _as_dtype(self, value: Any) -> Any:
+        """``value`` as a numpy dtype, or None if it is something else, such as a device."""
+        if isinstance(value, (type, np.dtype)) or (isinstance(value, str) and "float" in value):
+            return np.dtype(value)
+        return None
+
+    def _beside(self, tensor: Any, device: Any) -> Batcher:
+        """The batcher for more tensors like this one: on ``device``, or else where it is."""
+        return self if device is None else self._on(device)
+
+    def _unshared(self, tensor: Any) -> Any:
+        """A tensor that stays as it is when this one is written to."""
+        if self._immutable:
+            return tensor
+        return self._beside(tensor, None).from_numpy(self.to_numpy(tensor).copy())
+
+
+def not_a_float(dtype: Any) -> TypeError:
+    return TypeError(
+        f"Batch.to casts floats to another float type, and {dtype} is not one.\n"
+        "To cast one field to any type, pass bk.Stack(dtype=...) for it in fields."
+    )
+
+
+def lacks_dtype(framework: str, array: Array) -> BackendError:
+    return BackendError(
+        f"{framework} has no dtype for {array.dtype}.\n"
+        "Cast the field with bk.Stack(dtype=...), or leave it out with bk.Drop()."
+    )
+
+
+def narrowed(array: Array, dtype: Any, framework: str, mend: str) -> Array:
+    """Integers in a narrower type that holds them all."""
+    limits = np.iinfo(dtype)
+    for value in (int(array.min()), int(array.max())) if array.size else ():
+        if not limits.min <= value <= limits.max:
+            raise BackendError(
+                f"{framework} would hold {array.dtype} as {limits.dtype}, which cannot hold "
+                f"{value}.\n{mend}"
+            )
+    return array.astype(dtype)

@@ -1,0 +1,48 @@
+"""numpy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from batchkit._core._errors import BackendError
+from batchkit._core._tensors import Array, notice_frameworks
+
+from ._batcher import Batcher
+
+
+class NumpyBatcher(Batcher):
+    """Batches of numpy arrays. The only device is ``"cpu"``."""
+
+    name = "numpy"
+    _wants_alignment = False
+
+    def __init__(self, *, device: Any = None) -> None:
+        if device is not None and str(device) != "cpu":
+            raise BackendError(
+                f"numpy arrays cannot go to {device!r}.\n"
+                "For a framework's devices and dtypes, choose its backend, as in backend='torch'."
+            )
+        super().__init__(device=device)
+
+    def from_numpy(self, array: Array) -> Array:
+        return array
+
+    def to_numpy(self, tensor: Any) -> Array:
+        if type(tensor) is not np.ndarray and hasattr(tensor, "mask") and np.any(tensor.mask):
+            raise BackendError(
+                "a masked array would lose its mask.\n"
+                "Use array.filled(...), and give the mask a field of its own."
+            )
+        return np.asarray(tensor)
+
+    def owns(self, value: Any) -> bool:
+        return isinstance(value, np.ndarray)
+
+    def _wrap(self, tree: Any) -> Any:
+        notice_frameworks()
+        return tree if type(self) is NumpyBatcher else super()._wrap(tree)
+
+    def _on(self, device: Any) -> Batcher:
+        return NumpyBatcher(device=device)

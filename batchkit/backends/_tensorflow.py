@@ -1,0 +1,95 @@
+"""TensorFlow."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy as np
+
+from batchkit._core._dtypes import is_ml_dtype, native
+from batchkit._core._errors import BackendError, require
+from batchkit._core._tensors import Array
+from batchkit._memory._arena import ALIGNMENT, address
+
+from ._batcher import Batcher, lacks_dtype
+
+# numpy 1.23's __dlpack__ crashes when TensorFlow lets go of the array.
+_SAFE_DLPACK = int(np.__version__.partition(".")[0]) >= 2
+
+
+@functools.cache
+def _tf() -> Any:
+    return require("tensorflow", "The tensorflow backend")
+
+
+def _can_share(array: Array) -> bool:
+    # TensorFlow aborts on data that is not 64-byte aligned.
+    return (
+        _SAFE_DLPACK
+        and array.size > 0
+        and array.flags.carray
+        and array.dtype.char in "?bBhHiIlLqQefdFD"
+        and address(array) % ALIGNMENT == 0
+    )
+
+
+class TensorFlowBatcher(Batcher):
+    """Batches of ``tf.Tensor``. ``device`` is a name such as ``"GPU:0"``."""
+
+    name = "tensorflow"
+    _immutable = True
+
+    def __init__(self, *, device: Any = None) -> None:
+        tf = _tf()
+        if device is not None:
+            # TensorFlow would fall back to the CPU without a word.
+            known = [found.name for found in tf.config.list_logical_devices()]
+            name = str(getattr(device, "name", device)).upper().rpartition("DEVICE:")[2].strip("/")
+            name = f"/device:{name if ':' in name else name + ':0'}"
+            if name not in known:
+                raise BackendError(f"tensorflow has no device {device!r}.\nIt has: {known}.")
+            device = name
+        super().__init__(device=device)
+
+    def from_numpy(self, array: Array) -> Any:
+        tf = _tf()
+        array = array.astype(native(array.dtype), copy=False)
+        with contextlib.nullcontext() if self.device is None else tf.device(self.device):
+            if _can_share(array):
+                tensor = tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+            else:
+                try:
+                    dtype = tf.as_dtype(
+                        array.dtype if is_ml_dtype(array.dtype) else array.dtype.name
+                    )
+                    tensor = tf.constant(array, dtype)
+                except (TypeError, ValueError) as error:
+                    raise lacks_dtype("tensorflow", array) from error
+            return tensor if self.device is None else tf.identity(tensor)
+
+    def to_numpy(self, tensor: Any) -> Array:
+        tf = _tf()
+        if isinstance(tensor, (tf.RaggedTensor, tf.SparseTensor)):
+            raise BackendError(
+                f"a {type(tensor).__name__} has no numpy form.\n"
+                "Make it dense, or give its values and indices fields of their own."
+            )
+        return np.asarray(tensor.numpy() if isinstance(tensor, tf.Variable) else tensor)
+
+    def owns(self, value: Any) -> bool:
+        tf = _tf()
+        return isinstance(value, (tf.Tensor, tf.Variable, tf.RaggedTensor, tf.SparseTensor))
+
+    def _on(self, device: Any) -> Batcher:
+        return super()._on(TensorFlowBatcher(device=device).device)
+
+    def _as_dtype(self, value: Any) -> Any:
+        return super()._as_dtype(getattr(value, "as_numpy_dtype", value))
+
+    def _beside(self, tensor: Any, device: Any) -> Batcher:
+        return self._on(tensor.device if device is None else device)
+
+    def _unshared(self, tensor: Any) -> Any:
+        return tensor.read_value() if isinstance(tensor, _tf().Variable) else tensor

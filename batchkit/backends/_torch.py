@@ -1,0 +1,133 @@
+"""torch."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from batchkit._core._batch import Batch, TupleBatch
+from batchkit._core._dtypes import is_ml_dtype, native
+from batchkit._core._errors import BackendError, require
+from batchkit._core._tensors import Array, notice_frameworks
+
+from ._batcher import Batcher, lacks_dtype, not_a_float
+
+
+@functools.cache
+def _torch() -> Any:
+    torch = require("torch", "The torch backend")
+    pytree = require("torch.utils._pytree", "The torch backend")
+    # The rows stay out of the tree, or torch.compile and torch.export would specialise on them.
+    pytree.register_pytree_node(
+        Batch,
+        lambda batch: (list(batch.values()), list(batch)),
+        lambda values, keys: Batch(zip(keys, values)),
+        serialized_type_name="batchkit.Batch",
+        flatten_with_keys_fn=lambda batch: (
+            [(pytree.MappingKey(key), value) for key, value in batch.items()],
+            list(batch),
+        ),
+    )
+    pytree.register_pytree_node(
+        TupleBatch,
+        lambda batch: (list(batch), None),
+        lambda values, _: TupleBatch(values),
+        serialized_type_name="batchkit.TupleBatch",
+        flatten_with_keys_fn=lambda batch: (
+            [(pytree.SequenceKey(at), value) for at, value in enumerate(batch)],
+            None,
+        ),
+    )
+    return torch
+
+
+class TorchBatcher(Batcher):
+    """Batches of ``torch.Tensor``. ``device`` is anything that ``torch.device`` takes."""
+
+    name = "torch"
+    _wants_alignment = False
+
+    def __init__(self, *, device: Any = None) -> None:
+        torch = _torch()
+        try:
+            if device is not None:
+                device = torch.empty(0, device=device).device
+        except (AssertionError, RuntimeError, TypeError) as error:
+            raise BackendError(f"torch cannot use the device {device!r}: {error}") from error
+        super().__init__(device=device)
+
+    def from_numpy(self, array: Array) -> Any:
+        torch = _torch()
+        flags = array.flags
+        if not (flags.carray and array.dtype.isnative) or min(array.strides, default=0) < 0:
+            array = array.astype(native(array.dtype), order="C")
+        try:
+            tensor = torch.from_numpy(array)
+        except TypeError as error:
+            dtype = array.dtype
+            if dtype.kind in "iu":  # C's long long, where it is as wide as long.
+                tensor = torch.from_numpy(array.view(dtype.str))
+            elif is_ml_dtype(dtype) and "float" in dtype.name and hasattr(torch, dtype.name):
+                bits = torch.from_numpy(array.view(f"i{dtype.itemsize}"))
+                tensor = bits.view(getattr(torch, dtype.name))
+            else:
+                raise lacks_dtype("torch", array) from error
+        return tensor if self.device is None else tensor.to(self.device)
+
+    def to_numpy(self, tensor: Any) -> Array:
+        torch = _torch()
+        try:
+            array: Array = tensor.numpy(force=True)
+        except (TypeError, RuntimeError) as error:
+            name = str(tensor.dtype).removeprefix("torch.")
+            dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
+            if not (dense and name.startswith(("bfloat", "float8"))):
+                raise BackendError(
+                    f"this torch tensor has no numpy form ({error}).\nMake it a dense tensor."
+                ) from error
+            dtype = getattr(require("ml_dtypes", f"A {name} tensor"), name)
+            bits = tensor.detach().view(torch.int16 if name == "bfloat16" else torch.int8)
+            array = bits.numpy(force=True).view(dtype)
+        return array
+
+    def owns(self, value: Any) -> bool:
+        return isinstance(value, _torch().Tensor)
+
+    def _wrap(self, tree: Any) -> Any:
+        if type(tree) is dict and self.device is None and type(self) is TorchBatcher:
+            # What collation makes needs none of from_numpy's checks, which would double the time.
+            notice_frameworks()
+            wrap, wrapped = _torch().from_numpy, {}
+            for key, part in tree.items():
+                if type(part) is not np.ndarray or part.dtype.char not in "?bBhilefd":
+                    return super()._wrap(tree)
+                wrapped[key] = wrap(part)
+            return wrapped
+        return super()._wrap(tree)
+
+    def _on(self, device: Any) -> Batcher:
+        return super()._on(TorchBatcher(device=device).device)
+
+    def _move(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        torch = _torch()
+        device, dtype = kwargs.pop("device", None), kwargs.pop("dtype", None)
+        for argument in args:
+            if isinstance(argument, torch.Tensor):
+                device, dtype = argument.device, argument.dtype
+            elif isinstance(argument, torch.dtype) or self._as_dtype(argument) is not None:
+                dtype = argument
+            elif isinstance(argument, bool):
+                kwargs["non_blocking"] = argument
+            else:
+                device = argument
+        if dtype is not None:
+            if not isinstance(dtype, torch.dtype):
+                dtype = getattr(torch, dtype if isinstance(dtype, str) else np.dtype(dtype).name)
+            if not dtype.is_floating_point:
+                raise not_a_float(dtype)
+        return tensor.to(device, dtype if tensor.is_floating_point() else None, **kwargs)
+
+    def _unshared(self, tensor: Any) -> Any:
+        return tensor.clone()
