@@ -1,6 +1,6 @@
 """Turn samples into batches for any framework."""
 
-from . import backends
+from . import backends, integrations, serde, sources, transforms
 from ._collate._rules import Drop, Keep, Pad, Ragged, Stack
 from ._core._batch import Batch, TupleBatch
 from ._core._errors import (
@@ -14,6 +14,10 @@ from ._core._errors import (
     WorkerError,
 )
 from ._core._rng import rng
+from ._loader._loader import Loader
+from ._plan._shard import Shard
+from ._workers._processes import Processes
+from ._workers._threads import Threads
 from .backends import (
     Batcher,
     JaxBatcher,
@@ -28,3 +32,43 @@ from .backends import (
     set_backend,
     use_backend,
 )
+
+__all__ = [
+    "BackendError",
+    "Batch",
+    "Batcher",
+    "BatchkitError",
+    "CollateError",
+    "Drop",
+    "JaxBatcher",
+    "Keep",
+    "Loader",
+    "MXNetBatcher",
+    "NumpyBatcher",
+    "Pad",
+    "Processes",
+    "Ragged",
+    "SampleError",
+    "SerdeError",
+    "Shard",
+    "SourceError",
+    "Stack",
+    "StateError",
+    "TensorFlowBatcher",
+    "Threads",
+    "TorchBatcher",
+    "TupleBatch",
+    "WorkerError",
+    "backends",
+    "batchify",
+    "convert",
+    "get_backend",
+    "integrations",
+    "register_backend",
+    "rng",
+    "serde",
+    "set_backend",
+    "sources",
+    "transforms",
+    "use_backend",
+]

@@ -66,7 +66,7 @@ def _sequences(values: list[Any], field: Field, dtype: Any) -> tuple[list[Array]
     shape = arrays[model].shape
     for at, array in enumerate(arrays):
         if not array.ndim:
-            what = f"is a single value in row {field.rows[at]}, and has no axis to extend"
+            what = f"is a single value in {field.row(at)}, and has no axis to extend"
             raise field.error(what, "Give every row a list or an array.")
         if array.shape == (0,):
             arrays[at] = array.reshape((0, *shape[1:]))
@@ -163,7 +163,7 @@ def _width(lengths: Array, field: Field, rule: Pad) -> int:
         return round_up(longest, rule.multiple_of or 1)
     if longest > rule.length and not rule.truncate:
         raise field.error(
-            f"has length {longest} in row {field.rows[at]}, more than length={rule.length}",
+            f"has length {longest} in {field.row(at)}, more than length={rule.length}",
             "Raise the length, or to cut the row, pass Pad truncate=True.",
         )
     return rule.length

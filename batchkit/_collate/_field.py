@@ -11,14 +11,21 @@ from batchkit._core._tensors import Array
 
 class Field(NamedTuple):
     path: str
-    rows: Sequence[int] | Array
+    rows: Sequence[int] | Array | None  # None where the caller names the row itself.
+
+    def row(self, at: int) -> str:
+        return "this row" if self.rows is None else f"row {self.rows[at]}"
+
+    def within(self, at: int, count: int) -> Field:
+        """The same field, for ``count`` parts of one row."""
+        return self if self.rows is None else Field(self.path, [self.rows[at]] * count)
 
     def error(self, what: str, mend: str) -> CollateError:
         subject = f"field {self.path!r}" if self.path else "the sample"
         return CollateError(f"{subject} {what}.\n{mend}")
 
     def unequal(self, verb: str, one: object, at: int, other: object, other_at: int) -> str:
-        return f"{verb} {one} in row {self.rows[at]} but {other} in row {self.rows[other_at]}"
+        return f"{verb} {one} in {self.row(at)} but {other} in {self.row(other_at)}"
 
     def passing(self, rule: str) -> str:
         return f"pass fields={{{self.path!r}: bk.{rule}}}."

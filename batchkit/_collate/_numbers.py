@@ -51,11 +51,11 @@ def checked_cast(array: Array, dtype: DType, field: Field, at: int, *, asked: bo
     try:
         result, changed = cast(array, dtype, rounding=asked)
     except (TypeError, ValueError, OverflowError) as error:
-        what = f"has dtype {array.dtype} in row {field.rows[at]}, which cannot be cast to {dtype}"
+        what = f"has dtype {array.dtype} in {field.row(at)}, which cannot be cast to {dtype}"
         raise field.error(what, field.keep) from error
     if changed is None:
         return result
-    what = f"holds {array[changed].flat[0]} in row {field.rows[at]}, which {dtype} cannot hold"
+    what = f"holds {array[changed].flat[0]} in {field.row(at)}, which {dtype} cannot hold"
     if asked:
         raise field.error(what, "Ask for a dtype that holds it.")
     raise field.error(
@@ -83,14 +83,14 @@ def _as_array(value: Any, field: Field, at: int, wanted: DType | None) -> tuple[
     if len(kinds) == 1 and not isinstance(items[0], np.generic) and is_number_type(*kinds):
         return _python_numbers(items, field, at, wanted).reshape(shape), True
     if shape:
-        parts = as_arrays(items, Field(field.path, [field.rows[at]] * len(items)), wanted)
+        parts = as_arrays(items, field.within(at, len(items)), wanted)
         if len({part.shape for part in parts}) > 1:
             raise _uneven(field, at)
         return np.stack(parts).reshape((*shape, *parts[0].shape)), True
     if is_number_type(type(value)):
         return np.asarray(value), True
     raise field.error(
-        f"holds a {name_type(type(value))} in row {field.rows[at]}, where numbers are needed",
+        f"holds a {name_type(type(value))} in {field.row(at)}, where numbers are needed",
         field.keep,
     )
 
@@ -107,11 +107,11 @@ def _python_numbers(items: list[Any], field: Field, at: int, wanted: DType | Non
         return np.array(items, np.uint64)
     bits = max(low.bit_length(), high.bit_length())
     raise field.error(
-        f"holds an integer of {bits} bits in row {field.rows[at]}, too large for int64",
+        f"holds an integer of {bits} bits in {field.row(at)}, too large for int64",
         f"If uint64 holds them all, {field.passing('Stack(dtype=np.uint64)')} {field.keep}",
     )
 
 
 def _uneven(field: Field, at: int) -> Exception:
-    what = f"has inner lists of unequal shape in row {field.rows[at]}, so it is not an array"
+    what = f"has inner lists of unequal shape in {field.row(at)}, so it is not an array"
     return field.error(what, field.keep)

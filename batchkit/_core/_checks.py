@@ -5,6 +5,11 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from ._errors import SourceError
+
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:
     """``value`` as a Python int, or an error that names the argument."""
@@ -14,3 +19,17 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
     if number < least:
         raise ValueError(f"{name} must be at least {least}, not {number}.")
     return number
+
+
+def row_numbers(name: str, values: Any, length: int) -> NDArray[np.int64]:
+    """A copy of ``values`` as int64, each a row of a source of ``length`` rows."""
+    rows = np.asarray(values)
+    if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+        raise SourceError(f"{name} must be row numbers, not {values!r:.200}.")
+    if rows.size and not (rows.min() >= 0 and rows.max() < length):
+        wrong = rows[(rows < 0) | (rows >= length)][0]
+        raise SourceError(
+            f"row {wrong} is among {name}, but the source has {length} rows.\n"
+            "Rows are numbered from 0."
+        )
+    return rows.astype(np.int64)

@@ -34,6 +34,16 @@ def add_framework(framework: Framework) -> None:
         _owners.clear()
 
 
+def frameworks() -> list[Framework]:
+    return list(_frameworks.values())
+
+
+def framework_of_class(cls: type) -> Any:
+    if cls not in _frameworks:
+        add_framework(cls())
+    return _frameworks[cls]
+
+
 def await_framework(module: str, make: Callable[[], Framework]) -> None:
     """Add ``make()`` to the table once somebody else has imported ``module``."""
     _awaited[module] = make
@@ -57,7 +67,7 @@ def owner(value: Any) -> Framework | None:
     except KeyError:
         notice_frameworks()
         # Latest first, so that a framework whose tensors subclass ndarray comes before numpy.
-        found = next((f for f in list(_frameworks.values())[::-1] if f.owns(value)), None)
+        found = next((f for f in reversed(frameworks()) if f.owns(value)), None)
         if len(_owners) > 1024:  # Programs that make a class for each row must not fill memory.
             _owners.clear()
         _owners[type(value)] = found

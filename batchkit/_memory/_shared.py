@@ -10,7 +10,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -53,6 +53,31 @@ def map_shared(descriptor: int, size: int) -> Any:
     # At exit, a framework's threads may still be reading.
     weakref.finalize(buffer, libc.munmap, start, size).atexit = False
     return buffer
+
+
+class SharedFile:
+    """Bytes that are written once, and then read by any number of processes.
+
+    Pickling copies them; a loader hands its fresh workers the descriptor instead.
+    """
+
+    def __init__(self, descriptor: int | None = None) -> None:
+        self.descriptor = anonymous_file() if descriptor is None else descriptor
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+
+    def writing(self) -> BinaryIO:
+        return open(self.descriptor, "wb", closefd=False)
+
+    def view(self) -> memoryview:
+        size = os.fstat(self.descriptor).st_size
+        return memoryview(map_shared(self.descriptor, size)).cast("B").toreadonly()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedFile, (), bytes(self.view())
+
+    def __setstate__(self, data: bytes) -> None:
+        with self.writing() as sink:
+            sink.write(data)
 
 
 class Slot(Arena):

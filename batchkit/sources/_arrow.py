@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from batchkit._collate._collation import Collation, Picked
 from batchkit._core._errors import SourceError, require
 from batchkit._core._tensors import Array
 
@@ -77,7 +78,19 @@ class Arrow(FileRows):
             self._files[number].file.check()
         for chunk in dict.fromkeys(chunks[~self._ready[chunks]].tolist()):
             self._load(chunk)
-        return {name: self._gather(i, chunks, places) for i, name in enumerate(self._names)}
+        return {name: self._take_column(i, chunks, places) for i, name in enumerate(self._names)}
+
+    def _can_gather(self) -> bool:
+        return True
+
+    def _gather(self, rows: Array, collation: Collation) -> Any:
+        in_order = np.arange(len(rows), dtype=np.int64)
+        return collation.of_columns(
+            {
+                name: values if isinstance(values, list) else Picked(values, in_order)
+                for name, values in self._take(rows).items()
+            }
+        )
 
     def _fingerprint(self) -> str:
         if self._digest is None:
@@ -125,7 +138,7 @@ class Arrow(FileRows):
         stored = self._spool.view(key, lambda sink: sink.write(column.ravel().view(np.uint8).data))
         return stored.view(column.dtype).reshape(column.shape)
 
-    def _gather(self, column: int, chunks: Array, places: Array) -> Array | list[Any]:
+    def _take_column(self, column: int, chunks: Array, places: Array) -> Array | list[Any]:
         if not len(chunks):
             return []
         starts = self._addresses[column, chunks]

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from batchkit._core._tensors import Array
 
+from ._source import Source
 
-class FileRows:
+
+class FileRows(Source):
     """Rows by number, held in parts of the given lengths."""
 
     def __init__(self, paths: Sequence[str], lengths: Sequence[int]) -> None:
@@ -23,23 +23,8 @@ class FileRows:
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, row: int) -> Any:
-        raise NotImplementedError
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(self.__getitem__, range(self._length))
-
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._origin}, rows={self._length})"
-
-    def _position(self, row: int) -> int:
-        try:
-            number = operator.index(row)
-        except TypeError:
-            raise TypeError(f"Rows of {self!r} are read by number, not by {row!r}.") from None
-        if not -self._length <= number < self._length:
-            raise IndexError(f"{self!r} has no row {number}.")
-        return number % self._length
 
     def _locate(self, row: int) -> tuple[int, int]:
         """The part that holds ``row``, and its place there."""

@@ -45,7 +45,7 @@ def series_column(series: Any) -> Column:
     if isinstance(dtype, pd.SparseDtype):
         return series_column(series.sparse.to_dense())
     if str(getattr(dtype, "storage", "")).startswith("pyarrow"):
-        return _arrow_column(series.array.__arrow_array__())
+        return arrow_column(series.array.__arrow_array__())
     missing = series.isna().to_numpy()
     plain = getattr(dtype, "numpy_dtype", None)
     if plain is None or plain.kind not in "biuf":
@@ -56,7 +56,7 @@ def series_column(series: Any) -> Column:
 
 def arrow_columns(table: Any) -> dict[str, Column]:
     names = column_names(table.schema, "The Arrow table")
-    return {name: _arrow_column(table.column(name)) for name in names}
+    return {name: arrow_column(table.column(name)) for name in names}
 
 
 def column_names(schema: Any, owner: str) -> list[str]:
@@ -86,7 +86,7 @@ def _decode(categories: Column, codes: Array) -> Column:
     return _Values(np.fromiter(entries, object, len(entries))[codes])
 
 
-def _arrow_column(column: Any) -> Column:
+def arrow_column(column: Any) -> Column:
     import pyarrow as pa
 
     chunks = [chunk for chunk in getattr(column, "chunks", [column]) if len(chunk)]

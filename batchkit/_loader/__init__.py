@@ -1,0 +1,1 @@
+"""``Loader``: ties the plan, the workers and the backend together."""

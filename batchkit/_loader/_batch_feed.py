@@ -1,0 +1,87 @@
+"""Rows by number with one-to-one transforms: each step is one task."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from batchkit._plan._shard import Shard
+from batchkit._plan._steps import Share, count_steps, shares, shares_of_batches
+from batchkit._workers._task import BATCH, SHARD_BATCH, Result, Task
+
+from ._feed import Deliveries, Delivery, Feed, Route
+
+
+class BatchFeed(Feed):
+    def count(self, shard: Shard, start: int = 0) -> int | None:
+        count = self.order.count(len(self.job.source))
+        if count is None or (start and self.order.of_batches):
+            return None
+        return count_steps(count - start, self.settings.batch_size, shard, self.settings.drop_last)
+
+    def deliveries(self, route: Route) -> Deliveries:
+        settings, shard = self.settings, route.shard
+        length = len(self.job.source)
+        per_epoch = settings.batches_per_epoch
+        kind = SHARD_BATCH if shard.even and shard.world_size > 1 else BATCH
+        given: collections.deque[Share] = collections.deque()
+
+        def tasks() -> Iterator[Task]:
+            epoch = cycle = route.epoch
+            for step, share in enumerate(self._shares(route, length), route.step):
+                if per_epoch is not None:
+                    # Places go on from cycle to cycle, so they alone tell samples apart.
+                    epoch, cycle = route.epoch + step // per_epoch, 0
+                given.append(share)
+                yield Task(kind, epoch, cycle, share.place, share.stride, share.rows)
+
+        # A step that ends after this place leaves too few rows for another.
+        last_place = float("inf")
+        if self.order.seeks and per_epoch is None:
+            last_place = length - (
+                settings.batch_size * shard.world_size if settings.drop_last else 1
+            )
+
+        def deliver(done: tuple[Task, Result]) -> Delivery:
+            route.tally.add(done[1])
+            share = given.popleft()
+            return self._delivery(share, done[1], share.end > last_place)
+
+        with contextlib.closing(route.engine.in_order(tasks())) as results:
+            yield from map(deliver, results)
+
+    def _shares(self, route: Route, length: int) -> Iterator[Share]:
+        settings, order = self.settings, self.order
+        start = route.mark or 0
+        if not order.of_batches:
+            start += route.skip * settings.batch_size * route.shard.world_size
+        if settings.batches_per_epoch is None:
+            runs = order.runs(length, route.epoch, start)
+        else:
+            runs = order.cycled(length, start)
+        if order.of_batches:
+            return itertools.islice(shares_of_batches(runs, start, route.shard), route.skip, None)
+        return shares(runs, start, settings.batch_size, route.shard, settings.drop_last)
+
+    def _delivery(self, share: Share, result: Result, last: bool) -> Delivery:
+        rows = share.rows
+        real = 0 if share.borrowed else len(rows)
+        if not result.failures:
+            make = None if result.error else lambda: result.value
+            return Delivery(make, rows.copy(), real, share.end, last, (), result.error)
+        failures = [(rows.item(at), error) for at, error in sorted(result.failures.items())]
+        if result.rows is None:
+            return Delivery(None, rows, 0, share.end, last, failures, result.error)
+        return Delivery(
+            (lambda: result.value) if result.rows and not result.error else None,
+            np.array(result.rows, np.int64),
+            max(real - len(failures), 0),
+            share.end,
+            last,
+            () if share.borrowed else failures,  # That row is another rank's to skip.
+            result.error,
+        )

@@ -1,0 +1,84 @@
+"""What a pass draws its batches from."""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, NamedTuple
+
+from batchkit._core._errors import BatchkitError
+from batchkit._core._tensors import Array
+from batchkit._plan._orders import Once, Order, SamplerOrder
+from batchkit._plan._shard import Shard
+from batchkit._workers._engine import Engine
+from batchkit._workers._job import Job
+
+from ._settings import Settings
+from ._stats import Tally
+
+
+class Delivery(NamedTuple):
+    """One step. It has no batch if all its rows were skipped, or if it has an error."""
+
+    make: (
+        Callable[[], Any] | None
+    )  # Gives the arrays, which a step that is passed over never needs.
+    rows: Array
+    real: int
+    mark: Any  # From which to go on after this step.
+    last: bool = False
+    failures: Sequence[tuple[int, BatchkitError]] = ()  # Each with its row.
+    error: BatchkitError | None = None
+
+
+Deliveries = Generator[Delivery, None, None]
+
+
+class Route(NamedTuple):
+    """A way into the stream: from ``mark``, ``skip`` steps lead to ``step`` of ``epoch``."""
+
+    epoch: int
+    step: int
+    mark: Any
+    skip: int
+    shard: Shard
+    engine: Engine
+    tally: Tally
+
+
+class Feed(ABC):
+    def __init__(self, settings: Settings, job: Job) -> None:
+        self.settings = settings
+        self.job = job
+        self.once: Once | None = None
+        self.order = Order(settings.seed, settings.shuffle)
+        if settings.has_sampler:
+            of_batches = settings.sampler is None
+            sampler = settings.batch_sampler if of_batches else settings.sampler
+            self.order = SamplerOrder(settings.seed, sampler, of_batches=of_batches)
+            self.once = self.order.once
+
+    @property
+    def needs_workers(self) -> bool:
+        return True
+
+    @property
+    def seeks(self) -> bool:
+        """Whether starting afresh at a later step is better than running on to it."""
+        return self.once is None or not self.once.one_shot
+
+    def is_step(self, delivery: Delivery) -> bool:
+        return True
+
+    def pass_over(self, deliveries: Deliveries, steps: int) -> None:
+        for _ in itertools.islice(filter(self.is_step, deliveries), steps):
+            pass
+
+    @abstractmethod
+    def count(self, shard: Shard, start: int = 0) -> int | None:
+        """The steps from row ``start`` to the end of the source, if that can be known."""
+
+    @abstractmethod
+    def deliveries(self, route: Route) -> Deliveries:
+        """The steps to the end of the epoch; with ``batches_per_epoch``, on through all epochs."""

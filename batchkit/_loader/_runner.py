@@ -1,0 +1,150 @@
+"""A loader's working parts: its feed, its workers and its position."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from batchkit._memory._private import Buffers
+from batchkit._plan._shard import Shard, resolve_shard
+from batchkit._workers._auto import Auto
+from batchkit._workers._engine import Engine, Inline, Setup
+from batchkit._workers._processes import Processes
+
+from ._feed import Deliveries, Feed, Route
+from ._progress import Point, Progress
+from ._stats import Tally
+
+
+class Reading(NamedTuple):
+    """Deliveries under way, and what they were started with."""
+
+    deliveries: Deliveries
+    shard: Shard
+    generation: int
+
+
+class Runner:
+    def __init__(self, feed: Feed) -> None:
+        self.feed = feed
+        self.settings = feed.settings
+        self.progress = Progress(feed.settings.batches_per_epoch)
+        self.tally = Tally()
+        self.skipped: list[int] = []
+        self._reset()
+
+    def _reset(self) -> None:
+        self.lock = threading.RLock()
+        self.generation = 0  # Readings of an earlier one are void.
+        self._pid = os.getpid()
+        self._engine: Engine | None = None
+        self._length: int | None = None
+        self._spare: tuple[Reading, Point] | None = None
+        self._arena = Buffers()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: vars(self)[k] for k in ("feed", "settings", "progress", "tally", "skipped")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._reset()
+
+    def adopt(self) -> None:
+        """In a forked child, leave the parent's workers to the parent."""
+        if self._pid != os.getpid():
+            self._reset()
+
+    def shard(self) -> Shard:
+        shard = resolve_shard(self.settings.shard, has_sampler=self.settings.has_sampler)
+        self.settings.check_shard(shard)
+        return shard
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            settings = self.settings
+            workers, pool = settings.num_workers, settings.pool or Processes()
+            setup = Setup(self.feed.job, self._arena, 0, settings.prefetch_factor, settings.timeout)
+            if workers == 0 or not self.feed.needs_workers:
+                self._engine = Inline(setup)
+            elif workers == "auto":
+                self._engine = Auto(setup, pool)
+            else:
+                self._engine = pool._engine(setup._replace(workers=workers))
+            weakref.finalize(self, _close, self._engine, self._pid)
+        return self._engine
+
+    def open(self, point: Point) -> Reading:
+        """The deliveries from ``point`` on."""
+        shard = self.shard()
+        spare, self._spare = self._spare, None
+        if spare is not None:
+            reading, at = spare
+            gap = self.progress.distance(at, point.epoch, point.step)
+            usable = (reading.shard, reading.generation) == (shard, self.generation)
+            if usable and (gap == 0 or (gap > 0 and not self.feed.seeks)):
+                self.engine.start()
+                self.feed.pass_over(reading.deliveries, gap)
+                return reading
+            reading.deliveries.close()
+        self._prepare(point.epoch)
+        if point.mark is None:
+            mark, skip = self.progress.locate(point.epoch, point.step)
+        else:
+            mark, skip = point.mark, 0
+        route = Route(point.epoch, point.step, mark, skip, shard, self.engine, self.tally)
+        return Reading(self.feed.deliveries(route), shard, self.generation)
+
+    def _prepare(self, epoch: int) -> None:
+        job = self.feed.job
+        if not self.settings.is_stream:
+            self.enter_epoch(epoch)
+            # Workers hold the source as it was when they started.
+            length, self._length = self._length, len(job.source)
+            if length not in (None, self._length):
+                self.close()
+        self.engine.start()
+
+    def enter_epoch(self, epoch: int) -> None:
+        with self.engine.paused():
+            self.feed.job.enter_epoch(epoch)
+
+    def set_aside(self, reading: Reading, point: Point) -> None:
+        """Keep an endless reading, which has come to ``point``, for the next epoch."""
+        self._spare = reading, point
+
+    def forget_spare(self) -> None:
+        self._spare = None
+
+    @contextlib.contextmanager
+    def visiting(self, epoch: int) -> Iterator[None]:
+        """Read another epoch in this process, and leave the source and sampler as they were."""
+        job, settings = self.feed.job, self.settings
+        # A pass under way shares them, and a user's iterator may keep its place in its own object.
+        # So that pass finds its position anew.
+        if settings.has_sampler or settings.is_stream:
+            self.generation += 1
+        with self.engine.paused():
+            before = job.epoch
+            try:
+                if not settings.is_stream:
+                    job.enter_epoch(epoch)
+                yield
+            finally:
+                if before is not None:
+                    job.enter_epoch(before)
+
+    def close(self) -> None:
+        self.generation += 1
+        self._spare = None
+        if self._engine is not None:
+            _close(self._engine, self._pid)
+
+
+def _close(engine: Engine, pid: int) -> None:
+    if pid == os.getpid():
+        engine.close()

@@ -1,0 +1,116 @@
+"""A loader's arguments, checked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from batchkit._core._checks import whole_number
+from batchkit._plan._shard import Shard, ShardChoice
+from batchkit._workers._engine import Pool
+
+
+@dataclass
+class Settings:
+    is_stream: bool
+    one_to_one: bool
+    batch_size: int
+    shuffle: bool
+    shuffle_window: int | None
+    seed: int
+    sampler: Iterable[Any] | None
+    batch_sampler: Iterable[Any] | None
+    drop_last: bool
+    pad_last: bool
+    batches_per_epoch: int | None
+    shard: ShardChoice
+    index_field: str | None
+    max_errors: int
+    num_workers: int | Literal["auto"]
+    pool: Pool | None
+    prefetch_factor: int
+    timeout: float | None
+
+    def __post_init__(self) -> None:
+        self._check_each()
+        self._check_together()
+
+    @property
+    def in_blocks(self) -> bool:
+        """Whether tasks are blocks of rows, whose samples the loader regroups into batches."""
+        return self.is_stream or not self.one_to_one or self.shuffle_window is not None
+
+    @property
+    def has_sampler(self) -> bool:
+        return self.sampler is not None or self.batch_sampler is not None
+
+    def _check_each(self) -> None:
+        for name, least in (
+            ("batch_size", 1),
+            ("seed", 0),
+            ("max_errors", 0),
+            ("prefetch_factor", 1),
+        ):
+            setattr(self, name, whole_number(name, getattr(self, name), least))
+        for name in ("shuffle_window", "batches_per_epoch"):
+            if getattr(self, name) is not None:
+                setattr(self, name, whole_number(name, getattr(self, name), 1))
+        for name in ("shuffle", "drop_last", "pad_last"):
+            if getattr(self, name) not in (None, False, True):
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+            setattr(self, name, bool(getattr(self, name)))
+        if self.num_workers != "auto":
+            self.num_workers = whole_number("num_workers, unless it is 'auto',", self.num_workers)
+        if self.timeout is not None and not self.timeout >= 0:
+            raise ValueError(f"timeout must be a number of seconds, not {self.timeout!r}.")
+        self.timeout = self.timeout or None
+        shard: object = self.shard
+        if not (isinstance(shard, Shard) or shard is None or shard is False or shard == "auto"):
+            raise TypeError(
+                f"shard must be bk.Shard(rank, world_size), 'auto' or False: {shard!r}."
+            )
+        if self.pool is not None and not isinstance(self.pool, Pool):
+            raise TypeError(f"pool must be like bk.Processes() or bk.Threads(), not {self.pool!r}.")
+        if self.index_field is not None and not isinstance(self.index_field, str):
+            raise TypeError(f"index_field is the name of a field to add, not {self.index_field!r}.")
+        for name in ("sampler", "batch_sampler"):
+            value = getattr(self, name)
+            if not (value is None or isinstance(value, Iterable)):
+                raise TypeError(f"{name} must be iterable, not {value!r}.")
+
+    def _check_together(self) -> None:
+        batches = self.batch_sampler is not None
+        decided = "The batch_sampler alone decides what is in a batch."
+        for given, first, second, mend in (
+            (self.is_stream and self.shuffle, "shuffle=True", "a stream, which has no row numbers",
+             "To shuffle it a window at a time, pass shuffle_window=1000 or so."),
+            (self.is_stream and self.has_sampler, "a sampler", "a stream, which has no row numbers",
+             "Leave the sampler out, or wrap the stream in bk.sources.Cached."),
+            (self.shuffle and self.has_sampler, "shuffle=True", "a sampler",
+             "The sampler decides the order: leave one out."),
+            (batches and self.sampler is not None, "sampler", "batch_sampler", decided),
+            (batches and self.batch_size != 1, "batch_size", "batch_sampler", decided),
+            (batches and self.drop_last, "drop_last", "batch_sampler", decided),
+            (batches and self.pad_last, "pad_last", "batch_sampler", decided),
+            (batches and self.in_blocks, "Filter, FlatMap or shuffle_window", "batch_sampler",
+             f"{decided} To apply them beforehand, use bk.sources.Cached."),
+            (self.drop_last and self.pad_last, "drop_last", "pad_last", "Choose one."),
+            (self.pool is not None and not self.num_workers, "pool", "num_workers=0",
+             "Say how many workers it is to have."),
+            (self.timeout and not self.num_workers, "timeout", "num_workers=0",
+             "Only a worker can be timed out: pass num_workers=1 or more."),
+        ):  # fmt: skip
+            if given:
+                raise ValueError(f"{first} cannot be used with {second}.\n{mend}")
+        if isinstance(self.shard, Shard):
+            self.check_shard(self.shard)
+
+    def check_shard(self, shard: Shard) -> None:
+        uncounted = self.in_blocks and self.batches_per_epoch is None
+        if uncounted and shard.even and shard.world_size > 1:
+            raise ValueError(
+                "with a stream, Filter, FlatMap or shuffle_window, the ranks cannot know how many "
+                "steps the others take.\nPass batches_per_epoch=, or if they need not agree, "
+                "shard=bk.Shard(rank, world_size, even=False)."
+            )

@@ -1,0 +1,1 @@
+"""Running a task: inline, on threads or in processes."""

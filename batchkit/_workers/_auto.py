@@ -1,0 +1,156 @@
+"""``num_workers="auto"``: trying more workers for as long as that helps."""
+
+from __future__ import annotations
+
+import math
+import os
+from contextlib import AbstractContextManager
+from pathlib import Path
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from batchkit._core._errors import SerdeError, WorkerError
+
+from ._crashes import log
+from ._engine import Engine, Inline, Pool, Setup
+from ._task import Result, Task
+
+_TRIAL_SECONDS = 0.1
+_TRIAL_TASKS = 4  # For each worker.
+_WORTHWHILE = 1.1
+_WARM_UP_TASKS = 2
+
+
+def cpu_quota(root: Path = Path("/")) -> int:
+    """The CPUs that this process may use: its affinity, within every cgroup's limit above it."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    limits = [len(affinity(0)) if affinity else os.cpu_count() or 1]
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            folder = root / "sys/fs/cgroup" / controllers / group
+            words = _text(folder / "cpu.max").split() or [
+                _text(folder / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+            ]
+            if all(word.isdigit() for word in words):
+                limits.append(math.ceil(int(words[0]) / int(words[1])))
+    # torchrun starts this many loaders on the machine.
+    sharers = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, min(limits) // max(int(sharers) if sharers.isdigit() else 1, 1))
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+class _Ticket(NamedTuple):
+    task: Task
+    inner: Any  # None for a task that is to run inline.
+    trial: int
+
+
+class Auto(Engine):
+    """Times the whole loop, consumer included, inline and then with 2, 4, ... workers."""
+
+    def __init__(self, setup: Setup, pool: Pool) -> None:
+        super().__init__(setup)
+        quota = cpu_quota()
+        self._inline = Inline(setup)
+        self._pooled = pool._engine(setup._replace(workers=quota))
+        counts = sorted({min(2**power, quota) for power in range(1, quota.bit_length() + 1)})
+        # Nothing can time out inline.
+        self._untried = counts if setup.timeout else [0, *counts]
+        self._best = (math.inf, 0)
+        self._trial = 0
+        self.settled = False
+        self._try(self._untried.pop(0))
+
+    def _try(self, workers: int) -> None:
+        self.workers = workers
+        self._pooled.workers = workers or self._pooled.workers
+        self._trial += 1
+        self._warming = _WARM_UP_TASKS + self.depth
+        self._seconds, self._tasks = 0.0, 0
+        self._last: float | None = None
+
+    def _settle(self, workers: int, why: str) -> None:
+        self._try(workers)
+        self.settled = True
+        log.info("num_workers='auto' settles on %d: %s", workers, why)
+
+    def start(self) -> None:
+        self._last = None  # What happened between two passes is no measure of either.
+        if self.workers or not self.settled:
+            try:
+                self._pooled.start()
+            except WorkerError as error:
+                self._settle(0, str(error))
+
+    def submit(self, task: Task, lane: int | None = None) -> _Ticket:
+        try:
+            inner = self._pooled.submit(task, lane) if self.workers else None
+        except SerdeError as error:
+            self._settle(0, str(error))
+            inner = None
+        return _Ticket(task, inner, self._trial)
+
+    def result(self, ticket: _Ticket) -> Result:
+        result = None
+        if ticket.inner is not None and self.workers:
+            try:
+                result = self._pooled.result(ticket.inner)
+                if isinstance(result.error, SerdeError):
+                    raise result.error
+            except SerdeError as error:
+                self._settle(0, str(error))
+                result = None
+        if result is None:
+            if self.settled and not self.workers:
+                self._pooled.close()
+            result = self._inline.result(ticket.task)
+        if not self.settled and ticket.trial == self._trial:
+            self._measure()
+        return result
+
+    def _measure(self) -> None:
+        now = perf_counter()
+        if self._warming:
+            self._warming -= 1
+        elif self._last is not None:
+            self._seconds += now - self._last
+            self._tasks += 1
+        self._last = now
+        # Workers deliver in waves, so only whole rounds give their pace.
+        rounds, rest = divmod(self._tasks, self.workers or 1)
+        if self._seconds < _TRIAL_SECONDS or rounds < _TRIAL_TASKS or rest:
+            return
+        pace = self._seconds / self._tasks
+        better = pace * _WORTHWHILE < self._best[0]
+        if better:
+            self._best = pace, self.workers
+        if better and self._untried:
+            self._try(self._untried.pop(0))
+        else:
+            self._settle(
+                self._best[1], f"{self._best[0] * 1000:.3g} ms a task, and more is no faster"
+            )
+
+    def cancel(self, ticket: _Ticket) -> None:
+        if ticket.inner is not None:
+            self._pooled.cancel(ticket.inner)
+
+    def flush(self) -> None:
+        self._pooled.flush()
+
+    def paused(self) -> AbstractContextManager[object]:
+        return self._pooled.paused()
+
+    def pids(self) -> list[int]:
+        return self._pooled.pids() if self.workers else []
+
+    def close(self) -> None:
+        self._pooled.close()

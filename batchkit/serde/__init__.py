@@ -1,0 +1,6 @@
+"""Values to and from msgpack, in the same bytes whichever framework held the arrays."""
+
+from ._functions import dumps, loads
+from ._registry import register
+
+__all__ = ["dumps", "loads", "register"]

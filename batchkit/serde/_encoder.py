@@ -1,0 +1,177 @@
+"""Values to msgpack."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from batchkit._core._batch import Batch, TupleBatch
+from batchkit._core._errors import BackendError, SerdeError, name_field, name_type
+from batchkit._core._tensors import Array, as_numpy
+from batchkit._core._tree import ATOMS, is_namedtuple, join
+
+from . import _dtypes, _registry, _values
+from ._format import EXT_CODE, MAX_AXES, MAX_BYTES, MAX_DEPTH, checksum, tag, too_deep
+
+_TEXT = frozenset({str})
+
+
+def _big_integer(number: int) -> list[Any]:
+    return [tag("int"), number.to_bytes(number.bit_length() // 8 + 1, "big", signed=True)]
+
+
+class Encoder:
+    """Rewrites a value in msgpack's own types, and packs that."""
+
+    _checksums = True
+
+    def __init__(self) -> None:
+        # The packer calls `default` only for integers beyond 64 bits: all else is plain by then.
+        self._pack = msgpack.Packer(default=_big_integer).pack
+        self._as_is = ATOMS
+
+    def dumps(self, value: Any) -> bytes:
+        data: bytes
+        try:
+            try:
+                data = self._pack(self.node(value, "", 0))
+            except UnicodeEncodeError:
+                # Rare enough that strings are only looked at once one has failed.
+                self._as_is = ATOMS - _TEXT
+                data = self._pack(self.node(value, "", 0))
+        except ValueError as error:
+            raise SerdeError(
+                f"a part of the value is over the limit of {MAX_BYTES} bytes or items ({error}).\n"
+                "Split it."
+            ) from error
+        finally:
+            self._as_is = ATOMS
+        return data
+
+    def node(self, value: Any, path: str, depth: int) -> Any:
+        kind = type(value)
+        if kind is np.ndarray:
+            return self.array(value, path, depth)
+        if kind in self._as_is:
+            return value
+        if kind is dict:
+            return self._mapping(value, path, depth)
+        if kind is list:
+            return self.items(value, path, depth)
+        if kind is str:
+            data = value.encode(errors="surrogatepass")
+            return value if data == value.encode(errors="ignore") else [tag("str"), data]
+        if kind is Batch or kind is TupleBatch:
+            return self._batch(value, path, depth)
+        if kind in _registry.by_class:
+            return self._registered(value, path, depth)
+        if found := _values.splitter(kind):
+            return [tag(found[0]), *self.items(found[1](value), path, depth)]
+        if isinstance(value, np.generic):
+            return [
+                tag("scalar"),
+                self._describe(value.dtype, path),
+                bytes(_raw(np.asarray(value))),
+            ]
+        try:
+            array = as_numpy(value, path)
+        except BackendError as error:
+            raise SerdeError(str(error)) from error.__cause__
+        if array is not None:
+            return self.tensor(value, self.array(array, path, depth))
+        if kind is msgpack.Timestamp or (kind is msgpack.ExtType and value.code != EXT_CODE):
+            return value
+        if isinstance(value, Mapping):
+            return self._mapping(value, path, depth)
+        if isinstance(value, (list, tuple)) and not is_namedtuple(value):
+            return self.node(list(value) if isinstance(value, list) else tuple(value), path, depth)
+        return self.other(value, path, depth)
+
+    def items(
+        self, items: list[Any], path: str, depth: int, names: Iterable[Any] | None = None
+    ) -> list[Any]:
+        if depth >= MAX_DEPTH:
+            raise too_deep()
+        if self._as_is.issuperset(map(type, items)):
+            return items
+        named = enumerate(items) if names is None else zip(names, items)
+        return [self.node(item, join(path, name), depth + 1) for name, item in named]
+
+    def array(self, array: Array, path: str, depth: int) -> list[Any]:
+        dtype, shape = array.dtype, list(array.shape)
+        if len(shape) > MAX_AXES or array.nbytes > MAX_BYTES:
+            raise SerdeError(
+                f"{name_field(path)} has {len(shape)} axes and {array.nbytes} bytes; the limits "
+                f"of one array are {MAX_AXES} and {MAX_BYTES}.\nSplit it."
+            )
+        if dtype.kind == "O" or (dtype.kind == "T" and not hasattr(dtype, "na_object")):
+            kind = "objects" if dtype.kind == "O" else "strings"
+            return [tag(kind), shape, *self.items(array.ravel().tolist(), path, depth)]
+        description, data = self._describe(dtype, path), _raw(array)
+        check = checksum(description, shape, data) if self._checksums else None
+        return [tag("array"), description, shape, data, check]
+
+    def tensor(self, tensor: Any, encoded: list[Any]) -> list[Any]:
+        return encoded
+
+    def other(self, value: Any, path: str, depth: int) -> Any:
+        raise self.unknown(value, path, "")
+
+    def unknown(self, value: Any, path: str, other_way: str) -> SerdeError:
+        return SerdeError(
+            f"{name_field(path)} holds a {name_type(type(value))}, which serde cannot encode.\n"
+            f"Teach it the type with bk.serde.register(cls, name, encode, decode){other_way}."
+        )
+
+    def _describe(self, dtype: Any, path: str) -> Any:
+        try:
+            return _dtypes.describe(dtype)
+        except ValueError as error:
+            raise SerdeError(
+                f"{name_field(path)} cannot be encoded: {error}.\nStore its parts as a dict."
+            ) from None
+
+    def _mapping(self, mapping: Mapping[Any, Any], path: str, depth: int) -> Any:
+        values = self.items(list(mapping.values()), path, depth, mapping)
+        if str in self._as_is and _TEXT.issuperset(map(type, mapping)):
+            return dict(zip(mapping, values))
+        keys = self.items(list(mapping), path, depth, mapping)
+        if _TEXT.issuperset(map(type, keys)):
+            return dict(zip(keys, values))
+        return [tag("dict"), *(part for pair in zip(keys, values) for part in pair)]
+
+    def _batch(self, batch: Batch | TupleBatch, path: str, depth: int) -> list[Any]:
+        origin: Any = batch._origin
+        if origin is not None:
+            origin = [origin.indices.tolist(), origin.real, origin.epoch, origin.step]
+        fields = dict(batch) if isinstance(batch, dict) else tuple(batch)
+        return [tag("batch"), origin, self.node(fields, path, depth)]
+
+    def _registered(self, value: Any, path: str, depth: int) -> list[Any]:
+        entry = _registry.by_class[type(value)]
+        try:
+            encoded = entry.encode(value)
+        except Exception as error:
+            raise SerdeError(
+                f"{name_field(path)}: the encode function of {entry.name!r} raised {error!r}."
+            ) from error
+        return [tag("registered"), entry.name, *self.items([encoded], path, depth, [entry.name])]
+
+
+def _raw(array: Array) -> memoryview:
+    if array.dtype.names:
+        # Copying field by field leaves the gaps between them zero, not whatever memory held.
+        array = _without_gaps(np.zeros(array.shape, array.dtype), array)
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def _without_gaps(target: Array, source: Array) -> Array:
+    if source.dtype.names:
+        for name in source.dtype.names:
+            _without_gaps(target[name], source[name])
+    else:
+        target[...] = source
+    return target

@@ -1,0 +1,33 @@
+"""The constants of the format. docs/serde.md describes it."""
+
+from __future__ import annotations
+
+import functools
+import zlib
+
+import msgpack
+
+from batchkit._core._errors import SerdeError
+
+EXT_CODE = 66
+VERSION = 1
+MAX_DEPTH = 100
+MAX_AXES = 32
+MAX_BYTES = 2**32 - 1  # Of one array, string or bytes value: msgpack's own limit.
+
+
+@functools.cache
+def tag(kind: str) -> object:
+    """What stands first in the msgpack array of a value that msgpack has no type for."""
+    return msgpack.ExtType(EXT_CODE, bytes([VERSION]) + kind.encode())
+
+
+def checksum(description: object, shape: object, data: bytes | memoryview) -> int:
+    return zlib.crc32(data, zlib.crc32(msgpack.packb([description, shape])))
+
+
+def too_deep() -> SerdeError:
+    return SerdeError(
+        f"the value is nested more than {MAX_DEPTH} levels deep, or contains itself.\n"
+        "That is the format's limit: flatten it."
+    )

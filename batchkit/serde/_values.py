@@ -1,0 +1,147 @@
+"""The small built-in types: each as a list of parts, and back."""
+
+from __future__ import annotations
+
+import datetime as dt
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from batchkit._core._errors import SerdeError, require
+
+_MICROSECOND = dt.timedelta(microseconds=1)
+
+
+def _pandas() -> Any:
+    return require("pandas", "A stored pandas value", SerdeError)
+
+
+@functools.cache
+def _zone_names() -> set[str]:
+    import zoneinfo
+
+    return zoneinfo.available_timezones()
+
+
+def _zone_parts(moment: dt.datetime | dt.time) -> list[Any]:
+    """The offset from UTC in microseconds, which fixes the instant, and the zone's name."""
+    offset = moment.utcoffset()
+    name = getattr(moment.tzinfo, "key", None) or getattr(moment.tzinfo, "zone", None)
+    return [None if offset is None else offset // _MICROSECOND, name]
+
+
+def _zone(offset: int | None, name: str | None) -> dt.tzinfo | None:
+    # Only a listed name may reach ZoneInfo, which would take any other for a path or a module.
+    if name is not None and name in _zone_names():
+        import zoneinfo
+
+        return zoneinfo.ZoneInfo(name)
+    return None if offset is None else dt.timezone(offset * _MICROSECOND)
+
+
+def _date_parts(day: dt.date) -> list[Any]:
+    return [day.year, day.month, day.day]
+
+
+def _time_parts(time: dt.datetime | dt.time) -> list[Any]:
+    return [time.hour, time.minute, time.second, time.microsecond, time.fold, *_zone_parts(time)]
+
+
+def _time(*parts: Any) -> dt.time:
+    hour, minute, second, microsecond, fold, offset, name = parts
+    return dt.time(hour, minute, second, microsecond, _zone(offset, name), fold=fold)
+
+
+def _datetime(year: int, month: int, day: int, *time: Any) -> dt.datetime:
+    moment = dt.datetime.combine(dt.date(year, month, day), _time(*time))
+    offset = time[-2]
+    # pytz does not use fold, and zones' rules change; the instant must not.
+    for candidate in (moment, moment.replace(fold=1 - moment.fold)):
+        if _zone_parts(candidate)[0] == offset:
+            return candidate
+    return moment.replace(tzinfo=_zone(offset, None))
+
+
+def _ticks(value: Any) -> list[Any]:
+    return [int(value.asm8.astype(np.int64)), np.datetime_data(value.asm8.dtype)[0]]
+
+
+def _unit(unit: Any) -> Any:
+    if unit not in ("s", "ms", "us", "ns"):
+        raise ValueError("a time unit is unknown")
+    return unit
+
+
+def _timestamp(ticks: int, unit: str, offset: int | None, name: str | None) -> Any:
+    stamp = _pandas().Timestamp(np.datetime64(ticks, _unit(unit)))
+    zone = _zone(offset, name)
+    return stamp if zone is None else stamp.tz_localize("UTC").tz_convert(zone)
+
+
+def _from_text(module: str, name: str) -> Callable[[str], Any]:
+    return lambda text: getattr(importlib.import_module(module), name)(_exactly(str, text))
+
+
+def _exactly(kind: type, value: Any) -> Any:
+    if type(value) is not kind:
+        raise ValueError(f"a {kind.__name__} was expected")
+    return value
+
+
+def _sorted(items: Any) -> list[Any]:
+    return sorted(items, key=repr)
+
+
+# Classes go by library and name, so that no library is imported before a value needs it.
+_TYPES: list[tuple[str, str, Callable[[Any], list[Any]], Callable[..., Any]]] = [
+    ("tuple", "builtins.tuple", list, lambda *items: items),
+    ("set", "builtins.set", _sorted, lambda *items: set(items)),
+    ("frozenset", "builtins.frozenset", _sorted, lambda *items: frozenset(items)),
+    ("complex", "builtins.complex", lambda z: [z.real, z.imag], lambda a, b: complex(a, b)),
+    (
+        "bytearray",
+        "builtins.bytearray",
+        lambda b: [bytes(b)],
+        lambda b: bytearray(_exactly(bytes, b)),
+    ),
+    ("decimal", "decimal.Decimal", lambda d: [str(d)], _from_text("decimal", "Decimal")),
+    ("uuid", "uuid.UUID", lambda u: [str(u)], _from_text("uuid", "UUID")),
+    ("path", "pathlib.PosixPath", lambda p: [str(p)], _from_text("pathlib", "Path")),
+    ("path", "pathlib.WindowsPath", lambda p: [p.as_posix()], _from_text("pathlib", "Path")),
+    ("date", "datetime.date", _date_parts, lambda y, m, d: dt.date(y, m, d)),
+    ("time", "datetime.time", _time_parts, _time),
+    ("datetime", "datetime.datetime", lambda t: _date_parts(t) + _time_parts(t), _datetime),
+    (
+        "timedelta",
+        "datetime.timedelta",
+        lambda span: [span.days, span.seconds, span.microseconds],
+        lambda days, seconds, microseconds: dt.timedelta(days, seconds, microseconds),
+    ),
+    ("np.str", "numpy.str_", lambda s: [s[:]], lambda s: np.str_(_exactly(str, s))),
+    ("np.bytes", "numpy.bytes_", lambda b: [b[:]], lambda b: np.bytes_(_exactly(bytes, b))),
+    (
+        "pd.Period",
+        "pandas.Period",
+        lambda period: [int(period.ordinal), period.freqstr],
+        lambda ordinal, freq: _pandas().Period(ordinal=ordinal, freq=_exactly(str, freq)),
+    ),
+    ("pd.Timestamp", "pandas.Timestamp", lambda t: _ticks(t) + _zone_parts(t), _timestamp),
+    (
+        "pd.Timedelta",
+        "pandas.Timedelta",
+        _ticks,
+        lambda ticks, unit: _pandas().Timedelta(np.timedelta64(ticks, _unit(unit))),
+    ),
+    ("pd.NaT", "pandas.NaTType", lambda _: [], lambda: _pandas().NaT),
+    ("pd.NA", "pandas.NAType", lambda _: [], lambda: _pandas().NA),
+]
+
+BUILDERS = {kind: build for kind, _, _, build in _TYPES}
+_SPLITTERS = {cls: (kind, split) for kind, cls, split, _ in _TYPES}
+
+
+def splitter(cls: type) -> tuple[str, Callable[[Any], list[Any]]] | None:
+    return _SPLITTERS.get(f"{cls.__module__.partition('.')[0]}.{cls.__qualname__}")

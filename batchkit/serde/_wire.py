@@ -1,0 +1,141 @@
+"""The codec between a loader and its own workers, which trust each other."""
+
+from __future__ import annotations
+
+import enum
+import io
+import pickle
+from typing import Any, ClassVar
+
+import numpy as np
+
+from batchkit._core._errors import SerdeError, name_field, name_type
+from batchkit._core._tensors import Array, framework_of_class, owner
+from batchkit._core._tree import children, is_dataclass, is_namedtuple, make_dataclass
+from batchkit._memory._arena import HEAP, is_small
+from batchkit._memory._shared import Slot
+
+from . import _dtypes
+from ._classes import Classes, ClassList, is_importable
+from ._decoder import Decoder, unpack
+from ._encoder import Encoder
+from ._format import tag
+
+_IN_SLOT = tag("slot")
+
+
+class WireEncoder(Encoder):
+    """Leaves arrays in ``slot``, while there is one, and writes their offsets."""
+
+    _checksums = False
+
+    def __init__(self, classes: Classes | ClassList, *, allow_pickle: bool) -> None:
+        super().__init__()
+        self.slot: Slot | None = None
+        self._classes = classes
+        self._allow_pickle = allow_pickle
+
+    def array(self, array: Array, path: str, depth: int) -> list[Any]:
+        dtype = array.dtype
+        if self.slot is None or dtype.hasobject or not array.size:
+            return super().array(array, path, depth)
+        return [_IN_SLOT, self._describe(dtype, path), array.shape, self.slot.place(array)]
+
+    def tensor(self, tensor: Any, encoded: list[Any]) -> list[Any]:
+        # User code at the other end must get what it would get without workers.
+        framework: Any = owner(tensor)
+        if isinstance(tensor, np.ndarray):
+            return encoded
+        return [tag("tensor"), self._classes.refer(type(framework)), encoded]
+
+    def other(self, value: Any, path: str, depth: int) -> Any:
+        if isinstance(value, enum.Enum):
+            parts = self.items([value.value], path, depth)
+            return [tag("enum"), self._classes.refer(type(value)), *parts]
+        if is_namedtuple(value) or is_dataclass(value):
+            # A dataclass may have attributes beyond its fields.
+            state = {**getattr(value, "__dict__", {}), **(children(value) or {})}
+            return [tag("record"), self._classes.refer(type(value)), self.node(state, path, depth)]
+        if not self._allow_pickle:
+            raise self.unknown(value, path, ", or pass pool=bk.Processes(allow_pickle=True)")
+        try:
+            return [tag("pickle"), *self._pickled(value)]
+        except Exception as error:
+            raise SerdeError(
+                f"{name_field(path)} holds a {name_type(type(value))}, which cannot be pickled "
+                f"({error}).\nLeave it out with bk.Drop(), or use bk.serde.register."
+            ) from error
+
+    def _pickled(self, value: Any) -> tuple[bytes, list[Any]]:
+        import cloudpickle
+
+        references: list[Any] = []
+        classes = self._classes
+
+        class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+            def persistent_id(self, part: Any) -> int | None:
+                if not isinstance(part, type) or is_importable(part):
+                    return None
+                references.append(classes.refer(part))
+                return len(references) - 1
+
+        file = io.BytesIO()
+        Pickler(file).dump(value)
+        return file.getvalue(), references
+
+
+class WireDecoder(Decoder):
+    """Reads what ``WireEncoder`` wrote."""
+
+    kinds: ClassVar[dict[str, str]] = {
+        **Decoder.kinds,
+        "slot": "_slot",
+        "tensor": "_tensor",
+        "enum": "_enum",
+        "record": "_record",
+        "pickle": "_pickle",
+    }
+
+    def __init__(self, classes: Classes | ClassList) -> None:
+        super().__init__()
+        self._classes = classes
+        self._base: Array | None = None
+        self._copying = False
+
+    def read(self, data: Any, base: Array | None = None, *, copy: bool = False) -> Any:
+        """The value, with its arrays over ``base``, the used part of a slot, or copied from it."""
+        self._base, self._copying = base, copy
+        try:
+            return self.node(unpack(data), "", 0)
+        finally:
+            self._base = None
+
+    def _slot(self, node: list[Any], path: str, depth: int) -> Array:
+        _, description, shape, offset = node
+        base = self._base
+        assert base is not None
+        array: Array = np.ndarray(shape, _dtypes.parse(description), base, offset)
+        return HEAP.copy(array) if self._copying or is_small(array.nbytes, base.size) else array
+
+    def _tensor(self, node: list[Any], path: str, depth: int) -> Any:
+        batcher = framework_of_class(self._classes.find(node[1]))
+        return batcher._wrap_leaf(self.node(node[2], path, depth), path)
+
+    def _enum(self, node: list[Any], path: str, depth: int) -> Any:
+        return self._classes.find(node[1])(*self.items(node[2:], path, depth))
+
+    def _record(self, node: list[Any], path: str, depth: int) -> Any:
+        cls: Any = self._classes.find(node[1])
+        state = self.node(node[2], path, depth)
+        if issubclass(cls, tuple):
+            return tuple.__new__(cls, [state[name] for name in cls._fields])  # type: ignore[attr-defined]
+        return make_dataclass(cls, state.items())
+
+    def _pickle(self, node: list[Any], path: str, depth: int) -> Any:
+        classes = [self._classes.find(reference) for reference in node[2]]
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, number: int) -> type:
+                return classes[number]
+
+        return Unpickler(io.BytesIO(node[1])).load()

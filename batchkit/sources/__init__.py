@@ -1,0 +1,9 @@
+"""Where rows live: files, and sources made of other sources."""
+
+from ._arrow import Arrow
+from ._cached import Cached
+from ._combined import Concat, Mix, Subset
+from ._interleave import Interleave
+from ._jsonlines import JsonLines
+
+__all__ = ["Arrow", "Cached", "Concat", "Interleave", "JsonLines", "Mix", "Subset"]

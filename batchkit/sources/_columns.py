@@ -1,0 +1,146 @@
+"""Columns in memory, as rows by number that are gathered a batch at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchkit._collate._collation import Collation, Picked, rows_of_columns
+from batchkit._core._errors import SourceError, name_type
+from batchkit._core._tensors import Array, as_numpy, owner
+from batchkit._core._tree import join
+
+from ._fingerprint import digest, probes
+from ._source import Source
+from ._tables import arrow_column, arrow_columns, dataframe_columns, series_column
+
+
+def class_names(value: Any) -> set[str]:
+    """Such as 'pandas.DataFrame', so that no library is imported to ask about it."""
+    return {f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(value).__mro__}
+
+
+def as_columns(dataset: Any) -> Columns | None:
+    names = class_names(dataset)
+    tables = {"pandas.DataFrame", "pandas.Series", "pyarrow.Table", "pyarrow.RecordBatch"}
+    if names & tables or owner(dataset) is not None:
+        return Columns(dataset)
+    if "torch.TensorDataset" in names and type(dataset).__name__ == "TensorDataset":
+        return Columns(tuple(dataset.tensors), several=True)
+    # A dict with numbers for keys holds rows; a mapping with a __getitem__ of its own may, too.
+    if isinstance(dataset, Mapping) and all(isinstance(key, str) for key in dataset):
+        return Columns(dataset)
+    return None
+
+
+class _Listed:
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.values = values
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, rows: Array) -> list[Any]:
+        return list(map(self.values.__getitem__, rows.tolist()))
+
+
+class Columns(Source):
+    """One column, or dicts or a tuple of them."""
+
+    def __init__(self, columns: Any, *, several: bool = False) -> None:
+        self._lengths: dict[str, int] = {}
+        self._frameworks: dict[str, Any] = {}
+        self._user_code = False
+        if several:
+            self._tree: Any = tuple(self._column(c, str(at)) for at, c in enumerate(columns))
+        else:
+            self._tree = self._column(columns, "")
+        if not self._lengths:
+            raise SourceError("the source has no columns.\nGive it at least one.")
+        (first, self._length), *others = self._lengths.items()
+        for path, length in others:
+            if length != self._length:
+                raise SourceError(
+                    f"column {first!r} has {self._length} rows but column {path!r} has {length}."
+                    "\nGive every column one value for each row."
+                )
+
+    def _column(self, given: Any, path: str) -> Any:
+        names = class_names(given)
+        if "pandas.DataFrame" in names:
+            return self._table(dataframe_columns(given), path)
+        if names & {"pyarrow.Table", "pyarrow.RecordBatch"}:
+            return self._table(arrow_columns(given), path)
+        if isinstance(given, Mapping) and given:
+            return {key: self._column(part, join(path, key)) for key, part in given.items()}
+        if "pandas.Series" in names:
+            column: Any = series_column(given)
+        elif names & {"pyarrow.Array", "pyarrow.ChunkedArray"}:
+            column = arrow_column(given)
+        elif (column := as_numpy(given, path)) is not None:
+            if not isinstance(given, np.ndarray):
+                self._frameworks[path] = owner(given)
+        elif hasattr(given, "__getitem__") and not isinstance(given, (str, bytes, Mapping)):
+            column = _Listed(given)
+            self._user_code |= type(given) not in (list, tuple, range)
+        try:
+            self._lengths[path] = len(column)  # type: ignore[arg-type]
+        except TypeError:
+            what = f"column {path!r}" if path else "the source"
+            raise SourceError(
+                f"{what} is a {name_type(type(given))} with no rows.\n"
+                "A column is an array or a list, with one value for each row."
+            ) from None
+        return column
+
+    def _table(self, columns: dict[Any, Any], path: str) -> dict[Any, Any]:
+        self._lengths.update({join(path, name): len(column) for name, column in columns.items()})
+        return columns
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        return f"Columns({list(self._lengths)}, rows={self._length})"
+
+    def __getitem__(self, row: int) -> Any:
+        return self.__getitems__([self._position(row)])[0]
+
+    def __getitems__(self, rows: Sequence[int]) -> list[Any]:
+        numbers = np.asarray(rows, np.int64)
+
+        def take(column: Any, path: str) -> Any:
+            if path in self._frameworks:  # A transform gets tensors of the kind that were given.
+                tensors = self._frameworks[path].from_numpy(column[numbers])
+                return list(tensors)
+            return _pick(column, numbers)
+
+        return rows_of_columns(_each(take, self._tree, ""))
+
+    def _runs_user_code(self) -> bool:
+        return self._user_code
+
+    def _can_gather(self) -> bool:
+        return not self._user_code
+
+    def _gather(self, rows: Array, collation: Collation) -> Any:
+        return collation.of_columns(_each(lambda column, _: _pick(column, rows), self._tree, ""))
+
+    def _fingerprint(self) -> str:
+        if self._user_code:
+            return digest(list(self._lengths))
+        return digest(self.__getitems__(list(probes(self._length))))
+
+
+def _pick(column: Any, rows: Array) -> Any:
+    return Picked(column, rows) if isinstance(column, np.ndarray) else column.take(rows)
+
+
+def _each(function: Callable[[Any, str], Any], tree: Any, path: str) -> Any:
+    if type(tree) is dict:
+        return {key: _each(function, part, join(path, key)) for key, part in tree.items()}
+    if type(tree) is tuple:
+        return tuple(function(part, str(at)) for at, part in enumerate(tree))
+    return function(tree, path)

@@ -1,0 +1,137 @@
+"""Making samples: reading rows and running transforms, with the row and ``rng()`` of each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from batchkit._collate._snapshot import snapshot
+from batchkit._core import _rng
+from batchkit._core._errors import BatchkitError, SampleError, SourceError, user_failure
+from batchkit.transforms._chain import Step
+
+from ._source import keeps_up
+
+# A transform gets its own copy of arrays up to this size, so that it cannot change the source.
+# One that takes a window from a long recording must not pay for a copy of all of it.
+GUARDED_BYTES = 1 << 20
+
+
+class _NeedsOneRow(BaseException):
+    """``rng()`` was called where several rows are read at once."""
+
+
+class Making:
+    """The making of some rows' samples. Inside ``with``, ``rng()`` belongs to the row at hand.
+
+    Row ``i`` has the place ``place + i * stride`` in the unsharded order that ``key`` names. A row
+    that fails is noted in ``failures``, and work stops after more than ``tolerance`` of them.
+    """
+
+    def __init__(
+        self,
+        key: tuple[int | str, ...],
+        rows: Sequence[int],
+        place: int,
+        stride: int,
+        tolerance: float = float("inf"),
+        suffix: str = "",
+    ) -> None:
+        self.rows = rows
+        self.failures: dict[int, BatchkitError] = {}
+        self.emptied = -1  # The last step that left a row with no samples.
+        self.at: int | None = -1  # Below 0, the batch as a whole.
+        self._key = key
+        self._place = place
+        self._stride = stride
+        self._tolerance = tolerance
+        self._suffix = suffix
+        self._generators: dict[int, np.random.Generator] = {}
+
+    def __enter__(self) -> Making:
+        self._outer, _rng.current.provider = _rng.current.provider, self._generator
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _rng.current.provider = self._outer
+
+    def _generator(self) -> np.random.Generator:
+        at = self.at
+        if at is None:
+            raise _NeedsOneRow
+        if at not in self._generators:
+            # With the row in the key, ranks whose own samplers give other rows draw other numbers.
+            first = max(at, 0)
+            whose = ("batch" if at < 0 else "row", self._place + first * self._stride)
+            key = _rng.derive_key(*self._key, *whose, self.rows[first])
+            self._generators[at] = np.random.default_rng(key)
+        return self._generators[at]
+
+    def read(self, source: Any) -> list[Any]:
+        """Each row's sample, or None for one that failed."""
+        rows = self.rows
+        try:
+            if type(source) is list:
+                return [source[row] for row in rows]
+            if keeps_up(type(source), "__getitems__"):
+                self.at = None
+                samples = source.__getitems__(list(rows))
+                if isinstance(samples, list) and len(samples) == len(rows):
+                    return list(samples)
+        except (_NeedsOneRow, Exception):
+            pass  # One at a time, each row has its own generator and its own error.
+        finally:
+            self.at = -1
+        samples = []
+        for self.at, row in enumerate(rows):
+            try:
+                samples.append(source[row])
+            except Exception as error:
+                samples.append(None)
+                if self._fail(error, "reading"):
+                    break
+        self.at = -1
+        return samples
+
+    def transform(
+        self, samples: list[Any], steps: Sequence[Step], *, guard: bool
+    ) -> list[list[Any]]:
+        """The samples that each row turns into. With ``guard``, user code gets a copy."""
+        guard = guard and any(step._user_code for step in steps)
+        made: list[list[Any]] = []
+        for self.at, sample in enumerate(samples):
+            made.append([])
+            if self.at in self.failures:
+                continue
+            results = [snapshot(sample, GUARDED_BYTES) if guard else sample]
+            for number, step in enumerate(steps):
+                try:
+                    if step._one_to_one:
+                        results = [step._apply(sample) for sample in results]
+                    else:
+                        results = [one for sample in results for one in step._apply(sample)]
+                except Exception as error:
+                    if self._fail(error, f"the transform {step!r} on"):
+                        self.at = -1
+                        return made
+                    break
+                if not results:
+                    self.emptied = max(self.emptied, number)
+                    break
+            else:
+                made[-1] = results
+        self.at = -1
+        return made
+
+    def _fail(self, error: Exception, doing: str) -> bool:
+        assert self.at is not None
+        row = self.rows[self.at]
+        self.failures[self.at] = row_failure(error, f"{doing} row {row}{self._suffix}", row)
+        return len(self.failures) > self._tolerance
+
+
+def row_failure(error: Exception, doing: str, row: int) -> SampleError | SourceError:
+    """A source's own error names its file and line; any other comes from user code."""
+    return error if type(error) is SourceError else user_failure(f"{doing} failed", error, row)

@@ -1,0 +1,40 @@
+"""What kind of source an object is."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from batchkit._core._errors import SourceError, name_type
+
+from ._columns import as_columns, class_names
+
+_STREAMS = {"torch.IterableDataset", "datasets.IterableDataset"}
+
+
+def by_number(dataset: Any) -> Any:
+    """``dataset`` as something to read by row number, or None if it is a stream."""
+    if isinstance(dataset, (str, bytes, os.PathLike)):
+        raise SourceError(
+            f"{dataset!r:.200} is a path or a text, not a source of rows.\n"
+            "To read files, pass bk.sources.JsonLines(path) or bk.sources.Arrow(path)."
+        )
+    names = class_names(dataset)
+    if names & _STREAMS:
+        return None
+    if names & {"datasets.DatasetDict", "datasets.IterableDatasetDict"}:
+        raise SourceError(
+            f"the source has the splits {list(dataset)}.\nPass one, as in dataset['train']."
+        )
+    columns = as_columns(dataset)
+    if columns is not None:
+        return columns
+    if hasattr(type(dataset), "__len__") and hasattr(type(dataset), "__getitem__"):
+        return dataset
+    if isinstance(dataset, Iterable):
+        return None
+    raise SourceError(
+        f"a {name_type(type(dataset))} is not a source of rows.\nPass columns, an object with "
+        "__len__ and __getitem__, or an iterable."
+    )

@@ -1,0 +1,77 @@
+"""The base of batchkit's own sources by row number, and what a loader may ask of any source."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from batchkit._collate._collation import Collation
+from batchkit._core._tensors import Array
+
+
+class Source:
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def __getitem__(self, row: int) -> Any:
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def _position(self, row: int) -> int:
+        try:
+            number = operator.index(row)
+        except TypeError:
+            raise TypeError(f"Rows of {self!r} are read by number, not by {row!r}.") from None
+        length = len(self)
+        if not -length <= number < length:
+            raise IndexError(f"{self!r} has no row {number}.")
+        return number % length
+
+    def _fingerprint(self) -> str:
+        """A short text that is the same for the same rows, on any machine."""
+        raise NotImplementedError
+
+    def _runs_user_code(self) -> bool:
+        return False
+
+    def _can_gather(self) -> bool:
+        return False
+
+    def _gather(self, rows: Array, collation: Collation) -> Any:
+        """Fill a whole batch, in ``collation.arena``, with no Python work for each row."""
+        raise NotImplementedError
+
+
+@functools.lru_cache(maxsize=256)
+def keeps_up(cls: type, method: str) -> bool:
+    """Whether ``cls`` has ``method``, and no subclass has since changed what a row is."""
+    for base in cls.__mro__:
+        if method in vars(base):
+            return vars(base)[method] is not None
+        if "__getitem__" in vars(base):
+            return False
+    return False
+
+
+def _is_ours(source: Any) -> bool:
+    return isinstance(source, Source) and type(source).__module__.startswith("batchkit.")
+
+
+def can_gather(source: Any) -> bool:
+    return _is_ours(source) and source._can_gather()
+
+
+def runs_user_code(source: Any) -> bool:
+    if _is_ours(source):
+        return bool(source._runs_user_code())
+    return type(source) not in (list, tuple, range)
+
+
+def pass_epoch(target: Any, epoch: int) -> None:
+    set_epoch = getattr(target, "set_epoch", None)
+    if callable(set_epoch):
+        set_epoch(epoch)

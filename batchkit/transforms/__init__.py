@@ -1,0 +1,7 @@
+"""What is done to each sample. Join transforms, and plain functions, with ``+``."""
+
+from ._chain import Map
+from ._counts import Filter, FlatMap
+from ._fields import Cast, Rename, Select
+
+__all__ = ["Cast", "Filter", "FlatMap", "Map", "Rename", "Select"]

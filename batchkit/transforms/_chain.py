@@ -1,0 +1,75 @@
+"""Steps, and chains of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
+
+class Joinable:
+    def __add__(self, other: Transform) -> Chain:
+        return Chain((*steps_of(self), *steps_of(other)))
+
+    def __radd__(self, other: Transform) -> Chain:
+        return Chain((*steps_of(other), *steps_of(self)))
+
+
+Transform: TypeAlias = Joinable | Callable[[Any], Any]
+
+
+class Step(Joinable):
+    """One transform. ``_apply`` gives a sample, or a list of them unless it is one to one."""
+
+    _one_to_one: ClassVar[bool] = True
+    _user_code: ClassVar[bool] = False
+
+    def _apply(self, sample: Any) -> Any:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, repr=False)
+class Chain(Joinable):
+    steps: tuple[Step, ...]
+
+    def __repr__(self) -> str:
+        return " + ".join(map(repr, self.steps))
+
+
+@dataclass(frozen=True, repr=False)
+class FunctionStep(Step):
+    function: Callable[[Any], Any]
+    _user_code = True
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise TypeError(f"{type(self).__name__} takes a function, not {self.function!r}.")
+
+    def __repr__(self) -> str:
+        name = getattr(self.function, "__name__", type(self.function).__name__)
+        return f"{type(self).__name__}({name})"
+
+
+class Map(FunctionStep):
+    """Replace each sample by ``function(sample)``."""
+
+    def _apply(self, sample: Any) -> Any:
+        result = self.function(sample)
+        if result is None:
+            raise TypeError("it returned None. Return the sample, or to drop samples, use Filter.")
+        return result
+
+
+def steps_of(transform: Transform | None) -> tuple[Step, ...]:
+    if transform is None:
+        return ()
+    if isinstance(transform, Chain):
+        return transform.steps
+    if isinstance(transform, Step):
+        return (transform,)
+    if callable(transform):
+        return (Map(transform),)
+    raise TypeError(
+        f"a transform is a function of one sample, or bk.transforms joined with +, not "
+        f"{transform!r}."
+    )

@@ -1,0 +1,34 @@
+"""Transforms that can change the number of samples."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from batchkit._collate._snapshot import snapshot
+
+from ._chain import FunctionStep
+
+
+class Filter(FunctionStep):
+    """Keep the samples for which ``function(sample)`` is true."""
+
+    _one_to_one = False
+
+    def _apply(self, sample: Any) -> list[Any]:
+        return [sample] if self.function(sample) else []
+
+
+class FlatMap(FunctionStep):
+    """Replace each sample by all that ``function(sample)`` yields, or returns in a list."""
+
+    _one_to_one = False
+
+    def _apply(self, sample: Any) -> list[Any]:
+        results = self.function(sample)
+        if isinstance(results, (Mapping, str, bytes)):
+            raise TypeError(
+                f"it returned one {type(results).__name__}. Yield the samples, or use Map."
+            )
+        # A generator may refill one buffer for each of its results.
+        return [snapshot(result) for result in results]

@@ -1,0 +1,106 @@
+"""Transforms of the fields of mapping samples. A dotted path reaches into nested mappings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from batchkit._collate._field import Field
+from batchkit._collate._numbers import as_arrays
+
+from ._chain import Step
+
+
+def _keys(sample: Any, path: Any) -> list[Any]:
+    """The keys that lead to a field. A key that is the whole path wins over a nested reading."""
+    if not isinstance(sample, Mapping):
+        raise TypeError(f"it needs a mapping around {path!r}, not a {type(sample).__name__}.")
+    if path in sample:
+        return [path]
+    head, dot, rest = str(path).partition(".")
+    if dot and head in sample:
+        return [head, *_keys(sample[head], rest)]
+    raise LookupError(f"there is no field {path!r}, only {list(sample)}.")
+
+
+def _at(sample: Any, keys: list[Any]) -> Any:
+    for key in keys:
+        sample = sample[key]
+    return sample
+
+
+def _replaced(sample: Any, keys: list[Any], value: Any) -> Any:
+    """A copy of the mappings along ``keys``, with ``value`` at their end."""
+    if not keys:
+        return value
+    return {**sample, keys[0]: _replaced(sample.get(keys[0], {}), keys[1:], value)}
+
+
+@dataclass(frozen=True, init=False)
+class Select(Step):
+    """Keep only these fields, in this order: ``Select("x", "meta.id")``."""
+
+    paths: tuple[Any, ...]
+
+    def __init__(self, *paths: Any) -> None:
+        if len(paths) == 1 and isinstance(paths[0], Iterable) and not isinstance(paths[0], str):
+            paths = tuple(paths[0])
+        if not paths:
+            raise ValueError("Select needs the name of at least one field.")
+        object.__setattr__(self, "paths", paths)
+
+    def _apply(self, sample: Any) -> Any:
+        selected: dict[Any, Any] = {}
+        for path in self.paths:
+            keys = _keys(sample, path)
+            selected = _replaced(selected, keys, _at(sample, keys))
+        return selected
+
+
+@dataclass(frozen=True, init=False)
+class Rename(Step):
+    """Rename fields where they are: ``Rename({"old": "new"})`` or ``Rename(old="new")``."""
+
+    names: dict[Any, Any]
+
+    def __init__(self, names: Mapping[Any, Any] | None = None, /, **more: Any) -> None:
+        object.__setattr__(self, "names", {**(names or {}), **more})
+
+    def _apply(self, sample: Any) -> Any:
+        return _renamed(sample, [(_keys(sample, old), new) for old, new in self.names.items()])
+
+
+def _renamed(mapping: Any, changes: list[tuple[list[Any], Any]]) -> dict[Any, Any]:
+    renamed = {}
+    for key, value in mapping.items():
+        below = [(keys[1:], new) for keys, new in changes if keys[0] == key]
+        name = next((new for keys, new in below if not keys), key)
+        if name in renamed:
+            raise ValueError(f"two fields would be named {name!r}. Leave one out with Select.")
+        deeper = [(keys, new) for keys, new in below if keys]
+        renamed[name] = _renamed(value, deeper) if deeper else value
+    return renamed
+
+
+@dataclass(frozen=True, init=False)
+class Cast(Step):
+    """Make fields numpy values of a dtype: ``Cast({"x": "float32"})`` or ``Cast(x="float32")``.
+
+    A cast may round to the nearest float; one that would change a value otherwise is an error.
+    """
+
+    dtypes: dict[Any, Any]
+
+    def __init__(self, dtypes: Mapping[Any, Any] | None = None, /, **more: Any) -> None:
+        given = {**(dtypes or {}), **more}
+        object.__setattr__(self, "dtypes", {path: np.dtype(d) for path, d in given.items()})
+
+    def _apply(self, sample: Any) -> Any:
+        for path, dtype in self.dtypes.items():
+            keys = _keys(sample, path)
+            (array,) = as_arrays([_at(sample, keys)], Field(str(path), None), dtype)
+            sample = _replaced(sample, keys, array if array.ndim else array[()])
+        return sample
