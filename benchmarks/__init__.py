@@ -1,0 +1,1 @@
+"""batchkit against its peers. Run `python -m benchmarks --help` from the repository root."""
