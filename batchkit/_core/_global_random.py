@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib.util
 import random
 import sys
 from typing import Any
@@ -54,6 +55,42 @@ def _restore_numpy(saved: Any) -> None:
         np.random.set_state(("MT19937", key, position, 1, spare))  # type: ignore[arg-type]
 
 
+class _LateTorch:
+    """Seeds torch if it is user code that first imports it, in the middle of a task."""
+
+    seed: int | None = None
+    _installed = _searching = False
+
+    def expect(self, seed: int) -> None:
+        self.seed = seed
+        if not self._installed:
+            self._installed = True
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, *rest: Any) -> Any:
+        if name != "torch" or self.seed is None or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None:
+            spec.loader.exec_module = functools.partial(self._load, spec.loader.exec_module)
+        return spec
+
+    def _load(self, execute: Any, module: Any) -> None:
+        python, numpy = random.getstate(), _save_numpy()
+        execute(module)
+        random.setstate(python)
+        _restore_numpy(numpy)
+        if self.seed is not None:
+            module.default_generator.manual_seed(self.seed)
+
+
+_late_torch = _LateTorch()
+
+
 def seed_globals(key: int) -> None:
     """Seed each global generator from its own part of a 128-bit key."""
     random.seed(key)
@@ -66,6 +103,8 @@ def seed_globals(key: int) -> None:
     torch = sys.modules.get("torch")
     if torch is not None:
         torch.default_generator.manual_seed(key >> 64)
+    else:
+        _late_torch.expect(key >> 64)
 
 
 def _save() -> tuple[Any, Any, Any]:
@@ -93,12 +132,16 @@ class OwnGlobals:
 
     def __enter__(self) -> None:
         self._outer = _save()
-        if self._inner is None:
+        self._outer_seed = _late_torch.seed
+        if self._inner is None or self._inner[2] is None:  # torch may have been loaded since.
             seed_globals(self._key)
-        else:
+        if self._inner is not None:
             _restore(self._inner)
 
     def __exit__(self, *error: object) -> None:
         if self._resumes:
             self._inner = _save()
         _restore(self._outer)
+        _late_torch.seed = self._outer_seed
+        if self._outer[2] is None and sys.modules.get("torch") is not None:
+            sys.modules["torch"].default_generator.seed()  # As if it had been imported outside.

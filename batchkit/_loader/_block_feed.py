@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -53,7 +53,7 @@ class _Seen:
 
 
 class BlockFeed(Feed):
-    def __init__(self, settings: Settings, job: Job, stream: Any) -> None:
+    def __init__(self, settings: Settings, job: Job, stream: Iterable[Any] | None) -> None:
         super().__init__(settings, job)
         self._stream = stream
         self._has_had_rows = False
@@ -183,7 +183,7 @@ class BlockFeed(Feed):
             runs = self.order.runs(len(job.source), cycle, start)
             return numbered_blocks(route, runs, cycle, start, shard)
         if job.source is not None:
-            return interleaved_blocks(route, stream, cycle, start, shard)
+            return interleaved_blocks(route, job.source, cycle, start, shard)
         assert self.once is not None
         self.once.check()
 

@@ -127,8 +127,8 @@ class Pass:
             return self._at
         self._over = True
         if self._start is not None:
-            if at.step > 0:
-                self._leave_start(at)
+            # A rank with no batch in this epoch must still move on with the others.
+            self._leave_start(at)
         elif progress.recent and progress.at is progress.recent[-1]:
             progress.at = at._replace(finished=True)
         raise StopIteration

@@ -86,8 +86,13 @@ def load(state: Any, identity: Identity) -> tuple[Point, Point | None]:
     point = _point([state["epoch"], state["step"], state["position"]], identity)._replace(
         finished=state["finished"], skipped=_count(state["skipped"])
     )
+    if point.step and point.mark is None:
+        raise _malformed("it has a step but no position")
+    if not isinstance(state["steps"], (list, tuple)) or len(state["steps"]) != 3:
+        raise _malformed("'steps' is malformed")
+    origin = None if state["origin"] is None else _point(state["origin"], identity)
     if _plain(state["steps"]) == identity.steps():
-        return point, None if state["origin"] is None else _point(state["origin"], identity)
+        return point, origin
     per_epoch = identity.settings.batches_per_epoch
     if per_epoch is not None and (point.finished or point.step >= per_epoch):
         point = point._replace(step=per_epoch, finished=True)

@@ -23,7 +23,7 @@ def round_up(size: int, unit: int = ALIGNMENT) -> int:
 def address(array: Array) -> int:
     if array.flags.writeable and array.flags.c_contiguous and array.dtype.kind in "biufc":
         # Twice as fast as array.ctypes.data.
-        return ctypes.addressof((ctypes.c_char * 0).from_buffer(array))
+        return ctypes.addressof((ctypes.c_char * 0).from_buffer(array))  # type: ignore[arg-type]
     return int(array.ctypes.data)
 
 

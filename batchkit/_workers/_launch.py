@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import time
+from typing import Any
 
 from batchkit._memory._shared import SharedFile
 
@@ -31,7 +32,7 @@ class TemplateProcess:
             start_method = "fork" if sys.platform == "linux" and not unsafe else "spawn"
         packed = None if start_method == "fork" else _shipping.pack(kit, same_machine=True)
         self.channel, theirs = Channel.pair()
-        self._fresh = None
+        self._fresh: Any = None
         parent = os.getpid()
         # The child inherits the mask, and so cannot be interrupted before it ignores Ctrl-C.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
@@ -63,7 +64,7 @@ class TemplateProcess:
             pass_fds=[theirs, file.descriptor, *descriptors],
             env={**os.environ, **ONE_THREAD},
         )
-        return self._fresh.pid
+        return int(self._fresh.pid)
 
     def end(self) -> int | None:
         """Hang up, wait for the template to end its workers, and give its exit code."""

@@ -128,7 +128,7 @@ class WireDecoder(Decoder):
         cls: Any = self._classes.find(node[1])
         state = self.node(node[2], path, depth)
         if issubclass(cls, tuple):
-            return tuple.__new__(cls, [state[name] for name in cls._fields])  # type: ignore[attr-defined]
+            return tuple.__new__(cls, [state[name] for name in cls._fields])
         return make_dataclass(cls, state.items())
 
     def _pickle(self, node: list[Any], path: str, depth: int) -> Any:

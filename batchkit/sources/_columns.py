@@ -86,7 +86,7 @@ class Columns(Source):
             column = _Listed(given)
             self._user_code |= type(given) not in (list, tuple, range)
         try:
-            self._lengths[path] = len(column)  # type: ignore[arg-type]
+            self._lengths[path] = len(column)
         except TypeError:
             what = f"column {path!r}" if path else "the source"
             raise SourceError(

@@ -19,7 +19,7 @@ from batchkit._core._tensors import Array
 
 from ._fingerprint import digest, fingerprint
 from ._recognise import by_number
-from ._source import Source, can_gather, keeps_up, pass_epoch, runs_user_code
+from ._source import Source, can_gather, reads_many, pass_epoch, runs_user_code
 
 Rows = NDArray[np.int64]
 
@@ -60,7 +60,7 @@ class _Combined(Source):
         samples: list[Any] = [None] * len(rows)
         for number, places in wanted.items():
             source = self._parts[number]
-            if keeps_up(type(source), "__getitems__"):
+            if reads_many(source):
                 found = source.__getitems__(list(places.values()))
             else:
                 found = [source[place] for place in places.values()]

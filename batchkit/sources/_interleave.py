@@ -70,10 +70,11 @@ class Interleave:
     def _open(self, number: int) -> Iterator[Any]:
         stream: Any = self._streams[number]
         if callable(stream) and not isinstance(stream, Iterable):
-            return iter(stream())
+            stream = stream()
         # Iterating over columns would give their names.
         columns = as_columns(stream)
-        return iter(stream if columns is None else columns)
+        rows: Iterable[Any] = stream if columns is None else columns
+        return iter(rows)
 
 
 def is_one_shot(stream: Any) -> bool:

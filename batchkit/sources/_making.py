@@ -12,7 +12,7 @@ from batchkit._core import _rng
 from batchkit._core._errors import BatchkitError, SampleError, SourceError, user_failure
 from batchkit.transforms._chain import Step
 
-from ._source import keeps_up
+from ._source import reads_many
 
 # A transform gets its own copy of arrays up to this size, so that it cannot change the source.
 # One that takes a window from a long recording must not pay for a copy of all of it.
@@ -75,7 +75,7 @@ class Making:
         try:
             if type(source) is list:
                 return [source[row] for row in rows]
-            if keeps_up(type(source), "__getitems__"):
+            if reads_many(source):
                 self.at = None
                 samples = source.__getitems__(list(rows))
                 if isinstance(samples, list) and len(samples) == len(rows):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -46,12 +45,13 @@ class Source:
         raise NotImplementedError
 
 
-@functools.lru_cache(maxsize=256)
-def keeps_up(cls: type, method: str) -> bool:
-    """Whether ``cls`` has ``method``, and no subclass has since changed what a row is."""
-    for base in cls.__mro__:
-        if method in vars(base):
-            return vars(base)[method] is not None
+def reads_many(source: Any) -> bool:
+    """Whether a source has ``__getitems__``, and no subclass has since changed what a row is."""
+    if not hasattr(type(source), "__getitems__"):
+        return False
+    for base in type(source).__mro__:
+        if "__getitems__" in vars(base):
+            return vars(base)["__getitems__"] is not None
         if "__getitem__" in vars(base):
             return False
     return False

@@ -1,0 +1,163 @@
+"""Random pipelines, pools, save points and kills, against a plain single-process reference."""
+
+import contextlib
+import itertools
+import json
+import os
+import random
+import signal
+
+import numpy as np
+import pytest
+
+import batchkit as bk
+from batchkit._plan._permutation import Permutation
+from batchkit.transforms import Filter, FlatMap, Map
+from tests.support import Rows, Stream, everything, run_python
+
+EPOCHS = 3
+FUNCTIONS = {
+    Map: lambda value: value * 3 + 1,
+    Filter: lambda value: value % 5 != 1,
+    FlatMap: lambda value: [value + 1000 * i for i in range((value + 1) % 3)],
+}
+
+
+class Pipeline:
+    def __init__(self, draw):
+        self.kind = draw.choice(["rows", "rows", "columns", "stream", "interleave"])
+        self.length = draw.choice([draw.randint(12, 20), draw.randint(60, 150)])
+        self.steps = draw.sample(list(FUNCTIONS), draw.choice([0, 0, 1, 2]))
+        numbered = self.kind in ("rows", "columns")
+        self.shuffle = numbered and draw.random() < 0.7
+        self.window = draw.choice([None, None, draw.randint(1, 50)])
+        self.blocks = not numbered or bool(self.window) or bool({Filter, FlatMap} & set(self.steps))
+        self.size = draw.randint(2, 11)
+        self.per_epoch = draw.choice([None, None, draw.randint(1, 12)])
+        self.drop_last = draw.random() < 0.3
+        self.world = 1 if self.kind == "interleave" else draw.choice([1, 1, 2, 3])
+        self.rank = draw.randrange(self.world)
+        self.seed = draw.randrange(100)
+
+    def loader(self, **pool):
+        values = range(self.length)
+        source = {
+            "rows": Rows(self.length, int),
+            "columns": np.arange(self.length),
+            "stream": Stream(values),
+            "interleave": bk.sources.Interleave([values[start::3] for start in range(3)]),
+        }[self.kind]
+        transform = Map(int)
+        for step in self.steps:
+            transform += step(FUNCTIONS[step])
+        return bk.Loader(
+            source,
+            self.size,
+            transform=transform + (lambda value: {"value": value, "noise": bk.rng().random()}),
+            shuffle=self.shuffle,
+            shuffle_window=self.window,
+            seed=self.seed,
+            drop_last=self.drop_last,
+            batches_per_epoch=self.per_epoch,
+            shard=bk.Shard(self.rank, self.world, even=False),
+            **pool,
+        )
+
+    def order(self, cycle):
+        rows = np.arange(self.length)
+        return (Permutation(self.length, self.seed, cycle)(rows) if self.shuffle else rows).tolist()
+
+    def samples(self, rows):
+        pairs = [(row, row) for row in rows]
+        for step in self.steps:
+            function = FUNCTIONS[step]
+            if step is Map:
+                pairs = [(row, function(value)) for row, value in pairs]
+            elif step is Filter:
+                pairs = [(row, value) for row, value in pairs if function(value)]
+            else:
+                pairs = [(row, one) for row, value in pairs for one in function(value)]
+        return pairs
+
+    def cycle_of_blocks(self, cycle):
+        pairs = self.samples(self.order(cycle)[(self.rank + cycle) % self.world :: self.world])
+        for number, window in enumerate(chunks(pairs, self.window or 1)):
+            order = Permutation(len(window), self.seed, cycle, self.rank, number, "window")
+            yield from (window[at] for at in order(np.arange(len(window))))
+
+    def batches(self, cycles):
+        if self.blocks:
+            steps = chunks(
+                itertools.chain.from_iterable(map(self.cycle_of_blocks, cycles)), self.size
+            )
+            return (step for step in steps if len(step) == self.size or not self.drop_last)
+        width = self.size * self.world
+        steps = chunks(itertools.chain.from_iterable(map(self.order, cycles)), width)
+        own = (s[self.rank :: self.world] for s in steps if len(s) == width or not self.drop_last)
+        return (self.samples(rows) for rows in own if rows)
+
+    def reference(self):
+        endless = self.batches(itertools.count())
+        for epoch in range(EPOCHS):
+            steps = (
+                itertools.islice(endless, self.per_epoch)
+                if self.per_epoch
+                else self.batches([epoch])
+            )
+            for step, pairs in enumerate(steps):
+                yield epoch, step, [row for row, _ in pairs], [value for _, value in pairs]
+
+
+def chunks(items, size):
+    items = iter(items)
+    return iter(lambda: list(itertools.islice(items, size)), [])
+
+
+def any_pool(draw):
+    count = draw.choice([0, 1, 2, 3, "auto"])
+    if not count:
+        return {}
+    pool = draw.choice(
+        [bk.Threads(), bk.Processes("fork", restarts=20), bk.Processes("fork", restarts=20)]
+    )
+    return {"num_workers": count, "pool": pool, "prefetch_factor": draw.choice([1, 2, 8])}
+
+
+def run(seed):
+    draw = random.Random(seed)
+    pipeline = Pipeline(draw)
+    expected = list(pipeline.reference())
+    unbroken = pipeline.loader()
+    noise = [batch["noise"].tolist() for _ in range(EPOCHS) for batch in unbroken]
+    loader = pipeline.loader(**any_pool(draw))
+    seen = []
+    while len(seen) < len(expected):
+        for batch in loader:
+            seen.append(batch)
+            luck = draw.random()
+            if luck < 0.06 and loader.worker_pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(draw.choice(loader.worker_pids), signal.SIGKILL)
+            elif luck < 0.1:
+                old = draw.choice(seen)
+                assert everything(loader.replay(old.epoch, old.step)) == everything(old)
+            elif luck < 0.16:
+                state = json.dumps(loader.state_dict())
+                loader.close()
+                loader = pipeline.loader(**any_pool(draw))
+                loader.load_state_dict(json.loads(state))
+                break
+    loader.close()
+    assert [(b.epoch, b.step, b.indices.tolist(), b["value"].tolist()) for b in seen] == expected
+    assert [batch["noise"].tolist() for batch in seen] == noise
+
+
+@pytest.mark.parametrize("first", range(0, 120, 30))
+def test_any_run_equals_the_reference(first):
+    # A process that has loaded no framework forks quickly and safely.
+    run_python(f"""
+        from tests.loader.test_model import run
+        for seed in range({first}, {first + 30}):
+            print("seed", seed, flush=True)
+            run(seed)
+    """)

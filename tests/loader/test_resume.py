@@ -1,0 +1,250 @@
+"""state_dict, load_state_dict and replay."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+import batchkit as bk
+from batchkit.transforms import FlatMap
+from tests.support import Rows, Stream, everything, indices
+
+
+def noisy(row):
+    return {"i": row, "own": bk.rng().random(), "global": np.random.rand()}
+
+
+def twice(row):
+    return [noisy(row), noisy(row)]
+
+
+KINDS = {
+    "shuffled": (Rows(23, noisy), {"shuffle": True}),
+    "dropping": (Rows(23, noisy), {"shuffle": True, "drop_last": True}),
+    "sampler": (Rows(23, noisy), {"sampler": range(22, 2, -1)}),
+    "batch sampler": (Rows(9, noisy), {"batch_size": 1, "batch_sampler": [[1], [5, 2], [0, 3, 4]]}),
+    "cycled": (Rows(7, noisy), {"shuffle": True, "batches_per_epoch": 3}),
+    "stream": (Stream(range(40)), {"transform": noisy}),
+    "window": (range(40), {"transform": FlatMap(twice), "shuffle_window": 27, "batch_size": 9}),
+    "cycled stream": (
+        Stream(range(9)),
+        {"transform": FlatMap(twice), "shuffle_window": 5, "batches_per_epoch": 3},
+    ),
+    "interleave": (bk.sources.Interleave([range(35), range(5)]), {"transform": noisy}),
+}
+
+
+def make(kind, **more):
+    source, options = KINDS[kind]
+    return bk.Loader(source, **{"batch_size": 4, **options, **more})
+
+
+def saved(loader):
+    return json.loads(json.dumps(loader.state_dict()))
+
+
+def endless(loader):
+    while True:
+        yield from loader
+
+
+def take(batches, count):
+    return [everything(batch) for batch in itertools.islice(batches, count)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_resume_at_any_step_goes_on_as_if_unbroken(kind):
+    expected = take(endless(make(kind)), 35)
+    loader = make(kind)
+    batches = endless(loader)
+    for done in range(23):
+        resumed = make(kind)
+        resumed.load_state_dict(saved(loader))
+        assert resumed.state_dict() == loader.state_dict()
+        assert take(endless(resumed), 12) == expected[done : done + 12]
+        next(batches)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_state_at_an_epochs_end_resumes_into_the_full_next_epoch(kind):
+    loader = make(kind)
+    for _ in loader:
+        on_last = saved(loader)
+    after_last = saved(loader)
+    expected = take(loader, None)
+    for state in (on_last, after_last):
+        resumed = make(kind)
+        resumed.load_state_dict(state)
+        assert take(resumed, None) == expected
+        resumed.load_state_dict(state)
+        resumed.set_epoch(0)
+        assert list(resumed) == []
+        assert take(resumed, None) == expected
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_replay_is_exact_and_does_not_move_the_loader(kind, workers):
+    expected = take(endless(make(kind)), 14)
+    loader = make(kind, **workers)
+    for wanted, other, batch in zip(expected, expected[::-1], endless(loader)):
+        state = loader.state_dict()
+        assert everything(batch) == everything(loader.replay(*wanted[3:])) == wanted
+        assert everything(loader.replay(*other[3:])) == other
+        assert loader.state_dict() == state
+    with pytest.raises(bk.StateError, match="no batch at step 99"):
+        loader.replay(0, 99)
+
+
+def test_set_epoch_keeps_the_position_in_the_loaded_epoch_only():
+    loader = make("shuffled")
+    loader.set_epoch(1)
+    expected = take(loader, None)
+    loader.set_epoch(1)
+    take(loader, 2)
+    state = saved(loader)
+    loader.load_state_dict(state)
+    loader.set_epoch(1)
+    assert take(loader, None) == expected[2:]
+    loader.load_state_dict(state)
+    loader.set_epoch(2)
+    assert [batch.step for batch in loader] == list(range(6))
+
+
+def test_a_resume_reads_no_earlier_row():
+    read = []
+    source = Rows(1000, lambda i: read.append(i) or {"i": i})
+    loader, resumed = (bk.Loader(source, shuffle=True) for _ in range(2))
+    before = indices(itertools.islice(loader, 900))
+    read.clear()
+    resumed.load_state_dict(saved(loader))
+    assert len(indices(resumed)) == len(read) == 100
+    assert sorted(read + np.ravel(before).tolist()) == list(range(1000))
+
+
+def draws(batches):
+    return [
+        (row, own)
+        for batch in batches
+        for row, own, valid in zip(batch.indices.tolist(), batch["own"].tolist(), batch.valid)
+        if valid
+    ]
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "sampler"])
+def test_a_resume_may_change_workers_backend_batch_size_and_world_size(kind):
+    before = [make(kind, batch_size=2, shard=bk.Shard(rank, 2)) for rank in range(2)]
+    seen = [pair for loader in before for pair in draws(itertools.islice(loader, 2))]
+    assert before[0].state_dict() == before[1].state_dict()
+    for rank in range(3):
+        after = make(kind, batch_size=3, shard=bk.Shard(rank, 3), num_workers=1, backend="torch")
+        after.load_state_dict(saved(before[0]))
+        assert len(after) == 4
+        batches = list(after)
+        assert [batch.step for batch in batches] == [2, 3]
+        seen += draws(batches)
+    assert sorted(seen) == sorted(draws(make(kind)))
+    again = make(kind, batch_size=3, shard=bk.Shard(2, 3))
+    again.load_state_dict(saved(after))
+    assert everything(again.replay(0, 2)) == everything(batches[0])
+    with pytest.raises(bk.StateError, match="before the batch size or world size changed"):
+        again.replay(0, 1)
+
+
+@pytest.mark.parametrize("kind", ["cycled", "cycled stream"])
+@pytest.mark.parametrize("done", [2, 3, 4])
+def test_a_cycled_source_resumes_with_another_batch_size_and_epoch_length(kind, done):
+    expected = draws(itertools.islice(endless(make(kind)), 20))
+    loader, resumed = make(kind), make(kind, batch_size=3, batches_per_epoch=2)
+    seen = draws(itertools.islice(endless(loader), done))
+    resumed.load_state_dict(saved(loader))
+    seen += draws(itertools.islice(endless(resumed), 9))
+    assert seen == expected[: len(seen)]
+
+
+def test_a_batch_sampler_of_another_size_resumes_at_the_same_row():
+    loader = bk.Loader(Rows(8), batch_sampler=[[0, 1], [2, 3], [4, 5], [6, 7]])
+    next(iter(loader))
+    resumed = bk.Loader(Rows(8), batch_sampler=[[0, 1, 2], [3, 4, 5], [6, 7]])
+    resumed.load_state_dict(saved(loader))
+    assert indices(resumed) == [[2], [3, 4, 5], [6, 7]]
+
+
+def test_a_fresh_generator_resumes():
+    loader, resumed = (bk.Loader(({"i": i} for i in range(80)), 30) for _ in range(2))
+    next(iter(loader))
+    resumed.load_state_dict(saved(loader))
+    assert indices(resumed) == [list(range(30, 60)), list(range(60, 80))]
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "words"),
+    [
+        (list(range(11)), {}, "rows=10"),
+        (list(range(1, 11)), {}, "source="),
+        (Rows(10), {}, "source="),
+        (list(range(10)), {"seed": 1}, "seed=0"),
+        (list(range(10)), {"shuffle": True}, "order="),
+        (list(range(10)), {"shuffle_window": 3}, "shuffle_window=None"),
+        (list(range(10)), {"batches_per_epoch": 3}, "batches_per_epoch"),
+    ],
+)
+def test_a_state_of_another_source_or_order_is_refused(source, options, words):
+    with pytest.raises(bk.StateError, match=words):
+        bk.Loader(source, **options).load_state_dict(saved(bk.Loader(list(range(10)))))
+
+
+def test_columns_are_told_apart_by_their_values_unless_the_user_says_otherwise():
+    state = saved(bk.Loader({"x": np.arange(9)}))
+    bk.Loader({"x": np.arange(9)}).load_state_dict(state)
+    other = bk.Loader({"x": -np.arange(9)})
+    with pytest.raises(bk.StateError, match=r"state\['source'\] = None"):
+        other.load_state_dict(state)
+    other.load_state_dict({**state, "source": None})
+
+
+def test_blocks_need_the_same_rank_and_world_size():
+    state = saved(make("cycled stream", shard=bk.Shard(0, 2)))
+    for shard in (bk.Shard(1, 2), bk.Shard(0, 3)):
+        with pytest.raises(bk.StateError, match="each rank needs its own state"):
+            make("cycled stream", shard=shard).load_state_dict(state)
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "window"])
+def test_a_damaged_state_is_refused_and_leaves_the_loader_as_it_was(kind):
+    loader = make(kind)
+    next(iter(loader))
+    state = saved(loader)
+    damaged = [None, [], {}, {**state, "version": 2}]
+    damaged += [{k: v for k, v in state.items() if k != key} for key in state]
+    for key in ("epoch", "step", "position", "finished", "skipped", "origin", "steps"):
+        damaged += [{**state, key: value} for value in (-1, "1", 1.5, [1], 10**30)]
+    for wrong in [*damaged, {**state, "position": None}]:
+        with pytest.raises(bk.StateError):
+            loader.load_state_dict(wrong)
+    assert loader.state_dict() == state
+
+
+def test_a_stored_state_of_version_1_resumes_with_the_same_rows():
+    loader = bk.Loader(range(10_000), 3, shuffle=True, seed=7)
+    loader.load_state_dict(
+        {
+            "version": 1,
+            "epoch": 2,
+            "step": 1,
+            "position": 3,
+            "finished": False,
+            "skipped": 0,
+            "steps": [3, 1, None],
+            "origin": None,
+            "rows": 10000,
+            "source": "ea81df72b898361c",
+            "seed": 7,
+            "order": "shuffled",
+            "shuffle_window": None,
+            "cycles": False,
+            "tasks": "batches",
+            "shard": None,
+        }
+    )
+    assert next(iter(loader)).tolist() == [4628, 6402, 6959]
