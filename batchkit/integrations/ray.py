@@ -1,0 +1,394 @@
+"""A loader's workers as Ray actors, so that CPU machines can feed a GPU machine."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from time import perf_counter
+from types import ModuleType
+from typing import Any, cast
+
+from batchkit._core._errors import WorkerError, require
+from batchkit._workers._crashes import log, log_restart
+from batchkit._workers._engine import Engine, Pool, Setup
+from batchkit._workers._messages import Messages
+from batchkit._workers._shipping import Kit, pack, unpack
+from batchkit._workers._task import Result, Task
+from batchkit._workers._worker import ONE_THREAD
+from batchkit.serde._classes import Classes
+
+__all__ = ["Actors"]
+
+_RESTARTS = 3
+# An actor that Ray has not placed by then may never be: Ray waits for resources without end.
+_PLACING_SECONDS = 10.0
+_STARTUP_SECONDS = 120.0
+_REFUSED = {
+    **dict.fromkeys(
+        ["max_restarts", "max_task_retries"], "the loader replaces lost actors and redoes tasks"
+    ),
+    **dict.fromkeys(
+        ["max_concurrency", "concurrency_groups", "allow_out_of_order_execution"],
+        "an actor runs its tasks one at a time, in order",
+    ),
+    **dict.fromkeys(
+        ["name", "get_if_exists", "lifetime"], "each loader makes and ends actors of its own"
+    ),
+    "max_pending_calls": "prefetch_factor decides how many tasks are under way",
+}
+
+
+class Actors(Pool):
+    """Run ``num_workers`` actors on the Ray cluster that ``ray.init`` has connected to.
+
+    ``actor_options`` are Ray's, such as ``num_cpus`` (1 unless given), ``resources`` and
+    ``runtime_env``. The actors' machines need batchkit, and the source's files at the same paths.
+    """
+
+    def __init__(self, **actor_options: Any) -> None:
+        for name in actor_options:
+            if name in _REFUSED:
+                raise ValueError(f"Actors cannot take {name}: {_REFUSED[name]}.\nLeave it out.")
+        self._options = actor_options
+        # Ray's own default reserves no CPU, which lets any number of actors crowd one machine.
+        if actor_options.get("num_cpus") is None:
+            self._options["num_cpus"] = 1
+        self._actor_class()  # Ray checks the options here, without a cluster.
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in self._options.items())
+        return f"Actors({options})"
+
+    def _actor_class(self) -> Any:
+        return _ray().remote(**self._options)(_Worker)
+
+    def _engine(self, setup: Setup) -> Engine:
+        return _ActorEngine(setup, self)
+
+
+def _ray() -> ModuleType:
+    return require("ray", "bk.integrations.ray.Actors", WorkerError)
+
+
+class _Worker:
+    """What runs in an actor."""
+
+    def locate(self) -> tuple[str, int]:
+        return _ray().get_runtime_context().get_node_id(), os.getpid()
+
+    def load(self, packed: bytes, threads: int) -> None:
+        from threadpoolctl import threadpool_limits
+
+        # The variables are for libraries that are loaded later, by unpacking among others.
+        os.environ.update(dict.fromkeys(ONE_THREAD, str(threads)))
+        kit = unpack(packed)
+        if "torch" in sys.modules:
+            sys.modules["torch"].set_num_threads(threads)
+        threadpool_limits(threads)
+        self._job = kit.job
+        self._messages = Messages(Classes(in_worker=True, copies=kit.copies), allow_pickle=False)
+
+    def answer(self, task: bytes) -> bytes:
+        return self._messages.answer(self._job, task, None)
+
+
+@dataclass(eq=False)
+class _Ticket:
+    task: Task
+    data: bytes
+    lane: int | None
+    actor: _Actor | None = None
+    reply: bytes | WorkerError | None = None
+    crashes: int = 0
+    cancelled: bool = False
+
+
+class _Actor:
+    """The loader's end of an actor, which is first placed on a machine and then made ready."""
+
+    def __init__(self, handle: Any, kit: Any, threads: int, false_starts: int) -> None:
+        self.handle = handle
+        self.false_starts = false_starts  # Of those whose place it takes.
+        self.born = perf_counter()
+        self.node: str | None = None
+        self.pid: int | None = None
+        self.ready = False
+        self.late = False
+        self._calls = collections.deque([handle.locate.remote(), handle.load.remote(kit, threads)])
+        self.sent: collections.deque[_Ticket] = collections.deque()
+        self.held: collections.deque[_Ticket] = collections.deque()
+
+    def load(self) -> int:
+        return len(self.sent) + len(self.held)
+
+    def next_reply(self) -> Any:
+        return self._calls[0] if self._calls else None
+
+    def give(self, ticket: _Ticket) -> None:
+        ticket.actor = self
+        self.held.append(ticket)
+        self._send()
+
+    def receive(self, reply: Any) -> None:
+        self._calls.popleft()
+        if self.pid is None:
+            self.node, self.pid = reply
+            self.late = False
+        elif not self.ready:
+            self.ready = True
+        else:
+            self.sent.popleft().reply = reply
+        self._send()
+
+    def take_back(self) -> list[_Ticket]:
+        tickets = [*self.sent, *self.held]
+        self.sent.clear()
+        self.held.clear()
+        return tickets
+
+    def let_go(self) -> Any:
+        """Give up the handle and the calls, which a ticket that is kept must not keep alive."""
+        handle, self.handle = self.handle, None
+        self._calls.clear()
+        return handle
+
+    def _send(self) -> None:
+        while self.ready and self.held:
+            # Ray replies in the background, so a crash can take finished tasks with it. Only a task
+            # that runs alone can be blamed for one.
+            if self.sent and (self.sent[0].crashes or self.held[0].crashes):
+                return
+            ticket = self.held.popleft()
+            if not ticket.cancelled:
+                self.sent.append(ticket)
+                self._calls.append(self.handle.answer.remote(ticket.data))
+
+
+class _ActorEngine(Engine):
+    """Has no thread of its own: it hears from the actors when the loader asks for something."""
+
+    def __init__(self, setup: Setup, pool: Actors) -> None:
+        super().__init__(setup)
+        self._pool = pool
+        self._ray = _ray()
+        self._messages = Messages(Classes(in_worker=False), allow_pickle=False)
+        self._actors: list[_Actor] = []
+        self._actor_class: Any = None
+        self._kit: Any = None
+        self._connection: tuple[str, str] | None = None
+
+    def start(self) -> None:
+        connection = self._current_connection()
+        if connection != self._connection:
+            self.close()
+        if connection is None:
+            # Not a WorkerError, which num_workers="auto" would take as a reason to work inline.
+            raise RuntimeError(
+                "bk.integrations.ray.Actors needs Ray, which is not initialised in this process.\n"
+                "Call ray.init() before reading from the loader."
+            )
+        if self._connection is None:
+            packed, _ = pack(Kit(self.setup.job, None, False, {}), same_machine=False)
+            self._kit = self._ray.put(packed)
+            self._actor_class = self._pool._actor_class()
+            self._connection = connection
+
+    def submit(self, task: Task, lane: int | None = None) -> _Ticket:
+        ticket = _Ticket(task, self._messages.write_task(task), lane)
+        with self._closing_on_error():
+            self.start()
+            while len(self._actors) < self.workers:
+                self._actors.append(self._launch())
+            while len(self._actors) > self.workers:
+                self._hand_out(self._dismiss(self._actors.pop()))
+            self._hand_out([ticket])
+        return ticket
+
+    def result(self, ticket: _Ticket) -> Result:
+        if ticket.reply is None:
+            with self._closing_on_error():
+                self.start()
+                self._wait(ticket)
+        if not isinstance(ticket.reply, bytes):
+            raise ticket.reply or AssertionError("there is no reply yet")
+        start = perf_counter()
+        # Slicing the header off bytes would copy the whole batch.
+        result = self._messages.read_result(ticket.task, cast(bytes, memoryview(ticket.reply)))
+        result.transport += perf_counter() - start
+        return result
+
+    def cancel(self, ticket: _Ticket) -> None:
+        ticket.cancelled = True
+
+    def pids(self) -> list[int]:
+        if self._connection is None or self._connection != self._current_connection():
+            return []
+        node, _ = self._connection
+        with self._closing_on_error():
+            self._poll(0)
+            while any(actor.pid is None and not actor.late for actor in self._actors):
+                self._poll(0.1)
+        return [actor.pid for actor in self._actors if actor.pid and actor.node == node]
+
+    def close(self) -> None:
+        actors, self._actors = self._actors, []
+        for actor in actors:
+            for ticket in self._dismiss(actor):
+                ticket.actor = None
+                ticket.reply = WorkerError(
+                    f"the actor for {ticket.task.describe()} was stopped, by an earlier error or "
+                    "by ray.shutdown().\nAsk for the batch again, and new actors will start.",
+                    ticket.task.rows,
+                )
+        self._kit = self._actor_class = self._connection = None
+
+    def _current_connection(self) -> tuple[str, str] | None:
+        """What tells one ``ray.init`` from the next, since handles do not outlive theirs."""
+        # Nearly every other call into Ray would start a cluster if there were none.
+        if not self._ray.is_initialized():
+            return None
+        context = self._ray.get_runtime_context()
+        return context.get_node_id(), context.get_job_id()
+
+    @contextlib.contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        """After Ctrl-C, say, calls and tickets may be out of step; new actors are the safe way."""
+        try:
+            yield
+        except BaseException as error:
+            self.close()
+            if isinstance(error, self._ray.exceptions.RayError):
+                raise WorkerError(f"the loader cannot reach its actors: {error}") from error
+            raise
+
+    def _launch(self, false_starts: int = 0) -> _Actor:
+        threads = max(1, int(self._pool._options["num_cpus"]))
+        return _Actor(self._actor_class.remote(), self._kit, threads, false_starts)
+
+    def _dismiss(self, actor: _Actor) -> list[_Ticket]:
+        """End an actor, and give back the tasks that it has not answered."""
+        handle = actor.let_go()
+        if self._connection is not None and self._connection == self._current_connection():
+            with contextlib.suppress(self._ray.exceptions.RayError):
+                self._ray.kill(handle)
+        return actor.take_back()
+
+    def _replace(self, actor: _Actor) -> None:
+        tickets = self._dismiss(actor)
+        successor = self._launch(0 if actor.ready else actor.false_starts + 1)
+        self._actors[self._actors.index(actor)] = successor
+        for ticket in tickets:
+            successor.give(ticket)
+
+    def _hand_out(self, tickets: Iterable[_Ticket]) -> None:
+        actors = self._actors
+        usable = [actor for actor in actors if not actor.late] or actors
+        for ticket in tickets:
+            if ticket.lane is None:
+                min(usable, key=_Actor.load).give(ticket)
+            else:
+                own = actors[ticket.lane % len(actors)]
+                (usable[ticket.lane % len(usable)] if own.late else own).give(ticket)
+
+    def _wait(self, ticket: _Ticket) -> None:
+        timeout = self.setup.timeout
+        since = perf_counter()
+        while ticket.reply is None:
+            actor = ticket.actor
+            assert actor is not None
+            was_ready = actor.ready
+            left = 1.0
+            if timeout is not None:
+                left = since + (timeout if was_ready else max(timeout, _STARTUP_SECONDS))
+                left -= perf_counter()
+            self._poll(min(max(left, 0), 1.0))
+            if ticket.actor is not actor or actor.ready != was_ready:
+                since = perf_counter()
+            elif left <= 0 and ticket.reply is None:
+                if not actor.ready:
+                    raise self._never_ready(actor, ticket.task, perf_counter() - since)
+                if not actor.sent[0].cancelled:
+                    raise self.timed_out(actor.sent[0].task)
+                self._replace(actor)  # What blocks is a task of an abandoned pass.
+                since = perf_counter()
+
+    def _poll(self, seconds: float) -> None:
+        ray = self._ray
+        awaited = {call: actor for actor in self._actors if (call := actor.next_reply())}
+        if not awaited:
+            return
+        calls = list(awaited)
+        ray.wait(calls, timeout=seconds)
+        for call in ray.wait(calls, num_returns=len(calls), timeout=0)[0]:
+            try:
+                reply = ray.get(call)
+            except ray.exceptions.RayError as error:
+                self._recover(awaited[call], error)
+            else:
+                awaited[call].receive(reply)
+        self._relieve_late()
+
+    def _recover(self, actor: _Actor, error: Any) -> None:
+        if not actor.ready:
+            died = isinstance(error, self._ray.exceptions.RayActorError)
+            if not died or error.actor_init_failed or actor.false_starts >= _RESTARTS:
+                raise WorkerError(
+                    f"an actor could not start. Ray says:\n{error}\n"
+                    "Check the options of Actors, and that its machine has batchkit, the modules "
+                    "that the source and the transform import, and their files at the same paths."
+                ) from None
+        for ticket in list(actor.sent):
+            ticket.crashes += 1
+            if ticket.crashes > _RESTARTS:
+                actor.sent.remove(ticket)
+                ticket.reply = WorkerError(
+                    f"the actor for {ticket.task.describe()} was lost on all {ticket.crashes} "
+                    f"tries. Ray says:\n{error}\nTo see why, run the same rows with num_workers=0.",
+                    ticket.task.rows,
+                )
+        which = f"actor {self._actors.index(actor)} (pid {actor.pid})"
+        log_restart(f"{which} was lost ({type(error).__name__})", [*actor.sent, *actor.held])
+        self._replace(actor)
+
+    def _relieve_late(self) -> None:
+        """Warn of actors that find no machine, and let the others do their tasks."""
+        unplaced = [actor for actor in self._actors if actor.pid is None]
+        due = perf_counter() - _PLACING_SECONDS
+        if any(actor.born < due and not actor.late for actor in unplaced):
+            for actor in unplaced:
+                actor.late = True
+            log.warning(
+                "Ray has not started %d of %d actors within %g s; %s. %s",
+                len(unplaced),
+                len(self._actors),
+                _PLACING_SECONDS,
+                "the others do their work" if unplaced != self._actors else "the loader waits",
+                self._shortage(),
+            )
+        if unplaced != self._actors:
+            for actor in unplaced:
+                if actor.late:
+                    self._hand_out(actor.take_back())
+
+    def _shortage(self) -> str:
+        free = {
+            name: amount
+            for name, amount in sorted(self._ray.available_resources().items())
+            if not name.startswith("node:")
+        }
+        return (
+            f"Each is one of {self._pool!r}, and the cluster has {free} free.\n"
+            "Add machines, ask for less, or lower num_workers."
+        )
+
+    def _never_ready(self, actor: _Actor, task: Task, seconds: float) -> WorkerError:
+        why = "Look for what blocks while the source and the transform are unpickled."
+        return WorkerError(
+            f"no actor was ready for {task.describe()} after {seconds:.0f} s.\n"
+            f"{self._shortage() if actor.pid is None else why}",
+            task.rows,
+        )

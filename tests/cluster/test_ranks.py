@@ -1,0 +1,156 @@
+"""Shards in real process groups of two ranks."""
+
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import batchkit as bk
+from tests.support import Rows, indices, python_command, python_env
+
+pytestmark = [pytest.mark.cluster, pytest.mark.main_env]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def run_together(commands, folder):
+    processes = [subprocess.Popen(command, cwd=folder, env=python_env()) for command in commands]
+    try:
+        assert [process.wait(200) for process in processes] == [0] * len(processes)
+    finally:
+        for process in processes:
+            process.terminate()  # torchrun passes this on to its ranks, as it cannot SIGKILL.
+            process.wait()
+
+
+def torchrun(script, folder):
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    run_together([[sys.executable, "-m", "torch.distributed.run", *options, script]], folder)
+
+
+def written(folder):
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
+
+
+@pytest.fixture(scope="module")
+def ranks(isolated, tmp_path_factory):
+    """For each case of torch_rank.py, what the two ranks saw."""
+    folder = tmp_path_factory.mktemp("ranks")
+    torchrun(Path(__file__).with_name("torch_rank.py"), folder)
+    first, second = written(folder)
+    return {case: [first[case], second[case]] for case in first}
+
+
+def column(rank, key, epoch=0):
+    return [step[key] for step in rank["epochs"][epoch]]
+
+
+def real_rows(steps):
+    return [row for step in steps for row, valid in zip(step["rows"], step["valid"]) if valid]
+
+
+@pytest.mark.parametrize("count", [1, 7, 12, 20])
+@pytest.mark.parametrize("epoch", [0, 1])
+def test_ranks_get_every_row_once_in_equally_many_steps(ranks, count, epoch):
+    first, second = both = ranks[f"{count} rows"]
+    assert sorted(real_rows(first["epochs"][epoch] + second["epochs"][epoch])) == [*range(count)]
+    for rank in both:
+        assert len(rank["epochs"][epoch]) == rank["length"] == -(-count // 6)
+        assert sum(column(rank, "real on all ranks", epoch)) == count
+
+
+def test_each_pass_is_shuffled_anew_without_set_epoch(ranks):
+    for rank in ranks["20 rows"]:
+        assert column(rank, "rows", 0) != column(rank, "rows", 1)
+
+
+def test_rank_with_no_row_for_a_step_gets_marked_filler(ranks):
+    first, second = (rank["epochs"][0][-1] for rank in ranks["7 rows"])
+    assert (first["valid"], first["index_field"]) == ([True], first["rows"])
+    assert (second["valid"], second["index_field"]) == ([False], [-1])
+
+
+def test_loader_made_before_the_process_group_is_sharded_by_it(ranks):
+    assert [column(rank, "rows")[0] for rank in ranks["made early"]] == [[0, 2, 4], [1, 3, 5]]
+
+
+def test_drop_last_drops_the_incomplete_step_on_both_ranks(ranks):
+    assert [column(rank, "rows") for rank in ranks["drop_last"]] == [[[0, 2, 4]], [[1, 3, 5]]]
+
+
+def test_pad_last_fills_the_last_step_on_both_ranks(ranks):
+    last = [column(rank, "index_field")[-1] for rank in ranks["pad_last"]]
+    assert last == [[6, -1, -1], [-1, -1, -1]]
+
+
+@pytest.mark.parametrize("case", ["1 rows", "7 rows", "20 rows", "drop_last", "pad_last"])
+def test_state_is_the_same_on_both_ranks_after_every_step(ranks, case):
+    first, second = ranks[case]
+    for epoch in (0, 1):
+        assert column(first, "state", epoch) == column(second, "state", epoch)
+
+
+def test_state_of_two_ranks_resumes_in_one_process(ranks):
+    first, second = (rank["epochs"][1] for rank in ranks["20 rows"])
+    loader = bk.Loader(Rows(20), 5, shuffle=True)
+    loader.load_state_dict(second[1]["state"])
+    rest = [row for rows in indices(loader) for row in rows]
+    assert sorted(rest) == sorted(real_rows(first[2:] + second[2:]))
+    assert len(rest) == 8
+
+
+def test_stream_with_batches_per_epoch_is_split_and_goes_on_in_the_next_epoch(ranks):
+    first, second = ranks["stream"]
+    assert column(first, "rows") == [[0, 2], [4, 6], [8, 10]]
+    assert column(second, "rows") == [[1, 3], [5, 7], [9, 11]]
+    assert column(first, "rows", 1)[0] + column(second, "rows", 1)[0] == [12, 14, 13, 15]
+    assert column(first, "real on all ranks", 1) == [4, 4, 4]
+
+
+def test_stream_without_batches_per_epoch_is_refused(ranks):
+    assert all("batches_per_epoch" in message for message in ranks["uncounted"])
+
+
+def test_loader_with_neither_shard_nor_sampler_names_both_choices(ranks):
+    for message in ranks["no shard"]:
+        assert "shard='auto'" in message and "shard=False" in message
+
+
+def test_shard_false_gives_each_rank_all_rows(ranks):
+    assert [column(rank, "rows") for rank in ranks["whole"]] == [[[0, 1, 2, 3]]] * 2
+
+
+def test_distributed_sampler_is_not_sharded_again(ranks):
+    assert [column(rank, "rows") for rank in ranks["sampler"]] == [[[0, 2, 4, 6]], [[1, 3, 5, 7]]]
+
+
+def test_torchrun_example_in_the_docs_runs(documented, tmp_path):
+    (tmp_path / "train.py").write_text(documented["torchrun"])
+    torchrun("train.py", tmp_path)
+
+
+def test_auto_follows_jax_distributed(tmp_path):
+    program = """
+        import json, sys
+        from pathlib import Path
+
+        import jax
+        import numpy as np
+
+        import batchkit as bk
+
+        address, rank = sys.argv[1:]
+        loader = bk.Loader({"i": np.arange(7)}, 3, shard="auto", backend="jax")
+        jax.distributed.initialize(address, 2, int(rank), cluster_detection_method="deactivate")
+        steps = [np.asarray(batch["i"])[batch.valid].tolist() for batch in loader]
+        Path(f"{rank}.json").write_text(json.dumps(steps))
+    """
+    address = f"127.0.0.1:{free_port()}"
+    run_together([[*python_command(program), address, rank] for rank in "01"], tmp_path)
+    assert written(tmp_path) == [[[0, 2, 4], [6]], [[1, 3, 5], []]]
