@@ -39,15 +39,18 @@ class Pass:
         if self._over:
             raise StopIteration
         runner, began = self._runner, perf_counter()
-        if self._at is None:
-            runner.adopt()
+        runner.adopt()
         with runner.lock:
             tally = runner.tally
             if self._returned is not None:
                 tally.consumer += began - self._returned
+            at, delivered = self._at, runner.progress.at
             try:
                 return self._next()
             except BaseException:
+                if at is not None and runner.progress.at is not delivered and not self._over:
+                    # Ctrl-C came when the batch had been counted but not yet handed over.
+                    self._at, runner.progress.at = at, delivered
                 reading, self._reading = self._reading, None
                 if reading is not None:
                     reading.deliveries.close()

@@ -25,7 +25,7 @@ class Reading(NamedTuple):
 
     deliveries: Deliveries
     shard: Shard
-    generation: int
+    generation: object
 
 
 class Runner:
@@ -39,7 +39,7 @@ class Runner:
 
     def _reset(self) -> None:
         self.lock = threading.RLock()
-        self.generation = 0  # Readings of an earlier one are void.
+        self.generation = object()  # Readings of an earlier one are void.
         self._pid = os.getpid()
         self._engine: Engine | None = None
         self._length: int | None = None
@@ -127,7 +127,7 @@ class Runner:
         # A pass under way shares them, and a user's iterator may keep its place in its own object.
         # So that pass finds its position anew.
         if settings.has_sampler or settings.is_stream:
-            self.generation += 1
+            self.generation = object()
         with self.engine.paused():
             before = job.epoch
             try:
@@ -139,7 +139,7 @@ class Runner:
                     job.enter_epoch(before)
 
     def close(self) -> None:
-        self.generation += 1
+        self.generation = object()
         self._spare = None
         if self._engine is not None:
             _close(self._engine, self._pid)

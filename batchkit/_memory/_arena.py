@@ -29,7 +29,7 @@ def address(array: Array) -> int:
 
 def is_small(nbytes: int, batch_bytes: int) -> bool:
     """Whether a field should have memory of its own, so that keeping it holds no large slot."""
-    return batch_bytes > 1 << 17 and nbytes <= min(1 << 16, batch_bytes // 8)
+    return batch_bytes > 1 << 18 and nbytes <= min(1 << 16, batch_bytes // 8)
 
 
 class Arena:

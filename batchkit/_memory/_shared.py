@@ -17,7 +17,10 @@ import numpy as np
 from batchkit._core._dtypes import DType
 from batchkit._core._tensors import Array
 
-from ._arena import Arena, round_up
+from ._arena import ALIGNMENT, Arena
+
+
+_TEXT = frozenset({str})
 
 
 def anonymous_file() -> int:
@@ -99,7 +102,7 @@ class Slot(Arena):
         if dtype.hasobject or not nbytes:
             return np.empty(shape, dtype)
         offset = self.used
-        end = offset + round_up(nbytes)
+        end = offset + nbytes + -nbytes % ALIGNMENT
         if end > self.size:
             self._grow(end)
         self.used = end
@@ -111,6 +114,16 @@ class Slot(Arena):
         """The offset of ``array``, which is copied in unless it was made here."""
         placed = self._placed.pop(id(array), None) or self._placed.pop(id(self.copy(array)))
         return placed[0]
+
+    def layout(self, fields: dict[Any, Any]) -> tuple[Any, ...] | None:
+        """What tells these named arrays from others; None unless all were made here."""
+        placed = self._placed
+        try:
+            layout = [(key, a.dtype, a.shape, placed[id(a)][0]) for key, a in fields.items()]
+        except (AttributeError, KeyError):
+            return None
+        # Other keys can be equal without being the same, as 1 and True are.
+        return tuple(layout) if _TEXT.issuperset(map(type, fields)) else None
 
     def _grow(self, needed: int) -> None:
         # Arrays over the old mapping stay valid: both show the same pages of the same file.

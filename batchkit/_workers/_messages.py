@@ -78,7 +78,7 @@ class Messages:
         value = result.value
         usual = task.kind <= SHARD_BATCH and not result.failures and result.error is None
         if usual:
-            body = self._encoder.dumps(value)
+            body = self._encoder.dumps_batch(value)
         else:
             failures = [[at, *_error_parts(error)] for at, error in (result.failures or {}).items()]
             error = result.error and _error_parts(result.error)
@@ -91,7 +91,10 @@ class Messages:
         self, task: Task, data: bytes, base: Array | None = None, *, copy: bool = False
     ) -> Result:
         source, transform, collate, transport, usual = _RESULT.unpack_from(data)
-        value = self._decoder.read(data[_RESULT.size :], base, copy=copy)
+        if usual and base is not None:
+            value = self._decoder.read_batch(data[_RESULT.size :], base, copy=copy)
+        else:
+            value = self._decoder.read(memoryview(data)[_RESULT.size :], base, copy=copy)
         if usual:
             return Result(value, None, None, None, source, transform, collate, transport)
         value, failures, error, rows = value

@@ -151,6 +151,7 @@ class _Template:
                         self._obey()
         finally:
             self._end_workers()
+            self._channel.close()
 
     def _obey(self) -> None:
         for data, descriptor in self._channel.receive() or []:
@@ -178,8 +179,12 @@ class _Template:
             os.close(end)
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+            # A worker that is handed a task then does not push the training loop off its core.
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         if os.getppid() == template:
-            serve(Channel(descriptor, blocking=True), number, self._get_kit)
+            with contextlib.closing(Channel(descriptor, blocking=True)) as channel:
+                serve(channel, number, self._get_kit)
 
     def _reap(self) -> None:
         for pid in list(self._keys):

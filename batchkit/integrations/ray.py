@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from time import perf_counter
 from types import ModuleType
-from typing import Any, cast
+from typing import Any
 
 from batchkit._core._errors import WorkerError, require
 from batchkit._workers._crashes import log, log_restart
@@ -216,8 +216,7 @@ class _ActorEngine(Engine):
         if not isinstance(ticket.reply, bytes):
             raise ticket.reply or AssertionError("there is no reply yet")
         start = perf_counter()
-        # Slicing the header off bytes would copy the whole batch.
-        result = self._messages.read_result(ticket.task, cast(bytes, memoryview(ticket.reply)))
+        result = self._messages.read_result(ticket.task, ticket.reply)
         result.transport += perf_counter() - start
         return result
 

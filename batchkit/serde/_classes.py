@@ -116,7 +116,8 @@ def _alive(home_id: int, module: str, name: str) -> type | None:
         # cloudpickle's copy of a local class may have lost the rest of its qualified name.
         if id(cls) == home_id and (cls.__module__, cls.__name__) == (module, name.split(".")[-1]):
             return cls
-        new = [sub for sub in type.__subclasses__(cls) if id(sub) not in seen]
+        subclasses: list[type] = type.__subclasses__(cls)
+        new = [sub for sub in subclasses if id(sub) not in seen]
         seen.update(map(id, new))
         waiting += new
     return None

@@ -22,6 +22,7 @@ from ._encoder import Encoder
 from ._format import tag
 
 _IN_SLOT = tag("slot")
+_REMEMBERED_LAYOUTS = 256
 
 
 class WireEncoder(Encoder):
@@ -34,6 +35,19 @@ class WireEncoder(Encoder):
         self.slot: Slot | None = None
         self._classes = classes
         self._allow_pickle = allow_pickle
+        self._headers: dict[tuple[Any, ...], bytes] = {}
+
+    def dumps_batch(self, batch: Any) -> bytes:
+        """As ``dumps``. A dict of arrays that are laid out as before gets the same bytes again."""
+        layout = None if self.slot is None or type(batch) is not dict else self.slot.layout(batch)
+        if layout is None:
+            return self.dumps(batch)
+        header = self._headers.get(layout)
+        if header is None:
+            if len(self._headers) >= _REMEMBERED_LAYOUTS:
+                self._headers.clear()
+            header = self._headers[layout] = self.dumps(batch)
+        return header
 
     def array(self, array: Array, path: str, depth: int) -> list[Any]:
         dtype = array.dtype
@@ -57,7 +71,10 @@ class WireEncoder(Encoder):
             state = {**getattr(value, "__dict__", {}), **(children(value) or {})}
             return [tag("record"), self._classes.refer(type(value)), self.node(state, path, depth)]
         if not self._allow_pickle:
-            raise self.unknown(value, path, ", or pass pool=bk.Processes(allow_pickle=True)")
+            other_way = (
+                ", or for workers on this machine, pass pool=bk.Processes(allow_pickle=True)"
+            )
+            raise self.unknown(value, path, other_way)
         try:
             return [tag("pickle"), *self._pickled(value)]
         except Exception as error:
@@ -101,21 +118,43 @@ class WireDecoder(Decoder):
         self._classes = classes
         self._base: Array | None = None
         self._copying = False
+        self._layouts: dict[bytes, list[tuple[Any, ...]]] = {}
 
     def read(self, data: Any, base: Array | None = None, *, copy: bool = False) -> Any:
         """The value, with its arrays over ``base``, the used part of a slot, or copied from it."""
+        return self._built(unpack(data), base, copy)
+
+    def _built(self, tree: Any, base: Array | None, copy: bool) -> Any:
         self._base, self._copying = base, copy
         try:
-            return self.node(unpack(data), "", 0)
+            return self.node(tree, "", 0)
         finally:
             self._base = None
+
+    def read_batch(self, header: bytes, base: Array, *, copy: bool) -> Any:
+        """As ``read``, but parses the header of a flat dict of arrays only once."""
+        layout = self._layouts.get(header)
+        if layout is None:
+            tree = unpack(header)
+            if type(tree) is not dict or not all(map(_is_in_slot, tree.values())):
+                return self._built(tree, base, copy)
+            if len(self._layouts) >= _REMEMBERED_LAYOUTS:
+                self._layouts.clear()
+            layout = self._layouts[header] = [
+                (key, tuple(shape), _dtypes.parse(description), offset)
+                for key, (_, description, shape, offset) in tree.items()
+            ]
+        batch = {key: np.ndarray(shape, dtype, base, at) for key, shape, dtype, at in layout}
+        if copy or is_small(0, base.size):
+            return {key: _unless_small(array, base, copy) for key, array in batch.items()}
+        return batch
 
     def _slot(self, node: list[Any], path: str, depth: int) -> Array:
         _, description, shape, offset = node
         base = self._base
         assert base is not None
         array: Array = np.ndarray(shape, _dtypes.parse(description), base, offset)
-        return HEAP.copy(array) if self._copying or is_small(array.nbytes, base.size) else array
+        return _unless_small(array, base, self._copying)
 
     def _tensor(self, node: list[Any], path: str, depth: int) -> Any:
         batcher = framework_of_class(self._classes.find(node[1]))
@@ -139,3 +178,12 @@ class WireDecoder(Decoder):
                 return classes[number]
 
         return Unpickler(io.BytesIO(node[1])).load()
+
+
+def _is_in_slot(node: Any) -> bool:
+    # A list of strings may start with the same word; its first item is then a plain str.
+    return type(node) is list and node[:1] == ["slot"] and type(node[0]) is not str
+
+
+def _unless_small(array: Array, base: Array, copy: bool) -> Array:
+    return HEAP.copy(array) if copy or is_small(array.nbytes, base.size) else array

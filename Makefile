@@ -1,0 +1,48 @@
+PYTHON ?= python3
+MAIN := .venv/main/bin/python
+MXNET := .venv/mxnet/bin/python
+
+# MXNet has a wheel for x86-64 Linux, and the numpy that it needs for Python up to 3.11.
+HAS_MXNET := $(shell $(PYTHON) -c "import platform, sys; \
+	print('yes' * ((sys.platform, platform.machine()) == ('linux', 'x86_64') and sys.version_info < (3, 12)))")
+NO_MXNET := @echo "MXNet is left out: it needs x86-64 Linux and Python 3.10 or 3.11 (make PYTHON=...)."
+BESIDE_MXNET := numpy,torch,tensorflow,mxnet
+KERNELS := $(wildcard batchkit/*/*.pyx)
+
+.PHONY: test test-main test-mxnet test-cluster lint demo bench clean
+
+test: test-main test-mxnet test-cluster
+
+test-main: .venv/main/ready
+	$(MAIN) -m pytest -q $(ARGS)
+
+test-mxnet: $(if $(HAS_MXNET),.venv/mxnet/ready)
+	$(if $(HAS_MXNET),$(MXNET) -m pytest -q --backends $(BESIDE_MXNET) $(ARGS),$(NO_MXNET))
+
+test-cluster: .venv/main/ready
+	@if $(MAIN) tools/loopback-only --check; then \
+		$(MAIN) tools/loopback-only $(MAIN) -m pytest -q --cluster tests/cluster; \
+	else \
+		echo "The cluster tests are left out: no network namespace can be made here."; \
+	fi
+
+lint: .venv/main/ready
+	$(MAIN) -m ruff check . tools/loopback-only
+	$(MAIN) -m ruff format --check . tools/loopback-only
+	$(MAIN) -m mypy
+	.venv/main/bin/lint-imports
+
+demo: .venv/main/ready $(if $(HAS_MXNET),.venv/mxnet/ready)
+	$(MAIN) examples/forecast.py $(DATA) --backend torch tensorflow jax
+	$(if $(HAS_MXNET),$(MXNET) examples/forecast.py $(DATA) --backend mxnet,$(NO_MXNET))
+
+bench: .venv/main/ready
+	$(MAIN) -m benchmarks $(ARGS)
+
+.venv/%/ready: requirements/%.txt requirements/tests.txt pyproject.toml setup.py $(KERNELS)
+	$(PYTHON) -m venv .venv/$*
+	.venv/$*/bin/python -m pip install --quiet --requirement requirements/$*.txt --editable .
+	touch $@
+
+clean:
+	rm -rf .venv build dist *.egg-info $(KERNELS:.pyx=.c) batchkit/*/*.so

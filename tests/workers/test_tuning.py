@@ -1,0 +1,104 @@
+"""Threads, num_workers="auto" and stats."""
+
+import os
+import threading
+import time
+
+import pytest
+
+import batchkit as bk
+from batchkit._workers._auto import cpu_quota
+from tests.support import Rows, Stream, indices
+
+
+def test_threads_wait_side_by_side():
+    together = threading.Barrier(4, timeout=60)
+    source = Rows(8, lambda i: {"turn": together.wait()})
+    loader = bk.Loader(source, num_workers=4, pool=bk.Threads())
+    assert indices(loader) == [[row] for row in range(8)]
+    assert loader.worker_pids == []
+
+
+def waiting(row):
+    time.sleep(0.02)
+    return {"pid": os.getpid()}
+
+
+def test_auto_takes_workers_for_slow_rows_within_the_quota():
+    loader = bk.Loader(Rows(120, waiting), num_workers="auto")
+    batches = list(loader)
+    assert indices(batches) == [[row] for row in range(120)]
+    assert batches[0]["pid"] == os.getpid()
+    count = loader.stats().num_workers
+    assert len(loader.worker_pids) == count <= cpu_quota()
+    assert (count > 0) == (cpu_quota() > 1)
+
+
+def test_auto_goes_back_inline_where_workers_are_slower():
+    here = os.getpid()
+    source = Rows(10**9, lambda i: {"i": i} if os.getpid() == here else waiting(i) and {"i": i})
+    loader = bk.Loader(source, num_workers="auto")
+    counts = []
+    for step, batch in enumerate(loader):
+        assert batch["i"] == step
+        counts.append(loader.stats().num_workers)
+        if not counts[-1] and any(counts[-60:-50]):
+            break
+    assert loader.worker_pids == []
+
+
+@pytest.mark.parametrize("wrap", [list, Stream])
+def test_auto_stays_inline_if_samples_cannot_be_encoded(wrap):
+    def slow(sample):
+        time.sleep(0.001)
+        return sample
+
+    lock = threading.Lock()
+    loader = bk.Loader(wrap([{"lock": lock}] * 800), 8, transform=slow, num_workers="auto")
+    assert [batch["lock"] for batch in loader] == [[lock] * 8] * 100
+    assert (loader.stats().num_workers, loader.worker_pids) == (0, [])
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"proc/self/cgroup": "0::/a/b\n", "sys/fs/cgroup/a/b/cpu.max": "max 100000\n",
+         "sys/fs/cgroup/a/cpu.max": "50000 100000\n"},
+        {"proc/self/cgroup": "3:cpu,cpuacct:/docker/1\n",
+         "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "100000\n",
+         "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000\n"},
+    ],
+)  # fmt: skip
+def test_the_quota_follows_cgroups_of_both_versions(files, tmp_path):
+    assert cpu_quota(tmp_path) == len(os.sched_getaffinity(0))
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cpu_quota(tmp_path) == 1
+
+
+@pytest.mark.parametrize("count", [0, 1])
+@pytest.mark.parametrize(
+    ("stage", "source", "options", "advice"),
+    [
+        ("source", Rows(20, waiting), {}, "Threads"),
+        ("source", Stream(Rows(20, waiting)), {}, "Interleave"),
+        ("transform", range(20), {"transform": waiting}, "Cached"),
+        ("collate", range(20), {"collate_fn": waiting}, "columns"),
+    ],
+)
+def test_stats_name_the_slow_stage_and_what_to_try(stage, source, options, advice, count):
+    loader = bk.Loader(source, num_workers=count, **options)
+    assert "No batch" in str(loader.stats())
+    list(loader)
+    stats = loader.stats()
+    assert (stats.batches, stats.rows, stats.bottleneck) == (20, 20, stage)
+    assert getattr(stats, stage) >= 0.4
+    assert all(word in str(stats) for word in (f"Bottleneck: {stage}", advice, "transport"))
+
+
+def test_stats_say_when_the_loader_keeps_up():
+    loader = bk.Loader(range(3))
+    for _ in loader:
+        time.sleep(0.3)
+    assert loader.stats().bottleneck == "consumer"
