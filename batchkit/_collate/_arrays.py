@@ -79,9 +79,8 @@ def _sequences(values: list[Any], field: Field, dtype: Any) -> tuple[list[Array]
 def pad(values: list[Any], field: Field, arena: Arena, rule: Pad) -> tuple[Array, dict[str, Array]]:
     """The padded field, and the fields to add beside it."""
     direct = not rule.time_major
-    out, lengths = _pad_compiled(values, field, arena if direct else SCRATCH, rule) or _pad_numpy(
-        values, field, arena if direct else SCRATCH, rule
-    )
+    first = arena if direct else SCRATCH
+    out, lengths = _pad_compiled(values, first, rule) or _pad_numpy(values, field, first, rule)
     width = out.shape[1]
     added = {}
     if rule.mask is not None:
@@ -91,18 +90,17 @@ def pad(values: list[Any], field: Field, arena: Arena, rule: Pad) -> tuple[Array
     return out if direct else arena.copy(out.swapaxes(0, 1)), added
 
 
-def _pad_compiled(
-    values: list[Any], field: Field, arena: Arena, rule: Pad
-) -> tuple[Array, Array] | None:
+def _pad_compiled(values: list[Any], arena: Arena, rule: Pad) -> tuple[Array, Array] | None:
     measured = _compiled.kernel.measure(values)
     if measured is None:
         return None
     lengths, step_shape, dtype = measured
     padding = _padding(rule.value, dtype, rounding=rule.dtype is None)
-    if padding is None:
+    width = _width(lengths, rule)
+    if padding is None or width is None:
         return None
     recast = rule.dtype is not None and np.dtype(rule.dtype) != dtype
-    shape = (len(values), _width(lengths, field, rule), *step_shape)
+    shape = (len(values), width, *step_shape)
     out: Array | None = (SCRATCH if recast else arena).empty(shape, dtype)
     assert out is not None
     if not _compiled.kernel.lay(values, lengths, out, padding.tobytes(), rule.side == "left"):
@@ -127,7 +125,13 @@ def _pad_numpy(values: list[Any], field: Field, arena: Arena, rule: Pad) -> tupl
             f"has dtype {dtype}, which cannot hold the padding value {rule.value!r}",
             "Pass Pad another value, or a dtype= that holds it.",
         )
-    width = _width(lengths, field, rule)
+    width = _width(lengths, rule)
+    if width is None:
+        at = int(lengths.argmax())
+        raise field.error(
+            f"has length {lengths[at]} in {field.row(at)}, more than length={rule.length}",
+            "Raise the length, or to cut the row, pass Pad truncate=True.",
+        )
     out = arena.empty((len(arrays), width, *arrays[0].shape[1:]), dtype)
     left = rule.side == "left"
     if dtype.hasobject or not _compiled.kernel.lay(arrays, lengths, out, padding.tobytes(), left):
@@ -156,17 +160,12 @@ def _padding(value: Any, dtype: DType, *, rounding: bool = True) -> Array | None
     return result if changed is None else None
 
 
-def _width(lengths: Array, field: Field, rule: Pad) -> int:
-    at = int(lengths.argmax())
-    longest = int(lengths[at])
+def _width(lengths: Array, rule: Pad) -> int | None:
+    """The size of the padded axis, or None if a row is too long."""
+    longest = int(lengths[lengths.argmax()])  # Quicker than max().
     if rule.length is None:
         return round_up(longest, rule.multiple_of or 1)
-    if longest > rule.length and not rule.truncate:
-        raise field.error(
-            f"has length {longest} in {field.row(at)}, more than length={rule.length}",
-            "Raise the length, or to cut the row, pass Pad truncate=True.",
-        )
-    return rule.length
+    return rule.length if longest <= rule.length or rule.truncate else None
 
 
 def _mask(lengths: Array, width: int, rule: Pad, arena: Arena) -> Array:

@@ -10,7 +10,15 @@ import numpy as np
 from batchkit._core._dtypes import native
 from batchkit._core._errors import CollateError, name_rows, user_failure
 from batchkit._core._tensors import Array, as_numpy
-from batchkit._core._tree import children, is_dataclass, is_namedtuple, join, map_leaves, rebuild
+from batchkit._core._tree import (
+    children,
+    is_dataclass,
+    is_namedtuple,
+    join,
+    make_dataclass,
+    map_leaves,
+    rebuild,
+)
 from batchkit._memory._arena import Arena
 
 from . import _arrays, _compiled, _kinds
@@ -55,6 +63,8 @@ class Collation:
         """A tree whose arrays are ours: numpy, in the arena, and shared with no source."""
 
         def copy(value: Any, path: str) -> Any:
+            if isinstance(value, np.void):  # A record is a view on its array.
+                return value.copy()
             array = as_numpy(value, path)
             return value if array is None else self.arena.copy(array, native(array.dtype))
 
@@ -72,12 +82,14 @@ class Collation:
             ) from None
         if added:
             raise _nowhere_to_add(Field("", self._rows), added)
-        for path in self._rules:
+        for path, rule in self._rules.items():
             if path not in self._seen:
                 known = ", ".join(repr(seen) for seen in self._seen if seen) or "only '', the whole"
+                rare = " If whole batches may lack it, use bk.transforms.Select instead."
                 raise CollateError(
                     f"fields has a rule for {path!r}, which matches nothing in "
                     f"{name_rows(self._rows)}.\nThe paths there are: {known}."
+                    + (rare if isinstance(rule, Drop) else "")
                 )
         return tree
 
@@ -137,6 +149,9 @@ class Collation:
         # A Batch among the samples is a mapping like any other: its own rows no longer apply.
         if isinstance(like, (dict, Mapping)):
             return parts
+        if not isinstance(like, (list, tuple)):
+            # Attributes beyond the fields are the first sample's, not the batch's.
+            return make_dataclass(type(like), parts.items())
         plain_tuple = isinstance(like, tuple) and not is_namedtuple(like)
         return tuple(parts.values()) if plain_tuple else rebuild(like, parts)
 

@@ -102,6 +102,8 @@ def split(list values):
     cdef PyObject* sample
     cdef PyObject* key
     cdef PyObject* item
+    if n == 0:
+        return None
     cdef PyTypeObject* kind = BK_TYPE(<PyObject*>values[0])
     if kind != &PyDict_Type and kind != &PyTuple_Type:
         return None
@@ -266,12 +268,21 @@ def stack(list values, empty):
     cdef cnp.ndarray out
     cdef Piece* pieces
     cdef Outcome outcome
+    cdef PyObject* row
+    if n == 0:
+        return None
     first = values[0]
     if BK_TYPE(<PyObject*>first) != &PyArray_Type:
         found = first_number(first)
         if found is None:
             return None
         shape, kind = found
+        if shape:
+            # One long row among short ones must not set aside room for n long ones.
+            for i in range(n):
+                row = <PyObject*>values[i]
+                if BK_TYPE(row) != &PyList_Type or BK_SIZE(row) != BK_SIZE(<PyObject*>first):
+                    return None
         while True:
             out = empty((n,) + shape, NUMBER_DTYPES[kind])
             outcome = write_nested(
@@ -313,6 +324,8 @@ def measure(list values):
     cdef cnp.ndarray lengths = np.empty(n, np.int64)
     cdef int64_t* length = <int64_t*>cnp.PyArray_DATA(lengths)
     cdef PyObject* row
+    if n == 0:
+        return None
     first = values[0]
     if BK_TYPE(<PyObject*>first) == &PyArray_Type:
         if BK_NDIM(<PyObject*>first) == 0 or not plain(first.dtype):

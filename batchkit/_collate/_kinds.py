@@ -49,12 +49,12 @@ def _kind(value: Any) -> str:
     if isinstance(value, tuple):
         return TUPLE
     if isinstance(value, list):
-        return _list_kind(value) if value else EMPTY
+        return _list_kind(value)
     return OBJECT
 
 
 def _list_kind(items: list[Any] | tuple[Any, ...]) -> str:
-    if all(map(is_number_type, set(map(type, items)))):
+    if items and all(map(is_number_type, set(map(type, items)))):
         return NUMBERS
     kinds = set()
     for item in items:
@@ -66,10 +66,12 @@ def _list_kind(items: list[Any] | tuple[Any, ...]) -> str:
             return PARTS
         else:
             kinds.add(OBJECT)
-    return PARTS if PARTS in kinds else OBJECT if OBJECT in kinds else NUMBERS
+    return next((kind for kind in (PARTS, OBJECT, NUMBERS) if kind in kinds), EMPTY)
 
 
 def _describe(value: Any, kind: str) -> str:
     if kind != OBJECT:
         return kind
+    if isinstance(value, list):
+        return "a list that is not all numbers"
     return "None" if value is None else f"a {name_type(type(value))}"

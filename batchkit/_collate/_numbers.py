@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from batchkit._core._dtypes import DType
-from batchkit._core._errors import name_type
+from batchkit._core._dtypes import DType, is_float
+from batchkit._core._errors import BackendError, name_field, name_type
 from batchkit._core._tensors import Array, as_numpy
 
 from ._casts import cast, promote
@@ -30,13 +31,17 @@ def as_arrays(values: list[Any], field: Field, dtype: Any) -> list[Array]:
     arrays = [array for array, _ in found]
     typed = [at for at, (_, has_dtype) in enumerate(found) if has_dtype]
     if wanted is not None:
-        return [checked_cast(a, wanted, field, at, asked=True) for at, a in enumerate(arrays)]
+        arrays = [checked_cast(a, wanted, field, at, asked=True) for at, a in enumerate(arrays)]
+        # A dtype such as "U" or "datetime64" leaves the width or the unit to each row.
+        if wanted.kind not in "SUVmM":
+            return arrays
     if not typed:
         return arrays
     common = promote({arrays[at].dtype for at in typed})
     if common is None:
         first = arrays[typed[0]].dtype
-        odd = next(at for at in typed if arrays[at].dtype != first)
+        others = [at for at in typed if arrays[at].dtype != first]
+        odd = next((at for at in others if promote([first, arrays[at].dtype]) is None), others[0])
         what = field.unequal("has dtype", first, typed[0], arrays[odd].dtype, odd)
         raise field.error(what, f"No dtype holds them all. {field.keep}")
     return [
@@ -66,7 +71,12 @@ def checked_cast(array: Array, dtype: DType, field: Field, at: int, *, asked: bo
 
 def _as_array(value: Any, field: Field, at: int, wanted: DType | None) -> tuple[Array, bool]:
     """One row as an array, and whether it has a dtype of its own, which empty lists lack."""
-    array = as_numpy(value, field.path)
+    try:
+        array = as_numpy(value, field.path)
+    except BackendError as error:
+        subject = name_field(field.path)
+        message = f"{subject} in {field.row(at)}{str(error).removeprefix(subject)}"
+        raise BackendError(message) from error.__cause__
     if array is not None:
         return array, True
     shape: list[int] = []
@@ -105,6 +115,9 @@ def _python_numbers(items: list[Any], field: Field, at: int, wanted: DType | Non
         return np.array(items, np.int64)
     if wanted is not None and low >= 0 and high < 2**64:
         return np.array(items, np.uint64)
+    if wanted is not None and is_float(wanted):
+        with contextlib.suppress(OverflowError):
+            return np.array(items, np.float64)
     bits = max(low.bit_length(), high.bit_length())
     raise field.error(
         f"holds an integer of {bits} bits in {field.row(at)}, too large for int64",

@@ -9,12 +9,21 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from batchkit._core._checks import whole_number
+from batchkit._core._dtypes import as_dtype
 
 
 def _check_names(**names: str | None) -> None:
     for argument, name in names.items():
         if name is not None and not isinstance(name, str):
             raise TypeError(f"{argument} is the name of a field to add, not {name!r}.")
+
+
+def _settle_dtype(rule: Stack | Pad) -> None:
+    if rule.dtype is not None:
+        dtype = as_dtype(rule.dtype)
+        if dtype.shape:
+            raise TypeError(f"dtype must be that of one value, with no shape, not {dtype}.")
+        object.__setattr__(rule, "dtype", dtype)
 
 
 @dataclass(frozen=True)
@@ -27,7 +36,7 @@ class Stack:
     dtype: Any = None
 
     def __post_init__(self) -> None:
-        np.dtype(self.dtype)
+        _settle_dtype(self)
 
 
 @dataclass(frozen=True)
@@ -52,7 +61,7 @@ class Pad:
     dtype: Any = None
 
     def __post_init__(self) -> None:
-        np.dtype(self.dtype)
+        _settle_dtype(self)
         _check_names(mask=self.mask, lengths=self.lengths)
         if self.value is None or np.ndim(self.value):
             raise TypeError(f"Pad's value must be a single number, not {self.value!r}.")
@@ -106,13 +115,15 @@ def rules_by_path(fields: Fields | None) -> dict[str, Rule]:
         )
     rules = {}
     for path, rule in fields.items():
-        if rule in (Stack, Pad, Ragged, Keep, Drop):
-            raise TypeError(f"fields[{path!r}] is a class. Write bk.{rule.__name__}().")  # type: ignore[union-attr]
+        if isinstance(rule, type) and issubclass(rule, (Stack, Pad, Ragged, Keep, Drop)):
+            raise TypeError(f"fields[{path!r}] is a class. Write bk.{rule.__name__}().")
         if not (isinstance(rule, (Stack, Pad, Ragged, Keep, Drop)) or callable(rule)):
             raise TypeError(
                 f"fields[{path!r}] must be Stack, Pad, Ragged, Keep, Drop or a function of the "
                 f"list of values, not {rule!r}."
             )
+        if str(path) in rules:
+            raise ValueError(f"fields has two rules for the path {str(path)!r}. Keep one.")
         rules[str(path)] = rule
     if isinstance(rules.get(""), Drop):
         raise ValueError("Drop() on the path '' would drop the whole sample. Name a field.")

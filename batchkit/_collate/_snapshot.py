@@ -33,13 +33,16 @@ def snapshot(value: Any, up_to: int | None = None) -> Any:
     if is_namedtuple(value):
         return tuple.__new__(kind, [snapshot(part, up_to) for part in value])
     if isinstance(value, (dict, UserDict)):
-        copied = copy.copy(value)
-        for key, part in value.items():
-            copied[key] = snapshot(part, up_to)
+        try:
+            copied = copy.copy(value)
+            for key, part in value.items():
+                copied[key] = snapshot(part, up_to)
+        except TypeError:  # A frozen dict.
+            return snapshot(dict(value), up_to)
         return copied
     framework = owner(value)
     if framework is not None:
-        wanted = up_to is None or getattr(value, "nbytes", 1) <= up_to
+        wanted = up_to is None or _nbytes(value) <= up_to
         return framework._unshared(value) if wanted else value
     if is_dataclass(value):
         copied = copy.copy(value)
@@ -49,8 +52,16 @@ def snapshot(value: Any, up_to: int | None = None) -> Any:
     if isinstance(value, np.void):  # A record is a view on its array.
         return value.copy()
     # By Python's convention, what is hashed by value does not change.
-    constant = kind.__hash__ not in (None, object.__hash__) and not isinstance(value, tuple)
+    hashing: Any = kind.__hash__
+    constant = hashing not in (None, object.__hash__) and not isinstance(value, tuple)
     return value if constant or up_to is not None else _deep_copy(value)
+
+
+def _nbytes(tensor: Any) -> int:
+    try:
+        return int(tensor.nbytes)
+    except (AttributeError, RuntimeError):  # Sparse torch tensors refuse to say.
+        return 1
 
 
 def _deep_copy(value: Any) -> Any:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ._tensors import notice_frameworks, owner
+from ._errors import BackendError
+from ._tensors import in_field, notice_frameworks, owner
 from ._tree import map_leaves
 
 _B = TypeVar("_B", bound="_KnowsRows")
@@ -68,7 +69,10 @@ class _KnowsRows:
 
         def move(value: Any, path: str) -> Any:
             framework = owner(value)
-            return value if framework is None else framework._move(value, *args, **kwargs)
+            try:
+                return value if framework is None else framework._move(value, *args, **kwargs)
+            except BackendError as error:
+                raise in_field(error, path) from error.__cause__
 
         moved: _B = map_leaves(move, self)
         return moved
@@ -108,6 +112,10 @@ class TupleBatch(_KnowsRows, tuple[Any, ...]):
 
     __module__ = "batchkit"
 
+    def __new__(cls, fields: Iterable[Any] = (), /) -> TupleBatch:
+        notice_frameworks()
+        return tuple.__new__(cls, fields)
+
     def _with_parts(self, parts: Mapping[Any, Any]) -> TupleBatch:
         made: TupleBatch = with_origin(tuple(parts.values()), self._origin)
         return made
@@ -128,7 +136,7 @@ def with_origin(tree: Any, origin: Origin | None) -> Any:
     if isinstance(tree, dict):
         return new_batch(tree, origin)
     if type(tree) in (tuple, TupleBatch):
-        batch = TupleBatch(tree)
+        batch = tuple.__new__(TupleBatch, tree)
         batch._origin = origin
         return batch
     return tree

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
 
+from ._errors import require
+
 DType = np.dtype[Any]
+
+ML_DTYPE_NAME = re.compile(r"bfloat16|float[468]_e\dm\d[a-z0-9]*|u?int[124]|b?complex32")
+_NUMBER_NAME = re.compile(r"(b?float|u?int|complex)\d\w*|float|half|double|int|bool")
 
 
 def is_ml_dtype(dtype: DType) -> bool:
@@ -25,3 +31,22 @@ def is_numeric(dtype: DType) -> bool:
 
 def native(dtype: DType) -> DType:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def names_a_dtype(value: Any) -> bool:
+    """Whether an argument of ``Batch.to`` is a dtype, of any framework, and not a device."""
+    if isinstance(value, str):
+        return _NUMBER_NAME.fullmatch(value) is not None
+    return isinstance(value, (type, np.dtype)) or type(value).__name__ in ("dtype", "DType")
+
+
+def as_dtype(value: Any) -> DType:
+    """The native numpy dtype for a dtype of any framework, or for its name."""
+    if type(value).__module__ == "torch":
+        value = str(value).removeprefix("torch.")
+    if isinstance(value, str) and ML_DTYPE_NAME.fullmatch(value):
+        value = getattr(require("ml_dtypes", f"The dtype {value}"), value, value)
+    try:
+        return native(np.dtype(getattr(value, "as_numpy_dtype", value)))
+    except TypeError:
+        raise TypeError(f"dtype must be a dtype, such as 'float32', not {value!r}.") from None

@@ -17,10 +17,14 @@ Array = NDArray[Any]
 class Framework(Protocol):
     """The part of a ``Batcher`` that is needed to handle its tensors."""
 
+    device: Any
+
     def owns(self, value: Any) -> bool: ...
     def to_numpy(self, tensor: Any) -> Array: ...
     def _move(self, tensor: Any, *args: Any, **kwargs: Any) -> Any: ...
     def _unshared(self, tensor: Any) -> Any: ...
+    def _tensor_types(self) -> tuple[type, ...]: ...
+    def _on(self, device: Any) -> Framework: ...
 
 
 _frameworks: dict[type, Framework] = {}
@@ -30,8 +34,16 @@ _owners: dict[type, Framework | None] = {}
 
 def add_framework(framework: Framework) -> None:
     if type(framework) not in _frameworks:
-        _frameworks[type(framework)] = framework
-        _owners.clear()
+        # The entry serves all tensors of its type, so it must not have one caller's device.
+        plain = framework if framework.device is None else framework._on(None)
+        _frameworks[type(framework)] = plain
+        _reset_owners()
+
+
+def _reset_owners() -> None:
+    _owners.clear()
+    # torch.compile can trace a look-up in the table, but not the search that fills it.
+    _owners.update({cls: known for known in frameworks() for cls in known._tensor_types()})
 
 
 def frameworks() -> list[Framework]:
@@ -51,12 +63,11 @@ def await_framework(module: str, make: Callable[[], Framework]) -> None:
 
 def notice_frameworks() -> None:
     """Add the awaited frameworks that have been imported since the last call."""
-    if sys.modules.keys().isdisjoint(_awaited):
-        return
-    for module, make in list(_awaited.items()):
-        if sys.modules.get(module) is not None:
-            add_framework(make())
+    for module in tuple(_awaited):
         if module in sys.modules:
+            make = _awaited.get(module)  # Another thread may have got here first.
+            if make is not None and sys.modules[module] is not None:
+                add_framework(make())
             _awaited.pop(module, None)
 
 
@@ -69,7 +80,7 @@ def owner(value: Any) -> Framework | None:
         # Latest first, so that a framework whose tensors subclass ndarray comes before numpy.
         found = next((f for f in reversed(frameworks()) if f.owns(value)), None)
         if len(_owners) > 1024:  # Programs that make a class for each row must not fill memory.
-            _owners.clear()
+            _reset_owners()
         _owners[type(value)] = found
         return found
 
@@ -84,4 +95,8 @@ def as_numpy(value: Any, path: str) -> Array | None:
     try:
         return framework.to_numpy(value)
     except BackendError as error:
-        raise BackendError(f"{name_field(path)}: {error}") from error.__cause__
+        raise in_field(error, path) from error.__cause__
+
+
+def in_field(error: BackendError, path: str) -> BackendError:
+    return BackendError(f"{name_field(path)}: {error}")

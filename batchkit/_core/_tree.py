@@ -53,7 +53,7 @@ def rebuild(like: Any, parts: dict[Any, Any]) -> Any:
         return tuple.__new__(type(like), parts.values())
     if isinstance(like, (list, tuple)):
         return list(parts.values()) if isinstance(like, list) else tuple(parts.values())
-    return make_dataclass(type(like), parts.items())
+    return make_dataclass(type(like), {**getattr(like, "__dict__", {}), **parts}.items())
 
 
 def map_leaves(leaf: Callable[[Any, str], Any], tree: Any, path: str = "") -> Any:

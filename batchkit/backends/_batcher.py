@@ -12,9 +12,9 @@ import numpy as np
 from batchkit._collate._collation import Collation
 from batchkit._collate._rules import Fields, rules_by_path
 from batchkit._core._batch import Origin, with_origin
-from batchkit._core._dtypes import is_float, is_numeric
-from batchkit._core._errors import BackendError, CollateError, name_field
-from batchkit._core._tensors import Array, add_framework, notice_frameworks
+from batchkit._core._dtypes import DType, as_dtype, is_float, is_numeric, names_a_dtype
+from batchkit._core._errors import BackendError, CollateError
+from batchkit._core._tensors import Array, add_framework, in_field, notice_frameworks
 from batchkit._core._tree import map_leaves
 from batchkit._memory._private import Buffers
 
@@ -51,10 +51,13 @@ class Batcher(ABC):
 
     def __call__(self, samples: Iterable[Any], fields: Fields | None = None) -> Any:
         """Collate ``samples`` into one batch, whose ``indices`` are their positions."""
-        if type(samples) is not list and isinstance(samples, (Mapping, str, bytes)):
+        # Iterating over a mapping or a table would give its keys or its columns.
+        if type(samples) is not list and (
+            isinstance(samples, (Mapping, str, bytes)) or hasattr(samples, "columns")
+        ):
             raise TypeError(
                 f"samples must be a list of samples, not one {type(samples).__name__}.\n"
-                "For a batch of one, pass [sample]."
+                "For a batch of one, pass [sample]; for batches of columns, use bk.Loader."
             )
         values = list(samples)
         if not values:
@@ -86,7 +89,11 @@ class Batcher(ABC):
         try:
             return self.from_numpy(value)
         except BackendError as error:
-            raise BackendError(f"{name_field(str(path))}: {error}") from error.__cause__
+            raise in_field(error, str(path)) from error.__cause__
+
+    def _tensor_types(self) -> tuple[type, ...]:
+        """Types that are known as this framework's without a call of ``owns``."""
+        return ()
 
     def _has_made(self, value: Any) -> bool:
         """Whether ``value`` is already what ``from_numpy`` would give."""
@@ -100,34 +107,32 @@ class Batcher(ABC):
 
     def _move(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
         """``Batch.to`` for one tensor."""
-        device, dtype = kwargs.get("device"), kwargs.get("dtype")
+        device, dtype = kwargs.pop("device", None), kwargs.pop("dtype", None)
+        for option in kwargs.keys() - {"non_blocking"}:
+            raise TypeError(f"Batch.to takes a device and a dtype, not {option}=.")
         for argument in args:
-            if (found := self._as_dtype(argument)) is not None:
-                dtype = found
-            elif not isinstance(argument, bool):  # torch's non_blocking.
+            if names_a_dtype(argument):
+                dtype = argument
+            elif argument is not None and not isinstance(argument, bool):  # torch's non_blocking.
                 device = argument
-        array = self.to_numpy(tensor)
-        if not is_numeric(array.dtype):
-            return tensor
         if dtype is not None:
-            wanted = self._as_dtype(dtype)
-            if wanted is None or not is_float(wanted):
+            dtype = as_dtype(dtype)
+            if not is_float(dtype):
                 raise not_a_float(dtype)
-            if is_float(array.dtype):
-                array = array.astype(wanted, copy=False)
-            elif device is None:
-                return tensor
-        return self._beside(tensor, device).from_numpy(array)
+        return self._moved(tensor, device, dtype)
 
-    def _as_dtype(self, value: Any) -> Any:
-        """``value`` as a numpy dtype, or None if it is something else, such as a device."""
-        if isinstance(value, (type, np.dtype)) or (isinstance(value, str) and "float" in value):
-            return np.dtype(value)
-        return None
+    def _moved(self, tensor: Any, device: Any, dtype: DType | None) -> Any:
+        """The tensor on ``device``, and as ``dtype`` if it holds floats. None changes nothing."""
+        array = self.to_numpy(tensor)
+        if dtype is not None and is_float(array.dtype):
+            array = array.astype(dtype, copy=False)
+        elif device is None:
+            return tensor
+        return self._beside(tensor, device).from_numpy(array)
 
     def _beside(self, tensor: Any, device: Any) -> Batcher:
         """The batcher for more tensors like this one: on ``device``, or else where it is."""
-        return self if device is None else self._on(device)
+        return self._on(getattr(tensor, "device", None) if device is None else device)
 
     def _unshared(self, tensor: Any) -> Any:
         """A tensor that stays as it is when this one is written to."""
@@ -143,9 +148,9 @@ def not_a_float(dtype: Any) -> TypeError:
     )
 
 
-def lacks_dtype(framework: str, array: Array) -> BackendError:
+def lacks_dtype(framework: str, dtype: DType) -> BackendError:
     return BackendError(
-        f"{framework} has no dtype for {array.dtype}.\n"
+        f"{framework} has no dtype for {dtype}.\n"
         "Cast the field with bk.Stack(dtype=...), or leave it out with bk.Drop()."
     )
 

@@ -45,7 +45,8 @@ def convert(tree: Any, backend: str | Batcher | None = None, *, device: Any = No
         array = as_numpy(value, path)
         assert array is not None
         # A tensor that is meant never to change must not share memory with one that can.
-        if (batcher._immutable and is_numeric(array.dtype)) or not array.flags.writeable:
+        frozen = batcher._immutable or getattr(framework, "_immutable", False)
+        if (frozen and is_numeric(array.dtype)) or not array.flags.writeable:
             array = HEAP.copy(array, native(array.dtype))
         return batcher._wrap_leaf(array, path)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from batchkit._core._batch import Batch, TupleBatch
-from batchkit._core._dtypes import native
+from batchkit._core._dtypes import DType, is_float, native
 from batchkit._core._errors import BackendError, require
 from batchkit._core._tensors import Array
 
@@ -61,8 +61,10 @@ class JaxBatcher(Batcher):
             array = narrowed(array, f"{dtype.kind}4", "jax", mend)
         try:
             return jax.device_put(array.astype(native(array.dtype), copy=False), self.device)
-        except TypeError as error:
-            raise lacks_dtype("jax", array) from error
+        except (TypeError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and "dtype" not in str(error):
+                raise
+            raise lacks_dtype("jax", dtype) from error
 
     def to_numpy(self, tensor: Any) -> Array:
         try:
@@ -76,5 +78,8 @@ class JaxBatcher(Batcher):
     def _on(self, device: Any) -> Batcher:
         return super()._on(JaxBatcher(device=device).device)
 
-    def _beside(self, tensor: Any, device: Any) -> Batcher:
-        return self._on(tensor.sharding if device is None and tensor.committed else device)
+    def _moved(self, tensor: Any, device: Any, dtype: DType | None) -> Any:
+        jax = _jax()
+        if dtype is not None and isinstance(tensor.dtype, np.dtype) and is_float(tensor.dtype):
+            tensor = tensor.astype(jax.dtypes.canonicalize_dtype(dtype))
+        return tensor if device is None else jax.device_put(tensor, self._on(device).device)

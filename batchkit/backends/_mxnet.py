@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 from typing import Any, Literal
 
-from batchkit._core._dtypes import is_ml_dtype
+import numpy as np
+
+from batchkit._core._dtypes import DType, is_ml_dtype
 from batchkit._core._errors import BackendError, require
 from batchkit._core._tensors import Array
 
 from ._batcher import Batcher, lacks_dtype, narrowed
 
-_DTYPES = {name: name for name in "bool int8 uint8 int32 int64 float16 float32 float64".split()}  # noqa: SIM905
-_DTYPES.update(int16="int32", uint16="int32", uint32="int64")
+_KEPT = ("bool", "int8", "uint8", "int32", "int64", "float16", "float32", "float64")
+_DTYPES = {**{name: name for name in _KEPT}, "int16": "int32", "uint16": "int32", "uint32": "int64"}
 
 
 @functools.cache
@@ -40,13 +42,14 @@ class MXNetBatcher(Batcher):
             raise ValueError(f"api must be 'nd' or 'np', not {api!r}.")
         mx = _mx()
         if device is not None:
+            given = device
             try:
                 if isinstance(device, str):
                     kind, _, number = device.partition(":")
                     device = mx.Context(kind, int(number or 0))
                 mx.nd.zeros(1, device).wait_to_read()
             except (KeyError, ValueError, mx.MXNetError) as error:
-                raise BackendError(f"mxnet cannot use the device {device!r}.") from error
+                raise BackendError(f"mxnet cannot use the device {given!r}.") from error
         super().__init__(device=device)
         self.api = api
 
@@ -55,7 +58,7 @@ class MXNetBatcher(Batcher):
         if array.dtype.name == "uint64":
             array = narrowed(array, "int64", "mxnet", "Cast the field with bk.Stack(dtype=...).")
         if array.dtype.name not in _DTYPES or is_ml_dtype(array.dtype):
-            raise lacks_dtype("mxnet", array)
+            raise lacks_dtype("mxnet", array.dtype)
         # By name, because MXNet tells C's long from its long long. It always gets a copy: when an
         # asynchronous op is the last to hold shared memory, fork hangs and exit aborts.
         dtype = _DTYPES[array.dtype.name]
@@ -78,6 +81,16 @@ class MXNetBatcher(Batcher):
 
     def _on(self, device: Any) -> Batcher:
         return super()._on(MXNetBatcher(device=device).device)
+
+    def _moved(self, tensor: Any, device: Any, dtype: DType | None) -> Any:
+        with _mx().np_shape(True):
+            if dtype is not None and np.dtype(tensor.dtype).kind == "f":
+                if dtype.name not in _DTYPES:
+                    raise lacks_dtype("mxnet", dtype)
+                tensor = tensor.astype(dtype.name, copy=False)
+            if device is None or (context := self._on(device).device) == tensor.ctx:
+                return tensor
+            return tensor.copyto(context)
 
     def _beside(self, tensor: Any, device: Any) -> Batcher:
         api: Any = "np" if isinstance(tensor, _mx().np.ndarray) else "nd"

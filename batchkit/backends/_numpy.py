@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from batchkit._core._dtypes import is_numeric
 from batchkit._core._errors import BackendError
 from batchkit._core._tensors import Array, notice_frameworks
 
@@ -45,4 +46,8 @@ class NumpyBatcher(Batcher):
         return tree if type(self) is NumpyBatcher else super()._wrap(tree)
 
     def _on(self, device: Any) -> Batcher:
-        return NumpyBatcher(device=device)
+        return super()._on(NumpyBatcher(device=device).device)
+
+    def _move(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        # Strings and dates stay on the host in every framework's batches, wherever those go.
+        return super()._move(tensor, *args, **kwargs) if is_numeric(tensor.dtype) else tensor

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from batchkit._core._dtypes import is_ml_dtype, native
+from batchkit._core._dtypes import DType, is_ml_dtype, native
 from batchkit._core._errors import BackendError, require
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import ALIGNMENT, address
@@ -31,6 +31,7 @@ def _can_share(array: Array) -> bool:
         and array.size > 0
         and array.flags.carray
         and array.dtype.char in "?bBhHiIlLqQefdFD"
+        and not is_ml_dtype(array.dtype)
         and address(array) % ALIGNMENT == 0
     )
 
@@ -66,7 +67,7 @@ class TensorFlowBatcher(Batcher):
                     )
                     tensor = tf.constant(array, dtype)
                 except (TypeError, ValueError) as error:
-                    raise lacks_dtype("tensorflow", array) from error
+                    raise lacks_dtype("tensorflow", array.dtype) from error
             return tensor if self.device is None else tf.identity(tensor)
 
     def to_numpy(self, tensor: Any) -> Array:
@@ -76,7 +77,10 @@ class TensorFlowBatcher(Batcher):
                 f"a {type(tensor).__name__} has no numpy form.\n"
                 "Make it dense, or give its values and indices fields of their own."
             )
-        return np.asarray(tensor.numpy() if isinstance(tensor, tf.Variable) else tensor)
+        # TensorFlow's __array__ fails on a single bfloat16.
+        if isinstance(tensor, tf.Variable) or (tensor.shape.rank == 0 and tensor.dtype.is_floating):
+            return np.asarray(tensor.numpy())
+        return np.asarray(tensor)
 
     def owns(self, value: Any) -> bool:
         tf = _tf()
@@ -85,11 +89,14 @@ class TensorFlowBatcher(Batcher):
     def _on(self, device: Any) -> Batcher:
         return super()._on(TensorFlowBatcher(device=device).device)
 
-    def _as_dtype(self, value: Any) -> Any:
-        return super()._as_dtype(getattr(value, "as_numpy_dtype", value))
-
-    def _beside(self, tensor: Any, device: Any) -> Batcher:
-        return self._on(tensor.device if device is None else device)
+    def _moved(self, tensor: Any, device: Any, dtype: DType | None) -> Any:
+        tf = _tf()
+        if dtype is not None and tensor.dtype.is_floating:
+            tensor = tf.cast(tensor, dtype)
+        if device is None or tensor.dtype == tf.string:
+            return tensor
+        with tf.device(self._on(device).device):
+            return tf.identity(tensor)
 
     def _unshared(self, tensor: Any) -> Any:
         return tensor.read_value() if isinstance(tensor, _tf().Variable) else tensor

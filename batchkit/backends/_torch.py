@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from batchkit._core._batch import Batch, TupleBatch
-from batchkit._core._dtypes import is_ml_dtype, native
+from batchkit._core._dtypes import as_dtype, is_ml_dtype, names_a_dtype, native
 from batchkit._core._errors import BackendError, require
 from batchkit._core._tensors import Array, notice_frameworks
 
 from ._batcher import Batcher, lacks_dtype, not_a_float
+
+_COMMON_DTYPES = frozenset(np.dtype(code).num for code in "?bBhilefd")
 
 
 @functools.cache
@@ -67,13 +69,13 @@ class TorchBatcher(Batcher):
             tensor = torch.from_numpy(array)
         except TypeError as error:
             dtype = array.dtype
-            if dtype.kind in "iu":  # C's long long, where it is as wide as long.
+            if dtype.char in "qQ":  # C's long long, where it is as wide as long.
                 tensor = torch.from_numpy(array.view(dtype.str))
             elif is_ml_dtype(dtype) and "float" in dtype.name and hasattr(torch, dtype.name):
                 bits = torch.from_numpy(array.view(f"i{dtype.itemsize}"))
                 tensor = bits.view(getattr(torch, dtype.name))
             else:
-                raise lacks_dtype("torch", array) from error
+                raise lacks_dtype("torch", dtype) from error
         return tensor if self.device is None else tensor.to(self.device)
 
     def to_numpy(self, tensor: Any) -> Array:
@@ -95,13 +97,16 @@ class TorchBatcher(Batcher):
     def owns(self, value: Any) -> bool:
         return isinstance(value, _torch().Tensor)
 
+    def _tensor_types(self) -> tuple[type, ...]:
+        return (_torch().Tensor,)
+
     def _wrap(self, tree: Any) -> Any:
         if type(tree) is dict and self.device is None and type(self) is TorchBatcher:
             # What collation makes needs none of from_numpy's checks, which would double the time.
             notice_frameworks()
             wrap, wrapped = _torch().from_numpy, {}
             for key, part in tree.items():
-                if type(part) is not np.ndarray or part.dtype.char not in "?bBhilefd":
+                if type(part) is not np.ndarray or part.dtype.num not in _COMMON_DTYPES:
                     return super()._wrap(tree)
                 wrapped[key] = wrap(part)
             return wrapped
@@ -111,23 +116,30 @@ class TorchBatcher(Batcher):
         return super()._on(TorchBatcher(device=device).device)
 
     def _move(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        torch = _torch()
+        import torch  # torch.compile cannot trace _torch().
+
         device, dtype = kwargs.pop("device", None), kwargs.pop("dtype", None)
         for argument in args:
             if isinstance(argument, torch.Tensor):
                 device, dtype = argument.device, argument.dtype
-            elif isinstance(argument, torch.dtype) or self._as_dtype(argument) is not None:
+            elif isinstance(argument, torch.dtype) or names_a_dtype(argument):
                 dtype = argument
             elif isinstance(argument, bool):
                 kwargs["non_blocking"] = argument
-            else:
+            elif argument is not None:
                 device = argument
         if dtype is not None:
             if not isinstance(dtype, torch.dtype):
-                dtype = getattr(torch, dtype if isinstance(dtype, str) else np.dtype(dtype).name)
-            if not dtype.is_floating_point:
+                # By name first, since torch's own bfloat16 needs no ml_dtypes.
+                named = isinstance(dtype, str) and hasattr(torch, dtype)
+                dtype = getattr(torch, dtype if named else as_dtype(dtype).name, dtype)
+            if getattr(dtype, "is_floating_point", False) is not True:
                 raise not_a_float(dtype)
-        return tensor.to(device, dtype if tensor.is_floating_point() else None, **kwargs)
+        try:
+            return tensor.to(device, dtype if tensor.is_floating_point() else None, **kwargs)
+        except (AssertionError, RuntimeError):
+            TorchBatcher(device=device)  # If the device is at fault, this says so.
+            raise
 
     def _unshared(self, tensor: Any) -> Any:
         return tensor.clone()

@@ -86,7 +86,7 @@ class Decoder:
                 f"the value goes on beyond the {len(view)} bytes given.\n"
                 "They are cut short, or a size in them is wrong."
             ) from None
-        except msgpack.StackError:
+        except (msgpack.StackError, RecursionError):
             raise too_deep() from None
         except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
             reason = str(error) or "it is not msgpack"
@@ -172,7 +172,7 @@ class Decoder:
         return bytes.decode(data, errors="surrogatepass")
 
     def _dict(self, node: list[Any], path: str, depth: int) -> dict[Any, Any]:
-        keys = self.items(node[1::2], path, depth)
+        keys = _values.checked_keys(self.items(node[1::2], path, depth))
         names = (key if type(key) in (str, int) else "?" for key in node[1::2])
         return dict(zip(keys, self.items(node[2::2], path, depth, names), strict=True))
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from batchkit._core._dtypes import DType, is_ml_dtype
+from batchkit._core._dtypes import ML_DTYPE_NAME, DType, is_ml_dtype
 from batchkit._core._errors import SerdeError, require
 
 from ._format import MAX_AXES
@@ -18,7 +18,6 @@ _MAX_NESTING = 8
 _PLAIN = re.compile(
     r"[<>|]([biufcSUV][1-9]\d{0,8}|[mM]8(\[([1-9]\d{0,8})?(Y|M|W|D|h|m|s|[munpfa]s)\])?)"
 )
-_ML = re.compile(r"b?float\d+(_e\d+m\d+[a-z0-9]*)?|u?int[124]")
 
 
 def describe(dtype: DType, nesting: int = 0) -> Any:
@@ -26,7 +25,7 @@ def describe(dtype: DType, nesting: int = 0) -> Any:
         return dtype.str
     if nesting > _MAX_NESTING:
         raise ValueError(f"its dtype is nested more than {_MAX_NESTING} levels deep")
-    if is_ml_dtype(dtype) and _ML.fullmatch(dtype.name):
+    if is_ml_dtype(dtype) and dtype.isnative and ML_DTYPE_NAME.fullmatch(dtype.name):
         return dtype.name
     if dtype.subdtype is not None:
         return [describe(dtype.subdtype[0], nesting + 1), list(dtype.subdtype[1])]
@@ -53,7 +52,8 @@ def parse(description: Any, nesting: int = 0) -> DType:
         if type(description) is dict and len(description) == 4 and description["itemsize"]:
             formats = [parse(part, nesting + 1) for part in description["formats"]]
             layout: Any = {key: description[key] for key in ("names", "offsets", "itemsize")}
-            record: DType = np.dtype({**layout, "formats": formats})
+            layout["formats"] = formats
+            record: DType = np.dtype(layout)
             return record
     raise ValueError("a dtype's description is malformed")
 
@@ -62,7 +62,7 @@ def parse(description: Any, nesting: int = 0) -> DType:
 def _named(name: str) -> DType:
     if _PLAIN.fullmatch(name):
         return np.dtype(name)
-    if _ML.fullmatch(name):
+    if ML_DTYPE_NAME.fullmatch(name):
         ml_dtypes = require("ml_dtypes", f"An array of {name}", SerdeError)
         return np.dtype(getattr(ml_dtypes, name))  # type: ignore[no-any-return]
     raise ValueError(f"there is no dtype {name[:40]!r}")

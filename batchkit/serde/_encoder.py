@@ -34,21 +34,33 @@ class Encoder:
         self._as_is = ATOMS
 
     def dumps(self, value: Any) -> bytes:
-        data: bytes
         try:
             try:
-                data = self._pack(self.node(value, "", 0))
+                return self._packed(self.node(value, "", 0))
             except UnicodeEncodeError:
                 # Rare enough that strings are only looked at once one has failed.
                 self._as_is = ATOMS - _TEXT
-                data = self._pack(self.node(value, "", 0))
+                return self._packed(self.node(value, "", 0))
+        except UnicodeEncodeError as error:
+            raise SerdeError(
+                f"the name {error.object!r}, of a type or a record's field, is not valid Unicode.\n"
+                "Choose another."
+            ) from None
+        except RecursionError:
+            raise too_deep() from None
+        finally:
+            self._as_is = ATOMS
+
+    def _packed(self, node: Any) -> bytes:
+        try:
+            data: bytes = self._pack(node)
+        except UnicodeEncodeError:
+            raise
         except ValueError as error:
             raise SerdeError(
                 f"a part of the value is over the limit of {MAX_BYTES} bytes or items ({error}).\n"
                 "Split it."
             ) from error
-        finally:
-            self._as_is = ATOMS
         return data
 
     def node(self, value: Any, path: str, depth: int) -> Any:
@@ -84,6 +96,8 @@ class Encoder:
             return self.tensor(value, self.array(array, path, depth))
         if kind is msgpack.Timestamp or (kind is msgpack.ExtType and value.code != EXT_CODE):
             return value
+        if isinstance(value, (Batch, TupleBatch)):
+            return self._batch(value, path, depth)
         if isinstance(value, Mapping):
             return self._mapping(value, path, depth)
         if isinstance(value, (list, tuple)) and not is_namedtuple(value):
@@ -135,10 +149,12 @@ class Encoder:
             ) from None
 
     def _mapping(self, mapping: Mapping[Any, Any], path: str, depth: int) -> Any:
-        values = self.items(list(mapping.values()), path, depth, mapping)
         if str in self._as_is and _TEXT.issuperset(map(type, mapping)):
-            return dict(zip(mapping, values))
-        keys = self.items(list(mapping), path, depth, mapping)
+            return dict(zip(mapping, self.items(list(mapping.values()), path, depth, mapping)))
+        # Python refuses to print a very large integer.
+        names = ["?" if type(key) is int and abs(key) >> 64 else key for key in mapping]
+        keys = self.items(list(mapping), path, depth, names)
+        values = self.items(list(mapping.values()), path, depth, names)
         if _TEXT.issuperset(map(type, keys)):
             return dict(zip(keys, values))
         return [tag("dict"), *(part for pair in zip(keys, values) for part in pair)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from batchkit._core._tensors import notice_frameworks
 from batchkit.backends._batcher import Batcher
 from batchkit.backends._choice import resolve
 
@@ -21,4 +22,5 @@ def loads(data: bytes | bytearray | memoryview, backend: str | Batcher | None = 
 
     It builds only built-in and registered types, and never imports or runs what the bytes name.
     """
+    notice_frameworks()
     return Decoder(resolve(backend)).loads(data)

@@ -5,12 +5,15 @@ from __future__ import annotations
 import datetime as dt
 import functools
 import importlib
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from batchkit._core._errors import SerdeError, require
+
+from ._format import MAX_EQUAL_HASHES
 
 _MICROSECOND = dt.timedelta(microseconds=1)
 
@@ -81,6 +84,20 @@ def _timestamp(ticks: int, unit: str, offset: int | None, name: str | None) -> A
     return stamp if zone is None else stamp.tz_localize("UTC").tz_convert(zone)
 
 
+def _period(ordinal: int, frequency: str) -> Any:
+    # pandas takes most of a minute to refuse a frequency of 30,000 digits.
+    if len(_exactly(str, frequency)) > 64:
+        raise ValueError("its frequency is malformed")
+    return _pandas().Period(ordinal=_exactly(int, ordinal), freq=frequency)
+
+
+def checked_keys(keys: Sequence[Any]) -> Sequence[Any]:
+    """The keys of a dict or set, unless building it would take quadratic time."""
+    if len(keys) > MAX_EQUAL_HASHES and max(Counter(map(hash, keys)).values()) > MAX_EQUAL_HASHES:
+        raise ValueError(f"more than {MAX_EQUAL_HASHES} of its keys have one hash")
+    return keys
+
+
 def _from_text(module: str, name: str) -> Callable[[str], Any]:
     return lambda text: getattr(importlib.import_module(module), name)(_exactly(str, text))
 
@@ -98,8 +115,8 @@ def _sorted(items: Any) -> list[Any]:
 # Classes go by library and name, so that no library is imported before a value needs it.
 _TYPES: list[tuple[str, str, Callable[[Any], list[Any]], Callable[..., Any]]] = [
     ("tuple", "builtins.tuple", list, lambda *items: items),
-    ("set", "builtins.set", _sorted, lambda *items: set(items)),
-    ("frozenset", "builtins.frozenset", _sorted, lambda *items: frozenset(items)),
+    ("set", "builtins.set", _sorted, lambda *items: set(checked_keys(items))),
+    ("frozenset", "builtins.frozenset", _sorted, lambda *items: frozenset(checked_keys(items))),
     ("complex", "builtins.complex", lambda z: [z.real, z.imag], lambda a, b: complex(a, b)),
     (
         "bytearray",
@@ -126,7 +143,7 @@ _TYPES: list[tuple[str, str, Callable[[Any], list[Any]], Callable[..., Any]]] = 
         "pd.Period",
         "pandas.Period",
         lambda period: [int(period.ordinal), period.freqstr],
-        lambda ordinal, freq: _pandas().Period(ordinal=ordinal, freq=_exactly(str, freq)),
+        _period,
     ),
     ("pd.Timestamp", "pandas.Timestamp", lambda t: _ticks(t) + _zone_parts(t), _timestamp),
     (

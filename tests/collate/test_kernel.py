@@ -1,0 +1,318 @@
+"""The kernel is there, takes the common cases, and cannot be told from the numpy path."""
+
+import sys
+import threading
+from importlib.machinery import EXTENSION_SUFFIXES
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import batchkit as bk
+from batchkit._collate import _compiled
+from batchkit._collate._collation import Collation, Picked
+from batchkit._memory._arena import Arena
+from tests.support import run_python
+
+
+class Dirty(Arena):
+    """Memory that is not zero, so that a byte left unwritten shows."""
+
+    def empty(self, shape, dtype):
+        array = super().empty(shape, dtype)
+        if not dtype.hasobject:
+            array.reshape(-1).view(np.uint8)[:] = 0xA5
+        return array
+
+
+class Subarray(np.ndarray):
+    pass
+
+
+class Sublist(list):
+    pass
+
+
+class Subint(int):
+    pass
+
+
+def exactly(tree):
+    if isinstance(tree, np.ndarray):
+        assert type(tree) is np.ndarray and tree.flags.writeable and tree.flags.c_contiguous
+        return tree.dtype, tree.shape, repr(tree.tolist())
+    if isinstance(tree, dict):
+        return [(key, exactly(part)) for key, part in tree.items()]
+    return (type(tree), *map(exactly, tree)) if isinstance(tree, (list, tuple)) else repr(tree)
+
+
+def outcome(collate):
+    try:
+        return exactly(collate())
+    except bk.BatchkitError as error:
+        return type(error), str(error)
+
+
+def assert_paths_agree(collate):
+    compiled = outcome(collate)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_compiled, "kernel", _compiled.NO_KERNEL)
+        assert outcome(collate) == compiled
+
+
+EDGES = [2**31, 2**53, 2**53 + 1, -(2**53) - 1, 2**63 - 1, -(2**63), 2**63, 2**70]
+small = st.integers(-3, 300)
+floats = st.floats() | st.sampled_from([0.0, 1.0, 0.1])
+ELEMENTS = [
+    small,
+    floats,
+    st.booleans(),
+    small | floats,
+    small | st.sampled_from(EDGES),
+    floats | st.sampled_from(EDGES),
+    small.map(np.float32),
+    small.map(np.int16),
+    small | st.booleans() | small.map(Subint) | small.map(np.float64) | small.map(np.longlong),
+    small | st.none() | st.just("a"),
+]
+DTYPES = [*"?bBilqQefdD", ">i4", ">f8", "M8[s]", "U2", "O", [("a", "i1"), ("b", ">f4")]]
+LAYOUTS = [
+    lambda array: array,
+    lambda array: array.copy("F"),
+    lambda array: np.stack([array, array], -1)[..., 0],
+    lambda array: array[::-1] if array.ndim else array,
+    lambda array: np.broadcast_to(array, array.shape),
+    lambda array: array.view(Subarray),
+    lambda array: array if array.dtype.hasobject else unaligned(array),
+]
+
+
+def unaligned(array):
+    return np.ndarray(array.shape, array.dtype, bytearray(b"-" + array.tobytes()), 1)
+
+
+def mostly(draw, usual, others):
+    return draw(others) if draw(st.integers(0, 9)) == 9 else usual
+
+
+def draw_array(draw, shape, dtype):
+    values = np.arange(int(np.prod(shape))) + draw(st.integers(0, 90))
+    return values.reshape(shape).astype(dtype)
+
+
+def draw_list(draw, shape, element):
+    if not shape:
+        return draw(element)
+    items = [draw_list(draw, shape[1:], element) for _ in range(shape[0])]
+    return mostly(draw, list, st.sampled_from([list, list, Sublist, tuple]))(items)
+
+
+@st.composite
+def rows(draw, uneven):
+    """Rows that are mostly alike, so that the kernel starts on them and then meets an odd one."""
+    sizes = st.sampled_from([2, 1, 3, 0])
+    shapes = st.lists(sizes, max_size=2)
+    shape, arrays = draw(shapes), draw(st.booleans())
+    dtype, element = draw(st.sampled_from(DTYPES)), draw(st.sampled_from(ELEMENTS))
+    made = []
+    for _ in range(draw(st.integers(1, 4))):
+        own = mostly(draw, [draw(sizes), *shape[1:]] if uneven else shape, shapes)
+        if mostly(draw, arrays, st.booleans()):
+            array = draw_array(draw, own, mostly(draw, dtype, st.sampled_from(DTYPES)))
+            made.append(mostly(draw, LAYOUTS[0], st.sampled_from(LAYOUTS))(array))
+        else:
+            made.append(draw_list(draw, own, element))
+    return made
+
+
+casts = st.none() | st.sampled_from(["?", "u1", "i4", "i8", "u8", "f2", "f4", "f8", "c8"])
+
+
+@st.composite
+def pads(draw):
+    length = draw(st.none() | st.integers(1, 4))
+    return bk.Pad(
+        draw(st.sampled_from([0, 0, 1, -1, 258, 0.1, np.nan, True])),
+        side=draw(st.sampled_from(["left", "right"])),
+        length=length,
+        multiple_of=None if length else draw(st.sampled_from([None, 2])),
+        truncate=bool(length) and draw(st.booleans()),
+        mask="mask",
+        lengths="lengths",
+        time_major=draw(st.booleans()),
+        dtype=draw(st.none() | casts),
+    )
+
+
+def assert_field_agrees(values, rule):
+    rules = {} if rule is None else {"v": rule}
+    samples = [{"v": value} for value in values]
+    assert_paths_agree(lambda: Collation(rules, Dirty(), range(len(values))).of_samples(samples))
+
+
+@settings(max_examples=400)
+@given(rows(uneven=False), st.none() | st.builds(bk.Stack, casts))
+def test_stacking_is_the_same_on_both_paths(values, rule):
+    assert_field_agrees(values, rule)
+
+
+@settings(max_examples=500)
+@given(rows(uneven=True), pads())
+def test_padding_is_the_same_on_both_paths(values, rule):
+    assert_field_agrees(values, rule)
+
+
+@settings(max_examples=200)
+@given(rows(uneven=True))
+def test_ragged_is_the_same_on_both_paths(values):
+    assert_field_agrees(values, bk.Ragged("offsets"))
+
+
+keys = st.sampled_from(["ab", 1, 1.0, None]) | st.just("a").map(lambda start: start + "b")
+
+
+@given(
+    st.lists(st.dictionaries(keys, small, min_size=2), min_size=1, max_size=3)
+    | st.lists(st.tuples(small) | st.tuples(small, small) | st.just({0: 1}), min_size=1, max_size=3)
+)
+def test_splitting_is_the_same_on_both_paths(samples):
+    assert_paths_agree(lambda: bk.batchify(samples))
+
+
+@settings(max_examples=200)
+@given(st.data(), st.sampled_from(DTYPES), st.sampled_from([*LAYOUTS[:5], LAYOUTS[6]]))
+def test_gathering_is_the_same_on_both_paths_and_as_indexing(data, dtype, layout):
+    shape = [5, *data.draw(st.lists(st.integers(0, 3), max_size=2))]
+    column = layout(draw_array(data.draw, shape, dtype))
+    numbers = data.draw(st.lists(st.integers(0, 4), min_size=1))
+    picked = np.array(numbers, data.draw(st.sampled_from(["i8", "i8", "i4"])))
+
+    def collate():
+        return Collation({}, Dirty(), picked).of_columns(Picked(column, picked))
+
+    assert_paths_agree(collate)
+    assert np.asarray(collate()).tolist() == column[picked].tolist()
+
+
+def test_gathering_never_reads_outside_the_column():
+    with pytest.raises(IndexError):
+        Collation({}, Dirty(), [3]).of_columns(Picked(np.arange(3), np.array([3])))
+
+
+def test_kernel_is_compiled():
+    assert _compiled.kernel.__file__.endswith(tuple(EXTENSION_SUFFIXES))
+
+
+@pytest.mark.parametrize(
+    ("values", "rule"),
+    [
+        ([np.zeros((3, 4, 4), np.uint8)] * 2, None),
+        ([1, 2], None),
+        ([1, 2.5], None),
+        ([True, False], None),
+        ([np.float32(1), np.float32(2)], None),
+        ([[[1.0], [2.0]]] * 2, None),
+        ([(1, {"a": 2.0})] * 2, None),
+        ([[0.1], [0.2]], bk.Stack("float32")),
+        ([[], [1], [2, 3]], bk.Pad(-100, mask="m", lengths="n")),
+        ([[1], [2, 3, 4]], bk.Pad(side="left", length=2, truncate=True)),
+        ([[1], [2, 3]], bk.Pad(dtype="int32", time_major=True)),
+        ([np.zeros((1, 2)), np.zeros((3, 2))], bk.Pad(np.nan)),
+        ([[1], [2, 3]], bk.Ragged("at")),
+        ([np.zeros(1), np.zeros(3)], bk.Ragged()),
+    ],
+)
+def test_common_cases_run_no_python_for_each_row(values, rule):
+    def calls(samples):
+        events = []
+        sys.setprofile(lambda frame, event, argument: events.append(event))
+        try:
+            Collation({} if rule is None else {"v": rule}, Arena(), []).of_samples(samples)
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    samples = [{"v": value} for value in values]
+    assert calls(samples * 200) < calls(samples) + 100
+
+
+@pytest.mark.parametrize("column", [np.eye(4), np.eye(4)[:, 1], np.eye(4)[::-1, 1:3]])
+def test_kernel_gathers_rows_that_are_contiguous_in_themselves(column):
+    picked = np.array([3, 1])
+    assert np.array_equal(_compiled.kernel.gather(column, picked, np.empty), column[picked])
+
+
+def test_kernel_declines_an_empty_list_of_rows():
+    kernel = _compiled.kernel
+    assert kernel.split([]) is kernel.stack([], np.empty) is kernel.measure([]) is None
+
+
+CHANGES = [
+    (lambda: [1, 2, 3], list.clear),
+    (lambda: [1, 2, 3], lambda row: row.extend(range(1000))),
+    (lambda: [1, 2, 3], lambda row: row.__setitem__(0, "a")),
+    (lambda: [1, 2, 3], lambda row: row.__setitem__(0, 0.5)),
+    (lambda: [[1], [2]], lambda row: row[1].clear()),
+    (lambda: [[1], [2]], lambda row: row.__setitem__(0, 1)),
+    (lambda: np.arange(4096), lambda row: row.resize(1, refcheck=False)),
+    (lambda: np.arange(4), lambda row: row.resize((2, 2), refcheck=False)),
+]
+
+
+@pytest.mark.parametrize(("make", "change"), CHANGES)
+@pytest.mark.parametrize("rule", [bk.Stack(), bk.Pad(), bk.Ragged()])
+@pytest.mark.parametrize("at", [0, 1])
+def test_sample_changed_during_the_call_is_read_as_it_then_is(make, change, rule, at):
+    values = [make(), make()]
+    pending = [values[at]]
+
+    class Meddling(Dirty):
+        def empty(self, shape, dtype):
+            if pending:
+                change(pending.pop())
+            return super().empty(shape, dtype)
+
+    def collate(arena):
+        return outcome(lambda: Collation({"": rule}, arena, [0, 1]).of_samples(values))
+
+    assert collate(Meddling()) == collate(Dirty())
+
+
+@pytest.mark.parametrize("how", ["stack", "lay", "gather"])
+def test_other_threads_run_during_a_large_copy(how):
+    column = np.ones((4, 1 << 21), np.uint8)
+    values, out, kernel = list(column), np.empty_like(column), _compiled.kernel
+    lengths, picked = np.full(4, 1 << 21), np.arange(4)
+    copy = {
+        "stack": lambda: kernel.stack(values, lambda *_: out),
+        "lay": lambda: kernel.lay(values, lengths, out, b"\0", False),
+        "gather": lambda: kernel.gather(column, picked, lambda *_: out),
+    }[how]
+    gate, ran = threading.Lock(), []
+    gate.acquire()
+    thread = threading.Thread(target=lambda: ran.append(gate.acquire()))
+    interval = sys.getswitchinterval()
+    # Python itself now never hands the GIL over, so only the kernel can let the thread run.
+    sys.setswitchinterval(1000)
+    try:
+        thread.start()
+        gate.release()
+        for _ in range(5000):
+            copy()
+            if ran:
+                break
+        ran_meanwhile = bool(ran)
+    finally:
+        sys.setswitchinterval(interval)
+        thread.join()
+    assert ran_meanwhile
+
+
+def test_collation_works_where_the_kernel_was_not_built():
+    run_python("""
+        import sys
+        sys.modules["batchkit._collate._kernel"] = None
+        import batchkit as bk
+        assert bk.batchify([[1], [2, 3]], fields={"": bk.Pad()}).tolist() == [[1, 0], [2, 3]]
+    """)
