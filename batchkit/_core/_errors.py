@@ -1,11 +1,14 @@
-"""The exceptions, and the wording that their messages share."""
+"""The exceptions, the wording that their messages share, and the log."""
 
 from __future__ import annotations
 
 import importlib
+import logging
 import traceback
 from collections.abc import Iterable
 from types import ModuleType
+
+log = logging.getLogger("batchkit")
 
 
 class BatchkitError(Exception):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchkit._core._errors import BatchkitError, SourceError
+from batchkit._core._errors import BatchkitError, SourceError, log
 from batchkit._core._global_random import OwnGlobals
 from batchkit._core._rng import derive_key
 from batchkit._plan._orders import Once, empty_cycle
@@ -29,6 +29,7 @@ from ._settings import Settings
 # A random filter on a tiny source may pass nothing in a cycle by chance, but not for this long.
 _IDLE_CYCLES = 200
 _IDLE_ROWS = 1000
+_LONG_DROUGHT = 100_000
 
 
 class Mark(NamedTuple):
@@ -166,8 +167,15 @@ class BlockFeed(Feed):
             raise empty_cycle("the source")
 
     def _watched(self, blocks: Blocks, seen: _Seen) -> Blocks:
+        drought = 0
         for block in blocks:
             self._has_had_rows = True
+            before, drought = drought, 0 if block.entries else drought + block.rows
+            if before < _LONG_DROUGHT <= drought:  # An endless stream has no cycle that could end.
+                step = self.job.steps[block.emptied]
+                log.warning(
+                    "the transform %r has left no sample of the last %d rows", step, drought
+                )
             seen.rows += block.rows
             seen.samples |= bool(block.entries)
             seen.emptied = max(seen.emptied, block.emptied)

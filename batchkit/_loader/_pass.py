@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import logging
 from time import perf_counter
 from typing import Any
 
-from batchkit._core._errors import BatchkitError, SampleError
+from batchkit._core._errors import BatchkitError, SampleError, log
 from batchkit.backends._batcher import Batcher
 
 from ._feed import Delivery
 from ._finish import finish
 from ._progress import Point
 from ._runner import Reading, Runner
-
-log = logging.getLogger("batchkit")
 
 
 class Pass:

@@ -9,9 +9,8 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from batchkit._core._errors import SerdeError, WorkerError
+from batchkit._core._errors import SerdeError, WorkerError, log
 
-from ._crashes import log
 from ._engine import Engine, Inline, Pool, Setup
 from ._task import Result, Task
 

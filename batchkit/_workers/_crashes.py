@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import logging
 import signal
 from collections.abc import Iterable, Sized
 
-from batchkit._core._errors import WorkerError
-
-log = logging.getLogger("batchkit")
+from batchkit._core._errors import WorkerError, log
 
 
 def how_it_ended(code: int | None) -> str:

@@ -12,8 +12,8 @@ from time import perf_counter
 from types import ModuleType
 from typing import Any
 
-from batchkit._core._errors import WorkerError, require
-from batchkit._workers._crashes import log, log_restart
+from batchkit._core._errors import WorkerError, log, require
+from batchkit._workers._crashes import log_restart
 from batchkit._workers._engine import Engine, Pool, Setup
 from batchkit._workers._messages import Messages
 from batchkit._workers._shipping import Kit, pack, unpack

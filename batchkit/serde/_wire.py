@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import io
 import pickle
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -117,27 +118,21 @@ class WireDecoder(Decoder):
         super().__init__()
         self._classes = classes
         self._base: Array | None = None
-        self._copying = False
+        self._copies: Callable[[int, int], bool] = _never
         self._layouts: dict[bytes, list[tuple[Any, ...]]] = {}
 
     def read(self, data: Any, base: Array | None = None, *, copy: bool = False) -> Any:
         """The value, with its arrays over ``base``, the used part of a slot, or copied from it."""
-        return self._built(unpack(data), base, copy)
-
-    def _built(self, tree: Any, base: Array | None, copy: bool) -> Any:
-        self._base, self._copying = base, copy
-        try:
-            return self.node(tree, "", 0)
-        finally:
-            self._base = None
+        return self._built(unpack(data), base, _always if copy else _never)
 
     def read_batch(self, header: bytes, base: Array, *, copy: bool) -> Any:
-        """As ``read``, but parses the header of a flat dict of arrays only once."""
+        """As ``read``, but small fields are copied, and a flat dict's header is parsed once."""
+        copies = _always if copy else is_small
         layout = self._layouts.get(header)
         if layout is None:
             tree = unpack(header)
             if type(tree) is not dict or not all(map(_is_in_slot, tree.values())):
-                return self._built(tree, base, copy)
+                return self._built(tree, base, copies)
             if len(self._layouts) >= _REMEMBERED_LAYOUTS:
                 self._layouts.clear()
             layout = self._layouts[header] = [
@@ -145,16 +140,25 @@ class WireDecoder(Decoder):
                 for key, (_, description, shape, offset) in tree.items()
             ]
         batch = {key: np.ndarray(shape, dtype, base, at) for key, shape, dtype, at in layout}
-        if copy or is_small(0, base.size):
-            return {key: _unless_small(array, base, copy) for key, array in batch.items()}
+        if copies(0, base.size):
+            for key, array in batch.items():
+                if copies(array.nbytes, base.size):
+                    batch[key] = HEAP.copy(array)
         return batch
+
+    def _built(self, tree: Any, base: Array | None, copies: Callable[[int, int], bool]) -> Any:
+        self._base, self._copies = base, copies
+        try:
+            return self.node(tree, "", 0)
+        finally:
+            self._base = None
 
     def _slot(self, node: list[Any], path: str, depth: int) -> Array:
         _, description, shape, offset = node
         base = self._base
         assert base is not None
         array: Array = np.ndarray(shape, _dtypes.parse(description), base, offset)
-        return _unless_small(array, base, self._copying)
+        return HEAP.copy(array) if self._copies(array.nbytes, base.size) else array
 
     def _tensor(self, node: list[Any], path: str, depth: int) -> Any:
         batcher = framework_of_class(self._classes.find(node[1]))
@@ -185,5 +189,9 @@ def _is_in_slot(node: Any) -> bool:
     return type(node) is list and node[:1] == ["slot"] and type(node[0]) is not str
 
 
-def _unless_small(array: Array, base: Array, copy: bool) -> Array:
-    return HEAP.copy(array) if copy or is_small(array.nbytes, base.size) else array
+def _always(nbytes: int, slot_bytes: int) -> bool:
+    return True
+
+
+def _never(nbytes: int, slot_bytes: int) -> bool:
+    return False

@@ -132,6 +132,14 @@ def test_a_chain_that_yields_nothing_names_the_transform(per_epoch, workers):
         list(bk.Loader(range(9), transform=chain, batches_per_epoch=per_epoch, **workers))
 
 
+def test_a_long_run_of_dropped_rows_is_logged(caplog):
+    loader = bk.Loader(itertools.count(), transform=Filter(lambda i: i > 150_000) + named)
+    assert next(iter(loader)).indices.tolist() == [150_001]
+    assert ["Filter(<lambda>) has left no sample" in r.getMessage() for r in caplog.records] == [
+        True
+    ]
+
+
 def test_a_random_filter_that_passes_nothing_for_a_while_is_no_error():
     chain = Filter(lambda i: bk.rng().random() < 0.1) + named
     assert indices(bk.Loader([7], 4, transform=chain, batches_per_epoch=5)) == [[0] * 4] * 5
