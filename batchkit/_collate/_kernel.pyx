@@ -40,6 +40,31 @@ cdef extern from *:
     #define BK_PREFETCH(p)
     #endif
 
+    /* Shuffled rows lie all over memory, and waiting for them one by one is most of the time. */
+    static inline void bk_prefetch_span(const void *start, Py_ssize_t size) {
+        for (Py_ssize_t at = 0; at < size; at += 64) BK_PREFETCH((const char *)start + at);
+    }
+    #define BK_DICT_TABLE(o) ((const void *)((PyDictObject *)(o))->ma_keys)
+
+    /* A copy that goes around the cache, and so does not first read what it overwrites. */
+    #if defined(__SSE2__)
+    #include <emmintrin.h>
+    static void bk_stream(char *target, const char *source, size_t size) {
+        size_t at = -(uintptr_t)target % 64;
+        memcpy(target, source, at);
+        for (; at + 64 <= size; at += 64) {
+            for (size_t part = at; part < at + 64; part += 16) {
+                __m128i bytes = _mm_loadu_si128((const __m128i *)(source + part));
+                _mm_stream_si128((__m128i *)(target + part), bytes);
+            }
+        }
+        memcpy(target + at, source + at, size - at);
+        _mm_sfence();
+    }
+    #else
+    #define bk_stream memcpy
+    #endif
+
     static inline int bk_int64(PyObject *o, int64_t *to) {
         int overflow;
     #if PY_VERSION_HEX >= 0x030C0000
@@ -70,6 +95,9 @@ cdef extern from *:
     void BK_SCALAR(PyObject*, void*)
     bint BK_SAME_DTYPE(PyObject*, PyObject*)
     void BK_PREFETCH(const void*) nogil
+    void bk_prefetch_span(const void*, Py_ssize_t) nogil
+    const void* BK_DICT_TABLE(PyObject*)
+    void bk_stream(char*, const char*, size_t) nogil
     bint bk_int64(PyObject*, int64_t*)
     PyObject* Py_True
     PyTypeObject PyArray_Type, PyBool_Type, PyDict_Type, PyFloat_Type, PyList_Type, PyLong_Type
@@ -79,6 +107,8 @@ cdef enum:
     MAX_DEPTH = 16
     # Below this, handing the GIL over and waiting to get it back costs more than the copy.
     LARGE_COPY = 1 << 18
+    # A batch of this size would not stay in the cache until it is read.
+    HUGE_COPY = 1 << 23
 
 cdef enum Outcome:
     WRITTEN
@@ -94,6 +124,19 @@ cdef int64_t EXACT_IN_DOUBLE = (<int64_t>1) << 53
 cdef object FLOAT64 = np.dtype(np.float64)
 cdef dict NUMBER_DTYPES = {bool: np.dtype(bool), int: np.dtype(np.int64), float: FLOAT64}
 NUMBER_DTYPES.update({np.dtype(code).type: np.dtype(code) for code in "?bBhHiIlLqQefdFD"})
+
+
+cdef inline void look_ahead(PyObject** samples, Py_ssize_t n) noexcept:
+    """Ask for a later sample, a nearer one's table, and the values of a still nearer one."""
+    cdef Py_ssize_t position = 0
+    cdef PyObject* item
+    if n > 12:
+        BK_PREFETCH(samples[12])
+    if n > 8 and BK_TYPE(samples[8]) == &PyDict_Type:
+        bk_prefetch_span(BK_DICT_TABLE(samples[8]), 256)
+    if n > 4 and BK_TYPE(samples[4]) == &PyDict_Type:
+        while PyDict_Next(<object>samples[4], &position, NULL, &item):
+            bk_prefetch_span(item, 65)
 
 
 def split(list values):
@@ -112,8 +155,7 @@ def split(list values):
     cdef list columns = [[None] * n for _ in keys]
     for i in range(n):
         sample = <PyObject*>values[i]
-        if i + 8 < n:
-            BK_PREFETCH(<PyObject*>values[i + 8])
+        look_ahead(BK_ITEMS(<PyObject*>values) + i, n - i)
         if BK_TYPE(sample) != kind or len(<object>sample) != width:
             return None
         position = 0
@@ -173,13 +215,14 @@ cdef Piece* new_pieces(Py_ssize_t n) except NULL:
     return pieces
 
 
-cdef void copy_each(const Piece* pieces, Py_ssize_t n) noexcept nogil:
+cdef void copy_each(const Piece* pieces, Py_ssize_t n, bint huge) noexcept nogil:
     cdef Py_ssize_t i
     for i in range(n):
         if i + 6 < n:
-            BK_PREFETCH(pieces[i + 6].source)
-            BK_PREFETCH(pieces[i + 6].source + 64)
-        if pieces[i].size == 8:
+            bk_prefetch_span(pieces[i + 6].source, min(pieces[i + 6].size + 63, 512))
+        if huge and pieces[i].size >= 4096:
+            bk_stream(pieces[i].target, pieces[i].source, pieces[i].size)
+        elif pieces[i].size == 8:
             memcpy(pieces[i].target, pieces[i].source, 8)
         elif pieces[i].size == 4:
             memcpy(pieces[i].target, pieces[i].source, 4)
@@ -189,10 +232,10 @@ cdef void copy_each(const Piece* pieces, Py_ssize_t n) noexcept nogil:
 
 cdef void copy_pieces(const Piece* pieces, Py_ssize_t n, Py_ssize_t total) noexcept:
     if total < LARGE_COPY:
-        copy_each(pieces, n)
+        copy_each(pieces, n, False)
     else:
         with nogil:
-            copy_each(pieces, n)
+            copy_each(pieces, n, total >= HUGE_COPY)
 
 
 cdef Outcome write_numbers(
@@ -204,6 +247,8 @@ cdef Outcome write_numbers(
     if kind == &PyLong_Type:
         for i in range(n):
             item = items[i]
+            if i + 32 < n:
+                BK_PREFETCH(items[i + 32])
             if BK_TYPE(item) != kind:
                 return MET_FLOAT if BK_TYPE(item) == &PyFloat_Type else DECLINED
             if not bk_int64(item, <int64_t*>target + i):
@@ -363,6 +408,15 @@ cdef void fill(char* target, Py_ssize_t size, const char* item, Py_ssize_t items
         done *= 2
 
 
+cdef inline void look_ahead_in_lists(PyObject** rows, Py_ssize_t n) noexcept:
+    cdef Py_ssize_t i
+    if n > 2 and BK_TYPE(rows[2]) == &PyList_Type:
+        bk_prefetch_span(BK_ITEMS(rows[2]), min(BK_SIZE(rows[2]), 128) * sizeof(PyObject*))
+    if n > 1 and BK_TYPE(rows[1]) == &PyList_Type:
+        for i in range(min(BK_SIZE(rows[1]), 32)):
+            BK_PREFETCH(BK_ITEMS(rows[1])[i])
+
+
 def lay(list values, cnp.ndarray lengths, cnp.ndarray out, bytes padding, bint left):
     """Write measured rows into `out`: padded or cut to its second axis, or else end to end."""
     cdef Py_ssize_t n = len(values), i, count, width = 0, skip = 0, gap = 0
@@ -395,8 +449,7 @@ def lay(list values, cnp.ndarray lengths, cnp.ndarray out, bytes padding, bint l
                 start = target + gap if left else target
                 fill(target if left else target + count * step, gap, padding, len(padding))
             if BK_TYPE(row) == &PyList_Type:
-                if i + 1 < n and BK_TYPE(<PyObject*>values[i + 1]) == &PyList_Type:
-                    BK_PREFETCH(BK_ITEMS(<PyObject*>values[i + 1]))
+                look_ahead_in_lists(BK_ITEMS(<PyObject*>values) + i, n - i)
                 # What is cut off still has a say in the dtype.
                 if BK_SIZE(row) != length[i] or (count and kind is None):
                     return False

@@ -316,3 +316,10 @@ def test_collation_works_where_the_kernel_was_not_built():
         import batchkit as bk
         assert bk.batchify([[1], [2, 3]], fields={"": bk.Pad()}).tolist() == [[1, 0], [2, 3]]
     """)
+
+
+@pytest.mark.parametrize("row_bytes", [4096, 4097, 150_001])
+def test_a_batch_too_large_for_the_cache_is_copied_whole_at_any_alignment(row_bytes):
+    count = (9 << 20) // row_bytes
+    data = np.random.default_rng(0).integers(0, 256, (count, row_bytes), np.uint8)
+    assert np.array_equal(bk.batchify(list(data)), data)
