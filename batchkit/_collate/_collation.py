@@ -95,6 +95,12 @@ class Collation:
 
     def _values(self, values: list[Any], path: str) -> Any:
         kernel = _compiled.kernel
+        fields = None if self._rules else kernel.stack_fields(values, self.arena.empty)
+        if fields is not None:
+            for key, part in fields.items():
+                if type(part) is list:
+                    fields[key] = self._values(part, join(path, key))
+            return fields
         stacked = kernel.stack(values, self.arena.empty)
         if stacked is not None:
             return stacked

@@ -9,7 +9,9 @@ def _decline(*args: object) -> None:
 
 
 NO_KERNEL = SimpleNamespace(
-    **dict.fromkeys(["split", "stack", "measure", "lay", "gather"], _decline)
+    **dict.fromkeys(
+        ["split", "stack", "stack_fields", "measure", "lay", "pick", "gather"], _decline
+    )
 )
 
 if TYPE_CHECKING:

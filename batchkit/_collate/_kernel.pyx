@@ -247,8 +247,6 @@ cdef Outcome write_numbers(
     if kind == &PyLong_Type:
         for i in range(n):
             item = items[i]
-            if i + 32 < n:
-                BK_PREFETCH(items[i + 32])
             if BK_TYPE(item) != kind:
                 return MET_FLOAT if BK_TYPE(item) == &PyFloat_Type else DECLINED
             if not bk_int64(item, <int64_t*>target + i):
@@ -360,6 +358,93 @@ def stack(list values, empty):
     return out
 
 
+cdef struct Column:
+    PyObject* key
+    PyObject* out  # An array, or the list that takes the values as they are.
+    PyTypeObject* kind  # NULL for such a list.
+    char* target
+    Py_ssize_t size
+
+
+def stack_fields(list samples, empty):
+    """As `split`, for small dicts; fields of like arrays or numbers come back stacked.
+
+    It goes row by row, which is how the samples lie in memory. It holds the GIL throughout, and
+    so needs no reference to the values that it copies.
+    """
+    cdef Py_ssize_t n = len(samples), i, j, width, position, total = 0
+    cdef PyObject** rows = BK_ITEMS(<PyObject*>samples)
+    cdef PyObject* key
+    cdef PyObject* item
+    cdef Column* column
+    if n == 0 or BK_TYPE(rows[0]) != &PyDict_Type:
+        return None
+    cdef dict model = dict(<dict>samples[0]), fields = {}
+    for value in model.values():
+        if BK_TYPE(<PyObject*>value) == &PyArray_Type:
+            total += cnp.PyArray_NBYTES(<cnp.ndarray>value)
+    if total * n >= LARGE_COPY:
+        return None
+    for name, value in model.items():
+        if BK_TYPE(<PyObject*>value) == &PyArray_Type and plain(value.dtype):
+            fields[name] = empty((n,) + value.shape, value.dtype)
+        elif type(value) in NUMBER_DTYPES:
+            fields[name] = empty((n,), NUMBER_DTYPES[type(value)])
+        else:
+            fields[name] = [None] * n
+    width = len(fields)
+    cdef Column* columns = <Column*>PyMem_Malloc((width + 1) * sizeof(Column))
+    if columns == NULL:
+        raise MemoryError
+    try:
+        for j, (name, out) in enumerate(fields.items()):
+            columns[j] = Column(<PyObject*>name, <PyObject*>out, NULL, NULL, 0)
+            if type(out) is not list:
+                value = model[name]
+                columns[j].kind = BK_TYPE(<PyObject*>value)
+                columns[j].target, columns[j].size = BK_DATA(<PyObject*>out), bytes_from(out, 1)
+        for i in range(n):
+            look_ahead(rows + i, n - i)
+            if i + 2 < n:
+                look_ahead_in_arrays(rows[i + 2], columns, width)
+            if BK_TYPE(rows[i]) != &PyDict_Type or len(<dict>rows[i]) != width:
+                return None
+            position = 0
+            for j in range(width):
+                column = columns + j
+                PyDict_Next(<object>rows[i], &position, &key, &item)
+                if key != column.key and not same_text(key, column.key):
+                    return None
+                if column.kind == NULL:
+                    (<list>column.out)[i] = <object>item
+                elif column.kind != &PyArray_Type:
+                    if write_numbers(&item, 1, column.kind, column.target, column.size) != WRITTEN:
+                        return None
+                elif fits(item, column.out, 0, 1):
+                    memcpy(column.target, BK_DATA(item), column.size)
+                else:
+                    return None
+                column.target += column.size
+    finally:
+        PyMem_Free(columns)
+    return fields
+
+
+cdef inline bint same_text(PyObject* one, PyObject* other):
+    return type(<object>one) is str and type(<object>other) is str and <str>one == <str>other
+
+
+cdef inline void look_ahead_in_arrays(PyObject* sample, Column* columns, Py_ssize_t width) noexcept:
+    cdef Py_ssize_t position = 0, j
+    cdef PyObject* item
+    if BK_TYPE(sample) == &PyDict_Type:
+        for j in range(width):
+            if PyDict_Next(<object>sample, &position, NULL, &item):
+                if BK_TYPE(item) == &PyArray_Type:
+                    BK_PREFETCH(BK_DIMS(item))
+                    bk_prefetch_span(BK_DATA(item), min(columns[j].size + 63, 1024))
+
+
 def measure(list values):
     """Of rows that differ in length alone: their lengths, the shape of a step, and the dtype.
 
@@ -411,9 +496,9 @@ cdef void fill(char* target, Py_ssize_t size, const char* item, Py_ssize_t items
 cdef inline void look_ahead_in_lists(PyObject** rows, Py_ssize_t n) noexcept:
     cdef Py_ssize_t i
     if n > 2 and BK_TYPE(rows[2]) == &PyList_Type:
-        bk_prefetch_span(BK_ITEMS(rows[2]), min(BK_SIZE(rows[2]), 128) * sizeof(PyObject*))
+        bk_prefetch_span(BK_ITEMS(rows[2]), min(BK_SIZE(rows[2]), 256) * sizeof(PyObject*))
     if n > 1 and BK_TYPE(rows[1]) == &PyList_Type:
-        for i in range(min(BK_SIZE(rows[1]), 32)):
+        for i in range(0, min(BK_SIZE(rows[1]), 256), 2):
             BK_PREFETCH(BK_ITEMS(rows[1])[i])
 
 
@@ -487,6 +572,29 @@ cdef bint same_numbers(PyObject* row, kind, cnp.ndarray out, int step_axis) exce
     )
     PyMem_Free(spare)
     return outcome == WRITTEN
+
+
+def pick(list items, rows):
+    """`[items[row] for row in rows]`, without waiting for each item in turn."""
+    cdef list numbers = list(rows), picked = [None] * len(numbers)
+    cdef PyObject** number = BK_ITEMS(<PyObject*>numbers)
+    cdef PyObject** item = BK_ITEMS(<PyObject*>items)
+    cdef Py_ssize_t n = len(numbers), i
+    cdef int64_t row = 0
+    for i in range(n):
+        if BK_TYPE(number[i]) != &PyLong_Type or not bk_int64(number[i], &row):
+            return None
+        if not 0 <= row < len(items):
+            return None
+        BK_PREFETCH(item + row)
+    for i in range(n + 16):
+        if i < n:
+            bk_int64(number[i], &row)
+            BK_PREFETCH(item[row])
+        if i >= 16:
+            bk_int64(number[i - 16], &row)
+            picked[i - 16] = <object>item[row]
+    return picked
 
 
 def gather(cnp.ndarray column, cnp.ndarray rows, empty):

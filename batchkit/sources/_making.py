@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from batchkit._collate import _compiled
 from batchkit._collate._snapshot import snapshot
 from batchkit._core import _rng
 from batchkit._core._errors import BatchkitError, SampleError, SourceError, user_failure
@@ -74,7 +75,7 @@ class Making:
         rows = self.rows
         try:
             if type(source) is list:
-                return [source[row] for row in rows]
+                return _compiled.kernel.pick(source, rows) or [source[row] for row in rows]
             if reads_many(source):
                 self.at = None
                 samples = source.__getitems__(list(rows))

@@ -169,6 +169,25 @@ def test_ragged_is_the_same_on_both_paths(values):
     assert_field_agrees(values, bk.Ragged("offsets"))
 
 
+@settings(max_examples=200)
+@given(st.lists(rows(uneven=False), min_size=1, max_size=3), st.integers(0, 30))
+def test_dicts_of_several_fields_are_the_same_on_both_paths(fields, reversed_at):
+    samples = [
+        {f"field {number}": values[row % len(values)] for number, values in enumerate(fields)}
+        for row in range(15)
+    ]
+    if reversed_at < len(samples):
+        samples[reversed_at] = dict(reversed(samples[reversed_at].items()))
+    assert_paths_agree(lambda: Collation({}, Dirty(), range(15)).of_samples(samples))
+
+
+@given(st.lists(st.integers(-2, 41), max_size=40))
+def test_picking_is_indexing_or_declines(numbers):
+    items = list(map(str, range(40)))
+    expected = [items[row] for row in numbers] if set(numbers) <= set(range(40)) else None
+    assert _compiled.kernel.pick(items, numbers) == expected
+
+
 keys = st.sampled_from(["ab", 1, 1.0, None]) | st.just("a").map(lambda start: start + "b")
 
 
@@ -275,6 +294,32 @@ def test_sample_changed_during_the_call_is_read_as_it_then_is(make, change, rule
 
     def collate(arena):
         return outcome(lambda: Collation({"": rule}, arena, [0, 1]).of_samples(values))
+
+    assert collate(Meddling()) == collate(Dirty())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        dict.clear,
+        lambda sample: sample.update(x=np.zeros(9)),
+        lambda sample: sample.update(y="a", z=1),
+        lambda sample: sample["x"].resize(1, refcheck=False),
+    ],
+)
+@pytest.mark.parametrize("at", [0, 1])
+def test_dict_changed_during_the_call_is_read_as_it_then_is(change, at):
+    samples = [{"x": np.arange(4096), "y": row} for row in range(2)]
+    pending = [samples[at]]
+
+    class Meddling(Dirty):
+        def empty(self, shape, dtype):
+            if pending:
+                change(pending.pop())
+            return super().empty(shape, dtype)
+
+    def collate(arena):
+        return outcome(lambda: Collation({}, arena, [0, 1]).of_samples(samples))
 
     assert collate(Meddling()) == collate(Dirty())
 
