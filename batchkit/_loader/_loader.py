@@ -17,6 +17,7 @@ from batchkit.backends._batcher import Batcher
 from batchkit.backends._choice import in_context, resolve
 from batchkit.sources._fingerprint import fingerprint
 from batchkit.sources._interleave import Interleave, is_one_shot
+from batchkit.sources._making import primed
 from batchkit.sources._recognise import by_number
 from batchkit.transforms._chain import Transform, steps_of
 
@@ -93,6 +94,7 @@ class Loader:
             prefetch_factor=prefetch_factor,
             timeout=timeout,
         )
+        steps = primed(steps, dataset, source)
         stream = dataset if source is None else None
         if type(stream) is Interleave and not is_one_shot(stream):
             source = stream  # The workers read it.

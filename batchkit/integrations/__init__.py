@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-__all__ = ["ray"]
+__all__ = ["gluonts", "ray"]
 
 
 def __getattr__(name: str) -> ModuleType:

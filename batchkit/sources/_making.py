@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import random
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,13 +13,18 @@ import numpy as np
 from batchkit._collate._snapshot import snapshot
 from batchkit._core import _rng
 from batchkit._core._errors import BatchkitError, SampleError, SourceError, user_failure
-from batchkit.transforms._chain import Step
+from batchkit._core._global_random import OwnGlobals
+from batchkit.transforms._chain import BlockStep, Step
 
 from ._source import keeps_up
 
 # A transform gets its own copy of arrays up to this size, so that it cannot change the source.
 # One that takes a window from a long recording must not pay for a copy of all of it.
 GUARDED_BYTES = 1 << 20
+
+_PRIMING = ("priming",)
+_PRIMING_ROWS = 1024
+_PRIMING_REACH = 4096  # How far into a stream they are looked for.
 
 
 class _NeedsOneRow(BaseException):
@@ -99,14 +107,27 @@ class Making:
         self, samples: list[Any], steps: Sequence[Step], *, guard: bool
     ) -> list[list[Any]]:
         """The samples that each row turns into. With ``guard``, user code gets a copy."""
+        made = [[] if at in self.failures else [sample] for at, sample in enumerate(samples)]
+        first = 0
+        for number, step in enumerate(steps):
+            if isinstance(step, BlockStep):
+                self._each_row(made, steps[first:number], first, guard)
+                made = self._whole_block(made, step, number)
+                first, guard = number + 1, False
+        self._each_row(made, steps[first:], first, guard)
+        self.at = -1
+        return made
+
+    def _each_row(
+        self, made: list[list[Any]], steps: Sequence[Step], first: int, guard: bool
+    ) -> None:
         guard = guard and any(step._user_code for step in steps)
-        made: list[list[Any]] = []
-        for self.at, sample in enumerate(samples):
-            made.append([])
-            if self.at in self.failures:
+        for self.at, results in enumerate(made if steps else ()):
+            if not results:
                 continue
-            results = [snapshot(sample, GUARDED_BYTES) if guard else sample]
-            for number, step in enumerate(steps):
+            if guard:
+                results = [snapshot(results[0], GUARDED_BYTES)]
+            for number, step in enumerate(steps, first):
                 try:
                     if step._one_to_one:
                         results = [step._apply(sample) for sample in results]
@@ -114,16 +135,33 @@ class Making:
                         results = [one for sample in results for one in step._apply(sample)]
                 except Exception as error:
                     if self._fail(error, f"the transform {step!r} on"):
-                        self.at = -1
-                        return made
+                        del made[self.at :]
+                        return
+                    results = []
                     break
                 if not results:
                     self.emptied = max(self.emptied, number)
                     break
-            else:
-                made[-1] = results
-        self.at = -1
-        return made
+            made[self.at] = results
+
+    def _whole_block(self, given: list[list[Any]], step: BlockStep, number: int) -> list[list[Any]]:
+        samples = [(at, sample) for at, results in enumerate(given) for sample in results]
+        while samples:
+            made: list[list[Any]] = [[] for _ in given]
+            self.at = samples[0][0]
+            try:
+                for result in step._apply_block(samples, self):
+                    made[self.at].append(result)
+            except Exception as error:
+                if self._fail(error, f"the transform {step!r} on"):
+                    break
+                # An iterator ends with its error, and may take other rows that it held with it.
+                samples = [pair for pair in samples if pair[0] != self.at]
+                continue
+            if not all(made[at] for at, _ in samples):
+                self.emptied = max(self.emptied, number)
+            return made
+        return [[] for _ in given]
 
     def _fail(self, error: Exception, doing: str) -> bool:
         assert self.at is not None
@@ -135,3 +173,38 @@ class Making:
 def row_failure(error: Exception, doing: str, row: int) -> SampleError | SourceError:
     """A source's own error names its file and line; any other comes from user code."""
     return error if type(error) is SourceError else user_failure(f"{doing} failed", error, row)
+
+
+def primed(steps: Sequence[Step], dataset: Any, source: Any) -> tuple[Step, ...]:
+    """``steps``, where each that asks for it has seen the same part of ``dataset``.
+
+    ``source`` is the dataset by row number, or None for a stream. Bad rows are passed over here:
+    the pass that comes to them reports them.
+    """
+    ready = list(steps)
+    part = None
+    for number, step in enumerate(steps):
+        if isinstance(step, BlockStep) and step._wants_priming(dataset):
+            with OwnGlobals(_rng.derive_key(*_PRIMING)):
+                part = _fixed_part(dataset, source) if part is None else part
+                with Making(_PRIMING, range(max(len(part), 1)), 0, 1) as making:
+                    made = making.transform(part, ready[:number], guard=True)
+                    ready[number] = step._primed([one for results in made for one in results])
+    return tuple(ready)
+
+
+def _fixed_part(dataset: Any, source: Any) -> list[Any]:
+    # Drawn, because rows at even distances would fall in step with data that has a pattern.
+    draw = random.Random(0)
+    if source is not None:
+        rows = sorted(draw.sample(range(len(source)), min(len(source), _PRIMING_ROWS)))
+        with Making(_PRIMING, rows, 0, 1) as making:
+            samples = making.read(source)
+        return [sample for at, sample in enumerate(samples) if at not in making.failures]
+    samples = []
+    with Making(_PRIMING, [0], 0, 1), contextlib.suppress(Exception):
+        for seen, sample in enumerate(itertools.islice(dataset, _PRIMING_REACH)):
+            place = seen if seen < _PRIMING_ROWS else draw.randrange(seen + 1)
+            if place < _PRIMING_ROWS:
+                samples[place : place + 1] = [snapshot(sample)]
+    return samples

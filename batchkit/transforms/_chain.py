@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 
 class Joinable:
@@ -25,6 +25,32 @@ class Step(Joinable):
     _user_code: ClassVar[bool] = False
 
     def _apply(self, sample: Any) -> Any:
+        raise NotImplementedError
+
+
+class Cursor(Protocol):
+    at: Any  # Which of a block's rows is at hand.
+
+
+class BlockStep(Step):
+    """A step that takes all the samples of a block at once."""
+
+    _one_to_one = False
+    _user_code = True
+
+    def _apply_block(self, samples: list[tuple[int, Any]], cursor: Cursor) -> Iterator[Any]:
+        """The results of ``(at, sample)`` pairs, which it must leave unchanged.
+
+        A result, an error and ``rng()`` belong to the row that the step has put in ``cursor.at``.
+        """
+        raise NotImplementedError
+
+    def _wants_priming(self, dataset: Any) -> bool:
+        """Whether it needs a look at ``dataset`` first, and that look would use nothing up."""
+        return False
+
+    def _primed(self, samples: list[Any]) -> BlockStep:
+        """A step like this one, which has seen ``samples``."""
         raise NotImplementedError
 
 
