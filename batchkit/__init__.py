@@ -1,6 +1,6 @@
 """Turn samples into batches for any framework."""
 
-from . import backends, integrations, serde, sources, transforms
+from . import backends, integrations, serde, sources, timeseries, transforms
 from ._collate._rules import Drop, Keep, Pad, Ragged, Stack
 from ._core._batch import Batch, TupleBatch
 from ._core._errors import (
@@ -69,6 +69,7 @@ __all__ = [
     "serde",
     "set_backend",
     "sources",
+    "timeseries",
     "transforms",
     "use_backend",
 ]

@@ -1,0 +1,97 @@
+"""The records and the frequency of a gluonts dataset on disk."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batchkit._core._errors import SourceError
+from batchkit.sources import _arrow, _jsonlines
+from batchkit.sources._shards import find_shards
+
+from ._frequency import Frequency
+
+_SPLITS = ("train", "test")
+_SHAPE = "._np_shape"
+
+
+def find_files(path: Path) -> list[str]:
+    folder = path / "train" if (path / "train").is_dir() else path
+    files = find_shards(
+        folder,
+        "JSON Lines, Arrow or Parquet",
+        _arrow._SUFFIXES + _jsonlines._SUFFIXES,
+        lambda file: _arrow._recognise(file) or _jsonlines._recognise(file),
+    )
+    inside = " ".join(os.path.relpath(file, folder) for file in files).lower()
+    if len(files) > 1 and set(_SPLITS) <= set(re.findall("[a-z]+", inside)):
+        raise SourceError(f"{path} holds both training and test files.\nGive the path of one part.")
+    return [file for file in files if os.path.getsize(file)] or files
+
+
+def stated_frequency(path: Path) -> Frequency:
+    folder = Path(os.path.abspath(path if path.is_dir() else path.parent))
+    places = [folder, folder.parent] if folder.name in _SPLITS else [folder]
+    for file in (place / "metadata.json" for place in places):
+        if file.exists():
+            try:
+                return Frequency.parse(json.loads(file.read_bytes())["freq"])
+            except (OSError, ValueError, LookupError, TypeError, SourceError) as cause:
+                problem = "it has no 'freq'" if isinstance(cause, KeyError) else str(cause)
+                raise SourceError(
+                    f"{file} does not give a frequency ({problem.splitlines()[0].rstrip('.')}).\n"
+                    "Mend the file, or pass freq, such as freq='h'."
+                ) from cause
+    raise SourceError(
+        f"the frequency of {path} is unknown, since it has no metadata.json.\n"
+        "Pass freq, such as freq='h'."
+    )
+
+
+class Records:
+    """The records of files, in turn."""
+
+    def __init__(self, files: list[str]) -> None:
+        self._files = files
+
+    def __iter__(self) -> Iterator[Any]:
+        for file in self._files:
+            is_arrow = _arrow._recognise(file) or (
+                file.lower().endswith(_arrow._SUFFIXES) and not _jsonlines._recognise(file)
+            )
+            source = _arrow.Arrow(file) if is_arrow else _jsonlines.JsonLines(file)
+            for row in range(len(source)):
+                self._latest = file, source, row
+                try:
+                    record = source[row]
+                except SourceError as error:
+                    # No loader is at work here that could skip a row.
+                    problem = re.sub(r", or let the loader skip .* max_errors", "", str(error))
+                    raise SourceError(problem) from error.__cause__
+                yield _unflattened(record, self.place()) if is_arrow else record
+
+    def place(self) -> str:
+        file, source, row = self._latest
+        if isinstance(source, _jsonlines.JsonLines):
+            return f"{file}, line {source._files[0].line_number(row)}"
+        return f"{file}, row {row}"
+
+
+def _unflattened(record: dict[str, Any], place: str) -> dict[str, Any]:
+    for key in [key for key in record if key.endswith(_SHAPE)]:
+        name, shape = key.removesuffix(_SHAPE), record.pop(key)
+        if record.get(name) is not None:
+            try:
+                record[name] = np.reshape(record[name], tuple(shape))
+            except (TypeError, ValueError) as cause:
+                raise SourceError(
+                    f"{place}: {name} does not have the shape {shape} that {key} gives.\n"
+                    "Write the file again."
+                ) from cause
+    return record

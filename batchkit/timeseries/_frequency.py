@@ -1,0 +1,110 @@
+"""Frequencies, and times as pandas' period ordinals."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from batchkit._core._errors import SourceError, require
+from batchkit._core._tensors import Array
+
+MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
+DAYS = ("MON", "TUE", "WED", "THU", "FRI", "SAT", "SUN")
+
+# pandas has renamed most of these, and takes different names for periods and for offsets.
+_UNITS = {
+    name: unit
+    for unit, names in {
+        "us": "us U",
+        "ms": "ms L",
+        "s": "s S",
+        "min": "min Min MIN T",
+        "h": "h H",
+        "D": "D d",
+        "B": "B b",
+        "W": "W w",
+        "M": "M ME MS",
+        "Q": "Q QE QS",
+        "Y": "Y YE YS A AS",
+    }.items()
+    for name in names.split()
+}
+_ANCHORS = {"W": DAYS, "Q": MONTHS, "Y": MONTHS}
+
+
+@contextlib.contextmanager
+def pandas() -> Iterator[Any]:
+    module = require("pandas", "bk.timeseries", SourceError)
+    with warnings.catch_warnings():
+        # pandas deprecates periods of business days, which gluonts' datasets still use.
+        warnings.filterwarnings("ignore", r".*(BDay|PeriodDtype\[B\])", FutureWarning)
+        yield module
+
+
+class Frequency(NamedTuple):
+    """A step is ``multiple`` units, and an ordinal counts units."""
+
+    multiple: int
+    unit: str
+    anchor: str = ""  # The day or the month with which a period ends.
+
+    @classmethod
+    def parse(cls, freq: Any) -> Frequency:
+        text = getattr(freq, "freqstr", freq)
+        parts = re.fullmatch(r"([1-9]\d{0,8})?([A-Za-z]+)(?:-(\w+))?", str(text).strip())
+        if parts and parts[2] in _UNITS:
+            multiple, unit = int(parts[1] or 1), _UNITS[parts[2]]
+            anchors, anchor = _ANCHORS.get(unit, ("",)), (parts[3] or "").upper()
+            if not anchor:
+                return cls(multiple, unit, anchors[-1])
+            if anchor in anchors:
+                names_the_start = parts[2].endswith("S")
+                return cls(multiple, unit, anchors[anchors.index(anchor) - names_the_start])
+        raise SourceError(
+            f"{freq!r} is not a frequency that series can have.\nWrite one of 'us', 'ms', 's', "
+            "'min', 'h', 'D', 'B', 'W', 'M', 'Q' and 'Y', or a multiple such as '15min'."
+        )
+
+    def __str__(self) -> str:
+        return f"{self.multiple if self.multiple > 1 else ''}{self.base}"
+
+    @property
+    def base(self) -> str:
+        return f"{self.unit}-{self.anchor}" if self.anchor else self.unit
+
+    def periods(self, ordinals: Array) -> Any:
+        with pandas() as pd:
+            return pd.PeriodIndex(pd.arrays.PeriodArray(ordinals, dtype=pd.PeriodDtype(str(self))))
+
+    def period(self, ordinal: int) -> Any:
+        with pandas() as pd:
+            return pd.Period(ordinal=int(ordinal), freq=str(self))
+
+    def ordinal(self, start: Any, who: str) -> int:
+        """The ordinal of the period that holds ``start``."""
+        with pandas() as pd:
+            if isinstance(start, pd.Period):
+                if Frequency.parse(start.freqstr).base != self.base:
+                    raise SourceError(
+                        f"{who} starts at a period of frequency {start.freqstr!r}, but freq is "
+                        f"{str(self)!r}.\nGive all series one frequency, and pass that."
+                    )
+                return int(start.ordinal)
+            # Only with the year first is it sure which number is the month.
+            year_first = isinstance(start, str) and re.match(r"\s*\d{4}(\d{4})?(\D|$)", start)
+            if year_first or isinstance(start, (datetime.date, np.datetime64)):
+                with contextlib.suppress(ValueError, OverflowError):
+                    time = start.strip() if isinstance(start, str) else pd.Timestamp(start)
+                    period = pd.Period(time, self.base)
+                    if period is not pd.NaT:
+                        return int(period.ordinal)
+        raise SourceError(
+            f"{who} has the start {start!r:.80}, which is not a clear time.\n"
+            "Give a timestamp, or text with the year first, such as '2031-02-03 04:00'."
+        )

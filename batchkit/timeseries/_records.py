@@ -1,0 +1,131 @@
+"""Series from records with gluonts' field names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from batchkit._core._dtypes import DType
+from batchkit._core._errors import SourceError, name_type
+from batchkit._core._tensors import Array
+
+from ._frequency import Frequency
+from ._packed import FEATURES, KNOWN_AHEAD, PAST_ONLY, STATIC, Packed, name_series
+from ._values import categories, reals
+
+_LIKE_A_FEATURE = re.compile(r"(past_)?feat_\w+|dynamic_feat|cat")
+
+
+class _Entry(NamedTuple):
+    item_id: Any
+    who: str
+    start: int
+    fields: dict[str, Array]  # Time is the first axis.
+    ahead: int
+
+
+def pack_records(
+    records: Iterable[Any],
+    freq: Frequency,
+    dtype: DType | None,
+    place: Callable[[], str] | None = None,
+) -> Packed:
+    """``place`` says, for errors, from where in a file the latest record came."""
+    entries: list[_Entry] = []
+    for number, record in enumerate(records):
+        try:
+            entries.append(_entry(record, number, freq, dtype))
+            _refuse_unlike(entries[0], entries[-1])
+        except SourceError as error:
+            if place is None:
+                raise
+            raise SourceError(f"{place()}: {error}") from None
+    if not entries:
+        raise SourceError("there are no series.\nGive at least one record.")
+    tables = {
+        name: np.concatenate([entry.fields[name] for entry in entries])
+        for name in entries[0].fields
+    }
+    lengths = np.array([len(entry.fields["target"]) for entry in entries], np.int64)
+    starts = np.array([entry.start for entry in entries], np.int64)
+    ids = [entry.item_id for entry in entries]
+    return Packed(freq, ids, starts, lengths, entries[0].ahead, tables)
+
+
+def _entry(record: Any, number: int, freq: Frequency, dtype: DType | None) -> _Entry:
+    if not isinstance(record, Mapping):
+        raise SourceError(
+            f"record {number} is of type {name_type(type(record))}, not a mapping.\n"
+            "Give each series as a dict with 'start' and 'target'."
+        )
+    item_id = number if record.get("item_id") is None else record["item_id"]
+    item_id = item_id.item() if isinstance(item_id, (np.number, np.str_)) else item_id
+    who = name_series(item_id)
+    for name in ("start", "target"):
+        if record.get(name) is None:
+            raise SourceError(
+                f"{who} has no {name!r}; its fields are {list(record)}.\n"
+                "Give each series a 'start' and a 'target'."
+            )
+    for name in record:
+        if name not in FEATURES and _LIKE_A_FEATURE.fullmatch(str(name)):
+            raise SourceError(
+                f"{who} has the field {name!r}, which would be lost.\n"
+                f"Remove it, or rename it to one of {', '.join(FEATURES)}."
+            )
+    fields = {"target": _field(record["target"], "target", who, dtype)}
+    for name in FEATURES:
+        if record.get(name) is not None:
+            values = _field(record[name], name, who, dtype)
+            if values.shape[1]:
+                fields[name] = values
+    length = len(fields["target"])
+    reach = max([length, *(len(fields[name]) for name in KNOWN_AHEAD if name in fields)])
+    for name, wanted in {**dict.fromkeys(KNOWN_AHEAD, reach), PAST_ONLY: length}.items():
+        if name in fields and len(fields[name]) != wanted:
+            other = "its target" if wanted == length else "another of its features"
+            raise SourceError(
+                f"{who} has {len(fields[name])} steps of {name} but {other} has {wanted}.\n"
+                "Give a feature the shape (features, steps), with a value for every step."
+            )
+    return _Entry(item_id, who, freq.ordinal(record["start"], who), fields, reach - length)
+
+
+def _field(values: Any, name: str, who: str, dtype: DType | None) -> Array:
+    def where(at: int) -> str:
+        return f"{name} of {who}"
+
+    array = categories(values, where) if name.endswith("_cat") else reals(values, dtype, where)
+    if name in STATIC and array.ndim <= 1:
+        return array.reshape(1, -1).copy()
+    if name not in STATIC and array.ndim in (1, 2):
+        if name != "target" and array.ndim == 1:
+            array = array.reshape(min(len(array), 1), len(array))
+        # A generator may fill the same array again for its next record.
+        return array.T.copy()
+    shapes = "(features,)" if name in STATIC else "(steps,) or (dimensions, steps)"
+    raise SourceError(f"{where(0)} has the shape {array.shape}.\nGive it the shape {shapes}.")
+
+
+def _refuse_unlike(first: _Entry, entry: _Entry) -> None:
+    def layout(of: _Entry, name: str) -> str:
+        if name not in of.fields:
+            return f"no {name}"
+        width = of.fields[name].shape[1:]
+        return f"{name} of width {width[0]}" if width else "a univariate target"
+
+    for name in {**first.fields, **entry.fields}:
+        if layout(entry, name) != layout(first, name):
+            raise SourceError(
+                f"{entry.who} has {layout(entry, name)} but {first.who} has {layout(first, name)}."
+                "\nGive all series the same fields and widths, with time as the last axis."
+            )
+    if entry.ahead != first.ahead:
+        raise SourceError(
+            f"the dynamic features of {entry.who} go on for {entry.ahead} steps after its target, "
+            f"but those of {first.who} for {first.ahead}.\n"
+            "Make them as long as the target, or longer by the same number in all series."
+        )
