@@ -1,5 +1,21 @@
 """gluonts' transformations, loaders and estimators, with workers and any backend."""
 
+from ._gluonts_estimator import use_batchkit
+from ._gluonts_functions import (
+    InferenceDataLoader,
+    TrainDataLoader,
+    ValidationDataLoader,
+    as_stacked_batches,
+)
+from ._gluonts_stacking import batchify
 from ._gluonts_transform import Transform
 
-__all__ = ["Transform"]
+__all__ = [
+    "InferenceDataLoader",
+    "TrainDataLoader",
+    "Transform",
+    "ValidationDataLoader",
+    "as_stacked_batches",
+    "batchify",
+    "use_batchkit",
+]

@@ -1,0 +1,125 @@
+"""Training a gluonts estimator on batchkit."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from batchkit._core._errors import name_type
+from batchkit._loader._loader import Loader
+
+from ._gluonts_datasets import Stage, gluonts, take_apart
+from ._gluonts_loader import GluonLoader, check_options
+from ._gluonts_stacking import by_function
+
+log = logging.getLogger("batchkit")
+
+_E = TypeVar("_E")
+_TRAINING, _VALIDATION = "create_training_data_loader", "create_validation_data_loader"
+# Validation reads every row once, in turn, whatever training does.
+_TRAINING_ONLY = ("shuffle", "sampler", "drop_last", "pad_last", "shard")
+
+_opened: ContextVar[list[Loader] | None] = ContextVar("batchkit_gluonts_loaders", default=None)
+
+
+def use_batchkit(estimator: _E, **loader_options: Any) -> _E:
+    """Make ``estimator`` train and validate on batchkit's loader, and return it.
+
+    It keeps its own transformations, samplers and stacking, and its predictors are plain gluonts.
+    ``loader_options`` are ``bk.Loader``'s, such as ``num_workers`` and ``seed``.
+    """
+    gluonts("transform")
+    check_options(loader_options)
+    if isinstance(estimator, type) or not all(
+        hasattr(estimator, name) for name in (_TRAINING, _VALIDATION, "train_model")
+    ):
+        raise TypeError(
+            f"use_batchkit takes an estimator that has {_TRAINING}, as those of gluonts.torch and "
+            f"gluonts.mx do, not a {name_type(type(estimator))}."
+        )
+
+    def own(name: str) -> Any:
+        method = getattr(estimator, name)
+        return method.own if isinstance(method, (_Creating, _Closing)) else method
+
+    shared = {name: value for name, value in loader_options.items() if name not in _TRAINING_ONLY}
+    vars(estimator).update(
+        {
+            _TRAINING: _Creating(own(_TRAINING), loader_options),
+            _VALIDATION: _Creating(own(_VALIDATION), shared),
+            "train_model": _Closing(own("train_model")),
+        }
+    )
+    return estimator
+
+
+@dataclass
+class _Creating:
+    """Lets the estimator build its loader, which is lazy, and builds ours from the parts."""
+
+    own: Any
+    options: dict[str, Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Loader:
+        theirs = self.own(*args, **kwargs)
+        if isinstance(theirs, Loader):
+            raise TypeError(
+                "the estimator already makes a batchkit loader.\n"
+                "Pass the options there, and leave use_batchkit out."
+            )
+        sliced = type(theirs) is gluonts("itertools").IterableSlice
+        pipeline = take_apart(theirs.iterable if sliced else theirs)
+        stages, grouping = pipeline.stages, gluonts("dataset.loader").Batch
+        cut = next((at for at, stage in enumerate(stages) if type(stage[0]) is grouping), None)
+        if cut is None:
+            raise TypeError(
+                f"the estimator's loader is a {name_type(type(theirs))}, which none of gluonts' "
+                "loader functions made.\nBuild it with batchkit.integrations.gluonts."
+                "as_stacked_batches or bk.Loader, and leave use_batchkit out."
+            )
+        pipeline.stages = stages[:cut]
+        stacker = functools.partial(by_function, functools.partial(_through, stages[cut + 1 :]))
+        size, limit = stages[cut].transformation.batch_size, theirs.length if sliced else None
+        loader = _LoggingLoader(pipeline, stacker, size, limit, self.options)
+        if (opened := _opened.get()) is not None:
+            opened.append(loader)
+        return loader
+
+
+def _through(stages: list[Stage], entries: list[Any]) -> Any:
+    batches: Any = iter([entries])
+    for transformation, is_train in stages:
+        batches = transformation(batches, is_train)
+    [batch] = batches
+    return batch
+
+
+class _LoggingLoader(GluonLoader):
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            yield from super().__iter__()
+        except Exception:
+            # Once it has a checkpoint, gluonts.torch catches any error and returns that model.
+            log.exception("the loader failed, so training ends here")
+            raise
+
+
+@dataclass
+class _Closing:
+    """Ends the workers with the training: a predictor may hold its trainer, and so the loaders."""
+
+    own: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        opened: list[Loader] = []
+        token = _opened.set(opened)
+        try:
+            return self.own(*args, **kwargs)
+        finally:
+            _opened.reset(token)
+            for loader in opened:
+                loader.close()
