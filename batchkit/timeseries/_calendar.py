@@ -13,7 +13,7 @@ from ._frequency import Frequency, pandas
 # An attribute of a PeriodIndex, with the values that map to -0.5 and 0.5.
 _SECOND, _MINUTE, _HOUR = ("second", 0, 59), ("minute", 0, 59), ("hour", 0, 23)
 _DAY, _WEEK, _MONTH = ("day", 1, 31), ("week", 1, 53), ("month", 1, 12)
-_DATE = (("dayofweek", 0, 6), _DAY, ("dayofyear", 1, 366))
+_DATE = (("day_of_week", 0, 6), _DAY, ("day_of_year", 1, 366))
 _FEATURES = {
     **dict.fromkeys(["us", "ms", "s"], (_SECOND, _MINUTE, _HOUR, *_DATE)),
     "min": (_MINUTE, _HOUR, *_DATE),

@@ -61,20 +61,23 @@ class Records:
         self._files = files
 
     def __iter__(self) -> Iterator[Any]:
-        for file in self._files:
-            is_arrow = _arrow._recognise(file) or (
-                file.lower().endswith(_arrow._SUFFIXES) and not _jsonlines._recognise(file)
-            )
-            source = _arrow.Arrow(file) if is_arrow else _jsonlines.JsonLines(file)
-            for row in range(len(source)):
-                self._latest = file, source, row
-                try:
-                    record = source[row]
-                except SourceError as error:
-                    # No loader is at work here that could skip a row.
-                    problem = re.sub(r", or let the loader skip .* max_errors", "", str(error))
-                    raise SourceError(problem) from error.__cause__
-                yield _unflattened(record, self.place()) if is_arrow else record
+        try:
+            for file in self._files:
+                yield from self._read(file)
+        except SourceError as error:
+            # The readers' advice is for those who give them to a loader.
+            problem = re.sub(r", or let the loader skip .* max_errors", "", str(error))
+            problem = problem.replace("Give the loader", "Give Series.from_records")
+            raise SourceError(problem) from error.__cause__
+
+    def _read(self, file: str) -> Iterator[Any]:
+        is_arrow = _arrow._recognise(file) or (
+            file.lower().endswith(_arrow._SUFFIXES) and not _jsonlines._recognise(file)
+        )
+        source = _arrow.Arrow(file) if is_arrow else _jsonlines.JsonLines(file)
+        for row, record in enumerate(source):
+            self._latest = file, source, row
+            yield _unflattened(record, self.place()) if is_arrow else record
 
     def place(self) -> str:
         file, source, row = self._latest

@@ -36,6 +36,10 @@ _UNITS = {
     for name in names.split()
 }
 _ANCHORS = {"W": DAYS, "Q": MONTHS, "Y": MONTHS}
+# Only with the year first, or the month by name, is it sure which number is the day.
+_CLEAR_DATE = re.compile(
+    rf"\s*\d{{4}}(\d{{4}})?(\D|$)|(?=.*\b({'|'.join(MONTHS)})).*\b\d{{4}}\b", re.IGNORECASE
+)
 
 
 @contextlib.contextmanager
@@ -96,9 +100,8 @@ class Frequency(NamedTuple):
                         f"{str(self)!r}.\nGive all series one frequency, and pass that."
                     )
                 return int(start.ordinal)
-            # Only with the year first is it sure which number is the month.
-            year_first = isinstance(start, str) and re.match(r"\s*\d{4}(\d{4})?(\D|$)", start)
-            if year_first or isinstance(start, (datetime.date, np.datetime64)):
+            is_clear = isinstance(start, str) and _CLEAR_DATE.match(start)
+            if is_clear or isinstance(start, (datetime.date, np.datetime64)):
                 with contextlib.suppress(ValueError, OverflowError):
                     time = start.strip() if isinstance(start, str) else pd.Timestamp(start)
                     period = pd.Period(time, self.base)

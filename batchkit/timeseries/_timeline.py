@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +30,7 @@ class Timeline:
     def __init__(self, times: Any, items: Array, ids: Sequence[Any], freq: Frequency | None):
         self._ids = ids
         with pandas() as pd:
-            times = self._parse(pd, pd.Index(times), items)
+            times = self._parse(pd, pd.Index(times, dtype=times.dtype), items)
             self.order = np.lexsort((times.asi8, items))
             self.items, self._times = items[self.order], times[self.order]
             self._follows = np.diff(self.items, prepend=-1) == 0
@@ -68,6 +70,8 @@ class Timeline:
     def _parse(self, pd: Any, given: Any, items: Array) -> Any:
         if isinstance(given, pd.CategoricalIndex):
             given = pd.Index(np.asarray(given))
+        if given.dtype == object and given.inferred_type == "period":
+            given = pd.Index(list(given))
         times = given
         if not isinstance(given, (pd.DatetimeIndex, pd.PeriodIndex)):
             if given.inferred_type not in ("string", "date", "datetime", "datetime64"):
@@ -76,14 +80,16 @@ class Timeline:
                     "timestamps.\nName their column with timestamp, or convert them with "
                     "pd.to_datetime."
                 )
-            offsets = {str(time)[-6:] for time in given.unique()}
-            if len({end for end in offsets if end[:1] in "+-" and end[3:4] == ":"}) > 1:
+            with warnings.catch_warnings(), contextlib.suppress(ValueError):
+                # For mixed offsets, pandas 2 warns and gives objects, and pandas 3 raises.
+                warnings.simplefilter("ignore", FutureWarning)
+                # Other formats leave open which number is the month.
+                times = pd.to_datetime(given.astype(object), format="ISO8601", errors="coerce")
+            if not isinstance(times, pd.DatetimeIndex):
                 raise SourceError(
                     "the times have several UTC offsets.\n"
                     "Convert them with pd.to_datetime(times, utc=True)."
                 )
-            # Other formats leave open which number is the month.
-            times = pd.to_datetime(given, format="ISO8601", errors="coerce")
         if times.hasnans:
             row = int(times.isna().argmax())
             raise SourceError(
@@ -109,7 +115,7 @@ class Timeline:
         self.freq = freq or self._infer(clock)
         if self.freq.unit == "B":
             self._refuse(
-                np.asarray(clock.dayofweek) > 4,
+                np.asarray(clock.day_of_week) > 4,
                 "has a row for {time}, which is not a business day.\nDrop it, or pass freq='D'.",
             )
         ordinals: Array = clock.to_period(self.freq.base).asi8
@@ -128,8 +134,8 @@ class Timeline:
             )
         step = self._step(micros)
         if step % (7 * _DAY) == 0:
-            return Frequency(step // (7 * _DAY), "W", DAYS[clock[0].dayofweek])
-        if step == _DAY and clock.dayofweek.max() < 5:
+            return Frequency(step // (7 * _DAY), "W", DAYS[clock[0].day_of_week])
+        if step == _DAY and clock.day_of_week.max() < 5:
             weekends = self._since_last(clock.to_period("W").asi8) > 0
             if np.unique(micros[weekends]).size > 1:
                 return Frequency(1, "B")

@@ -19,7 +19,7 @@ from ._frequency import pandas
 Where = Callable[[int], str]
 
 _FLOAT32, _FLOAT64, _INT64 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
-_WHOLE_IN_FLOAT32 = 2**24
+_WHOLE_IN_FLOAT32, _WHOLE_IN_FLOAT64 = 2**24, 2**53
 
 
 def float_type(dtype: Any) -> DType | None:
@@ -56,8 +56,12 @@ def reals(values: Any, dtype: DType | None, where: Where) -> Array:
 def categories(values: Any, where: Where) -> Array:
     given = _numbers(values, where)
     result, changed = cast(given, _INT64)
+    if changed is None and given.dtype.kind == "f":
+        # So large a float may be an integer that was rounded to share a list with floats.
+        rounded = np.abs(result) >= _WHOLE_IN_FLOAT64
+        changed = rounded if rounded.any() else None
     if changed is not None:
-        raise _refusal(given, changed, where, "is not a category's number", "Give whole numbers")
+        raise _refusal(given, changed, where, "is not a category's number", "Give integers")
     return result
 
 

@@ -57,6 +57,25 @@ def test_a_wide_frame_has_a_series_in_each_column():
     np.testing.assert_equal(list(Series.from_dataframe(as_text, timestamp="index")), wanted)
 
 
+@pytest.mark.main_env
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda frame: frame.convert_dtypes(),
+        lambda frame: frame.convert_dtypes(dtype_backend="pyarrow"),
+        lambda frame: frame.astype({"time": "datetime64[s]", "shop": "category"}),
+        lambda frame: frame.astype({"time": "category"}),
+        lambda frame: frame.astype({"time": str}).astype({"time": "string[pyarrow]"}),
+        lambda frame: frame.assign(time=frame["time"].dt.date),
+        lambda frame: frame.assign(time=frame["time"].dt.to_period("D").astype(object)),
+    ],
+    ids=["nullable", "arrow", "seconds", "categories", "text", "dates", "periods"],
+)
+def test_the_types_of_the_columns_do_not_matter(convert):
+    frames = convert(shops("D")), shops("D")
+    np.testing.assert_equal(*(list(Series.from_dataframe(frame, **LONG)) for frame in frames))
+
+
 def test_index_levels_serve_as_columns():
     indexed = shops().set_index(["shop", "time"])
     np.testing.assert_equal(*(list(Series.from_dataframe(f, **LONG)) for f in (indexed, shops())))

@@ -67,6 +67,7 @@ def test_missing_values_are_unobserved(target):
     [
         "2031-02-03T04:15:00",
         "2031/02/03 04:15",
+        "3 Feb 2031 04:15",
         np.datetime64("2031-02-03T04:15"),
         pd.Timestamp("2031-02-03 04:15", tz="Asia/Tokyo"),
         pd.Period("2031-02-03 04:15", "15min"),
@@ -95,6 +96,7 @@ def test_a_start_may_be_any_kind_of_time(start):
         ({"target": [2**24 + 1]}, "16777217, which is too large for float32"),
         ({"target": [[1, 2, 3]]}, "target of width 1 but series 'good' has a univariate target"),
         ({"feat_static_cat": [1.5]}, "1.5, which is not a category"),
+        ({"feat_static_cat": [2**60 + 1, 3.0]}, "which is not a category"),
         ({"feat_static_cat": [None]}, "nan, which is not a category"),
         ({"feat_static_real": [1]}, "feat_static_real of width 1 but series 'good' has no"),
         ({"feat_dynamic_real": [[1, 2]]}, "2 steps of feat_dynamic_real but its target has 3"),
