@@ -1,0 +1,59 @@
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tests.support import ROOT, python_env
+
+
+def example(name, *args):
+    command = [sys.executable, ROOT / "examples" / name, *map(str, args)]
+    env = python_env(OMP_NUM_THREADS="1")
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=200)
+
+
+def counts():
+    """Ten weeks of hours with a daily cycle. The last day but two is a holiday."""
+    times = pd.date_range("2031-01-06", periods=70 * 24, freq="h")
+    values = 10_000 + 5000 * np.sin(np.arange(len(times)) * np.pi / 12)
+    values += np.random.default_rng(0).normal(0, 100, len(times))
+    values[-3 * 24 : -2 * 24] = 50
+    return pd.DataFrame({"timestamp": times, "value": values.astype(int)})
+
+
+def test_taxi_names_the_odd_day_however_the_file_was_saved(tmp_path):
+    counts().to_csv(tmp_path / "plain.csv", index=False)
+    other = counts()[["value", "timestamp"]][::-1].to_csv(index=False, sep=";")
+    (tmp_path / "other.csv").write_text("Passengers\n\n" + other, "utf-16")
+    plain, other = (example("taxi.py", tmp_path / name) for name in ("plain.csv", "other.csv"))
+    assert re.search(r"worst: the day from (\S+)", plain.stdout)[1] == "2031-03-14"
+    assert "forecast 35 days" in plain.stdout
+    assert other.stdout == plain.stdout
+
+
+def test_taxi_refuses_a_count_that_could_be_a_fraction(tmp_path):
+    (tmp_path / "counts.csv").write_text("timestamp,value\n2031-01-06 00:00,10.844\n")
+    result = example("taxi.py", tmp_path / "counts.csv")
+    assert result.returncode == 1
+    assert "counts.csv: '10.844' is not a count" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.main_env
+def test_deepar_learns_from_both_loaders_and_draws_a_forecast(tmp_path):
+    # Each day is 1 higher than the one before, so repeating the last has a MASE of exactly 1.
+    hours = np.arange(30 * 24 + 6)
+    day = np.round(100 + 50 * np.sin(hours * np.pi / 12))
+    table = pd.DataFrame({f"H{n}": n * day + hours // 24 for n in range(1, 9)}).T
+    table.iloc[:, :-6].to_csv(tmp_path / "train.csv", header=False)
+    table.iloc[:, -6:].to_csv(tmp_path / "test.csv", header=False)
+    files, plot = (tmp_path / "train.csv", tmp_path / "test.csv"), tmp_path / "plot.png"
+    result = example("deepar.py", *files, "--steps", 80, "--plot", plot)
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"the last day again +MASE +1.000", result.stdout)
+    errors = re.findall(r"DeepAR.* sMAPE +(\S+) +trained in", result.stdout)
+    assert [float(error) < 10 for error in errors] == [True, True]
+    assert plot.read_bytes().startswith(b"\x89PNG")
