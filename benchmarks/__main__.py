@@ -7,7 +7,7 @@ import time
 from .fresh import Failed
 from .report import Report
 from .same_data import DifferentData
-from .sections import Options, collate, loader, memory, scaling, tuning, workers
+from .sections import Options, collate, loader, memory, scaling, timeseries, tuning, workers
 from .workloads import WORKLOADS
 
 SECTIONS = {
@@ -16,6 +16,7 @@ SECTIONS = {
     "memory": memory,
     "workers": workers,
     "scaling": scaling,
+    "timeseries": timeseries,
     "tuning": tuning,
 }
 
