@@ -29,6 +29,7 @@ from ._settings import Settings
 # A random filter on a tiny source may pass nothing in a cycle by chance, but not for this long.
 _IDLE_CYCLES = 200
 _IDLE_ROWS = 1000
+_IDLE_DRAWS = 4096  # For a step that is known to be random.
 
 
 class Mark(NamedTuple):
@@ -146,7 +147,9 @@ class BlockFeed(Feed):
             elif idle.cycles >= world and not idle.rows:
                 self._refuse_empty(cycling)
             elif idle.cycles >= world and (
-                not cycling or idle.rows >= _IDLE_ROWS or idle.cycles >= _IDLE_CYCLES
+                idle.rows >= _IDLE_DRAWS
+                if any(step._by_chance for step in self.job.steps)
+                else not cycling or idle.rows >= _IDLE_ROWS or idle.cycles >= _IDLE_CYCLES
             ):
                 raise SourceError(
                     f"the transform {self.job.steps[idle.emptied]!r} left no sample of any row in "

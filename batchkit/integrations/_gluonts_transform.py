@@ -48,6 +48,11 @@ class Transform(BlockStep):
             ) from error
         self._is_train = is_train
         self._unprimed = []
+        self._by_chance = any(
+            isinstance(part, transform.InstanceSampler)
+            and type(part) is not gluonts("transform.sampler").PredictionSplitSampler
+            for part in parts.values()
+        )
         for part in parts.values():
             if isinstance(part, transform.FlatMapTransformation):
                 # Drawing nothing for a while is no fault. The loader watches for a real drought.

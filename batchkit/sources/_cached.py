@@ -20,7 +20,7 @@ from batchkit.serde._wire import WireDecoder, WireEncoder
 from batchkit.transforms._chain import Transform, steps_of
 
 from ._fingerprint import digest, fingerprint
-from ._making import Making
+from ._making import Making, primed
 from ._recognise import by_number
 from ._source import Source
 from ._stream_reader import StreamReader
@@ -38,7 +38,7 @@ class Cached(Source):
 
     def __init__(self, source: Any, transform: Transform | None = None) -> None:
         numbered = by_number(source)
-        steps = steps_of(transform)
+        steps = primed(steps_of(transform), source, numbered)
         self._classes = ClassList()
         encoder = WireEncoder(self._classes, allow_pickle=True)
         ends, rows = array.array("q", [0]), array.array("q")

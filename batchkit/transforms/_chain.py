@@ -23,6 +23,7 @@ class Step(Joinable):
 
     _one_to_one: ClassVar[bool] = True
     _user_code: ClassVar[bool] = False
+    _by_chance = False  # Whether it is known to draw how many samples a row gives.
 
     def _apply(self, sample: Any) -> Any:
         raise NotImplementedError

@@ -164,6 +164,17 @@ def test_drawing_nothing_for_a_while_is_no_error():
     assert len(all_rows(loader)) == 20
 
 
+def test_pass_over_one_series_that_draws_nothing_is_empty_and_no_error():
+    loader = bk.Loader(series([50]), 99, transform=Transform(windows()))
+    counts = set()
+    for epoch in range(30):
+        loader.set_epoch(epoch)
+        counts.add(len(list(loader)))
+    assert counts == {0, 1}
+    cycled = bk.Loader(series([50]), 8, transform=Transform(windows(0.004)), batches_per_epoch=1)
+    assert all_rows(cycled) == [0] * 8
+
+
 def test_series_that_are_all_too_short_are_an_error_and_no_endless_wait():
     loader = bk.Loader(series([1] * 40), transform=Transform(windows()), batches_per_epoch=1)
     with pytest.raises(bk.SourceError, match=r"InstanceSplitter \+ SelectFields\) left no sample"):
@@ -183,13 +194,13 @@ def test_it_joins_with_other_transforms_on_both_sides():
 
 def test_it_works_in_cached():
     def cache():
-        return bk.sources.Cached(series([100, 1900] * 150), Transform(windows(5)))
+        return bk.sources.Cached(series([100] * 256 + [1900] * 256), Transform(windows(5)))
 
     cached = cache()
     [batch] = bk.Loader(cached, len(cached))
     rows = cached.locate(batch.indices)
     assert rows.tolist() == rows_of(batch["future_target"])
-    assert np.mean(rows % 2 == 0) == pytest.approx(0.05, abs=0.02)
+    assert np.mean(rows < 256) == pytest.approx(0.05, abs=0.02)
     assert np.array_equal(cache()[7]["past_target"], cached[7]["past_target"])
 
 
