@@ -7,6 +7,7 @@ HAS_MXNET := $(shell $(PYTHON) -c "import platform, sys; \
 	print('yes' * ((sys.platform, platform.machine()) == ('linux', 'x86_64') and sys.version_info < (3, 12)))")
 NO_MXNET := @echo "MXNet is left out: it needs x86-64 Linux and Python 3.10 or 3.11 (make PYTHON=...)."
 BESIDE_MXNET := numpy,torch,tensorflow,mxnet
+PYTEST := -m pytest -q --numprocesses 2 --dist loadfile
 KERNELS := $(wildcard batchkit/*/*.pyx)
 
 .PHONY: test test-main test-mxnet test-cluster lint demo bench clean
@@ -14,10 +15,10 @@ KERNELS := $(wildcard batchkit/*/*.pyx)
 test: test-main test-mxnet test-cluster
 
 test-main: .venv/main/ready
-	$(MAIN) -m pytest -q $(ARGS)
+	$(MAIN) $(PYTEST) $(ARGS)
 
 test-mxnet: $(if $(HAS_MXNET),.venv/mxnet/ready)
-	$(if $(HAS_MXNET),$(MXNET) -m pytest -q --backends $(BESIDE_MXNET) $(ARGS),$(NO_MXNET))
+	$(if $(HAS_MXNET),$(MXNET) $(PYTEST) --backends $(BESIDE_MXNET) $(ARGS),$(NO_MXNET))
 
 test-cluster: .venv/main/ready
 	@if $(MAIN) tools/loopback-only --check; then \
