@@ -24,7 +24,7 @@ from batchkit._memory._arena import Arena
 from . import _arrays, _compiled, _kinds
 from ._field import Field
 from ._rules import Drop, Keep, Pad, Ragged, Rule, Stack
-from ._snapshot import snapshot
+from ._snapshot import GUARDED_BYTES, snapshot
 
 
 class Picked(NamedTuple):
@@ -54,7 +54,7 @@ class Collation:
         self, function: Callable[[list[Any]], Any], values: list[Any], name: str
     ) -> Any:
         try:
-            made = function([snapshot(value, up_to=0) for value in values])
+            made = function([snapshot(value, GUARDED_BYTES) for value in values])
         except Exception as error:
             raise user_failure(f"{name} failed on {name_rows(self._rows)}", error) from error
         return self._adopt(made, "")

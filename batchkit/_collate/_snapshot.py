@@ -11,6 +11,10 @@ import numpy as np
 from batchkit._core._tensors import owner
 from batchkit._core._tree import ATOMS, children, is_dataclass, is_namedtuple
 
+# User code gets its own copy of arrays up to this size, so that it cannot change the source. Code
+# that takes a window from a long recording must not pay for a copy of all of it.
+GUARDED_BYTES = 1 << 20
+
 
 def snapshot(value: Any, up_to: int | None = None) -> Any:
     """A copy of everything in a sample that can be copied.

@@ -7,6 +7,7 @@ import functools
 import importlib.util
 import random
 import sys
+import threading
 from typing import Any
 
 import numpy as np
@@ -119,6 +120,14 @@ def _restore(saved: tuple[Any, Any, Any]) -> None:
         sys.modules["torch"].default_generator.set_state(saved[2])
 
 
+class _Thread(threading.local):
+    # Such a thread runs beside the user's own code, whose generators it must not swap.
+    in_pool = False
+
+
+this_thread = _Thread()
+
+
 class OwnGlobals:
     """Inside ``with``, the global generators are seeded from ``key``; after it, as before.
 
@@ -131,6 +140,8 @@ class OwnGlobals:
         self._inner: tuple[Any, Any, Any] | None = None
 
     def __enter__(self) -> None:
+        if this_thread.in_pool:
+            return
         self._outer = _save()
         self._outer_seed = _late_torch.seed
         if self._inner is None or self._inner[2] is None:  # torch may have been loaded since.
@@ -139,6 +150,8 @@ class OwnGlobals:
             _restore(self._inner)
 
     def __exit__(self, *error: object) -> None:
+        if this_thread.in_pool:
+            return
         if self._resumes:
             self._inner = _save()
         _restore(self._outer)

@@ -11,12 +11,28 @@ import numpy as np
 
 from batchkit._plan._shard import Shard
 from batchkit._plan._steps import Share, count_steps, shares, shares_of_batches
+from batchkit._workers._job import Job
 from batchkit._workers._task import BATCH, SHARD_BATCH, Result, Task
 
 from ._feed import Deliveries, Delivery, Feed, Route
+from ._progress import REMEMBERED
+from ._settings import Settings
 
 
 class BatchFeed(Feed):
+    def __init__(self, settings: Settings, job: Job) -> None:
+        super().__init__(settings, job)
+        self._sampled: dict[tuple[int, int, Shard], tuple[Task, Share]] = {}
+
+    def recall(self, route: Route) -> Delivery | None:
+        task, share = self._sampled.get((route.epoch, route.step, route.shard), (None, None))
+        if task is None or share is None:
+            return None
+        return self._delivery(share, route.engine.result(route.engine.submit(task)), False)
+
+    def forget(self) -> None:
+        self._sampled.clear()
+
     def count(self, shard: Shard, start: int = 0) -> int | None:
         count = self.order.count(len(self.job.source))
         if count is None or (start and self.order.of_batches):
@@ -35,9 +51,14 @@ class BatchFeed(Feed):
             for step, share in enumerate(self._shares(route, length), route.step):
                 if per_epoch is not None:
                     # Places go on from cycle to cycle, so they alone tell samples apart.
-                    epoch, cycle = route.epoch + step // per_epoch, 0
+                    epoch, step, cycle = route.epoch + step // per_epoch, step % per_epoch, 0
                 given.append(share)
-                yield Task(kind, epoch, cycle, share.place, share.stride, share.rows)
+                task = Task(kind, epoch, cycle, share.place, share.stride, share.rows)
+                if settings.has_sampler:
+                    self._sampled[epoch, step, shard] = task, share
+                    if len(self._sampled) > REMEMBERED:
+                        del self._sampled[next(iter(self._sampled))]
+                yield task
 
         # A step that ends after this place leaves too few rows for another.
         last_place = float("inf")
@@ -60,9 +81,9 @@ class BatchFeed(Feed):
         if not order.of_batches:
             start += route.skip * settings.batch_size * route.shard.world_size
         if settings.batches_per_epoch is None:
-            runs = order.runs(length, route.epoch, start)
+            runs = order.runs(length, route.epoch, start, again=route.again)
         else:
-            runs = order.cycled(length, start)
+            runs = order.cycled(length, start, again=route.again)
         if order.of_batches:
             return itertools.islice(shares_of_batches(runs, start, route.shard), route.skip, None)
         return shares(runs, start, settings.batch_size, route.shard, settings.drop_last)

@@ -19,7 +19,6 @@ from batchkit._plan._shard import Shard
 from batchkit._plan._steps import count_steps
 from batchkit._workers._job import Job
 from batchkit.sources._making import Making
-from batchkit.sources._source import pass_epoch
 from batchkit.sources._stream_reader import StreamReader
 
 from ._blocks import Blocks, Failed, interleaved_blocks, numbered_blocks, stream_blocks
@@ -58,7 +57,6 @@ class BlockFeed(Feed):
     def __init__(self, settings: Settings, job: Job, stream: Iterable[Any] | None) -> None:
         super().__init__(settings, job)
         self._stream = stream
-        self._has_had_rows = False
         if stream is not None:
             self.once = Once(stream, "the source")
 
@@ -136,43 +134,44 @@ class BlockFeed(Feed):
     def _all_windows(self, route: Route, mark: Mark) -> Generator[_Window, None, None]:
         world = route.shard.world_size
         cycling = self.settings.batches_per_epoch is not None
-        idle = _Seen()
+        idle, again = _Seen(), route.again
         while True:
             whole = mark == Mark(mark.cycle)
-            with contextlib.closing(self._blocks(route, mark)) as blocks:
+            with contextlib.closing(self._blocks(route, mark, again)) as blocks:
                 yield from self._windows(self._watched(blocks, idle), mark, route.shard.rank)
             idle.cycles += 1
             if idle.samples or not whole:
                 idle = _Seen()
-            # Ranks trade places at each cycle, so after `world` of them this one has had every row.
-            elif idle.cycles >= world and not idle.rows:
-                self._refuse_empty(cycling)
-            elif idle.cycles >= world and (
-                idle.rows >= _IDLE_DRAWS
-                if any(step._by_chance for step in self.job.steps)
-                else not cycling or idle.rows >= _IDLE_ROWS or idle.cycles >= _IDLE_CYCLES
-            ):
-                raise SourceError(
-                    f"the transform {self.job.steps[idle.emptied]!r} left no sample of any row in "
-                    "a whole pass over the source.\nCheck its condition against the data."
-                )
+            else:
+                self._check_idle(idle, world)
             if not cycling:
                 return
-            mark = Mark(mark.cycle + 1)
+            mark, again = Mark(mark.cycle + 1), False
 
-    def _refuse_empty(self, cycling: bool) -> None:
-        if self._has_had_rows and self._stream is not None:
+    def _check_idle(self, idle: _Seen, world: int) -> None:
+        """Raise if whole cycles have left no sample, unless that may be chance."""
+        cycling = self.settings.batches_per_epoch is not None
+        # Ranks trade places at each cycle, so after `world` of them this one has had every row.
+        seen_all = idle.cycles >= world
+        if not idle.rows:
+            if cycling and seen_all:
+                raise empty_cycle("the source")
+            return
+        if any(step._by_chance for step in self.job.steps):
+            hopeless = idle.rows >= _IDLE_DRAWS
+        elif cycling:
+            hopeless = seen_all and (idle.rows >= _IDLE_ROWS or idle.cycles >= _IDLE_CYCLES)
+        else:
+            hopeless = seen_all or idle.rows >= _IDLE_ROWS
+        if hopeless:
             raise SourceError(
-                "the stream gave rows before and gives none now, as a one-shot iterator does.\n"
-                "Make its __iter__ start afresh."
+                f"the transform {self.job.steps[idle.emptied]!r} left no sample of any row in "
+                "a whole pass over the source.\nCheck its condition against the data."
             )
-        if cycling:
-            raise empty_cycle("the source")
 
     def _watched(self, blocks: Blocks, seen: _Seen) -> Blocks:
         drought = 0
         for block in blocks:
-            self._has_had_rows = True
             before, drought = drought, 0 if block.entries else drought + block.rows
             if before < _LONG_DROUGHT <= drought:  # An endless stream has no cycle that could end.
                 step = self.job.steps[block.emptied]
@@ -184,27 +183,22 @@ class BlockFeed(Feed):
             seen.emptied = max(seen.emptied, block.emptied)
             yield block
 
-    def _blocks(self, route: Route, mark: Mark) -> Blocks:
+    def _blocks(self, route: Route, mark: Mark, again: bool) -> Blocks:
         cycle, start, world = mark.cycle, mark.start, route.shard.world_size
         shard = Shard((route.shard.rank + cycle) % world, world, even=False)
         job, stream = self.job, self._stream
         with route.engine.paused():
             job.enter_epoch(cycle)
         if stream is None:
-            runs = self.order.runs(len(job.source), cycle, start)
+            runs = self.order.runs(len(job.source), cycle, start, again=again)
             return numbered_blocks(route, runs, cycle, start, shard)
         if job.source is not None:
             return interleaved_blocks(route, job.source, cycle, start, shard)
-        assert self.once is not None
-        self.once.check()
-
-        def open_stream() -> Iterator[Any]:
-            pass_epoch(stream, cycle)
-            return iter(stream)
-
-        return stream_blocks(
-            route, StreamReader(open_stream, (job.seed, cycle)), cycle, start, shard
-        )
+        once = self.once
+        assert once is not None
+        once.check()
+        opener = functools.partial(once.open, stream, cycle)
+        return stream_blocks(route, StreamReader(opener, (job.seed, cycle)), cycle, start, shard)
 
     def _windows(self, blocks: Blocks, mark: Mark, rank: int) -> Iterator[_Window]:
         size = self.settings.shuffle_window

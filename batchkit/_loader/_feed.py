@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
 from batchkit._core._errors import BatchkitError
 from batchkit._core._tensors import Array
-from batchkit._plan._orders import Once, Order, SamplerOrder
+from batchkit._plan._orders import Once, Order
+from batchkit._plan._sampler import SamplerOrder
 from batchkit._plan._shard import Shard
 from batchkit._workers._engine import Engine
 from batchkit._workers._job import Job
 
 from ._settings import Settings
 from ._stats import Tally
+
+_HOPELESS = 1000  # Bad rows in a row, after which no further step is waited for.
 
 
 class Delivery(NamedTuple):
@@ -45,6 +47,7 @@ class Route(NamedTuple):
     shard: Shard
     engine: Engine
     tally: Tally
+    again: bool  # What comes before has been delivered, and a sampler must give it once more.
 
 
 class Feed(ABC):
@@ -72,8 +75,19 @@ class Feed(ABC):
         return True
 
     def pass_over(self, deliveries: Deliveries, steps: int) -> None:
-        for _ in itertools.islice(filter(self.is_step, deliveries), steps):
-            pass
+        failed = 0
+        while steps and (delivery := next(deliveries, None)) is not None:
+            if self.is_step(delivery):
+                steps, failed = steps - 1, 0
+            elif (failed := failed + len(delivery.failures)) > self.settings.max_errors + _HOPELESS:
+                raise delivery.failures[-1][1]
+
+    def recall(self, route: Route) -> Delivery | None:
+        """A recent step once more, if that can be had without running the sampler."""
+        return None
+
+    def forget(self) -> None:  # noqa: B027
+        """Steps are counted anew, so those that ``recall`` knows no longer hold."""
 
     @abstractmethod
     def count(self, shard: Shard, start: int = 0) -> int | None:

@@ -19,6 +19,7 @@ from batchkit.sources._fingerprint import fingerprint
 from batchkit.sources._interleave import Interleave, is_one_shot
 from batchkit.sources._making import primed
 from batchkit.sources._recognise import by_number
+from batchkit.sources._source import rotates
 from batchkit.transforms._chain import Transform, steps_of
 
 from . import _state
@@ -95,6 +96,11 @@ class Loader:
             timeout=timeout,
         )
         steps = primed(steps, dataset, source)
+        if batches_per_epoch is not None and rotates(source):
+            raise ValueError(
+                "batches_per_epoch cannot be used with a Mix that has a length, since both say how "
+                "long an epoch is.\nLeave one out."
+            )
         stream = dataset if source is None else None
         if type(stream) is Interleave and not is_one_shot(stream):
             source = stream  # The workers read it.
@@ -103,7 +109,7 @@ class Loader:
         job = Job(source, steps, rules, collate_fn, settings.seed, pad_to, settings.max_errors)
         feed = BlockFeed(settings, job, stream) if settings.in_blocks else BatchFeed(settings, job)
         self._dataset = dataset
-        self._runner = Runner(feed)
+        self._runner = Runner(feed, dataset)
         self._backend = None if backend is None else resolve(backend, device)
         self._made_in = in_context.get()
         self._device = device
@@ -129,7 +135,7 @@ class Loader:
         origin = progress.origin
         if origin and not (runner.settings.batches_per_epoch or runner.settings.in_blocks):
             # The rest of an epoch that was resumed with another batch size or world size.
-            rest = runner.feed.count(shard, origin.mark)
+            rest = runner.feed.count(shard, origin.mark or 0)
             if progress.at.epoch == origin.epoch and not progress.at.finished and rest is not None:
                 return origin.step + rest
         return count
@@ -179,7 +185,7 @@ class Loader:
         if type(epoch) is int and epoch >= 0 and not runner.settings.is_stream:
             runner.enter_epoch(epoch)  # The source's length may depend on it.
         runner.progress.load(*_state.load(state, self._identity()))
-        runner.forget_spare()
+        runner.forget_position()
 
     def replay(self, epoch: int, step: int) -> Any:
         """Make a batch again, bit for bit, in this process and without moving the loader."""
@@ -211,7 +217,8 @@ class Loader:
         length = None if runner.settings.is_stream else len(source)
         if self._fingerprint is None or self._fingerprint[0] != length:
             self._fingerprint = length, fingerprint(source)
-        return _state.Identity(runner.settings, runner.shard(), self._fingerprint[1], length)
+        order = runner.feed.order
+        return _state.Identity(runner.settings, runner.shard(), self._fingerprint[1], length, order)
 
 
 class _EpochHandle:

@@ -86,6 +86,8 @@ class Pass:
             if last and settings.batches_per_epoch and self._reading is not None:
                 runner.set_aside(self._reading, at)
                 self._reading = None
+            if last:
+                progress.resuming = False
             if delivery.make is None:
                 continue
             if self._start is not None:
@@ -98,10 +100,12 @@ class Pass:
 
     def _begin(self) -> Point:
         progress = self._runner.progress
+        self._runner.heed_users_epoch()
         at = self._at = self._start = progress.upcoming
         # A state saved on an epoch's last batch may not know that it was the last.
         self._may_move_on = not progress.pinned and (at.finished or at.step > 0)
-        progress.begin(at)
+        if progress.begin(at):
+            self._runner.forget_position()
         self._runner.skipped = self._skipped
         return at
 
@@ -120,7 +124,7 @@ class Pass:
     def _end(self, at: Point) -> Point:
         """Stop, or go on to the next epoch if a resumed one turns out to be finished."""
         progress = self._runner.progress
-        self._reading = None
+        self._reading, progress.resuming = None, False
         if self._may_move_on:
             self._may_move_on = False
             self._at = Point(at.epoch + 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from typing import Any, NamedTuple
 
-_REMEMBERED = 1024
+REMEMBERED = 1024
 
 
 class Point(NamedTuple):
@@ -31,27 +31,31 @@ class Progress:
         # Where the batch size or world size last changed. Earlier steps cannot be found.
         self.origin: Point | None = None
         self._loaded: Point | None = None
-        self.recent: collections.deque[Point] = collections.deque(maxlen=_REMEMBERED)
+        self.resuming = False  # The loaded point's epoch has not been run to its end since.
+        self.recent: collections.deque[Point] = collections.deque(maxlen=REMEMBERED)
 
     def set_epoch(self, epoch: int) -> None:
         if self.upcoming.epoch != epoch:
-            self.upcoming = Point(epoch)
+            loaded = self._loaded if self.resuming else None
+            self.upcoming = loaded if loaded is not None and loaded.epoch == epoch else Point(epoch)
         self.at, self.pinned = self.upcoming, True
 
     def load(self, point: Point, origin: Point | None) -> None:
         self.at = self.upcoming = self._loaded = point
-        self.origin, self.pinned = origin, False
+        self.origin, self.pinned, self.resuming = origin, False, True
         self.recent.clear()
 
-    def begin(self, point: Point) -> None:
-        """A pass starts at ``point``. If that is before the origin, all is counted anew."""
-        if self.precedes_origin(point.epoch, point.step):
+    def begin(self, point: Point) -> bool:
+        """A pass starts at ``point``. True if that is before the origin: all is counted anew."""
+        anew = self.precedes_origin(point.epoch, point.step)
+        if anew:
             self.origin = self._loaded = None
             self.recent.clear()
+        return anew
 
     def precedes_origin(self, epoch: int, step: int) -> bool:
         origin = self.origin
-        if origin is None or (self._per_epoch is None and epoch != origin.epoch):
+        if origin is None or (self._per_epoch is None and epoch > origin.epoch):
             return False
         return self.distance(origin, epoch, step) < 0
 

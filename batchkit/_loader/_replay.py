@@ -9,7 +9,7 @@ from batchkit._core._errors import StateError
 from batchkit._workers._engine import Inline
 from batchkit.backends._batcher import Batcher
 
-from ._feed import Route
+from ._feed import Delivery, Route
 from ._finish import finish
 from ._runner import Runner
 from ._stats import Tally
@@ -17,8 +17,6 @@ from ._stats import Tally
 
 def replay(runner: Runner, epoch: int, step: int, batcher: Batcher) -> Any:
     feed, settings, progress = runner.feed, runner.settings, runner.progress
-    if feed.once is not None:
-        feed.once.check(StateError, using=False)
     if progress.precedes_origin(epoch, step):
         raise StateError(
             f"step {step} of epoch {epoch} was made before the batch size or world size changed.\n"
@@ -29,9 +27,9 @@ def replay(runner: Runner, epoch: int, step: int, batcher: Batcher) -> Any:
     if step < (settings.batches_per_epoch or step + 1):
         mark, skip = progress.locate(epoch, step)
         engine = Inline(runner.engine.setup)
-        route = Route(epoch, step, mark, skip, runner.shard(), engine, Tally())
-        with runner.visiting(epoch), contextlib.closing(feed.deliveries(route)) as deliveries:
-            delivery = next(deliveries, None)
+        route = Route(epoch, step, mark, skip, runner.shard(), engine, Tally(), again=True)
+        with runner.visiting(epoch):
+            delivery = feed.recall(route) or _read_again(runner, route)
     if delivery is not None and len(delivery.failures) > settings.max_errors:
         raise delivery.failures[settings.max_errors][1]
     if delivery is not None and delivery.error is not None:
@@ -41,3 +39,13 @@ def replay(runner: Runner, epoch: int, step: int, batcher: Batcher) -> Any:
             f"epoch {epoch} has no batch at step {step}.\nPass a batch's own epoch and step."
         )
     return finish(delivery, settings, batcher, epoch, step)[1]
+
+
+def _read_again(runner: Runner, route: Route) -> Delivery | None:
+    if runner.feed.once is not None:
+        runner.feed.once.check(StateError, using=False)
+        # A sampler or a stream may keep its place in its own object, which a pass under way
+        # shares. So that pass finds its position anew.
+        runner.generation = object()
+    with contextlib.closing(runner.feed.deliveries(route)) as deliveries:
+        return next(deliveries, None)

@@ -14,6 +14,7 @@ from batchkit._plan._shard import Shard, resolve_shard
 from batchkit._workers._auto import Auto
 from batchkit._workers._engine import Engine, Inline, Setup
 from batchkit._workers._processes import Processes
+from batchkit.sources._epochs import users_epoch
 
 from ._feed import Deliveries, Feed, Route
 from ._progress import Point, Progress
@@ -29,8 +30,9 @@ class Reading(NamedTuple):
 
 
 class Runner:
-    def __init__(self, feed: Feed) -> None:
+    def __init__(self, feed: Feed, dataset: Any) -> None:
         self.feed = feed
+        self.dataset = dataset
         self.settings = feed.settings
         self.progress = Progress(feed.settings.batches_per_epoch)
         self.tally = Tally()
@@ -47,7 +49,10 @@ class Runner:
         self._arena = Buffers()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: vars(self)[k] for k in ("feed", "settings", "progress", "tally", "skipped")}
+        return {
+            name: vars(self)[name]
+            for name in ("feed", "dataset", "settings", "progress", "tally", "skipped")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -81,27 +86,28 @@ class Runner:
     def open(self, point: Point) -> Reading:
         """The deliveries from ``point`` on."""
         shard = self.shard()
+        self._prepare(point.epoch)
         spare, self._spare = self._spare, None
         if spare is not None:
             reading, at = spare
             gap = self.progress.distance(at, point.epoch, point.step)
             usable = (reading.shard, reading.generation) == (shard, self.generation)
             if usable and (gap == 0 or (gap > 0 and not self.feed.seeks)):
-                self.engine.start()
                 self.feed.pass_over(reading.deliveries, gap)
                 return reading
             reading.deliveries.close()
-        self._prepare(point.epoch)
         if point.mark is None:
             mark, skip = self.progress.locate(point.epoch, point.step)
         else:
             mark, skip = point.mark, 0
-        route = Route(point.epoch, point.step, mark, skip, shard, self.engine, self.tally)
+        again = point.mark is not None
+        route = Route(point.epoch, point.step, mark, skip, shard, self.engine, self.tally, again)
         return Reading(self.feed.deliveries(route), shard, self.generation)
 
     def _prepare(self, epoch: int) -> None:
-        job = self.feed.job
-        if not self.settings.is_stream:
+        job, settings = self.feed.job, self.settings
+        # Blocks that cycle tell the source each cycle's number themselves.
+        if not (settings.is_stream or (settings.in_blocks and settings.batches_per_epoch)):
             self.enter_epoch(epoch)
             # Workers hold the source as it was when they started.
             length, self._length = self._length, len(job.source)
@@ -117,17 +123,24 @@ class Runner:
         """Keep an endless reading, which has come to ``point``, for the next epoch."""
         self._spare = reading, point
 
-    def forget_spare(self) -> None:
+    def forget_position(self) -> None:
         self._spare = None
+        self.feed.forget()
+
+    def heed_users_epoch(self) -> None:
+        """Take over an epoch that was set on the sampler or the source, and not on the loader."""
+        if self.progress.pinned or self.settings.batches_per_epoch:
+            return
+        for target in (getattr(self.feed.order, "inner", None), self.dataset):
+            epoch = users_epoch(target)
+            if epoch is not None:
+                self.progress.set_epoch(epoch)
+                return
 
     @contextlib.contextmanager
     def visiting(self, epoch: int) -> Iterator[None]:
-        """Read another epoch in this process, and leave the source and sampler as they were."""
+        """Read another epoch in this process, and leave the source as it was."""
         job, settings = self.feed.job, self.settings
-        # A pass under way shares them, and a user's iterator may keep its place in its own object.
-        # So that pass finds its position anew.
-        if settings.has_sampler or settings.is_stream:
-            self.generation = object()
         with self.engine.paused():
             before = job.epoch
             try:

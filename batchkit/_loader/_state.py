@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from batchkit._core._errors import StateError
-from batchkit._plan._shard import Shard
+from batchkit._plan._orders import Order
+from batchkit._plan._sampler import SamplerOrder
+from batchkit._plan._shard import Shard, group_size
 
 from ._block_feed import Mark
 from ._progress import Point, Progress
@@ -23,6 +25,14 @@ class Identity(NamedTuple):
     shard: Shard
     source: str
     length: int | None
+    order: Order
+
+    def sampler_ranks(self) -> int | None:
+        """Among how many ranks a user's sampler splits the rows, if it may."""
+        if not isinstance(self.order, SamplerOrder) or self.shard.world_size > 1:
+            return None
+        ranks = getattr(self.order.inner, "num_replicas", None) or group_size()
+        return ranks if type(ranks) is int and ranks > 1 else None
 
     def fixed(self) -> dict[str, Any]:
         """What the order of the rows depends on, and so may not change."""
@@ -33,6 +43,7 @@ class Identity(NamedTuple):
             "source": self.source,
             "seed": settings.seed,
             "order": order,
+            "sampler_ranks": self.sampler_ranks(),
             "shuffle_window": settings.shuffle_window,
             "cycles": settings.batches_per_epoch is not None,
             "tasks": "blocks" if settings.in_blocks else "batches",
@@ -45,7 +56,7 @@ class Identity(NamedTuple):
 
 
 def save(progress: Progress, identity: Identity) -> dict[str, Any]:
-    at, origin = progress.at, progress.origin
+    at, origin = _marked(progress, identity), progress.origin
     shared = identity.shard.world_size > 1 and not identity.settings.in_blocks
     return {
         "version": VERSION,
@@ -55,10 +66,37 @@ def save(progress: Progress, identity: Identity) -> dict[str, Any]:
         "finished": at.finished,
         # Each rank skips other rows, and all must save the same state.
         "skipped": 0 if shared else at.skipped,
+        "opening": _opening(at, identity),
         "steps": identity.steps(),
         "origin": origin and [origin.epoch, origin.step, _plain(origin.mark)],
         **identity.fixed(),
     }
+
+
+def _marked(progress: Progress, identity: Identity) -> Point:
+    """Where the loader is; in an endless stream, an epoch's start needs a position too."""
+    at, settings = progress.at, identity.settings
+    if at.mark is not None or settings.batches_per_epoch is None:
+        return at
+    mark, skip = progress.locate(at.epoch, at.step)
+    if skip and not (settings.in_blocks or identity.order.of_batches):
+        mark, skip = (mark or 0) + skip * settings.batch_size * identity.shard.world_size, 0
+    return at if skip else at._replace(mark=mark)
+
+
+def _sampled_cycle(at: Point, identity: Identity) -> int:
+    """The pass over the sampler that a resume from ``at`` runs first."""
+    if isinstance(at.mark, Mark):
+        return at.mark.cycle
+    return at.epoch if identity.settings.batches_per_epoch is None else 0
+
+
+def _opening(at: Point, identity: Identity) -> int | None:
+    order = identity.order
+    # Samplers that split the rows open differently on each rank, and all must save the same state.
+    if not isinstance(order, SamplerOrder) or at.mark is None or identity.sampler_ranks():
+        return None
+    return order.openings.get(_sampled_cycle(at, identity))
 
 
 def _plain(mark: Any) -> Any:
@@ -75,7 +113,17 @@ def load(state: Any, identity: Identity) -> tuple[Point, Point | None]:
             f"{VERSION}.\nUpgrade batchkit."
         )
     fixed = identity.fixed()
-    for key in (*fixed, "epoch", "step", "position", "finished", "skipped", "steps", "origin"):
+    for key in (
+        *fixed,
+        "epoch",
+        "step",
+        "position",
+        "finished",
+        "skipped",
+        "steps",
+        "origin",
+        "opening",
+    ):
         if key not in state:
             raise _malformed(f"it has no {key!r}")
     for key, value in fixed.items():
@@ -91,12 +139,27 @@ def load(state: Any, identity: Identity) -> tuple[Point, Point | None]:
     if not isinstance(state["steps"], (list, tuple)) or len(state["steps"]) != 3:
         raise _malformed("'steps' is malformed")
     origin = None if state["origin"] is None else _point(state["origin"], identity)
-    if _plain(state["steps"]) == identity.steps():
-        return point, origin
+    opening = None if state["opening"] is None else _count(state["opening"])
+    if _plain(state["steps"]) != identity.steps():
+        point = origin = _recounted(point, identity)
+    if opening is not None and isinstance(identity.order, SamplerOrder):
+        identity.order.openings[_sampled_cycle(point, identity)] = opening
+    return point, origin
+
+
+def _recounted(point: Point, identity: Identity) -> Point:
+    """A point as the origin of steps of another size."""
     per_epoch = identity.settings.batches_per_epoch
-    if per_epoch is not None and (point.finished or point.step >= per_epoch):
-        point = point._replace(step=per_epoch, finished=True)
-    return point, None if point.mark is None else point
+    if per_epoch is None:
+        return point
+    if point.mark is None and point.epoch:
+        raise StateError(
+            f"the state was saved before the loader had read as far as epoch {point.epoch}, so "
+            "only the same batch size, world size and batches_per_epoch lead there.\n"
+            "Resume with those, or from a state that was saved after a batch."
+        )
+    ended = point.finished or point.step >= per_epoch
+    return point._replace(step=per_epoch, finished=True) if ended else point
 
 
 def _point(parts: Any, identity: Identity) -> Point:
@@ -133,6 +196,7 @@ def _mismatch(key: str, saved: Any, own: Any) -> StateError:
         "rows": "Resume on the same data, or start an epoch afresh with set_epoch.",
         "shard": "With a stream, Filter, FlatMap or shuffle_window, each rank needs its own state, "
         "and the world size cannot change.",
+        "sampler_ranks": "To change the number of ranks, use shard='auto' in place of the sampler.",
         "cycles": "Pass batches_per_epoch to both loaders or to neither.",
         "tasks": "Use the same kind of source and transform.",
     }

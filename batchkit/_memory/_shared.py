@@ -19,7 +19,6 @@ from batchkit._core._tensors import Array
 
 from ._arena import ALIGNMENT, Arena
 
-
 _TEXT = frozenset({str})
 
 

@@ -49,6 +49,10 @@ def resolve_shard(choice: ShardChoice, *, has_sampler: bool) -> Shard:
     return WHOLE
 
 
+def group_size() -> int:
+    return (_process_group() or WHOLE).world_size
+
+
 def _process_group() -> Shard | None:
     torch = sys.modules.get("torch.distributed")
     if torch is not None and torch.is_available() and torch.is_initialized():

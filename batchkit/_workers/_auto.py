@@ -61,8 +61,8 @@ class Auto(Engine):
         self._inline = Inline(setup)
         self._pooled = pool._engine(setup._replace(workers=quota))
         counts = sorted({min(2**power, quota) for power in range(1, quota.bit_length() + 1)})
-        # Nothing can time out inline.
-        self._untried = counts if setup.timeout else [0, *counts]
+        # Inline, nothing can time out, and no worker's init has run.
+        self._untried = counts if setup.timeout or getattr(pool, "init", None) else [0, *counts]
         self._best = (math.inf, 0)
         self._trial = 0
         self.settled = False

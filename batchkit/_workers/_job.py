@@ -13,12 +13,13 @@ import numpy as np
 from batchkit._collate._collation import Collation
 from batchkit._collate._rules import Rule
 from batchkit._core._errors import BatchkitError, SourceError, user_failure
-from batchkit._core._global_random import OwnGlobals
+from batchkit._core._global_random import OwnGlobals, this_thread
 from batchkit._core._rng import derive_key
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import Arena
+from batchkit.sources._epochs import pass_epoch
 from batchkit.sources._making import Making
-from batchkit.sources._source import can_gather, pass_epoch, runs_user_code
+from batchkit.sources._source import can_gather, runs_user_code
 from batchkit.sources._stream_reader import StreamReader
 from batchkit.transforms._chain import Step
 
@@ -46,7 +47,7 @@ class Job:
     pad_to: int
     max_errors: int
     epoch: int | None = field(default=None, init=False)
-    _readings: dict[int, dict[int, StreamReader]] = field(default_factory=dict, init=False)
+    _readings: dict[int, dict[Any, StreamReader]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         self.collates_with_user_code = self.collate_fn is not None or any(
@@ -173,7 +174,9 @@ class Job:
         readers = self._readings.setdefault(lane.reading, {})
         for old in list(self._readings)[:-_OPEN_READINGS]:
             self._readings.pop(old, None)
-        if lane.stream not in readers or readers[lane.stream].position > lane.start:
+        # While "auto" changes pools, a thread and the loader may both be on one stream.
+        which = lane.stream, this_thread.in_pool
+        if which not in readers or readers[which].position > lane.start:
             opener = functools.partial(self.source._open, lane.stream)
-            readers[lane.stream] = StreamReader(opener, key, suffix)
-        return readers[lane.stream]
+            readers[which] = StreamReader(opener, key, suffix)
+        return readers[which]

@@ -13,6 +13,7 @@ from batchkit._memory._shared import SharedFile
 
 from . import _shipping, _template
 from ._channel import Channel
+from ._files import read_positions
 from ._shipping import Kit
 from ._worker import ONE_THREAD
 
@@ -33,7 +34,7 @@ class TemplateProcess:
         packed = None if start_method == "fork" else _shipping.pack(kit, same_machine=True)
         self.channel, theirs = Channel.pair()
         self._fresh: Any = None
-        parent = os.getpid()
+        parent, positions = os.getpid(), read_positions()
         # The child inherits the mask, and so cannot be interrupted before it ignores Ctrl-C.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
@@ -42,7 +43,7 @@ class TemplateProcess:
             elif pid := _template.fork():
                 self.pid = pid
             else:
-                _template.run_and_exit(lambda: _template.run_forked(theirs, parent, kit))
+                _template.run_and_exit(lambda: _template.run_forked(theirs, parent, kit, positions))
         except BaseException:
             self.channel.close()
             raise

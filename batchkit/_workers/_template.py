@@ -21,6 +21,7 @@ from batchkit._memory._shared import SharedFile
 
 from . import _shipping
 from ._channel import Channel
+from ._files import read_positions, reopen
 from ._shipping import Kit
 from ._worker import hold_to_one_thread, serve
 
@@ -59,7 +60,8 @@ def run_and_exit(function: Callable[[], object]) -> NoReturn:
         os._exit(code)
 
 
-def run_forked(descriptor: int, parent: int, kit: Kit) -> None:
+def run_forked(descriptor: int, parent: int, kit: Kit, positions: dict[int, int]) -> None:
+    reopen(positions)
     gc.freeze()  # Collecting would write to every page that holds one of the parent's objects.
     _reset_signals()
     hold_to_one_thread()
@@ -132,6 +134,7 @@ class _Template:
         self._get_kit = get_kit
         self._keys: dict[int, int] = {}
         self._wake = os.pipe()
+        self._positions = read_positions()
 
     def run(self) -> None:
         os.set_blocking(self._wake[1], False)
@@ -182,6 +185,7 @@ class _Template:
             # A worker that is handed a task then does not push the training loop off its core.
             with contextlib.suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        reopen(self._positions)
         if os.getppid() == template:
             with contextlib.closing(Channel(descriptor, blocking=True)) as channel:
                 serve(channel, number, self._get_kit)

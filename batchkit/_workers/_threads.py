@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from batchkit._core._errors import WorkerError
+from batchkit._core._global_random import this_thread
 
 from ._engine import Engine, Pool, Setup
 from ._task import Result, Task
@@ -60,6 +61,7 @@ class _Crew:
 
     def _work(self, number: int) -> None:
         job = self._setup.job
+        this_thread.in_pool = True
         while True:
             with self.changed:
                 self.changed.wait_for(lambda: self.dismissed or self._next(number))
@@ -91,7 +93,7 @@ class _ThreadEngine(Engine):
 
     def submit(self, task: Task, lane: int | None = None) -> _Ticket:
         crew = self._crew = self._crew or _Crew(self.setup)
-        ticket = _Ticket(task, None if lane is None else lane % self.workers)
+        ticket = _Ticket(task, None if lane is None else lane % self.setup.workers)
         with crew.changed:
             crew.queue.append(ticket)
             crew.changed.notify_all()

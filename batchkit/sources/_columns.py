@@ -13,13 +13,8 @@ from batchkit._core._tensors import Array, as_numpy, owner
 from batchkit._core._tree import join
 
 from ._fingerprint import digest, probes
-from ._source import Source
+from ._source import Source, class_names
 from ._tables import arrow_column, arrow_columns, dataframe_columns, series_column
-
-
-def class_names(value: Any) -> set[str]:
-    """Such as 'pandas.DataFrame', so that no library is imported to ask about it."""
-    return {f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(value).__mro__}
 
 
 def as_columns(dataset: Any) -> Columns | None:

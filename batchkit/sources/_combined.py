@@ -17,9 +17,10 @@ from batchkit._core._checks import row_numbers, whole_number
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 
+from ._epochs import pass_epoch
 from ._fingerprint import digest, fingerprint
 from ._recognise import by_number
-from ._source import Source, can_gather, reads_many, pass_epoch, runs_user_code
+from ._source import Source, can_gather, reads_many, rotates, runs_user_code
 
 Rows = NDArray[np.int64]
 
@@ -76,6 +77,9 @@ class _Combined(Source):
         rows = row_numbers("indices", indices, len(self)).tolist()
         found = np.array([self._find(row, *more) for row in rows], np.int64).reshape(-1, 2)
         return found[:, 0].copy(), found[:, 1].copy()
+
+    def _rotates(self) -> bool:
+        return any(map(rotates, self._parts))
 
     def _runs_user_code(self) -> bool:
         return any(map(runs_user_code, self._parts))
@@ -156,9 +160,9 @@ class Subset(_Combined):
 class Mix(_Combined):
     """Rows of several sources, evenly spread, in exactly the proportions of ``weights``.
 
-    An epoch has ``length`` rows; by default the fewest in which every row of every source appears.
-    Each source is read in turn and starts over when it runs out, and each epoch goes on where the
-    last one stopped, so that no row is used twice before all of its source's have been used once.
+    Each source is read in turn, and starts over when it runs out. By default there are just enough
+    rows for every row of every source to appear. With ``length``, an epoch has that many, and each
+    goes on in the sources where the last one stopped.
     """
 
     def __init__(
@@ -176,6 +180,7 @@ class Mix(_Combined):
         for number, (part, share) in enumerate(zip(self._parts, shares)):
             if share and not len(part):
                 raise SourceError(f"source {number} of Mix is empty.\nGive it the weight 0.")
+        self._goes_on = length is not None
         if length is None:
             length = max(
                 math.ceil(len(p) / share) for p, share in zip(self._parts, shares) if share
@@ -200,20 +205,23 @@ class Mix(_Combined):
     def locate(self, indices: ArrayLike, epoch: int | None = None) -> tuple[Rows, Rows]:
         """For each of a batch's ``indices``: the number of its source, and its row there.
 
-        ``epoch`` is the batch's; by default, the last that was set.
+        With ``length``, that depends on the batch's ``epoch``; by default, the last that was set.
         """
         return self._find_all(indices, epoch)
 
     def _find(self, row: int, epoch: int | None = None) -> tuple[int, int]:
         # Each source takes evenly spaced places among those that the earlier ones left.
         places = self._length
+        epoch = (self._epoch if epoch is None else epoch) * self._goes_on
         for part, count in enumerate(self._counts):
             before = (row * count + places // 2) // places
             if ((row + 1) * count + places // 2) // places > before:
-                used = count * (self._epoch if epoch is None else epoch) + before
-                return part, used % len(self._parts[part])
+                return part, (count * epoch + before) % len(self._parts[part])
             row, places = row - before, places - count
         raise AssertionError("the counts add up to the length")
 
+    def _rotates(self) -> bool:
+        return self._goes_on or super()._rotates()
+
     def _fingerprint(self) -> str:
-        return digest([super()._fingerprint(), self._counts])
+        return digest([super()._fingerprint(), self._counts, self._goes_on])

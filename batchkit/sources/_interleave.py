@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from batchkit._core._checks import whole_number
 
 from ._columns import as_columns
-from ._source import pass_epoch
+from ._epochs import pass_epoch
 
 _T = TypeVar("_T")
 

@@ -11,17 +11,13 @@ from typing import Any
 import numpy as np
 
 from batchkit._collate import _compiled
-from batchkit._collate._snapshot import snapshot
+from batchkit._collate._snapshot import GUARDED_BYTES, snapshot
 from batchkit._core import _rng
 from batchkit._core._errors import BatchkitError, SampleError, SourceError, user_failure
 from batchkit._core._global_random import OwnGlobals
 from batchkit.transforms._chain import BlockStep, Step
 
 from ._source import reads_many
-
-# A transform gets its own copy of arrays up to this size, so that it cannot change the source.
-# One that takes a window from a long recording must not pay for a copy of all of it.
-GUARDED_BYTES = 1 << 20
 
 _PRIMING = ("priming",)
 _PRIMING_ROWS = 1024

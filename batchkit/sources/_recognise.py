@@ -8,7 +8,8 @@ from typing import Any
 
 from batchkit._core._errors import SourceError, name_type
 
-from ._columns import as_columns, class_names
+from ._columns import as_columns
+from ._source import class_names
 
 _STREAMS = {"torch.IterableDataset", "datasets.IterableDataset"}
 

@@ -37,6 +37,9 @@ class Source:
     def _runs_user_code(self) -> bool:
         return False
 
+    def _rotates(self) -> bool:
+        return False
+
     def _can_gather(self) -> bool:
         return False
 
@@ -71,7 +74,11 @@ def runs_user_code(source: Any) -> bool:
     return type(source) not in (list, tuple, range)
 
 
-def pass_epoch(target: Any, epoch: int) -> None:
-    set_epoch = getattr(target, "set_epoch", None)
-    if callable(set_epoch):
-        set_epoch(epoch)
+def rotates(source: Any) -> bool:
+    """Whether a row's number stands for another row in each epoch."""
+    return isinstance(source, Source) and source._rotates()
+
+
+def class_names(value: Any) -> set[str]:
+    """Such as 'pandas.DataFrame', so that no library is imported to ask about it."""
+    return {f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(value).__mro__}

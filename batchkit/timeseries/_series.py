@@ -10,8 +10,7 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from batchkit._core._checks import whole_number
-from batchkit.sources._columns import class_names
-from batchkit.sources._source import Source
+from batchkit.sources._source import Source, class_names
 
 from ._files import Records, find_files, stated_frequency
 from ._frames import pack_frame

@@ -134,3 +134,15 @@ def test_the_backend_is_the_argument_then_the_context_at_iter_then_the_one_at_cr
     assert type(next(iter(inside))) is tensor
     with bk.use_backend("numpy"):
         assert type(next(iter(inside))) is np.ndarray
+
+
+def test_an_epoch_set_on_the_sampler_itself_is_the_loaders():
+    from torch.utils.data import DistributedSampler
+
+    sampler = DistributedSampler(range(20), 1, 0)
+    loader = bk.Loader(Rows(20), 20, sampler=sampler)
+    for epoch in (7, 8, 3):
+        sampler.set_epoch(epoch)
+        expected = list(sampler)
+        assert [(batch.epoch, batch.indices.tolist()) for batch in loader] == [(epoch, expected)]
+    assert next(iter(bk.Loader(Rows(20), sampler=sampler))).epoch == 0

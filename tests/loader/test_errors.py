@@ -152,3 +152,9 @@ def test_a_bad_line_of_a_file_is_a_source_error_that_can_be_skipped(workers, tmp
     with pytest.raises(bk.SourceError, match=r"a\.jsonl, line 2"):
         list(bk.Loader(source, 3, **workers))
     assert indices(bk.Loader(source, 3, max_errors=1, **workers)) == [[0, 2]]
+
+
+def test_passing_over_an_epoch_of_nothing_but_bad_rows_ends_in_their_error():
+    loader = bk.Loader(Stream([0]), transform=bad_at(0), batches_per_epoch=2)
+    loader.set_epoch(1)
+    assert until_error(loader, bk.SampleError)[0] == []

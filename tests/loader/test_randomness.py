@@ -1,4 +1,5 @@
 import random
+import time
 
 import numpy as np
 import pytest
@@ -136,3 +137,10 @@ def test_a_row_that_a_sampler_repeats_draws_anew():
 
 def test_rng_works_outside_a_loader():
     assert bk.rng().random() != bk.rng().random()
+
+
+def test_threads_leave_the_programs_own_draws_alone():
+    source = bk.sources.Interleave([Rows(999, lambda i: time.sleep(0) or i)] * 2)
+    np.random.seed(1)
+    drawn = [np.random.rand() for _ in bk.Loader(source, 9, num_workers=2, pool=bk.Threads())]
+    assert drawn == np.random.RandomState(1).rand(222).tolist()

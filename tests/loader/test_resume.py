@@ -1,5 +1,6 @@
 """state_dict, load_state_dict and replay."""
 
+import dataclasses
 import itertools
 import json
 
@@ -234,6 +235,8 @@ def test_a_stored_state_of_version_1_resumes_with_the_same_rows():
             "step": 1,
             "position": 3,
             "finished": False,
+            "opening": None,
+            "sampler_ranks": None,
             "skipped": 0,
             "steps": [3, 1, None],
             "origin": None,
@@ -248,3 +251,113 @@ def test_a_stored_state_of_version_1_resumes_with_the_same_rows():
         }
     )
     assert next(iter(loader)).tolist() == [4628, 6402, 6959]
+
+
+@pytest.mark.parametrize("kind", ["cycled", "cycled stream"])
+def test_a_state_saved_after_set_epoch_resumes_at_the_same_row_with_other_steps(kind):
+    expected = draws(itertools.islice(endless(make(kind)), 6))
+    loader, resumed = make(kind), make(kind, batch_size=3, batches_per_epoch=4)
+    list(loader)
+    loader.set_epoch(1)
+    resumed.load_state_dict(saved(loader))
+    assert draws(resumed) == expected[12:]
+
+
+def test_an_epoch_that_blocks_have_not_reached_needs_the_same_steps():
+    loader = make("cycled stream")
+    loader.set_epoch(2)
+    with pytest.raises(bk.StateError, match="only the same batch size"):
+        make("cycled stream", batch_size=3).load_state_dict(saved(loader))
+
+
+def test_a_look_at_the_first_batch_does_not_lose_the_loaded_position():
+    loader, resumed = make("shuffled"), make("shuffled")
+    batches = iter(loader)
+    take(batches, 2)
+    resumed.load_state_dict(saved(loader))
+    next(iter(resumed))
+    resumed.set_epoch(0)
+    assert take(resumed, None) == take(batches, None)
+    resumed.set_epoch(0)
+    assert len(list(resumed)) == 6
+
+
+def test_an_epoch_from_before_a_change_of_batch_size_is_not_replayed():
+    loader, resumed = make("shuffled"), make("shuffled", batch_size=5)
+    loader.set_epoch(1)
+    resumed.load_state_dict(saved(loader))
+    with pytest.raises(bk.StateError, match="before the batch size"):
+        resumed.replay(0, 1)
+
+
+def test_a_torch_sampler_with_a_generator_resumes_and_replays():
+    import torch
+
+    def sampler():
+        return torch.utils.data.RandomSampler(range(50), generator=torch.Generator().manual_seed(1))
+
+    loader, resumed = (bk.Loader(Rows(50), 5, sampler=sampler()) for _ in range(2))
+    first = indices(loader)
+    assert np.ravel(first).tolist() == list(sampler())
+    batches = iter(loader)
+    take(batches, 3)
+    resumed.load_state_dict(saved(loader))
+    assert resumed.replay(0, 4).indices.tolist() == first[4]
+    assert indices(resumed) == indices(batches) != first[3:]
+
+
+class Wilful:
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __iter__(self):
+        return iter(self.generator.permutation(50))
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle_window": 2}])
+def test_a_sampler_with_state_of_its_own_is_found_out_on_resume(options):
+    loader, resumed = (bk.Loader(Rows(50), 5, sampler=Wilful(), **options) for _ in range(2))
+    list(loader)
+    next(iter(loader))
+    resumed.load_state_dict(saved(loader))
+    with pytest.raises(bk.StateError, match="another order for epoch 1"):
+        list(resumed)
+
+
+def test_a_recent_step_replays_without_running_the_sampler():
+    loader = bk.Loader(Rows(50), 5, sampler=Wilful())
+    batches = [(batch, loader.replay(0, batch.step)) for batch in loader]
+    assert all(everything(batch) == everything(again) for batch, again in batches)
+    assert sorted(np.ravel([batch.indices for batch, _ in batches])) == list(range(50))
+
+
+def test_a_distributed_samplers_state_fits_every_rank_but_no_other_world_size():
+    from torch.utils.data import DistributedSampler
+
+    def rank(number, world):
+        return bk.Loader(Rows(24), 2, sampler=DistributedSampler(range(24), world, number))
+
+    loader, other = rank(0, 2), rank(1, 2)
+    next(iter(loader))
+    other.load_state_dict(saved(loader))
+    assert indices(other) == indices(rank(1, 2))[1:]
+    with pytest.raises(bk.StateError, match="sampler_ranks=2"):
+        rank(0, 4).load_state_dict(saved(loader))
+
+
+@pytest.mark.main_env
+def test_other_rows_in_the_same_kind_of_source_are_refused():
+    import datasets
+    from torch.utils.data import ConcatDataset, Subset
+
+    Row = dataclasses.make_dataclass("Row", ["x"])
+    for kind in (
+        lambda order: [Row(row) for row in order],
+        lambda order: Subset(Rows(9), order),
+        lambda order: ConcatDataset([Rows(2), order]),
+        datasets.Dataset.from_dict({"x": range(9)}).select,
+    ):
+        state = saved(bk.Loader(kind([1, 2, 3])))
+        bk.Loader(kind([1, 2, 3])).load_state_dict(state)
+        with pytest.raises(bk.StateError, match="source="):
+            bk.Loader(kind([3, 2, 1])).load_state_dict(state)

@@ -194,7 +194,8 @@ def test_ten_billion_rows_start_and_resume_in_little_memory():
         first = next(iter(make()))
         middle = make().replay(0, 10**10 // 128)
         loader = make()
-        loader.load_state_dict({**loader.state_dict(), "position": 5 * 10**9, "step": 10**10 // 128})
+        halfway = {"position": 5 * 10**9, "step": 10**10 // 128}
+        loader.load_state_dict({**loader.state_dict(), **halfway})
         peak = [line for line in open("/proc/self/status") if line.startswith("VmHWM")]
         print(json.dumps([first.tolist(), middle.tolist(), next(iter(loader)).tolist(), peak]))
     """)
@@ -231,3 +232,11 @@ def test_wrong_arguments_are_refused_at_once(arguments, words):
 
 def test_timeout_zero_means_none():
     assert plain(list(bk.Loader([1], timeout=0))) == [[1]]
+
+
+def test_a_collate_fn_that_works_in_place_changes_neither_the_source_nor_a_real_row(workers):
+    def double(samples):
+        return np.stack([sample.__imul__(2) for sample in samples])
+
+    loader = bk.Loader([np.ones(1)], 3, pad_last=True, collate_fn=double, **workers)
+    assert plain(list(loader)) == plain(list(loader)) == [[[2], [2], [2]]]

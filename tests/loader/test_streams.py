@@ -157,3 +157,10 @@ def test_torchs_iterable_dataset_is_a_stream_and_its_transform_gets_tensors(work
 
     loader = bk.Loader(Tensors(), 3, transform=lambda t: {"v": t.unsqueeze(0)}, **workers)
     assert list(map(everything, loader)) == [({"v": [[0], [1], [2]]}, [0, 1, 2], [True] * 3, 0, 0)]
+
+
+def test_a_wrapped_generator_is_not_read_on_as_if_it_were_a_new_epoch():
+    loader = bk.Loader(Stream(map(named, range(100))), shard=bk.Shard(0, 2, even=False))
+    next(iter(loader))
+    with pytest.raises(bk.SourceError, match="one-shot"):
+        list(loader)

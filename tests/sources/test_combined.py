@@ -103,3 +103,15 @@ def test_generators_can_be_interleaved_once():
     assert values(loader) == [1, 3, 2]
     with pytest.raises(bk.SourceError, match="one-shot"):
         list(loader)
+
+
+def test_a_cycled_mix_gives_every_row_and_finds_it_again():
+    sources = [range(8), range(100, 104)]
+    mix = Mix(sources, [1, 1])
+    loader = bk.Loader(mix, 2, shuffle=True, batches_per_epoch=2, transform=lambda v: {"v": v})
+    batches = [batch for _ in range(4) for batch in loader]
+    found = [sources[n][row] for b in batches for n, row in zip(*mix.locate(b.indices, b.epoch))]
+    assert found == [value for batch in batches for value in batch["v"]]
+    assert set(found) == {*sources[0], *sources[1]}
+    with pytest.raises(ValueError, match="Mix that has a length"):
+        bk.Loader(Subset(Mix(sources, [1, 1], length=4), [0]), batches_per_epoch=2)

@@ -138,7 +138,8 @@ def test_interrupts_at_any_moment_never_give_a_wrong_batch():
 
         signal.signal(signal.SIGALRM, interrupt)
         random.seed(0)
-        loader = bk.Loader(range(10**6), 4, transform=lambda i: {"x": np.full(999, i)}, num_workers=2)
+        row = lambda i: {"x": np.full(999, i)}
+        loader = bk.Loader(range(10**6), 4, transform=row, num_workers=2)
         batches, interrupts, step = iter(loader), 0, -1
         while interrupts < 40:
             signal.setitimer(signal.ITIMER_REAL, random.uniform(0.001, 0.05))

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import os
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -137,7 +138,8 @@ def test_torch_and_blas_run_on_one_thread_and_do_not_hang(method):
 
         def row(i):
             torch.ones(500, 500) @ torch.ones(500, 500), np.ones((500, 500)) @ np.ones((500, 500))
-            return [torch.get_num_threads(), *(p["num_threads"] for p in threadpoolctl.threadpool_info())]
+            pools = threadpoolctl.threadpool_info()
+            return [torch.get_num_threads(), *(pool["num_threads"] for pool in pools)]
 
         (batch,) = bk.Loader([0], transform=row, num_workers=1, pool=bk.Processes({method!r}))
         assert batch.size > 1 and (batch == 1).all(), batch
@@ -200,3 +202,17 @@ def test_changes_to_a_copy_on_write_map_reach_fresh_workers(tmp_path):
     assert plain(list(bk.Loader(mapped, 3, num_workers=1, pool=bk.Processes("spawn")))) == [
         [9, 1, 2]
     ]
+
+
+def test_workers_do_not_share_a_position_in_an_inherited_file(tmp_path):
+    (tmp_path / "rows").write_bytes(bytes(range(100)))
+    with open(tmp_path / "rows", "rb", buffering=0) as file:
+
+        def read(row):
+            file.seek(row)
+            time.sleep(0.001)
+            return file.read(1)[0]
+
+        loader = bk.Loader(Rows(100, read), 5, num_workers=2, pool=bk.Processes("fork"))
+        assert np.concatenate(list(loader)).tolist() == list(range(100))
+        assert file.tell() == 0

@@ -102,3 +102,9 @@ def test_stats_say_when_the_loader_keeps_up():
     for _ in loader:
         time.sleep(0.3)
     assert loader.stats().bottleneck == "consumer"
+
+
+def test_auto_runs_no_row_without_the_pools_init():
+    pool = bk.Processes(init=lambda number: os.environ.update(READY="1"))
+    loader = bk.Loader(Rows(3, lambda i: os.environ["READY"]), 3, num_workers="auto", pool=pool)
+    assert list(loader) == [["1"] * 3]
