@@ -73,3 +73,8 @@ __all__ = [
     "transforms",
     "use_backend",
 ]
+
+# Users' pickles name a class by its module, and private modules may move.
+for _class in map(globals().__getitem__, __all__):
+    if isinstance(_class, type):
+        _class.__module__ = __name__

@@ -15,6 +15,7 @@ from ._casts import cast, promote
 from ._field import Field
 from ._numbers import as_arrays
 from ._rules import Pad, Ragged
+from ._snapshot import with_own_items
 
 _INT64 = np.dtype(np.int64)
 _BOOL = np.dtype(bool)
@@ -45,7 +46,7 @@ def _stack(values: list[Any], field: Field, arena: Arena, dtype: Any) -> Array:
         out = arena.empty((len(arrays), *shape), arrays[0].dtype)
         for at, array in enumerate(arrays):
             out[at, ...] = array
-    return out
+    return with_own_items(out)
 
 
 def _quick_cast(array: Array, dtype: Any) -> Array | None:
@@ -142,7 +143,7 @@ def _pad_numpy(values: list[Any], field: Field, arena: Arena, rule: Pad) -> tupl
                 row[width - count :] = array[len(array) - count :]
             else:
                 row[:count] = array[:count]
-    return out, lengths
+    return with_own_items(out), lengths
 
 
 def _padding(value: Any, dtype: DType, *, rounding: bool = True) -> Array | None:
@@ -189,9 +190,11 @@ def ragged(
         lengths, step_shape, dtype = measured
         out = arena.empty((int(lengths.sum()), *step_shape), dtype)
     if out is None or not _compiled.kernel.lay(values, lengths, out, None, False):
-        arrays, lengths = _sequences(values, field, None)
+        # Ids are what is usually ragged, so with nothing to go by they are integers.
+        untyped = all(isinstance(value, (list, tuple)) and not value for value in values)
+        arrays, lengths = _sequences(values, field, _INT64 if untyped else None)
         out = arena.empty((int(lengths.sum()), *arrays[0].shape[1:]), arrays[0].dtype)
-        np.concatenate(arrays, out=out)
+        with_own_items(np.concatenate(arrays, out=out))
     if rule.offsets is None:
         return out, {}
     offsets = arena.empty((len(values) + 1,), _INT64)
@@ -203,4 +206,6 @@ def ragged(
 def gather(column: Array, rows: Array, arena: Arena) -> Array:
     out = _compiled.kernel.gather(column, rows, arena.empty)
     # np.take would first copy the whole of a column that is not contiguous.
-    return out if out is not None else arena.copy(column[rows], native(column.dtype))
+    return (
+        out if out is not None else with_own_items(arena.copy(column[rows], native(column.dtype)))
+    )

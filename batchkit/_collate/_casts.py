@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from batchkit._core._dtypes import DType, is_float, is_numeric, native
+from batchkit._core._dtypes import DType, is_float, is_ml_dtype, is_numeric, native
+from batchkit._core._errors import require
 from batchkit._core._tensors import Array
 
 
@@ -37,8 +38,16 @@ def cast(array: Array, dtype: DType, *, rounding: bool = False) -> tuple[Array, 
         warnings.simplefilter("ignore")  # Dropping an imaginary part warns; it is checked below.
         result = array.astype(dtype)
         changed: Any
-        if rounding and is_numeric(source) and (is_float(dtype) or dtype.kind == "c"):
-            changed = np.isfinite(array) & ~np.isfinite(result)
+        rounds = rounding and (is_float(dtype) or dtype.kind == "c")
+        if rounds and source.kind == "O" and all(type(x) in (int, float) for x in array.flat):
+            array, source = array.astype(np.float64), np.dtype(np.float64)
+        if rounds and is_numeric(source):
+            changed = np.isfinite(array) != np.isfinite(result)
+            changed |= np.isnan(array) != np.isnan(result)
+            if is_ml_dtype(dtype) and not np.isinf(np.array(np.inf).astype(dtype)):
+                # A type with no infinity may give its largest value for anything beyond.
+                largest = float(require("ml_dtypes", f"The dtype {dtype}").finfo(dtype).max)
+                changed |= abs(array.real.astype(np.float64)) > largest
             if source.kind == "c" and dtype.kind != "c":
                 changed |= array.imag != 0
         else:

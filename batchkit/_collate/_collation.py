@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchkit._core._dtypes import native
-from batchkit._core._errors import CollateError, name_rows, user_failure
+from batchkit._core._errors import BackendError, CollateError, name_rows, user_failure
 from batchkit._core._tensors import Array, as_numpy
 from batchkit._core._tree import (
     children,
@@ -24,7 +24,7 @@ from batchkit._memory._arena import Arena
 from . import _arrays, _compiled, _kinds
 from ._field import Field
 from ._rules import Drop, Keep, Pad, Ragged, Rule, Stack
-from ._snapshot import GUARDED_BYTES, snapshot
+from ._snapshot import GUARDED_BYTES, snapshot, with_own_items
 
 
 class Picked(NamedTuple):
@@ -51,13 +51,13 @@ class Collation:
         return self._whole(columns, self._columns)
 
     def by_function(
-        self, function: Callable[[list[Any]], Any], values: list[Any], name: str
+        self, function: Callable[[list[Any]], Any], values: list[Any], name: str, path: str = ""
     ) -> Any:
         try:
             made = function([snapshot(value, GUARDED_BYTES) for value in values])
         except Exception as error:
             raise user_failure(f"{name} failed on {name_rows(self._rows)}", error) from error
-        return self._adopt(made, "")
+        return self._adopt(made, path)
 
     def _adopt(self, tree: Any, path: str) -> Any:
         """A tree whose arrays are ours: numpy, in the arena, and shared with no source."""
@@ -65,8 +65,13 @@ class Collation:
         def copy(value: Any, path: str) -> Any:
             if isinstance(value, np.void):  # A record is a view on its array.
                 return value.copy()
-            array = as_numpy(value, path)
-            return value if array is None else self.arena.copy(array, native(array.dtype))
+            try:
+                array = as_numpy(value, path)
+            except BackendError:  # Sparse, ragged or masked: it stays what it is.
+                return snapshot(value)
+            if array is None:
+                return value
+            return with_own_items(self.arena.copy(array, native(array.dtype)))
 
         return map_leaves(copy, tree, path)
 
@@ -206,7 +211,7 @@ class Collation:
             return _arrays.stack(values, field, self.arena, rule.dtype), {}
         if isinstance(rule, (Keep, Drop)):
             return self._adopt(values, path), {}
-        return self.by_function(rule, values, f"the function for field {path!r}"), {}
+        return self.by_function(rule, values, f"the function for field {path!r}", path), {}
 
 
 def rows_of_columns(node: Any) -> list[Any]:

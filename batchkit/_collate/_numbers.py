@@ -82,7 +82,7 @@ def _as_array(value: Any, field: Field, at: int, wanted: DType | None) -> tuple[
     shape: list[int] = []
     items = [value]
     kinds = {type(value)}
-    while items and all(issubclass(kind, (list, tuple)) for kind in kinds):
+    while items and all(issubclass(kind, (list, tuple, range)) for kind in kinds):
         if len(set(map(len, items))) > 1 or len(shape) == _MAX_AXES:
             raise _uneven(field, at)
         shape.append(len(items[0]))
@@ -97,7 +97,7 @@ def _as_array(value: Any, field: Field, at: int, wanted: DType | None) -> tuple[
         if len({part.shape for part in parts}) > 1:
             raise _uneven(field, at)
         return np.stack(parts).reshape((*shape, *parts[0].shape)), True
-    if is_number_type(type(value)):
+    if is_number_type(type(value)) or hasattr(type(value), "__array__"):
         return np.asarray(value), True
     raise field.error(
         f"holds a {name_type(type(value))} in {field.row(at)}, where numbers are needed",

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections import UserDict
 from typing import Any
 
 import numpy as np
 
-from batchkit._core._tensors import owner
+from batchkit._core._tensors import Array, owner
 from batchkit._core._tree import ATOMS, children, is_dataclass, is_namedtuple
 
 # User code gets its own copy of arrays up to this size, so that it cannot change the source. Code
@@ -59,6 +60,15 @@ def snapshot(value: Any, up_to: int | None = None) -> Any:
     hashing: Any = kind.__hash__
     constant = hashing not in (None, object.__hash__) and not isinstance(value, tuple)
     return value if constant or up_to is not None else _deep_copy(value)
+
+
+def with_own_items(array: Array) -> Array:
+    """A batch's array; if it is of objects, with copies of the containers and arrays among them."""
+    if array.dtype.kind == "O":
+        items = array.reshape(-1)
+        for at, item in enumerate(items):
+            items[at] = snapshot(item, sys.maxsize)
+    return array
 
 
 def _nbytes(tensor: Any) -> int:

@@ -81,8 +81,6 @@ class _KnowsRows:
 class Batch(_KnowsRows, dict[Any, Any]):
     """The batch of mapping samples: a dict of fields. Its rows are attributes, never keys."""
 
-    __module__ = "batchkit"
-
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         notice_frameworks()  # Each registers Batch as a tree node.
@@ -109,8 +107,6 @@ class Batch(_KnowsRows, dict[Any, Any]):
 
 class TupleBatch(_KnowsRows, tuple[Any, ...]):
     """The batch of tuple samples: a tuple of fields, with the attributes of ``Batch``."""
-
-    __module__ = "batchkit"
 
     def __new__(cls, fields: Iterable[Any] = (), /) -> TupleBatch:
         notice_frameworks()

@@ -42,6 +42,8 @@ def names_a_dtype(value: Any) -> bool:
 
 def as_dtype(value: Any) -> DType:
     """The native numpy dtype for a dtype of any framework, or for its name."""
+    if isinstance(value, str) and value in ("float", "int"):
+        raise TypeError(f"{value!r} has another width in each framework. Write '{value}32' or so.")
     if type(value).__module__ == "torch":
         value = str(value).removeprefix("torch.")
     if isinstance(value, str) and ML_DTYPE_NAME.fullmatch(value):

@@ -57,10 +57,6 @@ class StateError(BatchkitError):
     """A saved state does not fit the loader, or a position cannot be reached."""
 
 
-for _error in (BatchkitError, *BatchkitError.__subclasses__()):
-    _error.__module__ = "batchkit"
-
-
 def user_failure(what: str, cause: BaseException, index: int | None = None) -> SampleError:
     """The error for user code that raised ``cause``; ``what`` says which code, on which rows."""
     summary = "".join(traceback.format_exception_only(cause)).strip()

@@ -10,7 +10,10 @@ ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 
 
 def join(path: str, key: object) -> str:
-    return f"{path}.{key}" if path else str(key)
+    try:
+        return f"{path}.{key}" if path else str(key)
+    except ValueError:  # Python refuses to print an integer of thousands of digits.
+        return join(path, "?")
 
 
 def is_namedtuple(value: Any) -> bool:

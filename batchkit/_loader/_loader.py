@@ -39,8 +39,6 @@ class Loader:
     never change it. Each pass that delivered a batch is followed by a new epoch.
     """
 
-    __module__ = "batchkit"
-
     def __init__(
         self,
         dataset: Any,

@@ -51,7 +51,7 @@ def pack(kit: Kit, *, same_machine: bool) -> tuple[bytes, list[int]]:
                 return _map_reference(value) or NotImplemented
             return super().reducer_override(value)
 
-    foreign = [f for f in frameworks() if not type(f).__module__.startswith("batchkit.")]
+    foreign = [f for f in frameworks() if type(f).__module__ != "batchkit"]
     file = io.BytesIO()
     pickler = Pickler(file)
     try:

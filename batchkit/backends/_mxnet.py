@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from typing import Any, Literal
 
 import numpy as np
 
 from batchkit._core._dtypes import DType, is_ml_dtype
-from batchkit._core._errors import BackendError, require
+from batchkit._core._errors import BackendError
 from batchkit._core._tensors import Array
 
 from ._batcher import Batcher, lacks_dtype, narrowed
@@ -20,11 +21,11 @@ _DTYPES = {**{name: name for name in _KEPT}, "int16": "int32", "uint16": "int32"
 @functools.cache
 def _mx() -> Any:
     try:
-        return require("mxnet", "The mxnet backend")
-    except AttributeError as error:
+        return importlib.import_module("mxnet")
+    except (ImportError, AttributeError) as error:  # The second is what a newer numpy gives.
         raise BackendError(
-            f"mxnet cannot be imported with this numpy ({error}).\n"
-            "To install one that it works with: pip install numpy==1.23.5"
+            f"The mxnet backend needs mxnet, which cannot be imported ({error}).\n"
+            "To install it, with the numpy that it needs: pip install mxnet numpy==1.23.5"
         ) from error
 
 

@@ -87,7 +87,8 @@ class TorchBatcher(Batcher):
             dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
             if not (dense and name.startswith(("bfloat", "float8"))):
                 raise BackendError(
-                    f"this torch tensor has no numpy form ({error}).\nMake it a dense tensor."
+                    f"this torch tensor has no numpy form ({error}).\n"
+                    "Make it a dense tensor, of a dtype that numpy has."
                 ) from error
             dtype = getattr(require("ml_dtypes", f"A {name} tensor"), name)
             bits = tensor.detach().view(torch.int16 if name == "bfloat16" else torch.int8)
@@ -131,7 +132,7 @@ class TorchBatcher(Batcher):
         if dtype is not None:
             if not isinstance(dtype, torch.dtype):
                 # By name first, since torch's own bfloat16 needs no ml_dtypes.
-                named = isinstance(dtype, str) and hasattr(torch, dtype)
+                named = isinstance(dtype, str) and dtype == "bfloat16"
                 dtype = getattr(torch, dtype if named else as_dtype(dtype).name, dtype)
             if getattr(dtype, "is_floating_point", False) is not True:
                 raise not_a_float(dtype)

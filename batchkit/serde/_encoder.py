@@ -27,6 +27,7 @@ class Encoder:
     """Rewrites a value in msgpack's own types, and packs that."""
 
     _checksums = True
+    _allow_pickle = False
 
     def __init__(self) -> None:
         # The packer calls `default` only for integers beyond 64 bits: all else is plain by then.
@@ -91,6 +92,8 @@ class Encoder:
         try:
             array = as_numpy(value, path)
         except BackendError as error:
+            if self._allow_pickle:
+                return self.other(value, path, depth)
             raise SerdeError(str(error)) from error.__cause__
         if array is not None:
             return self.tensor(value, self.array(array, path, depth))

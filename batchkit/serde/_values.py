@@ -152,6 +152,12 @@ _TYPES: list[tuple[str, str, Callable[[Any], list[Any]], Callable[..., Any]]] = 
         _ticks,
         lambda ticks, unit: _pandas().Timedelta(np.timedelta64(ticks, _unit(unit))),
     ),
+    (
+        "pd.Interval",
+        "pandas.Interval",
+        lambda interval: [interval.left, interval.right, interval.closed],
+        lambda left, right, closed: _pandas().Interval(left, right, closed),
+    ),
     ("pd.NaT", "pandas.NaTType", lambda _: [], lambda: _pandas().NaT),
     ("pd.NA", "pandas.NAType", lambda _: [], lambda: _pandas().NA),
 ]

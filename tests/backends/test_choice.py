@@ -156,7 +156,7 @@ def test_missing_framework_says_what_to_install():
             try:
                 bk.batchify([1], name)
             except bk.BackendError as error:
-                assert str(error).endswith(f"pip install {name}"), error
+                assert f"pip install {name}" in str(error), error
             else:
                 raise SystemExit(name)
     """)

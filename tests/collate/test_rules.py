@@ -211,3 +211,42 @@ def test_table_is_not_taken_for_a_list_of_its_column_names():
 
     with pytest.raises(TypeError, match=r"not one DataFrame.*\n.*bk\.Loader"):
         bk.batchify(pd.DataFrame({"a": [1]}))
+
+
+def test_values_with_no_numpy_form_can_be_kept_or_made_by_a_function():
+    import torch
+
+    graph = torch.eye(2).to_sparse()
+    batch = bk.batchify([(graph, graph)], "torch", fields={0: bk.Keep(), 1: torch.stack})
+    assert batch[0][0].to_dense().tolist() == batch[1].to_dense()[0].tolist() == [[1, 0], [0, 1]]
+    pool = bk.Processes(allow_pickle=True)
+    (crossed,) = bk.Loader([graph], collate_fn=torch.stack, num_workers=1, pool=pool)
+    assert crossed.is_sparse
+
+
+@pytest.mark.parametrize("rule", [bk.Stack(), bk.Pad(), bk.Ragged(), bk.Keep()])
+def test_an_array_of_objects_shares_nothing_with_the_sample(rule):
+    row = np.empty(1, object)
+    row[0] = np.zeros(2)
+    np.asarray(bk.batchify([row], fields={"": rule}), object).flat[0][0] = 5
+    assert row[0].tolist() == [0, 0]
+
+
+def test_ragged_rows_that_are_all_empty_are_integers():
+    assert bk.batchify([[], []], fields={"": bk.Ragged()}).dtype == np.int64
+
+
+@pytest.mark.main_env
+@pytest.mark.parametrize(("value", "dtype"), [(np.inf, "float8_e4m3fn"), (100.0, "float4_e2m1fn")])
+def test_a_small_float_type_neither_saturates_nor_makes_nan(value, dtype):
+    assert bk.batchify([1.0], fields={"": bk.Stack(dtype)}).tolist() == [1]
+    with pytest.raises(bk.CollateError, match="cannot hold"):
+        bk.batchify([1.0, value], fields={"": bk.Stack(dtype)})
+
+
+def test_a_rule_takes_ranges_series_and_objects_that_are_numbers():
+    import pandas as pd
+
+    rows = [range(1), pd.Series([0.5, 2]), np.array([0.1, 2], object)]
+    padded = bk.batchify(rows, fields={"": bk.Pad(dtype="float32")})
+    assert padded.tolist() == np.float32([[0, 0], [0.5, 2], [0.1, 2]]).tolist()

@@ -219,3 +219,10 @@ def test_registration_is_checked_and_its_failures_name_the_field():
 def test_what_would_not_come_back_is_refused_by_field(value, words):
     with pytest.raises(bk.SerdeError, match=rf"field 'a\.0'.*{words}"):
         dumps({"a": [value]})
+
+
+def test_intervals_and_keys_that_cannot_be_printed_round_trip():
+    import pandas as pd
+
+    value = {(10**5000,): [pd.Interval(0.5, 1, "left")]}
+    assert bool(bk.serde.loads(bk.serde.dumps(value)) == value)
