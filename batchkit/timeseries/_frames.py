@@ -37,6 +37,8 @@ def pack_frame(
         raise SourceError("the DataFrame is empty.\nGive at least one series.")
     columns = {name: _listed(given) for name, given in features.items() if _listed(given)}
     times = frame.index if timestamp is None else _column(frame, timestamp)
+    if item_id is None and "item_id" in [*frame.columns, *frame.index.names]:
+        item_id = "item_id"
     if target is None and item_id is None and not columns and "target" not in frame.columns:
         return _wide(frame, times, timestamp, freq, future_length, dtype)
     target = "target" if target is None else target

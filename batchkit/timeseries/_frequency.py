@@ -16,6 +16,7 @@ from batchkit._core._tensors import Array
 
 MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
 DAYS = ("MON", "TUE", "WED", "THU", "FRI", "SAT", "SUN")
+WITHIN_DAYS = ("us", "ms", "s", "min", "h")
 
 # pandas has renamed most of these, and takes different names for periods and for offsets.
 _UNITS = {
@@ -40,6 +41,8 @@ _ANCHORS = {"W": DAYS, "Q": MONTHS, "Y": MONTHS}
 _CLEAR_DATE = re.compile(
     rf"\s*\d{{4}}(\d{{4}})?(\D|$)|(?=.*\b({'|'.join(MONTHS)})).*\b\d{{4}}\b", re.IGNORECASE
 )
+# pandas takes the 15 in "04-15" for a UTC offset, not for minutes.
+DASHED_CLOCK = r"\d(?:\s+|T)\d\d?-\d"
 
 
 @contextlib.contextmanager
@@ -94,13 +97,18 @@ class Frequency(NamedTuple):
         """The ordinal of the period that holds ``start``."""
         with pandas() as pd:
             if isinstance(start, pd.Period):
-                if Frequency.parse(start.freqstr).base != self.base:
+                own = Frequency.parse(start.freqstr)
+                if own.base != self.base or own.multiple not in (1, self.multiple):
                     raise SourceError(
                         f"{who} starts at a period of frequency {start.freqstr!r}, but freq is "
                         f"{str(self)!r}.\nGive all series one frequency, and pass that."
                     )
                 return int(start.ordinal)
-            is_clear = isinstance(start, str) and _CLEAR_DATE.match(start)
+            is_clear = (
+                isinstance(start, str)
+                and _CLEAR_DATE.match(start)
+                and not re.search(DASHED_CLOCK, start)
+            )
             if is_clear or isinstance(start, (datetime.date, np.datetime64)):
                 with contextlib.suppress(ValueError, OverflowError):
                     time = start.strip() if isinstance(start, str) else pd.Timestamp(start)

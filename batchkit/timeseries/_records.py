@@ -12,7 +12,7 @@ from batchkit._core._dtypes import DType
 from batchkit._core._errors import SourceError, name_type
 from batchkit._core._tensors import Array
 
-from ._frequency import Frequency
+from ._frequency import WITHIN_DAYS, Frequency, pandas
 from ._packed import FEATURES, KNOWN_AHEAD, PAST_ONLY, STATIC, Packed, name_series
 from ._values import categories, reals
 
@@ -91,7 +91,54 @@ def _entry(record: Any, number: int, freq: Frequency, dtype: DType | None) -> _E
                 f"{who} has {len(fields[name])} steps of {name} but {other} has {wanted}.\n"
                 "Give a feature the shape (features, steps), with a value for every step."
             )
-    return _Entry(item_id, who, freq.ordinal(record["start"], who), fields, reach - length)
+    start = freq.ordinal(record["start"], who)
+    _refuse_change_of_clocks(record["start"], reach, freq, who)
+    for name in (name for name in fields if name not in STATIC):
+        _refuse_other_times(record[name], start, freq, f"{name} of {who}")
+    return _Entry(item_id, who, start, fields, reach - length)
+
+
+def _refuse_change_of_clocks(start: Any, steps: int, freq: Frequency, who: str) -> None:
+    zone = getattr(start, "tzinfo", None)
+    if zone is None or zone.utcoffset(None) is not None or freq.unit not in WITHIN_DAYS:
+        return
+    with pandas() as pd:
+        first = pd.Timestamp(start).tz_convert("UTC")
+        last = first + pd.Timedelta(max(steps - 1, 0) * freq.multiple, freq.unit)
+        days = pd.date_range(first, last, freq="D").append(pd.DatetimeIndex([last]))
+        offsets = days.tz_convert(zone).tz_localize(None) - days.tz_localize(None)
+    if offsets.nunique() > 1:
+        raise SourceError(
+            f"{who} has a change of the clocks in {zone}, after which its calendar would be off.\n"
+            "Convert its start to a zone without one, as with tz_convert('UTC')."
+        )
+
+
+def _refuse_other_times(values: Any, start: int, freq: Frequency, what: str) -> None:
+    """Values are read by position, so times that come with them must say the same."""
+    with pandas() as pd:
+        if not isinstance(values, (pd.Series, pd.DataFrame)):
+            return
+        times = values.index
+        if not isinstance(times, (pd.DatetimeIndex, pd.PeriodIndex)):
+            return
+        if isinstance(values, pd.DataFrame):
+            raise SourceError(
+                f"{what} is a DataFrame with a row for each time, but time must be its last axis."
+                "\nTranspose it, or use Series.from_dataframe."
+            )
+        if isinstance(times, pd.PeriodIndex):
+            times = times.asfreq(freq.base, how="start")
+        else:
+            times = times.tz_localize(None).to_period(freq.base)
+        wanted = start + freq.multiple * np.arange(len(times))
+        if (wrong := times.asi8 != wanted).any():
+            at = int(wrong.argmax())
+            raise SourceError(
+                f"{what} has the time {values.index[at]} where its start and frequency give "
+                f"{freq.period(wanted[at])}.\nUse Series.from_dataframe, which sorts the rows and "
+                "leaves gaps unobserved."
+            )
 
 
 def _field(values: Any, name: str, who: str, dtype: DType | None) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 
-from ._frequency import DAYS, MONTHS, Frequency, pandas
+from ._frequency import DASHED_CLOCK, DAYS, MONTHS, WITHIN_DAYS, Frequency, pandas
 from ._packed import name_series
 
 _DAY = 86_400_000_000
@@ -80,11 +80,14 @@ class Timeline:
                     "timestamps.\nName their column with timestamp, or convert them with "
                     "pd.to_datetime."
                 )
+            texts = given.astype(object)
+            if given.inferred_type == "string":
+                texts = texts.where(~texts.str.contains(DASHED_CLOCK, na=False))
             with warnings.catch_warnings(), contextlib.suppress(ValueError):
                 # For mixed offsets, pandas 2 warns and gives objects, and pandas 3 raises.
                 warnings.simplefilter("ignore", FutureWarning)
                 # Other formats leave open which number is the month.
-                times = pd.to_datetime(given.astype(object), format="ISO8601", errors="coerce")
+                times = pd.to_datetime(texts, format="ISO8601", errors="coerce")
             if not isinstance(times, pd.DatetimeIndex):
                 raise SourceError(
                     "the times have several UTC offsets.\n"
@@ -102,7 +105,7 @@ class Timeline:
     def _ordinals(self, freq: Frequency | None) -> Array:
         clock = self._times.tz_localize(None)
         if freq is not None:
-            within_days = freq.unit in _MICROSECONDS and freq.unit != "D"
+            within_days = freq.unit in WITHIN_DAYS
         else:
             within_days = bool((self._since_last(clock.normalize().asi8) == 0).any())
         if within_days:
@@ -126,7 +129,10 @@ class Timeline:
         month_ends = bool(clock.is_month_end.all())
         if (month_ends or np.ptp(np.asarray(clock.day)) == 0) and np.ptp(micros % _DAY) == 0:
             months = self._step(np.asarray(clock.year * 12 + clock.month, np.int64))
-            last = clock[0].month - (1 if month_ends else 2)
+            # Only a first or a last day shows where a quarter or a year ends.
+            last = clock[0].month - 1 if month_ends else -1
+            if clock[0].day == 1:
+                last = clock[0].month - 2
             if months % 12 == 0:
                 return Frequency(months // 12, "Y", MONTHS[last])
             return (
@@ -143,6 +149,12 @@ class Timeline:
                 weekends,
                 "skips the weekend before {time}, so its frequency is unclear.\n"
                 "Pass freq='B' for business days, or freq='D'.",
+            )
+        if step == 2 * _DAY and clock.day_of_week.max() < 5:
+            self._refuse(
+                self._since_last(clock.to_period("W").asi8) > 0,
+                "skips the weekend before {time}, so its frequency is unclear.\n"
+                "Pass freq='2B' for every other business day, or freq='2D'.",
             )
         unit = next(unit for unit, size in _MICROSECONDS.items() if step % size == 0)
         return Frequency(step // _MICROSECONDS[unit], unit)

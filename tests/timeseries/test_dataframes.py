@@ -147,6 +147,8 @@ def test_bad_times_are_refused_by_the_name_of_their_series(times, freq, message)
         (at("02-06", "02-07", "02-10", "02-11"), "freq='B' for business days"),
         (["01/02/2031", "02/02/2031", "03/02/2031"], "'01/02/2031' in row 0"),
         (["2031-02-03T00:00+01:00", "2031-08-03T00:00+02:00"], "several UTC offsets"),
+        (pd.date_range("2031-02-03", periods=9, freq="2B"), "freq='2B'"),
+        (["2031-02-03 01-15", "2031-02-03 02-15", "2031-02-03 03-15"], "01-15' in row 0"),
         ([1, 2, 3], "integer values"),
     ],
 )
@@ -189,3 +191,21 @@ def test_a_row_without_an_id_is_not_dropped_in_silence():
     frame.loc[3, "shop"] = None
     with pytest.raises(bk.SourceError, match="row 3 of the DataFrame has no 'shop'"):
         Series.from_dataframe(frame, **LONG)
+
+
+def test_a_column_called_item_id_tells_the_series_apart():
+    days = pd.date_range("2031-02-03", periods=6)
+    frame = pd.DataFrame({"item_id": [7, 7, 7, 8, 8, 8], "target": range(6)}, days)
+    found = {each["item_id"]: each["target"].tolist() for each in Series.from_dataframe(frame)}
+    assert found == {7: [0, 1, 2], 8: [3, 4, 5]}
+    with pytest.raises(bk.SourceError, match="no column 'target'"):
+        Series.from_dataframe(frame.rename(columns={"target": "sold"}))
+
+
+@pytest.mark.parametrize(
+    ("months", "freq", "start"), [(3, "Q-DEC", "2031Q4"), (12, "Y-DEC", "2031")]
+)
+def test_days_within_a_month_stand_for_quarters_and_years_of_the_calendar(months, freq, start):
+    times = [pd.Timestamp("2031-12-15") + pd.DateOffset(months=months * n) for n in range(4)]
+    series = Series.from_dataframe(frame_of(times), **LONG)
+    assert (series.freq, str(series[0]["start"])) == (freq, start)

@@ -145,3 +145,40 @@ def test_records_are_copied_and_left_unchanged():
 def test_what_is_not_records_is_refused(records):
     with pytest.raises((TypeError, bk.SourceError), match="series"):
         Series.from_records(records, "D")
+
+
+def test_a_period_of_another_multiple_is_refused_and_one_of_the_unit_is_a_start():
+    with pytest.raises(bk.SourceError, match="frequency '15min', but freq is '5min'"):
+        one("5min", start=pd.Period("2031-02-03 04:15", "15min"))
+    series = one("5min", start=pd.Period("2031-02-03 04:15", "min"))
+    assert str(Windows(series, 2, 1).locate([0])[1][0]) == "2031-02-03 04:25"
+
+
+@pytest.mark.parametrize("start", ["2031-02-03 04-30-00", "2031-02-03T04-15", "3 Feb 2031 04-15"])
+def test_minutes_after_a_dash_are_not_taken_for_a_utc_offset(start):
+    with pytest.raises(bk.SourceError, match="not a clear time"):
+        one("15min", start=start)
+
+
+@pytest.mark.parametrize("name", ["target", "feat_dynamic_real"])
+@pytest.mark.parametrize("make", [pd.date_range, pd.period_range])
+def test_times_that_come_with_values_must_be_those_of_the_series(name, make):
+    days = make("2031-02-03", periods=4, freq="D")
+    assert one(**{name: pd.Series([4, 5, 6], days[:3])})[0][name].ravel().tolist() == [4, 5, 6]
+    for rows in ([2, 0, 1], [0, 1, 3], [1, 2, 3]):
+        with pytest.raises(bk.SourceError, match=f"{name} of series 'good' has the time"):
+            one(**{name: pd.Series([4, 5, 6], days[rows])})
+    frame = pd.DataFrame(np.arange(9).reshape(3, 3), days[:3])
+    with pytest.raises(bk.SourceError, match="Transpose it"):
+        one(**{name: frame})
+    assert one(**{name: frame.T})[0][name][0].tolist() == [0, 3, 6]
+
+
+def test_a_change_of_the_clocks_within_a_record_is_refused_for_hours():
+    start = pd.Timestamp("2031-03-30 00:00", tz="Europe/Berlin")
+    for steps in (3, 365 * 24):
+        with pytest.raises(bk.SourceError, match=r"(?s)'good' has a change of the clocks.*UTC"):
+            one("h", start=start, target=np.ones(steps))
+    assert str(one("h", start=start, target=[1, 2])[0]["start"]) == "2031-03-30 00:00"
+    assert str(one("h", start=start.tz_convert("UTC"))[0]["start"]) == "2031-03-29 23:00"
+    assert str(one("D", start=start)[0]["start"]) == "2031-03-30"
