@@ -9,6 +9,10 @@ from typing import Any, NamedTuple
 
 from batchkit._core._errors import SourceError, require
 
+# The attributes in which gluonts' wrappers hold their data.
+_WRAPS_ONE = ("base_dataset", "dataset", "iterable", "test_data")
+_WRAPS_MANY = ("datasets", "iterables")
+
 
 def gluonts(module: str) -> Any:
     return require(f"gluonts.{module}", "batchkit.integrations.gluonts", SourceError)
@@ -63,15 +67,29 @@ def _is_unstarted(rows: Any, *classes: Any) -> bool:
     )
 
 
+def _innermost(dataset: Any, *whole: type) -> Iterator[Any]:
+    """What gluonts' wrappers read from. Those of the classes ``whole`` are not looked into."""
+    if type(dataset).__module__.startswith("gluonts.") and not isinstance(dataset, whole):
+        parts = [getattr(dataset, name) for name in _WRAPS_ONE if hasattr(dataset, name)]
+        parts += [part for name in _WRAPS_MANY for part in getattr(dataset, name, ())]
+        if parts:
+            for part in parts:
+                yield from _innermost(part, *whole)
+            return
+    yield dataset
+
+
 def is_one_shot(dataset: Any) -> bool:
-    """Whether reading uses it up, because it is an iterator or one of gluonts' wrappers of one."""
-    while type(dataset).__module__.startswith("gluonts."):
-        if type(dataset) is gluonts("itertools").Cached:
-            return False
-        dataset = getattr(dataset, "base_dataset", getattr(dataset, "iterable", None))
-    return isinstance(dataset, Iterator)
+    """Whether one pass uses it up, because it is an iterator or gluonts' wrapper of such."""
+    tools = gluonts("itertools")
+    # A cache has the rows again, and each pass over a slice takes further ones.
+    parts = _innermost(dataset, tools.Cached, tools.PickleCached, tools.IterableSlice)
+    return all(isinstance(part, Iterator) for part in parts)
 
 
 def can_be_previewed(dataset: Any) -> bool:
-    # What has no length may be a queue or a socket, whatever its type looks like.
-    return isinstance(dataset, Sized) and not is_one_shot(dataset)
+    # What has no length may be a queue or a socket, whatever its type looks like. A wrapper's
+    # __len__ tells nothing, since it has one whatever it wraps. RandomYield's draws go on.
+    tools = gluonts("itertools")
+    parts = _innermost(dataset, tools.Cached, tools.RandomYield)
+    return all(isinstance(part, Sized) and not isinstance(part, Iterator) for part in parts)

@@ -6,6 +6,7 @@ import inspect
 import itertools
 import operator
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from batchkit._core._errors import user_failure
 from batchkit._core._global_random import OwnGlobals
 from batchkit._core._rng import derive_key
 from batchkit._loader._loader import Loader
+from batchkit._loader._progress import Point
 from batchkit.backends._batcher import Batcher
 from batchkit.backends._functions import convert
 from batchkit.sources._recognise import by_number
@@ -99,28 +101,23 @@ class GluonLoader(Loader):
         self._stacker = stacker
         self._stack_seed = seed
         self._converts = options.get("backend") is not None
+        self._cyclic = cyclic
         self._limit = None if cyclic else limit
         # Such a loader has one pass, and each iter() takes it further.
         self._goes_on = one_shot or (cyclic and limit is None)
-        self._only_pass: Iterator[Any] | None = None
+        self._only_pass: _Reading | None = None
 
     def __iter__(self) -> Iterator[Any]:
         return map(operator.itemgetter(1), self.indexed())
 
     def indexed(self) -> Iterator[tuple[NDArray[np.int64], Any]]:
-        held = self._only_pass or super().__iter__()
-        self._only_pass = held if self._goes_on else None
-        batcher = self._batcher()
-
-        def finish(one: Any) -> tuple[NDArray[np.int64], Any]:
-            return one.indices, self._finish(one, batcher)
-
-        # Unlike a generator, a map can be asked again after an error.
-        return map(finish, itertools.islice(held, self._limit))
+        reading = self._only_pass or _Reading(super().__iter__())
+        self._only_pass = reading if self._goes_on else None
+        return _Pass(self, reading)
 
     def __len__(self) -> int:
-        if self._goes_on:
-            raise TypeError("this loader has no fixed number of batches.")
+        if self._goes_on or not self._cyclic:
+            raise TypeError("this loader has no fixed number of batches.\nCount them in a pass.")
         return super().__len__()
 
     def set_epoch(self, epoch: int) -> None:
@@ -138,11 +135,47 @@ class GluonLoader(Loader):
 
     def _finish(self, held: Any, batcher: Batcher) -> Any:
         with OwnGlobals(derive_key(self._stack_seed, held.epoch, held.step, "stack")):
-            batch = self._stacker(held.pop(_ENTRIES).entries, held.indices, batcher)
+            batch = self._stacker(held[_ENTRIES].entries, held.indices, batcher)
         if self._converts:
             batch = convert(batch, batcher)
-        # What is left in `held` is the index_field, if there is one.
-        return with_origin({**batch, **held} if held else batch, held._origin)
+        index_field = {name: held[name] for name in held if name != _ENTRIES}
+        return with_origin({**batch, **index_field} if index_field else batch, held._origin)
+
+
+@dataclass
+class _Reading:
+    batches: Iterator[Any]
+    # A batch that is not stacked yet, and the loader's position once it is delivered.
+    pending: tuple[Any, Point] | None = None
+
+
+class _Pass:
+    """Like the loader's own pass, and unlike ``islice``, it tries a step again after an error."""
+
+    def __init__(self, loader: GluonLoader, reading: _Reading) -> None:
+        self._loader, self._reading, self._batcher = loader, reading, loader._batcher()
+        self._count = 0
+
+    def __iter__(self) -> _Pass:
+        return self
+
+    def __next__(self) -> tuple[NDArray[np.int64], Any]:
+        loader, reading = self._loader, self._reading
+        if loader._limit is not None and self._count >= loader._limit:
+            raise StopIteration
+        progress = loader._runner.progress
+        if reading.pending is None:
+            before = progress.at
+            reading.pending = next(reading.batches), progress.at
+            progress.at = before
+        held, after = reading.pending
+        batch = loader._finish(held, self._batcher)
+        # A resumed epoch has used up some of its limit.
+        self._count = self._count + 1 if loader._goes_on else held.step + 1
+        if self._count == loader._limit and not loader._goes_on:
+            after = after._replace(finished=True)
+        progress.at, reading.pending = after, None
+        return held.indices, batch
 
 
 def _rows(dataset: Any, cyclic: bool, seed: int) -> Any:

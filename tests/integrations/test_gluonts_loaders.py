@@ -11,7 +11,7 @@ from gluonts.dataset import loader as theirs
 from gluonts.dataset.common import FileDataset, ListDataset
 from gluonts.dataset.pandas import PandasDataset
 from gluonts.dataset.split import split
-from gluonts.itertools import Cached, Cyclic, PseudoShuffled, rows_to_columns
+from gluonts.itertools import Cached, Cyclic, IterableSlice, PseudoShuffled, rows_to_columns
 from gluonts.time_feature import time_features_from_frequency_str
 
 import batchkit as bk
@@ -399,3 +399,63 @@ def test_loader_gives_what_gluonts_mx_gives(given):
     how = {"stack_fn": batchify} if given else {"backend": "mxnet"}
     got = ours.TrainDataLoader(dataset(), **arguments, **how)
     assert_same_passes(got, theirs.TrainDataLoader(dataset(), **arguments, stack_fn=batchify))
+
+
+@pytest.mark.parametrize("delivered", [2, 3])
+def test_resumed_pass_ends_at_its_limit(delivered):
+    def make():
+        return ours.as_stacked_batches([{"x": 0}] * 20, batch_size=2, num_batches_per_epoch=3)
+
+    whole, first = [[0, 1], [2, 3], [4, 5]], make()
+    list(islice(first, delivered))
+    resumed, pinned = make(), make()
+    for loader in (resumed, pinned):
+        loader.load_state_dict(first.state_dict())
+    pinned.set_epoch(0)
+    assert indices(pinned) == whole[delivered:]
+    assert [indices(resumed), indices(resumed)] == [whole[delivered:] or whole, whole]
+
+
+@pytest.mark.parametrize("where", ["transform", "stack_fn"])
+def test_step_that_failed_is_tried_again_and_is_not_counted_as_delivered(where):
+    failures = [OSError("busy")]
+
+    def flaky(given):
+        if failures and given in ({"x": 32}, [{"x": x} for x in range(32, 48)]):
+            raise failures.pop()
+        return given if where == "transform" else ours.batchify(given)
+
+    def make():
+        how = {where: gt.AdhocTransform(flaky) if where == "transform" else flaky}
+        return ours.InferenceDataLoader([{"x": x} for x in range(64)], batch_size=16, **how)
+
+    loader, got = make(), []
+    batches = iter(loader)
+    with pytest.raises(bk.SampleError, match="busy"):
+        for batch in batches:
+            got += batch["x"]
+    resumed = make()
+    resumed.load_state_dict(loader.state_dict())
+    for rest in (batches, resumed):
+        assert got + [x for batch in rest for x in batch["x"]] == list(range(64))
+
+
+def test_slice_of_a_stream_is_cycled_as_in_gluonts():
+    def passes(module):
+        data = IterableSlice(Cyclic(dataset()).stream(), 4)
+        arguments = {"batch_size": 2, "num_batches_per_epoch": 3, "stack_fn": rows_to_columns}
+        loader = module.TrainDataLoader(data, **arguments)
+        return [[batch["item_id"] for batch in loader] for _ in range(3)]
+
+    assert passes(ours) == passes(theirs)
+
+
+def test_split_of_an_iterator_is_read_once():
+    data = chain().apply(split(iter(dataset()), offset=-1)[0])
+    loader = ours.TrainDataLoader(data, batch_size=2, num_batches_per_epoch=3)
+    assert [indices(loader) for _ in range(3)] == [[[0, 1], [2, 3], [4, 5]], [[6]], []]
+
+
+def test_unknown_length_does_not_advise_an_option_that_is_refused():
+    with pytest.raises(TypeError, match=r"no fixed number of batches.\nCount them in a pass"):
+        len(ours.ValidationDataLoader(dataset(), batch_size=2))

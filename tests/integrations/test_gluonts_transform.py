@@ -4,7 +4,10 @@ import threading
 import numpy as np
 import pandas as pd
 import pytest
+from gluonts import itertools as tools
 from gluonts import transform as gt
+from gluonts.dataset import DatasetCollection
+from gluonts.dataset.split import split
 from gluonts.env import env
 
 import batchkit as bk
@@ -102,6 +105,7 @@ def test_windows_are_the_same_at_any_worker_count_and_after_a_resume(kind):
         (list, [100] * 1000 + [1900] * 1000),
         (list, [100, 1900] * 1024),
         (Sized, [100] * 1200 + [1900] * 1200),
+        (lambda data: tools.Filter(bool, data), [100] * 100 + [1900] * 100),
     ],
 )
 def test_short_and_long_series_get_as_many_windows_as_in_gluonts(kind, lengths):
@@ -121,9 +125,29 @@ def test_short_and_long_series_get_as_many_windows_as_in_gluonts(kind, lengths):
     assert per_series(ours) == pytest.approx([0.1, 1.9], rel=0.15)
 
 
-@pytest.mark.parametrize("wrap", [iter, lambda data: gt.Identity().apply(iter(data))])
-def test_priming_takes_no_row_from_a_stream_that_can_be_read_once(wrap):
-    data = series([100, 1900] * 100)
+class Queue:
+    def __init__(self, entries):
+        self.entries = iter(entries)
+
+    def __iter__(self):
+        yield from self.entries
+
+
+WRAPPERS = {
+    "none": lambda data: data,
+    "transformed": gt.Identity().apply,
+    "map": lambda data: tools.Map(dict, data),
+    "chain": lambda data: tools.Chain([[], data]),
+    "collection": lambda data: DatasetCollection([data]),
+    "training": lambda data: split(data, offset=-1)[0],
+    "test": lambda data: split(data, offset=-1)[1].generate_instances(1).input,
+}
+
+
+@pytest.mark.parametrize("once", [iter, Queue])
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_priming_takes_no_row_from_a_stream_that_can_be_read_once(wrap, once):
+    data = once(series([100, 1900] * 100))
     rows = np.array(all_rows(bk.Loader(wrap(data), 256, transform=Transform(windows(20)))))
     assert set(rows[rows % 2 == 1]) == set(range(1, 200, 2))
     assert np.mean(rows % 2 == 0) == pytest.approx(0.05, abs=0.015)
