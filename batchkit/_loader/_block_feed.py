@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Generator, Iterable, Iterator
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -21,7 +22,15 @@ from batchkit._workers._job import Job
 from batchkit.sources._making import Making
 from batchkit.sources._stream_reader import StreamReader
 
-from ._blocks import Blocks, Failed, interleaved_blocks, numbered_blocks, stream_blocks
+from ._blocks import (
+    Failed,
+    Made,
+    interleaved_blocks,
+    numbered_tasks,
+    run_tasks,
+    share_of,
+    stream_tasks,
+)
 from ._feed import Deliveries, Delivery, Feed, Route
 from ._settings import Settings
 
@@ -132,26 +141,26 @@ class BlockFeed(Feed):
         return tree
 
     def _all_windows(self, route: Route, mark: Mark) -> Generator[_Window, None, None]:
-        world = route.shard.world_size
-        cycling = self.settings.batches_per_epoch is not None
-        idle, again = _Seen(), route.again
-        while True:
-            whole = mark == Mark(mark.cycle)
-            with contextlib.closing(self._blocks(route, mark, again)) as blocks:
-                yield from self._windows(self._watched(blocks, idle), mark, route.shard.rank)
-            idle.cycles += 1
-            if idle.samples or not whole:
-                idle = _Seen()
-            else:
-                self._check_idle(idle, world)
-            if not cycling:
-                return
-            mark, again = Mark(mark.cycle + 1), False
+        idle = _Seen()
+        with contextlib.closing(self._blocks(route, mark)) as blocks:
+            for first in self._cycles(mark):
+                of_cycle = self._watched(iter(blocks.__next__, None), idle)
+                yield from self._windows(of_cycle, first, route.shard.rank)
+                idle.cycles += 1
+                if idle.samples or first != Mark(first.cycle):
+                    idle = _Seen()
+                else:
+                    self._check_idle(idle, route.shard.world_size)
+
+    def _cycles(self, mark: Mark) -> Iterator[Mark]:
+        yield mark
+        if self.settings.batches_per_epoch is not None:
+            yield from map(Mark, itertools.count(mark.cycle + 1))
 
     def _check_idle(self, idle: _Seen, world: int) -> None:
         """Raise if whole cycles have left no sample, unless that may be chance."""
         cycling = self.settings.batches_per_epoch is not None
-        # Ranks trade places at each cycle, so after `world` of them this one has had every row.
+        # After `world` cycles, this rank has had every row.
         seen_all = idle.cycles >= world
         if not idle.rows:
             if cycling and seen_all:
@@ -169,7 +178,7 @@ class BlockFeed(Feed):
                 "a whole pass over the source.\nCheck its condition against the data."
             )
 
-    def _watched(self, blocks: Blocks, seen: _Seen) -> Blocks:
+    def _watched(self, blocks: Iterator[Made], seen: _Seen) -> Iterator[Made]:
         drought = 0
         for block in blocks:
             before, drought = drought, 0 if block.entries else drought + block.rows
@@ -183,24 +192,33 @@ class BlockFeed(Feed):
             seen.emptied = max(seen.emptied, block.emptied)
             yield block
 
-    def _blocks(self, route: Route, mark: Mark, again: bool) -> Blocks:
-        cycle, start, world = mark.cycle, mark.start, route.shard.world_size
-        shard = Shard((route.shard.rank + cycle) % world, world, even=False)
-        job, stream = self.job, self._stream
-        with route.engine.paused():
-            job.enter_epoch(cycle)
-        if stream is None:
-            runs = self.order.runs(len(job.source), cycle, start, again=again)
-            return numbered_blocks(route, runs, cycle, start, shard)
-        if job.source is not None:
-            return interleaved_blocks(route, job.source, cycle, start, shard)
-        once = self.once
-        assert once is not None
-        once.check()
-        opener = functools.partial(once.open, stream, cycle)
-        return stream_blocks(route, StreamReader(opener, (job.seed, cycle)), cycle, start, shard)
+    def _blocks(self, route: Route, mark: Mark) -> Generator[Made | None, None, None]:
+        """The blocks of each cycle, and then None. Workers run on into the next cycle."""
+        job, stream, once = self.job, self._stream, self.once
+        interleaved = stream is not None and job.source is not None
 
-    def _windows(self, blocks: Blocks, mark: Mark, rank: int) -> Iterator[_Window]:
+        def items() -> Generator[Any, None, None]:
+            for cycle, start, *_ in self._cycles(mark):
+                shard = share_of(route.shard, cycle)
+                with route.engine.paused():
+                    job.enter_epoch(cycle)
+                if stream is None:
+                    again = route.again and cycle == mark.cycle
+                    runs = self.order.runs(len(job.source), cycle, start, again=again)
+                    yield from numbered_tasks(runs, cycle, start, shard)
+                elif interleaved:
+                    yield from interleaved_blocks(route, job.source, cycle, start, shard)
+                else:
+                    assert once is not None
+                    once.check()
+                    opener = functools.partial(once.open, stream, cycle)
+                    reader = StreamReader(opener, (job.seed, cycle))
+                    yield from stream_tasks(route, reader, cycle, start, shard)
+                yield None
+
+        return items() if interleaved else run_tasks(route, items())
+
+    def _windows(self, blocks: Iterator[Made], mark: Mark, rank: int) -> Iterator[_Window]:
         size = self.settings.shuffle_window
         cycle, _, offset, number, _ = mark
         if size is None:

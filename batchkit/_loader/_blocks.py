@@ -1,4 +1,4 @@
-"""One cycle over a source, as blocks of transformed samples."""
+"""A source as blocks of transformed samples."""
 
 from __future__ import annotations
 
@@ -41,9 +41,6 @@ class Made(NamedTuple):
     emptied: int
 
 
-Blocks = Generator[Made, None, None]
-
-
 def _by_row(result: Result) -> list[list[Any]]:
     if result.value is None:
         raise result.error or AssertionError("a block has a value or an error")
@@ -53,44 +50,50 @@ def _by_row(result: Result) -> list[list[Any]]:
     return samples
 
 
-def _run(route: Route, tasks: Iterator[Task], rank: int) -> Blocks:
+def share_of(shard: Shard, cycle: int) -> Shard:
+    """Ranks trade places at each cycle, so that none is left with the rows that a filter drops."""
+    return Shard((shard.rank + cycle) % shard.world_size, shard.world_size, even=False)
+
+
+def run_tasks(route: Route, tasks: Iterator[Task | None]) -> Generator[Made | None, None, None]:
+    """The block of each task. A None, which stands for a cycle's end, stays in its place."""
+
+    def made(done: tuple[Task, Result] | None) -> Made | None:
+        if done is None:
+            return None
+        task, result = done
+        route.tally.add(result)
+        rows = task.rows.tolist()
+        entries = [(row, one) for row, samples in zip(rows, _by_row(result)) for one in samples]
+        start = task.place - share_of(route.shard, task.cycle).rank
+        return Made(start, len(rows), entries, result.value.emptied)
+
     with contextlib.closing(route.engine.in_order(tasks)) as results:
-        for task, result in results:
-            route.tally.add(result)
-            rows = task.rows.tolist()
-            entries = [(row, one) for row, made in zip(rows, _by_row(result)) for one in made]
-            yield Made(task.place - rank, len(rows), entries, result.value.emptied)
+        yield from map(made, results)
 
 
-def numbered_blocks(
-    route: Route, runs: Iterator[Any], cycle: int, start: int, shard: Shard
-) -> Blocks:
-    parts = shares(runs, start, BLOCK_ROWS, shard, drop_last=False)
-    tasks = (Task(BLOCK, cycle, cycle, part.place, part.stride, part.rows) for part in parts)
-    return _run(route, tasks, shard.rank)
+def numbered_tasks(runs: Iterator[Any], cycle: int, start: int, shard: Shard) -> Iterator[Task]:
+    for part in shares(runs, start, BLOCK_ROWS, shard, drop_last=False):
+        yield Task(BLOCK, cycle, cycle, part.place, part.stride, part.rows)
 
 
-def stream_blocks(
+def stream_tasks(
     route: Route, reader: StreamReader, cycle: int, start: int, shard: Shard
-) -> Blocks:
+) -> Iterator[Task]:
     """The loader's process reads the stream, and the workers transform its samples."""
     rank, world = shard.rank, shard.world_size
-
-    def tasks() -> Iterator[Task]:
-        for first in itertools.count(start, BLOCK_ROWS * world):
-            wanted = range(first + rank, first + BLOCK_ROWS * world, world)
-            began = perf_counter()
-            samples = reader.read(first, wanted.stop, wanted)
-            route.tally.add_own(source=perf_counter() - began)
-            if samples:
-                rows = np.array(wanted[: len(samples)], np.int64)
-                yield Task(SAMPLES, cycle, cycle, wanted.start, world, rows, samples)
-            if reader.error is not None:
-                raise reader.error
-            if reader.ended:
-                return
-
-    return _run(route, tasks(), rank)
+    for first in itertools.count(start, BLOCK_ROWS * world):
+        wanted = range(first + rank, first + BLOCK_ROWS * world, world)
+        began = perf_counter()
+        samples = reader.read(first, wanted.stop, wanted)
+        route.tally.add_own(source=perf_counter() - began)
+        if samples:
+            rows = np.array(wanted[: len(samples)], np.int64)
+            yield Task(SAMPLES, cycle, cycle, wanted.start, world, rows, samples)
+        if reader.error is not None:
+            raise reader.error
+        if reader.ended:
+            return
 
 
 class _LaneRows:
@@ -151,7 +154,7 @@ class _LaneRows:
 
 def interleaved_blocks(
     route: Route, source: Interleave, cycle: int, start: int, shard: Shard
-) -> Blocks:
+) -> Iterator[Made]:
     """The workers read and transform the streams, and the loader's process takes turns."""
     reading = next(_readings)
     lanes: list[_LaneRows] = []

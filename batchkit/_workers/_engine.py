@@ -6,6 +6,7 @@ import collections
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from batchkit._core._errors import BatchkitError, WorkerError
@@ -14,6 +15,9 @@ from batchkit._memory._arena import Arena
 
 from ._job import Job
 from ._task import Result, Task
+
+# Starting a worker may mean importing a framework, which `timeout` is not meant to cover.
+_STARTUP_SECONDS = 120.0
 
 
 class Setup(NamedTuple):
@@ -69,9 +73,12 @@ class Engine(ABC):
     def close(self) -> None:  # noqa: B027
         """End the workers. Open tickets are void."""
 
-    def in_order(self, tasks: Iterator[Task]) -> Generator[tuple[Task, Result], None, None]:
-        """Each task with its result. An error in making a task is raised in that task's turn."""
-        waiting: collections.deque[tuple[Task, Any]] = collections.deque()
+    def in_order(self, tasks: Iterator[Task | None]) -> Generator[Any, None, None]:
+        """Each task with its result, as a pair. A None among the tasks comes out as it is.
+
+        An error in making a task is raised in that task's turn.
+        """
+        waiting: collections.deque[tuple[Task, Any] | None] = collections.deque()
         more = True
         failure = None
 
@@ -80,7 +87,7 @@ class Engine(ABC):
             try:
                 while more and len(waiting) < depth:
                     task = next(tasks)
-                    waiting.append((task, self.submit(task)))
+                    waiting.append(task and (task, self.submit(task)))
             except StopIteration:
                 more = False
                 self.flush()
@@ -94,14 +101,14 @@ class Engine(ABC):
                     if not waiting:
                         break
                 # Nothing here may hold on to a result, or its slot would stay leased.
-                done = [(waiting[0][0], self.result(waiting[0][1]))]
+                done = [waiting[0] and (waiting[0][0], self.result(waiting[0][1]))]
                 waiting.popleft()
                 top_up(self.depth)
                 yield done.pop()
             if failure is not None:
                 raise failure
         finally:
-            for _, ticket in waiting:
+            for _, ticket in filter(None, waiting):
                 self.cancel(ticket)
 
     def timed_out(self, task: Task) -> WorkerError:
@@ -110,6 +117,37 @@ class Engine(ABC):
             "Look for what blocks there, or raise the timeout.",
             task.rows,
         )
+
+
+class RemoteEngine(Engine):
+    """Has no thread of its own: it hears from its workers when the loader asks for something.
+
+    A ticket has a ``reply``, which is None until it comes, and a ``worker``, which has ``ready``.
+    """
+
+    @abstractmethod
+    def _poll(self, seconds: float) -> None: ...
+
+    @abstractmethod
+    def _overdue(self, ticket: Any, seconds: float) -> None:
+        """Raise, or replace the worker if what blocks it is a task of an abandoned pass."""
+
+    def _wait(self, ticket: Any) -> None:
+        timeout = self.setup.timeout
+        since = perf_counter()
+        while ticket.reply is None:
+            worker = ticket.worker
+            was_ready = worker.ready
+            left = 1.0
+            if timeout is not None:
+                left = since + (timeout if was_ready else max(timeout, _STARTUP_SECONDS))
+                left -= perf_counter()
+            self._poll(min(max(left, 0), 1.0))
+            if ticket.worker is not worker or worker.ready != was_ready:
+                since = perf_counter()
+            elif left <= 0 and ticket.reply is None:
+                self._overdue(ticket, perf_counter() - since)
+                since = perf_counter()
 
 
 class Inline(Engine):
@@ -128,5 +166,5 @@ class Inline(Engine):
         with OwnGlobals(job.global_key(ticket)):
             return job.run(ticket, self.setup.arena)
 
-    def in_order(self, tasks: Iterator[Task]) -> Generator[tuple[Task, Result], None, None]:
-        return ((task, self.result(task)) for task in tasks)
+    def in_order(self, tasks: Iterator[Task | None]) -> Generator[Any, None, None]:
+        return (task and (task, self.result(task)) for task in tasks)

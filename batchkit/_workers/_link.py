@@ -22,9 +22,9 @@ _MAX_SLOTS = 64
 
 
 class Ticket:
-    __slots__ = ("cancelled", "crashes", "data", "link", "reply", "slot", "task")
+    __slots__ = ("cancelled", "crashes", "data", "reply", "slot", "task", "worker")
 
-    link: Link
+    worker: Link
     slot: _Slot | None
 
     def __init__(self, task: Task, data: bytes) -> None:
@@ -98,7 +98,7 @@ class Link:
         elif len(self._slots) < _MAX_SLOTS:
             slot = _Slot(len(self._slots), self._idle)
             self._slots.append(slot)
-        ticket.link, ticket.slot = self, slot
+        ticket.worker, ticket.slot = self, slot
         self.queue.append(ticket)
         channel = self.channel
         channel.post(

@@ -20,15 +20,12 @@ from batchkit.serde._classes import Classes
 
 from ._channel import Channel
 from ._crashes import crash_error, how_it_ended, log_restart
-from ._engine import Engine, Pool, Setup
+from ._engine import Engine, Pool, RemoteEngine, Setup
 from ._launch import TemplateProcess
 from ._link import Link, Ticket
 from ._messages import Messages
 from ._shipping import Kit
 from ._task import Result, Task
-
-# Starting a worker may mean importing a framework, which `timeout` is not meant to cover.
-_STARTUP_SECONDS = 120.0
 
 
 @dataclass(frozen=True)
@@ -59,9 +56,7 @@ class Processes(Pool):
         return _ProcessEngine(setup, self)
 
 
-class _ProcessEngine(Engine):
-    """Has no thread of its own: it reads and writes when the loader asks for something."""
-
+class _ProcessEngine(RemoteEngine):
     def __init__(self, setup: Setup, pool: Processes) -> None:
         super().__init__(setup)
         self._pool = pool
@@ -103,6 +98,7 @@ class _ProcessEngine(Engine):
     def result(self, ticket: Ticket) -> Result:
         if ticket.reply is None:
             try:
+                ticket.worker.read()
                 self._wait(ticket)
             except BaseException as error:
                 self._give_up(error)
@@ -155,26 +151,11 @@ class _ProcessEngine(Engine):
             if not ticket.cancelled:
                 (link or min(self._links, key=Link.load)).give(ticket, 1)
 
-    def _wait(self, ticket: Ticket) -> None:
-        if ticket.link.read() and ticket.reply is not None:
-            return
-        timeout = self.setup.timeout
-        since = perf_counter()
-        while ticket.reply is None:
-            link = ticket.link
-            was_ready = link.ready
-            left = 1.0
-            if timeout is not None:
-                left = since + (timeout if was_ready else max(timeout, _STARTUP_SECONDS))
-                left -= perf_counter()
-            self._poll(min(max(left, 0), 1.0))
-            if ticket.link is not link or link.ready != was_ready:
-                since = perf_counter()
-            elif left <= 0 and ticket.reply is None:
-                if not link.queue[0].cancelled:
-                    raise self.timed_out(link.queue[0].task)
-                # What blocks is a task of an abandoned pass.
-                self._replace(self._links.index(link))
+    def _overdue(self, ticket: Ticket, seconds: float) -> None:
+        blocking = ticket.worker.queue[0]
+        if not blocking.cancelled:
+            raise self.timed_out(blocking.task)
+        self._replace(self._links.index(ticket.worker))
 
     def _poll(self, seconds: float) -> None:
         template = self._template

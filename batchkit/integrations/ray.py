@@ -14,7 +14,7 @@ from typing import Any
 
 from batchkit._core._errors import WorkerError, log, require
 from batchkit._workers._crashes import log_restart
-from batchkit._workers._engine import Engine, Pool, Setup
+from batchkit._workers._engine import Engine, Pool, RemoteEngine, Setup
 from batchkit._workers._messages import Messages
 from batchkit._workers._shipping import Kit, pack, unpack
 from batchkit._workers._task import Result, Task
@@ -26,7 +26,6 @@ __all__ = ["Actors"]
 _RESTARTS = 3
 # An actor that Ray has not placed by then may never be: Ray waits for resources without end.
 _PLACING_SECONDS = 10.0
-_STARTUP_SECONDS = 120.0
 _REFUSED = {
     **dict.fromkeys(
         ["max_restarts", "max_task_retries"], "the loader replaces lost actors and redoes tasks"
@@ -101,7 +100,7 @@ class _Ticket:
     task: Task
     data: bytes
     lane: int | None
-    actor: _Actor | None = None
+    worker: _Actor | None = None
     reply: bytes | WorkerError | None = None
     crashes: int = 0
     cancelled: bool = False
@@ -129,7 +128,7 @@ class _Actor:
         return self._calls[0] if self._calls else None
 
     def give(self, ticket: _Ticket) -> None:
-        ticket.actor = self
+        ticket.worker = self
         self.held.append(ticket)
         self._send()
 
@@ -168,9 +167,7 @@ class _Actor:
                 self._calls.append(self.handle.answer.remote(ticket.data))
 
 
-class _ActorEngine(Engine):
-    """Has no thread of its own: it hears from the actors when the loader asks for something."""
-
+class _ActorEngine(RemoteEngine):
     def __init__(self, setup: Setup, pool: Actors) -> None:
         super().__init__(setup)
         self._pool = pool
@@ -237,7 +234,7 @@ class _ActorEngine(Engine):
         actors, self._actors = self._actors, []
         for actor in actors:
             for ticket in self._dismiss(actor):
-                ticket.actor = None
+                ticket.worker = None
                 ticket.reply = WorkerError(
                     f"the actor for {ticket.task.describe()} was stopped, by an earlier error or "
                     "by ray.shutdown().\nAsk for the batch again, and new actors will start.",
@@ -293,27 +290,14 @@ class _ActorEngine(Engine):
                 own = actors[ticket.lane % len(actors)]
                 (usable[ticket.lane % len(usable)] if own.late else own).give(ticket)
 
-    def _wait(self, ticket: _Ticket) -> None:
-        timeout = self.setup.timeout
-        since = perf_counter()
-        while ticket.reply is None:
-            actor = ticket.actor
-            assert actor is not None
-            was_ready = actor.ready
-            left = 1.0
-            if timeout is not None:
-                left = since + (timeout if was_ready else max(timeout, _STARTUP_SECONDS))
-                left -= perf_counter()
-            self._poll(min(max(left, 0), 1.0))
-            if ticket.actor is not actor or actor.ready != was_ready:
-                since = perf_counter()
-            elif left <= 0 and ticket.reply is None:
-                if not actor.ready:
-                    raise self._never_ready(actor, ticket.task, perf_counter() - since)
-                if not actor.sent[0].cancelled:
-                    raise self.timed_out(actor.sent[0].task)
-                self._replace(actor)  # What blocks is a task of an abandoned pass.
-                since = perf_counter()
+    def _overdue(self, ticket: _Ticket, seconds: float) -> None:
+        actor = ticket.worker
+        assert actor is not None
+        if not actor.ready:
+            raise self._never_ready(actor, ticket.task, seconds)
+        if not actor.sent[0].cancelled:
+            raise self.timed_out(actor.sent[0].task)
+        self._replace(actor)
 
     def _poll(self, seconds: float) -> None:
         ray = self._ray

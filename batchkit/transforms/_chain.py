@@ -94,6 +94,11 @@ def steps_of(transform: Transform | None) -> tuple[Step, ...]:
         return transform.steps
     if isinstance(transform, Step):
         return (transform,)
+    if any(cls.__module__.startswith("gluonts.transform") for cls in type(transform).__mro__):
+        raise TypeError(
+            "a gluonts transformation takes an iterator of rows, not one sample.\n"
+            "Wrap it in bk.integrations.gluonts.Transform."
+        )
     if callable(transform):
         return (Map(transform),)
     raise TypeError(

@@ -56,3 +56,10 @@ def test_transforms_and_functions_join_on_either_side():
     assert plain(list(bk.Loader([-2, 0, 1], 9, transform=chain))) == [[0.0, 1.0, 0.0]]
     with pytest.raises(TypeError, match="function"):
         Map("name")
+
+
+def test_a_bare_gluonts_transformation_is_refused_with_the_way_to_wrap_it():
+    from gluonts.transform import Identity
+
+    with pytest.raises(TypeError, match=r"gluonts\.Transform"):
+        bk.Loader([SAMPLE], transform=Identity())

@@ -108,3 +108,13 @@ def test_auto_runs_no_row_without_the_pools_init():
     pool = bk.Processes(init=lambda number: os.environ.update(READY="1"))
     loader = bk.Loader(Rows(3, lambda i: os.environ["READY"]), 3, num_workers="auto", pool=pool)
     assert list(loader) == [["1"] * 3]
+
+
+def test_workers_run_on_into_the_next_cycle_of_a_tiny_source():
+    together = threading.Barrier(2, timeout=60)
+    both = bk.transforms.FlatMap(lambda row: [{"turn": together.wait()}])
+    loader = bk.Loader(
+        [0], 2, transform=both, batches_per_epoch=1, num_workers=2, pool=bk.Threads()
+    )
+    assert sorted(next(iter(loader))["turn"]) == [0, 1]
+    together.abort()
