@@ -34,6 +34,12 @@ class Picked(NamedTuple):
     rows: Array
 
 
+class Kept(NamedTuple):
+    """A value for each row, known to be objects whatever they look like."""
+
+    values: list[Any]
+
+
 class Collation:
     """Makes one batch of numpy arrays in ``arena``. ``rows`` are the source rows, for errors."""
 
@@ -47,7 +53,7 @@ class Collation:
         return self._whole(samples, self._values)
 
     def of_columns(self, columns: Any) -> Any:
-        """Collate dicts and tuples whose leaves are ``Picked``, or lists with a value a row."""
+        """Collate dicts and tuples whose leaves are ``Picked``, ``Kept`` or lists of values."""
         return self._whole(columns, self._columns)
 
     def by_function(
@@ -127,6 +133,8 @@ class Collation:
             return _arrays.gather(node.column, node.rows, self.arena)
         if type(node) is list:
             return self._values(node, path)
+        if type(node) is Kept:
+            return self._adopt(node.values, path)
         parts = node if type(node) is dict else dict(enumerate(node))
         return self._container(node, parts, path, self._columns)
 
@@ -219,6 +227,8 @@ def rows_of_columns(node: Any) -> list[Any]:
     if type(node) is Picked:
         taken = np.asarray(node.column[node.rows])
         return taken.tolist() if taken.ndim == 1 and taken.dtype.kind in "SUT" else list(taken)
+    if type(node) is Kept:
+        return node.values
     if type(node) is dict:
         return [dict(zip(node, row)) for row in zip(*map(rows_of_columns, node.values()))]
     return node if type(node) is list else list(zip(*map(rows_of_columns, node)))

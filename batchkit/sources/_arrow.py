@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Sequence
 from typing import Any
@@ -14,11 +15,13 @@ from batchkit._core._tensors import Array
 
 from ._addresses import WIDEST_ROW, gather
 from ._arrow_file import ArrowFile, format_of
+from ._arrow_types import as_read, common_type, with_nulls_typed
+from ._arrow_values import object_lists
 from ._file import File
 from ._file_rows import FileRows
 from ._shards import Paths, find_shards
 from ._spool import Spool
-from ._tables import arrow_columns, column_names
+from ._tables import arrow_column, column_names, for_collation
 
 _SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
 _SAMPLED_BYTES = 1 << 25
@@ -37,16 +40,31 @@ class Arrow(FileRows):
         require("pyarrow", "bk.sources.Arrow", SourceError)
         paths = find_shards(path, "Parquet or Arrow", _SUFFIXES, _recognise)
         self._files = [ArrowFile(shard) for shard in paths]
-        types = _column_types(self._files[0])
-        for file in self._files[1:]:
-            _refuse_unequal(paths[0], types, file.file.path, _column_types(file))
+        found = {}
+        for shard, file in zip(paths, self._files):
+            schema = file.index()
+            # With no values to go by, a writer guesses the types.
+            if any(file.lengths):
+                found[shard] = _column_types(schema, shard)
         super().__init__(paths, [length for file in self._files for length in file.lengths])
+        if not len(self):
+            raise SourceError(
+                f"There are no rows in {self._origin}.\n"
+                "Check that whatever writes the data has finished."
+            )
+        types = _common_types(found)
+        self._partly_null = {
+            name: kind
+            for name, kind in types.items()
+            if any(own[name] != kind for own in found.values())
+        }
+        self._object_lists = {name: object_lists(kind) for name, kind in types.items()}
         counts = [len(file.lengths) for file in self._files]
         self._names = list(types)
         self._first_chunk = np.cumsum([0, *counts])
         self._file_of = np.repeat(np.arange(len(paths)), counts)
         # A key for each chunk, then one for each of its columns.
-        self._spool = Spool(max(sum(counts), 1) * (1 + len(types)))
+        self._spool = Spool(sum(counts) * (1 + len(types)))
         self._digest: str | None = None
         self._forget_chunks()
 
@@ -87,7 +105,9 @@ class Arrow(FileRows):
         in_order = np.arange(len(rows), dtype=np.int64)
         return collation.of_columns(
             {
-                name: values if isinstance(values, list) else Picked(values, in_order)
+                name: for_collation(values, self._object_lists[name])
+                if isinstance(values, list)
+                else Picked(values, in_order)
                 for name, values in self._take(rows).items()
             }
         )
@@ -118,7 +138,10 @@ class Arrow(FileRows):
         keys = range(*self._first_chunk[number : number + 2])
         table, memory = self._files[number].chunk(chunk - keys.start, self._spool, keys)
         with self._files[number].reading():
-            named = arrow_columns(table)
+            stored = {name: table.column(name) for name in self._names}
+            for name, kind in self._partly_null.items():
+                stored[name] = with_nulls_typed(stored[name], kind)
+            named = {name: arrow_column(column) for name, column in stored.items()}
         columns = [
             self._shared(named[name], memory, chunk + (i + 1) * len(self._file_of))
             for i, name in enumerate(self._names)
@@ -170,34 +193,27 @@ def _recognise(path: str) -> bool | None:
     return True if format_of(File(path)) else None
 
 
-def _column_types(file: ArrowFile) -> dict[str, Any]:
-    schema = file.index()
+def _column_types(schema: Any, path: str) -> dict[str, Any]:
     types = dict(zip(schema.names, schema.types))
-    return {name: _as_read(types[name]) for name in column_names(schema, file.file.path)}
+    return {name: as_read(types[name]) for name in column_names(schema, path)}
 
 
-def _as_read(kind: Any) -> Any:
-    """One type for all those that writers choose between and that give the same values."""
-    import pyarrow as pa
-
-    if pa.types.is_dictionary(kind):
-        return _as_read(kind.value_type)
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        return pa.list_(_as_read(kind.value_type))
-    if pa.types.is_struct(kind):
-        return pa.struct([(field.name, _as_read(field.type)) for field in kind])
-    if pa.types.is_large_string(kind) or pa.types.is_string_view(kind):
-        return pa.string()
-    if pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind):
-        return pa.binary()
-    return kind
-
-
-def _refuse_unequal(first: str, wanted: dict[str, Any], path: str, found: dict[str, Any]) -> None:
-    for name in {**wanted, **found}:
-        if name not in wanted or name not in found or wanted[name] != found[name]:
-            raise SourceError(
-                f"Column {name!r} is {wanted.get(name, 'missing')} in {first} but "
-                f"{found.get(name, 'missing')} in {path}.\n"
-                "Write the files with one schema, or make a source of each."
-            )
+def _common_types(files: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    common: dict[str, Any] = {}
+    for name in dict.fromkeys(name for types in files.values() for name in types):
+        # The first file of each type. Any two are compared, so that an error names two that clash.
+        kinds: dict[str, Any] = {}
+        for path, types in files.items():
+            kind = types.get(name)
+            if any(kind is seen or kind == seen for seen in kinds.values()):
+                continue
+            for earlier, other in kinds.items():
+                if kind is None or other is None or common_type(other, kind) is None:
+                    raise SourceError(
+                        f"Column {name!r} is {files[earlier].get(name, 'missing')} in {earlier} "
+                        f"but {types.get(name, 'missing')} in {path}.\n"
+                        "Write the files with one schema, or make a source of each."
+                    )
+            kinds[path] = kind
+        common[name] = functools.reduce(common_type, kinds.values())
+    return common

@@ -85,6 +85,34 @@ def reader(array: Any) -> Reader:
     return lambda row: array[row].as_py()
 
 
+def object_lists(kind: Any) -> bool | dict[str, Any]:
+    """Whether the values are lists of other than numbers; of a struct with some, which fields."""
+    import pyarrow as pa
+
+    kind = _plain(kind)
+    if pa.types.is_struct(kind):
+        fields = {field.name: object_lists(field.type) for field in kind}
+        return fields if any(fields.values()) else False
+    lists = pa.ListType, pa.LargeListType, pa.FixedSizeListType
+    views = pa.ListViewType, pa.LargeListViewType
+    items = kind
+    while isinstance(items, lists + views) and not pa.types.is_map(items):
+        items = _plain(items.value_type)
+    return bool(pa.types.is_map(items)) or (items is not kind and not _is_dense(items))
+
+
+def _plain(kind: Any) -> Any:
+    """The type that ``reader`` reads the values as."""
+    import pyarrow as pa
+
+    if pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
+        return _plain(kind.value_type)
+    name = _extension(kind)
+    return (
+        _plain(kind.storage_type) if name and not name.startswith(("arrow.", "pandas.")) else kind
+    )
+
+
 def _extension(kind: Any) -> str:
     return str(getattr(kind, "extension_name", ""))
 

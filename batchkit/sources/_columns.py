@@ -14,7 +14,13 @@ from batchkit._core._tree import join
 
 from ._fingerprint import digest, probes
 from ._source import Source, class_names
-from ._tables import arrow_column, arrow_columns, dataframe_columns, series_column
+from ._tables import (
+    arrow_column,
+    arrow_columns,
+    dataframe_columns,
+    series_column,
+    take_for_collation,
+)
 
 
 def as_columns(dataset: Any) -> Columns | None:
@@ -130,7 +136,9 @@ class Columns(Source):
 
 
 def _pick(column: Any, rows: Array) -> Any:
-    return Picked(column, rows) if isinstance(column, np.ndarray) else column.take(rows)
+    return (
+        Picked(column, rows) if isinstance(column, np.ndarray) else take_for_collation(column, rows)
+    )
 
 
 def _each(function: Callable[[Any, str], Any], tree: Any, path: str) -> Any:

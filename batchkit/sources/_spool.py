@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import io
 import os
 import struct
@@ -33,7 +32,8 @@ def _new_turn() -> None:
     _turn = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_new_turn)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_new_turn)
 
 
 class Spool:
@@ -120,6 +120,8 @@ class _Tail(io.RawIOBase):
 
 @contextlib.contextmanager
 def _locked(descriptor: int, byte: int) -> Iterator[None]:
+    import fcntl  # Windows has none, and must still be able to import batchkit.
+
     try:
         with _disk_errors():
             fcntl.lockf(descriptor, fcntl.LOCK_EX, 1, byte)

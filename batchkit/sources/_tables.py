@@ -11,10 +11,11 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
+from batchkit._collate._collation import Kept
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 
-from ._arrow_values import Reader, dense, reader
+from ._arrow_values import Reader, dense, object_lists, reader
 
 
 class ValueColumn(Protocol):
@@ -99,6 +100,19 @@ def arrow_column(column: Any) -> Column:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
+def take_for_collation(column: ValueColumn, rows: Array) -> Any:
+    return for_collation(column.take(rows), isinstance(column, _Chunks) and column.object_lists)
+
+
+def for_collation(values: list[Any], lists: bool | dict[str, Any]) -> Any:
+    """Marks the ``object_lists``, since empty lists alone would be taken for lists of numbers."""
+    if lists is True:
+        return Kept(values)
+    if not lists or any(value is None for value in values):
+        return values
+    return {key: for_collation([row[key] for row in values], part) for key, part in lists.items()}
+
+
 class _Values:
     """A numpy or pandas array, read as None wherever ``missing`` is true."""
 
@@ -122,6 +136,7 @@ class _Chunks:
 
     def __init__(self, chunks: list[Any]) -> None:
         self._chunks = chunks
+        self.object_lists = bool(chunks) and object_lists(chunks[0].type)
         self._readers: list[Reader] = [reader(chunk) for chunk in chunks]
         self._starts = [0, *itertools.accumulate(map(len, chunks))]
 

@@ -1,3 +1,4 @@
+import gzip
 import multiprocessing
 import os
 import pickle
@@ -10,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import batchkit as bk
 from batchkit._core._errors import SourceError
 from batchkit.sources._arrow import Arrow
 from batchkit.sources._tables import arrow_columns
@@ -133,6 +135,105 @@ def test_unequal_schemas_name_the_column_and_both_files(tmp_path, other, told):
     write(tmp_path / "b", other)
     with pytest.raises(SourceError, match=f"'id' is int64 in .*/a but {told} in .*/b"):
         Arrow(tmp_path)
+
+
+def test_clash_names_the_two_files_that_clash_not_one_of_nulls(tmp_path):
+    for name, value in {"a": None, "b": [1], "c": [], "d": ["x"]}.items():
+        write(tmp_path / name, {"x": [value]})
+    with pytest.raises(SourceError, match=r"int64> in .*/b but .*string> in .*/d"):
+        Arrow(tmp_path)
+
+
+def test_packed_or_copied_shard_is_refused(tmp_path):
+    path = write(tmp_path / "0.parquet", {"id": [1]})
+    packed = tmp_path / "1.parquet.gz"
+    packed.write_bytes(gzip.compress(path.read_bytes()))
+    with pytest.raises(SourceError, match=r"1\.parquet\.gz is named like"):
+        Arrow(tmp_path)
+    write(packed, {"id": [2]})
+    assert ids(Arrow(tmp_path)) == [1, 2]
+    write(tmp_path / "0.feather", {"id": [1]}, "file")
+    with pytest.raises(SourceError, match=r"0\.feather and .*0\.parquet look like copies"):
+        Arrow(tmp_path)
+
+
+@pytest.mark.parametrize("form", ["parquet", "file"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_null_columns_give_the_rows_of_one_clean_file(tmp_path, pa, form, order):
+    columns = {
+        "text": ([None, None], ["a", None]),
+        "n": ([None, None], [1, 2]),
+        "score": ([None, None], [0.5, 1.5]),
+        "time": ([None, None], list(pd.to_datetime(["2031-02-03", "2031-02-04"]))),
+        "tokens": ([[], None], [[1, 2], [3]]),
+        "gaps": ([[None], []], [[0.5], []]),
+        "deep": ([[[]], []], [[[1]], [[2]]]),
+        "meta": ([{"a": None, "b": [1]}, None], [{"a": 0.5, "b": []}, {"a": 1.5, "b": []}]),
+        "boxes": ([[], [None]], [[{"x": 1}], []]),
+    }
+    (tmp_path / "d").mkdir()
+    for at, part in enumerate([0, 1][::order]):
+        write(tmp_path / f"d/{at}", {k: v[part] for k, v in columns.items()}, form, chunk=1)
+    whole = {name: [v for part in parts[::order] for v in part] for name, parts in columns.items()}
+    clean = Arrow(write(tmp_path / "clean", whole, form))
+    source = pickle.loads(pickle.dumps(Arrow(tmp_path / "d")))
+    assert repr(list(source)) == repr(list(clean))
+    assert repr(source._take([3, 0, 1, 2])) == repr(clean._take([3, 0, 1, 2]))
+
+
+def test_null_matches_maps_fixed_lists_and_tensors(tmp_path, pa):
+    tensor = pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((1, 1, 1), "i1"))
+    for name, kind, value in ("a", pa.null(), None), ("b", pa.float32(), 1):
+        table = {
+            "map": pa.array([[("k", value)]], pa.map_(pa.string(), kind)),
+            "pair": pa.array([[value] * 2], pa.list_(kind, 2)),
+            "tensor": tensor if value else [None],
+        }
+        write(tmp_path / name, table, "file")
+    expected = {"map": [("k", None)], "pair": np.full(2, np.nan, "f4"), "tensor": None}
+    assert repr(Arrow(tmp_path)[0]) == repr(expected)
+
+
+def test_shards_that_pandas_wrote_from_little_or_nothing_are_read(tmp_path):
+    month = pd.Period("2031-02", "M")
+    pd.DataFrame().to_parquet(tmp_path / "0.parquet")
+    pd.DataFrame({"s": [], "p": []}).to_parquet(tmp_path / "1.parquet")
+    with pytest.raises(SourceError, match=r"no rows in .*0\.parquet' and 1 more"):
+        Arrow(tmp_path)
+    pd.DataFrame({"s": [None], "p": [None]}).to_parquet(tmp_path / "2.parquet")
+    pd.DataFrame({"s": ["a"], "p": [month]}).to_parquet(tmp_path / "3.parquet")
+    assert list(Arrow(tmp_path)) == [{"s": None, "p": None}, {"s": "a", "p": month}]
+
+
+def test_named_index_that_pandas_saved_is_a_field(tmp_path):
+    pd.DataFrame({"x": [1]}, index=pd.Index(["a"], name="key")).to_parquet(tmp_path / "a")
+    assert list(Arrow(tmp_path)) == [{"x": 1, "key": "a"}]
+
+
+@pytest.mark.parametrize("in_file", [False, True])
+@pytest.mark.parametrize("fields", [None, {"meta.n": bk.Stack("int8")}])
+def test_lists_of_objects_are_lists_even_in_a_batch_of_empty_ones(tmp_path, pa, in_file, fields):
+    lists = {
+        "tags": [[], [], ["a"], []],
+        "deep": [[[]], [[]], [["a"]], []],
+        "boxes": [[], [], [{"name": "a"}], []],
+        "map": [[], [], [("k", "v")], []],
+    }
+    table = pa.table(
+        {
+            **lists,
+            "map": pa.array(lists["map"], pa.map_(pa.string(), pa.string())),
+            "meta": [{"n": n, "tags": tags} for n, tags in enumerate(lists["tags"])],
+            "tokens": pa.array([[], [], [1], [2]], pa.list_(pa.int16())),
+        }
+    )
+    source = Arrow(write(tmp_path / "a", table)) if in_file else table
+    for start, batch in zip((0, 2), bk.Loader(source, 2, fields=fields), strict=True):
+        for name, values in lists.items():
+            assert repr(batch[name]) == repr(values[start : start + 2])
+        assert repr(batch["meta"]["tags"]) == repr(batch["tags"])
+        assert batch["meta"]["n"].tolist() == [start, start + 1]
+        assert batch["tokens"].dtype == np.int16
 
 
 @pytest.mark.parametrize("form", FORMS)
