@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from batchkit._core._errors import SourceError
+from batchkit._core._errors import SourceError, require
 from batchkit.sources import _arrow, _jsonlines
+from batchkit.sources._arrow_file import ArrowFile
 from batchkit.sources._shards import find_shards
 
 from ._frequency import Frequency
@@ -32,7 +33,16 @@ def find_files(path: Path) -> list[str]:
     inside = " ".join(os.path.relpath(file, folder) for file in files).lower()
     if len(files) > 1 and set(_SPLITS) <= set(re.findall("[a-z]+", inside)):
         raise SourceError(f"{path} holds both training and test files.\nGive the path of one part.")
-    return [file for file in files if os.path.getsize(file)] or files
+    return [file for file in files if not _is_empty(file)] or files
+
+
+def _is_empty(file: str) -> bool:
+    if not _arrow._recognise(file):
+        return not os.path.getsize(file)
+    require("pyarrow", f"Reading {file}", SourceError)
+    shard = ArrowFile(file)
+    shard.index()
+    return not any(shard.lengths)
 
 
 def stated_frequency(path: Path) -> Frequency:

@@ -101,3 +101,14 @@ def test_a_bad_dataset_is_refused_with_its_place(tmp_path, files, freq, message)
         (tmp_path / name).write_text(text)
     with pytest.raises(bk.SourceError, match=message):
         Series.load(tmp_path, freq)
+
+
+@pytest.mark.main_env
+def test_a_parquet_shard_with_no_rows_is_passed_over(tmp_path):
+    import pandas as pd
+
+    frame = pd.DataFrame({"start": ["2031-01-01"], "target": [[1.0, 2.0]]})
+    frame.to_parquet(tmp_path / "0.parquet")
+    frame.iloc[:0].to_parquet(tmp_path / "1.parquet")
+    series = Series.load(tmp_path, "D")
+    assert [record["target"].tolist() for record in series] == [[1, 2]]
