@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-__all__ = ["gluonts", "ray"]
+__all__ = ["gluonts", "keras", "mxnet", "ray", "tensorflow", "torch", "transformers"]
 
 
 def __getattr__(name: str) -> ModuleType:
