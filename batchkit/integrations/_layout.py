@@ -1,0 +1,212 @@
+"""The structure, shapes and dtypes that all of a loader's batches have, from one and its rules."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from batchkit._collate._rules import Drop, Keep, Pad, Ragged, Rule, Stack
+from batchkit._core._dtypes import DType, is_numeric
+from batchkit._core._errors import BackendError, CollateError, name_field
+from batchkit._core._tensors import Array
+from batchkit._core._tree import children, is_namedtuple, join
+from batchkit._loader._loader import Loader
+
+# What the first axes are: the batch's rows, of any length, or as in the first batch.
+_ROWS, _FREE, _FIXED = "rows", "free", "fixed"
+_Axes = tuple[str, ...] | None  # None: user code decides, so no axis is known.
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a field is in a batch."""
+
+    keys: tuple[Any, ...]
+    axes: _Axes
+    rows: int | None
+
+    @property
+    def path(self) -> str:
+        return ".".join(map(str, self.keys))
+
+    def array(self, batch: Any) -> Array:
+        for key in self.keys:
+            parts = children(batch)
+            if parts is None or key not in parts:
+                raise CollateError(
+                    f"{name_field(self.path)} is in the first batch but not in a later one.\n"
+                    "Give every sample the same keys, or choose them with bk.transforms.Select."
+                )
+            batch = parts[key]
+        return _as_array(batch, self.path)
+
+    def column(self, batch: Any) -> Column:
+        array = self.array(batch)
+        rest = _FREE if self.axes is None or array.dtype == object else _FIXED
+        kinds = itertools.chain(self.axes or (), itertools.repeat(rest))
+        shape = tuple(
+            size if kind == _FIXED else self.rows if kind == _ROWS else None
+            for size, kind in zip(array.shape, kinds)
+        )
+        return Column(self, shape, array.dtype)
+
+
+@dataclass(frozen=True)
+class Column:
+    """A field with its shape and dtype. Strings have the dtype ``object``."""
+
+    place: Place
+    shape: tuple[int | None, ...]
+    dtype: DType
+
+    def take(self, batch: Any) -> Array:
+        array, field = self.place.array(batch), name_field(self.place.path)
+        if array.ndim != len(self.shape) or any(
+            wanted not in (None, size) for wanted, size in zip(self.shape, array.shape)
+        ):
+            raise CollateError(
+                f"{field} has shape {array.shape}, but the first batch gave it {self.shape}.\n"
+                f"To let its length vary, pass fields={{{self.place.path!r}: bk.Pad()}}; to let "
+                "every axis vary, give it the rule np.stack."
+            )
+        if array.dtype == self.dtype:
+            return array
+        if is_numeric(array.dtype) and is_numeric(self.dtype):
+            with np.errstate(invalid="ignore", over="ignore"):
+                cast = array.astype(self.dtype)
+                if (cast == array).all() and (cast.astype(array.dtype) == array).all():
+                    return cast
+        raise CollateError(
+            f"{field} is {array.dtype}, but {self.dtype} in the first batch.\n"
+            "Fix its dtype with a rule in fields, such as bk.Stack('float32')."
+        )
+
+
+def each(function: Callable[[Any], Any], tree: Any) -> Any:
+    """``function`` of every leaf in dicts, tuples and namedtuples."""
+    if isinstance(tree, dict):
+        return {key: each(function, part) for key, part in tree.items()}
+    if isinstance(tree, tuple):
+        return tuple.__new__(type(tree), [each(function, part) for part in tree])
+    return function(tree)
+
+
+def columns_of(found: Any, batch: Any) -> Any:
+    return each(lambda place: place.column(batch), found)
+
+
+def taken(columns: Any, batch: Any) -> Any:
+    return each(lambda column: column.take(batch), columns)
+
+
+def full_rows(loader: Loader) -> int | None:
+    """The rows in a batch, if every batch has the same number."""
+    settings = loader._runner.settings
+    full = settings.pad_last or (settings.drop_last and not settings.max_errors)
+    return settings.batch_size if full else None
+
+
+def places(loader: Loader, batch: Any) -> Any:
+    """The batch as plain dicts, tuples and namedtuples, with a ``Place`` for each field."""
+    settings, job = loader._runner.settings, loader._runner.feed.job
+    rows = full_rows(loader)
+
+    def walk(value: Any, keys: tuple[Any, ...], path: str, axes: _Axes) -> Any:
+        rule = job.rules.get(path)
+        if rule is not None and axes is not None:
+            axes = _axes_of(rule)
+        parts = None if isinstance(rule, Keep) or _has_an_entry_a_row(value) else children(value)
+        if parts is None:
+            return Place(keys, axes, rows)
+        indexed = not keys and settings.index_field is not None
+        in_order = isinstance(value, (tuple, list)) and not is_namedtuple(value)
+        names = _positions(job.rules, path, len(parts) - indexed) if in_order else list(parts)
+        added = {
+            name: its_axes
+            for key in names
+            for name, its_axes in _added_by(job.rules.get(join(path, key))).items()
+        }
+        if indexed:
+            names = [*names, settings.index_field] if in_order else names
+            added[str(settings.index_field)] = (_ROWS,)
+        made = {
+            key: Place((*keys, key), added[name], rows)
+            if name in added
+            else walk(part, (*keys, key), join(path, name), axes)
+            for name, (key, part) in zip(names, parts.items())
+            if part is not None
+        }
+        if is_namedtuple(value) and len(made) == len(value):
+            return tuple.__new__(type(value), made.values())
+        return tuple(made.values()) if in_order else made
+
+    return walk(batch, (), "", (_ROWS,) if job.collate_fn is None else None)
+
+
+def _axes_of(rule: Rule) -> _Axes:
+    if isinstance(rule, Pad):
+        steps = _FREE if rule.length is None else _FIXED
+        return (steps, _ROWS) if rule.time_major else (_ROWS, steps)
+    if isinstance(rule, Ragged):
+        return (_FREE,)
+    return (_ROWS,) if isinstance(rule, (Stack, Drop)) else None
+
+
+def _added_by(rule: Rule | None) -> dict[str, _Axes]:
+    fields: list[tuple[str | None, _Axes]] = []
+    if isinstance(rule, Pad):
+        fields = [(rule.mask, _axes_of(rule)), (rule.lengths, (_ROWS,))]
+    elif isinstance(rule, Ragged):
+        fields = [(rule.offsets, (_FREE,))]
+    return {name: axes for name, axes in fields if name is not None}
+
+
+def _positions(rules: Mapping[str, Rule], path: str, length: int) -> list[Any]:
+    """What the rules call a tuple's items: dropped ones are gone, and added ones come last."""
+    kept: list[int] = []
+    added: list[str] = []
+    position = 0
+    while len(kept) + len(added) < length:
+        rule = rules.get(join(path, position))
+        if not isinstance(rule, Drop):
+            kept.append(position)
+            added += _added_by(rule)
+        position += 1
+    return [*kept, *added]
+
+
+def _has_an_entry_a_row(value: Any) -> bool:
+    def is_part(item: Any) -> bool:
+        if type(item) is list:
+            return any(map(is_part, item))
+        return isinstance(item, np.ndarray) or children(item) is not None
+
+    return type(value) is list and not is_part(value)
+
+
+def _as_array(value: Any, path: str) -> Array:
+    if type(value) is np.ndarray and is_numeric(value.dtype):
+        return value
+    found = getattr(value, "dtype", None)
+    if found is None or found.kind not in "mMV":
+        try:
+            # As objects, because numpy's own strings lose trailing zero bytes.
+            items = np.array(value, object)
+            if all(isinstance(item, (str, bytes)) for item in items.flat):
+                return items
+            if not any(isinstance(item, list) or np.ndim(item) for item in items.flat):
+                numbers = np.asarray(value)
+                if is_numeric(numbers.dtype):
+                    return numbers
+                odd = next(item for item in items.flat if not isinstance(item, (str, bytes)))
+                found = type(odd).__name__
+        except ValueError:
+            pass
+    raise BackendError(
+        f"{name_field(path)} holds {found or 'rows of unequal length'}, which no tensor can.\n"
+        "Make it numbers or strings of one shape with a transform, or leave it out with bk.Drop()."
+    )

@@ -1,0 +1,125 @@
+"""Passes over a loader that can be taken back, for frameworks that look at a batch first."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from batchkit._core._errors import SourceError, name_type
+from batchkit._core._tensors import Array
+from batchkit._loader._loader import Loader
+from batchkit._loader._pass import Pass
+from batchkit._loader._progress import Point
+from batchkit.backends._numpy import NumpyBatcher
+
+Step = tuple[Array, Any]
+
+
+class _Position(NamedTuple):
+    at: Point
+    upcoming: Point
+    pinned: bool
+
+
+class Passes:
+    """Opens passes of ``(indices, batch of numpy arrays)``."""
+
+    def __init__(self, loader: Loader) -> None:
+        if not isinstance(loader, Loader):
+            raise TypeError(
+                f"as_dataset takes a bk.Loader, not a {name_type(type(loader))}.\n"
+                "Wrap the source first: bk.Loader(source, batch_size)."
+            )
+        self.loader = loader
+        self._taken_back: Reading | None = None
+
+    def open(self, keep: int = 0) -> Reading:
+        """The next pass. Its first ``keep`` steps can be taken back without a second reading."""
+        reading, self._taken_back = self._taken_back, None
+        if reading is None or not reading.is_next():
+            reading = Reading(self.loader)
+        reading.keep = keep
+        return reading
+
+    def take_back(self, reading: Reading) -> None:
+        self._taken_back = reading if reading.rewind() else None
+
+    def peek(self) -> Any:
+        """The next batch. The loader stays where it is."""
+        reading = self.open(keep=1)
+        try:
+            step = next(reading, None)
+        finally:
+            self.take_back(reading)
+        if step is None:
+            raise SourceError(
+                "the loader's next pass has no batch to take shapes and dtypes from.\n"
+                "Check that the source has rows, and with drop_last enough for one batch."
+            )
+        return step[1]
+
+    def count(self) -> int | None:
+        """The steps of a whole epoch, if they can be known."""
+        try:
+            return len(self.loader)
+        except TypeError:
+            return None
+
+    def resumes(self) -> bool:
+        """Whether the next pass may be only the rest of an epoch."""
+        progress = self.loader._runner.progress
+        point = progress.upcoming
+        if not point.step:
+            return False
+        return progress.pinned or not (point.finished or point.step == self.count())
+
+
+class Reading:
+    """One pass. Steps are kept, not read again, since a stream may give each row only once."""
+
+    def __init__(self, loader: Loader) -> None:
+        self.keep = 0
+        self._progress = loader._runner.progress
+        self._pass = Pass(loader._runner, NumpyBatcher(), indexed=True)
+        self._before = self._position()
+        self._kept: list[tuple[Step, _Position]] = []
+        self._given = 0
+
+    def __iter__(self) -> Reading:
+        return self
+
+    def __next__(self) -> Step:
+        if self._given < len(self._kept):
+            step, after = self._kept[self._given]
+            if self._given:
+                self._progress.at = after.at
+            else:
+                self._move_to(after)
+        else:
+            step = next(self._pass)
+            if self._given < self.keep:
+                self._kept.append((step, self._position()))
+            else:
+                self._kept.clear()
+        self._given += 1
+        return step
+
+    def rewind(self) -> bool:
+        """Put the loader back. True if this pass can then be given again from its start."""
+        whole = bool(self._kept)
+        self._move_to(self._before)
+        self._given = 0
+        return whole
+
+    def is_next(self) -> bool:
+        """False once the loader has been read or moved by somebody else."""
+        now, before = self._position(), self._before
+        same_pin = now.pinned == before.pinned or not now.upcoming.step
+        return now.upcoming == before.upcoming and now.at == before.at and same_pin
+
+    def _position(self) -> _Position:
+        progress = self._progress
+        return _Position(progress.at, progress.upcoming, progress.pinned)
+
+    def _move_to(self, position: _Position) -> None:
+        progress = self._progress
+        progress.at, progress.upcoming, progress.pinned = position

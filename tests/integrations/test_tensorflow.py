@@ -1,0 +1,176 @@
+"""A loader as a tf.data.Dataset, and a tf.data.Dataset as a source."""
+
+import collections
+import dataclasses
+
+import numpy as np
+import pytest
+
+import batchkit as bk
+from batchkit.integrations.tensorflow import as_dataset
+from tests.support import Rows, everything, indices, plain
+
+pytestmark = pytest.mark.backend("tensorflow")
+
+TEXTS = [{"ids": list(range(i // 4 + 1)), "name": f"é{i}", "y": i % 2} for i in range(10)]
+
+
+@pytest.fixture
+def tf():
+    import tensorflow
+
+    return tensorflow
+
+
+def shapes(dataset):
+    import tensorflow as tf
+
+    return tf.nest.map_structure(lambda spec: str(spec.shape), dataset.element_spec)
+
+
+def rows_of(dataset):
+    return [rows.tolist() for rows, _ in dataset.as_numpy_iterator()]
+
+
+def test_elements_are_the_loaders_batches_with_strings_and_padding(tf):
+    loader = bk.Loader(TEXTS, 4, fields={"ids": bk.Pad(-1, mask="mask", lengths="n")})
+    dataset = as_dataset(loader)
+    assert dataset.element_spec == {
+        "ids": tf.TensorSpec([None, None], tf.int64),
+        "mask": tf.TensorSpec([None, None], tf.bool),
+        "n": tf.TensorSpec([None], tf.int64),
+        "name": tf.TensorSpec([None], tf.string),
+        "y": tf.TensorSpec([None], tf.int64),
+    }
+    assert dataset.cardinality() == len(dataset) == 3
+    for element, batch in zip(list(dataset), loader, strict=True):
+        assert plain(element) == plain(batch) | {"name": [name.encode() for name in batch["name"]]}
+
+
+@pytest.mark.parametrize(
+    ("rule", "options", "wanted"),
+    [
+        (bk.Pad(), {"drop_last": True}, "(2, None, 3)"),
+        (bk.Pad(length=6), {"pad_last": True}, "(2, 6, 3)"),
+        (bk.Pad(multiple_of=2), {"drop_last": True, "max_errors": 1}, "(None, None, 3)"),
+        (bk.Pad(time_major=True), {"pad_last": True}, "(None, 2, 3)"),
+        (bk.Ragged(), {"pad_last": True}, "(None, 3)"),
+        (np.concatenate, {}, "(None, None)"),
+    ],
+)
+def test_only_axes_that_cannot_change_are_known(rule, options, wanted):
+    source = Rows(5, lambda i: {"in": {"x": np.full((i + 1, 3), i)}})
+    loader = bk.Loader(source, 2, fields={"in.x": rule}, **options)
+    dataset = as_dataset(loader)
+    assert shapes(dataset) == {"in": {"x": wanted}}
+    assert plain(list(dataset)) == plain(list(loader))
+
+
+def test_rules_follow_a_tuples_items_when_some_are_dropped_and_added():
+    source = Rows(4, lambda i: (None, [1] * (i + 1), np.zeros(3)))
+    fields = {0: bk.Drop(), 1: bk.Pad(mask="mask")}
+    loader = bk.Loader(source, 2, fields=fields, index_field="row", drop_last=True)
+    dataset = as_dataset(loader)
+    assert shapes(dataset) == ("(2, None)", "(2, 3)", "(2, None)", "(2,)")
+    assert plain(list(dataset)) == plain(list(loader))
+
+
+def test_every_kind_of_sample_has_an_element():
+    pair = collections.namedtuple("Pair", "a b")
+    record = dataclasses.make_dataclass("Record", ["a", "b"])
+    for sample, wanted in [
+        (1.5, [1.5]),
+        (b"a\0", [b"a\0"]),
+        (["a", "b"], [[b"a", b"b"]]),
+        (pair(1, 2), [[1], [2]]),
+        (record(1, 2), {"a": [1], "b": [2]}),
+        ([np.ones(1), {"a": 2}], [[[1]], {"a": [2]}]),
+    ]:
+        assert plain(list(as_dataset(bk.Loader([sample])))) == [wanted]
+
+
+@pytest.mark.parametrize("options", [{}, {"batches_per_epoch": 2}, {"shuffle_window": 4}])
+def test_each_iteration_is_the_next_epoch_and_making_the_dataset_moves_nothing(options):
+    loader, twin = (bk.Loader(Rows(10), 4, shuffle=True, **options) for _ in range(2))
+    dataset = as_dataset(loader, indices=True)
+    assert loader.state_dict() == twin.state_dict()
+    for _ in range(3):
+        assert rows_of(dataset) == indices(twin)
+        assert loader.state_dict() == twin.state_dict()
+
+
+def test_an_epoch_chosen_after_the_dataset_was_made_is_followed():
+    loader, twin = (bk.Loader(Rows(10), 4, shuffle=True, backend="torch") for _ in range(2))
+    dataset = as_dataset(loader, indices=True)
+    loader.set_epoch(5)
+    twin.set_epoch(5)
+    assert rows_of(dataset) == indices(twin)
+
+
+def test_a_generator_loses_no_row_and_has_unknown_cardinality(tf):
+    dataset = as_dataset(bk.Loader(iter(range(100)), 8))
+    assert dataset.cardinality() == tf.data.UNKNOWN_CARDINALITY
+    assert np.concatenate(list(dataset)).tolist() == list(range(100))
+
+
+def test_a_resumed_loader_gives_the_rest_of_its_epoch(tf):
+    first, resumed, late = (bk.Loader(Rows(10), 4, shuffle=True) for _ in range(3))
+    batches = iter(first)
+    next(batches)
+    too_early = as_dataset(late)
+    resumed.load_state_dict(first.state_dict())
+    late.load_state_dict(first.state_dict())
+    dataset = as_dataset(resumed, indices=True)
+    assert [rows_of(dataset), rows_of(dataset)] == [indices(batches), indices(first)]
+    with pytest.raises(tf.errors.OpError, match="Call as_dataset after load_state_dict"):
+        list(too_early)
+
+
+def test_a_batch_whose_rows_are_all_skipped_breaks_no_promise():
+    loader = bk.Loader([1, 0, 4], transform=lambda x: 1 / x, max_errors=1)
+    assert plain(list(as_dataset(loader))) == [[1.0], [0.25]]
+
+
+def test_kept_elements_are_unchanged_by_later_ones_from_workers():
+    source = Rows(40, lambda i: np.full((64, 1024), i, np.uint8))
+    with bk.Loader(source, 2, shuffle=True, num_workers=2) as loader:
+        kept = list(as_dataset(loader, indices=True).prefetch(2))
+    assert sorted(row for rows, _ in kept for row in rows.numpy()) == list(range(40))
+    assert all((images.numpy() == rows.numpy()[:, None, None]).all() for rows, images in kept)
+
+
+def test_what_has_no_element_spec_is_refused_at_once():
+    for value, found in [(None, "NoneType"), (np.datetime64("2020"), "datetime64")]:
+        with pytest.raises(bk.BackendError, match=rf"(?s)field 'v' holds {found}.*bk.Drop"):
+            as_dataset(bk.Loader([{"v": value}]))
+    with pytest.raises(bk.BackendError, match="field 'v' holds rows of unequal length"):
+        as_dataset(bk.Loader([{"v": ["a"]}, {"v": ["a", "b"]}], 2))
+    with pytest.raises(bk.SourceError, match="no batch"):
+        as_dataset(bk.Loader(Rows(3), 4, drop_last=True))
+    with pytest.raises(TypeError, match=r"takes a bk\.Loader, not a list"):
+        as_dataset([1])
+
+
+def test_a_later_batch_that_does_not_fit_is_named_and_never_narrowed(tf):
+    assert plain(list(as_dataset(bk.Loader([0.5, 2])))) == [[0.5], [2.0]]
+    for later, message in [([0.5], "is float64, but int64"), ([1, 2], r"has shape \(1, 2\)")]:
+        with pytest.raises(tf.errors.OpError, match=f"field 'v' {message}"):
+            list(as_dataset(bk.Loader([{"v": [1]}, {"v": later}])))
+
+
+def test_a_model_learns_from_the_dataset_in_a_compiled_loop(tf):
+    x = np.random.default_rng(0).normal(size=(64, 2)).astype("f4")
+    dataset = as_dataset(bk.Loader({"x": x, "y": x @ np.float32([2, -1])}, 8, shuffle=True))
+    weights = tf.Variable([0.0, 0.0])
+
+    @tf.function(autograph=False)
+    def step(iterator):
+        batch = next(iterator)
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((tf.linalg.matvec(batch["x"], weights) - batch["y"]) ** 2)
+        weights.assign_sub(0.2 * tape.gradient(loss, weights))
+
+    iterator = iter(dataset.repeat(4))
+    for _ in range(32):
+        step(iterator)
+    np.testing.assert_allclose(weights.numpy(), [2, -1], atol=0.01)
