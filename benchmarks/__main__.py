@@ -7,7 +7,7 @@ import time
 from .fresh import Failed
 from .report import Report
 from .same_data import DifferentData
-from .sections import Options, collate, loader, memory, scaling, timeseries, tuning, workers
+from .sections import Options, collate, loader, loops, memory, scaling, timeseries, tuning, workers
 from .workloads import WORKLOADS
 
 SECTIONS = {
@@ -17,6 +17,7 @@ SECTIONS = {
     "workers": workers,
     "scaling": scaling,
     "timeseries": timeseries,
+    "loops": loops,
     "tuning": tuning,
 }
 

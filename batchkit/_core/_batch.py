@@ -77,6 +77,15 @@ class _KnowsRows:
         moved: _B = map_leaves(move, self)
         return moved
 
+    def pin_memory(self: _B) -> _B:
+        """A batch in pinned memory. Without this, torch's ``pin_memory=True`` drops the rows."""
+
+        def pin(value: Any, path: str) -> Any:
+            return value.pin_memory() if hasattr(value, "pin_memory") else value
+
+        pinned: _B = map_leaves(pin, self)
+        return pinned
+
 
 class Batch(_KnowsRows, dict[Any, Any]):
     """The batch of mapping samples: a dict of fields. Its rows are attributes, never keys."""

@@ -12,6 +12,7 @@ from batchkit._memory._arena import HEAP
 from batchkit._workers._job import filled
 from batchkit.backends._batcher import Batcher
 
+from ._ahead import made_for
 from ._feed import Delivery
 from ._settings import Settings
 
@@ -20,7 +21,7 @@ def finish(
     delivery: Delivery, settings: Settings, batcher: Batcher, epoch: int, step: int
 ) -> tuple[Origin, Any]:
     assert delivery.make is not None
-    tree, rows = delivery.make(), delivery.rows
+    tree, rows = made_for(delivery.make, batcher), delivery.rows
     if settings.pad_last and len(rows) < settings.batch_size:
         rows = np.array(filled(rows.tolist(), settings.batch_size), np.int64)
     origin = Origin(rows, delivery.real, epoch, step)

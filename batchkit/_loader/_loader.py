@@ -24,6 +24,7 @@ from batchkit.transforms._chain import Transform, steps_of
 from . import _state
 from ._batch_feed import BatchFeed
 from ._block_feed import BlockFeed
+from ._lightning import warn_if_read_ahead
 from ._pass import Pass
 from ._replay import replay
 from ._runner import Runner
@@ -39,6 +40,9 @@ class Loader:
     """
 
     __module__ = "batchkit"
+
+    # Lightning reads this from whatever has a `sampler`. Samplers get their epoch from the loader.
+    batch_sampler = None
 
     def __init__(
         self,
@@ -216,4 +220,8 @@ class Loader:
 
 class _EpochHandle:
     def __init__(self, loader: Loader) -> None:
-        self.set_epoch = loader.set_epoch
+        self._loader = loader
+
+    def set_epoch(self, epoch: int) -> None:
+        warn_if_read_ahead(self._loader, self._loader._runner.progress)
+        self._loader.set_epoch(epoch)

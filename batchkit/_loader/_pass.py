@@ -108,7 +108,7 @@ class Pass:
     def _take(self, at: Point) -> Delivery | None:
         reading = self._reading
         if reading is None or reading.generation != self._runner.generation:
-            reading = self._reading = self._runner.open(at)
+            reading = self._reading = self._runner.open(at, self._batcher)
         return next(reading.deliveries, None)
 
     def _leave_start(self, at: Point) -> None:

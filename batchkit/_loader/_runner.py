@@ -14,7 +14,9 @@ from batchkit._plan._shard import Shard, resolve_shard
 from batchkit._workers._auto import Auto
 from batchkit._workers._engine import Engine, Inline, Setup
 from batchkit._workers._processes import Processes
+from batchkit.backends._batcher import Batcher
 
+from ._ahead import one_ahead
 from ._feed import Deliveries, Feed, Route
 from ._progress import Point, Progress
 from ._stats import Tally
@@ -78,7 +80,7 @@ class Runner:
             weakref.finalize(self, _close, self._engine, self._pid)
         return self._engine
 
-    def open(self, point: Point) -> Reading:
+    def open(self, point: Point, batcher: Batcher) -> Reading:
         """The deliveries from ``point`` on."""
         shard = self.shard()
         spare, self._spare = self._spare, None
@@ -97,7 +99,10 @@ class Runner:
         else:
             mark, skip = point.mark, 0
         route = Route(point.epoch, point.step, mark, skip, shard, self.engine, self.tally)
-        return Reading(self.feed.deliveries(route), shard, self.generation)
+        deliveries = self.feed.deliveries(route)
+        if batcher._sends_ahead:
+            deliveries = one_ahead(deliveries, batcher)
+        return Reading(deliveries, shard, self.generation)
 
     def _prepare(self, epoch: int) -> None:
         job = self.feed.job

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -82,6 +82,16 @@ class Batcher(ABC):
             key: leaf(part, key) if type(part) is np.ndarray else map_leaves(leaf, part, str(key))
             for key, part in tree.items()
         }
+
+    @property
+    def _sends_ahead(self) -> bool:
+        """Whether ``_send`` copies in the background, so that a loader should call it early."""
+        return False
+
+    def _send(self, tree: Any) -> Callable[[], Any]:
+        """Begin ``_wrap``. The result finishes it."""
+        wrapped = self._wrap(tree)
+        return lambda: wrapped
 
     def _wrap_leaf(self, value: Any, path: object) -> Any:
         if type(value) is not np.ndarray or not is_numeric(value.dtype):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from batchkit._core._dtypes import as_dtype, is_ml_dtype, names_a_dtype, native
 from batchkit._core._errors import BackendError, require
 from batchkit._core._tensors import Array, notice_frameworks
 
+from . import _cuda
 from ._batcher import Batcher, lacks_dtype, not_a_float
 
 _COMMON_DTYPES = frozenset(np.dtype(code).num for code in "?bBhilefd")
@@ -110,7 +112,16 @@ class TorchBatcher(Batcher):
                     return super()._wrap(tree)
                 wrapped[key] = wrap(part)
             return wrapped
-        return super()._wrap(tree)
+        return self._send(tree)() if self._sends_ahead else super()._wrap(tree)
+
+    @property
+    def _sends_ahead(self) -> bool:
+        on_cuda = getattr(self.device, "type", None) == "cuda"
+        # A subclass's own from_numpy must not be bypassed.
+        return on_cuda and type(self).from_numpy is TorchBatcher.from_numpy
+
+    def _send(self, tree: Any) -> Callable[[], Any]:
+        return _cuda.send(tree, TorchBatcher()._wrap_leaf, self.device)
 
     def _on(self, device: Any) -> Batcher:
         return super()._on(TorchBatcher(device=device).device)

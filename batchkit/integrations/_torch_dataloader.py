@@ -1,0 +1,116 @@
+"""``as_dataloader``."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+from batchkit._core._errors import name_type, require
+from batchkit._loader._loader import Loader
+from batchkit._loader._pass import Pass
+from batchkit.backends._batcher import Batcher
+from batchkit.backends._choice import get_backend, in_context, resolve
+from batchkit.backends._torch import TorchBatcher
+
+from ._torch_accelerate import followed_by_accelerate
+
+_data: Any = require("torch.utils.data", "batchkit.integrations.torch")
+
+
+def as_dataloader(loader: Loader) -> Any:
+    """A ``torch.utils.data.DataLoader`` that gives ``loader``'s batches as torch tensors.
+
+    The two share their workers, epoch and position. Only the loader's ``shard`` splits the rows:
+    neither accelerate nor Lightning splits them again.
+    """
+    if not isinstance(loader, Loader):
+        raise TypeError(
+            f"as_dataloader takes a bk.Loader, not a {name_type(type(loader))}.\n"
+            "Pass bk.Loader(dataset, batch_size, ...)."
+        )
+    return DataLoader(_Source(loader))
+
+
+class _Source(_data.IterableDataset):  # type: ignore[misc]
+    """Stands for the loader's source. Libraries put no sampler over an ``IterableDataset``."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def __len__(self) -> int:
+        runner = self._loader._runner
+        return len(self._loader.dataset if runner.settings.is_stream else runner.feed.job.source)
+
+    def __getitem__(self, row: Any) -> Any:
+        return self._loader.dataset[row]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader.dataset, name)
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(
+            "another DataLoader was built over the dataset of as_dataloader(loader), and would "
+            "lose the loader's order, transform and shard.\nIterate the one that as_dataloader "
+            "gave. With accelerate, use accelerator.prepare, and load_state in place of "
+            "skip_first_batches. To read single samples, use loader.dataset."
+        )
+
+
+class DataLoader(_data.DataLoader):  # type: ignore[misc]
+    """What ``as_dataloader`` gives."""
+
+    # With this, accelerate's save_state and load_state include the position.
+    use_stateful_dataloader = True
+
+    # To predict, Lightning makes a DataLoader again from its attributes. The source has them all.
+    def __init__(self, dataset: _Source, **_: Any) -> None:
+        super().__init__(dataset)
+        loader = self._loader = dataset._loader
+        settings = loader._runner.settings
+        workers = 0 if settings.num_workers == "auto" else settings.num_workers
+        # torch refuses to set these once it is initialised.
+        self.__dict__.update(
+            batch_size=settings.batch_size if settings.batch_sampler is None else None,
+            drop_last=settings.drop_last,
+            sampler=loader.sampler,
+            batch_sampler=None,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            _accelerated=False,
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = Pass(self._loader._runner, self._batcher(), indexed=False)
+        return followed_by_accelerate(batches, self._loader) if self._accelerated else batches
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._loader.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._loader.load_state_dict(state)
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """accelerate asks this of what it is to prepare, and on True leaves it as it is."""
+        self.__dict__["_accelerated"] = "accelerate" in sys.modules
+        return True
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, _: bool) -> None:
+        pass
+
+    def _batcher(self) -> Batcher:
+        loader = self._loader
+        chosen = loader._backend or in_context.get() or loader._made_in or get_backend()
+        if isinstance(chosen, TorchBatcher):
+            return loader._batcher()
+        return resolve("torch", loader._device)

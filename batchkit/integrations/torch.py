@@ -1,0 +1,6 @@
+"""A loader as a torch ``DataLoader``, and collation with row indices for torch's own."""
+
+from ._torch_collate import Collate, Indexed
+from ._torch_dataloader import as_dataloader
+
+__all__ = ["Collate", "Indexed", "as_dataloader"]

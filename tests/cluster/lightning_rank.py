@@ -1,0 +1,53 @@
+"""One rank of Lightning, and then of accelerate, under torchrun. It writes <rank>.json."""
+
+import json
+import os
+from pathlib import Path
+
+import accelerate
+
+import batchkit as bk
+from batchkit.integrations.torch import as_dataloader
+from tests.integrations.lightning_model import POINTS, Model, checkpoints, trainer
+
+DDP = {"strategy": "ddp", "devices": 2}
+
+
+def load(shard="auto"):
+    return bk.Loader(POINTS, 5, shuffle=True, shard=shard, backend="torch")
+
+
+def fit(loader, *callbacks, start=None):
+    model = Model()
+    trainer(*callbacks, max_epochs=2, **DDP).fit(model, loader, load(), ckpt_path=start)
+    return {"rows": model.seen, "weights": model.weights()}
+
+
+def refusal(run):
+    try:
+        run()
+    except (TypeError, ValueError) as error:
+        return str(error)
+
+
+seen = {
+    "unbroken": fit(
+        load(),
+        checkpoints("steps", filename="{step}", every_n_train_steps=1),
+        checkpoints("epochs", filename="{step}"),
+    ),
+    "as_dataloader": fit(as_dataloader(load())),
+    "steps": [fit(load(), start=f"steps/step={step}.ckpt") for step in (1, 2, 3)],
+    "epoch": fit(load(), start="epochs/step=2.ckpt"),
+    "predict": trainer(**DDP).predict(Model(), as_dataloader(load())),
+    "no shard": refusal(lambda: fit(load(None))),
+}
+accelerator = accelerate.Accelerator(cpu=True)
+assert accelerator.num_processes == 2
+data = accelerator.prepare(as_dataloader(load()))
+seen["accelerate"] = [batch.indices[batch.valid].tolist() for batch in data]
+seen["accelerate, no shard"] = refusal(lambda: list(accelerator.prepare(as_dataloader(load(None)))))
+seen["rebuilt"] = refusal(lambda: next(iter(accelerate.data_loader.prepare_data_loader(data))))
+Path(f"{os.environ['RANK']}.json").write_text(json.dumps(seen))
+accelerator.wait_for_everyone()
+accelerator.end_training()

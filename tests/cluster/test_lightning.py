@@ -1,0 +1,49 @@
+"""Lightning's DDP, and accelerate, on two ranks."""
+
+from pathlib import Path
+
+import pytest
+
+import batchkit as bk
+from tests.cluster.test_ranks import torchrun, written
+from tests.support import Rows
+
+pytestmark = [pytest.mark.cluster, pytest.mark.main_env]
+
+
+@pytest.fixture(scope="module")
+def ranks(isolated, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lightning")
+    torchrun(Path(__file__).with_name("lightning_rank.py"), folder)
+    return written(folder)
+
+
+def share(rank, epochs):
+    loader = bk.Loader(Rows(11), 5, shuffle=True, shard=bk.Shard(rank, 2))
+    return [batch.indices[batch.valid].tolist() for _ in range(epochs) for batch in loader]
+
+
+def test_each_rank_trains_on_its_own_shard_to_the_same_weights(ranks):
+    first, second = (rank["unbroken"] for rank in ranks)
+    assert [first["rows"], second["rows"]] == [share(0, 2), share(1, 2)]
+    assert first["weights"] == second["weights"]
+
+
+def test_neither_lightning_nor_accelerate_shards_a_dataloader_again(ranks):
+    for number, rank in enumerate(ranks):
+        assert rank["as_dataloader"] == rank["unbroken"]
+        assert rank["predict"] == rank["accelerate"] == share(number, 1)
+        assert "another DataLoader" in rank["rebuilt"]
+
+
+def test_ranks_resume_from_any_checkpoint_to_the_same_weights(ranks):
+    for rank in ranks:
+        rows, weights = rank["unbroken"]["rows"], rank["unbroken"]["weights"]
+        assert rank["steps"] == [{"rows": rows[step:], "weights": weights} for step in (1, 2, 3)]
+        assert rank["epoch"] == {"rows": rows[2:], "weights": weights}
+
+
+def test_a_loader_with_no_shard_is_refused(ranks):
+    for rank in ranks:
+        assert "shard='auto'" in rank["no shard"]
+        assert "shard='auto'" in rank["accelerate, no shard"]
