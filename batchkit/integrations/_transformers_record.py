@@ -1,0 +1,32 @@
+"""What a callback is told about a micro-batch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Phase = Literal["train", "eval", "predict"]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Record:
+    """One micro-batch in one process. Arrays are numpy copies with one entry a row."""
+
+    phase: Phase
+    split: str
+    """``"train"``, or the prefix of the metrics, which tells several datasets apart."""
+    step: int
+    """How many optimizer steps the weights had taken."""
+    rank: int
+    indices: NDArray[np.int64]
+    """Rows of the dataset that the Trainer was given."""
+    valid: NDArray[np.bool_]
+    """False for filler, which repeats a row so that all processes have work."""
+    loss: float | None
+    """The Trainer's loss for the whole micro-batch."""
+    logits: NDArray[Any] | None
+    labels: NDArray[Any] | None
+    embeddings: NDArray[Any] | None

@@ -1,0 +1,270 @@
+"""``track_rows``: wraps the methods of one Trainer that loaders and batches pass through."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+from .._core._errors import BackendError, CollateError, name_rows, name_type, require
+from ._transformers_capture import Capture, snapshot, to_numpy
+from ._transformers_loader import KEY, Rows, carry_rows, refuse_stream
+from ._transformers_record import Phase, Record
+
+# Each method of Trainer that is wrapped, and the leading parameters that are relied on.
+_HOOKS = {
+    "train": (),
+    "get_train_dataloader": (),
+    "training_step": ("model", "inputs"),
+    "evaluation_loop": ("dataloader", "description"),
+    "prediction_step": ("model", "inputs"),
+    "compute_loss": ("model", "inputs"),
+    "save_model": (),
+}
+
+
+def track_rows(trainer: Any, callback: Callable[[Record], object], embeddings: Any = None) -> None:
+    """Call ``callback`` with a ``Record`` for each micro-batch that ``trainer`` runs from now on.
+
+    ``embeddings`` is a module of the model, or its name in ``model.named_modules()``. If the
+    callback has a ``flush()``, that is called before the model is saved and when training, an
+    evaluation or a prediction ends.
+    """
+    purpose = "bk.integrations.transformers.track_rows"
+    transformers = require("transformers", purpose)
+    require("torch", purpose)
+    require("accelerate", purpose)
+    if not isinstance(trainer, transformers.Trainer):
+        raise TypeError(
+            f"track_rows needs a transformers.Trainer, not a {name_type(type(trainer))}.\n"
+            "Build the Trainer first, and pass it in."
+        )
+    if not callable(callback):
+        raise TypeError(
+            f"track_rows cannot call its callback, a {name_type(type(callback))}.\n"
+            "Pass a function of one record, such as records.append or ToParquet(folder)."
+        )
+    if hasattr(trainer, "_batchkit_tracker"):
+        raise ValueError(
+            "track_rows was already called on this Trainer.\n"
+            "Call it once, with a callback that passes each record on to the others."
+        )
+    _check_hooks(trainer, transformers)
+    _refuse_streams(trainer)
+    tracker = _Tracker(callback, _name(trainer, embeddings))
+    # Wrappers on the instance would make a cycle. A dropped Trainer would then keep its model until
+    # a collection, and that would wait five seconds for each persistent worker.
+    cls = type(trainer)
+    members = {name: _wrap(cls, name, vars(trainer).pop(name, None)) for name in _HOOKS}
+    members.update(
+        _batchkit_tracker=tracker, __module__=cls.__module__, __qualname__=cls.__qualname__
+    )
+    trainer.__class__ = type(cls.__name__, (cls,), members)
+
+
+def _wrap(cls: type, name: str, assigned: Any) -> Any:
+    """``assigned`` is what the user had put on the instance in place of the method, if anything."""
+    method = getattr(cls, name)
+
+    @functools.wraps(method)
+    def wrapper(trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = assigned or method.__get__(trainer)
+        return getattr(trainer._batchkit_tracker, name)(trainer, call, *args, **kwargs)
+
+    return wrapper
+
+
+def _check_hooks(trainer: Any, transformers: Any) -> None:
+    for name, leading in _HOOKS.items():
+        try:
+            base = tuple(inspect.signature(getattr(transformers.Trainer, name)).parameters)
+            inspect.signature(getattr(trainer, name)).bind_partial(*leading)
+            fits = base[1 : len(leading) + 1] == leading
+        except (AttributeError, TypeError):
+            fits = False
+        if not fits:
+            raise BackendError(
+                f"track_rows relies on {name}({', '.join(leading)}), which "
+                f"{name_type(type(trainer))} lacks in transformers {transformers.__version__}.\n"
+                "Keep those parameters in a subclass, or install transformers 5.27."
+            )
+
+
+def _refuse_streams(trainer: Any) -> None:
+    refuse_stream(trainer.train_dataset, "train_dataset")
+    given = trainer.eval_dataset
+    for dataset in given.values() if isinstance(given, dict) else [given]:
+        refuse_stream(dataset, "eval_dataset")
+
+
+def _name(trainer: Any, embeddings: Any) -> str | None:
+    """A name outlasts the module, which ``model_init`` replaces at each ``train()``."""
+    if embeddings is None:
+        return None
+    if trainer.args.n_gpu > 1 or trainer.args.torch_compile:
+        raise ValueError(
+            "track_rows cannot read embeddings inside a model that is compiled or that "
+            "DataParallel replicates.\nLeave embeddings out, or turn torch_compile off and start "
+            "one process a GPU with torchrun."
+        )
+    modules = dict(trainer.model.named_modules(remove_duplicate=False))
+    for name, module in modules.items():
+        if module is embeddings or name == embeddings:
+            return str(name)
+    given = repr(embeddings) if isinstance(embeddings, str) else f"a {name_type(type(embeddings))}"
+    near = [name for name in modules if name and name.count(".") < 2][:16]
+    raise ValueError(
+        f"embeddings is {given}, which is no module of trainer.model.\n"
+        f"Take one from trainer.model.named_modules(), such as {', '.join(map(repr, near))}."
+    )
+
+
+class _Tracker:
+    """Each public method runs in place of the Trainer's, which it gets as ``call``."""
+
+    def __init__(self, callback: Any, embeddings: str | None) -> None:
+        self._callback = callback
+        self._embeddings = embeddings
+        self._loop: tuple[Phase, str] | None = None
+        self._capture: Capture | None = None
+        self._records = 0
+
+    def train(self, trainer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run_loop(("train", "train"), functools.partial(call, *args, **kwargs))
+
+    def get_train_dataloader(self, trainer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        loader = call(*args, **kwargs)
+        if self._loop == ("train", "train"):  # One that the user asks for stays plain.
+            carry_rows(loader, "train_dataset")
+        return loader
+
+    def evaluation_loop(
+        self,
+        trainer: Any,
+        call: Any,
+        /,
+        dataloader: Any,
+        description: str,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        phase: Phase = "predict" if description == "Prediction" else "eval"
+        split = args[2] if len(args) > 2 else kwargs.get("metric_key_prefix", "eval")
+        carry_rows(dataloader, f"the dataset {split!r}")
+        before = self._records
+        run = functools.partial(call, dataloader, description, *args, **kwargs)
+        output = self._run_loop((phase, split), run)
+        if self._records == before and len(dataloader):
+            raise BackendError(
+                f"track_rows saw no batch of the dataset {split!r}: evaluation_loop of "
+                f"{name_type(type(trainer))} does not call self.prediction_step.\n"
+                "Pass each batch through that method."
+            )
+        return output
+
+    def training_step(
+        self, trainer: Any, call: Any, /, model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        run = functools.partial(call, model, inputs, *args, **kwargs)
+        if self._loop is None or self._capture is not None:
+            return run()
+        return self._run_step(trainer, self._loop, run, model, inputs)
+
+    def prediction_step(
+        self, trainer: Any, call: Any, /, model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        run = functools.partial(call, model, inputs, *args, **kwargs)
+        if self._loop is None or self._loop[0] == "train" or self._capture is not None:
+            return run()
+        return self._run_step(trainer, self._loop, run, model, inputs)
+
+    def compute_loss(self, trainer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        capture = self._capture
+        if capture is None:
+            return call(*args, **kwargs)
+        capture.in_compute_loss = True
+        result = call(*args, **kwargs)
+        capture.in_compute_loss = False
+        if capture.loss is None:
+            capture.loss = snapshot(_loss_in(result))
+        return result
+
+    def save_model(self, trainer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._flush()  # A resumed run does not give the records before its checkpoint again.
+        return call(*args, **kwargs)
+
+    def _flush(self) -> None:
+        flush = getattr(self._callback, "flush", None)
+        if flush is not None:
+            flush()
+
+    def _run_loop(self, loop: tuple[Phase, str], run: Callable[[], Any]) -> Any:
+        outer = self._loop, self._capture
+        self._loop, self._capture = loop, None
+        try:
+            return run()
+        finally:
+            self._loop, self._capture = outer
+            self._flush()
+
+    def _run_step(
+        self, trainer: Any, loop: tuple[Phase, str], run: Callable[[], Any], model: Any, inputs: Any
+    ) -> Any:
+        phase, split = loop
+        rows = inputs.pop(KEY, None) if isinstance(inputs, MutableMapping) else None
+        if not isinstance(rows, Rows):
+            raise BackendError(
+                f"a batch of the dataset {split!r} came without its row numbers: "
+                f"{name_type(type(trainer))} replaced or reused it after the loader.\n"
+                f"Pass each batch on once, with its key {KEY!r}."
+            )
+        names = trainer.label_names
+        labels = snapshot(inputs.get(names[0] if len(names) == 1 else "labels"))
+        name = self._embeddings
+        module = None if name is None else trainer.model.get_submodule(name)
+        generates = phase != "train" and getattr(trainer.args, "predict_with_generate", False)
+        capture = self._capture = Capture(generates)
+        try:
+            with capture.watching(model, module):
+                result = run()
+        finally:
+            self._capture = None
+        if name is not None and capture.embeddings is None and (capture.seen or not generates):
+            raise ValueError(
+                f"the module {name!r} gave no tensor for {name_rows(rows.indices)}.\n"
+                "As embeddings, name one that the model calls in each forward pass."
+            )
+        # What training_step returns is already divided for accumulation.
+        loss = _loss_in(result) if capture.loss is None else capture.loss
+        self._records += 1
+        self._callback(
+            Record(
+                phase=phase,
+                split=split,
+                step=trainer.state.global_step,
+                rank=trainer.args.process_index,
+                indices=rows.indices,
+                valid=rows.valid,
+                loss=None if loss is None else loss.mean().item(),
+                logits=_by_row(capture.logits, rows, "the logits"),
+                labels=_by_row(labels, rows, "the labels"),
+                embeddings=_by_row(capture.embeddings, rows, f"the embeddings from {name!r}"),
+            )
+        )
+        return result
+
+
+def _loss_in(result: Any) -> Any:
+    return result[0] if isinstance(result, (tuple, list)) else result
+
+
+def _by_row(tensor: Any, rows: Rows, what: str) -> Any:
+    if tensor is not None and tensor.shape[:1] != rows.indices.shape:
+        raise CollateError(
+            f"{what} have shape {tuple(tensor.shape)} for {name_rows(rows.indices)}, so "
+            "track_rows cannot match them to rows.\n"
+            "Use a data collator, and a module for embeddings, that keep one entry a row on the "
+            "first axis."
+        )
+    return to_numpy(tensor)

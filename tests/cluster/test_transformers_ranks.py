@@ -1,0 +1,57 @@
+"""track_rows in a Trainer of two processes."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.test_ranks import real_rows, torchrun, written
+
+pytestmark = [pytest.mark.cluster, pytest.mark.main_env]
+
+
+@pytest.fixture(scope="module")
+def folder(isolated, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trainer")
+    torchrun(Path(__file__).with_name("transformers_rank.py"), folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def cases(folder):
+    first, second = written(folder)
+    return {case: [first[case], second[case]] for case in first}
+
+
+def test_records_name_the_rows_that_each_rank_saw(cases):
+    for case, ranks in cases.items():
+        for rank in ranks:
+            assert [record["rows"] for record in rank["records"]] == rank["seen"], case
+
+
+@pytest.mark.parametrize(("phase", "passes"), [("train", 2), ("eval", 1), ("predict", 1)])
+def test_each_row_is_valid_once_a_pass_and_the_rest_is_filler(cases, phase, passes):
+    for case, (first, second) in cases.items():
+        if (case, phase) != ("resumed", "train"):
+            records = [r for r in first["records"] + second["records"] if r["phase"] == phase]
+            assert sorted(real_rows(records)) == sorted([*range(first["count"])] * passes), case
+            assert not all(all(record["valid"]) for record in records), case
+
+
+def test_weights_equal_an_untracked_runs(cases):
+    for case, (first, second) in cases.items():
+        assert first["weights"] == second["weights"] == first["plain"], case
+
+
+def test_resumed_ranks_give_the_remaining_records_with_their_filler(cases):
+    for whole, resumed in zip(cases["checkpoints"], cases["resumed"]):
+        assert resumed["records"] == [record for record in whole["records"] if record["step"] >= 4]
+        assert resumed["weights"] == whole["weights"]
+
+
+def test_both_ranks_write_to_one_parquet_folder(folder):
+    import pyarrow.parquet as pq
+
+    rows = pq.read_table(folder / "rows").to_pylist()
+    valid = sorted((row["rank"], row["row"]) for row in rows if row["valid"])
+    assert valid == [(0, 0), (0, 1), (0, 2), (0, 3), (1, 4)]
+    assert len(rows) == 8

@@ -1,0 +1,83 @@
+"""A tiny classifier and its data. A row's first token is its number plus one."""
+
+import numpy as np
+
+
+def samples(count):
+    return [
+        {"input_ids": [row + 1] * (1 + row * 7 % 5), "label": row % 3, "text": f"row {row}"}
+        for row in range(count)
+    ]
+
+
+def table(count):
+    import datasets
+
+    return datasets.Dataset.from_list(samples(count))
+
+
+def collate(rows):
+    import torch
+
+    assert all("text" not in row for row in rows), "unused columns are removed"
+    ids = [torch.tensor(row["input_ids"]) for row in rows]
+    ids = torch.nn.utils.rnn.pad_sequence(ids, batch_first=True)
+    batch = {"input_ids": ids, "attention_mask": (ids > 0).long()}
+    if "label" in rows[0]:
+        batch["labels"] = torch.tensor([row["label"] for row in rows])
+    return batch
+
+
+def bert(head="BertForSequenceClassification", labels=3):
+    import transformers
+
+    transformers.set_seed(0)
+    config = transformers.BertConfig(
+        vocab_size=32,
+        hidden_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        intermediate_size=8,
+        max_position_embeddings=8,
+        num_labels=labels,
+    )
+    return getattr(transformers, head)(config)
+
+
+def arguments(**options):
+    return {
+        "per_device_train_batch_size": 3,
+        "per_device_eval_batch_size": 4,
+        "num_train_epochs": 2,
+        "learning_rate": 0.01,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "use_cpu": True,
+        **options,
+    }
+
+
+def make_trainer(folder, data, *, cls=None, model=None, collator=collate, evals=None, **options):
+    import transformers
+
+    args = transformers.TrainingArguments(str(folder), **arguments(**options))
+    return (cls or transformers.Trainer)(
+        model or bert(), args, data_collator=collator, train_dataset=data, eval_dataset=evals
+    )
+
+
+def watch(trainer):
+    """The rows of each batch that really enters the model from now on."""
+    seen = []
+
+    def note(model, args, kwargs):
+        assert not [key for key in kwargs if "batchkit" in key]
+        seen.append((kwargs["input_ids"][:, 0] - 1).tolist())
+
+    trainer.model.register_forward_pre_hook(note, with_kwargs=True)
+    return seen
+
+
+def weights(trainer):
+    return np.concatenate([p.detach().numpy().ravel() for p in trainer.model.parameters()]).tolist()
