@@ -35,8 +35,39 @@ def _jax() -> Any:
     return jax
 
 
+def _for_rank(sharding: Any, rank: int) -> Any:
+    """One sharding serves all fields, so a field with fewer axes takes the start of its spec."""
+    named = _jax().sharding
+    if not isinstance(sharding, named.NamedSharding) or len(sharding.spec) <= rank:
+        return sharding
+    spec = named.PartitionSpec(*tuple(sharding.spec)[:rank])
+    return named.NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
+
+
+def _put(value: Any, device: Any) -> Any:
+    jax = _jax()
+    if not isinstance(device, jax.sharding.Sharding):
+        return jax.device_put(value, device)
+    sharding = _for_rank(device, value.ndim)
+    try:
+        if sharding.is_fully_addressable or not getattr(value, "is_fully_addressable", True):
+            return jax.device_put(value, sharding)
+        # Each process holds only its own rows of the step.
+        return jax.make_array_from_process_local_data(sharding, np.asarray(value))
+    except ValueError as error:
+        raise BackendError(
+            f"shape {value.shape} cannot be split as {getattr(sharding, 'spec', sharding)} over "
+            f"{len(sharding.device_set)} devices.\nMake batch_size a multiple of the devices that "
+            "split the rows, and pass pad_last=True or drop_last=True for a short last batch. For "
+            "a padded axis, use bk.Pad(multiple_of=...)."
+        ) from error
+
+
 class JaxBatcher(Batcher):
-    """Batches of ``jax.Array``. ``device`` is a ``jax.Device`` or a name such as ``"gpu:0"``."""
+    """Batches of ``jax.Array``.
+
+    ``device`` is a ``jax.Device``, a name such as ``"gpu:0"``, or a ``jax.sharding.Sharding``.
+    """
 
     name = "jax"
     _immutable = True
@@ -50,6 +81,11 @@ class JaxBatcher(Batcher):
             except (RuntimeError, IndexError, ValueError) as error:
                 known = jax.local_devices()
                 raise BackendError(f"jax has no device {device!r}.\nIt has: {known}.") from error
+        elif not (device is None or isinstance(device, (jax.Device, jax.sharding.Sharding))):
+            raise BackendError(
+                f"jax cannot use {device!r} as a device.\nPass a name such as 'gpu:0', a "
+                "jax.Device, or a sharding such as NamedSharding(mesh, PartitionSpec('rows'))."
+            )
         super().__init__(device=device)
 
     def from_numpy(self, array: Array) -> Any:
@@ -60,7 +96,7 @@ class JaxBatcher(Batcher):
             mend = "To keep 64 bits: jax.config.update('jax_enable_x64', True)."
             array = narrowed(array, f"{dtype.kind}4", "jax", mend)
         try:
-            return jax.device_put(array.astype(native(array.dtype), copy=False), self.device)
+            return _put(array.astype(native(array.dtype), copy=False), self.device)
         except (TypeError, RuntimeError) as error:
             if isinstance(error, RuntimeError) and "dtype" not in str(error):
                 raise
@@ -82,4 +118,4 @@ class JaxBatcher(Batcher):
         jax = _jax()
         if dtype is not None and isinstance(tensor.dtype, np.dtype) and is_float(tensor.dtype):
             tensor = tensor.astype(jax.dtypes.canonicalize_dtype(dtype))
-        return tensor if device is None else jax.device_put(tensor, self._on(device).device)
+        return tensor if device is None else _put(tensor, self._on(device).device)

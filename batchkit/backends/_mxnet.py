@@ -48,8 +48,11 @@ class MXNetBatcher(Batcher):
                     kind, _, number = device.partition(":")
                     device = mx.Context(kind, int(number or 0))
                 mx.nd.zeros(1, device).wait_to_read()
-            except (KeyError, ValueError, mx.MXNetError) as error:
-                raise BackendError(f"mxnet cannot use the device {given!r}.") from error
+            except (AttributeError, KeyError, ValueError, mx.MXNetError) as error:
+                raise BackendError(
+                    f"mxnet cannot use the device {given!r}.\nPass a context or a name such as "
+                    f"'cpu' or 'gpu:0'; it sees {mx.context.num_gpus()} GPUs."
+                ) from error
         super().__init__(device=device)
         self.api = api
 

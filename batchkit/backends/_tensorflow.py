@@ -92,11 +92,18 @@ class TensorFlowBatcher(Batcher):
     def _moved(self, tensor: Any, device: Any, dtype: DType | None) -> Any:
         tf = _tf()
         if dtype is not None and tensor.dtype.is_floating:
-            tensor = tf.cast(tensor, dtype)
+            with tf.device(tensor.device or None):  # Or the cast would land on the default device.
+                tensor = tf.cast(tensor, dtype)
         if device is None or tensor.dtype == tf.string:
             return tensor
         with tf.device(self._on(device).device):
             return tf.identity(tensor)
 
     def _unshared(self, tensor: Any) -> Any:
-        return tensor.read_value() if isinstance(tensor, _tf().Variable) else tensor
+        tf = _tf()
+        if isinstance(tensor, tf.Variable):
+            tensor = tensor.read_value()
+        if isinstance(tensor, tf.Tensor) and tensor.dtype == tf.string:
+            # Workers get no string tensors, so a transform must get none without them either.
+            return np.array(tensor.numpy(), object).tolist()
+        return tensor

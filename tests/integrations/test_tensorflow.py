@@ -8,7 +8,7 @@ import pytest
 
 import batchkit as bk
 from batchkit.integrations.tensorflow import as_dataset
-from tests.support import Rows, everything, indices, plain
+from tests.support import Rows, everything, indices, plain, run_python
 
 pytestmark = pytest.mark.backend("tensorflow")
 
@@ -174,3 +174,47 @@ def test_a_model_learns_from_the_dataset_in_a_compiled_loop(tf):
     for _ in range(32):
         step(iterator)
     np.testing.assert_allclose(weights.numpy(), [2, -1], atol=0.01)
+
+
+@pytest.mark.main_env
+def test_a_tf_dataset_is_a_stream_that_gives_the_same_batches_with_workers(tf):
+    columns = {"x": np.arange(80, dtype="f4").reshape(40, 2), "name": [f"n{i}" for i in range(40)]}
+    source = tf.data.Dataset.from_tensor_slices(columns)
+
+    def change(row):
+        return {"x": np.asarray(row["x"]) * 2, "name": row["name"].decode()}
+
+    inline = bk.Loader(source, 16, transform=change, shuffle_window=8)
+    for batch in bk.Loader(source, 16):
+        assert (batch["x"] == columns["x"][batch.indices]).all()
+        assert batch["name"] == [b"n%d" % row for row in batch.indices]
+    with bk.Loader(source, 16, transform=change, shuffle_window=8, num_workers=1) as loader:
+        for _ in range(2):
+            assert list(map(everything, loader)) == list(map(everything, inline))
+
+
+def test_a_tf_dataset_can_feed_the_dataset_that_is_made_of_its_loader(tf):
+    dataset = as_dataset(bk.Loader(tf.data.Dataset.range(70), 32))
+    for _ in range(2):
+        assert np.concatenate(list(dataset)).tolist() == list(range(70))
+
+
+@pytest.mark.main_env
+def test_a_loader_puts_every_field_on_its_device():
+    # The number of devices can be set only before TensorFlow has run anything.
+    run_python("""
+        import tensorflow as tf
+
+        import batchkit as bk
+
+        (cpu,) = tf.config.list_physical_devices("CPU")
+        halves = [tf.config.LogicalDeviceConfiguration()] * 2
+        tf.config.set_logical_device_configuration(cpu, halves)
+        rows = [{"x": 0.5, "none": [], "name": "a"}]
+        for device in ("cpu:1", "/device:CPU:1", tf.config.list_logical_devices("CPU")[1]):
+            (batch,) = bk.Loader(rows, backend="tf", device=device)
+            for field in (batch["x"], batch["none"], batch.to("float16")["x"]):
+                assert field.device.endswith("CPU:1"), field.device
+            assert batch["x"].numpy().tolist() == [0.5] and batch["name"] == ["a"]
+            assert batch.to("cpu:0")["x"].device.endswith("CPU:0")
+    """)

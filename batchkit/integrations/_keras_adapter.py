@@ -1,0 +1,193 @@
+"""The data adapter through which Keras reads a loader.
+
+A ``PyDataset`` would be the public way, but Keras reads that by shuffled batch number, cannot be
+told that a stream has ended, and guesses padded widths from two batches.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import weakref
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from batchkit._core._errors import BackendError, name_field, require
+from batchkit._core._tensors import Array, in_field
+from batchkit.backends._batcher import narrowed
+
+from ._layout import Column, each
+from ._passes import Passes, Reading
+from ._tensorflow_specs import tensor_specs
+
+_ADAPTER_HOOKS = ("_get_iterator", "_standardize_batch", "get_tf_dataset", "on_epoch_end")
+_RUN_ARGUMENTS = {"y", "sample_weight", "class_weight", "steps_per_execution"}
+
+
+def _internals(keras: Any) -> tuple[Any, Any]:
+    """Keras' adapter for a ``PyDataset``, and the class that runs the epochs of one call."""
+    if int(keras.__version__.partition(".")[0]) < 3:
+        raise BackendError(
+            f"keras.as_dataset needs Keras 3, and this is {keras.__version__}.\n"
+            "With Keras 2, use bk.integrations.tensorflow.as_dataset."
+        )
+    try:
+        adapters = importlib.import_module("keras.src.trainers.data_adapters")
+        base = adapters.py_dataset_adapter.PyDatasetAdapter
+        run = importlib.import_module("keras.src.trainers.epoch_iterator").EpochIterator
+        any_adapter = object.__new__(base)
+        fits = (
+            adapters.get_data_adapter(any_adapter) is any_adapter
+            and all(hasattr(base, hook) for hook in _ADAPTER_HOOKS)
+            and "on_epoch_end" in run.reset.__code__.co_names
+            and "num_batches" in run.__init__.__code__.co_names
+            and inspect.signature(run).parameters.keys() >= _RUN_ARGUMENTS
+        )
+    except (ImportError, AttributeError, ValueError):
+        fits = False
+    if not fits:
+        raise BackendError(
+            f"Keras {keras.__version__} lacks the hooks that keras.as_dataset relies on.\n"
+            "Install Keras 3.16, or use bk.integrations.tensorflow.as_dataset."
+        )
+    return base, run
+
+
+def _callers() -> Iterator[FrameType]:
+    """Keras' own frames on the stack, innermost first."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").startswith("keras."):
+            yield frame
+        frame = frame.f_back
+
+
+def _check_call(passes: Passes, arguments: dict[str, Any]) -> None:
+    for name in ("y", "sample_weight"):
+        if arguments[name] is not None:
+            raise ValueError(f"{name} must come from the loader.\nName its field in as_dataset.")
+    settings = passes.loader._runner.settings
+    predicts = any(frame.f_code.co_name == "predict" for frame in _callers())
+    if predicts and (settings.shuffle or settings.shuffle_window):
+        raise ValueError(
+            "predict gives no row numbers, so predictions from a loader that shuffles could not "
+            "be matched to their rows.\nPass a loader without shuffle and shuffle_window."
+        )
+
+
+def _for_backend(column: Column, backend: str) -> Any:
+    """The function that takes this column from a batch, in a form that the backend holds."""
+    if backend != "tensorflow" and column.dtype.kind == "O":
+        raise BackendError(
+            f"{name_field(column.place.path)} holds strings, which Keras cannot take on {backend}."
+            "\nName the model's inputs with x=, or leave the field out with bk.Drop()."
+        )
+    wide = column.dtype.kind in "iu" and column.dtype.itemsize == 8
+    if backend != "jax" or not wide or require("jax", "Keras").config.jax_enable_x64:
+        return column.take
+
+    def take(batch: Any) -> Array:
+        # JAX would wrap the values around without a word.
+        mend = "To keep 64 bits: jax.config.update('jax_enable_x64', True)."
+        try:
+            return narrowed(column.take(batch), f"{column.dtype.kind}4", "jax", mend)
+        except BackendError as error:
+            raise in_field(error, column.place.path) from None
+
+    return take
+
+
+class _Run:
+    """One call of ``fit``, ``evaluate`` or ``predict``."""
+
+    def __init__(self, class_weight: Any, steps_per_execution: int) -> None:
+        self.class_weight = class_weight
+        self.look_ahead = 2 * steps_per_execution  # The most that Keras reads to build a model.
+        self.reading: Reading | None = None
+        self.has_begun = False
+
+
+@functools.cache
+def adapter_class() -> Any:
+    keras = require("keras", "keras.as_dataset")
+    base, epochs = _internals(keras)
+
+    def calling(method: str | None = None) -> dict[str, Any] | None:
+        """The locals of the epoch iterator that calls: Keras tells an adapter nothing itself."""
+        for frame in _callers():
+            if isinstance(frame.f_locals.get("self"), epochs):
+                return dict(frame.f_locals) if method in (None, frame.f_code.co_name) else None
+            # On JAX, Keras builds the model with a batch that it takes past the epoch iterator.
+            if method is None and isinstance(frame.f_locals.get("iterator"), epochs):
+                return {"self": frame.f_locals["iterator"]}
+        return None
+
+    class LoaderDataset(base):  # type: ignore[misc, valid-type]
+        def __init__(self, passes: Passes, columns: tuple[Any, ...]) -> None:
+            super().__init__(keras.utils.PyDataset())
+            self._passes = passes
+            self._columns = columns
+            self._takers = each(lambda it: _for_backend(it, keras.backend.backend()), columns)
+            self._runs: weakref.WeakKeyDictionary[Any, _Run] = weakref.WeakKeyDictionary()
+
+        def __iter__(self) -> Iterator[Any]:
+            return self._elements(_Run(None, 0))
+
+        def __len__(self) -> int:
+            return len(self._passes.loader)
+
+        def __bool__(self) -> bool:
+            return True  # Keras asks this of validation data, whose length may be unknown.
+
+        @property
+        def num_batches(self) -> int | None:
+            arguments = calling("__init__")
+            if arguments is not None:
+                _check_call(self._passes, arguments)
+                if arguments["class_weight"] is not None and len(self._columns) != 2:
+                    raise ValueError("class_weight needs y, and no sample_weight, in as_dataset.")
+                run = _Run(arguments["class_weight"], arguments["steps_per_execution"])
+                self._runs[arguments["self"]] = run
+            return self._passes.count()
+
+        def on_epoch_begin(self) -> None:
+            pass
+
+        def on_epoch_end(self) -> None:
+            run = self._run()
+            reading, run.reading = run.reading, None
+            # Keras reads a batch to build the model, and then resets before the first epoch.
+            if reading is not None and not run.has_begun and calling("reset") is not None:
+                self._passes.take_back(reading)
+            run.has_begun = True
+
+        def get_tf_dataset(self) -> Any:
+            tf, run = require("tensorflow", "Keras"), self._run()
+            spec = tensor_specs(self._columns)
+            if run.class_weight is not None:
+                spec = (*spec, tf.TensorSpec([None], keras.config.floatx()))
+            # No prefetching: the workers do that, and the loader's state stays that of the model.
+            elements = functools.partial(self._elements, run)
+            return tf.data.Dataset.from_generator(elements, output_signature=spec)
+
+        def _get_iterator(self) -> Iterator[Any]:
+            return self._elements(self._run())
+
+        def _run(self) -> _Run:
+            caller = calling()
+            run = None if caller is None else self._runs.get(caller["self"])
+            return run or _Run(None, 0)
+
+        def _elements(self, run: _Run) -> Iterator[Any]:
+            run.reading = reading = self._passes.open(0 if run.has_begun else run.look_ahead)
+            weigher = base(keras.utils.PyDataset(), class_weight=run.class_weight)
+            for _, batch in reading:
+                yield weigher._standardize_batch(_element(self._takers, batch))
+
+    return LoaderDataset
+
+
+def _element(takers: Any, batch: Any) -> Any:
+    return each(lambda take: take(batch), takers)
