@@ -20,7 +20,7 @@ from batchkit.backends._batcher import narrowed
 
 from ._layout import Column, each
 from ._passes import Passes, Reading
-from ._tensorflow_specs import tensor_specs
+from ._tensorflow_data import dataset_of, tensor_specs
 
 _ADAPTER_HOOKS = ("_get_iterator", "_standardize_batch", "get_tf_dataset", "on_epoch_end")
 _RUN_ARGUMENTS = {"y", "sample_weight", "class_weight", "steps_per_execution"}
@@ -168,9 +168,7 @@ def adapter_class() -> Any:
             spec = tensor_specs(self._columns)
             if run.class_weight is not None:
                 spec = (*spec, tf.TensorSpec([None], keras.config.floatx()))
-            # No prefetching: the workers do that, and the loader's state stays that of the model.
-            elements = functools.partial(self._elements, run)
-            return tf.data.Dataset.from_generator(elements, output_signature=spec)
+            return dataset_of(functools.partial(self._elements, run), spec)
 
         def _get_iterator(self) -> Iterator[Any]:
             return self._elements(self._run())

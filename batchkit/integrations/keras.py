@@ -46,7 +46,7 @@ def _parts(node: Any) -> dict[Any, Any]:
 
 
 def _by_path(node: Any, prefix: str = "") -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for key, part in _parts(node).items():
         found |= {f"{prefix}{key}": part, **_by_path(part, f"{prefix}{key}.")}
     return found

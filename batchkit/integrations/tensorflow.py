@@ -10,7 +10,7 @@ from batchkit._loader._loader import Loader
 
 from ._layout import columns_of, full_rows, places, taken
 from ._passes import Passes
-from ._tensorflow_specs import tensor_specs
+from ._tensorflow_data import dataset_of, tensor_specs
 
 __all__ = ["as_dataset"]
 
@@ -43,7 +43,7 @@ def as_dataset(loader: Loader, *, indices: bool = False) -> Any:
             element = taken(columns, batch)
             yield (rows, element) if indices else element
 
-    dataset = tf.data.Dataset.from_generator(elements, output_signature=spec)
+    dataset = dataset_of(elements, spec)
     if count is None:
         return dataset
     return dataset.apply(tf.data.experimental.assert_cardinality(count))

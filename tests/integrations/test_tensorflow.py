@@ -99,6 +99,12 @@ def test_each_iteration_is_the_next_epoch_and_making_the_dataset_moves_nothing(o
         assert loader.state_dict() == twin.state_dict()
 
 
+def test_the_loaders_state_is_never_ahead_of_the_loop():
+    loader = bk.Loader(Rows(200), 2)
+    steps = [loader.state_dict()["step"] for _ in as_dataset(loader)]
+    assert steps == list(range(1, 101))
+
+
 def test_an_epoch_chosen_after_the_dataset_was_made_is_followed():
     loader, twin = (bk.Loader(Rows(10), 4, shuffle=True, backend="torch") for _ in range(2))
     dataset = as_dataset(loader, indices=True)

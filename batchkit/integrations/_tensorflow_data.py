@@ -1,7 +1,8 @@
-"""Columns as ``tf.TensorSpec``."""
+"""Columns, and a generator of their arrays, as a ``tf.data.Dataset``."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from batchkit._core._dtypes import is_ml_dtype
@@ -10,6 +11,14 @@ from batchkit.backends._batcher import lacks_dtype
 from batchkit.backends._tensorflow import _tf
 
 from ._layout import Column, each
+
+
+def dataset_of(elements: Callable[[], Iterator[Any]], spec: Any) -> Any:
+    tf = _tf()
+    options = tf.data.Options()
+    # TensorFlow would read ahead unasked, and a saved state would skip what it had read.
+    options.experimental_optimization.inject_prefetch = False
+    return tf.data.Dataset.from_generator(elements, output_signature=spec).with_options(options)
 
 
 def tensor_specs(columns: Any) -> Any:
