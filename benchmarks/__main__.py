@@ -7,7 +7,7 @@ import time
 from .fresh import Failed
 from .report import Report
 from .same_data import DifferentData
-from .sections import Options, collate, loader, memory, scaling, timeseries, tuning, workers
+from .sections import Options, collate, loader, loops, memory, scaling, timeseries, tuning, workers
 from .workloads import WORKLOADS
 
 SECTIONS = {
@@ -17,6 +17,7 @@ SECTIONS = {
     "workers": workers,
     "scaling": scaling,
     "timeseries": timeseries,
+    "loops": loops,
     "tuning": tuning,
 }
 
@@ -46,7 +47,7 @@ def main() -> None:
     report.text("# Benchmarks")
     report.machine()
     report.text(
-        "Each line ran in a process of its own, and delivered the same rows as the others. "
+        "Each line ran in a process of its own, and what it delivered was checked. "
         "Batches/s is the median of interleaved rounds. CPU time and memory (PSS) cover the "
         "process and its workers; MB added leaves out the dataset and the library's import."
     )

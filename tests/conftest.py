@@ -1,4 +1,4 @@
-"""Chooses the tests for an environment. Nothing is skipped: a missing backend fails."""
+"""Chooses the tests for an environment. A missing backend fails; it is not skipped."""
 
 import importlib
 

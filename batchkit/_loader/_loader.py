@@ -25,6 +25,7 @@ from batchkit.transforms._chain import Transform, steps_of
 from . import _state
 from ._batch_feed import BatchFeed
 from ._block_feed import BlockFeed
+from ._lightning import warn_if_read_ahead
 from ._pass import Pass
 from ._replay import replay
 from ._runner import Runner
@@ -38,6 +39,9 @@ class Loader:
     The stream is a function of ``seed``, the epoch and the shard alone: the workers and the backend
     never change it. Each pass that delivered a batch is followed by a new epoch.
     """
+
+    # Lightning reads this from whatever has a `sampler`. Samplers get their epoch from the loader.
+    batch_sampler = None
 
     def __init__(
         self,
@@ -221,4 +225,8 @@ class Loader:
 
 class _EpochHandle:
     def __init__(self, loader: Loader) -> None:
-        self.set_epoch = loader.set_epoch
+        self._loader = loader
+
+    def set_epoch(self, epoch: int) -> None:
+        warn_if_read_ahead(self._loader, self._loader._runner.progress)
+        self._loader.set_epoch(epoch)

@@ -14,8 +14,10 @@ from batchkit._plan._shard import Shard, resolve_shard
 from batchkit._workers._auto import Auto
 from batchkit._workers._engine import Engine, Inline, Setup
 from batchkit._workers._processes import Processes
+from batchkit.backends._batcher import Batcher
 from batchkit.sources._epochs import users_epoch
 
+from ._ahead import one_ahead
 from ._feed import Deliveries, Feed, Route
 from ._progress import Point, Progress
 from ._stats import Tally
@@ -83,7 +85,7 @@ class Runner:
             weakref.finalize(self, _close, self._engine, self._pid)
         return self._engine
 
-    def open(self, point: Point) -> Reading:
+    def open(self, point: Point, batcher: Batcher) -> Reading:
         """The deliveries from ``point`` on."""
         shard = self.shard()
         self._prepare(point.epoch)
@@ -102,7 +104,10 @@ class Runner:
             mark, skip = point.mark, 0
         again = point.mark is not None
         route = Route(point.epoch, point.step, mark, skip, shard, self.engine, self.tally, again)
-        return Reading(self.feed.deliveries(route), shard, self.generation)
+        deliveries = self.feed.deliveries(route)
+        if batcher._sends_ahead:
+            deliveries = one_ahead(deliveries, batcher)
+        return Reading(deliveries, shard, self.generation)
 
     def _prepare(self, epoch: int) -> None:
         job, settings = self.feed.job, self.settings
