@@ -92,7 +92,8 @@ class TensorFlowBatcher(Batcher):
     def _moved(self, tensor: Any, device: Any, dtype: DType | None) -> Any:
         tf = _tf()
         if dtype is not None and tensor.dtype.is_floating:
-            with tf.device(tensor.device or None):  # Or the cast would land on the default device.
+            # The cast would land on the default device. Ragged and sparse tensors name none.
+            with tf.device(getattr(tensor, "device", None) or None):
                 tensor = tf.cast(tensor, dtype)
         if device is None or tensor.dtype == tf.string:
             return tensor
