@@ -1,6 +1,9 @@
 """Turn samples into batches for any framework."""
 
-from . import backends, integrations, serde, sources, timeseries, transforms
+import importlib as _importlib
+import typing as _typing
+
+from . import backends, serde, sources, transforms
 from ._collate._rules import Drop, Keep, Pad, Ragged, Stack
 from ._core._batch import Batch, TupleBatch
 from ._core._errors import (
@@ -64,17 +67,33 @@ __all__ = [
     "convert",
     "get_backend",
     "integrations",
+    "ops",
     "register_backend",
+    "retrieval",
     "rng",
     "serde",
     "set_backend",
     "sources",
+    "text",
     "timeseries",
     "transforms",
     "use_backend",
 ]
 
 # Users' pickles name a class by its module, and private modules may move.
-for _class in map(globals().__getitem__, __all__):
+for _class in map(globals().get, __all__):
     if isinstance(_class, type):
         _class.__module__ = __name__
+
+if _typing.TYPE_CHECKING:
+    from . import integrations, ops, retrieval, text, timeseries
+else:
+
+    def __getattr__(name: str) -> _typing.Any:
+        # What is in __all__ and not imported above is a package that most programs never use.
+        if name in __all__:
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

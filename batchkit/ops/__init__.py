@@ -1,0 +1,1 @@
+"""Operations that are differentiable in every framework."""

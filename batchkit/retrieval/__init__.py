@@ -1,0 +1,1 @@
+"""Neighbours fetched ahead of training, for retrieval-augmented models."""

@@ -1,0 +1,1 @@
+"""Text as ids, and the way back to its words."""
