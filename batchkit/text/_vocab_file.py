@@ -1,0 +1,63 @@
+"""A vocabulary's saved form: one JSON object. docs/text.md describes it."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from batchkit._core._errors import SourceError
+
+FORMAT = "batchkit.vocab"
+VERSION = 1
+_KINDS = {
+    "lowercase": bool,
+    **dict.fromkeys(("pad", "unk", "bos", "eos"), str | None),
+    "specials": list,
+    "tokens": list,
+}
+
+
+def write(path: str | os.PathLike[str], arguments: dict[str, Any]) -> None:
+    text = json.dumps(
+        {"format": FORMAT, "version": VERSION, **arguments}, ensure_ascii=False, indent=1
+    )
+    target = Path(path).resolve()
+    # Ranks may save at the same time, and a crash must not leave half a file.
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        # json.loads reads lone surrogates back in this form; as escapes, two could become one.
+        draft.write_bytes(f"{text}\n".encode(errors="surrogatepass"))
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The arguments of ``Vocab``."""
+    try:
+        saved = json.loads(Path(path).read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise not_a_vocab(path, f"it is not JSON ({error})") from None
+    if not isinstance(saved, dict) or saved.get("format") != FORMAT:
+        raise not_a_vocab(path, f'it has no "format": "{FORMAT}"')
+    if saved.get("version") != VERSION:
+        raise SourceError(
+            f"{path} has version {saved.get('version')!r:.40}, and this batchkit reads version "
+            f"{VERSION}.\nUpgrade batchkit."
+        )
+    for key, kind in _KINDS.items():
+        if key not in saved or not isinstance(saved[key], kind):  # type: ignore[arg-type]
+            raise not_a_vocab(path, f"its {key!r} is missing or of the wrong type")
+    return {key: saved[key] for key in _KINDS}
+
+
+def not_a_vocab(path: str | os.PathLike[str], why: str) -> SourceError:
+    return SourceError(
+        f"{path} is not a saved Vocab: {why}.\nPass a file that Vocab.save wrote. For tokens "
+        "from elsewhere, use Vocab(tokens) or Vocab.from_tokenizer(tokenizer)."
+    )
