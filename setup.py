@@ -1,8 +1,14 @@
 """Builds the kernels. Everything else is in pyproject.toml."""
 
+import sys
+
 import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+
+# Some Pythons are built with -O2, which leaves these loops scalar. A fused multiply-add would round
+# otherwise than the numpy path. No -march: the kernel picks its instructions when it runs.
+VECTORISED = [] if sys.platform == "win32" else ["-O3", "-ffp-contract=off"]
 
 kernels = [
     Extension(
@@ -13,8 +19,9 @@ kernels = [
             ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"),
             ("NPY_TARGET_VERSION", "NPY_1_22_API_VERSION"),
         ],
+        extra_compile_args=VECTORISED if package == "ops" else [],
     )
-    for package in ("_collate", "timeseries")
+    for package in ("_collate", "ops", "timeseries")
 ]
 extensions = cythonize(kernels)
 for extension in extensions:

@@ -1,0 +1,90 @@
+"""``forget_mult``: its arguments, and the choice of framework."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from batchkit._core._errors import name_type
+from batchkit._core._tensors import as_numpy, owner
+from batchkit.backends import Batcher
+
+from . import _host
+from ._checks import HALVES, check_dtypes, check_lengths, check_shapes, dtype_name
+from ._frameworks import framework_of, module_for, unwrapped
+
+
+def forget_mult(
+    f: Any, x: Any, h0: Any = None, *, lengths: Any = None, reverse: bool = False
+) -> Any:
+    """The recurrence of quasi-recurrent networks: ``h[t] = f[t] * x[t] + (1 - f[t]) * h[t - 1]``.
+
+    ``f`` and ``x`` are (time, batch, hidden) floats of any backend, and so is the result ``h``, on
+    their device. ``h0``, (batch, hidden), is the state before the first step, or zero. torch,
+    TensorFlow, JAX and MXNet can differentiate ``h`` with respect to all three.
+
+    ``lengths`` has an integer for each row of a batch that is padded on the right. Past its length
+    a row's state is carried unchanged, so ``h[-1]`` holds each row's last state. With ``reverse``,
+    each row runs from its last step to its first, and its last state is in ``h[0]``.
+    """
+    if not isinstance(reverse, (bool, np.bool_)):
+        raise TypeError(f"reverse must be True or False, not {reverse!r:.80}.")
+    given = x
+    f, x, h0 = _array("f", f), _array("x", x), None if h0 is None else _array("h0", h0)
+    held = {"f": framework_of(f), "x": framework_of(x), "h0": framework_of(h0)}
+    frameworks = [framework for framework in held.values() if framework is not None]
+    if len(set(frameworks)) > 1:
+        found = ", ".join(f"{name} is of {held[name]}" for name in held if held[name])
+        raise TypeError(
+            f"forget_mult needs tensors of one framework, but {found}.\n"
+            "bk.convert takes values across, and bk.ops.vjp takes gradients too."
+        )
+    # Traced lengths with numpy's f and x also make a traced result.
+    counter = framework_of(lengths)
+    traced = counter is not None and module_for(counter).is_traced(lengths)
+    framework = frameworks[0] if frameworks else counter if traced else None
+    if lengths is not None and not traced:
+        lengths = _on_host(lengths)
+    check_dtypes(f, x, h0, lengths)
+    check_shapes(f, x, h0, lengths)
+    if lengths is not None and not traced:
+        check_lengths(lengths, f)
+        lengths = lengths.astype(np.int64)
+    if framework is not None:
+        return module_for(framework).forget_mult(f, x, h0, lengths, bool(reverse))
+    h, batcher = _without_gradients(f, x, h0, lengths, bool(reverse)), owner(given)
+    assert isinstance(batcher, Batcher)
+    return batcher._beside(given, None).from_numpy(h)
+
+
+# The mark of tf.autograph.experimental.do_not_convert: tf.function need not rewrite all this.
+forget_mult.autograph_info__ = None  # type: ignore[attr-defined]
+
+
+def _array(name: str, value: Any) -> Any:
+    if framework_of(value) is not None:
+        return value
+    value = unwrapped(value)
+    if owner(value) is None:
+        raise TypeError(
+            f"{name} must be an array or a tensor, not {name_type(type(value))}.\n"
+            "Make one of a list. Call forget_mult inside a Keras layer, and outside hybridize()."
+        )
+    return value if framework_of(value) else as_numpy(value, name)
+
+
+def _on_host(lengths: Any) -> Any:
+    array = as_numpy(lengths, "lengths")
+    if array is None:
+        array = np.asarray(lengths)
+    return array if array.size else array.astype(np.int64)
+
+
+def _without_gradients(f: Any, x: Any, h0: Any, lengths: Any, reverse: bool) -> Any:
+    dtype = f.dtype
+    h0 = np.zeros(f.shape[1:], dtype) if h0 is None else h0
+    if dtype_name(f) in HALVES:
+        wide = [array.astype(np.float32) for array in (f, x, h0)]
+        return _host.forward([*wide, lengths], reverse)[0].astype(dtype)
+    return _host.forward([f, x, h0, lengths], reverse)[0]

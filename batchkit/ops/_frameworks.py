@@ -1,0 +1,58 @@
+"""The module that speaks for each framework. Each imports its framework, so they load late.
+
+Such a module has:
+
+- ``forget_mult(f, x, h0, lengths, reverse)`` for checked arguments, some of which may be numpy's;
+- ``is_traced(tensor)``: whether its values cannot be read yet;
+- ``pullback(fn, inputs)``, which calls ``fn(inputs)`` for a list of float tensors. It returns that
+  list, and a function from gradients for it, None where there is none, to those of ``inputs``.
+  That function returns None if the outputs lead nowhere.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+
+def framework_of(value: Any) -> str | None:
+    """The framework that can differentiate ``value``, in a way that torch.compile can trace."""
+    if isinstance(value, _type_in("torch", "Tensor")):
+        return "torch"
+    if isinstance(value, _type_in("jax", "Array")):
+        return "jax"
+    if isinstance(value, _type_in("mxnet.ndarray", "NDArray")):
+        return "mxnet"
+    if isinstance(value, (_type_in("tensorflow", "Tensor"), _type_in("tensorflow", "Variable"))):
+        return "tensorflow"
+    return None
+
+
+def unwrapped(value: Any) -> Any:
+    """The framework's own tensor or variable behind one of Keras 3's variables."""
+    wraps = framework_of(value) is None and isinstance(value, _type_in("keras", "Variable"))
+    return value.value if wraps else value
+
+
+def _type_in(module: str, name: str) -> Any:
+    """A type of a module that is loaded, or else an empty tuple, of which nothing is one."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def module_for(framework: str) -> Any:
+    # Statements, since torch.compile cannot trace importlib.
+    if framework == "torch":
+        from . import _torch
+
+        return _torch
+    if framework == "jax":
+        from . import _jax
+
+        return _jax
+    if framework == "mxnet":
+        from . import _mxnet
+
+        return _mxnet
+    from . import _tensorflow
+
+    return _tensorflow

@@ -1,0 +1,69 @@
+"""``forget_mult`` and its gradients on arrays in host memory."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from batchkit._core._dtypes import native
+from batchkit._core._tensors import Array
+from batchkit._memory._private import Buffers
+
+from . import _steps, _threads
+from ._checks import check_lengths, check_shapes
+
+if TYPE_CHECKING:
+    from . import _kernel as kernel
+else:
+    try:
+        from . import _kernel as kernel
+    except ImportError:
+        kernel = _steps
+
+_BUFFERS = Buffers()
+
+
+def forward(
+    arrays: Sequence[Any], reverse: bool, out: Sequence[Array] = (), most_threads: int | None = None
+) -> Sequence[Array]:
+    """``[h]`` from ``f, x, h0, lengths``."""
+    return _run(kernel.forward, 1, arrays, reverse, out, most_threads)
+
+
+def backward(
+    arrays: Sequence[Any], reverse: bool, out: Sequence[Array] = (), most_threads: int | None = None
+) -> Sequence[Array]:
+    """``[df, dx, dh0]`` from ``f, x, h0, lengths, h, dh``."""
+    return _run(kernel.backward, 3, arrays, reverse, out, most_threads)
+
+
+def _run(
+    sweep: Callable[..., None],
+    results: int,
+    arrays: Sequence[Any],
+    reverse: bool,
+    out: Sequence[Array],
+    most_threads: int | None,
+) -> Sequence[Array]:
+    f, x, h0, lengths, *more = (a if a is None else _plain(np.asarray(a)) for a in arrays)
+    # In a compiled function, this is the first sight of the lengths, and perhaps of the shapes.
+    check_shapes(f, x, h0, lengths)
+    steps, rows, _ = f.shape
+    if lengths is None:
+        lengths = np.full(rows, steps, np.int64)
+    else:
+        check_lengths(lengths, f)
+    out = out or [_BUFFERS.empty(like.shape, like.dtype) for like in (f, x, h0)[:results]]
+    work = functools.partial(sweep, f, x, h0, lengths.astype(np.int64), reverse, *more, *out)
+    threads = 1 if kernel is _steps else _threads.threads_for(f.nbytes)
+    _threads.share(work, rows, min(threads, most_threads or threads))
+    return out
+
+
+def _plain(array: Array) -> Array:
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        return array
+    return _BUFFERS.copy(array, native(array.dtype))

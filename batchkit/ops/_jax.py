@@ -1,0 +1,84 @@
+"""JAX."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+
+from . import _host
+from ._scan import Operations, scan
+
+OPERATIONS = Operations(
+    where=jnp.where,
+    flip=lambda a: a[::-1],
+    concat=jnp.concatenate,
+    interleave=lambda a, b: jnp.stack([a, b], 1).reshape(2 * len(a), *a.shape[1:]),
+    steps_left=lambda n, f: (n.astype(jnp.int32) - jnp.arange(len(f))[:, None])[..., None],
+)
+
+
+def is_traced(tensor: Any) -> bool:
+    return isinstance(tensor, jax.core.Tracer)
+
+
+def forget_mult(f: Any, x: Any, h0: Any, lengths: Any, reverse: bool) -> Any:
+    return _compiled(reverse)(f, x, h0, lengths)
+
+
+def pullback(fn: Callable[[list[Any]], list[Any]], inputs: list[Any]) -> Any:
+    outputs, back = jax.vjp(fn, inputs)
+
+    def pull(gradients: list[Any]) -> Any:
+        return back([jnp.zeros_like(y) if dy is None else dy for y, dy in zip(outputs, gradients)])[
+            0
+        ]
+
+    return outputs, pull
+
+
+@functools.cache
+def _compiled(reverse: bool) -> Any:
+    def own_forward(f: Any, x: Any, h0: Any, lengths: Any) -> list[Any]:
+        return [scan(OPERATIONS, f, x, h0, lengths, reverse)]
+
+    def own_backward(f: Any, x: Any, h0: Any, lengths: Any, h: Any, dh: Any) -> list[Any]:
+        return list(jax.vjp(lambda *floats: own_forward(*floats, lengths), f, x, h0)[1]([dh]))
+
+    forward = _by_platform(_host.forward, own_forward, 1, reverse)
+    backward = _by_platform(_host.backward, own_backward, 3, reverse)
+
+    def saving(*inputs: Any) -> tuple[Any, Any]:
+        (h,) = forward(*inputs)
+        return h, (*inputs, h)
+
+    recurrence = jax.custom_vjp(lambda *inputs: forward(*inputs)[0])
+    recurrence.defvjp(saving, lambda saved, dh: (*backward(*saved, dh), None))
+
+    def forget_mult(f: Any, x: Any, h0: Any, lengths: Any) -> Any:
+        h0 = jnp.zeros(x.shape[1:], x.dtype) if h0 is None else h0
+        wide = jnp.promote_types(x.dtype, jnp.float32)
+        return recurrence(*(a.astype(wide) for a in (f, x, h0)), lengths).astype(x.dtype)
+
+    return jax.jit(forget_mult)
+
+
+def _by_platform(run: Callable[..., Any], own: Any, results: int, reverse: bool) -> Any:
+    """``run`` on the CPU. ``own`` on other devices, and for derivatives of this function."""
+
+    def callback(context: Any, out: list[Any], *buffers: Any) -> None:
+        run(buffers, reverse, [np.asarray(buffer) for buffer in out])
+
+    def on_cpu(*arrays: Any) -> Any:
+        # jax.pure_callback would copy every result.
+        shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in arrays[:results]]
+        return buffer_callback(callback, shapes, vmap_method="sequential")(*arrays)
+
+    either = jax.custom_jvp(lambda *a: jax.lax.platform_dependent(*a, cpu=on_cpu, default=own))
+    either.defjvp(lambda primals, tangents: jax.jvp(own, primals, tangents))
+    return either

@@ -1,0 +1,3 @@
+from ._steps import backward, forward
+
+__all__ = ["backward", "forward"]
