@@ -18,6 +18,7 @@ from ._core._errors import (
 )
 from ._core._rng import rng
 from ._loader._loader import Loader
+from ._plan._by_length import ByLength
 from ._plan._shard import Shard
 from ._workers._processes import Processes
 from ._workers._threads import Threads
@@ -41,6 +42,7 @@ __all__ = [
     "Batch",
     "Batcher",
     "BatchkitError",
+    "ByLength",
     "CollateError",
     "Drop",
     "JaxBatcher",

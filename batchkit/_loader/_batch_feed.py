@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from batchkit._plan._by_length import LengthOrder
 from batchkit._plan._shard import Shard
 from batchkit._plan._steps import Share, count_steps, shares, shares_of_batches
 from batchkit._workers._job import Job
@@ -33,11 +34,11 @@ class BatchFeed(Feed):
     def forget(self) -> None:
         self._sampled.clear()
 
-    def count(self, shard: Shard, start: int = 0) -> int | None:
-        count = self.order.count(len(self.job.source))
-        if count is None or (start and self.order.of_batches):
+    def count(self, shard: Shard, start: int = 0, epoch: int = 0) -> int | None:
+        count = self.order.left(len(self.job.source), epoch, start)
+        if count is None:
             return None
-        return count_steps(count - start, self.settings.batch_size, shard, self.settings.drop_last)
+        return count_steps(count, self.settings.batch_size, shard, self.settings.drop_last)
 
     def deliveries(self, route: Route) -> Deliveries:
         settings, shard = self.settings, route.shard
@@ -77,15 +78,18 @@ class BatchFeed(Feed):
 
     def _shares(self, route: Route, length: int) -> Iterator[Share]:
         settings, order = self.settings, self.order
-        start = route.mark or 0
+        start, skip = route.mark or 0, route.skip
         if not order.of_batches:
-            start += route.skip * settings.batch_size * route.shard.world_size
+            start += skip * settings.batch_size * route.shard.world_size
+        elif isinstance(order, LengthOrder):
+            epoch = None if settings.batches_per_epoch else route.epoch
+            start, skip = order.after(start, skip * route.shard.world_size, epoch), 0
         if settings.batches_per_epoch is None:
             runs = order.runs(length, route.epoch, start, again=route.again)
         else:
             runs = order.cycled(length, start, again=route.again)
         if order.of_batches:
-            return itertools.islice(shares_of_batches(runs, start, route.shard), route.skip, None)
+            return itertools.islice(shares_of_batches(runs, start, route.shard), skip, None)
         return shares(runs, start, settings.batch_size, route.shard, settings.drop_last)
 
     def _delivery(self, share: Share, result: Result, last: bool) -> Delivery:

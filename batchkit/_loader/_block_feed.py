@@ -77,7 +77,7 @@ class BlockFeed(Feed):
     def seeks(self) -> bool:
         return False
 
-    def count(self, shard: Shard, start: int = 0) -> int | None:
+    def count(self, shard: Shard, start: int = 0, epoch: int = 0) -> int | None:
         settings = self.settings
         if settings.is_stream or not settings.one_to_one or shard.world_size > 1:
             return None

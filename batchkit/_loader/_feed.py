@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from batchkit._core._errors import BatchkitError
 from batchkit._core._tensors import Array
+from batchkit._plan._by_length import ByLength, LengthOrder
 from batchkit._plan._orders import Once, Order
 from batchkit._plan._sampler import SamplerOrder
 from batchkit._plan._shard import Shard
@@ -56,7 +57,9 @@ class Feed(ABC):
         self.job = job
         self.once: Once | None = None
         self.order = Order(settings.seed, settings.shuffle)
-        if settings.has_sampler:
+        if type(settings.batch_sampler) is ByLength:
+            self.order = LengthOrder(settings.seed, settings.batch_sampler, job.source)
+        elif settings.has_sampler:
             of_batches = settings.sampler is None
             sampler = settings.batch_sampler if of_batches else settings.sampler
             self.order = SamplerOrder(settings.seed, sampler, of_batches=of_batches)
@@ -90,7 +93,7 @@ class Feed(ABC):
         """Steps are counted anew, so those that ``recall`` knows no longer hold."""
 
     @abstractmethod
-    def count(self, shard: Shard, start: int = 0) -> int | None:
+    def count(self, shard: Shard, start: int = 0, epoch: int = 0) -> int | None:
         """The steps from row ``start`` to the end of the source, if that can be known."""
 
     @abstractmethod

@@ -137,7 +137,7 @@ class Loader:
         origin = progress.origin
         if origin and not (runner.settings.batches_per_epoch or runner.settings.in_blocks):
             # The rest of an epoch that was resumed with another batch size or world size.
-            rest = runner.feed.count(shard, origin.mark or 0)
+            rest = runner.feed.count(shard, origin.mark or 0, origin.epoch)
             if progress.at.epoch == origin.epoch and not progress.at.finished and rest is not None:
                 return origin.step + rest
         return count

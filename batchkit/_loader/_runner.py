@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from batchkit._memory._private import Buffers
+from batchkit._plan._sampler import SamplerOrder
 from batchkit._plan._shard import Shard, resolve_shard
 from batchkit._workers._auto import Auto
 from batchkit._workers._engine import Engine, Inline, Setup
@@ -66,7 +67,9 @@ class Runner:
             self._reset()
 
     def shard(self) -> Shard:
-        shard = resolve_shard(self.settings.shard, has_sampler=self.settings.has_sampler)
+        # A user's sampler may split the rows between ranks itself. ByLength does not.
+        may_split = isinstance(self.feed.order, SamplerOrder)
+        shard = resolve_shard(self.settings.shard, has_sampler=may_split)
         self.settings.check_shard(shard)
         return shard
 

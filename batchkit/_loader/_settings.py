@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from batchkit._core._checks import whole_number
+from batchkit._plan._by_length import ByLength
 from batchkit._plan._shard import Shard, ShardChoice
 from batchkit._workers._engine import Pool
 
@@ -89,6 +90,8 @@ class Settings:
              "Leave the sampler out, or wrap the stream in bk.sources.Cached."),
             (self.shuffle and self.has_sampler, "shuffle=True", "a sampler",
              "The sampler decides the order: leave one out."),
+            (isinstance(self.sampler, ByLength), "sampler=", "ByLength, which gives whole batches",
+             "Pass it as batch_sampler=."),
             (batches and self.sampler is not None, "sampler", "batch_sampler", decided),
             (batches and self.batch_size != 1, "batch_size", "batch_sampler", decided),
             (batches and self.drop_last, "drop_last", "batch_sampler", decided),

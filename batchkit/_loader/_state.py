@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from batchkit._core._errors import StateError
+from batchkit._plan._by_length import LengthOrder
 from batchkit._plan._orders import Order
 from batchkit._plan._sampler import SamplerOrder
 from batchkit._plan._shard import Shard, group_size
@@ -42,7 +43,7 @@ class Identity(NamedTuple):
             "rows": self.length,
             "source": self.source,
             "seed": settings.seed,
-            "order": order,
+            "order": self.order.name if isinstance(self.order, LengthOrder) else order,
             "sampler_ranks": self.sampler_ranks(),
             "shuffle_window": settings.shuffle_window,
             "cycles": settings.batches_per_epoch is not None,
@@ -81,6 +82,8 @@ def _marked(progress: Progress, identity: Identity) -> Point:
     mark, skip = progress.locate(at.epoch, at.step)
     if skip and not (settings.in_blocks or identity.order.of_batches):
         mark, skip = (mark or 0) + skip * settings.batch_size * identity.shard.world_size, 0
+    elif skip and isinstance(identity.order, LengthOrder):
+        mark, skip = identity.order.after(mark or 0, skip * identity.shard.world_size, None), 0
     return at if skip else at._replace(mark=mark)
 
 

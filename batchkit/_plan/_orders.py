@@ -76,6 +76,11 @@ class Order:
         """How many rows, or batches, a pass over a source of that length has."""
         return length
 
+    def left(self, length: int, epoch: int, start: int) -> int | None:
+        """How many of them follow a position."""
+        count = self.count(length)
+        return None if count is None or (start and self.of_batches) else count - start
+
     def runs(self, length: int, epoch: int, start: int, *, again: bool = False) -> Iterator[Array]:
         """The order from a position on. With ``again``, it must be the one given before."""
         permutation = Permutation(length, self._seed, epoch) if self._shuffle else None
