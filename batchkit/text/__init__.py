@@ -1,6 +1,9 @@
 """Text as ids, and the way back to its words."""
 
+from ._encode import Encode
+from ._packed import Packed
+from ._replace_unk import replace_unk
 from ._tokens import Token, detokenize, tokenize
 from ._vocab import Vocab
 
-__all__ = ["Token", "Vocab", "detokenize", "tokenize"]
+__all__ = ["Encode", "Packed", "Token", "Vocab", "detokenize", "replace_unk", "tokenize"]

@@ -187,7 +187,9 @@ class Vocab:
         try:
             return cls(**arguments)
         except (TypeError, ValueError) as error:
-            raise _vocab_file.not_a_vocab(path, str(error).partition(".\n")[0].rstrip(".")) from None
+            raise _vocab_file.not_a_vocab(
+                path, str(error).partition(".\n")[0].rstrip(".")
+            ) from None
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -236,7 +238,9 @@ class Vocab:
     def _checked(self, ids: Any, name: str) -> NDArray[np.int64]:
         array = on_host(ids, name)
         # MXNet's argmax gives floats.
-        whole = array.dtype.kind in "iu" or (array.dtype.kind == "f" and (array == array.round()).all())
+        whole = array.dtype.kind in "iu" or (
+            array.dtype.kind == "f" and (array == array.round()).all()
+        )
         if not whole:
             raise TypeError(
                 f"{name} must hold whole numbers, not {array.dtype} values.\n"

@@ -51,7 +51,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
             f"{VERSION}.\nUpgrade batchkit."
         )
     for key, kind in _KINDS.items():
-        if key not in saved or not isinstance(saved[key], kind):  # type: ignore[arg-type]
+        if key not in saved or not isinstance(saved[key], kind):
             raise not_a_vocab(path, f"its {key!r} is missing or of the wrong type")
     return {key: saved[key] for key in _KINDS}
 

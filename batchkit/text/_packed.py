@@ -1,0 +1,210 @@
+"""``Packed``."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchkit._collate._arrays import pad as padded
+from batchkit._collate._arrays import ragged
+from batchkit._collate._field import Field
+from batchkit._collate._rules import Pad, Ragged
+from batchkit._core._checks import row_numbers, whole_number
+from batchkit._core._errors import CollateError, SourceError, name_field, name_type
+from batchkit._core._global_random import OwnGlobals
+from batchkit._core._rng import derive_key
+from batchkit._core._tensors import Array, as_numpy
+from batchkit._memory._arena import HEAP
+from batchkit._plan._by_length import as_lengths, checksum, name_long_rows
+from batchkit.sources._epochs import pass_epoch
+from batchkit.sources._fingerprint import digest, fingerprint
+from batchkit.sources._making import Making
+from batchkit.sources._source import Source, runs_user_code
+
+from ._arrays import on_host
+from ._packing import pack
+from ._rows import Path, numbered, read_rows, value_at
+
+_ADDED = ("segment_ids", "positions")
+_BLOCK = 256
+_KEY = ("packed",)
+
+
+class Packed(Source):
+    """A source whose rows have ``length`` steps each, and hold several whole sequences.
+
+    ``field`` names the sequence in each of ``source``'s rows, as for ``Encode``, or is a list of
+    fields that have one length, such as ids and their labels. A packed row is a dict of those
+    fields, with ``pad`` (a number, or one for each field in a dict) at the end, and two more:
+    ``segment_ids`` counts the sequences from 1 and is 0 at padding, and ``positions`` counts from
+    0 in each. With ``field=None``, the sequences are called ``"ids"``.
+
+    The plan is made now, from all ``lengths``; without them, every row is read once. A sequence
+    longer than ``length`` is an error, or with ``too_long="split"`` is cut into segments of
+    ``length`` steps and a rest. An empty sequence has no segment.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        length: int,
+        *,
+        field: Path | Sequence[str | int],
+        lengths: Iterable[int] | None = None,
+        too_long: Literal["error", "split"] = "error",
+        pad: Any = 0,
+    ) -> None:
+        self._source = numbered(source, "Packed")
+        self._length = whole_number("length", length, 1)
+        if too_long not in ("error", "split"):
+            raise ValueError(f"too_long must be 'error' or 'split', not {too_long!r}.")
+        self._rules = _rules(field, pad, self._length)
+        self._lengths = self._measured() if lengths is None else as_lengths(lengths)
+        if len(self._lengths) != len(self._source):
+            raise SourceError(
+                f"Packed has {len(self._lengths)} lengths, but the source has {len(self._source)} "
+                "rows.\nGive it one length for each row, in the source's order."
+            )
+        if too_long == "error" and len(over := np.flatnonzero(self._lengths > self._length)):
+            raise SourceError(
+                f"{name_long_rows(self._lengths, over, f'length={length}')}.\nRaise the length to "
+                f"{self._lengths.max()}, or to cut such rows, pass too_long='split'."
+            )
+        self._plan = pack(self._lengths, self._length)
+
+    @property
+    def fill(self) -> float:
+        """The share of all cells that are not padding."""
+        return int(self._lengths.sum()) / (len(self) * self._length) if len(self) else 1.0
+
+    def locate(self, indices: Any) -> list[NDArray[np.int64]]:
+        """For each of a batch's ``indices``, the source rows: segment ``s`` is from ``[s - 1]``."""
+        return [self._plan.rows[segments].copy() for segments in self._segments_of(indices)]
+
+    def spans(self, indices: Any) -> list[NDArray[np.int64]]:
+        """Like ``locate``, each segment's start and end in its sequence, as (segments, 2)."""
+        plan = self._plan
+        return [np.stack([plan.starts[s], plan.stops[s]], 1) for s in self._segments_of(indices)]
+
+    def set_epoch(self, epoch: int) -> None:
+        """Pass the epoch on to the source. The plan stays, so no length may change."""
+        pass_epoch(self._source, epoch)
+
+    def __len__(self) -> int:
+        return len(self._plan.edges) - 1
+
+    def __repr__(self) -> str:
+        return f"Packed(rows={len(self)}, length={self._length}, fill={self.fill:.2%})"
+
+    def __getitem__(self, row: int) -> dict[Any, Any]:
+        plan, segments = self._plan, self._segments(self._position(row))
+        rows, starts, stops = plan.rows[segments], plan.starts[segments], plan.stops[segments]
+        numbers, planned = rows.tolist(), self._lengths[rows].tolist()
+        samples = read_rows(self._source, numbers)
+        packed = {}
+        for path, rule in self._rules.items():
+            parts = []
+            for sample, number, whole, start, stop in zip(
+                samples, numbers, planned, starts.tolist(), stops.tolist()
+            ):
+                sequence = _sequence(sample, path, number)
+                if len(sequence) != whole:
+                    raise SourceError(
+                        f"{_name(path)} has length {len(sequence)} in row {number} of the source, "
+                        f"but Packed planned for {whole}.\nA row's fields must have the one length "
+                        "that lengths gives, in every epoch."
+                    )
+                parts.append(sequence if stop - start == whole else sequence[start:stop])
+            packed[_key(path)] = _laid(parts, Field(str(_key(path)), numbers), rule)
+        sizes = stops - starts
+        segment_ids, positions = np.zeros((2, self._length), np.int64)
+        used = int(sizes.sum())
+        segment_ids[:used] = np.repeat(np.arange(1, len(sizes) + 1), sizes)
+        positions[:used] = np.arange(used) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        return {**packed, "segment_ids": segment_ids, "positions": positions}
+
+    def _segments(self, row: int) -> slice:
+        return slice(*self._plan.edges[row : row + 2].tolist())
+
+    def _segments_of(self, indices: Any) -> list[slice]:
+        rows = row_numbers("indices", on_host(indices, "indices"), len(self))
+        return [self._segments(row) for row in rows.tolist()]
+
+    def _measured(self) -> Array:
+        lengths = np.empty(len(self._source), np.int64)
+        path = next(iter(self._rules))
+        with OwnGlobals(derive_key(*_KEY)):
+            for start in range(0, len(lengths), _BLOCK):
+                rows = range(start, min(start + _BLOCK, len(lengths)))
+                with Making(_KEY, rows, start, 1, tolerance=0) as making:
+                    samples = making.read(self._source)
+                if making.failures:
+                    raise making.failures[min(making.failures)]
+                lengths[start : rows.stop] = [
+                    len(_sequence(sample, path, row)) for row, sample in zip(rows, samples)
+                ]
+        return lengths
+
+    def _runs_user_code(self) -> bool:
+        return runs_user_code(self._source)
+
+    def _fingerprint(self) -> str:
+        plan = [self._length, checksum(self._lengths), list(self._rules)]
+        return digest([fingerprint(self._source), *plan])
+
+
+def _key(path: Path) -> str | int:
+    return "ids" if path is None else path
+
+
+def _name(path: Path) -> str:
+    return name_field("" if path is None else str(path))
+
+
+def _rules(field: Any, pad: Any, length: int) -> dict[Path, Pad]:
+    paths = list(field) if isinstance(field, (list, tuple)) else [field]
+    if not paths or not all(path is None or isinstance(path, (str, int)) for path in paths):
+        raise TypeError(f"field must name a field, or be a list of names, not {field!r:.100}.")
+    for path in paths:
+        if path in _ADDED:
+            raise ValueError(f"Packed adds a field {path!r} itself.\nRename the source's.")
+    values = pad if isinstance(pad, Mapping) else dict.fromkeys(paths, pad)
+    for path in values:
+        if path not in paths:
+            raise ValueError(f"pad has a value for {path!r}, but the fields are {paths}.")
+    return {path: Pad(values.get(path, 0), length=length) for path in paths}
+
+
+def _sequence(sample: Any, path: Path, row: int) -> Any:
+    try:
+        value = value_at(sample, path)
+    except (TypeError, LookupError) as error:
+        raise SourceError(f"row {row} of the source cannot be packed: {error}") from None
+    if isinstance(value, (list, tuple, range)):
+        if not (value and isinstance(value[0], str)):
+            return value
+    elif (array := as_numpy(value, str(path))) is not None and array.ndim:
+        return array
+    raise SourceError(
+        f"{_name(path)} is the {name_type(type(value))} {value!r:.60} in row {row} of the source, "
+        "where a sequence of numbers is needed.\nTo pack text, encode it first: "
+        "bk.sources.Cached(source, bk.text.Encode(vocab))."
+    )
+
+
+def _laid(parts: list[Any], field: Field, rule: Pad) -> Array:
+    """The parts end to end, and then padding."""
+    try:
+        joined, _ = ragged(parts, field, HEAP, Ragged())
+        row: Array = padded([joined], field, HEAP, rule)[0][0]
+    except CollateError as error:
+        # Its advice is about a loader's field rules, which never see these rows.
+        what = str(error).partition("\n")[0]
+        raise SourceError(
+            f"Packed cannot join rows of its source: {what}\nGive all sequences one dtype and one "
+            "shape of step, and pass a pad= that the dtype holds."
+        ) from None
+    return row
