@@ -1,0 +1,183 @@
+"""Samples with their chunks' neighbours, as rows by number."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchkit._collate._arrays import gather
+from batchkit._collate._collation import Collation, Picked
+from batchkit._collate._rules import Drop
+from batchkit._core._checks import row_numbers
+from batchkit._core._errors import SourceError, name_rows
+from batchkit._core._tensors import Array, as_numpy
+from batchkit._memory._arena import SCRATCH, Arena
+from batchkit.sources._source import Source
+from batchkit.text import Vocab
+
+from ._corpus import windows
+from ._folder import checksum
+from ._labml import read_labml
+from ._numbering import Numbering
+from ._samples import Samples, open_samples
+
+_FIELDS = ("src", "tgt", "neighbors", "neighbor_mask")
+_ID, _BOOL = np.dtype(np.int64), np.dtype(bool)
+
+
+class RetroDataset(Source):
+    """The samples that ``build_dataset`` wrote to ``path``. Opening them needs only numpy.
+
+    A row has ``src`` and ``tgt`` of shape ``(chunks * chunk_len,)`` and ``neighbors`` of shape
+    ``(chunks, k, 2 * chunk_len)``, all int64, and a bool ``neighbor_mask`` of shape
+    ``(chunks, k)``. That is False where no neighbour was found, and the ids there are 0.
+
+    A character's id is its place in ``alphabet``, or what ``vocab`` gives for it: a
+    ``bk.text.Vocab`` or a mapping of characters to ids.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], vocab: Vocab | Mapping[str, int] | None = None
+    ) -> None:
+        self._take(open_samples(path), os.fspath(path), vocab)
+
+    @classmethod
+    def from_labml(
+        cls, path: str | os.PathLike[str], vocab: Vocab | Mapping[str, int]
+    ) -> RetroDataset:
+        """Read the JSON of labml's RETRO tutorial, a list of ``[src, tgt, neighbours]``.
+
+        Neighbours that are missing or empty are masked. A last sample that is one character short
+        is left out, with a warning. The file has no offsets, so the dataset has none either.
+        """
+        dataset = cls.__new__(cls)
+        dataset._take(read_labml(os.fspath(path)), os.fspath(path), vocab)
+        return dataset
+
+    def _take(self, samples: Samples, name: str, vocab: Any) -> None:
+        if samples.alphabet is None and vocab is not None:
+            raise ValueError(f"{name} holds token ids, not text, so it takes no vocab.")
+        self._samples, self._name = samples, name
+        alphabet = samples.alphabet
+        self._numbering = None if alphabet is None else Numbering(alphabet, vocab, name)
+
+    def __len__(self) -> int:
+        return len(self._samples.offsets)
+
+    def __repr__(self) -> str:
+        return f"RetroDataset({self._name!r}, rows={len(self)})"
+
+    def __getitem__(self, row: int) -> dict[str, Array]:
+        batch = self._cut(np.array([self._position(row)], np.int64), SCRATCH)
+        return {name: values[0] for name, values in batch.items()}
+
+    def __getitems__(self, rows: Sequence[int]) -> list[dict[str, Array]]:
+        batch = self._cut(np.array([self._position(row) for row in rows], np.int64), SCRATCH)
+        return [dict(zip(batch, values)) for values in zip(*batch.values())]
+
+    @property
+    def chunk_len(self) -> int:
+        """The characters or token ids in a chunk."""
+        return self._samples.chunk_len
+
+    @property
+    def alphabet(self) -> str | None:
+        """The characters of a text, each once; None for token ids.
+
+        Those of the index come first, sorted, and then any that only a held-out text has. So all
+        datasets of one index give a character of that index the same id.
+        """
+        return self._samples.alphabet
+
+    @property
+    def offsets(self) -> Array | None:
+        """Where each row starts in the corpus that it was cut from. None for labml's files."""
+        return None if self._samples.folder is None else self._samples.offsets
+
+    @property
+    def neighbor_offsets(self) -> Array | None:
+        """Where each neighbour starts in the index's corpus, or -1 where it is masked.
+
+        The shape is ``(rows, chunks, k)``. None for labml's files.
+        """
+        return None if self._samples.folder is None else self._samples.neighbor_offsets
+
+    def decode(self, ids: Any, mask: Any = None) -> Any:
+        """The text of a row of ids, in any framework; for more axes, nested lists of texts.
+
+        Where ``mask``, such as a batch's ``neighbor_mask``, is False, the text is empty. An id
+        that stands for nothing, or for several characters, gives U+FFFD.
+        """
+        if self._numbering is None:
+            raise TypeError(
+                f"{self._name} holds token ids, not text. Decode them with their tokenizer."
+            )
+        array = _on_host(ids, "ids")
+        if not array.ndim or (array.size and array.dtype.kind not in "iu"):
+            raise TypeError(f"ids must be an array or a list of integers, not {ids!r:.200}.")
+        if mask is not None and (mask := _on_host(mask, "mask")).shape != array.shape[:-1]:
+            raise ValueError(
+                f"mask must have a value for each row of ids, so the shape {array.shape[:-1]}, "
+                f"not {mask.shape}."
+            )
+        return self._numbering.decode(array, mask)
+
+    def _fingerprint(self) -> str:
+        ids = None if self._numbering is None else self._numbering.ids.tolist()
+        return checksum(self._samples.fingerprint, ids)[:16]
+
+    def _can_gather(self) -> bool:
+        return True
+
+    def _gather(self, rows: Array, collation: Collation) -> Any:
+        if rows.min() < 0 or rows.max() >= len(self):
+            row_numbers("the rows", rows, len(self))
+        rules = collation._rules
+        if all(name in _FIELDS and isinstance(rule, Drop) for name, rule in rules.items()):
+            return self._cut(rows, collation.arena, without=rules)
+        in_order = np.arange(len(rows), dtype=np.int64)
+        batch = self._cut(rows, SCRATCH)
+        return collation.of_columns({name: Picked(batch[name], in_order) for name in batch})
+
+    def _cut(self, rows: Array, arena: Arena, without: Collection[str] = ()) -> dict[str, Array]:
+        samples = self._samples
+        starts, found = samples.offsets[rows], samples.neighbor_offsets[rows]
+        mask, width = found >= 0, 2 * samples.chunk_len
+        batch = {}
+        try:
+            if starts.min(initial=0) < 0:
+                raise IndexError
+            span = found.shape[1] * samples.chunk_len
+            own = gather(windows(samples.own, span + 1), starts, SCRATCH)
+            for name, items in (("src", own[:, :-1]), ("tgt", own[:, 1:])):
+                if name not in without:
+                    batch[name] = self._numbered(items, arena)
+            if "neighbors" not in without:
+                items = gather(windows(samples.indexed, width), (found * mask).ravel(), SCRATCH)
+                batch["neighbors"] = self._numbered(items.reshape(*found.shape, width), arena)
+                if not mask.all():
+                    batch["neighbors"][~mask] = 0
+        except IndexError:
+            raise SourceError(
+                f"{self._name} is damaged: there is an offset outside the corpus, or a character "
+                f"outside the alphabet, in {name_rows(rows)}.\nCopy or build it again."
+            ) from None
+        if "neighbor_mask" not in without:
+            batch["neighbor_mask"] = arena.copy(mask, _BOOL)
+        return batch
+
+    def _numbered(self, items: Array, arena: Arena) -> Array:
+        if self._numbering is None or self._numbering.is_plain:
+            return arena.copy(items, _ID)
+        if items.max(initial=0) >= len(self._numbering.ids):
+            raise IndexError
+        # Any other mode copies the result once more.
+        return self._numbering.ids.take(items, out=arena.empty(items.shape, _ID), mode="clip")
+
+
+def _on_host(values: Any, name: str) -> Array:
+    array = as_numpy(values, name)
+    return np.asarray(values) if array is None else array

@@ -1,0 +1,211 @@
+"""A folder of ``.npy`` files and a versioned manifest, which says whether they are complete."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from batchkit._core._errors import SourceError, log
+from batchkit._core._tensors import Array
+
+from ._corpus import code_points
+
+MANIFEST = "manifest.json"
+_LOCK = "writing.lock"
+_PART = ".part"
+
+
+@dataclass(frozen=True)
+class Format:
+    """``keys`` gives the type of each entry of the manifest, or for a number its least value."""
+
+    name: str
+    version: int
+    noun: str
+    remedy: str
+    keys: Mapping[str, Any]
+
+
+def checksum(*parts: Any) -> str:
+    """Of arrays and of values that JSON holds."""
+    state = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            state.update(f"{part.dtype.str}{part.shape}".encode())
+            state.update(np.ascontiguousarray(part).data)
+        else:
+            state.update(json.dumps(part, sort_keys=True).encode())
+    return state.hexdigest()[:32]
+
+
+def stored_alphabet(alphabet: str | None) -> list[int] | None:
+    # As a JSON string, two lone surrogates side by side would come back as one character.
+    return None if alphabet is None else code_points(alphabet).tolist()
+
+
+class Folder:
+    def __init__(self, path: str | os.PathLike[str], kind: Format) -> None:
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.kind = kind
+
+    def damaged(self, name: str, problem: object) -> SourceError:
+        return SourceError(
+            f"{self.path / name} is missing or damaged: {problem}.\n"
+            f"Copy the whole folder again, or remove it and {self.kind.remedy}."
+        )
+
+    def manifest(self) -> dict[str, Any] | None:
+        """The checked manifest, complete or not. None if there is none."""
+        if self.path.is_file():
+            raise SourceError(
+                f"{self.path} is a file, but {self.kind.noun} is a folder.\n"
+                "Pass a folder. RetroDataset.from_labml opens the JSON file of labml's tutorial."
+            )
+        try:
+            manifest = json.loads((self.path / MANIFEST).read_bytes())
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, RecursionError) as cause:
+            raise self.damaged(MANIFEST, cause) from cause
+        name = manifest.get("format") if isinstance(manifest, dict) else None
+        if name != self.kind.name:
+            raise SourceError(
+                f"{self.path} does not hold {self.kind.noun}: its format is {name!r:.80}, not "
+                f"{self.kind.name!r}.\nAn index and a dataset each have a folder of their own."
+            )
+        if (version := manifest.get("version")) != self.kind.version:
+            raise SourceError(
+                f"{self.path} has version {version!r:.80} of its format, and this batchkit reads "
+                f"version {self.kind.version}.\nOpen it with the batchkit that wrote it."
+            )
+        for key, rule in {"complete": bool, **self.kind.keys}.items():
+            if key not in manifest or not _fits(manifest[key], rule):
+                raise self.damaged(MANIFEST, f"it has no valid {key!r}")
+        return dict(manifest)
+
+    def complete_manifest(self) -> dict[str, Any]:
+        manifest = self.manifest()
+        if manifest is None:
+            state = f"has no {MANIFEST}" if self.path.exists() else "does not exist"
+            raise SourceError(
+                f"{self.path} {state}.\nGive the folder of {self.kind.noun}, or {self.kind.remedy}."
+            )
+        if not manifest["complete"]:
+            raise SourceError(
+                f"{self.path} holds {self.kind.noun} that is only partly written.\n"
+                f"To finish it, {self.kind.remedy} again, with the same arguments."
+            )
+        return manifest
+
+    def alphabet(self, manifest: Mapping[str, Any]) -> str | None:
+        try:
+            points = manifest["alphabet"]
+            return None if points is None else "".join(map(chr, points))
+        except (KeyError, TypeError, ValueError, OverflowError) as cause:
+            raise self.damaged(MANIFEST, "it has no valid 'alphabet'") from cause
+
+    def array(self, name: str, shape: tuple[int, ...], dtype: str) -> Array:
+        """A read-only map of a file whose dtype, such as ``"f4"``, starts with ``dtype``."""
+        try:
+            array = np.lib.format.open_memmap(self.path / name, "r")
+        except Exception as cause:  # The header's parser has errors of many types.
+            raise self.damaged(name, cause) from cause
+        if array.shape != shape or not (
+            array.dtype.isnative and array.dtype.str[1:].startswith(dtype)
+        ):
+            problem = f"it holds {array.dtype} of shape {array.shape}, which the manifest does not"
+            raise self.damaged(name, f"{problem} describe")
+        return np.asarray(array)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[dict[str, Any] | None]:
+        """Wait for any other writer, and give the manifest. Others' files are never replaced."""
+        # Listed first: another writer may start at any time, and its manifest comes before these.
+        names = os.listdir(self.path) if self.path.is_dir() else []
+        others = [name for name in names if name != _LOCK and not name.endswith(_PART)]
+        others = [name for name in others if not name.startswith(".")]
+        if self.manifest() is None and others:
+            raise SourceError(
+                f"{self.path} holds other files, such as {min(others)!r}.\n"
+                "Give a new or empty folder."
+            )
+        self.path.mkdir(parents=True, exist_ok=True)
+        with _locked(self.path / _LOCK):
+            yield self.manifest()
+
+    def write(self, manifest: Mapping[str, Any], arrays: Mapping[str, Array] | None = None) -> None:
+        """Replace files. If this is cut short, the folder is as it was or is marked incomplete."""
+        if arrays:
+            try:
+                for name, array in arrays.items():
+                    with self._part(name) as file:
+                        np.save(file, array, allow_pickle=False)
+            except BaseException:
+                for name in arrays:
+                    (self.path / (name + _PART)).unlink(missing_ok=True)
+                raise
+            self.write({**manifest, "complete": False})
+            for name in arrays:
+                os.replace(self.path / (name + _PART), self.path / name)
+        with self._part(MANIFEST) as file:
+            whole = {"format": self.kind.name, "version": self.kind.version, **manifest}
+            file.write(json.dumps(whole).encode() + b"\n")
+        os.replace(self.path / (MANIFEST + _PART), self.path / MANIFEST)
+
+    def write_rows(self, name: str, first: int, rows: Array) -> None:
+        """Replace the rows of an array from ``first`` on."""
+        # Not through a map, where a failed write would be a SIGBUS.
+        with open(self.path / name, "r+b") as file:
+            np.lib.format.read_magic(file)
+            np.lib.format.read_array_header_1_0(file)
+            file.seek(first * rows[0].nbytes, os.SEEK_CUR)
+            file.write(rows.tobytes())
+            _sync(file)
+
+    @contextlib.contextmanager
+    def _part(self, name: str) -> Iterator[BinaryIO]:
+        with open(self.path / (name + _PART), "wb") as file:
+            yield file
+            _sync(file)
+
+
+def _fits(value: Any, rule: Any) -> bool:
+    if isinstance(rule, int):
+        return type(value) is int and value >= rule
+    return isinstance(value, rule)
+
+
+def _sync(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    if os.name != "posix":
+        yield
+        return
+    import fcntl
+
+    with open(path, "a") as file:
+        # Some network file systems have no locks.
+        with contextlib.suppress(OSError):
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                log.warning("Waiting for another process that is writing %s", path.parent)
+                fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            # Closing is not enough: a child that was forked meanwhile shares the lock.
+            with contextlib.suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_UN)

@@ -1,0 +1,78 @@
+"""The arrays of a RETRO dataset, and their form on disk."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from batchkit._core._errors import SourceError
+from batchkit._core._tensors import Array
+
+from ._folder import Folder, Format
+
+FORMAT = Format(
+    "batchkit.retrieval.dataset",
+    1,
+    "a RETRO dataset",
+    "call build_dataset",
+    {
+        "samples": 1,
+        "done": 0,
+        "chunk_len": 1,
+        "chunks_per_sample": 1,
+        "skip_range": 1,
+        "neighbors": 1,
+        "seed": 0,
+        "corpus_length": 2,
+        "held_out_length": 0,
+        "index": str,
+        "held_out": str,
+        "fingerprint": str,
+    },
+)
+
+
+@dataclass(frozen=True)
+class Samples:
+    """``offsets`` lead into ``own``, and ``neighbor_offsets``, -1 for none, into ``indexed``.
+
+    ``folder`` is None where the arrays are in memory, and the offsets mean nothing to the user.
+    """
+
+    own: Array
+    offsets: Array
+    indexed: Array
+    neighbor_offsets: Array
+    chunk_len: int
+    alphabet: str | None
+    fingerprint: str
+    folder: Folder | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.folder is None:
+            return Samples, tuple(vars(self).values())
+        return open_samples, (str(self.folder.path), self.fingerprint)
+
+
+def open_samples(path: str | os.PathLike[str], fingerprint: str | None = None) -> Samples:
+    folder = Folder(path, FORMAT)
+    manifest = folder.complete_manifest()
+    if fingerprint not in (None, manifest["fingerprint"]):
+        raise SourceError(
+            f"{folder.path} holds another dataset than when it was opened.\nOpen it again."
+        )
+    count, chunks, k = manifest["samples"], manifest["chunks_per_sample"], manifest["neighbors"]
+    own = indexed = folder.array("corpus.npy", (manifest["corpus_length"],), "u")
+    if manifest["held_out_length"]:
+        own = folder.array("held_out.npy", (manifest["held_out_length"],), "u")
+    return Samples(
+        own,
+        folder.array("offsets.npy", (count,), "i8"),
+        indexed,
+        folder.array("neighbor_offsets.npy", (count, chunks, k), "i8"),
+        manifest["chunk_len"],
+        folder.alphabet(manifest),
+        manifest["fingerprint"],
+        folder,
+    )
