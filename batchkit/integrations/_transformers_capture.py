@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 class Capture:
     """Keeps the first forward pass: later ones are a subclass's extras or a recomputation."""
 
-    def __init__(self, generates: bool) -> None:
+    def __init__(self, generates: bool, label_names: Sequence[str]) -> None:
         self.generates = generates
+        self._label_names = label_names
         self.in_compute_loss = False
         self.seen = False
         self.loss: Any = None
@@ -27,7 +28,7 @@ class Capture:
             hooks.enter_context(model.register_forward_pre_hook(self._begin, with_kwargs=True))
             if module is not None:
                 hooks.enter_context(module.register_forward_hook(self._embed))
-            hooks.enter_context(model.register_forward_hook(self._end))
+            hooks.enter_context(model.register_forward_hook(self._end, with_kwargs=True))
             yield
 
     def _begin(self, model: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -39,10 +40,11 @@ class Capture:
         if self._open and self.embeddings is None:
             self.embeddings = snapshot(_first_tensor(output))
 
-    def _end(self, model: Any, args: Any, output: Any) -> None:
+    def _end(self, model: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
         if self._open:
             self._open, self.seen = False, True
-            self.logits = snapshot(_logits(output))
+            labelled = any(kwargs.get(name) is not None for name in self._label_names)
+            self.logits = snapshot(_logits(output, labelled))
 
 
 def _first_tensor(output: Any) -> Any:
@@ -57,9 +59,12 @@ def _first_tensor(output: Any) -> Any:
     return next((found for found in map(_first_tensor, parts) if found is not None), None)
 
 
-def _logits(output: Any) -> Any:
+def _logits(output: Any, labelled: bool) -> Any:
     import torch
 
+    if labelled and isinstance(output, (list, tuple)) and len(output) > 1:
+        # A loss may be a vector: under DataParallel, it has an entry for each GPU.
+        output = output[1:] if getattr(output[0], "ndim", None) == 1 else output
     if not isinstance(output, Mapping):
         return _first_tensor(output)
     if "logits" not in output and "start_logits" in output and "end_logits" in output:

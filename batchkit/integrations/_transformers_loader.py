@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import MutableMapping
+from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,6 +64,20 @@ class _Collator:
         return batch
 
 
+class _Plain(Proxy):
+    """A loader that carries rows, as the user's code expects it: without them."""
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in self._wrapped:
+            del batch[KEY]
+            yield batch
+
+
+def for_user(loader: Any) -> Any:
+    carries = isinstance(getattr(loader, "dataset", None), _Dataset)
+    return _Plain(loader) if carries and type(loader) is not _Plain else loader
+
+
 def refuse_stream(dataset: Any, what: str) -> None:
     import torch
 
@@ -74,11 +88,13 @@ def refuse_stream(dataset: Any, what: str) -> None:
         )
 
 
-def carry_rows(loader: Any, what: str) -> None:
+def carry_rows(loader: Any, what: str) -> Any:
     """Change a finished loader in place, so columns, sampler and seeds stay the Trainer's."""
     import torch
     from accelerate.data_loader import DataLoaderDispatcher
 
+    if type(loader) is _Plain:  # The Trainer keeps loaders with persistent workers.
+        return loader._wrapped
     plain = torch.utils.data.DataLoader
     base = getattr(loader, "base_dataloader", loader)
     if getattr(type(base), "__iter__", None) is not plain.__iter__:
@@ -86,8 +102,8 @@ def carry_rows(loader: Any, what: str) -> None:
             f"track_rows cannot see which rows the loader of {what} reads: it is a "
             f"{name_type(type(base))}.\nLet the Trainer build it, or use torch's own DataLoader."
         )
-    if isinstance(base.dataset, _Dataset):  # The Trainer keeps loaders with persistent workers.
-        return
+    if isinstance(base.dataset, _Dataset):
+        return loader
     refuse_stream(base.dataset, what)
     if issubclass(type(loader), DataLoaderDispatcher):
         raise SourceError(
@@ -106,3 +122,4 @@ def carry_rows(loader: Any, what: str) -> None:
         batch_sampler=MarkedSampler(base.batch_sampler),
         _iterator=None,
     )
+    return loader

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
 from .._core._errors import BackendError, CollateError, name_rows, name_type, require
 from ._transformers_capture import Capture, snapshot, to_numpy
-from ._transformers_loader import KEY, Rows, carry_rows, refuse_stream
+from ._transformers_loader import KEY, Rows, carry_rows, for_user, refuse_stream
 from ._transformers_record import Phase, Record
 
 # Each method of Trainer that is wrapped, and the leading parameters that are relied on.
 _HOOKS = {
     "train": (),
     "get_train_dataloader": (),
+    "get_eval_dataloader": (),
     "training_step": ("model", "inputs"),
     "evaluation_loop": ("dataloader", "description"),
     "prediction_step": ("model", "inputs"),
@@ -40,9 +42,9 @@ def track_rows(trainer: Any, callback: Callable[[Record], object], embeddings: A
             f"track_rows needs a transformers.Trainer, not a {name_type(type(trainer))}.\n"
             "Build the Trainer first, and pass it in."
         )
-    if not callable(callback):
+    if not callable(callback) or isinstance(callback, type):
         raise TypeError(
-            f"track_rows cannot call its callback, a {name_type(type(callback))}.\n"
+            f"track_rows cannot pass records to its callback, {callback!r:.80}.\n"
             "Pass a function of one record, such as records.append or ToParquet(folder)."
         )
     if hasattr(trainer, "_batchkit_tracker"):
@@ -53,14 +55,19 @@ def track_rows(trainer: Any, callback: Callable[[Record], object], embeddings: A
     _check_hooks(trainer, transformers)
     _refuse_streams(trainer)
     tracker = _Tracker(callback, _name(trainer, embeddings))
+    _reroute(trainer.callback_handler, ["call_event"], tracker)
+    _reroute(trainer, _HOOKS, tracker)
+
+
+def _reroute(owner: Any, names: Iterable[str], tracker: _Tracker) -> None:
     # Wrappers on the instance would make a cycle. A dropped Trainer would then keep its model until
     # a collection, and that would wait five seconds for each persistent worker.
-    cls = type(trainer)
-    members = {name: _wrap(cls, name, vars(trainer).pop(name, None)) for name in _HOOKS}
+    cls = type(owner)
+    members = {name: _wrap(cls, name, vars(owner).pop(name, None)) for name in names}
     members.update(
         _batchkit_tracker=tracker, __module__=cls.__module__, __qualname__=cls.__qualname__
     )
-    trainer.__class__ = type(cls.__name__, (cls,), members)
+    owner.__class__ = type(cls.__name__, (cls,), members)
 
 
 def _wrap(cls: type, name: str, assigned: Any) -> Any:
@@ -68,18 +75,20 @@ def _wrap(cls: type, name: str, assigned: Any) -> Any:
     method = getattr(cls, name)
 
     @functools.wraps(method)
-    def wrapper(trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        call = assigned or method.__get__(trainer)
-        return getattr(trainer._batchkit_tracker, name)(trainer, call, *args, **kwargs)
+    def wrapper(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = assigned or method.__get__(owner)
+        return getattr(owner._batchkit_tracker, name)(owner, call, *args, **kwargs)
 
     return wrapper
 
 
 def _check_hooks(trainer: Any, transformers: Any) -> None:
-    for name, leading in _HOOKS.items():
+    hooks = [(trainer, transformers.Trainer, *hook) for hook in _HOOKS.items()]
+    handler = getattr(trainer, "callback_handler", None)
+    for owner, cls, name, leading in [*hooks, (handler, type(handler), "call_event", ())]:
         try:
-            base = tuple(inspect.signature(getattr(transformers.Trainer, name)).parameters)
-            inspect.signature(getattr(trainer, name)).bind_partial(*leading)
+            base = tuple(inspect.signature(getattr(cls, name)).parameters)
+            inspect.signature(getattr(owner, name)).bind_partial(*leading)
             fits = base[1 : len(leading) + 1] == leading
         except (AttributeError, TypeError):
             fits = False
@@ -131,13 +140,23 @@ class _Tracker:
         self._records = 0
 
     def train(self, trainer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self._run_loop(("train", "train"), functools.partial(call, *args, **kwargs))
+        with self._inside(("train", "train")):
+            return call(*args, **kwargs)
 
     def get_train_dataloader(self, trainer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         loader = call(*args, **kwargs)
-        if self._loop == ("train", "train"):  # One that the user asks for stays plain.
-            carry_rows(loader, "train_dataset")
-        return loader
+        training = self._loop == ("train", "train")
+        return carry_rows(loader, "train_dataset") if training else for_user(loader)
+
+    def get_eval_dataloader(self, trainer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return for_user(call(*args, **kwargs))
+
+    def call_event(self, handler: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The Trainer's callbacks are handed its loaders, and may run the model on them."""
+        for name in ("train_dataloader", "eval_dataloader"):
+            setattr(handler, name, for_user(getattr(handler, name, None)))
+        with self._inside(None):
+            return call(*args, **kwargs)
 
     def evaluation_loop(
         self,
@@ -151,10 +170,10 @@ class _Tracker:
     ) -> Any:
         phase: Phase = "predict" if description == "Prediction" else "eval"
         split = args[2] if len(args) > 2 else kwargs.get("metric_key_prefix", "eval")
-        carry_rows(dataloader, f"the dataset {split!r}")
+        dataloader = carry_rows(dataloader, f"the dataset {split!r}")
         before = self._records
-        run = functools.partial(call, dataloader, description, *args, **kwargs)
-        output = self._run_loop((phase, split), run)
+        with self._inside((phase, split)):
+            output = call(dataloader, description, *args, **kwargs)
         if self._records == before and len(dataloader):
             raise BackendError(
                 f"track_rows saw no batch of the dataset {split!r}: evaluation_loop of "
@@ -196,17 +215,19 @@ class _Tracker:
 
     def _flush(self) -> None:
         flush = getattr(self._callback, "flush", None)
-        if flush is not None:
+        if callable(flush):
             flush()
 
-    def _run_loop(self, loop: tuple[Phase, str], run: Callable[[], Any]) -> Any:
+    @contextlib.contextmanager
+    def _inside(self, loop: tuple[Phase, str] | None) -> Iterator[None]:
         outer = self._loop, self._capture
         self._loop, self._capture = loop, None
         try:
-            return run()
+            yield
         finally:
             self._loop, self._capture = outer
-            self._flush()
+            if loop is not None:
+                self._flush()
 
     def _run_step(
         self, trainer: Any, loop: tuple[Phase, str], run: Callable[[], Any], model: Any, inputs: Any
@@ -224,7 +245,7 @@ class _Tracker:
         name = self._embeddings
         module = None if name is None else trainer.model.get_submodule(name)
         generates = phase != "train" and getattr(trainer.args, "predict_with_generate", False)
-        capture = self._capture = Capture(generates)
+        capture = self._capture = Capture(generates, names)
         try:
             with capture.watching(model, module):
                 result = run()

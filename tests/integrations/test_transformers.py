@@ -1,5 +1,6 @@
 """track_rows in real Trainers."""
 
+import itertools
 import runpy
 import weakref
 
@@ -171,6 +172,49 @@ def test_arguments_model_and_loaders_that_the_user_asks_for_are_untouched(tmp_pa
     assert len(records) == 4
 
 
+def test_the_trainers_callbacks_and_kept_loaders_give_plain_batches(tmp_path):
+    import transformers
+
+    class Looks(transformers.TrainerCallback):
+        def __init__(self, trainer):
+            self.trainer = weakref.proxy(trainer)  # Its workers should end with it.
+
+        def on_train_begin(self, *args, train_dataloader, **kwargs):
+            self.look(train_dataloader, self.trainer.get_train_dataloader())
+
+        def on_evaluate(self, *args, eval_dataloader, **kwargs):
+            self.look(eval_dataloader, self.trainer.get_eval_dataloader())
+
+        def look(self, *loaders):
+            for batch in itertools.chain(*loaders):
+                assert set(batch) == {"input_ids", "attention_mask", "labels"}
+                self.trainer.prediction_step(self.trainer.model, batch, True)
+
+    def run(track):
+        options = {"evals": table(5), "eval_strategy": "epoch", **CASES["persistent workers"]}
+        trainer = make_trainer(tmp_path, table(4), **options)
+        trainer.add_callback(Looks(trainer))
+        records = tracked(trainer) if track else []
+        trainer.train()
+        return weights(trainer), [record.phase for record in records]
+
+    assert run(True) == (run(False)[0], ["train", "train", "eval", "eval"] * 2)
+
+
+def test_a_loss_that_is_a_vector_is_not_taken_for_the_logits(tmp_path):
+    import torch
+
+    class Model(torch.nn.Embedding):
+        def forward(self, input_ids, attention_mask, labels):
+            logits = super().forward(input_ids[:, 0])
+            return torch.nn.functional.cross_entropy(logits, labels)[None], logits
+
+    trainer = make_trainer(tmp_path, None, model=Model(8, 3))
+    records = tracked(trainer)
+    output = trainer.predict(table(5))
+    assert np.concatenate([r.logits for r in records]).tolist() == output.predictions.tolist()
+
+
 def test_dropped_trainer_is_freed_at_once(tmp_path):
     trainer = make_trainer(tmp_path, table(3))
     tracked(trainer)
@@ -294,8 +338,9 @@ def test_bad_arguments_are_refused_and_leave_the_trainer_usable(tmp_path):
     trainer = make_trainer(tmp_path, table(3))
     with pytest.raises(TypeError, match=r"needs a transformers\.Trainer"):
         track_rows(trainer.model, print)
-    with pytest.raises(TypeError, match="cannot call its callback"):
-        track_rows(trainer, [])
+    for callback in ([], ToParquet):
+        with pytest.raises(TypeError, match="cannot pass records to its callback"):
+            track_rows(trainer, callback)
     for embeddings in ("pooler", bert().bert.pooler):
         with pytest.raises(ValueError, match=r"(?s)no module of.*'bert\.pooler'"):
             track_rows(trainer, print, embeddings)
