@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from batchkit._core._errors import BackendError, require
@@ -17,24 +18,37 @@ class _Epoch:
     remainder = -1
 
 
-def followed_by_accelerate(batches: Iterator[Any], loader: Loader) -> Iterator[Any]:
-    """``batches``, such that ``accumulate`` steps the optimizer on the last of them."""
-    state = require("accelerate.state", "A prepared DataLoader").GradientState()
-    if not (hasattr(state, "_add_dataloader") and hasattr(state, "_remove_dataloader")):
-        raise BackendError(
-            "this version of accelerate cannot be told where an epoch ends.\n"
-            "Leave the DataLoader out of accelerator.prepare: it needs no preparing."
-        )
-    epoch, progress = _Epoch(), loader._runner.progress
-    state._add_dataloader(epoch)
-    try:
-        steps = None
-        for batch in batches:
-            steps = steps or _length(loader)
-            epoch.end_of_dataloader = progress.at.finished or progress.at.step >= steps
-            yield batch
-    finally:
-        state._remove_dataloader(epoch)
+class FollowedByAccelerate(Iterator[Any]):
+    """``batches``, such that ``accumulate`` steps the optimizer on the last of them.
+
+    A generator would end at an error, and so lose the rest of the epoch for a caller that goes on.
+    """
+
+    def __init__(self, batches: Iterator[Any], loader: Loader) -> None:
+        state = self._state = require("accelerate.state", "A prepared DataLoader").GradientState()
+        if not (hasattr(state, "_add_dataloader") and hasattr(state, "_remove_dataloader")):
+            raise BackendError(
+                "this version of accelerate cannot be told where an epoch ends.\n"
+                "Leave the DataLoader out of accelerator.prepare: it needs no preparing."
+            )
+        self._batches, self._loader = batches, loader
+        self._epoch = _Epoch()
+        self._steps: float | None = None
+        self._leave: Callable[[], object] = lambda: None
+
+    def __next__(self) -> Any:
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            self._leave()
+            raise
+        if self._steps is None:
+            self._steps = _length(self._loader)
+            self._state._add_dataloader(self._epoch)
+            self._leave = weakref.finalize(self, self._state._remove_dataloader, self._epoch)
+        at = self._loader._runner.progress.at
+        self._epoch.end_of_dataloader = at.finished or at.step >= self._steps
+        return batch
 
 
 def _length(loader: Loader) -> float:

@@ -13,7 +13,7 @@ from batchkit.backends._batcher import Batcher
 from batchkit.backends._choice import get_backend, in_context, resolve
 from batchkit.backends._torch import TorchBatcher
 
-from ._torch_accelerate import followed_by_accelerate
+from ._torch_accelerate import FollowedByAccelerate
 
 _data: Any = require("torch.utils.data", "batchkit.integrations.torch")
 
@@ -37,13 +37,15 @@ class _Source(_data.IterableDataset):  # type: ignore[misc]
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
+        runner = loader._runner
+        # A table's own length and subscript are those of its columns.
+        self._rows = loader.dataset if runner.settings.is_stream else runner.feed.job.source
 
     def __len__(self) -> int:
-        runner = self._loader._runner
-        return len(self._loader.dataset if runner.settings.is_stream else runner.feed.job.source)
+        return len(self._rows)
 
     def __getitem__(self, row: Any) -> Any:
-        return self._loader.dataset[row]
+        return (self._loader.dataset if isinstance(row, str) else self._rows)[row]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -84,7 +86,7 @@ class DataLoader(_data.DataLoader):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Any]:
         batches = Pass(self._loader._runner, self._batcher(), indexed=False)
-        return followed_by_accelerate(batches, self._loader) if self._accelerated else batches
+        return FollowedByAccelerate(batches, self._loader) if self._accelerated else batches
 
     def __len__(self) -> int:
         return len(self._loader)

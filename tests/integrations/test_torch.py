@@ -81,7 +81,8 @@ def test_a_dataloader_over_a_stream_has_no_length(bt):
 def test_a_dataloader_shows_its_source_but_cannot_be_rebuilt_over_it(torch, bt):
     data = bt.as_dataloader(bk.Loader(Rows(5), 2))
     assert (data.dataset.length, data.dataset[3]) == (5, {"i": 3})
-    assert len(bt.as_dataloader(bk.Loader({"a": np.arange(7)})).dataset) == 7
+    columns = bt.as_dataloader(bk.Loader({"a": np.arange(7)})).dataset
+    assert (len(columns), columns[3], columns["a"].tolist()) == (7, {"a": 3}, [*range(7)])
     with pytest.raises(TypeError, match="another DataLoader"):
         list(torch.utils.data.DataLoader(data.dataset))
     with pytest.raises(TypeError, match=r"takes a bk\.Loader"):
@@ -123,6 +124,26 @@ def test_accelerate_ends_an_accumulation_with_the_epoch(torch, bt, accelerator, 
                 accelerator.backward(model(batch["x"]).sum())
                 stepped.append(accelerator.sync_gradients)
         assert stepped == [False, False, False, True, False, True]
+
+
+@pytest.mark.main_env
+def test_a_prepared_pass_goes_on_after_an_error_and_is_forgotten_when_dropped(bt, accelerator):
+    faults = [OSError("only once")]
+
+    def flaky(row):
+        if row["i"] == 2 and faults:
+            raise faults.pop()
+        return row
+
+    data = accelerator.prepare(bt.as_dataloader(bk.Loader(Rows(6), 2, transform=flaky)))
+    next(iter(data))
+    assert not accelerator.gradient_state.in_dataloader
+    batches = iter(data)
+    next(batches)
+    with pytest.raises(bk.SampleError):
+        next(batches)
+    assert indices(batches) == [[2, 3], [4, 5]]
+    assert not accelerator.gradient_state.in_dataloader
 
 
 @pytest.mark.main_env
