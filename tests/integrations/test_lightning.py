@@ -114,6 +114,22 @@ def test_with_max_steps_lightning_adds_a_step_to_an_ended_epoch_for_any_loader(l
     assert epochs_of_steps(start=tmp_path / "step=3.ckpt") == [0, 1, 1]
 
 
+def test_after_a_resume_from_a_last_step_lightning_restarts_epochs_for_any_loader(lit, tmp_path):
+    """The limit that the docs give. Once Lightning mends it, they should drop it."""
+    import torch
+
+    def steps_from(start):
+        model = lit.Model()
+        model.training_step = lambda batch: model.linear(batch["x"]).sum()
+        save = lit.checkpoints(tmp_path, filename="{step}", enable_version_counter=False, **STEP)
+        trainer = lit.trainer(save, max_epochs=2)
+        trainer.fit(model, torch.utils.data.DataLoader(lit.POINTS, 4), ckpt_path=start)
+        return trainer.global_step
+
+    starts = [None, tmp_path / "step=3.ckpt", tmp_path / "step=4.ckpt"]
+    assert list(map(steps_from, starts)) == [6, 6, 7]
+
+
 def test_a_loader_without_a_length_trains_but_warns_that_it_cannot_resume(lit):
     model, plain = lit.Model(), load(Stream(lit.POINTS), shuffle_window=5)
     with pytest.warns(UserWarning, match="pass batches_per_epoch"):
