@@ -21,7 +21,7 @@ kernels = [
         ],
         extra_compile_args=VECTORISED if package == "ops" else [],
     )
-    for package in ("_collate", "ops", "timeseries")
+    for package in ("_collate", "_memory", "ops", "timeseries")
 ]
 extensions = cythonize(kernels)
 for extension in extensions:

@@ -74,8 +74,12 @@ cdef extern from *:
         }
     #else
         Py_ssize_t size = Py_SIZE(o);
-        if (size >= -1 && size <= 1) {
-            *to = size ? size * (int64_t)((PyLongObject *)o)->ob_digit[0] : 0;
+        if (size == 1) {
+            *to = ((PyLongObject *)o)->ob_digit[0];
+            return 1;
+        }
+        if (size == 0 || size == -1) {
+            *to = size ? -(int64_t)((PyLongObject *)o)->ob_digit[0] : 0;
             return 1;
         }
     #endif
@@ -105,6 +109,8 @@ cdef extern from *:
 
 cdef enum:
     MAX_DEPTH = 16
+    NUMBERS_AHEAD = 64
+    ROWS_AT_ONCE = 32
     # Below this, handing the GIL over and waiting to get it back costs more than the copy.
     LARGE_COPY = 1 << 18
     # A batch of this size would not stay in the cache until it is read.
@@ -190,7 +196,7 @@ cdef bint like(PyObject* array, PyObject* model, int from_axis):
     return BK_CONTIGUOUS(array) and BK_SAME_DTYPE(BK_DESCR(array), BK_DESCR(model))
 
 
-cdef bint fits(PyObject* array, PyObject* out, int from_axis, int out_axis):
+cdef inline bint fits(PyObject* array, PyObject* out, int from_axis, int out_axis) noexcept:
     """Whether `array`'s bytes from an axis on are what `out` holds from `out_axis` on."""
     cdef int axis
     if BK_TYPE(array) != &PyArray_Type or BK_NDIM(array) - from_axis != BK_NDIM(out) - out_axis:
@@ -218,8 +224,8 @@ cdef Piece* new_pieces(Py_ssize_t n) except NULL:
 cdef void copy_each(const Piece* pieces, Py_ssize_t n, bint huge) noexcept nogil:
     cdef Py_ssize_t i
     for i in range(n):
-        if i + 6 < n:
-            bk_prefetch_span(pieces[i + 6].source, min(pieces[i + 6].size + 63, 512))
+        if i + 12 < n:
+            bk_prefetch_span(pieces[i + 12].source, min(pieces[i + 12].size + 63, 512))
         if huge and pieces[i].size >= 4096:
             bk_stream(pieces[i].target, pieces[i].source, pieces[i].size)
         elif pieces[i].size == 8:
@@ -247,6 +253,8 @@ cdef Outcome write_numbers(
     if kind == &PyLong_Type:
         for i in range(n):
             item = items[i]
+            if i + NUMBERS_AHEAD < n:
+                BK_PREFETCH(items[i + NUMBERS_AHEAD])
             if BK_TYPE(item) != kind:
                 return MET_FLOAT if BK_TYPE(item) == &PyFloat_Type else DECLINED
             if not bk_int64(item, <int64_t*>target + i):
@@ -369,14 +377,11 @@ cdef struct Column:
 def stack_fields(list samples, empty):
     """As `split`, for small dicts; fields of like arrays or numbers come back stacked.
 
-    It goes row by row, which is how the samples lie in memory. It holds the GIL throughout, and
-    so needs no reference to the values that it copies.
+    It follows one level of pointers for many rows before the next, so that their cache misses
+    overlap. It holds the GIL throughout, and so needs no reference to the values that it copies.
     """
-    cdef Py_ssize_t n = len(samples), i, j, width, position, total = 0
+    cdef Py_ssize_t n = len(samples), j, first = 0, count, width, total = 0
     cdef PyObject** rows = BK_ITEMS(<PyObject*>samples)
-    cdef PyObject* key
-    cdef PyObject* item
-    cdef Column* column
     if n == 0 or BK_TYPE(rows[0]) != &PyDict_Type:
         return None
     cdef dict model = dict(<dict>samples[0]), fields = {}
@@ -394,55 +399,84 @@ def stack_fields(list samples, empty):
             fields[name] = [None] * n
     width = len(fields)
     cdef Column* columns = <Column*>PyMem_Malloc((width + 1) * sizeof(Column))
-    if columns == NULL:
-        raise MemoryError
+    cdef PyObject** items = <PyObject**>PyMem_Malloc((ROWS_AT_ONCE * width + 1) * sizeof(PyObject*))
+    cdef Piece* pieces = <Piece*>PyMem_Malloc((ROWS_AT_ONCE * width + 1) * sizeof(Piece))
     try:
+        if columns == NULL or items == NULL or pieces == NULL:
+            raise MemoryError
         for j, (name, out) in enumerate(fields.items()):
             columns[j] = Column(<PyObject*>name, <PyObject*>out, NULL, NULL, 0)
             if type(out) is not list:
                 value = model[name]
                 columns[j].kind = BK_TYPE(<PyObject*>value)
                 columns[j].target, columns[j].size = BK_DATA(<PyObject*>out), bytes_from(out, 1)
-        for i in range(n):
-            look_ahead(rows + i, n - i)
-            if i + 2 < n:
-                look_ahead_in_arrays(rows[i + 2], columns, width)
-            if BK_TYPE(rows[i]) != &PyDict_Type or len(<dict>rows[i]) != width:
+        while first < n:
+            count = min(<Py_ssize_t>ROWS_AT_ONCE, n - first)
+            if not find_items(rows + first, count, columns, width, items):
                 return None
-            position = 0
-            for j in range(width):
-                column = columns + j
-                PyDict_Next(<object>rows[i], &position, &key, &item)
-                if key != column.key and not same_text(key, column.key):
-                    return None
-                if column.kind == NULL:
-                    (<list>column.out)[i] = <object>item
-                elif column.kind != &PyArray_Type:
-                    if write_numbers(&item, 1, column.kind, column.target, column.size) != WRITTEN:
-                        return None
-                elif fits(item, column.out, 0, 1):
-                    memcpy(column.target, BK_DATA(item), column.size)
-                else:
-                    return None
-                column.target += column.size
+            if not write_items(items, first, count, columns, width, pieces):
+                return None
+            first += count
     finally:
         PyMem_Free(columns)
+        PyMem_Free(items)
+        PyMem_Free(pieces)
     return fields
+
+
+cdef bint find_items(
+    PyObject** rows, Py_ssize_t n, const Column* columns, Py_ssize_t width, PyObject** items
+) except -1:
+    """The values of dicts that have the columns' keys in their order, row after row."""
+    cdef Py_ssize_t i, j, position
+    cdef PyObject* key
+    for i in range(n):
+        if BK_TYPE(rows[i]) != &PyDict_Type or len(<dict>rows[i]) != width:
+            return False
+        bk_prefetch_span(BK_DICT_TABLE(rows[i]), 112 + 16 * width)
+    for i in range(n):
+        position = 0
+        for j in range(width):
+            PyDict_Next(<object>rows[i], &position, &key, items)
+            if key != columns[j].key and not same_text(key, columns[j].key):
+                return False
+            bk_prefetch_span(items[0], 65)
+            items += 1
+    return True
+
+
+cdef bint write_items(
+    PyObject** items, Py_ssize_t first, Py_ssize_t n, const Column* columns, Py_ssize_t width,
+    Piece* pieces,
+) except -1:
+    cdef Py_ssize_t i, j, copies = 0
+    cdef const Column* column
+    cdef char* target
+    for i in range(n * width):
+        if BK_TYPE(items[i]) == &PyArray_Type:
+            BK_PREFETCH(BK_DIMS(items[i]))
+    for i in range(first, first + n):
+        for j in range(width):
+            column = columns + j
+            if column.kind == NULL:
+                (<list>column.out)[i] = <object>items[j]
+                continue
+            target = column.target + i * column.size
+            if column.kind != &PyArray_Type:
+                if write_numbers(items + j, 1, column.kind, target, column.size) != WRITTEN:
+                    return False
+            elif fits(items[j], column.out, 0, 1):
+                pieces[copies] = Piece(BK_DATA(items[j]), target, column.size)
+                copies += 1
+            else:
+                return False
+        items += width
+    copy_each(pieces, copies, False)
+    return True
 
 
 cdef inline bint same_text(PyObject* one, PyObject* other):
     return type(<object>one) is str and type(<object>other) is str and <str>one == <str>other
-
-
-cdef inline void look_ahead_in_arrays(PyObject* sample, Column* columns, Py_ssize_t width) noexcept:
-    cdef Py_ssize_t position = 0, j
-    cdef PyObject* item
-    if BK_TYPE(sample) == &PyDict_Type:
-        for j in range(width):
-            if PyDict_Next(<object>sample, &position, NULL, &item):
-                if BK_TYPE(item) == &PyArray_Type:
-                    BK_PREFETCH(BK_DIMS(item))
-                    bk_prefetch_span(BK_DATA(item), min(columns[j].size + 63, 1024))
 
 
 def measure(list values):
@@ -495,10 +529,10 @@ cdef void fill(char* target, Py_ssize_t size, const char* item, Py_ssize_t items
 
 cdef inline void look_ahead_in_lists(PyObject** rows, Py_ssize_t n) noexcept:
     cdef Py_ssize_t i
-    if n > 2 and BK_TYPE(rows[2]) == &PyList_Type:
-        bk_prefetch_span(BK_ITEMS(rows[2]), min(BK_SIZE(rows[2]), 256) * sizeof(PyObject*))
+    if n > 4 and BK_TYPE(rows[4]) == &PyList_Type:
+        bk_prefetch_span(BK_ITEMS(rows[4]), min(BK_SIZE(rows[4]), 256) * sizeof(PyObject*))
     if n > 1 and BK_TYPE(rows[1]) == &PyList_Type:
-        for i in range(0, min(BK_SIZE(rows[1]), 256), 2):
+        for i in range(0, min(BK_SIZE(rows[1]), <Py_ssize_t>NUMBERS_AHEAD), 2):
             BK_PREFETCH(BK_ITEMS(rows[1])[i])
 
 

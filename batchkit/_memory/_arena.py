@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -32,14 +33,27 @@ def is_small(nbytes: int, batch_bytes: int) -> bool:
     return batch_bytes > 1 << 18 and nbytes <= min(1 << 16, batch_bytes // 8)
 
 
+def _aligned(shape: Sequence[int], dtype: DType) -> Array:
+    raw = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, _BYTE)
+    return np.ndarray(shape, dtype, raw, -address(raw) % ALIGNMENT)
+
+
+# Neither is for a dtype that holds objects, and `base` is always contiguous bytes.
+aligned: Callable[[Sequence[int], DType], Array] = _aligned
+view: Callable[[Sequence[int], DType, Array, int], Array] = np.ndarray
+with contextlib.suppress(ImportError):
+    from . import _kernel
+
+    aligned, view = _kernel.aligned, _kernel.view
+
+
 class Arena:
     """Gives out uninitialised arrays, each with aligned memory of its own."""
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Array:
         if dtype.hasobject or not dtype.itemsize:
             return np.empty(shape, dtype)
-        raw = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, _BYTE)
-        return np.ndarray(shape, dtype, raw, -address(raw) % ALIGNMENT)
+        return aligned(shape, dtype)
 
     def copy(self, array: Array, dtype: DType | None = None) -> Array:
         copied = self.empty(array.shape, array.dtype if dtype is None else dtype)

@@ -10,7 +10,7 @@ import numpy as np
 from batchkit._core._dtypes import DType
 from batchkit._core._tensors import Array
 
-from ._arena import HEAP, SCRATCH, Arena, round_up
+from ._arena import Arena, aligned, round_up, view
 from ._lease import Leases
 
 # malloc reuses smaller blocks by itself; larger ones it maps anew, at a page fault for each 4 kB.
@@ -21,15 +21,16 @@ _MAX_IDLE = 32
 class Buffers(Arena):
     """Lends each large field a buffer of its own, and takes it back when the field has gone."""
 
-    def __init__(self, *, aligned: bool = True) -> None:
-        self._small = HEAP if aligned else SCRATCH
+    def __init__(self) -> None:
         self._leases = Leases()
         self._idle: dict[int, list[memoryview]] = {}
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
-        if nbytes < _WORTH_REUSING or dtype.hasobject or self._leases.exhausted():
-            return self._small.empty(shape, dtype)
+        if dtype.hasobject or not dtype.itemsize:
+            return np.empty(shape, dtype)
+        if nbytes < _WORTH_REUSING or self._leases.exhausted():
+            return aligned(shape, dtype)
         # Four sizes to each doubling, so that padded batches of like length share buffers.
         size = round_up(nbytes, 1 << (nbytes.bit_length() - 3))
         if size not in self._idle and len(self._idle) >= _MAX_IDLE:
@@ -38,6 +39,6 @@ class Buffers(Arena):
         try:
             buffer = idle.pop()
         except IndexError:
-            buffer = HEAP.empty((size,), np.dtype(np.uint8)).data
+            buffer = aligned((size,), np.dtype(np.uint8)).data
         base = self._leases.lend(buffer, lambda forked: idle.append(buffer))
-        return np.ndarray(shape, dtype, base)
+        return view(shape, dtype, base, 0)

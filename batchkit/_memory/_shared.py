@@ -7,9 +7,8 @@ import functools
 import math
 import mmap
 import os
-import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -17,9 +16,7 @@ import numpy as np
 from batchkit._core._dtypes import DType
 from batchkit._core._tensors import Array
 
-from ._arena import ALIGNMENT, Arena
-
-_TEXT = frozenset({str})
+from ._arena import ALIGNMENT, Arena, view
 
 
 def anonymous_file() -> int:
@@ -27,9 +24,10 @@ def anonymous_file() -> int:
     try:
         return os.memfd_create("batchkit")
     except (AttributeError, OSError):
-        descriptor, path = tempfile.mkstemp(prefix="batchkit-")
-        os.unlink(path)
-        return descriptor
+        import tempfile
+
+        with tempfile.TemporaryFile(prefix="batchkit-") as file:
+            return os.dup(file.fileno())
 
 
 @functools.cache
@@ -105,7 +103,7 @@ class Slot(Arena):
         if end > self.size:
             self._grow(end)
         self.used = end
-        array: Array = np.ndarray(shape, dtype, self._memory, offset)
+        array = view(shape, dtype, self._memory, offset)
         self._placed[id(array)] = offset, array
         return array
 
@@ -114,15 +112,13 @@ class Slot(Arena):
         placed = self._placed.pop(id(array), None) or self._placed.pop(id(self.copy(array)))
         return placed[0]
 
-    def layout(self, fields: dict[Any, Any]) -> tuple[Any, ...] | None:
-        """What tells these named arrays from others; None unless all were made here."""
+    def layout(self, arrays: Iterable[Any]) -> tuple[Any, ...] | None:
+        """What tells these arrays from others; None unless all were made here."""
         placed = self._placed
         try:
-            layout = [(key, a.dtype, a.shape, placed[id(a)][0]) for key, a in fields.items()]
-        except (AttributeError, KeyError):
+            return tuple([(placed[id(a)][0], a.dtype, a.shape) for a in arrays])
+        except KeyError:
             return None
-        # Other keys can be equal without being the same, as 1 and True are.
-        return tuple(layout) if _TEXT.issuperset(map(type, fields)) else None
 
     def _grow(self, needed: int) -> None:
         # Arrays over the old mapping stay valid: both show the same pages of the same file.

@@ -18,7 +18,7 @@ from batchkit._core._tensors import Array, add_framework, in_field, notice_frame
 from batchkit._core._tree import map_leaves
 from batchkit._memory._private import Buffers
 
-_BUFFERS = {aligned: Buffers(aligned=aligned) for aligned in (False, True)}
+_BUFFERS = Buffers()
 
 
 class Batcher(ABC):
@@ -31,7 +31,6 @@ class Batcher(ABC):
     name: str
     device: Any = None
 
-    _wants_alignment = True
     _immutable = False
 
     def __init__(self, *, device: Any = None) -> None:
@@ -63,8 +62,7 @@ class Batcher(ABC):
         if not values:
             raise CollateError("there are no samples to collate.\nPass at least one.")
         add_framework(self)
-        arena = _BUFFERS[self._wants_alignment]
-        tree = Collation(rules_by_path(fields), arena, range(len(values))).of_samples(values)
+        tree = Collation(rules_by_path(fields), _BUFFERS, range(len(values))).of_samples(values)
         indices = np.arange(len(values), dtype=np.int64)
         return with_origin(self._wrap(tree), Origin(indices, len(values)))
 

@@ -36,7 +36,6 @@ class MXNetBatcher(Batcher):
     """
 
     name = "mxnet"
-    _wants_alignment = False
 
     def __init__(self, *, api: Literal["nd", "np"] = "nd", device: Any = None) -> None:
         if api not in ("nd", "np"):

@@ -17,7 +17,6 @@ class NumpyBatcher(Batcher):
     """Batches of numpy arrays. The only device is ``"cpu"``."""
 
     name = "numpy"
-    _wants_alignment = False
 
     def __init__(self, *, device: Any = None) -> None:
         if device is not None and str(device) != "cpu":

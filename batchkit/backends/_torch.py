@@ -51,7 +51,6 @@ class TorchBatcher(Batcher):
     """Batches of ``torch.Tensor``. ``device`` is anything that ``torch.device`` takes."""
 
     name = "torch"
-    _wants_alignment = False
 
     def __init__(self, *, device: Any = None) -> None:
         torch = _torch()

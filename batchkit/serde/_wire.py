@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import enum
 import io
+import itertools
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from batchkit._core._errors import SerdeError, name_field, name_type
 from batchkit._core._tensors import Array, framework_of_class, owner
 from batchkit._core._tree import children, is_dataclass, is_namedtuple, make_dataclass
-from batchkit._memory._arena import HEAP, is_small
+from batchkit._memory._arena import HEAP, is_small, view
 from batchkit._memory._shared import Slot
 
 from . import _dtypes
@@ -24,6 +25,7 @@ from ._format import tag
 
 _IN_SLOT = tag("slot")
 _REMEMBERED_LAYOUTS = 256
+_TEXT = frozenset({str})
 
 
 class WireEncoder(Encoder):
@@ -39,15 +41,20 @@ class WireEncoder(Encoder):
         self._headers: dict[tuple[Any, ...], bytes] = {}
 
     def dumps_batch(self, batch: Any) -> bytes:
-        """As ``dumps``. A dict of arrays that are laid out as before gets the same bytes again."""
-        layout = None if self.slot is None or type(batch) is not dict else self.slot.layout(batch)
+        """As ``dumps``. A flat batch whose arrays are laid out as before gets the same bytes."""
+        keys = layout = None
+        if self.slot is not None and type(batch) is tuple:
+            layout = self.slot.layout(batch)
+        # Keys other than text can be equal without being the same, as 1 and True are.
+        elif self.slot is not None and type(batch) is dict and _TEXT.issuperset(map(type, batch)):
+            keys, layout = tuple(batch), self.slot.layout(batch.values())
         if layout is None:
             return self.dumps(batch)
-        header = self._headers.get(layout)
+        header = self._headers.get((keys, layout))
         if header is None:
             if len(self._headers) >= _REMEMBERED_LAYOUTS:
                 self._headers.clear()
-            header = self._headers[layout] = self.dumps(batch)
+            header = self._headers[keys, layout] = self.dumps(batch)
         return header
 
     def array(self, array: Array, path: str, depth: int) -> list[Any]:
@@ -119,32 +126,32 @@ class WireDecoder(Decoder):
         self._classes = classes
         self._base: Array | None = None
         self._copies: Callable[[int, int], bool] = _never
-        self._layouts: dict[bytes, list[tuple[Any, ...]]] = {}
+        self._layouts: dict[bytes, tuple[Any, ...]] = {}
 
     def read(self, data: Any, base: Array | None = None, *, copy: bool = False) -> Any:
         """The value, with its arrays over ``base``, the used part of a slot, or copied from it."""
         return self._built(unpack(data), base, _always if copy else _never)
 
     def read_batch(self, header: bytes, base: Array, *, copy: bool) -> Any:
-        """As ``read``, but small fields are copied, and a flat dict's header is parsed once."""
+        """As ``read``, but small fields are copied, and a flat batch's header is parsed once."""
         copies = _always if copy else is_small
         layout = self._layouts.get(header)
         if layout is None:
             tree = unpack(header)
-            if type(tree) is not dict or not all(map(_is_in_slot, tree.values())):
+            keys = list(tree) if type(tree) is dict else None
+            fields = list(tree.values()) if keys else tree[1:] if _is_a("tuple", tree) else None
+            if not fields or not all(_is_a("slot", field) for field in fields):
                 return self._built(tree, base, copies)
             if len(self._layouts) >= _REMEMBERED_LAYOUTS:
                 self._layouts.clear()
-            layout = self._layouts[header] = [
-                (key, tuple(shape), _dtypes.parse(description), offset)
-                for key, (_, description, shape, offset) in tree.items()
-            ]
-        batch = {key: np.ndarray(shape, dtype, base, at) for key, shape, dtype, at in layout}
-        if copies(0, base.size):
-            for key, array in batch.items():
-                if copies(array.nbytes, base.size):
-                    batch[key] = HEAP.copy(array)
-        return batch
+            _, descriptions, shapes, offsets = zip(*fields)
+            dtypes = [_dtypes.parse(description) for description in descriptions]
+            layout = self._layouts[header] = keys, shapes, dtypes, offsets
+        keys, shapes, dtypes, offsets = layout
+        arrays: Iterable[Array] = map(view, shapes, dtypes, itertools.repeat(base), offsets)
+        if copies(0, size := base.size):
+            arrays = [HEAP.copy(array) if copies(array.nbytes, size) else array for array in arrays]
+        return tuple(arrays) if keys is None else dict(zip(keys, arrays))
 
     def _built(self, tree: Any, base: Array | None, copies: Callable[[int, int], bool]) -> Any:
         self._base, self._copies = base, copies
@@ -157,7 +164,7 @@ class WireDecoder(Decoder):
         _, description, shape, offset = node
         base = self._base
         assert base is not None
-        array: Array = np.ndarray(shape, _dtypes.parse(description), base, offset)
+        array = view(shape, _dtypes.parse(description), base, offset)
         return HEAP.copy(array) if self._copies(array.nbytes, base.size) else array
 
     def _tensor(self, node: list[Any], path: str, depth: int) -> Any:
@@ -184,9 +191,9 @@ class WireDecoder(Decoder):
         return Unpickler(io.BytesIO(node[1])).load()
 
 
-def _is_in_slot(node: Any) -> bool:
+def _is_a(kind: str, node: Any) -> bool:
     # A list of strings may start with the same word; its first item is then a plain str.
-    return type(node) is list and node[:1] == ["slot"] and type(node[0]) is not str
+    return type(node) is list and node[:1] == [kind] and type(node[0]) is not str
 
 
 def _always(nbytes: int, slot_bytes: int) -> bool:

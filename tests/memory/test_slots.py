@@ -148,7 +148,8 @@ def test_large_batches_need_no_dev_shm_and_work_without_memfd(tmp_path):
         for step, batch in enumerate(bk.Loader(range(9), transform=row, num_workers=2)):
             assert batch[0, 0] == batch[0, -1] == step
             maps = open("/proc/self/maps").read()
-            assert "/dev/shm" not in maps and not os.listdir(os.environ["TMPDIR"])
+            assert "/dev/shm" not in maps
+        assert not os.listdir(os.environ["TMPDIR"])
         print("memfd:batchkit" in maps)
     """
     for memfd, printed in (("yes", "True\n"), ("no", "False\n")):

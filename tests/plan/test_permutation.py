@@ -32,3 +32,4 @@ def test_neighbouring_positions_give_unrelated_rows(length):
 def test_the_order_never_changes():
     assert Permutation(10, 0, 0)(np.arange(10)).tolist() == [0, 2, 1, 6, 8, 7, 5, 9, 3, 4]
     assert Permutation(10**10, 1, 2)(np.array([0, 10**10 - 1])).tolist() == [7672070191, 824902161]
+    assert Permutation(10**6, 1, 2)(np.array([0, 10**6 - 1])).tolist() == [920256, 135607]

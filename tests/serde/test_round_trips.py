@@ -54,7 +54,7 @@ def assert_same(back, value):
         *[np.datetime64("NaT"), np.timedelta64(3, "15m"), np.ones(1, NESTED)[0]],
         *[msgpack.ExtType(5, b"ab"), msgpack.Timestamp(1, 2)],
     ],
-    ids=ascii,
+    ids=lambda value: type(value).__name__,
 )
 def test_value_comes_back_with_its_type(value):
     assert_same(loads(dumps(value)), value)
