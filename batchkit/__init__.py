@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from . import backends, serde, sources, transforms
+from . import backends
 from ._collate._rules import Drop, Keep, Pad, Ragged, Stack
 from ._core._batch import Batch, TupleBatch
 from ._core._errors import (
@@ -17,11 +17,6 @@ from ._core._errors import (
     WorkerError,
 )
 from ._core._rng import rng
-from ._loader._loader import Loader
-from ._plan._by_length import ByLength
-from ._plan._shard import Shard
-from ._workers._processes import Processes
-from ._workers._threads import Threads
 from .backends import (
     Batcher,
     JaxBatcher,
@@ -88,14 +83,30 @@ for _class in map(globals().get, __all__):
         _class.__module__ = __name__
 
 if _typing.TYPE_CHECKING:
-    from . import integrations, ops, retrieval, text, timeseries
+    from . import integrations, ops, retrieval, serde, sources, text, timeseries, transforms
+    from ._loader._loader import Loader
+    from ._plan._by_length import ByLength
+    from ._plan._shard import Shard
+    from ._workers._processes import Processes
+    from ._workers._threads import Threads
 else:
+    # These, and the packages in __all__, are imported on first use.
+    _LATE = {
+        "ByLength": "_plan._by_length",
+        "Loader": "_loader._loader",
+        "Processes": "_workers._processes",
+        "Shard": "_plan._shard",
+        "Threads": "_workers._threads",
+    }
 
     def __getattr__(name: str) -> _typing.Any:
-        # What is in __all__ and not imported above is a package that most programs never use.
-        if name in __all__:
-            return _importlib.import_module(f"{__name__}.{name}")
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        found = _importlib.import_module(f"{__name__}.{_LATE.get(name, name)}")
+        if name in _LATE:
+            found = globals()[name] = getattr(found, name)
+            found.__module__ = __name__
+        return found
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import statistics
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import islice
@@ -72,9 +72,14 @@ class Result:
 def touch(batch: Mapping[str, Any]) -> None:
     """Read from every page, since memory that was only mapped has not been paid for yet."""
     for value in batch.values():
-        flat = (value if isinstance(value, np.ndarray) else value.numpy()).ravel()
+        flat = _as_array(value).ravel()
         flat[:: PAGESIZE // flat.itemsize].tobytes()
         flat.item(-1)
+
+
+def _as_array(value: Any) -> np.ndarray:
+    # Neither way copies. TensorFlow's own `numpy()` would, and torch's `__array__` is slow.
+    return value.numpy() if type(value).__module__ == "torch" else np.asarray(value)
 
 
 def race(
@@ -103,6 +108,11 @@ def race(
         Result(contender, list(own), megabytes)
         for contender, own, megabytes in zip(contenders, zip(*rounds), memory)
     ]
+
+
+def fastest(results: Iterable[Result], among: Sequence[Contender]) -> Result | None:
+    chosen = [result for result in results if result.contender in among]
+    return max(chosen, key=lambda result: result.rate, default=None)
 
 
 def _run(

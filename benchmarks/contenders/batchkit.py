@@ -13,11 +13,16 @@ def rules(dataset: Sequence[Sample]) -> dict[str, Any] | None:
 
 
 def load(
-    dataset: Sequence[Sample], batch_size: int, columns: bool = False, **settings: Any
+    dataset: Sequence[Sample],
+    batch_size: int,
+    columns: bool = False,
+    threads: bool = False,
+    **settings: Any,
 ) -> Generator[Any, None, None]:
     import batchkit as bk
 
     source = by_hand.stack(dataset) if columns else dataset
+    settings["pool"] = bk.Threads() if threads else None
     with bk.Loader(source, batch_size, shuffle=True, fields=rules(dataset), **settings) as loader:
         yield from by_hand.epochs(loader)
 
@@ -25,4 +30,4 @@ def load(
 def loader(name: str, **settings: Any) -> Contender:
     workers = settings.get("num_workers", 0)
     ahead = settings.get("prefetch_factor", 2) * (4 if workers == "auto" else workers)
-    return Contender(name, load, settings, ("batchkit",), ahead)
+    return Contender(name, load, settings, ("batchkit", settings.get("backend", "numpy")), ahead)

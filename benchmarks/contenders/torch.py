@@ -31,12 +31,15 @@ def load_columns(
     dataset: Sequence[Sample], batch_size: int, index: str
 ) -> Generator[Any, None, None]:
     import torch
-    from torch.utils.data import DataLoader, TensorDataset
+    from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
     columns = by_hand.stack(dataset)
     tensors = TensorDataset(*map(torch.from_numpy, columns.values()))
     if index == "row by row":
         loader = DataLoader(tensors, batch_size, shuffle=True)
+    elif index == "BatchSampler":
+        batches = BatchSampler(RandomSampler(tensors), batch_size, drop_last=False)
+        loader = DataLoader(tensors, batch_size=None, sampler=batches)
     else:
         order = by_hand.Order(len(dataset), batch_size)
         sampler = (torch.from_numpy(order[step]) for step in range(by_hand.ENDLESS))

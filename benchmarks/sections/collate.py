@@ -8,10 +8,8 @@ from importlib import resources
 from itertools import cycle
 from typing import Any
 
-import numpy as np
-
 from .. import by_hand
-from ..contenders import batchkit
+from ..contenders import batchkit, numpy
 from ..race import Contender, race
 from ..report import Report
 from ..workloads import Sample
@@ -46,18 +44,6 @@ def _gluonts(dataset: Sequence[Sample], batch_size: int) -> Generator[Any, None,
     return _collate_with(dataset, batch_size, module["batchify"])
 
 
-def _memcpy(dataset: Sequence[Sample], batch_size: int) -> Generator[Any, None, None]:
-    batches = [
-        by_hand.stack(dataset[start : start + batch_size])
-        for start in range(0, len(dataset), batch_size)
-    ]
-    # Two, as for any collate: the consumer still holds one batch while the next is written.
-    buffers = [np.empty_like(batches[0]["image"]) for _ in range(2)]
-    for batch, memory in zip(cycle(batches), cycle(buffers)):
-        np.copyto(memory, batch["image"])
-        yield {"image": memory, "label": batch["label"]}
-
-
 def _hand_written(name: str, collate: by_hand.Collate) -> Contender:
     return Contender(name, partial(_collate_with, collate=collate))
 
@@ -66,7 +52,7 @@ TO_NUMPY = Contender("bk.batchify", _batchify, {"backend": "numpy"}, ("batchkit"
 TO_TORCH = Contender("bk.batchify", _batchify, {"backend": "torch"}, ("batchkit", "torch"))
 DEFAULT_COLLATE = Contender("torch default_collate", _default_collate, needs=("torch",))
 GLUONTS = Contender("gluonts batchify", _gluonts, needs=("gluonts.dataset.common", "torch"))
-MEMCPY = Contender("memcpy", _memcpy)
+MEMCPY = numpy.memcpy()
 STACK = _hand_written("numpy by hand", by_hand.stack)
 LOOP = _hand_written("numpy loop", by_hand.pad_in_a_loop)
 STRUCT = _hand_written("struct.pack_into loop", by_hand.pad_with_struct)

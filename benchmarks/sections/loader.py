@@ -1,10 +1,9 @@
 """Whole loaders, shuffled, each peer at the settings that won in the tuning section."""
 
-from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ..contenders import batchkit, grain, numpy, spdl, tensorflow, torch
-from ..race import Contender, Result, race
+from ..race import Contender, fastest, race
 from ..report import Report
 from ..workloads import Workload
 from . import Options
@@ -12,16 +11,10 @@ from . import Options
 WORKERS = batchkit.loader("batchkit, 2 workers", num_workers=2)
 DEEP = batchkit.loader("batchkit, 2 workers, deep prefetch", num_workers=2, prefetch_factor=16)
 INLINE = batchkit.loader("batchkit, inline")
+THREADS = batchkit.loader("batchkit, 2 threads", num_workers=2, threads=True)
 
-COLUMNS = [
-    batchkit.loader("batchkit, inline", columns=True),
-    batchkit.loader("batchkit, 2 workers", columns=True, num_workers=2),
-    torch.columns("whole batches"),
-    torch.columns("row by row"),
-    tensorflow.data("gather", 4),
-    numpy.columns("take"),
-    numpy.columns("brackets"),
-]
+# How far batchkit's best setting is to lie ahead of any peer's best.
+LEADS = {"image": 1.1, "series": 1.3, "tokens": 2.5}
 
 
 def _multiprocess_peers(workload: Workload) -> list[Contender]:
@@ -51,13 +44,7 @@ def _in_process_peers(workload: Workload) -> list[Contender]:
         tensorflow.data("parallel numpy_function", 0)
         if large
         else tensorflow.data("numpy_function", 4),
-        numpy.loop(),
     ]
-
-
-def _fastest(results: Iterable[Result], among: Sequence[Contender]) -> Result | None:
-    chosen = [result for result in results if result.contender in among]
-    return max(chosen, key=lambda result: result.rate, default=None)
 
 
 def run(report: Report, options: Options) -> None:
@@ -68,18 +55,16 @@ def run(report: Report, options: Options) -> None:
         '"Whole batches" means that the peer calls one hand-written function for each batch.'
     )
     for workload in options.workloads:
+        ours = [WORKERS, DEEP, INLINE, *([THREADS] if workload.name == "image" else [])]
         peers = [*_multiprocess_peers(workload), _as_commonly_used(workload)]
-        contenders = [WORKERS, DEEP, INLINE, *peers, *_in_process_peers(workload)]
-        results = race(workload, contenders, options.pace)
-        workers, deep, *_ = results
-        rival = _fastest(results, peers)
+        all_peers = [*peers, *_in_process_peers(workload)]
+        results = race(workload, [*ours, *all_peers, numpy.loop()], options.pace)
+        rival, best = fastest(results, peers), fastest(results, ours)
         report.text(f"### {workload.name}: {workload.about}")
-        report.results(results, baseline=rival or workers)
-        if workload.name == "table":
-            results = race(workload, COLUMNS, options.pace)
-            report.text("### table, held as columns (ratios to bare numpy)")
-            report.results(results, baseline=results[-2])
-        else:
-            for ours in (workers, deep):
-                what = f"load {workload.name}: {ours.contender.name} / fastest multiprocess peer"
-                report.at_least(what, 5, ours, rival)
+        report.results(results, baseline=rival or results[0])
+        if workload.name in LEADS:
+            two = fastest(results, [WORKERS, DEEP])
+            what = f"load {workload.name}: "
+            report.at_least(what + "2 workers / fastest multiprocess peer", 8, two, rival)
+            lead = LEADS[workload.name]
+            report.at_least(what + "best / any peer's best", lead, best, fastest(results, all_peers))

@@ -47,7 +47,7 @@ def _from_generator(
 
 
 _TWO = {"num_workers": 2}
-BARE = replace(batchkit.loader("bare loader", backend="torch", **_TWO), needs=("batchkit", "torch"))
+BARE = batchkit.loader("bare loader", backend="torch", **_TWO)
 TORCH = [BARE, Contender("as_dataloader", _as_dataloader, _TWO, BARE.needs, BARE.ahead)]
 TENSORFLOW = [
     Contender("as_dataset", _as_dataset, _TWO, ("batchkit", "tensorflow"), BARE.ahead + 2),
