@@ -39,7 +39,7 @@ class NgramEncoder:
         if all(isinstance(chunk, str) for chunk in chunks):
             items = code_points("".join(chunks)).astype(np.uint64)
         else:
-            items = token_ids("a chunk", np.concatenate(chunks)).astype(np.uint64)
+            items = _joined(chunks).astype(np.uint64)
         rows = np.repeat(np.arange(len(chunks)), list(map(len, chunks)))
         sums = np.zeros(len(chunks) * self.dim)
         hashes = np.zeros_like(items)
@@ -54,6 +54,15 @@ class NgramEncoder:
         vectors = sums.astype(np.float32).reshape(len(chunks), self.dim)
         vectors /= np.maximum(np.sqrt(np.einsum("ij,ij->i", vectors, vectors)), 1)[:, None]
         return vectors
+
+
+def _joined(chunks: list[Any]) -> Array:
+    if any(isinstance(chunk, str) or np.ndim(chunk) != 1 for chunk in chunks):
+        raise TypeError("chunks must be a list of strings, or a list of rows of token ids.")
+    joined = np.concatenate(chunks)
+    if joined.dtype.kind == "f":  # Also what an empty list, or int64 beside uint64, gives.
+        joined = np.concatenate([token_ids("a chunk", chunk).astype(np.int64) for chunk in chunks])
+    return token_ids("a chunk", joined)
 
 
 def _mixed(values: Array) -> Array:
