@@ -48,6 +48,8 @@ class MXNetBatcher(Batcher):
                 if isinstance(device, str):
                     kind, _, number = device.partition(":")
                     device = mx.Context(kind, int(number or 0))
+                if device.device_id < 0:
+                    raise ValueError("MXNet would take another device.")
                 mx.nd.zeros(1, device).wait_to_read()
             except (AttributeError, KeyError, ValueError, mx.MXNetError) as error:
                 raise BackendError(

@@ -14,16 +14,17 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from batchkit._core._errors import BackendError, name_field, require
+from batchkit._core._errors import BackendError, StateError, name_field, require
 from batchkit._core._tensors import Array, in_field
 from batchkit.backends._batcher import narrowed
 
 from ._layout import Column, each
-from ._passes import Passes, Reading
+from ._passes import Passes, Reading, length_of
 from ._tensorflow_data import dataset_of, tensor_specs
 
 _ADAPTER_HOOKS = ("_get_iterator", "_standardize_batch", "get_tf_dataset", "on_epoch_end")
 _RUN_ARGUMENTS = {"y", "sample_weight", "class_weight", "steps_per_execution"}
+_RUN_STATE = {"on_epoch_begin", "_num_batches", "_current_iterator", "_steps_seen"}
 
 
 def _internals(keras: Any) -> tuple[Any, Any]:
@@ -43,6 +44,7 @@ def _internals(keras: Any) -> tuple[Any, Any]:
             and all(hasattr(base, hook) for hook in _ADAPTER_HOOKS)
             and "on_epoch_end" in run.reset.__code__.co_names
             and "num_batches" in run.__init__.__code__.co_names
+            and set(run._enumerate_iterator.__code__.co_names) >= _RUN_STATE
             and inspect.signature(run).parameters.keys() >= _RUN_ARGUMENTS
         )
     except (ImportError, AttributeError, ValueError):
@@ -64,17 +66,30 @@ def _callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _check_call(passes: Passes, arguments: dict[str, Any]) -> None:
+def _check_call(passes: Passes, columns: tuple[Any, ...], arguments: dict[str, Any]) -> None:
     for name in ("y", "sample_weight"):
         if arguments[name] is not None:
             raise ValueError(f"{name} must come from the loader.\nName its field in as_dataset.")
-    settings = passes.loader._runner.settings
-    predicts = any(frame.f_code.co_name == "predict" for frame in _callers())
-    if predicts and (settings.shuffle or settings.shuffle_window):
-        raise ValueError(
-            "predict gives no row numbers, so predictions from a loader that shuffles could not "
-            "be matched to their rows.\nPass a loader without shuffle and shuffle_window."
-        )
+    one_target = len(columns) == 2 and isinstance(columns[1], Column)
+    if arguments["class_weight"] is not None and not one_target:
+        raise ValueError("class_weight needs one field as y, and no sample_weight, in as_dataset.")
+    if any(frame.f_code.co_name == "predict" for frame in _callers()):
+        _check_row_order(passes)
+
+
+def _check_row_order(passes: Passes) -> None:
+    runner = passes.loader._runner
+    settings = runner.settings
+    if settings.shuffle_window or runner.feed.order._shuffle:
+        fault, mend = "shuffles", "Pass a loader, and a sampler, that do not shuffle."
+    elif passes.is_loaded() or (settings.batches_per_epoch and runner.progress.upcoming.epoch):
+        fault, mend = "goes on from an earlier pass", "Pass a new loader."
+    else:
+        return
+    raise ValueError(
+        f"predict gives no row numbers, so predictions from a loader that {fault} could not be "
+        f"matched to their rows.\n{mend}"
+    )
 
 
 def _for_backend(column: Column, backend: str) -> Any:
@@ -104,7 +119,8 @@ class _Run:
 
     def __init__(self, class_weight: Any, steps_per_execution: int) -> None:
         self.class_weight = class_weight
-        self.look_ahead = 2 * steps_per_execution  # The most that Keras reads to build a model.
+        # The most that Keras reads to build a model; a tf.distribute strategy prefetches the rest.
+        self.look_ahead = 2 * steps_per_execution + 6
         self.reading: Reading | None = None
         self.has_begun = False
 
@@ -145,15 +161,26 @@ def adapter_class() -> Any:
         def num_batches(self) -> int | None:
             arguments = calling("__init__")
             if arguments is not None:
-                _check_call(self._passes, arguments)
-                if arguments["class_weight"] is not None and len(self._columns) != 2:
-                    raise ValueError("class_weight needs y, and no sample_weight, in as_dataset.")
+                _check_call(self._passes, self._columns, arguments)
                 run = _Run(arguments["class_weight"], arguments["steps_per_execution"])
                 self._runs[arguments["self"]] = run
-            return self._passes.count()
+            return length_of(self._passes.loader)
 
         def on_epoch_begin(self) -> None:
-            pass
+            caller = calling("_enumerate_iterator")
+            if caller is None:
+                return
+            epoch = caller["self"]
+            if epoch.steps_per_epoch and epoch._current_iterator is not None and epoch._steps_seen:
+                return  # The last epoch's pass goes on.
+            # Keras would cut every pass to the length of the first.
+            _, epoch._num_batches = self._passes.peek()
+            if epoch._num_batches == 0:
+                raise StateError(
+                    "the loader has no batch left for this epoch, and Keras cannot run an empty "
+                    "one.\nAfter load_state_dict, leave out set_epoch: a finished epoch is then "
+                    "followed by the next."
+                )
 
         def on_epoch_end(self) -> None:
             run = self._run()
@@ -168,7 +195,7 @@ def adapter_class() -> Any:
             spec = tensor_specs(self._columns)
             if run.class_weight is not None:
                 spec = (*spec, tf.TensorSpec([None], keras.config.floatx()))
-            return dataset_of(functools.partial(self._elements, run), spec)
+            return dataset_of(self._passes.loader, functools.partial(self._elements, run), spec)
 
         def _get_iterator(self) -> Iterator[Any]:
             return self._elements(self._run())

@@ -19,27 +19,28 @@ from batchkit._loader._loader import Loader
 # What the first axes are: the batch's rows, of any length, or as in the first batch.
 _ROWS, _FREE, _FIXED = "rows", "free", "fixed"
 _Axes = tuple[str, ...] | None  # None: user code decides, so no axis is known.
+_Route = tuple[tuple[Any, frozenset[Any]], ...]  # At each depth: the key, and all keys there.
 
 
 @dataclass(frozen=True)
 class Place:
     """Where a field is in a batch."""
 
-    keys: tuple[Any, ...]
+    route: _Route
+    path: str  # What the rules call it.
     axes: _Axes
     rows: int | None
 
-    @property
-    def path(self) -> str:
-        return ".".join(map(str, self.keys))
-
     def array(self, batch: Any) -> Array:
-        for key in self.keys:
-            parts = children(batch)
-            if parts is None or key not in parts:
+        for depth, (key, keys) in enumerate(self.route):
+            parts = children(batch) or {}
+            if parts.keys() != keys:
+                odd = min(parts.keys() ^ keys, key=str)
+                path = ".".join(map(str, [*(key for key, _ in self.route[:depth]), odd]))
                 raise CollateError(
-                    f"{name_field(self.path)} is in the first batch but not in a later one.\n"
-                    "Give every sample the same keys, or choose them with bk.transforms.Select."
+                    f"{name_field(path)} is in some batches but not in others.\nGive every sample "
+                    "the same keys, or choose them with bk.transforms.Select. A list of arrays "
+                    "counts as a field for each: stack or pad it."
                 )
             batch = parts[key]
         return _as_array(batch, self.path)
@@ -65,6 +66,10 @@ class Column:
 
     def take(self, batch: Any) -> Array:
         array, field = self.place.array(batch), name_field(self.place.path)
+        if not array.size:
+            # Empty lists say nothing of their items' shape or dtype.
+            inner = [size or 0 for size in self.shape[array.ndim :]]
+            array = np.empty([*array.shape, *inner], self.dtype)
         if array.ndim != len(self.shape) or any(
             wanted not in (None, size) for wanted, size in zip(self.shape, array.shape)
         ):
@@ -78,7 +83,8 @@ class Column:
         if is_numeric(array.dtype) and is_numeric(self.dtype):
             with np.errstate(invalid="ignore", over="ignore"):
                 cast = array.astype(self.dtype)
-                if (cast == array).all() and (cast.astype(array.dtype) == array).all():
+                same = (cast == array) & (cast.astype(array.dtype) == array)
+                if (same | (np.isnan(cast) & np.isnan(array))).all():
                     return cast
         raise CollateError(
             f"{field} is {array.dtype}, but {self.dtype} in the first batch.\n"
@@ -115,14 +121,17 @@ def places(loader: Loader, batch: Any) -> Any:
     settings, job = loader._runner.settings, loader._runner.feed.job
     rows = full_rows(loader)
 
-    def walk(value: Any, keys: tuple[Any, ...], path: str, axes: _Axes) -> Any:
+    def walk(value: Any, route: _Route, path: str, axes: _Axes) -> Any:
         rule = job.rules.get(path)
         if rule is not None and axes is not None:
             axes = _axes_of(rule)
-        parts = None if isinstance(rule, Keep) or _has_an_entry_a_row(value) else children(value)
+        # zip(*samples), and so torch's default_collate, gives a column as a tuple.
+        zipped = bool(route) and axes is None and type(value) is tuple
+        whole = isinstance(rule, Keep) or _has_an_entry_a_row(list(value) if zipped else value)
+        parts = None if whole else children(value)
         if parts is None:
-            return Place(keys, axes, rows)
-        indexed = not keys and settings.index_field is not None
+            return Place(route, path, axes, rows)
+        indexed = not route and settings.index_field is not None
         in_order = isinstance(value, (tuple, list)) and not is_namedtuple(value)
         names = _positions(job.rules, path, len(parts) - indexed) if in_order else list(parts)
         added = {
@@ -133,10 +142,11 @@ def places(loader: Loader, batch: Any) -> Any:
         if indexed:
             names = [*names, settings.index_field] if in_order else names
             added[str(settings.index_field)] = (_ROWS,)
+        keys = frozenset(parts)
         made = {
-            key: Place((*keys, key), added[name], rows)
+            key: Place((*route, (key, keys)), join(path, name), added[name], rows)
             if name in added
-            else walk(part, (*keys, key), join(path, name), axes)
+            else walk(part, (*route, (key, keys)), join(path, name), axes)
             for name, (key, part) in zip(names, parts.items())
             if part is not None
         }
@@ -192,7 +202,9 @@ def _as_array(value: Any, path: str) -> Array:
     if type(value) is np.ndarray and is_numeric(value.dtype):
         return value
     found = getattr(value, "dtype", None)
-    if found is None or found.kind not in "mMV":
+    if found is not None and not isinstance(found, np.dtype):
+        found = f"a {type(value).__name__}"
+    elif found is None or found.kind not in "mMV":
         try:
             # As objects, because numpy's own strings lose trailing zero bytes.
             items = np.array(value, object)
@@ -207,6 +219,6 @@ def _as_array(value: Any, path: str) -> Array:
         except ValueError:
             pass
     raise BackendError(
-        f"{name_field(path)} holds {found or 'rows of unequal length'}, which no tensor can.\n"
-        "Make it numbers or strings of one shape with a transform, or leave it out with bk.Drop()."
+        f"{name_field(path)} holds {found or 'rows of unequal length'}, which no dense tensor can."
+        "\nTransform it to numbers or strings of one shape, or leave it out with bk.Drop()."
     )

@@ -43,34 +43,44 @@ class Passes:
     def take_back(self, reading: Reading) -> None:
         self._taken_back = reading if reading.rewind() else None
 
-    def peek(self) -> Any:
-        """The next batch. The loader stays where it is."""
+    def peek(self) -> tuple[Any, int | None]:
+        """The next pass's first batch, and its number of steps. The loader stays where it is."""
         reading = self.open(keep=1)
         try:
-            step = next(reading, None)
+            _, batch = next(reading, (None, None))
         finally:
             self.take_back(reading)
-        if step is None:
+        return batch, reading.steps
+
+    def example(self) -> Any:
+        """A batch to take shapes and dtypes from. The loader stays where it is."""
+        progress = self.loader._runner.progress
+        batch, steps = self.peek()
+        if steps == 0 and progress.pinned and self.is_loaded():
+            # set_epoch has asked for the rest of an epoch that was finished.
+            progress.pinned = False
+            try:
+                batch, steps = self.peek()
+            finally:
+                progress.pinned = True
+        if steps == 0:
             raise SourceError(
                 "the loader's next pass has no batch to take shapes and dtypes from.\n"
                 "Check that the source has rows, and with drop_last enough for one batch."
             )
-        return step[1]
+        return batch
 
-    def count(self) -> int | None:
-        """The steps of a whole epoch, if they can be known."""
-        try:
-            return len(self.loader)
-        except TypeError:
-            return None
+    def is_loaded(self) -> bool:
+        """Whether the next pass goes on from a saved state, and so may be short or empty."""
+        return self.loader._runner.progress.upcoming.step > 0
 
-    def resumes(self) -> bool:
-        """Whether the next pass may be only the rest of an epoch."""
-        progress = self.loader._runner.progress
-        point = progress.upcoming
-        if not point.step:
-            return False
-        return progress.pinned or not (point.finished or point.step == self.count())
+
+def length_of(loader: Loader) -> int | None:
+    """The steps of a whole epoch, if they can be known."""
+    try:
+        return len(loader)
+    except TypeError:
+        return None
 
 
 class Reading:
@@ -78,6 +88,8 @@ class Reading:
 
     def __init__(self, loader: Loader) -> None:
         self.keep = 0
+        self.steps: int | None = 0  # Of this pass, once it has given one. None if unknown.
+        self._loader = loader
         self._progress = loader._runner.progress
         self._pass = Pass(loader._runner, NumpyBatcher(), indexed=True)
         self._before = self._position()
@@ -96,6 +108,8 @@ class Reading:
                 self._move_to(after)
         else:
             step = next(self._pass)
+            if self.steps == 0:
+                self.steps = self._count()
             if self._given < self.keep:
                 self._kept.append((step, self._position()))
             else:
@@ -113,8 +127,18 @@ class Reading:
     def is_next(self) -> bool:
         """False once the loader has been read or moved by somebody else."""
         now, before = self._position(), self._before
+        self._loader._runner.heed_users_epoch()
+        if self._position() != now:
+            return False
         same_pin = now.pinned == before.pinned or not now.upcoming.step
         return now.upcoming == before.upcoming and now.at == before.at and same_pin
+
+    def _count(self) -> int | None:
+        # Not before the first step: the source's length may depend on the epoch.
+        length, at = length_of(self._loader), self._progress.at
+        if length is None:
+            return None
+        return 1 if at.finished else length - at.step + 1
 
     def _position(self) -> _Position:
         progress = self._progress

@@ -27,7 +27,7 @@ def as_dataset(loader: Loader, *, x: Any = None, y: Any = None, sample_weight: A
     if sample_weight is not None and y is None:
         raise ValueError("sample_weight weighs the loss on y.\nName the targets with y=.")
     passes = Passes(loader)
-    first = passes.peek()
+    first = passes.example()
     found = places(loader, first)
     chosen = [_select(found, choice) for choice in (y, sample_weight) if choice is not None]
     if x is not None:

@@ -3,43 +3,56 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 
 from batchkit._collate._collation import Collation
 from batchkit._collate._rules import Fields, rules_by_path
 from batchkit._core._batch import Origin, with_origin
-from batchkit._core._errors import CollateError, name_type
+from batchkit._core._errors import CollateError, SourceError, name_type
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import HEAP
 from batchkit.backends._mxnet import MXNetBatcher, _mx
+from batchkit.sources._recognise import by_number
 
 __all__ = ["Indexed", "batchify_fn"]
 
 
-class _Row(NamedTuple):
-    number: int
-    sample: Any
+class _IndexedSample:
+    """Not a tuple, whose first item gluon's ``transform_first`` would take for the data."""
+
+    def __init__(self, number: int, sample: Any) -> None:
+        self.number, self.sample = number, sample
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            "only batchify_fn can read the samples of Indexed.\nWrap the dataset after its "
+            "transforms, and pass batchify_fn=bk.integrations.mxnet.batchify_fn."
+        )
+
+    __iter__ = __getitem__ = __array__ = _refuse
 
 
 class Indexed:
     """A dataset whose batches from ``batchify_fn`` have ``indices``. Wrap it after transforms."""
 
     def __init__(self, dataset: Any) -> None:
-        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-            raise TypeError(
-                f"Indexed needs __len__ and __getitem__, which a {name_type(type(dataset))} lacks."
-                "\nFor a stream, use bk.Loader(stream, backend='mxnet')."
-            )
         self.dataset = dataset
+        self._source = by_number(dataset)
+        if self._source is None:
+            raise SourceError(
+                f"Indexed needs rows by number, and a {name_type(type(dataset))} is a stream.\n"
+                "For a stream, use bk.Loader(stream, backend='mxnet')."
+            )
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        return len(self._source)
 
     def __getitem__(self, row: int) -> Any:
-        return _Row(int(row) + (len(self) if row < 0 else 0), self.dataset[row])
+        row = range(len(self))[row]
+        return _IndexedSample(row, self._source[row])
 
 
 def batchify_fn(samples: Iterable[Any] | None = None, *, fields: Fields | None = None) -> Any:
@@ -50,12 +63,17 @@ def batchify_fn(samples: Iterable[Any] | None = None, *, fields: Fields | None =
     mx, rules = _mx(), rules_by_path(fields)
     if samples is None:
         return functools.partial(batchify_fn, fields=rules)
+    if isinstance(samples, Mapping):
+        raise TypeError(
+            "batchify_fn takes a list of samples, not a mapping.\n"
+            "For rules, write batchify_fn(fields=...)."
+        )
     values = list(samples)
     if not values:
         raise CollateError("there are no samples to collate.\nPass at least one.")
     # Without Indexed the batch has no indices: positions in it would pass for source rows.
     rows, origin = np.arange(len(values), dtype=np.int64), None
-    if all(type(value) is _Row for value in values):
+    if all(type(value) is _IndexedSample for value in values):
         rows = np.array([value.number for value in values], np.int64)
         values, origin = [value.sample for value in values], Origin(rows, len(rows))
     tree = Collation(rules, HEAP, rows).of_samples(values)

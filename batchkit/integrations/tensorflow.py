@@ -9,7 +9,7 @@ from batchkit._core._errors import StateError, require
 from batchkit._loader._loader import Loader
 
 from ._layout import columns_of, full_rows, places, taken
-from ._passes import Passes
+from ._passes import Passes, Reading, length_of
 from ._tensorflow_data import dataset_of, tensor_specs
 
 __all__ = ["as_dataset"]
@@ -23,27 +23,34 @@ def as_dataset(loader: Loader, *, indices: bool = False) -> Any:
     """
     tf = require("tensorflow", "tensorflow.as_dataset")
     passes = Passes(loader)
-    first = passes.peek()
+    first = passes.example()
     columns = columns_of(places(loader, first), first)
     spec = tensor_specs(columns)
     if indices:
         spec = tf.TensorSpec([full_rows(loader)], tf.int64), spec
     # A step whose rows are all skipped gives no batch, and a resumed pass is short.
-    uncertain = loader._runner.settings.max_errors or passes.resumes()
-    count = None if uncertain else passes.count()
+    uncertain = loader._runner.settings.max_errors or passes.is_loaded()
+    count = None if uncertain else length_of(loader)
+
+    def check(reading: Reading) -> None:
+        if count not in (None, reading.steps):
+            passes.take_back(reading)
+            raise StateError(
+                f"the dataset has promised {count} batches a pass, but the loader's next pass has "
+                f"{reading.steps}.\nCall as_dataset after load_state_dict, and again for each "
+                "epoch that has another length."
+            )
 
     def elements() -> Iterator[Any]:
-        if count is not None and passes.resumes():
-            raise StateError(
-                f"the dataset has promised {count} batches a pass, but the loader now stands "
-                "inside an epoch.\nCall as_dataset after load_state_dict."
-            )
-        # TensorFlow takes over an aligned numpy array without a copy.
-        for rows, batch in passes.open():
+        reading = passes.open(keep=1)
+        for rows, batch in reading:
+            check(reading)
+            # TensorFlow takes over an aligned numpy array without a copy.
             element = taken(columns, batch)
             yield (rows, element) if indices else element
+        check(reading)
 
-    dataset = dataset_of(elements, spec)
+    dataset = dataset_of(loader, elements, spec)
     if count is None:
         return dataset
     return dataset.apply(tf.data.experimental.assert_cardinality(count))

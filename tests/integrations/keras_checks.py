@@ -60,6 +60,27 @@ def each_keras_epoch_is_one_loader_epoch():
     model.fit(data, epochs=2, validation_data=data, verbose=0)
     close(model.get_weights()[0], by_hand([twin] * 2, weights))
 
+    # Nor is a later epoch cut to a resumed one's length, which Keras takes for that of all.
+    filtered = {"batch_size": 8, "transform": bk.transforms.Filter(bool)}
+    for before, after in [(filtered, filtered), ({"batch_size": 8}, {"batch_size": 4})]:
+        saved = bk.Loader(ROWS, **before)
+        assert len(list(itertools.islice(saved, 2))) == 2
+        resumed, twin = (bk.Loader(ROWS, **after) for _ in range(2))
+        resumed.load_state_dict(saved.state_dict())
+        twin.load_state_dict(saved.state_dict())
+        with pytest.raises(ValueError, match="goes on from an earlier pass"):
+            model.predict(as_dataset(resumed, x="x"))
+        weights = model.get_weights()[0]
+        model.fit(as_dataset(resumed, x="x", y="y"), epochs=2, verbose=0)
+        close(model.get_weights()[0], by_hand([twin] * 2, weights))
+        assert resumed.state_dict()["step"] == twin.state_dict()["step"]
+
+    resumed.load_state_dict(twin.state_dict())
+    resumed.set_epoch(1)
+    with pytest.raises(bk.StateError, match="leave out set_epoch"):
+        model.fit(as_dataset(resumed, x="x", y="y"), verbose=0)
+    with pytest.raises(ValueError, match="class_weight needs one field"):
+        model.fit(as_dataset(loader, x="x", y=["y"]), class_weight={0: 2})
     with pytest.raises(ValueError, match="loader that shuffles"):
         model.predict(as_dataset(loader, x="x"))
     with pytest.raises(ValueError, match="y must come from the loader"):
@@ -119,8 +140,19 @@ def fields_are_chosen_by_path():
             first(2**40, {})
 
 
+def changed_hooks_are_refused_at_set_up():
+    from keras.src.trainers.epoch_iterator import EpochIterator
+
+    for hook in ("reset", "_enumerate_iterator"):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(EpochIterator, hook, lambda self: None)
+            with pytest.raises(bk.BackendError, match="lacks the hooks"):
+                as_dataset(bk.Loader(ROWS), x="x")
+
+
 if __name__ == "__main__":
     assert keras.backend.backend() == os.environ["KERAS_BACKEND"]
+    changed_hooks_are_refused_at_set_up()
     each_keras_epoch_is_one_loader_epoch()
     building_a_model_takes_no_row_and_no_epoch()
     padded_widths_may_change_late_and_classes_are_weighed()

@@ -80,8 +80,24 @@ def test_errors_name_source_rows_and_bad_arguments_are_refused_at_once(mx):
         list(mx.gluon.data.DataLoader(dataset, batch_sampler=[[7, 4]], batchify_fn=batchify_fn))
     with pytest.raises(TypeError, match=r"Write bk\.Pad\(\)"):
         batchify_fn(fields={"ids": bk.Pad})
-    with pytest.raises(TypeError, match="For a stream"):
+    with pytest.raises(TypeError, match=r"batchify_fn\(fields="):
+        batchify_fn({"ids": bk.Pad()})
+    with pytest.raises(bk.SourceError, match="For a stream"):
         Indexed(iter([]))
+
+
+def test_indexed_reads_columns_by_row(mx):
+    dataset = Indexed({"a": np.arange(5) * 2})
+    (batch,) = mx.gluon.data.DataLoader(dataset, batch_sampler=[[3, -1]], batchify_fn=batchify_fn)
+    assert plain(batch) == {"a": [6, 8]} and batch.indices.tolist() == [3, 4]
+
+
+def test_a_row_number_never_passes_for_data(mx):
+    data, rows = mx.gluon.data, Indexed([(1, 2)])
+    with pytest.raises(TypeError, match="only batchify_fn can read"):
+        list(data.DataLoader(rows, 1))
+    with pytest.raises(TypeError, match="Indexed"):
+        data.SimpleDataset(rows).transform_first(lambda x: x * 2)[0]
 
 
 def test_a_loader_puts_every_field_on_its_device(mx):
@@ -89,8 +105,9 @@ def test_a_loader_puts_every_field_on_its_device(mx):
         (batch,) = bk.Loader(Rows(2), 2, index_field="row", backend="mxnet", device=device)
         assert [field.ctx for field in batch.values()] == [mx.cpu(1)] * 2
         assert plain(batch) == {"i": [0, 1], "row": [0, 1]}
-    with pytest.raises(bk.BackendError, match="Pass a context"):
-        bk.Loader(Rows(2), backend="mxnet", device=3)
+    for device in (3, "cpu:-1"):
+        with pytest.raises(bk.BackendError, match="Pass a context"):
+            bk.Loader(Rows(2), backend="mxnet", device=device)
 
 
 def test_keras_2_is_sent_to_the_tensorflow_dataset_and_learns_from_it():

@@ -132,6 +132,53 @@ def test_a_resumed_loader_gives_the_rest_of_its_epoch(tf):
         list(too_early)
 
 
+@pytest.mark.parametrize("epoch_first", [True, False])
+def test_the_rest_of_a_finished_epoch_is_empty(epoch_first):
+    first, resumed = (bk.Loader(Rows(10), 4, shuffle=True) for _ in range(2))
+    list(first)
+    resumed.load_state_dict(first.state_dict())
+    if epoch_first:
+        resumed.set_epoch(0)
+    dataset = as_dataset(resumed, indices=True)
+    if not epoch_first:
+        resumed.set_epoch(0)
+    assert [rows_of(dataset), rows_of(dataset)] == [[], indices(first)]
+
+
+class FirstRows:
+    """A sampler that gives one more row in each epoch, from the epoch's number on."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return self.epoch + 1
+
+    def __iter__(self):
+        return iter(range(self.epoch, 2 * self.epoch + 1))
+
+
+def test_an_epoch_set_on_the_sampler_is_followed_and_another_length_is_named(tf):
+    sampler = FirstRows()
+    loader = bk.Loader(Rows(10), 3, sampler=sampler)
+    dataset = as_dataset(loader, indices=True)
+    sampler.set_epoch(2)
+    assert rows_of(dataset) == [[2, 3, 4]]
+    with pytest.raises(tf.errors.OpError, match=r"promised 1 batches .* next pass has 2"):
+        list(dataset)
+    assert rows_of(as_dataset(loader, indices=True)) == [[3, 4, 5], [6]]
+
+
+def test_a_strategy_shards_only_what_the_loader_has_not():
+    from tensorflow.python.distribute.input_ops import auto_shard_dataset
+
+    for shard in (bk.Shard(1, 2), None):
+        dataset = as_dataset(bk.Loader(Rows(6), shard=shard), indices=True)
+        assert rows_of(auto_shard_dataset(dataset, 2, 1)) == [[1], [3], [5]]
+
+
 def test_a_batch_whose_rows_are_all_skipped_breaks_no_promise():
     loader = bk.Loader([1, 0, 4], transform=lambda x: 1 / x, max_errors=1)
     assert plain(list(as_dataset(loader))) == [[1.0], [0.25]]
@@ -162,6 +209,31 @@ def test_a_later_batch_that_does_not_fit_is_named_and_never_narrowed(tf):
     for later, message in [([0.5], "is float64, but int64"), ([1, 2], r"has shape \(1, 2\)")]:
         with pytest.raises(tf.errors.OpError, match=f"field 'v' {message}"):
             list(as_dataset(bk.Loader([{"v": [1]}, {"v": later}])))
+
+
+def test_a_field_that_only_a_later_batch_has_is_never_dropped(tf):
+    arrays = bk.Loader([np.ones(1)] * 3, batch_sampler=[[0], [1, 2]], collate_fn=list)
+    for loader, field in [(bk.Loader([{"a": 1}, {"a": 1, "b": 2}]), "b"), (arrays, "1")]:
+        with pytest.raises(tf.errors.OpError, match=f"field '{field}' is in some batches"):
+            list(as_dataset(loader))
+
+
+def test_an_error_names_a_tuples_item_as_the_rules_do(tf):
+    with pytest.raises(tf.errors.OpError, match=r"fields=\{'1': bk.Pad"):
+        list(as_dataset(bk.Loader([(0, [1]), (0, [1, 2])], fields={0: bk.Drop()})))
+
+
+def test_empty_rows_and_nan_fit_the_first_batchs_spec():
+    rows = [{"boxes": [[0.5, 2]], "v": 1.0}, {"boxes": [], "v": np.float32("nan")}]
+    _, last = as_dataset(bk.Loader(rows, fields={"boxes": bk.Pad()}))
+    assert last["boxes"].shape == (1, 0, 2) and np.isnan(last["v"]).all()
+
+
+def test_what_a_collate_fn_gives_is_read_by_columns(tf):
+    loader = bk.Loader([(1, "a")] * 3, 2, collate_fn=lambda rows: tuple(zip(*rows)))
+    assert plain(list(as_dataset(loader))) == [[[1, 1], [b"a", b"a"]], [[1], [b"a"]]]
+    with pytest.raises(bk.BackendError, match="holds a RaggedTensor"):
+        as_dataset(bk.Loader([[1], [1, 2]], 2, collate_fn=tf.ragged.constant))
 
 
 def test_a_model_learns_from_the_dataset_in_a_compiled_loop(tf):
@@ -206,9 +278,11 @@ def test_a_tf_dataset_can_feed_the_dataset_that_is_made_of_its_loader(tf):
 
 
 @pytest.mark.main_env
-def test_a_loader_puts_every_field_on_its_device():
+def test_a_loader_puts_every_field_on_its_device_and_reading_ahead_does_not_block_exit():
     # The number of devices can be set only before TensorFlow has run anything.
     run_python("""
+        import time
+
         import tensorflow as tf
 
         import batchkit as bk
@@ -223,4 +297,9 @@ def test_a_loader_puts_every_field_on_its_device():
                 assert field.device.endswith("CPU:1"), field.device
             assert batch["x"].numpy().tolist() == [0.5] and batch["name"] == ["a"]
             assert batch.to("cpu:0")["x"].device.endswith("CPU:0")
+
+        slow = bk.Loader(range(10_000), transform=lambda row: time.sleep(0.05) or row)
+        dataset = bk.integrations.tensorflow.as_dataset(slow)
+        reading_ahead = iter(dataset.repeat().prefetch(10_000))
+        next(reading_ahead)
     """)
