@@ -173,6 +173,10 @@ class LengthOrder(Order):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_kept": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        pass_epoch(self.inner, self.inner.epoch)  # Or the copy's would be taken for a user's.
+
     def count(self, length: int) -> int:
         self._check(length)
         return len(self.inner)

@@ -13,7 +13,7 @@ from batchkit._core._checks import row_numbers, whole_number
 from batchkit._core._errors import SourceError, name_field, name_type
 from batchkit._core._tree import rebuild
 from batchkit.transforms._chain import Step
-from batchkit.transforms._fields import _keys, _replaced
+from batchkit.transforms._fields import _at, _keys, _replaced
 
 from ._arrays import on_host
 from ._rows import Path, numbered, read_rows, value_at
@@ -89,7 +89,11 @@ class Encode(Step):
             return ids if self._to is None else {self._to: ids}
         if isinstance(sample, Mapping):
             keys = _keys(sample, self._field)
-            return _replaced(sample, keys if self._to is None else [*keys[:-1], self._to], ids)
+            if self._to not in (None, keys[-1]):
+                if self._to in _at(sample, keys[:-1]):
+                    raise ValueError(f"there is a field {self._to!r} already. Pass another to=.")
+                keys[-1] = self._to
+            return _replaced(sample, keys, ids)
         if self._to is not None:
             raise TypeError(f"a {name_type(type(sample))} cannot take a new field. Leave to= out.")
         parts = dict(enumerate(sample))

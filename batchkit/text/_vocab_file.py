@@ -45,9 +45,11 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise not_a_vocab(path, f"it is not JSON ({error})") from None
     if not isinstance(saved, dict) or saved.get("format") != FORMAT:
         raise not_a_vocab(path, f'it has no "format": "{FORMAT}"')
-    if saved.get("version") != VERSION:
+    if type(saved.get("version")) is not int:
+        raise not_a_vocab(path, "its 'version' is missing or not a number")
+    if saved["version"] != VERSION:
         raise SourceError(
-            f"{path} has version {saved.get('version')!r:.40}, and this batchkit reads version "
+            f"{path} has version {saved['version']!r:.40}, and this batchkit reads version "
             f"{VERSION}.\nUpgrade batchkit."
         )
     for key, kind in _KINDS.items():
