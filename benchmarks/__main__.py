@@ -13,6 +13,9 @@ from .workloads import WORKLOADS
 SECTIONS = {
     "collate": collate,
     "loader": loader,
+    "columns": columns,
+    "backends": backends,
+    "latency": latency,
     "memory": memory,
     "workers": workers,
     "scaling": scaling,

@@ -91,6 +91,8 @@ class Runner:
     def open(self, point: Point, batcher: Batcher) -> Reading:
         """The deliveries from ``point`` on."""
         shard = self.shard()
+        if shard.world_size > 1:
+            batcher._check_sharded(self.feed.job.rules)
         self._prepare(point.epoch)
         spare, self._spare = self._spare, None
         if spare is not None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from batchkit._collate._collation import Collation
-from batchkit._collate._rules import Fields, rules_by_path
+from batchkit._collate._rules import Fields, Rule, rules_by_path
 from batchkit._core._batch import Origin, with_origin
 from batchkit._core._dtypes import DType, as_dtype, is_float, is_numeric, names_a_dtype
 from batchkit._core._errors import BackendError, CollateError
@@ -90,6 +90,9 @@ class Batcher(ABC):
         """Begin ``_wrap``. The result finishes it."""
         wrapped = self._wrap(tree)
         return lambda: wrapped
+
+    def _check_sharded(self, rules: Mapping[str, Rule]) -> None:  # noqa: B027
+        """Raise if batches made by these rules cannot be one rank's share of a step."""
 
     def _wrap_leaf(self, value: Any, path: object) -> Any:
         if type(value) is not np.ndarray or not is_numeric(value.dtype):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from batchkit._collate._rules import Pad, Ragged, Rule
 from batchkit._core._batch import Batch, TupleBatch
 from batchkit._core._dtypes import DType, is_float, native
 from batchkit._core._errors import BackendError, require
@@ -77,11 +79,14 @@ class JaxBatcher(Batcher):
         if isinstance(device, str):
             platform, _, number = device.partition(":")
             try:
-                device = jax.local_devices(backend=platform)[int(number or 0)]
-            except (RuntimeError, IndexError, ValueError) as error:
+                numbered = dict(enumerate(jax.local_devices(backend=platform) if platform else []))
+                device = numbered[int(number or 0)]
+            except (RuntimeError, KeyError, ValueError) as error:
                 known = jax.local_devices()
                 raise BackendError(f"jax has no device {device!r}.\nIt has: {known}.") from error
-        elif not (device is None or isinstance(device, (jax.Device, jax.sharding.Sharding))):
+        elif isinstance(getattr(device, "mesh", None), jax.sharding.AbstractMesh) or not (
+            device is None or isinstance(device, (jax.Device, jax.sharding.Sharding))
+        ):
             raise BackendError(
                 f"jax cannot use {device!r} as a device.\nPass a name such as 'gpu:0', a "
                 "jax.Device, or a sharding such as NamedSharding(mesh, PartitionSpec('rows'))."
@@ -110,6 +115,25 @@ class JaxBatcher(Batcher):
 
     def owns(self, value: Any) -> bool:
         return isinstance(value, _jax().Array)
+
+    def _check_sharded(self, rules: Mapping[str, Rule]) -> None:
+        # JAX takes each process at its word, and would make another global array on each.
+        sharding = self.device
+        if getattr(sharding, "is_fully_addressable", True):
+            return
+        shape = (len(sharding.device_set),) * max(len(getattr(sharding, "spec", ())), 1)
+        parts = {device: str(part) for device, part in sharding.devices_indices_map(shape).items()}
+        if {parts[device] for device in sharding.addressable_devices} == set(parts.values()):
+            raise BackendError(
+                "each process has other rows, but the sharding says that all hold the same.\n"
+                "Split the rows over the processes in its PartitionSpec, or pass shard=False."
+            )
+        for path, rule in rules.items():
+            if isinstance(rule, Ragged) or (isinstance(rule, Pad) and rule.length is None):
+                raise BackendError(
+                    f"field {path!r} would have another shape in each process, so they cannot form "
+                    "one global array.\nUse bk.Pad(length=...) for it."
+                )
 
     def _on(self, device: Any) -> Batcher:
         return super()._on(JaxBatcher(device=device).device)

@@ -47,7 +47,8 @@ class TensorFlowBatcher(Batcher):
         if device is not None:
             # TensorFlow would fall back to the CPU without a word.
             known = [found.name for found in tf.config.list_logical_devices()]
-            name = str(getattr(device, "name", device)).upper().rpartition("DEVICE:")[2].strip("/")
+            name = device.to_string() if isinstance(device, tf.DeviceSpec) else device
+            name = str(getattr(name, "name", name)).upper().rpartition("DEVICE:")[2].strip("/")
             name = f"/device:{name if ':' in name else name + ':0'}"
             if name not in known:
                 raise BackendError(f"tensorflow has no device {device!r}.\nIt has: {known}.")

@@ -142,3 +142,12 @@ def test_mxnet_batches_go_to_a_context_and_stay_there():
     batch = bk.batchify([{"x": 1.0}], "mxnet", device="cpu:1")
     assert batch["x"].ctx == batch.to("float16")["x"].ctx == mx.cpu(1)
     assert batch.to(mx.cpu(2))["x"].ctx == mx.cpu(2)
+
+
+@pytest.mark.backend("jax")
+def test_jax_refuses_what_names_no_device():
+    from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+    for device in ("cpu:-1", "", NamedSharding(AbstractMesh((2,), ("rows",)), PartitionSpec())):
+        with pytest.raises(bk.BackendError, match="device"):
+            bk.JaxBatcher(device=device)

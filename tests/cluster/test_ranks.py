@@ -142,6 +142,7 @@ def test_auto_follows_jax_distributed(tmp_path):
 
         import jax
         import numpy as np
+        import pytest
 
         import batchkit as bk
 
@@ -150,6 +151,18 @@ def test_auto_follows_jax_distributed(tmp_path):
         jax.distributed.initialize(address, 2, int(rank), cluster_detection_method="deactivate")
         steps = [np.asarray(batch["i"])[batch.valid].tolist() for batch in loader]
         Path(f"{rank}.json").write_text(json.dumps(steps))
+
+        def first(spec, rule):
+            mesh = jax.sharding.Mesh(jax.devices(), "rows")
+            device = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec))
+            options = dict(shard="auto", fields={"": rule}, backend="jax", device=device)
+            return next(iter(bk.Loader([[1], [2, 2], [3], [4]], 2, **options)))
+
+        assert first(["rows"], bk.Pad(length=3)).shape == (4, 3)
+        with pytest.raises(bk.BackendError, match="all hold the same"):
+            first([], bk.Pad(length=3))
+        with pytest.raises(bk.BackendError, match="another shape in each process"):
+            first(["rows"], bk.Pad())
     """
     address = f"127.0.0.1:{free_port()}"
     run_together([[*python_command(program), address, rank] for rank in "01"], tmp_path)

@@ -291,7 +291,8 @@ def test_a_loader_puts_every_field_on_its_device_and_reading_ahead_does_not_bloc
         halves = [tf.config.LogicalDeviceConfiguration()] * 2
         tf.config.set_logical_device_configuration(cpu, halves)
         rows = [{"x": 0.5, "none": [], "name": "a"}]
-        for device in ("cpu:1", "/device:CPU:1", tf.config.list_logical_devices("CPU")[1]):
+        spec = tf.DeviceSpec.from_string("/device:CPU:1")
+        for device in ("cpu:1", "/device:CPU:1", spec, tf.config.list_logical_devices("CPU")[1]):
             (batch,) = bk.Loader(rows, backend="tf", device=device)
             for field in (batch["x"], batch["none"], batch.to("float16")["x"]):
                 assert field.device.endswith("CPU:1"), field.device
