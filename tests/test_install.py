@@ -12,13 +12,24 @@ from tests.support import ROOT
 pytestmark = pytest.mark.main_env
 
 PROGRAM = """
-import importlib.util, pathlib, numpy, batchkit as bk
+import pathlib, numpy, batchkit as bk
 rows = [{"ids": [1] * i} for i in range(1, 4)]
 (batch,) = bk.Loader(rows, 3, fields={"ids": bk.Pad()}, num_workers=1, pool=bk.Processes("spawn"))
 assert batch["ids"].tolist() == [[1, 0, 0], [1, 1, 0], [1, 1, 1]]
 assert "site-packages" in bk.__file__ and pathlib.Path(bk.__file__).with_name("py.typed").exists()
-from batchkit._collate._compiled import NO_KERNEL, kernel
-print(numpy.__version__[0], "plain" if kernel is NO_KERNEL else "compiled")
+
+from batchkit.timeseries._cut import cut  # Windows would need pandas.
+window, zero = numpy.empty((1, 3, 1)), numpy.zeros(1, "i8")
+cut(((numpy.array([[5.0], [6.0]]), zero, zero + 2),), zero, zero, -1, window)
+assert window.ravel().tolist() == [0, 5, 6]
+
+h = bk.ops.forget_mult(numpy.full((3, 1, 40), 0.5), numpy.full((3, 1, 40), 8.0), lengths=[2])
+assert (h.T == [4, 6, 6]).all()
+
+from batchkit._collate._compiled import kernel
+from batchkit.ops import _host
+compiled = [f.__module__.endswith("._kernel") for f in (kernel.stack, cut, _host.kernel.forward)]
+print(numpy.__version__[0], {3: "compiled", 0: "plain"}.get(sum(compiled), compiled))
 """
 
 
@@ -27,7 +38,7 @@ def run(*command, cwd=None, **variables):
     done = subprocess.run(
         command,
         cwd=cwd,
-        env={**environment, "CFLAGS": "-O0", **variables},
+        env={**environment, "CFLAGS": "-O0", "PIP_COMPILE": "no", **variables},
         capture_output=True,
         text=True,
     )
@@ -56,25 +67,37 @@ def built(repository, tmp_path_factory):
     return next(folder.glob("*.tar.gz")), next(folder.glob("*.whl"))
 
 
-@pytest.fixture
-def install(tmp_path):
-    run(sys.executable, "-m", "venv", tmp_path / "env")
-    python = tmp_path / "env/bin/python"
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    """An empty environment. The first install brings the dependencies, and the others use them."""
+    folder = tmp_path_factory.mktemp("env")
+    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    return folder / "bin/python"
 
+
+def pip(python, *arguments, **variables):
+    run(sys.executable, "-m", "pip", "--python", python, *arguments, **variables)
+
+
+@pytest.fixture
+def install(python, tmp_path):
     def install_and_run(*what, **variables):
-        run(python, "-m", "pip", "install", "--no-compile", *what, **variables)
+        pip(python, "install", *what, **variables)
         return run(python, "-c", PROGRAM, cwd=tmp_path)
 
-    return install_and_run
+    yield install_and_run
+    pip(python, "uninstall", "--yes", "batchkit")
 
 
-def test_one_wheel_built_from_the_sdist_serves_old_and_new_numpy(built, install):
+def test_one_wheel_built_from_the_sdist_serves_old_and_new_numpy(built, install, python, tmp_path):
     assert install(built[1]) == "2 compiled"
     if sys.version_info < (3, 13):
-        assert install("numpy==1.23.5" if sys.version_info < (3, 12) else "numpy<2") == "1 compiled"
+        old = "numpy==1.23.5" if sys.version_info < (3, 12) else "numpy<2"
+        pip(python, "install", "--target", tmp_path / "old", old)
+        assert run(python, "-c", PROGRAM, cwd=tmp_path, PYTHONPATH=tmp_path / "old") == "1 compiled"
 
 
-def test_a_git_url_installs_with_the_kernel(repository, install):
+def test_a_git_url_installs_with_the_kernels(repository, install):
     assert install(f"git+{repository.as_uri()}") == "2 compiled"
 
 

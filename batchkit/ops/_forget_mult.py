@@ -12,9 +12,10 @@ from batchkit.backends import Batcher
 
 from . import _host
 from ._checks import HALVES, check_dtypes, check_lengths, check_shapes, dtype_name
-from ._frameworks import framework_of, module_for, unwrapped
+from ._frameworks import framework_of, module_for, unwrapped, without_autograph
 
 
+@without_autograph
 def forget_mult(
     f: Any, x: Any, h0: Any = None, *, lengths: Any = None, reverse: bool = False
 ) -> Any:
@@ -58,10 +59,6 @@ def forget_mult(
     return batcher._beside(given, None).from_numpy(h)
 
 
-# The mark of tf.autograph.experimental.do_not_convert: tf.function need not rewrite all this.
-forget_mult.autograph_info__ = None  # type: ignore[attr-defined]
-
-
 def _array(name: str, value: Any) -> Any:
     if framework_of(value) is not None:
         return value
@@ -69,13 +66,14 @@ def _array(name: str, value: Any) -> Any:
     if owner(value) is None:
         raise TypeError(
             f"{name} must be an array or a tensor, not {name_type(type(value))}.\n"
-            "Make one of a list. Call forget_mult inside a Keras layer, and outside hybridize()."
+            "For a list, use np.array. A symbol has no values: call forget_mult inside a Keras "
+            "layer, and outside gluon's hybridize()."
         )
     return value if framework_of(value) else as_numpy(value, name)
 
 
 def _on_host(lengths: Any) -> Any:
-    array = as_numpy(lengths, "lengths")
+    array = None if isinstance(lengths, (list, np.ndarray)) else as_numpy(lengths, "lengths")
     if array is None:
         array = np.asarray(lengths)
     return array if array.size else array.astype(np.int64)

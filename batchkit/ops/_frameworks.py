@@ -12,7 +12,16 @@ Such a module has:
 from __future__ import annotations
 
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def without_autograph(function: _F) -> _F:
+    """Mark a function as TensorFlow's ``do_not_convert`` does, without importing TensorFlow."""
+    function.__dict__["autograph_info__"] = None
+    return function
 
 
 def framework_of(value: Any) -> str | None:

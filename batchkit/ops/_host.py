@@ -48,7 +48,7 @@ def _run(
     out: Sequence[Array],
     most_threads: int | None,
 ) -> Sequence[Array]:
-    f, x, h0, lengths, *more = (a if a is None else _plain(np.asarray(a)) for a in arrays)
+    f, x, h0, lengths, *more = map(_plain, arrays)
     # In a compiled function, this is the first sight of the lengths, and perhaps of the shapes.
     check_shapes(f, x, h0, lengths)
     steps, rows, _ = f.shape
@@ -58,12 +58,15 @@ def _run(
         check_lengths(lengths, f)
     out = out or [_BUFFERS.empty(like.shape, like.dtype) for like in (f, x, h0)[:results]]
     work = functools.partial(sweep, f, x, h0, lengths.astype(np.int64), reverse, *more, *out)
-    threads = 1 if kernel is _steps else _threads.threads_for(f.nbytes)
+    threads = 1 if kernel is _steps else _threads.threads_for(f.nbytes, steps)
     _threads.share(work, rows, min(threads, most_threads or threads))
     return out
 
 
-def _plain(array: Array) -> Array:
+def _plain(value: Any) -> Any:
+    if value is None:
+        return None
+    array = np.asarray(value)
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
         return array
     return _BUFFERS.copy(array, native(array.dtype))

@@ -48,7 +48,7 @@ def _compiled(reverse: bool) -> Any:
         return [scan(OPERATIONS, f, x, h0, lengths, reverse)]
 
     def own_backward(f: Any, x: Any, h0: Any, lengths: Any, h: Any, dh: Any) -> list[Any]:
-        return list(jax.vjp(lambda *floats: own_forward(*floats, lengths), f, x, h0)[1]([dh]))
+        return list(jax.vjp(functools.partial(own_forward, lengths=lengths), f, x, h0)[1]([dh]))
 
     forward = _by_platform(_host.forward, own_forward, 1, reverse)
     backward = _by_platform(_host.backward, own_backward, 3, reverse)
@@ -61,9 +61,13 @@ def _compiled(reverse: bool) -> Any:
     recurrence.defvjp(saving, lambda saved, dh: (*backward(*saved, dh), None))
 
     def forget_mult(f: Any, x: Any, h0: Any, lengths: Any) -> Any:
-        h0 = jnp.zeros(x.shape[1:], x.dtype) if h0 is None else h0
-        wide = jnp.promote_types(x.dtype, jnp.float32)
-        return recurrence(*(a.astype(wide) for a in (f, x, h0)), lengths).astype(x.dtype)
+        zero = jax.lax.stop_gradient(x)[:0].sum(0)  # Unlike jnp.zeros, this is split as x is.
+        dtype, wide = x.dtype, jnp.promote_types(x.dtype, jnp.float32)
+        f, x, h0 = (a.astype(wide) for a in (f, x, zero if h0 is None else zero + h0))
+        # A call to the host would gather what is split over devices.
+        if any(not jax.typeof(a).sharding.mesh.empty for a in (f, x, h0)):
+            return own_forward(f, x, h0, lengths)[0].astype(dtype)
+        return recurrence(f, x, h0, lengths).astype(dtype)
 
     return jax.jit(forget_mult)
 

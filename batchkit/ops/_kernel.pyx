@@ -19,6 +19,12 @@ cdef extern from *:
     #endif
     """
     bint batchkit_has_avx2() nogil
+    ctypedef float *floats "float *__restrict"
+    ctypedef double *doubles "double *__restrict"
+
+ctypedef fused apart:
+    floats
+    doubles
 
 cdef struct Job:
     void *f
@@ -159,13 +165,22 @@ cdef inline void _unmix(
     floating *f, floating *x, floating *before, floating *dh,
     floating *df, floating *dx, floating *carry, Py_ssize_t count,
 ) noexcept nogil:
+    # Unless it is told that these overlap nothing, GCC finds too many pairs to check, and gives up.
+    if floating is float:
+        _unmix_apart[float, floats](f, x, before, dh, df, dx, carry, count)
+    else:
+        _unmix_apart[double, doubles](f, x, before, dh, df, dx, carry, count)
+
+
+cdef inline void _unmix_apart(
+    floating *f, floating *x, floating *before, floating *dh,
+    apart df, apart dx, apart carry, Py_ssize_t count,
+) noexcept nogil:
     cdef Py_ssize_t i
     cdef floating one = 1, total, gate
-    # Two loops: one would need more checks for overlap than GCC makes in order to vectorise.
-    for i in range(count):
-        df[i] = (carry[i] + dh[i]) * (x[i] - before[i])
     for i in range(count):
         total, gate = carry[i] + dh[i], f[i]
+        df[i] = total * (x[i] - before[i])
         dx[i] = total * gate
         carry[i] = total * (one - gate)
 

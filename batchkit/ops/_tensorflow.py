@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.saved_model.save_context import in_save_context
 
+from batchkit._core._errors import BackendError
 from batchkit.backends import TensorFlowBatcher
 
 from . import _host
@@ -123,4 +124,6 @@ def _second_derivatives(
             inner.watch(floats)
             h = by_own_operations(floats, lengths, reverse)
         gradients = inner.gradient(h, floats, dh)
+    if any(gradient is None for gradient in gradients):  # A ForwardAccumulator stops all tapes.
+        raise BackendError("forget_mult has no forward-mode gradient here.\nUse tf.GradientTape.")
     return outer.gradient(gradients, inputs, list(weights), unconnected_gradients="zero")

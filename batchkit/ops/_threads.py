@@ -14,7 +14,9 @@ from batchkit._core._global_random import this_thread
 from batchkit._workers._auto import cpu_quota
 
 # With less of one array than this, a thread takes longer to wake than it saves.
-BYTES_A_THREAD = 1 << 20
+_BYTES_A_THREAD = 1 << 21
+# With less than a page of each step, threads prefetch each other's memory.
+_BYTES_A_STEP = 1 << 12
 
 _cpus = functools.cache(cpu_quota)
 
@@ -28,14 +30,15 @@ if hasattr(os, "register_at_fork"):  # The child has none of the parent's thread
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def threads_for(nbytes: int) -> int:
+def threads_for(nbytes: int, steps: int) -> int:
     """How many threads pay for an array of this size, and are allowed here."""
-    if nbytes < 2 * BYTES_A_THREAD or this_thread.in_pool:
+    paying = nbytes // max(_BYTES_A_THREAD, steps * _BYTES_A_STEP)
+    if paying < 2 or this_thread.in_pool:
         return 1
     # Worker processes set this variable.
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     limit = int(asked) if asked.isdecimal() else 0
-    return min(nbytes // BYTES_A_THREAD, _cpus(), limit or _cpus())
+    return min(paying, _cpus(), limit or _cpus())
 
 
 def share(work: Callable[[int, int], None], rows: int, threads: int) -> None:

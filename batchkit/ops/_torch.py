@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -51,10 +52,22 @@ def pullback(fn: Callable[[list[Any]], list[Any]], inputs: list[Any]) -> Any:
         for leaf in leaves:
             leaf.grad = None
         with torch.inference_mode(False):
-            torch.autograd.backward(*zip(*pairs), retain_graph=True)
+            torch.autograd.backward(*zip(*pairs), retain_graph=not _has_compiled_part(outputs))
         return [g if g is None else g.to_dense() for g in (leaf.grad for leaf in leaves)]
 
     return [output.detach() for output in outputs], pull
+
+
+def _has_compiled_part(outputs: list[Any]) -> bool:
+    """torch.compile's backward pass overwrites what was saved, and refuses ``retain_graph``."""
+    nodes, seen = [output.grad_fn for output in outputs], {None}
+    while nodes and "torch._dynamo" in sys.modules:
+        if (node := nodes.pop()) not in seen:
+            if node.name() == "CompiledFunctionBackward":
+                return True
+            seen.add(node)
+            nodes.extend(earlier for earlier, _ in node.next_functions)
+    return False
 
 
 def _on(device: Any, value: Any) -> Any:

@@ -17,9 +17,10 @@ from batchkit.backends import Batcher, MXNetBatcher
 from batchkit.backends._choice import resolve
 
 from ._checks import dtype_name
-from ._frameworks import framework_of, module_for, unwrapped
+from ._frameworks import framework_of, module_for, unwrapped, without_autograph
 
 
+@without_autograph
 def vjp(
     fn: Callable[..., Any], *inputs: Any, backend: str | Batcher
 ) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
@@ -77,6 +78,7 @@ def vjp(
         # A copy, since the backward pass may need the values that the caller will change.
         return _owner(value)._unshared(value) if home is None else _like(home, value, path)
 
+    @without_autograph
     def backprop(output_gradients: Any) -> tuple[Any, ...]:
         wanted = dict(_paired(outputs, output_gradients, "outputs"))
         if not wanted:
@@ -113,12 +115,8 @@ def _leaves(tree: Any, path: str) -> list[tuple[str, Any]]:
 
 
 def _input(value: Any, path: str) -> Any:
-    value = (
-        np.asarray(value)
-        if isinstance(value, np.generic) and value.dtype.kind not in "SU"
-        else unwrapped(value)
-    )
-    if owner(value) is None and not isinstance(value, tuple(ATOMS)):
+    value = np.asarray(value) if isinstance(value, (np.number, np.bool_)) else unwrapped(value)
+    if owner(value) is None and not isinstance(value, (*ATOMS, np.generic)):
         raise TypeError(
             f"{path} is a {name_type(type(value))}, which vjp cannot look into.\n"
             "Pass its arrays, in a list or a dict, or let fn close over it."
@@ -134,7 +132,7 @@ def _owner(value: Any) -> Batcher:
 
 
 def _kind(value: Any, path: str = "") -> str | None:
-    """ "float" or "whole" for an array of numbers, and None for anything else."""
+    """For an array of numbers, "float" or "whole". None for anything else."""
     if owner(value) is None:
         return None
     name = dtype_name(value if framework_of(value) else as_numpy(value, path))
@@ -143,13 +141,9 @@ def _kind(value: Any, path: str = "") -> str | None:
             f"{path} is {name}, and the frameworks disagree on the gradients of complex numbers.\n"
             "Pass the real and imaginary parts."
         )
-    return (
-        "float"
-        if "float" in name
-        else "whole"
-        if name.startswith(("int", "uint", "bool"))
-        else None
-    )
+    if "float" in name:
+        return "float"
+    return "whole" if name.startswith(("int", "uint", "bool")) else None
 
 
 def _inward(value: Any, path: str, batcher: Batcher, *, copy: bool) -> Any:
@@ -163,7 +157,17 @@ def _inward(value: Any, path: str, batcher: Batcher, *, copy: bool) -> Any:
     return batcher._unshared(value) if copy else value
 
 
+def _is_traced(value: Any) -> bool:
+    framework = framework_of(value)
+    return framework in ("jax", "tensorflow") and module_for(framework).is_traced(value)
+
+
 def _copy(value: Any, path: str, batcher: Batcher, dtype: Any = None) -> Any:
+    if _is_traced(value):
+        raise BackendError(
+            f"{path} is being traced, so it has no values to hand over.\n"
+            "Call vjp outside jax.jit and tf.function, and compile fn itself."
+        )
     array = as_numpy(value, path)
     assert array is not None
     return batcher._wrap_leaf(HEAP.copy(array, dtype), path)
@@ -171,7 +175,7 @@ def _copy(value: Any, path: str, batcher: Batcher, dtype: Any = None) -> Any:
 
 def _like(model: Any, value: Any, path: str, cast: bool = False) -> Any:
     """A copy of ``value`` in the framework and on the device of ``model``; if cast, its dtype."""
-    batcher = _owner(model)._beside(model, None)
+    batcher = _owner(model) if _is_traced(model) else _owner(model)._beside(model, None)
     if cast and dtype_name(value) != dtype_name(model):
         return _copy(value, path, batcher, as_dtype(dtype_name(model)))
     if not batcher._has_made(value):
@@ -203,16 +207,13 @@ def _paired(output: Any, gradient: Any, path: str) -> Iterator[tuple[str, Any]]:
             f"{path} is one array, but its gradient is a {name_type(type(gradient))}.\n"
             f"Give an array of shape {tuple(output.shape)}."
         )
-    if _shape(gradient) != _shape(output):
+    shape, other = tuple(output.shape), tuple(gradient.shape)
+    if shape != other:
         raise ValueError(
-            f"{path} has shape {_shape(output)}, but its gradient has shape {_shape(gradient)}.\n"
+            f"{path} has shape {shape}, but its gradient has shape {other}.\n"
             "They must be equal; nothing is broadcast."
         )
     yield path, _like(output, gradient, path, cast=True)
-
-
-def _shape(value: Any) -> tuple[int, ...]:
-    return tuple(value.shape)
 
 
 def _cut_off(problem: str, batcher: Batcher) -> BackendError:

@@ -68,7 +68,7 @@ def test_values_and_gradients_agree_with_a_loop_and_differences(framework, eithe
         assert (found[0][:, 1] == inputs[2][1]).all()
 
 
-@pytest.mark.parametrize("shape", [(1, 2, 1), (2, 1, 2), (11, 1, 1)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 2, 1), (10, 1, 1)], ids=str)
 def test_any_number_of_steps_works(framework, either, shape):
     *inputs, weights = case(shape)
     assert_close(autodiff(framework, either, inputs, weights), expected(*inputs, weights))

@@ -54,9 +54,9 @@ def test_the_kernel_is_the_one_in_use():
 )
 def test_the_kernel_refuses_arrays_that_do_not_fit(change):
     f, x, h0, h = case()
-    fitting = dict(f=f, x=x, h0=h0, lengths=np.full(4, 7), reverse=False, h=h, start=0, stop=4)
+    fitting = {"f": f, "x": x, "h0": h0, "lengths": np.full(4, 7), "h": h, "stop": 4}
     with pytest.raises(ValueError, match=r"strided|plain"):
-        _kernel.forward(**fitting | change)
+        _kernel.forward(reverse=False, start=0, **fitting | change)
 
 
 def test_threads_serve_large_arrays_and_forked_children_but_not_a_loaders_workers():
@@ -93,4 +93,4 @@ def test_threads_serve_large_arrays_and_forked_children_but_not_a_loaders_worker
 @pytest.mark.parametrize(("asked", "most"), [("1", 1), ("1,4", 1), ("", None), ("many", None)])
 def test_omp_num_threads_limits_the_threads(monkeypatch, asked, most):
     monkeypatch.setitem(os.environ, "OMP_NUM_THREADS", asked)
-    assert _threads.threads_for(1 << 40) == (most or _threads._cpus())
+    assert _threads.threads_for(1 << 40, 1) == (most or _threads._cpus())

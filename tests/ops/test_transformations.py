@@ -102,6 +102,18 @@ class TestJax:
         first = jax.jit(jax.grad(lambda *a: (padded(*a) ** 2).sum()))
         assert_close(autodiff("jax", first, INPUTS, WEIGHTS)[1:], second_derivatives(), 1e-4)
 
+    def test_shard_map_gives_values_and_gradients(self, jax):
+        mesh, split = jax.sharding.Mesh(jax.devices()[:1], "rows"), jax.P(None, "rows")
+        each = jax.shard_map(
+            with_lengths,
+            mesh=mesh,
+            in_specs=(split, split, jax.P("rows"), jax.P("rows")),
+            out_specs=split,
+        )
+        assert_close(
+            autodiff("jax", jax.jit(lambda *a: each(*a, LENGTHS)), INPUTS, WEIGHTS), WANTED
+        )
+
     def test_forward_mode_is_refused(self, jax):
         with pytest.raises(TypeError, match="forward-mode"):
             jax.jvp(lambda f: forget_mult(f, X), [F], [WEIGHTS])
@@ -156,6 +168,14 @@ class TestTensorFlow:
 
         found = autodiff("tensorflow", tf.function(first) if compiled else first, INPUTS, WEIGHTS)
         assert_close(found[1:], second_derivatives(), 1e-4)
+
+    def test_forward_mode_is_refused(self, tf):
+        f = tf.constant(F)
+        with (
+            pytest.raises(bk.BackendError, match="forward-mode"),
+            tf.autodiff.ForwardAccumulator(f, f),
+        ):
+            forget_mult(f, X)
 
     def test_a_variable_and_a_gathered_result_get_their_gradients(self, tf):
         h0 = tf.Variable(H0)

@@ -80,6 +80,17 @@ def test_a_loss_and_a_constant_can_be_outputs(backend, framework):
     assert plain(backprop((np.ones(np.shape(plain(loss))), constant))) == [[12, 12, 12]]
 
 
+@pytest.mark.backend("jax")
+def test_integers_that_jax_derives_from_floats_are_ordinary_outputs():
+    import jax
+
+    fn = jax.jit(lambda a: (a * 2, a.argmax(), a > 1, a.astype("int32")))
+    for each in (fn, fn.__wrapped__):
+        outputs, backprop = vjp(each, A, backend="jax")
+        assert plain(outputs) == [[2, 4, 6], 2, [False, True, True], [1, 2, 3]]
+        assert plain(backprop((ONES, None, None, None))) == [[2, 2, 2]]
+
+
 def test_an_unused_input_gets_none_except_from_jax(framework):
     _, backprop = vjp(lambda a, b: a * 2, A, B, backend=framework)
     assert plain(backprop(ONES)) == [[2, 2, 2], [0, 0, 0] if framework.name == "jax" else None]
@@ -203,6 +214,33 @@ def test_torch_parameters_collect_gradients_in_any_mode(mode):
         assert vjp(table, np.array([1, 1, 3]), backend="torch")[1](B[:, None]) == (None,)
     assert (model[1].weight.grad.tolist(), a.tolist()) == ([[0, 0, 2]], [-1, 0, 1])
     assert table.weight.grad[:, 0].tolist() == [0, 9, 0, 6]
+
+
+@pytest.mark.main_env
+def test_a_model_that_torch_has_compiled_gives_its_gradient():
+    import torch
+
+    compiled = torch.compile(lambda a: (a * a).sin().exp(), backend="aot_eager", dynamic=True)
+    a = torch.tensor(A, requires_grad=True)
+    compiled(a * 1).backward(torch.ones(3))
+    assert_close(vjp(lambda a: compiled(a) * 1, A, backend="torch")[1](ONES)[0], a.grad)
+
+
+@pytest.mark.parametrize(
+    "name", ["tensorflow", pytest.param("jax", marks=pytest.mark.backend("jax"))]
+)
+def test_traced_arrays_serve_their_own_framework_only(name):
+    module = importlib.import_module(name)
+    compiled = module.jit if name == "jax" else module.function
+
+    def gradient(backend):
+        return compiled(lambda a: vjp(lambda a: a * a, a, backend=backend)[1](a))(
+            bk.convert(A, name)
+        )
+
+    assert plain(gradient(name)) == [[2, 8, 18]]
+    with pytest.raises(bk.BackendError, match=r"inputs\[0\] is being traced"):
+        gradient("torch")
 
 
 @pytest.mark.backend("torch", "tensorflow")
