@@ -22,10 +22,9 @@ from batchkit.sources._recognise import by_number
 from batchkit.sources._source import rotates
 from batchkit.transforms._chain import Transform, steps_of
 
-from . import _state
+from . import _lightning, _state
 from ._batch_feed import BatchFeed
 from ._block_feed import BlockFeed
-from ._lightning import warn_if_read_ahead
 from ._pass import Pass
 from ._replay import replay
 from ._runner import Runner
@@ -118,6 +117,7 @@ class Loader:
         self._fingerprint: tuple[int | None, str] | None = None
 
     def __iter__(self) -> Iterator[Any]:
+        _lightning.before_pass(self._runner.progress)
         return Pass(self._runner, self._batcher(), indexed=False)
 
     def indexed(self) -> Iterator[tuple[NDArray[np.int64], Any]]:
@@ -178,7 +178,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, as a small dict of plain JSON."""
-        return _state.save(self._runner.progress, self._identity())
+        return _state.save(_lightning.as_trained(self._runner.progress), self._identity())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, or raise ``StateError``."""
@@ -228,5 +228,4 @@ class _EpochHandle:
         self._loader = loader
 
     def set_epoch(self, epoch: int) -> None:
-        warn_if_read_ahead(self._loader, self._loader._runner.progress)
-        self._loader.set_epoch(epoch)
+        _lightning.set_epoch(self._loader._runner.progress, whole_number("epoch", epoch))

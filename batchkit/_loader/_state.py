@@ -129,6 +129,9 @@ def load(state: Any, identity: Identity) -> tuple[Point, Point | None]:
     ):
         if key not in state:
             raise _malformed(f"it has no {key!r}")
+    if _of_a_rank_in_step(state, identity):
+        # Lightning and accelerate keep one rank's state. Its step leads here, from the start.
+        state = {**state, "shard": fixed["shard"], "position": None, "opening": None, "skipped": 0}
     for key, value in fixed.items():
         if _plain(state[key]) != value and not (key == "source" and state[key] is None):
             raise _mismatch(key, state[key], value)
@@ -137,7 +140,7 @@ def load(state: Any, identity: Identity) -> tuple[Point, Point | None]:
     point = _point([state["epoch"], state["step"], state["position"]], identity)._replace(
         finished=state["finished"], skipped=_count(state["skipped"])
     )
-    if point.step and point.mark is None:
+    if point.step and point.mark is None and identity.settings.batches_per_epoch is None:
         raise _malformed("it has a step but no position")
     if not isinstance(state["steps"], (list, tuple)) or len(state["steps"]) != 3:
         raise _malformed("'steps' is malformed")
@@ -150,12 +153,26 @@ def load(state: Any, identity: Identity) -> tuple[Point, Point | None]:
     return point, origin
 
 
+def _of_a_rank_in_step(state: Mapping[str, Any], identity: Identity) -> bool:
+    """Whether another rank saved the state, and all ranks have always taken the same steps."""
+    shard, saved = identity.shard, _plain(state["shard"])
+    return (
+        identity.settings.in_blocks
+        and identity.settings.batches_per_epoch is not None
+        and isinstance(saved, list)
+        and saved[1:] == [shard.world_size]
+        and saved[0] != shard.rank
+        and state["origin"] is None
+        and _plain(state["steps"]) == identity.steps()
+    )
+
+
 def _recounted(point: Point, identity: Identity) -> Point:
     """A point as the origin of steps of another size."""
     per_epoch = identity.settings.batches_per_epoch
     if per_epoch is None:
         return point
-    if point.mark is None and point.epoch:
+    if point.mark is None and (point.epoch or point.step):
         raise StateError(
             f"the state was saved before the loader had read as far as epoch {point.epoch}, so "
             "only the same batch size, world size and batches_per_epoch lead there.\n"

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from batchkit._core._errors import name_type, require
+from batchkit._loader._lightning import before_pass
 from batchkit._loader._loader import Loader
 from batchkit._loader._pass import Pass
 from batchkit.backends._batcher import Batcher
@@ -85,6 +86,7 @@ class DataLoader(_data.DataLoader):  # type: ignore[misc]
         )
 
     def __iter__(self) -> Iterator[Any]:
+        before_pass(self._loader._runner.progress)
         batches = Pass(self._loader._runner, self._batcher(), indexed=False)
         return FollowedByAccelerate(batches, self._loader) if self._accelerated else batches
 

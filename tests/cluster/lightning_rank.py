@@ -17,6 +17,11 @@ def load(shard="auto"):
     return bk.Loader(POINTS, 5, shuffle=True, shard=shard, backend="torch")
 
 
+def blocks():
+    options = {"shuffle_window": 4, "batches_per_epoch": 2}
+    return bk.Loader(POINTS, 2, shard="auto", backend="torch", **options)
+
+
 def fit(loader, *callbacks, start=None):
     model = Model()
     trainer(*callbacks, max_epochs=2, **DDP).fit(model, loader, load(), ckpt_path=start)
@@ -39,6 +44,8 @@ seen = {
     "as_dataloader": fit(as_dataloader(load())),
     "steps": [fit(load(), start=f"steps/step={step}.ckpt") for step in (1, 2, 3)],
     "epoch": fit(load(), start="epochs/step=2.ckpt"),
+    "blocks": fit(blocks(), checkpoints("blocks", filename="{step}", every_n_train_steps=3)),
+    "blocks resumed": fit(blocks(), start="blocks/step=3.ckpt"),
     "predict": trainer(**DDP).predict(Model(), as_dataloader(load())),
     "no shard": refusal(lambda: fit(load(None))),
 }

@@ -41,6 +41,7 @@ def test_ranks_resume_from_any_checkpoint_to_the_same_weights(ranks):
         rows, weights = rank["unbroken"]["rows"], rank["unbroken"]["weights"]
         assert rank["steps"] == [{"rows": rows[step:], "weights": weights} for step in (1, 2, 3)]
         assert rank["epoch"] == {"rows": rows[2:], "weights": weights}
+        assert rank["blocks resumed"] == {**rank["blocks"], "rows": rank["blocks"]["rows"][3:]}
 
 
 def test_a_loader_with_no_shard_is_refused(ranks):

@@ -57,6 +57,10 @@ LOADERS = {
     "as_dataloader": lambda rows: bk.integrations.torch.as_dataloader(load(rows, shuffle=True)),
     "cycled": lambda rows: load(rows, shuffle=True, batches_per_epoch=3),
     "stream": lambda rows: load(Stream(rows), shuffle_window=5, batches_per_epoch=3),
+    "no length": lambda rows: load(Stream(rows), shuffle_window=5),
+    "no length, as_dataloader": lambda rows: bk.integrations.torch.as_dataloader(
+        load(Stream(rows), shuffle_window=5)
+    ),
 }
 STEP, EPOCH = {"every_n_train_steps": 1}, {"save_on_train_epoch_end": True}
 VALIDATION = {"save_on_train_epoch_end": False}
@@ -66,7 +70,12 @@ VALIDATION = {"save_on_train_epoch_end": False}
     ("kind", "when", "options"),
     [
         *[(kind, when, {"max_epochs": 3}) for kind in LOADERS for when in (STEP, EPOCH)],
-        ("rows", STEP, {"max_steps": 9}),
+        *[
+            (kind, when, {"max_steps": 9, **validation})
+            for kind in ("rows", "no length")
+            for when in (STEP, EPOCH)
+            for validation in ({}, {"val_check_interval": 1.0})
+        ],
         *[
             ("rows", when, {"max_epochs": 3, "val_check_interval": interval})
             for when in (STEP, EPOCH, VALIDATION)
@@ -88,30 +97,14 @@ def test_every_checkpoint_resumes_to_the_weights_of_an_unbroken_run(
         return model
 
     unbroken = fit(lit.checkpoints(tmp_path, filename="{step}", **when))
+    plain = LOADERS[kind](lit.POINTS)
+    assert unbroken.seen == indices(plain) + indices(plain) + indices(plain)
     saved = sorted(tmp_path.iterdir())
     assert len(saved) >= 3
     for path in saved:
         resumed = fit(start=path)
         assert resumed.seen == unbroken.seen[int(path.stem.removeprefix("step=")) :], path.name
         assert resumed.weights() == unbroken.weights()
-
-
-def test_with_max_steps_lightning_adds_a_step_to_an_ended_epoch_for_any_loader(lit, tmp_path):
-    """The limit that the docs give. Once Lightning mends it, they should drop it."""
-    import torch
-
-    class Counting(lit.Model):
-        def training_step(self, batch):
-            self.seen.append(self.current_epoch)
-            return self.linear(batch["x"]).sum()
-
-    def epochs_of_steps(*callbacks, start=None):
-        model, data = Counting(), torch.utils.data.DataLoader(lit.POINTS, 4)
-        lit.trainer(*callbacks, max_steps=6).fit(model, data, ckpt_path=start)
-        return model.seen
-
-    assert epochs_of_steps(lit.checkpoints(tmp_path, filename="{step}"))[3:] == [1, 1, 1]
-    assert epochs_of_steps(start=tmp_path / "step=3.ckpt") == [0, 1, 1]
 
 
 def test_after_a_resume_from_a_last_step_lightning_restarts_epochs_for_any_loader(lit, tmp_path):
@@ -128,13 +121,6 @@ def test_after_a_resume_from_a_last_step_lightning_restarts_epochs_for_any_loade
 
     starts = [None, tmp_path / "step=3.ckpt", tmp_path / "step=4.ckpt"]
     assert list(map(steps_from, starts)) == [6, 6, 7]
-
-
-def test_a_loader_without_a_length_trains_but_warns_that_it_cannot_resume(lit):
-    model, plain = lit.Model(), load(Stream(lit.POINTS), shuffle_window=5)
-    with pytest.warns(UserWarning, match="pass batches_per_epoch"):
-        lit.trainer(max_epochs=2).fit(model, load(Stream(lit.POINTS), shuffle_window=5))
-    assert model.seen == indices(plain) + indices(plain)
 
 
 def test_where_lightning_rebuilds_a_batch_index_field_carries_the_rows(lit):

@@ -204,11 +204,29 @@ def test_columns_are_told_apart_by_their_values_unless_the_user_says_otherwise()
     other.load_state_dict({**state, "source": None})
 
 
-def test_blocks_need_the_same_rank_and_world_size():
+def test_blocks_need_the_same_world_size_and_with_other_steps_their_own_rank():
     state = saved(make("cycled stream", shard=bk.Shard(0, 2)))
-    for shard in (bk.Shard(1, 2), bk.Shard(0, 3)):
+    for shard, given in [(bk.Shard(0, 3), state), (bk.Shard(1, 2), {**state, "steps": [1, 2, 9]})]:
         with pytest.raises(bk.StateError, match="each rank needs its own state"):
-            make("cycled stream", shard=shard).load_state_dict(state)
+            make("cycled stream", shard=shard).load_state_dict(given)
+
+
+@pytest.mark.parametrize("steps", range(8))
+def test_blocks_that_cycle_resume_from_another_ranks_state(steps):
+    def load(rank):
+        return bk.Loader(
+            range(23), 2, shuffle_window=5, batches_per_epoch=3, shard=bk.Shard(rank, 2)
+        )
+
+    def take(loader, count):
+        batches = itertools.chain.from_iterable(itertools.repeat(loader))
+        return [batch.tolist() for batch in itertools.islice(batches, count)]
+
+    first, second, third = load(0), load(1), load(1)
+    take(first, steps)
+    second.load_state_dict(first.state_dict())
+    third.load_state_dict(second.state_dict())
+    assert take(second, 5) == take(third, 5) == take(load(1), steps + 5)[steps:]
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "window"])
