@@ -1,28 +1,20 @@
 """Run batchkit and its peers in turn, check that they deliver the same data, and print Markdown."""
 
 import argparse
+import importlib
 import sys
 import time
 
 from .fresh import Failed
 from .report import Report
 from .same_data import DifferentData
-from .sections import Options, collate, loader, loops, memory, scaling, timeseries, tuning, workers
+from .sections import Options
 from .workloads import WORKLOADS
 
-SECTIONS = {
-    "collate": collate,
-    "loader": loader,
-    "columns": columns,
-    "backends": backends,
-    "latency": latency,
-    "memory": memory,
-    "workers": workers,
-    "scaling": scaling,
-    "timeseries": timeseries,
-    "loops": loops,
-    "tuning": tuning,
-}
+SECTIONS = [
+    "collate", "loader", "columns", "backends", "latency", "memory", "workers", "scaling",
+    "timeseries", "loops", "text", "retrieval", "ops", "tuning",
+]  # fmt: skip
 
 
 def main() -> None:
@@ -56,7 +48,8 @@ def main() -> None:
     )
     try:
         for name in args.sections or default:
-            SECTIONS[name].run(report, Options(chosen, args.quick))
+            section = importlib.import_module(f".sections.{name}", __package__)
+            section.run(report, Options(chosen, args.quick))
     except (DifferentData, Failed) as error:
         sys.exit(f"error: {error}")
     if report.targets:

@@ -11,8 +11,9 @@ import psutil
 from .race import Result
 
 LIBRARIES = (
-    "batchkit numpy torch tensorflow tensorflow-cpu grain spdl gluonts pyarrow msgpack".split()  # noqa: SIM905
-)
+    "batchkit", "numpy", "torch", "tensorflow", "tensorflow-cpu", "jax", "grain", "spdl", "gluonts",
+    "pyarrow", "msgpack", "faiss-cpu",
+)  # fmt: skip
 
 
 class Report:

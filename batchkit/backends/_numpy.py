@@ -19,7 +19,7 @@ class NumpyBatcher(Batcher):
     name = "numpy"
 
     def __init__(self, *, device: Any = None) -> None:
-        if device is not None and str(device) != "cpu":
+        if device is not None and str(device).lower() not in ("cpu", "cpu:0"):
             raise BackendError(
                 f"numpy arrays cannot go to {device!r}.\n"
                 "For a framework's devices and dtypes, choose its backend, as in backend='torch'."

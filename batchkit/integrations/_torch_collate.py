@@ -20,7 +20,7 @@ from batchkit._memory._arena import Arena
 from batchkit.backends._batcher import _BUFFERS
 from batchkit.backends._choice import resolve
 from batchkit.backends._torch import _COMMON_DTYPES
-from batchkit.sources._recognise import by_number
+from batchkit.sources._recognise import never_a_stream
 
 _torch: Any = require("torch", "batchkit.integrations.torch")
 
@@ -35,12 +35,11 @@ class Indexed(_torch.utils.data.Dataset):  # type: ignore[misc]
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self._source = by_number(dataset)
-        if self._source is None:
-            raise SourceError(
-                f"Indexed needs rows by number, and a {name_type(type(dataset))} is a stream.\n"
-                "Use as_dataloader(bk.Loader(stream)), whose indices are positions in it."
-            )
+        self._source = never_a_stream(
+            dataset,
+            "Indexed",
+            "Use as_dataloader(bk.Loader(stream)), whose indices are positions in it.",
+        )
 
     def __len__(self) -> int:
         return len(self._source)

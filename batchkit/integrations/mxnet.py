@@ -11,11 +11,11 @@ import numpy as np
 from batchkit._collate._collation import Collation
 from batchkit._collate._rules import Fields, rules_by_path
 from batchkit._core._batch import Origin, with_origin
-from batchkit._core._errors import CollateError, SourceError, name_type
+from batchkit._core._errors import CollateError
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import HEAP
 from batchkit.backends._mxnet import MXNetBatcher, _mx
-from batchkit.sources._recognise import by_number
+from batchkit.sources._recognise import never_a_stream
 
 __all__ = ["Indexed", "batchify_fn"]
 
@@ -40,12 +40,9 @@ class Indexed:
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self._source = by_number(dataset)
-        if self._source is None:
-            raise SourceError(
-                f"Indexed needs rows by number, and a {name_type(type(dataset))} is a stream.\n"
-                "For a stream, use bk.Loader(stream, backend='mxnet')."
-            )
+        self._source = never_a_stream(
+            dataset, "Indexed", "For a stream, use bk.Loader(stream, backend='mxnet')."
+        )
 
     def __len__(self) -> int:
         return len(self._source)

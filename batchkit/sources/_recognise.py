@@ -39,3 +39,13 @@ def by_number(dataset: Any) -> Any:
         f"a {name_type(type(dataset))} is not a source of rows.\nPass columns, an object with "
         "__len__ and __getitem__, or an iterable."
     )
+
+
+def never_a_stream(dataset: Any, who: str, mend: str) -> Any:
+    """``dataset`` by row number, for ``who``, which cannot read a stream."""
+    source = by_number(dataset)
+    if source is None:
+        raise SourceError(
+            f"{who} needs rows by number, and a {name_type(type(dataset))} is a stream.\n{mend}"
+        )
+    return source

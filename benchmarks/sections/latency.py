@@ -80,11 +80,16 @@ def _seconds(code: str) -> float:
 def _imports(report: Report, options: Options) -> None:
     # pip has done this for numpy, but does not for an editable install.
     compileall.compile_dir(find_spec("batchkit").submodule_search_locations[0], quiet=1)
-    rounds = [[_seconds(code) for code in _IMPORTS.values()] for _ in range(3 * options.pace.rounds)]
+    rounds = [
+        [_seconds(code) for code in _IMPORTS.values()] for _ in range(3 * options.pace.rounds)
+    ]
     times = [statistics.median(own) for own in zip(*rounds)]
     report.table(
         ["in a new interpreter", "ms", "ratio"],
-        [(name, f"{1e3 * own:.0f}", f"{own / times[0]:.2f}x") for name, own in zip(_IMPORTS, times)],
+        [
+            (name, f"{1e3 * own:.0f}", f"{own / times[0]:.2f}x")
+            for name, own in zip(_IMPORTS, times)
+        ],
     )
     ratio = times[1] / times[0]
     report.target("import batchkit / import numpy", "<= 1.5x", f"{ratio:.2f}x", ratio <= 1.5)

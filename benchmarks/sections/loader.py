@@ -67,4 +67,6 @@ def run(report: Report, options: Options) -> None:
             what = f"load {workload.name}: "
             report.at_least(what + "2 workers / fastest multiprocess peer", 8, two, rival)
             lead = LEADS[workload.name]
-            report.at_least(what + "best / any peer's best", lead, best, fastest(results, all_peers))
+            report.at_least(
+                what + "best / any peer's best", lead, best, fastest(results, all_peers)
+            )
