@@ -143,6 +143,7 @@ def main() -> None:
     counts = 1 + np.bincount(np.concatenate([row["next"] for row in train]), None, len(alphabet))
     by_count = -np.log2(counts / counts.sum())[np.concatenate([row["next"] for row in test])].mean()
     print(f"held out: {score(model, test):.2f} bits a letter; by frequency alone, {by_count:.2f}")
+    sys.stdout.reconfigure(errors="replace")  # The terminal may lack some of the letters.
     print(write(model, alphabet, 300))
 
 

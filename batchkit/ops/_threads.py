@@ -14,7 +14,7 @@ from batchkit._core._global_random import this_thread
 from batchkit._workers._auto import cpu_quota
 
 # With less of one array than this, a thread takes longer to wake than it saves.
-_BYTES_A_THREAD = 1 << 21
+_BYTES_A_THREAD = 1 << 22
 # With less than a page of each step, threads prefetch each other's memory.
 _BYTES_A_STEP = 1 << 12
 

@@ -67,7 +67,7 @@ def test_threads_serve_large_arrays_and_forked_children_but_not_a_loaders_worker
         from batchkit.ops import _threads, forget_mult
 
         os.environ.pop("OMP_NUM_THREADS", None)
-        f, x = np.random.default_rng(0).random((2, 64, 16, 1024), np.float32)
+        f, x = np.random.default_rng(0).random((2, 128, 16, 1024), np.float32)
         def helpers():
             return sum(t.name.startswith("batchkit-ops") for t in threading.enumerate())
         def row(_):
