@@ -7,7 +7,18 @@ import time
 from .fresh import Failed
 from .report import Report
 from .same_data import DifferentData
-from .sections import Options, collate, loader, loops, memory, scaling, timeseries, tuning, workers
+from .sections import (
+    Options,
+    collate,
+    loader,
+    loops,
+    memory,
+    ops,
+    scaling,
+    timeseries,
+    tuning,
+    workers,
+)
 from .workloads import WORKLOADS
 
 SECTIONS = {
@@ -18,6 +29,7 @@ SECTIONS = {
     "scaling": scaling,
     "timeseries": timeseries,
     "loops": loops,
+    "ops": ops,
     "tuning": tuning,
 }
 
