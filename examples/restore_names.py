@@ -3,8 +3,8 @@
     python examples/restore_names.py [PLAY.txt]
 
 The model turns a line of a script, "ROMEO: I dreamt a dream.", into "I dreamt a dream. said ROMEO".
-It is tested on speakers that it has never seen, for whom it can only write <unk>. replace_unk puts
-the source word that it attended to in each such place.
+It is tested on speakers that it has never seen, whose names mostly come out as <unk>. replace_unk
+puts the source word that it attended to in each such place.
 
 PLAY.txt has speeches between blank lines, each under a line such as "ROMEO:", as Tiny Shakespeare
 does. Without it, the speeches are made up. Needs torch; downloads nothing.
@@ -38,20 +38,7 @@ def read_speeches(path):
 def made_up_speeches():
     rng = np.random.default_rng(0)
     syllables = ["ba", "cor", "del", "fi", "gon", "lu", "mar", "no", "pe", "ros", "ti", "val"]
-    words = [
-        "I",
-        "thou",
-        "we",
-        "shall",
-        "not",
-        "go",
-        "stay",
-        "love",
-        "fear",
-        "the",
-        "king",
-        "night",
-    ]
+    words = re.findall(r"\w+", "I thou we shall not go stay love fear the king night")
     names = ["".join(rng.choice(syllables, 3)).title() for _ in range(300)]
     shares = 1 / np.arange(1, 301)
     speakers = rng.choice(names, 2000, p=shares / shares.sum()).tolist()

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Set
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
@@ -41,6 +41,7 @@ class _Epoch(NamedTuple):
             yield self.rows[first : first + size].copy()
 
 
+@final
 class ByLength:
     """A ``batch_sampler`` that puts rows of similar length together, so that little is padding.
 
@@ -83,6 +84,13 @@ class ByLength:
         self._lengths = np.maximum(given, 1, out=given)  # Even an empty row takes a place.
         self._edges = self._cut(rows or len(given), cells)
         self.epoch = self._passes = 0
+
+    def __init_subclass__(cls) -> None:
+        # A loader asks ByLength for its plan, not for __iter__: a subclass would get no seed.
+        raise TypeError(
+            "ByLength cannot be subclassed.\nTo make one, write a function; to change its batches, "
+            "write a batch sampler that holds one."
+        )
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass."""

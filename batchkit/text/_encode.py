@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from batchkit._core._batch import TupleBatch
-from batchkit._core._checks import row_numbers, whole_number
+from batchkit._core._checks import whole_number
 from batchkit._core._errors import SourceError, name_field, name_type
-from batchkit._core._tree import rebuild
+from batchkit._core._tree import children, rebuild
 from batchkit.transforms._chain import Step
 from batchkit.transforms._fields import _at, _keys, _replaced
 
-from ._arrays import on_host
-from ._rows import Path, numbered, read_rows, value_at
-from ._splitters import splitter
-from ._tokens import Token, pieces_of, tokens_at
+from ._rows import Path, batch_rows, is_path, key_of, numbered, read_rows, value_at
+from ._splitters import Splitter, splitter
+from ._tokens import Token, detokenize, pieces_of, tokens_at
 from ._vocab import Vocab
+
+Text: TypeAlias = str | list[str | Token]
 
 
 class Encode(Step):
@@ -50,10 +50,16 @@ class Encode(Step):
                 f"Encode takes a bk.text.Vocab first, not a {name_type(type(vocab))}.\n"
                 "Make one with Vocab.build(texts) or Vocab.from_tokenizer(tokenizer)."
             )
+        if not is_path(field):
+            raise TypeError(
+                f"field must name one field, not {field!r:.100}.\nFor several, join an Encode for "
+                "each with +."
+            )
         if to is not None and not isinstance(to, str):
             raise TypeError(f"to is the name of a field to add, not {to!r}.")
         self._vocab, self._field, self._to = vocab, field, to
         self._splitter = splitter(tokenizer)
+        self._missing_tokenizer = vocab._tokenizer if tokenizer is None else None
         self._before, self._after = _marker(vocab, "bos", bos), _marker(vocab, "eos", eos)
         self._room = None
         if max_length is not None:
@@ -70,10 +76,10 @@ class Encode(Step):
     def texts(self, source: Any, indices: Any) -> list[str]:
         """The whole text of each of a batch's ``indices``, read again from ``source``.
 
-        A list of tokens is given with a space between them.
+        A list of plain strings is given with a space between them.
         """
         values = self._read(source, indices)
-        return [value if isinstance(value, str) else " ".join(value) for value in values]
+        return [v if isinstance(v, str) else detokenize(_as_tokens(v)) for v in values]
 
     def tokens(self, source: Any, indices: Any) -> list[list[Token]]:
         """For each of a batch's ``indices``, the token of each id, unknown words included.
@@ -96,39 +102,41 @@ class Encode(Step):
             return _replaced(sample, keys, ids)
         if self._to is not None:
             raise TypeError(f"a {name_type(type(sample))} cannot take a new field. Leave to= out.")
-        parts = dict(enumerate(sample))
-        at = sample._fields.index(self._field) if isinstance(self._field, str) else self._field
-        parts[at % len(parts)] = ids
-        return rebuild(sample, parts)
+        return rebuild(sample, {**(children(sample) or {}), key_of(sample, self._field): ids})
 
-    def _text_of(self, sample: Any) -> str | list[str]:
+    def _text_of(self, sample: Any) -> Text:
         value = value_at(sample, self._field)
+        if isinstance(value, np.ndarray):
+            value = value.tolist()
         if isinstance(value, str):
             return value
-        if isinstance(value, (list, tuple, np.ndarray)) and all(
-            isinstance(token, (str, Token)) for token in value
-        ):
-            return pieces_of(value)
+        if isinstance(value, (list, tuple)) and all(isinstance(t, (str, Token)) for t in value):
+            return list(value)
         subject = name_field("" if self._field is None else str(self._field))
         raise TypeError(
             f"{subject} is the {name_type(type(value))} {value!r:.60}, where a str or a list of "
             "tokens is needed."
         )
 
-    def _ids(self, text: str | list[str]) -> NDArray[np.int64]:
-        pieces = self._splitter.pieces(text) if isinstance(text, str) else text
+    def _ids(self, text: Text) -> NDArray[np.int64]:
+        pieces = self._split().pieces(text) if isinstance(text, str) else pieces_of(text)
         return self._vocab.encode(self._before + pieces[: self._room] + self._after)
 
-    def _tokens(self, value: str | list[str]) -> list[Token]:
-        text = value if isinstance(value, str) else " ".join(value)
+    def _split(self) -> Splitter:
+        if self._missing_tokenizer is not None:
+            raise ValueError(
+                f"the vocabulary was made with the tokenizer {self._missing_tokenizer}, and Encode "
+                "has none, so the ids would be wrong.\nGive Encode the same tokenizer=."
+            )
+        return self._splitter
+
+    def _tokens(self, value: Text) -> list[Token]:
         if isinstance(value, str):
-            spans = self._splitter.spans(text)
+            text, tokens = value, tokens_at(value, self._split().spans(value))
         else:
-            spans, start = [], 0
-            for piece in value:
-                spans.append((piece, start, start + len(piece)))
-                start += len(piece) + 1
-        tokens = tokens_at(text, spans)[: self._room]
+            given = _as_tokens(value)
+            text, tokens = detokenize(given), [t for t in given if t.piece is not None]
+        tokens = tokens[: self._room]
         end = tokens[-1].end if tokens else 0
         # With no token of its own, a blank text is still held by the start or end token.
         blank = "" if tokens else text
@@ -136,11 +144,9 @@ class Encode(Step):
         after = [Token("", "" if before else blank, end, end, piece) for piece in self._after]
         return before + tokens + after
 
-    def _read(self, source: Any, indices: Any) -> list[str | list[str]]:
-        if isinstance(indices, (Mapping, TupleBatch)):
-            raise TypeError("indices is a whole batch. Pass batch.indices.")
+    def _read(self, source: Any, indices: Any) -> list[Text]:
         source = numbered(source, "the way back to a text")
-        rows = row_numbers("indices", on_host(indices, "indices"), len(source)).tolist()
+        rows = batch_rows(indices, len(source))
         texts = []
         for row, sample in zip(rows, read_rows(source, rows)):
             try:
@@ -151,6 +157,18 @@ class Encode(Step):
                     "Pass the source as it was before it was encoded."
                 ) from None
         return texts
+
+
+def _as_tokens(given: list[str | Token]) -> list[Token]:
+    """Tokens as they are. Among plain strings, all are set in a new text with spaces between."""
+    tokens = [token for token in given if isinstance(token, Token)]
+    if len(tokens) == len(given):
+        return tokens
+    words, spans, start = list(map(str, given)), [], 0
+    for token, word in zip(given, words):
+        spans += [(piece, start, start + len(word)) for piece in pieces_of([token])]
+        start += len(word) + 1
+    return tokens_at(" ".join(words), spans)
 
 
 def _marker(vocab: Vocab, role: str, wanted: bool) -> list[str]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -12,7 +13,7 @@ from batchkit._collate._arrays import pad as padded
 from batchkit._collate._arrays import ragged
 from batchkit._collate._field import Field
 from batchkit._collate._rules import Pad, Ragged
-from batchkit._core._checks import row_numbers, whole_number
+from batchkit._core._checks import whole_number
 from batchkit._core._errors import CollateError, SourceError, name_field, name_type
 from batchkit._core._global_random import OwnGlobals
 from batchkit._core._rng import derive_key
@@ -24,9 +25,9 @@ from batchkit.sources._fingerprint import digest, fingerprint
 from batchkit.sources._making import Making
 from batchkit.sources._source import Source, runs_user_code
 
-from ._arrays import on_host
 from ._packing import pack
-from ._rows import Path, numbered, read_rows, value_at
+from ._rows import Path, batch_rows, is_path, numbered, read_rows, value_at
+from ._tokens import Token
 
 _ADDED = ("segment_ids", "positions")
 _BLOCK = 256
@@ -42,9 +43,10 @@ class Packed(Source):
     ``segment_ids`` counts the sequences from 1 and is 0 at padding, and ``positions`` counts from
     0 in each. With ``field=None``, the sequences are called ``"ids"``.
 
-    The plan is made now, from all ``lengths``; without them, every row is read once. A sequence
-    longer than ``length`` is an error, or with ``too_long="split"`` is cut into segments of
-    ``length`` steps and a rest. An empty sequence has no segment.
+    The plan is made now, from all ``lengths``; without them, every row is read once, and with them
+    only those of length 0. A sequence longer than ``length`` is an error, or with
+    ``too_long="split"`` is cut into segments of ``length`` steps and a rest. An empty sequence has
+    no segment.
     """
 
     def __init__(
@@ -62,7 +64,11 @@ class Packed(Source):
         if too_long not in ("error", "split"):
             raise ValueError(f"too_long must be 'error' or 'split', not {too_long!r}.")
         self._rules = _rules(field, pad, self._length)
-        self._lengths = self._measured() if lengths is None else as_lengths(lengths)
+        if lengths is None:
+            first = next(iter(self._rules))
+            everything = self._read(range(len(self._source)))
+            lengths = [len(_sequence(sample, first, row)) for row, sample in everything]
+        self._lengths = as_lengths(lengths)
         if len(self._lengths) != len(self._source):
             raise SourceError(
                 f"Packed has {len(self._lengths)} lengths, but the source has {len(self._source)} "
@@ -73,6 +79,10 @@ class Packed(Source):
                 f"{name_long_rows(self._lengths, over, f'length={length}')}.\nRaise the length to "
                 f"{self._lengths.max()}, or to cut such rows, pass too_long='split'."
             )
+        # No packed row will read these, so a wrong 0 would lose a sequence without a word.
+        for row, sample in self._read(np.flatnonzero(self._lengths == 0).tolist()):
+            for path in self._rules:
+                _as_planned(sample, path, row, 0)
         self._plan = pack(self._lengths, self._length)
 
     @property
@@ -110,13 +120,7 @@ class Packed(Source):
             for sample, number, whole, start, stop in zip(
                 samples, numbers, planned, starts.tolist(), stops.tolist()
             ):
-                sequence = _sequence(sample, path, number)
-                if len(sequence) != whole:
-                    raise SourceError(
-                        f"{_name(path)} has length {len(sequence)} in row {number} of the source, "
-                        f"but Packed planned for {whole}.\nA row's fields must have the one length "
-                        "that lengths gives, in every epoch."
-                    )
+                sequence = _as_planned(sample, path, number, whole)
                 parts.append(sequence if stop - start == whole else sequence[start:stop])
             packed[_key(path)] = _laid(parts, Field(str(_key(path)), numbers), rule)
         sizes = stops - starts
@@ -130,23 +134,20 @@ class Packed(Source):
         return slice(*self._plan.edges[row : row + 2].tolist())
 
     def _segments_of(self, indices: Any) -> list[slice]:
-        rows = row_numbers("indices", on_host(indices, "indices"), len(self))
-        return [self._segments(row) for row in rows.tolist()]
+        return [self._segments(row) for row in batch_rows(indices, len(self))]
 
-    def _measured(self) -> Array:
-        lengths = np.empty(len(self._source), np.int64)
-        path = next(iter(self._rules))
-        with OwnGlobals(derive_key(*_KEY)):
-            for start in range(0, len(lengths), _BLOCK):
-                rows = range(start, min(start + _BLOCK, len(lengths)))
-                with Making(_KEY, rows, start, 1, tolerance=0) as making:
-                    samples = making.read(self._source)
-                if making.failures:
-                    raise making.failures[min(making.failures)]
-                lengths[start : rows.stop] = [
-                    len(_sequence(sample, path, row)) for row, sample in zip(rows, samples)
-                ]
-        return lengths
+    def _read(self, rows: Sequence[int]) -> Iterator[tuple[int, Any]]:
+        """Rows and their samples, read outside a loader."""
+        for start in range(0, len(rows), _BLOCK):
+            block = rows[start : start + _BLOCK]
+            with (
+                OwnGlobals(derive_key(*_KEY, start)),
+                Making(_KEY, block, start, 1, tolerance=0) as making,
+            ):
+                samples = making.read(self._source)
+            if making.failures:
+                raise making.failures[min(making.failures)]
+            yield from zip(block, samples)
 
     def _runs_user_code(self) -> bool:
         return runs_user_code(self._source)
@@ -166,16 +167,28 @@ def _name(path: Path) -> str:
 
 def _rules(field: Any, pad: Any, length: int) -> dict[Path, Pad]:
     paths = list(field) if isinstance(field, (list, tuple)) else [field]
-    if not paths or not all(path is None or isinstance(path, (str, int)) for path in paths):
+    if not paths or not all(map(is_path, paths)):
         raise TypeError(f"field must name a field, or be a list of names, not {field!r:.100}.")
     for path in paths:
         if path in _ADDED:
             raise ValueError(f"Packed adds a field {path!r} itself.\nRename the source's.")
-    values = pad if isinstance(pad, Mapping) else dict.fromkeys(paths, pad)
-    for path in values:
-        if path not in paths:
-            raise ValueError(f"pad has a value for {path!r}, but the fields are {paths}.")
-    return {path: Pad(values.get(path, 0), length=length) for path in paths}
+    keys = list(map(_key, paths))
+    values = pad if isinstance(pad, Mapping) else dict.fromkeys(keys, pad)
+    for key in values:
+        if key not in keys:
+            raise ValueError(f"pad has a value for {key!r}, but the fields are {keys}.")
+    return {path: Pad(values.get(_key(path), 0), length=length) for path in paths}
+
+
+def _as_planned(sample: Any, path: Path, row: int, length: int) -> Any:
+    sequence = _sequence(sample, path, row)
+    if len(sequence) != length:
+        raise SourceError(
+            f"{_name(path)} has length {len(sequence)} in row {row} of the source, but Packed "
+            f"planned for {length}.\nA row's fields must have the one length that lengths gives, "
+            "in every epoch."
+        )
+    return sequence
 
 
 def _sequence(sample: Any, path: Path, row: int) -> Any:
@@ -183,11 +196,13 @@ def _sequence(sample: Any, path: Path, row: int) -> Any:
         value = value_at(sample, path)
     except (TypeError, LookupError) as error:
         raise SourceError(f"row {row} of the source cannot be packed: {error}") from None
-    if isinstance(value, (list, tuple, range)):
-        if not (value and isinstance(value[0], str)):
-            return value
-    elif (array := as_numpy(value, str(path))) is not None and array.ndim:
-        return array
+    steps = np.asarray(value) if isinstance(value, array.array) else as_numpy(value, str(path))
+    if steps is not None and steps.ndim and steps.dtype.kind not in "SU":
+        return steps
+    if isinstance(value, (list, tuple, range)) and not (
+        value and isinstance(value[0], (str, Token))
+    ):
+        return value
     raise SourceError(
         f"{_name(path)} is the {name_type(type(value))} {value!r:.60} in row {row} of the source, "
         "where a sequence of numbers is needed.\nTo pack text, encode it first: "

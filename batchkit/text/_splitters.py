@@ -35,7 +35,7 @@ def splitter(tokenizer: Any) -> Splitter:
         return _Spacy(tokenizer)
     backend = hugging_face_backend(tokenizer)
     if backend is not None:
-        return _HuggingFace(backend)
+        return _HuggingFace(backend, getattr(tokenizer, "split_special_tokens", None))
     if callable(tokenizer):
         return _Function(tokenizer)
     raise TypeError(
@@ -110,7 +110,8 @@ def _found_in_turn(pieces: list[str], text: str) -> list[Span]:
             raise ValueError(
                 f"the tokenizer gave {piece!r:.60}, which is not in the text from character {end} "
                 f"on: {text[end : end + 60]!r}.\nIt must give parts of the text, unchanged and in "
-                "order. To ignore case, build the Vocab with lowercase=True."
+                "order. To ignore case, build the Vocab with lowercase=True; to use a library's "
+                "tokenizer, pass the tokenizer itself."
             )
         end = start + len(piece)
         spans.append((piece, start, end))
@@ -138,30 +139,35 @@ class _Spacy:
 
 
 class _HuggingFace:
-    def __init__(self, backend: Any) -> None:
+    def __init__(self, backend: Any, split_specials: bool | None) -> None:
         self._backend = backend
+        # Kept here, because a backend forgets it when it is pickled for a worker.
+        self._split_specials = bool(
+            backend.encode_special_tokens if split_specials is None else split_specials
+        )
 
     def pieces(self, text: str) -> list[str]:
-        pieces: list[str] = self._encoding(text).tokens
-        return pieces
+        return self._encoded(text)[0]
 
     def spans(self, text: str) -> list[Span]:
-        encoding = self._encoding(text)
-        return [(piece, *span) for piece, span in zip(encoding.tokens, encoding.offsets)]
+        pieces, encoding = self._encoded(text)
+        return [(piece, start, end) for piece, (start, end) in zip(pieces, encoding.offsets)]
 
-    def _encoding(self, text: str) -> Any:
-        backend = self._backend
+    def _encoded(self, text: str) -> tuple[list[str], Any]:
+        backend, split = self._backend, self._split_specials
         # A model's file may ask for these, and transformers leaves them as its last call set them.
-        if backend.truncation or backend.padding:
-            backend = _unlimited(backend, len(backend.get_added_tokens_decoder()))
-        return backend.encode(_encodable(text), add_special_tokens=False)
+        if backend.truncation or backend.padding or backend.encode_special_tokens != split:
+            backend = _own_copy(backend, split, len(backend.get_added_tokens_decoder()))
+        encoding = backend.encode(_encodable(text), add_special_tokens=False)
+        # Not encoding.tokens: those have RoBERTa's " <mask>" and T5's unknowns as they were typed.
+        return list(map(backend.id_to_token, encoding.ids)), encoding
 
 
 @functools.lru_cache(maxsize=4)
-def _unlimited(backend: Any, added_tokens: int) -> Any:
+def _own_copy(backend: Any, split_specials: bool, added_tokens: int) -> Any:
     """A copy that neither cuts nor pads. It is made anew when tokens have been added."""
     own = copy.deepcopy(backend)
     own.no_truncation()
     own.no_padding()
-    own.encode_special_tokens = backend.encode_special_tokens
+    own.encode_special_tokens = split_specials
     return own

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
@@ -67,6 +68,7 @@ class Vocab:
             if token != token.lower():
                 raise ValueError(f"with lowercase=True, the token {token!r} would never be found.")
         self._of_words = 2 * sum(len(token) > 1 for token in ordinary) > len(ordinary)
+        self._tokenizer: str | None = None  # Its name, if the default one did not give the tokens.
 
     @classmethod
     def build(
@@ -104,7 +106,9 @@ class Vocab:
         kept = sorted(t for t, count in counts.items() if count >= min_count and t not in first)
         kept.sort(key=counts.__getitem__, reverse=True)
         tokens = [*first, *kept][:max_size]
-        return cls(tokens, pad=pad, unk=unk, bos=bos, eos=eos, specials=first, lowercase=lowercase)
+        vocab = cls(tokens, pad=pad, unk=unk, bos=bos, eos=eos, specials=first, lowercase=lowercase)
+        vocab._tokenizer = _name_of(tokenizer)
+        return vocab
 
     @classmethod
     def from_tokenizer(cls, tokenizer: Any) -> Vocab:
@@ -130,9 +134,9 @@ class Vocab:
 
         # A bare tokenizers.Tokenizer knows no roles but these two.
         pad = named("pad") or (backend.padding or {}).get("pad_token")
-        unk = named("unk") or getattr(backend.model, "unk_token", None)
+        unk = named("unk") or _unk_of(backend)
         added = backend.get_added_tokens_decoder().values()
-        return cls(
+        vocab = cls(
             tokens,
             pad=pad if pad in ids else None,
             unk=unk if unk in ids else None,
@@ -140,6 +144,8 @@ class Vocab:
             eos=named("sep", "eos"),
             specials=[token.content for token in added if token.special],
         )
+        vocab._tokenizer = _name_of(tokenizer)
+        return vocab
 
     def encode(self, tokens: Iterable[str | Token]) -> NDArray[np.int64]:
         """The ids of tokens, or of a str's characters. Without ``unk``, all must be known."""
@@ -174,22 +180,28 @@ class Vocab:
                 return [tokens(row) for row in array]
             return [t for t in map(self.tokens.__getitem__, array.tolist()) if t not in skipped]
 
+        if isinstance(ids, (list, tuple)) and ids and on_host(ids[0], "ids").ndim:
+            # One by one, since rows without padding differ in length.
+            return [tokens(self._checked(row, f"row {at} of ids")) for at, row in enumerate(ids)]
         return tokens(np.atleast_1d(self._checked(ids, "ids")))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the vocabulary to a JSON file. A file that is there is replaced in one step."""
-        _vocab_file.write(path, self._arguments())
+        _vocab_file.write(path, {"tokenizer": self._tokenizer, **self._arguments()})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Vocab:
         """The vocabulary that ``save`` wrote. Any other file is a ``SourceError``."""
         arguments = _vocab_file.read(path)
+        tokenizer = arguments.pop("tokenizer")
         try:
-            return cls(**arguments)
+            vocab = cls(**arguments)
         except (TypeError, ValueError) as error:
             raise _vocab_file.not_a_vocab(
                 path, str(error).partition(".\n")[0].rstrip(".")
             ) from None
+        vocab._tokenizer = tokenizer
+        return vocab
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -266,6 +278,19 @@ def _specials(roles: Iterable[str | None], others: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(named))
 
 
+def _name_of(tokenizer: Any) -> str | None:
+    if tokenizer is None:
+        return None
+    return str(getattr(tokenizer, "__qualname__", None) or name_type(type(tokenizer)))
+
+
+def _unk_of(backend: Any) -> Any:
+    if hasattr(backend.model, "unk_token"):
+        return backend.model.unk_token
+    number = json.loads(backend.to_str())["model"].get("unk_id")  # A Unigram model's.
+    return None if number is None else backend.id_to_token(number)
+
+
 def _count(texts: Iterable[Any], tokenizer: Any) -> collections.Counter[str]:
     if isinstance(texts, str):
         if tokenizer is None:
@@ -273,8 +298,10 @@ def _count(texts: Iterable[Any], tokenizer: Any) -> collections.Counter[str]:
                 "texts is one str.\nFor its words, pass [text]; for its characters, tokenizer=list."
             )
         texts = [texts]
-    if isinstance(texts, Mapping):
-        raise TypeError("texts is a mapping.\nPass the texts alone, as in columns['text'].")
+    if isinstance(texts, Mapping) or hasattr(texts, "columns"):
+        raise TypeError(
+            "texts is a mapping or a table.\nPass the texts alone, as in columns['text']."
+        )
     split = splitter(tokenizer)
     counts: collections.Counter[str] = collections.Counter()
     for row, text in enumerate(texts):

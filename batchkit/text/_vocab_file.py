@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import uuid
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ FORMAT = "batchkit.vocab"
 VERSION = 1
 _KINDS = {
     "lowercase": bool,
-    **dict.fromkeys(("pad", "unk", "bos", "eos"), str | None),
+    **dict.fromkeys(("tokenizer", "pad", "unk", "bos", "eos"), str | None),
     "specials": list,
     "tokens": list,
 }
@@ -24,12 +25,17 @@ def write(path: str | os.PathLike[str], arguments: dict[str, Any]) -> None:
     text = json.dumps(
         {"format": FORMAT, "version": VERSION, **arguments}, ensure_ascii=False, indent=1
     )
+    if pair := re.search("[\ud800-\udbff][\udc00-\udfff]", text):
+        raise ValueError(
+            f"a token has the surrogates {pair[0]!r}, which JSON would read back as one character."
+            "\nJoin them in the texts: text.encode('utf-16', 'surrogatepass').decode('utf-16')."
+        )
     target = Path(path).resolve()
     # Ranks may save at the same time, and a crash must not leave half a file.
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        # json.loads reads lone surrogates back in this form; as escapes, two could become one.
-        draft.write_bytes(f"{text}\n".encode(errors="surrogatepass"))
+        # UTF-8 has no lone surrogates. Python's escapes of them are JSON's too.
+        draft.write_bytes(f"{text}\n".encode(errors="backslashreplace"))
         draft.replace(target)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
@@ -38,15 +44,15 @@ def write(path: str | os.PathLike[str], arguments: dict[str, Any]) -> None:
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The arguments of ``Vocab``."""
+    """The arguments of ``Vocab``, and the name of its tokenizer."""
     try:
         saved = json.loads(Path(path).read_bytes())
     except (ValueError, RecursionError) as error:
         raise not_a_vocab(path, f"it is not JSON ({error})") from None
     if not isinstance(saved, dict) or saved.get("format") != FORMAT:
         raise not_a_vocab(path, f'it has no "format": "{FORMAT}"')
-    if type(saved.get("version")) is not int:
-        raise not_a_vocab(path, "its 'version' is missing or not a number")
+    if type(saved.get("version")) is not int or saved["version"] < 1:
+        raise not_a_vocab(path, "its 'version' is missing or not a number from 1 on")
     if saved["version"] != VERSION:
         raise SourceError(
             f"{path} has version {saved['version']!r:.40}, and this batchkit reads version "

@@ -312,6 +312,11 @@ def test_bad_arguments_are_refused(lengths, options, error, message):
         bk.ByLength(lengths, **options)
 
 
+def test_a_subclass_which_would_miss_the_loaders_seed_is_refused():
+    with pytest.raises(TypeError, match="cannot be subclassed"):
+        type("Mine", (bk.ByLength,), {})
+
+
 def test_a_loader_refuses_lengths_that_are_not_those_of_its_rows():
     sampler = bk.ByLength([1, 2, 3], batch_size=2)
     with pytest.raises(bk.SourceError, match="3 lengths, but the source has 4 rows"):

@@ -1,11 +1,12 @@
 import collections
+import dataclasses
 import json
 
 import pandas as pd
 import pytest
 
 import batchkit as bk
-from batchkit.text import Encode, Vocab, detokenize
+from batchkit.text import Encode, Vocab, detokenize, tokenize
 from tests.support import Stream, plain
 
 TEXTS = [" we know  Marcius\n", "we", "", " \n", "know Zoë, we know", "Caius"]
@@ -84,6 +85,30 @@ def test_a_list_of_tokens_leads_back_too():
     assert encode.texts(rows, [0]) == ["we New York"]
 
 
+@pytest.mark.parametrize("text", TEXTS)
+def test_stored_tokens_lead_back_as_their_text_does(text):
+    encode = Encode(VOCAB, None, eos=True)
+    assert encode.texts([tokenize(text)], [0]) == [text]
+    assert encode.tokens([tokenize(text)], [0]) == encode.tokens([text], [0])
+
+
+def test_a_dataclass_is_encoded():
+    row = dataclasses.make_dataclass("Row", ["label", "text"], frozen=True)(7, "we")
+    assert plain(vars(Encode(VOCAB)(row))) == {"label": 7, "text": [4]}
+    assert Encode(VOCAB).texts([row], [0]) == ["we"]
+
+
+def test_a_vocabulary_is_not_used_without_its_tokenizer(tmp_path):
+    Vocab.build(["we"], tokenizer=list).save(tmp_path / "vocab.json")
+    vocab = Vocab.load(tmp_path / "vocab.json")
+    with pytest.raises(ValueError, match="made with the tokenizer list"):
+        Encode(vocab, None)("we")
+    assert plain([Encode(vocab, None, tokenizer=list)("we"), Encode(vocab, None)(["e"])]) == [
+        [3, 2],
+        [2],
+    ]
+
+
 def test_a_row_without_text_is_named_and_can_be_skipped():
     rows = [{"text": "we"}, {"text": None}]
     with pytest.raises(bk.SampleError, match=r"Encode\('text'\) on row 1 .* field 'text' is"):
@@ -97,6 +122,7 @@ def test_a_row_without_text_is_named_and_can_be_skipped():
     ("call", "error", "message"),
     [
         (lambda e: Encode("text", VOCAB), TypeError, "Vocab first"),
+        (lambda e: Encode(VOCAB, ["a", "b"]), TypeError, "one field"),
         (lambda e: Encode(Vocab(["a"]), bos=True), ValueError, "bos='<bos>'"),
         (lambda e: Encode(VOCAB, eos="</s>"), TypeError, "True or False"),
         (lambda e: Encode(VOCAB, bos=True, max_length=1), ValueError, "at least 2"),

@@ -69,6 +69,28 @@ def test_a_tokenizer_that_cuts_and_pads_does_neither_and_is_left_as_it_is():
     assert [token.piece for token in tokenize("Coriolanus", bare)] == ["coriolanus"]
 
 
+def test_unknown_text_and_tokens_that_take_in_spaces_get_the_tokenizers_own_ids():
+    from tokenizers import AddedToken, Tokenizer, models
+
+    bare = Tokenizer(models.Unigram([("a", -1.0), ("<unk>", 0.0), (" ", -1.0)], 1))
+    bare.add_special_tokens([AddedToken("<mask>", lstrip=True)])  # As RoBERTa's.
+    vocab, text = Vocab.from_tokenizer(bare), "a <mask>☃"
+    assert Encode(vocab, None, tokenizer=bare)(text).tolist() == bare.encode(text).ids == [0, 3, 1]
+    assert [token.text for token in tokenize(text, bare)] == ["a", " <mask>", "☃"]
+    assert vocab.unk_id == 1
+    with pytest.raises(ValueError, match="made with the tokenizer tokenizers"):
+        Encode(vocab, None)(text)
+
+
+def test_special_tokens_are_split_as_asked_in_a_workers_copy_too():
+    tokenizer = pickle.loads(pickle.dumps(load(MINI)))
+    tokenizer.split_special_tokens = True
+    encode = Encode(Vocab.from_tokenizer(tokenizer), None, tokenizer=tokenizer)
+    found = [each("a [SEP]").tolist() for each in (encode, pickle.loads(pickle.dumps(encode)))]
+    assert found == [tokenizer("a [SEP]", add_special_tokens=False)["input_ids"]] * 2
+    assert tokenizer.sep_token_id not in found[0]
+
+
 def test_a_tokenizer_without_offsets_is_refused():
     from transformers import ByT5Tokenizer
 

@@ -1,3 +1,4 @@
+import array
 import itertools
 import zlib
 
@@ -62,7 +63,7 @@ def test_every_step_is_there_once_and_only_what_is_too_long_is_cut(lengths, leng
 
 
 def test_a_million_lengths_are_planned_over_99_percent_full_without_reading_a_row():
-    lengths = np.random.default_rng(0).lognormal(4.5, 1, 10**6).astype(int)
+    lengths = np.random.default_rng(0).lognormal(4.5, 1, 10**6).astype(int) + 1
     unread = Rows(len(lengths), lambda row: 1 / 0)
     packed = Packed(unread, 2048, field="ids", lengths=lengths, too_long="split")
     assert packed.fill == lengths.sum() / (len(packed) * 2048) >= 0.99
@@ -70,7 +71,7 @@ def test_a_million_lengths_are_planned_over_99_percent_full_without_reading_a_ro
 
 def test_the_plan_that_saved_states_count_in_never_changes():
     lengths = np.arange(5000) ** 2 % 97
-    packed = Packed(range(5000), 80, field=None, lengths=lengths, too_long="split")
+    packed = Packed(list(map(range, lengths)), 80, field=None, too_long="split")
     found = [rows.tolist() for rows in packed.locate(range(len(packed)))]
     assert zlib.crc32(repr(found).encode()) == 2257506039
 
@@ -121,6 +122,15 @@ def test_a_state_resumes_on_the_same_plan_only():
             other.load_state_dict(first.state_dict())
 
 
+def test_a_source_that_collates_in_getitems_is_read_row_by_row():
+    class Collating(Rows):
+        def __getitems__(self, rows):
+            return np.array(rows), np.array(rows)
+
+    source = Collating(2, lambda row: array.array("H", [5] * (row + 1)))
+    assert Packed(source, 4, field=None, pad={"ids": 9})[0]["ids"].tolist() == [5, 5, 5, 9]
+
+
 def test_the_source_is_told_the_epoch():
     class ByEpoch(Rows):
         def set_epoch(self, epoch):
@@ -138,6 +148,9 @@ def test_the_source_is_told_the_epoch():
         (ROWS, {"length": 0}, ValueError, "at least 1"),
         (ROWS, {"lengths": [1]}, bk.SourceError, "1 lengths, but the source has 10 rows"),
         (ROWS[:1], {"lengths": [4]}, bk.SourceError, "length 5 in row 0 .* planned for 4"),
+        (ROWS[:2], {"lengths": [5, 0]}, bk.SourceError, "length 2 in row 1 .* planned for 0"),
+        ([{"ids": [], "y": [1]}], {"field": ["ids", "y"]}, bk.SourceError, "'y' has length 1"),
+        ([{"ids": np.array(["a"])}], {}, bk.SourceError, "encode it first"),
         (ROWS, {"field": "idz"}, bk.SourceError, "row 0 .* no field 'idz'"),
         (ROWS, {"field": ["ids", "positions"]}, ValueError, "adds a field 'positions'"),
         (ROWS, {"pad": {"labels": -100}}, ValueError, "pad has a value for 'labels'"),

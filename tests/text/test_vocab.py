@@ -2,6 +2,7 @@ import json
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import batchkit as bk
@@ -9,7 +10,7 @@ from batchkit.text import Vocab, tokenize
 
 TEXTS = ["the cat and the dog", "The bird and the cat"]
 VERSION_1 = """{"format": "batchkit.vocab", "version": 1, "lowercase": true, "pad": null,
-"unk": "<UNK>", "bos": null, "eos": "</s>", "specials": ["<UNK>", "</s>"],
+"tokenizer": "str.split", "unk": "<UNK>", "bos": null, "eos": "</s>", "specials": ["<UNK>", "</s>"],
 "tokens": ["é", "<UNK>", "</s>", "\\n"]}"""
 
 
@@ -63,14 +64,18 @@ def test_a_batch_of_any_backend_is_decoded(backend):
     ids = bk.convert(np.array([[3, 1, 2], [5, 2, 0]]), backend)
     assert vocab.decode(ids) == [["the", "<unk>", "<eos>"], ["cat", "<eos>", "<pad>"]]
     assert vocab.decode(list(ids), skip_specials=True) == [["the", "<unk>"], ["cat"]]
+    assert vocab.decode([ids[0], [5], []]) == [["the", "<unk>", "<eos>"], ["cat"], []]
 
 
 def test_odd_tokens_survive_saving_and_pickling(tmp_path):
     vocab = Vocab(
-        ["", " ", "\r\n", '"\\', "\0", "\u2028", "😀", "\ud83d\ude00", "null"], unk="null"
+        ["", " ", "\r\n", '"\\', "\0", "\u2028", "😀", "\\\ude00\ud83d", "null"], unk="null"
     )
     vocab.save(tmp_path / "vocab.json")
     assert Vocab.load(tmp_path / "vocab.json") == pickle.loads(pickle.dumps(vocab)) == vocab
+    assert json.loads((tmp_path / "vocab.json").read_text("utf-8"))["tokens"] == list(vocab)
+    with pytest.raises(ValueError, match="read back as one character"):
+        Vocab(["\ud83d\ude00"]).save(tmp_path / "pair.json")
     assert [path.name for path in tmp_path.iterdir()] == ["vocab.json"]
 
 
@@ -111,6 +116,7 @@ def test_another_file_is_refused_by_name(tmp_path, text, message):
         (lambda v: Vocab.build(["a", {"text": "b"}]), TypeError, "row 1 of texts is a dict"),
         (lambda v: Vocab.build(["a", None]), TypeError, "row 1 of texts"),
         (lambda v: Vocab.build({"text": TEXTS}), TypeError, "is a mapping"),
+        (lambda v: Vocab.build(pd.DataFrame({"text": TEXTS})), TypeError, "or a table"),
         (lambda v: Vocab.build([" "]), ValueError, "no tokens"),
         (lambda v: Vocab.build(TEXTS, max_size=1), ValueError, "no room"),
         (lambda v: Vocab.build(TEXTS, specials="<s>"), TypeError, "list of tokens"),
@@ -121,7 +127,7 @@ def test_another_file_is_refused_by_name(tmp_path, text, message):
         (lambda v: v.encode("the cat"), TypeError, "vocabulary of words"),
         (lambda v: v.encode([1, 2]), TypeError, "a token is a str"),
         (lambda v: v[3], TypeError, r"vocab.tokens\[id\]"),
-        (lambda v: v.decode([[2, -100]]), ValueError, r"id -100 at \[0, 1\]"),
+        (lambda v: v.decode([[2, -100]]), ValueError, r"row 0 .* id -100 at \[1\]"),
         (lambda v: v.decode([8]), ValueError, "0 to 7"),
         (lambda v: v.decode([0.3]), TypeError, "argmax"),
         (lambda v: v.save("no/such/folder.json"), FileNotFoundError, "no/such/folder.json"),
