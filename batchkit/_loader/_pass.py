@@ -125,7 +125,7 @@ class Pass:
         """Stop, or go on to the next epoch if a resumed one turns out to be finished."""
         progress = self._runner.progress
         self._reading, progress.resuming = None, False
-        if self._may_move_on:
+        if self._may_move_on and not self._runner.first_rank_goes_on(at):
             self._may_move_on = False
             self._at = Point(at.epoch + 1)
             return self._at

@@ -114,6 +114,13 @@ class Runner:
             deliveries = one_ahead(deliveries, batcher)
         return Reading(deliveries, shard, self.generation)
 
+    def first_rank_goes_on(self, point: Point) -> bool:
+        """Whether rank 0, which takes the most steps, is known to have one after ``point``."""
+        shard, settings = self.shard(), self.settings
+        if shard.even or point.finished or settings.in_blocks or settings.batches_per_epoch:
+            return False
+        return bool(self.feed.count(Shard(0, shard.world_size), point.mark or 0, point.epoch))
+
     def _prepare(self, epoch: int) -> None:
         job, settings = self.feed.job, self.settings
         # Blocks that cycle tell the source each cycle's number themselves.

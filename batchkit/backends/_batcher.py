@@ -19,6 +19,7 @@ from batchkit._core._tree import map_leaves
 from batchkit._memory._private import Buffers
 
 _BUFFERS = Buffers()
+COMMON_DTYPES = frozenset(np.dtype(code).num for code in "?bBhilefd")
 
 
 class Batcher(ABC):
@@ -150,6 +151,16 @@ class Batcher(ABC):
         if self._immutable:
             return tensor
         return self._beside(tensor, None).from_numpy(self.to_numpy(tensor).copy())
+
+
+def is_flat(tree: Any) -> bool:
+    """Whether it is a dict or plain tuple of arrays, of dtypes that torch and JAX take."""
+    if type(tree) is not dict and type(tree) is not tuple:
+        return False
+    for part in tree.values() if type(tree) is dict else tree:
+        if type(part) is not np.ndarray or part.dtype.num not in COMMON_DTYPES:
+            return False
+    return True
 
 
 def not_a_float(dtype: Any) -> TypeError:

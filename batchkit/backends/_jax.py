@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -12,9 +13,9 @@ from batchkit._collate._rules import Pad, Ragged, Rule
 from batchkit._core._batch import Batch, TupleBatch
 from batchkit._core._dtypes import DType, is_float, native
 from batchkit._core._errors import BackendError, require
-from batchkit._core._tensors import Array
+from batchkit._core._tensors import Array, notice_frameworks
 
-from ._batcher import Batcher, lacks_dtype, narrowed
+from ._batcher import Batcher, is_flat, lacks_dtype, narrowed
 
 
 @functools.cache
@@ -44,6 +45,15 @@ def _for_rank(sharding: Any, rank: int) -> Any:
         return sharding
     spec = named.PartitionSpec(*tuple(sharding.spec)[:rank])
     return named.NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
+
+
+def _fitted(array: Array) -> Array:
+    dtype = array.dtype
+    if dtype.kind in "iu" and dtype.itemsize == 8 and not _jax().config.jax_enable_x64:
+        # JAX would wrap the values around without a word.
+        mend = "To keep 64 bits: jax.config.update('jax_enable_x64', True)."
+        return narrowed(array, f"{dtype.kind}4", "jax", mend)
+    return array.astype(native(dtype), copy=False)
 
 
 def _put(value: Any, device: Any) -> Any:
@@ -94,18 +104,13 @@ class JaxBatcher(Batcher):
         super().__init__(device=device)
 
     def from_numpy(self, array: Array) -> Any:
-        jax = _jax()
-        dtype = array.dtype
-        if dtype.kind in "iu" and dtype.itemsize == 8 and not jax.config.jax_enable_x64:
-            # JAX would wrap the values around without a word.
-            mend = "To keep 64 bits: jax.config.update('jax_enable_x64', True)."
-            array = narrowed(array, f"{dtype.kind}4", "jax", mend)
+        fitted = _fitted(array)
         try:
-            return _put(array.astype(native(array.dtype), copy=False), self.device)
+            return _put(fitted, self.device)
         except (TypeError, RuntimeError) as error:
             if isinstance(error, RuntimeError) and "dtype" not in str(error):
                 raise
-            raise lacks_dtype("jax", dtype) from error
+            raise lacks_dtype("jax", array.dtype) from error
 
     def to_numpy(self, tensor: Any) -> Array:
         try:
@@ -115,6 +120,16 @@ class JaxBatcher(Batcher):
 
     def owns(self, value: Any) -> bool:
         return isinstance(value, _jax().Array)
+
+    def _wrap(self, tree: Any) -> Any:
+        if type(self) is JaxBatcher and self.device is None and is_flat(tree):
+            # One call for all fields takes half the time. Field by field, an error names its field.
+            with contextlib.suppress(BackendError):
+                notice_frameworks()
+                arrays = tree.values() if type(tree) is dict else tree
+                made = _jax().device_put([_fitted(array) for array in arrays])
+                return dict(zip(tree, made)) if type(tree) is dict else tuple(made)
+        return super()._wrap(tree)
 
     def _check_sharded(self, rules: Mapping[str, Rule]) -> None:
         # JAX takes each process at its word, and would make another global array on each.

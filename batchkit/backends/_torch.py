@@ -6,17 +6,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from batchkit._core._batch import Batch, TupleBatch
 from batchkit._core._dtypes import as_dtype, is_ml_dtype, names_a_dtype, native
 from batchkit._core._errors import BackendError, require
 from batchkit._core._tensors import Array, notice_frameworks
 
 from . import _cuda
-from ._batcher import Batcher, lacks_dtype, not_a_float
-
-_COMMON_DTYPES = frozenset(np.dtype(code).num for code in "?bBhilefd")
+from ._batcher import Batcher, is_flat, lacks_dtype, not_a_float
 
 
 @functools.cache
@@ -103,15 +99,13 @@ class TorchBatcher(Batcher):
         return (_torch().Tensor,)
 
     def _wrap(self, tree: Any) -> Any:
-        if type(tree) is dict and self.device is None and type(self) is TorchBatcher:
+        if self.device is None and type(self) is TorchBatcher and is_flat(tree):
             # What collation makes needs none of from_numpy's checks, which would double the time.
             notice_frameworks()
-            wrap, wrapped = _torch().from_numpy, {}
-            for key, part in tree.items():
-                if type(part) is not np.ndarray or part.dtype.num not in _COMMON_DTYPES:
-                    return super()._wrap(tree)
-                wrapped[key] = wrap(part)
-            return wrapped
+            wrap = _torch().from_numpy
+            if type(tree) is tuple:
+                return tuple(map(wrap, tree))
+            return dict(zip(tree, map(wrap, tree.values())))
         return self._send(tree)() if self._sends_ahead else super()._wrap(tree)
 
     @property

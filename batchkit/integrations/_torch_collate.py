@@ -17,9 +17,8 @@ from batchkit._core._errors import CollateError, SourceError, name_type, require
 from batchkit._core._tensors import Array
 from batchkit._core._tree import map_leaves
 from batchkit._memory._arena import Arena
-from batchkit.backends._batcher import _BUFFERS
+from batchkit.backends._batcher import _BUFFERS, COMMON_DTYPES
 from batchkit.backends._choice import resolve
-from batchkit.backends._torch import _COMMON_DTYPES
 from batchkit.sources._recognise import never_a_stream
 
 _torch: Any = require("torch", "batchkit.integrations.torch")
@@ -79,7 +78,7 @@ class Collate:
         rows, values = _split(samples)
         batcher = resolve("torch")
         shared = _Shared() if _torch.utils.data.get_worker_info() else None
-        collation = Collation(self._rules, shared or _BUFFERS[False], rows or range(len(values)))
+        collation = Collation(self._rules, shared or _BUFFERS, rows or range(len(values)))
         tree = collation.of_samples(values)
         tree = batcher._wrap(map_leaves(shared.tensor_of, tree) if shared else tree)
         # Positions in the batch would pass for source rows, so without Indexed there are none.
@@ -121,7 +120,7 @@ class _Shared(Arena):
     def empty(self, shape: Sequence[int], dtype: DType) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
         new_shared = getattr(_torch.UntypedStorage, "_new_shared", None)
-        if not (new_shared and nbytes and dtype.num in _COMMON_DTYPES and dtype.isnative):
+        if not (new_shared and nbytes and dtype.num in COMMON_DTYPES and dtype.isnative):
             return super().empty(shape, dtype)
         tensor = _torch.from_numpy(np.empty(0, dtype)).set_(new_shared(nbytes)).view(tuple(shape))
         array: Array = tensor.numpy()

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -82,3 +84,18 @@ def test_a_cycled_stream_with_fewer_rows_than_ranks_feeds_them_all():
 def test_an_impossible_shard_is_refused(arguments):
     with pytest.raises(ValueError, match=r"rank|world_size"):
         bk.Shard(*arguments)
+
+
+@pytest.mark.parametrize("steps", range(4))
+def test_uneven_ranks_resume_from_the_first_ranks_state_into_the_same_epoch(steps):
+    def load(rank):
+        return bk.Loader(Rows(5), shard=bk.Shard(rank, 2, even=False))
+
+    first = load(0)
+    list(itertools.islice(first, steps))
+    rest = []
+    for loader in (load(0), load(1)):
+        loader.load_state_dict(first.state_dict())
+        rest += [(batch.epoch, *batch.indices) for batch in loader]
+    epoch, start = (1, 0) if steps == 3 else (0, 2 * steps)
+    assert sorted(rest) == [(epoch, row) for row in range(start, 5)]
