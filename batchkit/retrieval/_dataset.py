@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from batchkit._collate._arrays import gather
-from batchkit._collate._collation import Collation, Picked
-from batchkit._collate._rules import Drop
-from batchkit._core._checks import row_numbers
 from batchkit._core._errors import SourceError, name_rows
 from batchkit._core._tensors import Array, as_numpy
 from batchkit._memory._arena import SCRATCH, Arena
-from batchkit.sources._source import Source
+from batchkit.sources._cut import CutSource
 from batchkit.text import Vocab
 
 from ._corpus import windows
@@ -24,11 +21,10 @@ from ._labml import read_labml
 from ._numbering import Numbering
 from ._samples import Samples, open_samples
 
-_FIELDS = ("src", "tgt", "neighbors", "neighbor_mask")
 _ID, _BOOL = np.dtype(np.int64), np.dtype(bool)
 
 
-class RetroDataset(Source):
+class RetroDataset(CutSource):
     """The samples that ``build_dataset`` wrote to ``path``. Opening them needs only numpy.
 
     A row has ``src`` and ``tgt`` of shape ``(chunks * chunk_len,)`` and ``neighbors`` of shape
@@ -38,6 +34,8 @@ class RetroDataset(Source):
     A character's id is its place in ``alphabet``, or what ``vocab`` gives for it: a
     ``bk.text.Vocab`` or a mapping of characters to ids.
     """
+
+    _fields = ("src", "tgt", "neighbors", "neighbor_mask")
 
     def __init__(
         self, path: str | os.PathLike[str], vocab: Vocab | Mapping[str, int] | None = None
@@ -69,14 +67,6 @@ class RetroDataset(Source):
 
     def __repr__(self) -> str:
         return f"RetroDataset({self._name!r}, rows={len(self)})"
-
-    def __getitem__(self, row: int) -> dict[str, Array]:
-        batch = self._cut(np.array([self._position(row)], np.int64), SCRATCH)
-        return {name: values[0] for name, values in batch.items()}
-
-    def __getitems__(self, rows: Sequence[int]) -> list[dict[str, Array]]:
-        batch = self._cut(np.array([self._position(row) for row in rows], np.int64), SCRATCH)
-        return [dict(zip(batch, values)) for values in zip(*batch.values())]
 
     @property
     def chunk_len(self) -> int:
@@ -128,19 +118,6 @@ class RetroDataset(Source):
     def _fingerprint(self) -> str:
         ids = None if self._numbering is None else self._numbering.ids.tolist()
         return checksum(self._samples.fingerprint, ids)[:16]
-
-    def _can_gather(self) -> bool:
-        return True
-
-    def _gather(self, rows: Array, collation: Collation) -> Any:
-        if rows.min() < 0 or rows.max() >= len(self):
-            row_numbers("the rows", rows, len(self))
-        rules = collation._rules
-        if all(name in _FIELDS and isinstance(rule, Drop) for name, rule in rules.items()):
-            return self._cut(rows, collation.arena, without=rules)
-        in_order = np.arange(len(rows), dtype=np.int64)
-        batch = self._cut(rows, SCRATCH)
-        return collation.of_columns({name: Picked(batch[name], in_order) for name in batch})
 
     def _cut(self, rows: Array, arena: Arena, without: Collection[str] = ()) -> dict[str, Array]:
         samples = self._samples

@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import Any, Literal
 
-import numpy as np
-
-from batchkit._collate._collation import Collation, Picked
-from batchkit._collate._rules import Drop
 from batchkit._core._checks import row_numbers, whole_number
 from batchkit._core._errors import name_type
 from batchkit._core._tensors import Array, as_numpy
-from batchkit._memory._arena import SCRATCH, Arena
+from batchkit._memory._arena import Arena
+from batchkit.sources._cut import CutSource
 from batchkit.sources._fingerprint import digest
-from batchkit.sources._source import Source
 
-from ._fields import window_fields
+from ._fields import Field, window_fields
 from ._series import Series
 from ._splits import MODES, Layout, Splits
 
 
-class Windows(Source):
+class Windows(CutSource):
     """A row for each split of a series into ``past`` steps and, ``lead_time`` later, ``future``.
 
     ``mode`` chooses the splits of each series:
@@ -76,7 +72,7 @@ class Windows(Source):
         )
         self._packed = series._packed
         self._splits = Splits(self._packed, self._layout)
-        self._fields = window_fields(self._packed, self._layout)
+        self._fields: dict[str, Field] = window_fields(self._packed, self._layout)
 
     def __len__(self) -> int:
         return self._splits.count
@@ -84,13 +80,6 @@ class Windows(Source):
     def __repr__(self) -> str:
         past, future, mode = self._layout.past, self._layout.future, self._layout.mode
         return f"Windows(past={past}, future={future}, mode={mode!r}, rows={len(self)})"
-
-    def __getitem__(self, row: int) -> dict[str, Array]:
-        return self.__getitems__([row])[0]
-
-    def __getitems__(self, rows: Sequence[int]) -> list[dict[str, Array]]:
-        batch = self._cut(np.array([self._position(row) for row in rows], np.int64), SCRATCH)
-        return [dict(zip(batch, values)) for values in zip(*batch.values())]
 
     def locate(self, indices: Any) -> tuple[list[Any], Any]:
         """The item ids of these rows, and a ``PeriodIndex`` of their futures' first steps."""
@@ -104,20 +93,7 @@ class Windows(Source):
     def _fingerprint(self) -> str:
         return digest([self._packed.fingerprint, dataclasses.asdict(self._layout)])
 
-    def _can_gather(self) -> bool:
-        return True
-
-    def _gather(self, rows: Array, collation: Collation) -> Any:
-        if rows.min() < 0 or rows.max() >= len(self):
-            row_numbers("the rows", rows, len(self))
-        rules = collation._rules
-        if all(name in self._fields and isinstance(rule, Drop) for name, rule in rules.items()):
-            return self._cut(rows, collation.arena, without=list(rules))
-        in_order = np.arange(len(rows), dtype=np.int64)
-        batch = self._cut(rows, SCRATCH)
-        return collation.of_columns({name: Picked(batch[name], in_order) for name in batch})
-
-    def _cut(self, rows: Array, arena: Arena, without: Sequence[str] = ()) -> dict[str, Array]:
+    def _cut(self, rows: Array, arena: Arena, without: Collection[str] = ()) -> dict[str, Array]:
         items, points = self._splits.find(rows)
         return {
             name: field.gather(items, points, arena)
