@@ -13,10 +13,10 @@ from batchkit._core._tensors import Array
 
 from ._corpus import Corpus
 from ._dataset import RetroDataset
-from ._folder import Folder, checksum, stored_alphabet
+from ._folder import Folder, checksum, spot_checks, stored_alphabet
 from ._index import ChunkIndex
 from ._progress import progress_bar
-from ._samples import FORMAT
+from ._samples import FORMAT, NEIGHBORS
 
 # faiss's rounding may depend on the batch, so a build that is continued must keep to the same ones.
 _CHUNKS_PER_SEARCH = 4096
@@ -142,24 +142,26 @@ class _Build:
         shift: int | None = 0
         if self._corpus is not self._indexed:
             arrays["held_out.npy"] = self._corpus.items
-            shift = self._corpus.offset_in(self._indexed)
-        if done:
-            for name, array in arrays.items():
-                folder.array(name, array.shape, array.dtype.str[1:])
-            folder.array("neighbor_offsets.npy", self._shape, "i8")
-        else:
+            shift = self._corpus.offset_in(self._indexed, self._index.chunk_len)
+        checks = spot_checks(arrays)
+        if not done:
             unknown = np.broadcast_to(np.int64(-1), self._shape)
-            folder.write(manifest, {**arrays, "neighbor_offsets.npy": unknown})
+            folder.write({**manifest, "checks": checks}, {**arrays, NEIGHBORS: unknown})
+        written = folder.array(NEIGHBORS, self._shape, "i8")
+        if done:
+            kept = {name: folder.array(name, array.shape, "") for name, array in arrays.items()}
+            folder.verify(manifest, {**kept, NEIGHBORS: written[:done]})
         step = max(1, _CHUNKS_PER_SEARCH // self._chunks)
         with progress_bar(progress, "Finding neighbours", "samples", total, done) as advance:
             for at in range(done, total, step):
                 found = self._neighbors(self._offsets[at : at + step], shift)
-                folder.write_rows("neighbor_offsets.npy", at, found)
-                folder.write({**manifest, "done": at + len(found)})
+                folder.write_rows(NEIGHBORS, at, found)
+                done = at + len(found)
+                checks |= spot_checks({NEIGHBORS: written[:done]})
+                folder.write(manifest := {**manifest, "done": done, "checks": checks})
                 advance(len(found))
-        found = folder.array("neighbor_offsets.npy", self._shape, "i8")
-        fingerprint = checksum(manifest["alphabet"], manifest["chunk_len"], *arrays.values(), found)
-        folder.write({**manifest, "complete": True, "done": total, "fingerprint": fingerprint})
+        digest = checksum(manifest["alphabet"], manifest["chunk_len"], *arrays.values(), written)
+        folder.write({**manifest, "complete": True, "fingerprint": digest})
 
     def _neighbors(self, offsets: Array, shift: int | None) -> Array:
         length = self._index.chunk_len

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from batchkit._core._errors import SourceError, name_type
 from batchkit._core._tensors import Array, as_numpy
 
 _BLOCK = 1 << 22  # Characters converted at a time, since each takes several bytes on the way.
+_LONGEST_PATH = 4096
 
 
 def code_points(text: str) -> Array:
@@ -39,7 +41,9 @@ def token_ids(name: str, given: Any) -> Array:
             raise TypeError(
                 f"{name} is bytes. Decode them, or pass np.frombuffer(data, np.uint8) as ids."
             )
-        if isinstance(given, (list, tuple)) and given and not hasattr(given[0], "__index__"):
+        if isinstance(given, io.IOBase):
+            raise TypeError(f"{name} must be the text itself, not a file. Pass file.read().")
+        if isinstance(given, (list, tuple)) and given and _is_a_part(given[0]):
             raise TypeError(
                 f"{name} must be one text or one row of token ids, not a list of "
                 f"{name_type(type(given[0]))}. Join the parts, with a separator between them."
@@ -54,6 +58,10 @@ def token_ids(name: str, given: Any) -> Array:
         at = int(ids.argmin() if ids.min() < 0 else ids.argmax())
         raise ValueError(f"{name} has {ids[at]} at {at}, but a token id is from 0 to 2**63 - 1.")
     return ids
+
+
+def _is_a_part(value: Any) -> bool:
+    return isinstance(value, (str, bytes, list, tuple)) or bool(getattr(value, "ndim", 0))
 
 
 def narrowed(ids: Array) -> Array:
@@ -73,6 +81,10 @@ class Corpus:
         """``known`` characters keep their places, and the others follow in sorted order."""
         if not isinstance(given, str):
             return cls(narrowed(token_ids("corpus", given)), None)
+        if len(given) < _LONGEST_PATH and os.path.isfile(given):
+            raise SourceError(
+                f"the corpus is the name of a file, {given!r}.\nPass its text, not its path."
+            )
         alphabet = known + "".join(sorted(set(given) - set(known)))
         points = code_points(alphabet)
         places = np.zeros(int(points.max(initial=0)) + 1, np.min_scalar_type(len(alphabet)))
@@ -92,8 +104,6 @@ class Corpus:
     def require(self, length: int, needer: str, remedy: str) -> None:
         if len(self) >= length:
             return
-        if self.alphabet is not None and len(self) < 4096 and os.path.isfile(self.whole()):
-            remedy = "Pass the text of that file, not its path"
         state = f"has {len(self):,} {self.unit}" if len(self) else "is empty"
         raise SourceError(f"the corpus {state}, but {needer} needs {length:,}.\n{remedy}.")
 
@@ -113,15 +123,30 @@ class Corpus:
         text = to_text(code_points(self.alphabet)[items])
         return [text[at : at + length] for at in range(0, len(text), length)]
 
-    def offset_in(self, other: Corpus) -> int | None:
-        """Where this starts, counted from ``other``'s start, if one is a part of the other."""
-        if len(self) > len(other):
-            offset = other.offset_in(self)
-            return None if offset is None else -offset
-        if int(self.items.max()) > int(other.items.max()):
+    def offset_in(self, other: Corpus, least: int) -> int | None:
+        """Where this starts, counted from ``other``'s start, if they overlap by ``least`` items.
+
+        They do if one is a part of the other, or begins with the other's end.
+        """
+        dtype = np.promote_types(self.items.dtype, other.items.dtype)
+        own, theirs = (corpus.items.astype(dtype, copy=False).tobytes() for corpus in (self, other))
+        found = []
+        for sign, first, second in ((1, theirs, own), (-1, own, theirs)):
+            if (at := _start_in(first, second, least, dtype.itemsize)) is not None:
+                found.append((min(len(first) - at, len(second)), sign * at // dtype.itemsize))
+        return max(found)[1] if found else None
+
+
+def _start_in(first: bytes, second: bytes, least: int, itemsize: int) -> int | None:
+    """The byte of ``first`` from which on the two agree, until either ends."""
+    size = min(least * itemsize, len(second))
+    while True:
+        at = first.find(second[:size])
+        while at > 0 and at % itemsize:
+            at = first.find(second[:size], at + 1)
+        if at < 0:
             return None
-        whole, part = other.items.tobytes(), self.items.astype(other.items.dtype).tobytes()
-        at = whole.find(part)
-        while at > 0 and at % other.items.itemsize:
-            at = whole.find(part, at + 1)
-        return None if at < 0 else at // other.items.itemsize
+        if second.startswith(memoryview(first)[at : at + len(second)]):
+            return at
+        # To try each place in turn would take quadratic time on a text that repeats itself.
+        size = min(2 * size, len(second))

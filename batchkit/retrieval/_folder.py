@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import json
 import os
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,8 @@ from ._corpus import code_points
 MANIFEST = "manifest.json"
 _LOCK = "writing.lock"
 _PART = ".part"
+# Part of the stored format.
+_BLOCKS, _BLOCK_BYTES = 64, 1 << 14
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,18 @@ def checksum(*parts: Any) -> str:
     return state.hexdigest()[:32]
 
 
+def spot_checks(arrays: Mapping[str, Array]) -> dict[str, int]:
+    """A CRC of each array, or of blocks all over a large one, so that opening stays quick."""
+    checks = {}
+    for name, array in arrays.items():
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        if len(data) > _BLOCKS * _BLOCK_BYTES:
+            starts = (n * (len(data) - _BLOCK_BYTES) // (_BLOCKS - 1) for n in range(_BLOCKS))
+            data = np.concatenate([data[at : at + _BLOCK_BYTES] for at in starts])
+        checks[name] = zlib.crc32(data.data)
+    return checks
+
+
 def stored_alphabet(alphabet: str | None) -> list[int] | None:
     # As a JSON string, two lone surrogates side by side would come back as one character.
     return None if alphabet is None else code_points(alphabet).tolist()
@@ -53,6 +68,11 @@ def stored_alphabet(alphabet: str | None) -> list[int] | None:
 
 class Folder:
     def __init__(self, path: str | os.PathLike[str], kind: Format) -> None:
+        if "://" in str(path):
+            raise SourceError(
+                f"{path} is a URL, but {kind.noun} is a folder on a file system.\n"
+                "Give a local or mounted path."
+            )
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.kind = kind
 
@@ -74,7 +94,11 @@ class Folder:
         except FileNotFoundError:
             return None
         except (OSError, ValueError, RecursionError) as cause:
-            raise self.damaged(MANIFEST, cause) from cause
+            # The folder may be another program's, so this must not say to remove it.
+            raise SourceError(
+                f"{self.path / MANIFEST} cannot be read as that of {self.kind.noun}: {cause}.\n"
+                "Give another folder, or if this is a damaged copy, copy it again."
+            ) from cause
         name = manifest.get("format") if isinstance(manifest, dict) else None
         if name != self.kind.name:
             raise SourceError(
@@ -86,7 +110,7 @@ class Folder:
                 f"{self.path} has version {version!r:.80} of its format, and this batchkit reads "
                 f"version {self.kind.version}.\nOpen it with the batchkit that wrote it."
             )
-        for key, rule in {"complete": bool, **self.kind.keys}.items():
+        for key, rule in {"complete": bool, "checks": dict, **self.kind.keys}.items():
             if key not in manifest or not _fits(manifest[key], rule):
                 raise self.damaged(MANIFEST, f"it has no valid {key!r}")
         return dict(manifest)
@@ -124,6 +148,12 @@ class Folder:
             problem = f"it holds {array.dtype} of shape {array.shape}, which the manifest does not"
             raise self.damaged(name, f"{problem} describe")
         return np.asarray(array)
+
+    def verify(self, manifest: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+        """Refuse files that have the right shape, but are another build's or were not filled."""
+        for name, check in spot_checks(arrays).items():
+            if manifest["checks"].get(name) != check:
+                raise self.damaged(name, "it does not hold what was written")
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[dict[str, Any] | None]:

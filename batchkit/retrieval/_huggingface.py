@@ -29,7 +29,7 @@ class HuggingFaceEncoder:
         device: Any = "cpu",
         batch_size: int = 128,
     ) -> None:
-        name = os.fspath(model)
+        name = os.path.expanduser(model)
         self._name = os.path.abspath(name) if os.path.isdir(name) else name
         self._batch_size = whole_number("batch_size", batch_size, 1)
         require("torch", "HuggingFaceEncoder")
@@ -43,6 +43,12 @@ class HuggingFaceEncoder:
                 f"the model {name!r} cannot be loaded: {cause}\n"
                 "Pass a name on the Hugging Face Hub, or a folder that holds a model."
             ) from cause
+        # Where its files are missing, transformers makes one for which every word is unknown.
+        if set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):
+            raise SourceError(
+                f"the model {name!r} has no tokenizer with a vocabulary.\n"
+                "Save its tokenizer in the same folder, with tokenizer.save_pretrained."
+            )
         self._tokenizer = tokenizer
         self._model = (whole.get_encoder() if whole.config.is_encoder_decoder else whole).to(device)
         self._dim = whole.config.hidden_size

@@ -14,7 +14,7 @@ from batchkit.sources._fingerprint import probes
 
 from ._corpus import Corpus
 from ._embedding import Embed, check_function, embedded
-from ._folder import MANIFEST, Folder, Format, checksum, stored_alphabet
+from ._folder import MANIFEST, Folder, Format, checksum, spot_checks, stored_alphabet
 from ._huggingface import HuggingFaceEncoder
 from ._ngrams import NgramEncoder
 from ._search import Searcher, load_faiss
@@ -51,6 +51,22 @@ class Contents:
     def kind(self) -> str:
         return "exact" if self.searcher.ivfpq is None else "ivfpq"
 
+    @property
+    def arrays(self) -> dict[str, Array]:
+        return {"corpus.npy": self.corpus.items, "vectors.npy": self.searcher.vectors}
+
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, int]]:
+        return vars(self), spot_checks(self.arrays)
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, int]]) -> None:
+        # Maps reach a fresh worker as paths, where another index may have been saved meanwhile.
+        vars(self).update(state[0])
+        if spot_checks(self.arrays) != state[1]:
+            raise SourceError(
+                "another index has been saved in the folder that this one was loaded from.\n"
+                "Load it again."
+            )
+
     def fingerprint(self) -> str:
         """The same for indexes that find the same neighbours."""
         if self.known_fingerprint is None:
@@ -75,8 +91,10 @@ def _serialized(searcher: Searcher) -> Array:
 def write_index(path: str | os.PathLike[str], contents: Contents) -> None:
     folder, searcher = Folder(path, FORMAT), contents.searcher
     ivfpq = _serialized(searcher)
+    arrays = contents.arrays
     manifest = {
         "complete": True,
+        "checks": spot_checks(arrays),
         "chunk_len": contents.chunk_len,
         "corpus_length": len(contents.corpus),
         "dim": searcher.vectors.shape[1],
@@ -87,7 +105,6 @@ def write_index(path: str | os.PathLike[str], contents: Contents) -> None:
         "fingerprint": contents.fingerprint(),
         "alphabet": stored_alphabet(contents.corpus.alphabet),
     }
-    arrays = {"corpus.npy": contents.corpus.items, "vectors.npy": searcher.vectors}
     with folder.writing():
         if len(ivfpq):
             folder.write(manifest, {**arrays, "ivfpq.npy": ivfpq})
@@ -103,6 +120,7 @@ def read_index(path: str | os.PathLike[str], embed: Embed | None) -> Contents:
     length, chunk_len = manifest["corpus_length"], manifest["chunk_len"]
     corpus = Corpus(folder.array("corpus.npy", (length,), "u"), folder.alphabet(manifest))
     vectors = folder.array("vectors.npy", (length // chunk_len - 1, manifest["dim"]), "f4")
+    folder.verify(manifest, {"corpus.npy": corpus.items, "vectors.npy": vectors})
     ivfpq = None
     if manifest["ivfpq_bytes"]:
         data = folder.array("ivfpq.npy", (manifest["ivfpq_bytes"],), "u1")

@@ -26,6 +26,11 @@ class Numbering:
                 "vocab must be a bk.text.Vocab or a mapping of characters to ids, such as labml's "
                 f"stoi, not a {name_type(type(vocab))}."
             )
+        if isinstance(vocab, Vocab) and vocab._of_words and not all(c in vocab for c in alphabet):
+            raise ValueError(
+                f"vocab is a vocabulary of words, but {where} is numbered by character.\n"
+                "Pass bk.text.Vocab.build(text, tokenizer=list), or index token ids instead."
+            )
         self.ids = _ids(alphabet, vocab, where)
         self.is_plain = np.array_equal(self.ids, np.arange(len(alphabet)))
         # From the vocabulary, since a model may also write what this text does not have.

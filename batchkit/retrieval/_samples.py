@@ -11,6 +11,7 @@ from batchkit._core._tensors import Array
 
 from ._folder import Folder, Format
 
+NEIGHBORS = "neighbor_offsets.npy"
 FORMAT = Format(
     "batchkit.retrieval.dataset",
     1,
@@ -63,14 +64,19 @@ def open_samples(path: str | os.PathLike[str], fingerprint: str | None = None) -
             f"{folder.path} holds another dataset than when it was opened.\nOpen it again."
         )
     count, chunks, k = manifest["samples"], manifest["chunks_per_sample"], manifest["neighbors"]
-    own = indexed = folder.array("corpus.npy", (manifest["corpus_length"],), "u")
+    arrays = {
+        "corpus.npy": folder.array("corpus.npy", (manifest["corpus_length"],), "u"),
+        "offsets.npy": folder.array("offsets.npy", (count,), "i8"),
+        NEIGHBORS: folder.array(NEIGHBORS, (count, chunks, k), "i8"),
+    }
     if manifest["held_out_length"]:
-        own = folder.array("held_out.npy", (manifest["held_out_length"],), "u")
+        arrays["held_out.npy"] = folder.array("held_out.npy", (manifest["held_out_length"],), "u")
+    folder.verify(manifest, arrays)
     return Samples(
-        own,
-        folder.array("offsets.npy", (count,), "i8"),
-        indexed,
-        folder.array("neighbor_offsets.npy", (count, chunks, k), "i8"),
+        arrays.get("held_out.npy", arrays["corpus.npy"]),
+        arrays["offsets.npy"],
+        arrays["corpus.npy"],
+        arrays[NEIGHBORS],
         manifest["chunk_len"],
         folder.alphabet(manifest),
         manifest["fingerprint"],

@@ -5,7 +5,6 @@ The text is the UTF-8 file that BATCHKIT_BENCH_TEXT names, and without one a mad
 
 import importlib.util
 import json
-import os
 import tempfile
 import time
 from collections.abc import Callable, Generator, Sequence
@@ -17,41 +16,16 @@ from typing import Any
 import numpy as np
 
 from .. import by_hand
-from ..fresh import Failed, Fresh
+from ..fresh import Fresh
 from ..race import Contender, race
 from ..report import Report
-from ..workloads import Sample, Workload
+from ..workloads import Sample, Workload, named_text
 from . import Options
 
 BATCH_SIZE = 32
-LEAST_CHARACTERS = 20_000  # A batch of samples.
 COMPARED_CHARACTERS = 140_000  # Exact search for all of a text would take most of the run.
 
 Batches = Generator[Any, None, None]
-
-
-def made_up_text(length: int = 1_100_000) -> str:
-    """Words of random syllables, as unevenly used as real ones."""
-    rng = np.random.default_rng(0)
-    syllables = [first + vowel for first in "bcdfghklmnprstvw" for vowel in "aeiou"]
-    words = ["".join(rng.choice(syllables, rng.integers(1, 4))) for _ in range(10_000)]
-    shares = 1 / np.arange(3, len(words) + 3)
-    drawn = rng.choice(words, length // 3, p=shares / shares.sum())
-    gaps = rng.choice([" ", ", ", ".\n"], len(drawn), p=[0.8, 0.1, 0.1])
-    return "".join(np.char.add(drawn, gaps))[:length]
-
-
-def _text() -> tuple[str, str]:
-    path = os.environ.get("BATCHKIT_BENCH_TEXT")
-    if not path:
-        return "a made-up text", made_up_text()
-    try:
-        text = Path(path).read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise Failed(f"BATCHKIT_BENCH_TEXT must name a UTF-8 text: {path}: {error}") from error
-    if len(text) < LEAST_CHARACTERS:
-        raise Failed(f"{path} has {len(text):,} characters; {LEAST_CHARACTERS:,} are needed")
-    return Path(path).name, text
 
 
 class Stopwatch:
@@ -206,7 +180,7 @@ def run(report: Report, options: Options) -> None:
     if not all(map(importlib.util.find_spec, ("faiss", "torch"))):
         report.text("This section needs faiss-cpu and torch.")
         return
-    name, text = _text()
+    name, text = named_text()
     report.text(f"On {name}, of {len(text):,} characters.")
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)

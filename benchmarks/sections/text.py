@@ -9,8 +9,8 @@ from typing import Any
 
 from ..report import Report
 from ..same_data import DifferentData
+from ..workloads import named_text
 from . import Options
-from .retrieval import _text
 
 BATCH_SIZE, BUDGET, PACKED_LENGTH, EPOCHS = 32, 16_384, 2048, 5
 
@@ -51,7 +51,7 @@ def fill(rows: Sequence[Any]) -> tuple[int, float]:
 def run(report: Report, options: Options) -> None:
     import batchkit as bk
 
-    name, text = _text()
+    name, text = named_text()
     texts = paragraphs(text)
     vocab = bk.text.Vocab.build(texts, tokenizer=list)
     rows = [{"ids": vocab.encode(paragraph)} for paragraph in texts]

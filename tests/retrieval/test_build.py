@@ -136,12 +136,21 @@ def test_held_out_ids_may_be_larger_than_the_indexs(tmp_path):
     assert row["tgt"].tolist() == ids[1:].tolist()
 
 
-@pytest.mark.parametrize(("start", "stop"), [(300, 900), (401, 700), (0, 1000)])
+@pytest.mark.parametrize(
+    ("start", "stop"), [(300, 900), (401, 700), (0, 1000), (803, 1000), (0, 333)]
+)
 def test_a_corpus_that_is_not_truly_held_out_does_not_leak(start, stop, tmp_path):
     index = build_index(np.arange(300, 900), 4, by_place)
     for row in build(index, tmp_path, corpus=np.arange(start, stop), chunks_per_sample=4):
         assert row["neighbor_mask"].all()
         assert not np.isin(row["neighbors"], [row["src"], row["tgt"]]).any()
+
+
+def test_an_overlap_is_found_though_it_begins_with_words_that_came_before(tmp_path):
+    text = TEXT[:3000] + TEXT[100:140] + TEXT[3000:]
+    dataset = build(build_index(text[:3500]), tmp_path, corpus=text[3000:], chunks_per_sample=4)
+    found, starts = dataset.neighbor_offsets, 3000 + dataset.offsets[:, None, None]
+    assert ((found + 32 <= starts) | (found > starts + 64)).all()
 
 
 @pytest.mark.parametrize(
@@ -171,10 +180,20 @@ def test_a_folder_that_holds_something_else_is_left_alone(tmp_path):
         (tmp_path, "holds other files"),
         (tmp_path / "index", "a folder of their own"),
         (tmp_path / "index/corpus.npy", "is a file"),
+        (tmp_path / "index/corpus.npy/dataset", "Give another folder"),
+        (f"file://{tmp_path}/dataset", "is a URL"),
     ]:
         with pytest.raises(bk.SourceError, match=message):
             build(index, path)
     assert (os.listdir(tmp_path), files(tmp_path / "index")) == (["index"], before)
+
+
+def test_nobody_is_told_to_remove_a_folder_with_another_programs_manifest(tmp_path):
+    (tmp_path / "manifest.json").write_text('{"audio": "a.wav"}\n{"audio": "b.wav"}\n')
+    with pytest.raises(bk.SourceError, match="Give another folder") as caught:
+        build(build_index(TEXT), tmp_path)
+    assert "remove it" not in str(caught.value)
+    assert os.listdir(tmp_path) == ["manifest.json"]
 
 
 class Watched:
@@ -269,6 +288,16 @@ def test_a_build_does_not_go_on_from_a_file_that_was_cut_short(tmp_path):
     os.truncate(tmp_path / "neighbor_offsets.npy", 1000)
     with pytest.raises(bk.SourceError, match=r"neighbor_offsets\.npy is missing or damaged"):
         build(index, tmp_path, corpus=LONG)
+
+
+@pytest.mark.parametrize("name", ["neighbor_offsets.npy", "held_out.npy"])
+def test_a_build_does_not_go_on_from_a_file_that_has_changed(name, tmp_path):
+    index = build_index(TEXT[:600], 2, embed := Watched())
+    begun(index, embed, tmp_path)
+    np.save(tmp_path / name, np.zeros_like(np.load(tmp_path / name)))
+    with pytest.raises(bk.SourceError, match=f"{name} is missing or damaged"):
+        build(index, tmp_path, corpus=LONG)
+    assert embed.count == 0
 
 
 def test_of_several_builders_at_once_one_does_the_work(tmp_path):

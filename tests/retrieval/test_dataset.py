@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import zlib
 
 import numpy as np
 import pytest
@@ -21,13 +22,14 @@ FOUND[2, 1, 1] = FOUND[7, 0] = -1
 
 def write(path, offsets=OFFSETS, found=FOUND, **changes):
     path.mkdir(exist_ok=True)
-    np.save(path / "corpus.npy", IDS)
-    np.save(path / "offsets.npy", offsets)
-    np.save(path / "neighbor_offsets.npy", found)
+    arrays = {"corpus.npy": IDS, "offsets.npy": offsets, "neighbor_offsets.npy": found}
+    for name, array in arrays.items():
+        np.save(path / name, array)
     manifest = {
         "format": "batchkit.retrieval.dataset",
         "version": 1,
         "complete": True,
+        "checks": {name: zlib.crc32(array.tobytes()) for name, array in arrays.items()},
         "samples": 10,
         "done": 10,
         "chunk_len": 4,
@@ -193,6 +195,28 @@ def test_a_file_that_is_cut_short_or_missing_is_named(name, tmp_path):
         file.unlink() if data is None else file.write_bytes(data)
         with pytest.raises(bk.SourceError, match=name):
             RetroDataset(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["corpus.npy", "offsets.npy", "neighbor_offsets.npy"])
+def test_a_file_of_the_right_size_whose_end_was_never_copied_is_named(name, tmp_path):
+    file = write(tmp_path) / name
+    file.write_bytes(file.read_bytes()[:-16] + bytes(16))
+    with pytest.raises(bk.SourceError, match=f"/{name} .* does not hold what was written"):
+        RetroDataset(tmp_path)
+
+
+def test_a_large_file_is_checked_in_the_documented_blocks(tmp_path):
+    data = np.tile(IDS, 6).tobytes()
+    blocks = b"".join(data[n * (len(data) - 16384) // 63 :][:16384] for n in range(64))
+    checks = json.loads((write(tmp_path) / "manifest.json").read_text())["checks"]
+    write(tmp_path, corpus_length=len(data), checks=checks | {"corpus.npy": zlib.crc32(blocks)})
+    np.save(tmp_path / "corpus.npy", np.tile(IDS, 6))
+    assert RetroDataset(tmp_path)[0]["src"].tolist() == IDS[:12].tolist()
+
+
+def test_a_vocabulary_of_words_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="tokenizer=list"):
+        RetroDataset(write(tmp_path), bk.text.Vocab.build([TEXT[:2000]]))
 
 
 @pytest.mark.parametrize("offset", [-20, len(TEXT) - 12])

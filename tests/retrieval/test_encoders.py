@@ -72,6 +72,16 @@ def test_a_decoder_with_no_padding_token_embeds_a_chunk_with_no_tokens(tmp_path)
 
 
 @pytest.mark.main_env
+def test_a_model_that_was_saved_without_its_tokenizer_is_refused(tmp_path):
+    from transformers import BertConfig, BertModel
+
+    size = {"num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    BertModel(BertConfig(vocab_size=8, hidden_size=8, **size)).save_pretrained(tmp_path)
+    with pytest.raises(bk.SourceError, match="tokenizer"):
+        HuggingFaceEncoder(tmp_path)
+
+
+@pytest.mark.main_env
 def test_what_the_model_cannot_embed_is_refused(minilm, tmp_path):
     with pytest.raises(TypeError, match="batch_decode"):
         build_index(range(64), embed=minilm)

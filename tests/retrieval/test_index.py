@@ -1,3 +1,4 @@
+import io
 import json
 import pickle
 import sys
@@ -84,9 +85,11 @@ def test_an_index_keeps_its_own_copy_of_the_ids():
         ("", {}, bk.SourceError, "the corpus is empty, but .* needs 32"),
         ([], {}, bk.SourceError, "the corpus is empty"),
         ("x" * 31, {}, bk.SourceError, "has 31 characters, but .* needs 32"),
-        (__file__, {"chunk_len": 1000}, bk.SourceError, "not its path"),
+        (__file__, {"chunk_len": 2}, bk.SourceError, "not its path"),
         (TEXT[:256], {"kind": "ivfpq"}, bk.SourceError, "needs 16 chunks .* has 15"),
         (["one", "two"], {}, TypeError, "Join the parts"),
+        ([np.arange(50), np.arange(60)], {}, TypeError, "Join the parts"),
+        (io.StringIO(TEXT), {}, TypeError, r"file\.read"),
         (b"bytes", {}, TypeError, "Decode them"),
         (None, {}, TypeError, "a text or one row"),
         (np.zeros(64), {}, TypeError, "float64"),
@@ -99,7 +102,7 @@ def test_an_index_keeps_its_own_copy_of_the_ids():
         (TEXT, {"embed": lambda chunks: np.ones((3, 8))}, ValueError, r"shape \(3, 8\) for 249"),
         (TEXT, {"embed": lambda chunks: np.ones((249, 16, 8))}, ValueError, r"\(249, dim\)"),
     ],
-    ids=lambda value: str(value)[:20],
+    ids=lambda value: str(value)[:12],
 )
 def test_a_bad_corpus_or_argument_is_refused(corpus, options, error, message):
     with pytest.raises(error, match=message):
@@ -170,6 +173,22 @@ def test_saving_replaces_an_index_and_nothing_else(tmp_path):
     assert (tmp_path / "index/notes.txt").read_text() == "mine"
 
 
+def test_a_fresh_worker_does_not_search_another_index_that_was_saved_meanwhile(tmp_path):
+    text = words(200_000)
+    build_index(text[:100_000]).save(tmp_path)
+    index = ChunkIndex.load(tmp_path)
+    build_index(text[100_000:]).save(tmp_path)
+
+    def search(row):
+        return index.search([text[16:32]], 1)[0][0, 0]
+
+    with bk.Loader([0], transform=search, num_workers=1, pool=bk.Processes("spawn")) as loader:
+        try:
+            assert next(iter(loader)).tolist() == [16]
+        except bk.BatchkitError as error:
+            assert "another index has been saved" in str(error)
+
+
 def test_a_save_that_fails_leaves_the_index_that_was_there(tmp_path):
     import resource
 
@@ -189,6 +208,8 @@ def test_a_save_that_fails_leaves_the_index_that_was_there(tmp_path):
     ("name", "spoil", "message"),
     [
         ("vectors.npy", lambda data: data[:-4], "vectors.npy is missing or damaged"),
+        ("vectors.npy", lambda data: data[:-512] + bytes(512), "vectors.npy .* what was written"),
+        ("corpus.npy", lambda data: data[:-8] + bytes(8), "corpus.npy .* what was written"),
         ("ivfpq.npy", lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum"),
         ("manifest.json", lambda data: data.replace(b'"ngrams"', b'"os.system"'), "'embed'"),
         (

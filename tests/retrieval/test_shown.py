@@ -56,10 +56,10 @@ def test_the_example_reads_a_text_however_it_was_saved(retro, encoding, tmp_path
 
 
 def test_the_benchmarks_loaders_deliver_the_same_data(tmp_path):
-    from benchmarks import same_data
+    from benchmarks import same_data, workloads
     from benchmarks.sections import retrieval
 
-    (figures,) = retrieval._build(retrieval.made_up_text(retrieval.LEAST_CHARACTERS), tmp_path)
+    (figures,) = retrieval._build(workloads.made_up_text(workloads.LEAST_CHARACTERS), tmp_path)
     ours = retrieval.native(tmp_path, retrieval._rows(tmp_path, 32), 16)
     theirs = retrieval.from_json(tmp_path, figures["alphabet"], None, 16)
     with closing(ours), closing(theirs):
