@@ -10,7 +10,7 @@ BESIDE_MXNET := numpy,torch,tensorflow,mxnet
 PYTEST := -m pytest -q --numprocesses 2 --dist loadfile
 KERNELS := $(wildcard batchkit/*/*.pyx)
 
-.PHONY: test test-main test-mxnet test-cluster lint demo bench clean
+.PHONY: test test-main test-mxnet test-cluster lint docs demo bench clean
 
 test: test-main test-mxnet test-cluster
 
@@ -33,6 +33,9 @@ lint: .venv/main/ready
 	$(MAIN) -m mypy
 	.venv/main/bin/lint-imports
 
+docs: .venv/main/ready
+	$(MAIN) -m mkdocs build
+
 demo: .venv/main/ready $(if $(HAS_MXNET),.venv/mxnet/ready)
 	$(MAIN) examples/forecast.py $(DATA) --backend torch tensorflow jax
 	$(if $(HAS_MXNET),$(MXNET) examples/forecast.py $(DATA) --backend mxnet,$(NO_MXNET))
@@ -43,7 +46,8 @@ bench: .venv/main/ready
 .venv/%/ready: requirements/%.txt requirements/tests.txt pyproject.toml setup.py $(KERNELS)
 	$(PYTHON) -m venv .venv/$*
 	.venv/$*/bin/python -m pip install --quiet --requirement requirements/$*.txt --editable .
+	.venv/$*/bin/python -m compileall -q batchkit
 	touch $@
 
 clean:
-	rm -rf .venv build dist *.egg-info $(KERNELS:.pyx=.c) batchkit/*/*.so
+	rm -rf .venv build dist site *.egg-info $(KERNELS:.pyx=.c) batchkit/*/*.so

@@ -46,6 +46,7 @@ plugins:
           options:
             filters: ["!^_"]
             heading_level: 2
+            inherited_members: true
             members_order: __all__
             merge_init_into_class: true
             separate_signature: true

@@ -16,6 +16,7 @@ from ._core._errors import (
     StateError,
     WorkerError,
 )
+from ._core._names import publish as _publish
 from ._core._rng import rng
 from .backends import (
     Batcher,
@@ -76,11 +77,7 @@ __all__ = [
     "transforms",
     "use_backend",
 ]
-
-# Users' pickles name a class by its module, and private modules may move.
-for _class in map(globals().get, __all__):
-    if isinstance(_class, type):
-        _class.__module__ = __name__
+_publish(globals())
 
 if _typing.TYPE_CHECKING:
     from . import integrations, ops, retrieval, serde, sources, text, timeseries, transforms
@@ -105,7 +102,7 @@ else:
         found = _importlib.import_module(f"{__name__}.{_LATE.get(name, name)}")
         if name in _LATE:
             found = globals()[name] = getattr(found, name)
-            found.__module__ = __name__
+            _publish(globals())
         return found
 
     def __dir__() -> list[str]:

@@ -27,9 +27,11 @@ h = bk.ops.forget_mult(numpy.full((3, 1, 40), 0.5), numpy.full((3, 1, 40), 8.0),
 assert (h.T == [4, 6, 6]).all()
 
 from batchkit._collate._compiled import kernel
+from batchkit._memory._arena import aligned
 from batchkit.ops import _host
-compiled = [f.__module__.endswith("._kernel") for f in (kernel.stack, cut, _host.kernel.forward)]
-print(numpy.__version__[0], {3: "compiled", 0: "plain"}.get(sum(compiled), compiled))
+functions = kernel.stack, aligned, cut, _host.kernel.forward
+compiled = [f.__module__.endswith("._kernel") for f in functions]
+print(numpy.__version__[0], {4: "compiled", 0: "plain"}.get(sum(compiled), compiled))
 """
 
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import io
-import mmap
-import os
 import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchkit._core._errors import WorkerError
-from batchkit._core._tensors import Array, add_framework, frameworks
+from batchkit._core._tensors import add_framework, frameworks
 from batchkit._memory._shared import SharedFile
 from batchkit.serde import _registry
 from batchkit.serde._classes import is_importable
 
 from ._job import Job
+from ._maps import map_reference
 
 
 class Kit(NamedTuple):
@@ -48,7 +47,7 @@ def pack(kit: Kit, *, same_machine: bool) -> tuple[bytes, list[int]]:
                 descriptors.append(value.descriptor)
                 return SharedFile, (value.descriptor,)
             elif same_machine and type(value) in (np.ndarray, np.memmap):
-                return _map_reference(value) or NotImplemented
+                return map_reference(value) or NotImplemented
             return super().reducer_override(value)
 
     foreign = [f for f in frameworks() if type(f).__module__ != "batchkit"]
@@ -75,22 +74,3 @@ def unpack(data: bytes | memoryview) -> Kit:
     for framework in foreign:
         add_framework(framework)
     return Kit(kit.job, kit.init, kit.allow_pickle, unpickler.load())
-
-
-def _map_reference(array: Array) -> tuple[Any, ...] | None:
-    root: Any = array
-    while isinstance(root.base, np.ndarray):
-        root = root.base
-    if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and array.size):
-        return None
-    # Changes to a copy-on-write map are not in the file.
-    if root.mode == "c" or not root.filename or not os.path.exists(root.filename):
-        return None
-    start = array.ctypes.data - root.ctypes.data
-    file = os.fspath(root.filename), "r" if root.mode == "r" else "r+", root.offset, root.nbytes
-    return _mapped, (*file, array.shape, array.dtype, start, array.strides)
-
-
-def _mapped(path: str, mode: Any, offset: int, size: int, *view: Any) -> Array:
-    shape, dtype, start, strides = view
-    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, mode, offset, size), start, strides)

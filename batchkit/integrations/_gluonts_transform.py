@@ -29,8 +29,6 @@ class Transform(BlockStep):
     depend on the workers. Samplers that keep a running mean are primed when the loader is made.
     """
 
-    __module__ = "batchkit.integrations.gluonts"
-
     def __init__(self, t: Any, is_train: bool = True) -> None:
         transform = gluonts("transform")
         if not isinstance(t, transform.Transformation):

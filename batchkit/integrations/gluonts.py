@@ -1,5 +1,7 @@
 """gluonts' transformations, loaders and estimators, with workers and any backend."""
 
+from batchkit._core._names import publish as _publish
+
 from ._gluonts_estimator import use_batchkit
 from ._gluonts_functions import (
     InferenceDataLoader,
@@ -19,3 +21,4 @@ __all__ = [
     "batchify",
     "use_batchkit",
 ]
+_publish(globals())

@@ -59,7 +59,7 @@ class Contents:
         return vars(self), spot_checks(self.arrays)
 
     def __setstate__(self, state: tuple[dict[str, Any], dict[str, int]]) -> None:
-        # Maps reach a fresh worker as paths, where another index may have been saved meanwhile.
+        # Maps reach a fresh worker as paths, and only Linux tells that a file has been replaced.
         vars(self).update(state[0])
         if spot_checks(self.arrays) != state[1]:
             raise SourceError(

@@ -1,5 +1,7 @@
 """Where rows live: files, and sources made of other sources."""
 
+from batchkit._core._names import publish as _publish
+
 from ._arrow import Arrow
 from ._cached import Cached
 from ._combined import Concat, Mix, Subset
@@ -7,3 +9,4 @@ from ._interleave import Interleave
 from ._jsonlines import JsonLines
 
 __all__ = ["Arrow", "Cached", "Concat", "Interleave", "JsonLines", "Mix", "Subset"]
+_publish(globals())

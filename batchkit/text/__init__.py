@@ -1,5 +1,7 @@
 """Text as ids, and the way back to its words."""
 
+from batchkit._core._names import publish as _publish
+
 from ._encode import Encode
 from ._packed import Packed
 from ._replace_unk import replace_unk
@@ -7,3 +9,4 @@ from ._tokens import Token, detokenize, tokenize
 from ._vocab import Vocab
 
 __all__ = ["Encode", "Packed", "Token", "Vocab", "detokenize", "replace_unk", "tokenize"]
+_publish(globals())

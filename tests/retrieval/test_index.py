@@ -183,10 +183,7 @@ def test_a_fresh_worker_does_not_search_another_index_that_was_saved_meanwhile(t
         return index.search([text[16:32]], 1)[0][0, 0]
 
     with bk.Loader([0], transform=search, num_workers=1, pool=bk.Processes("spawn")) as loader:
-        try:
-            assert next(iter(loader)).tolist() == [16]
-        except bk.BatchkitError as error:
-            assert "another index has been saved" in str(error)
+        assert next(iter(loader)).tolist() == [16]
 
 
 def test_a_save_that_fails_leaves_the_index_that_was_there(tmp_path):
