@@ -1,15 +1,31 @@
-"""Chooses the tests for an environment. A missing backend fails; it is not skipped."""
+"""Chooses the tests for an environment. A missing backend fails; it is not skipped.
+
+`main_env` marks a test that needs more than requirements/tests.txt has. If the marker names the
+libraries, as in `main_env("faiss")`, the test also runs wherever `--libraries` lists them.
+"""
 
 import importlib
+import os
+import runpy
+from pathlib import Path
 
 import pytest
 
 MAIN_BACKENDS = "numpy,torch,tensorflow,jax"
+KERNEL_TESTS = {"test_kernel.py", "test_cut.py"}
 
 
 def pytest_addoption(parser):
     parser.addoption("--backends", default=MAIN_BACKENDS, help="the frameworks that must be there")
     parser.addoption("--cluster", action="store_true", help="run the cluster tests, and only them")
+    parser.addoption("--libraries", help="which main_env libraries a smaller environment has")
+    parser.addoption(
+        "--without",
+        action="append",
+        default=[],
+        choices=["kernels", "memfd"],
+        help="run as on a machine with no compiler, or with no memfd",
+    )
 
 
 def _backends(config):
@@ -28,14 +44,25 @@ def backend(request):
     return request.param
 
 
+def pytest_ignore_collect(collection_path, config):
+    if "kernels" in config.getoption("--without") and collection_path.name in KERNEL_TESTS:
+        return True
+    return None
+
+
 def pytest_collection_modifyitems(config, items):
-    backends = set(_backends(config))
+    backends, listed = set(_backends(config)), config.getoption("--libraries")
+    is_main = listed is None and "mxnet" not in backends
+    libraries = set((listed or "").split(","))
+
+    def is_met(mark):
+        return is_main or (mark.args and libraries.issuperset(mark.args))
 
     def belongs(item):
         needed = {name for mark in item.iter_markers("backend") for name in mark.args}
         return (
             needed <= backends
-            and not ("mxnet" in backends and item.get_closest_marker("main_env"))
+            and all(map(is_met, item.iter_markers("main_env")))
             and bool(item.get_closest_marker("cluster")) == config.getoption("--cluster")
         )
 
@@ -43,8 +70,18 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(belongs, items)
 
 
-def pytest_configure():
+def _take_away(absent):
+    folder = Path(__file__).with_name("without")
+    os.environ["BATCHKIT_TESTS_WITHOUT"] = ",".join(absent)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))
+    runpy.run_path(str(folder / "sitecustomize.py"))
+
+
+def pytest_configure(config):
     from hypothesis import HealthCheck, settings
+
+    if absent := config.getoption("--without"):
+        _take_away(absent)
 
     settings.register_profile(
         "seeded",

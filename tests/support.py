@@ -63,7 +63,8 @@ def python_command(code):
 
 
 def python_env(**more):
-    return {**os.environ, "PYTHONPATH": str(ROOT), **more}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path, **more}
 
 
 def run_python(code, *, env=None, **options):

@@ -15,7 +15,7 @@ import batchkit as bk
 from batchkit.retrieval import ChunkIndex, NgramEncoder, RetroDataset, build_dataset
 from tests.retrieval.texts import build, build_index, by_place, files, words
 
-pytestmark = pytest.mark.main_env
+pytestmark = pytest.mark.main_env("faiss")
 
 TEXT = words(4000)
 LONG = words(20_000, seed=1)  # Three searches, in chunks of 2.

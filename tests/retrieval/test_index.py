@@ -11,7 +11,7 @@ from batchkit.retrieval import ChunkIndex, NgramEncoder
 from tests.retrieval.texts import build_index, by_place, files, words
 from tests.support import run_python
 
-pytestmark = pytest.mark.main_env
+pytestmark = pytest.mark.main_env("faiss")
 
 TEXT = words(4000)
 QUERIES = [TEXT[at : at + 16] for at in range(3, 3900, 53)]

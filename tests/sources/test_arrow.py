@@ -16,7 +16,7 @@ from batchkit._core._errors import SourceError
 from batchkit.sources._arrow import Arrow
 from batchkit.sources._tables import arrow_columns
 
-pytestmark = pytest.mark.main_env
+pytestmark = pytest.mark.main_env("pyarrow")
 
 FORMS = ["parquet", "file", "file lz4", "stream", "stream zstd"]
 

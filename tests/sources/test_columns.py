@@ -58,7 +58,7 @@ def test_a_dataframe_and_a_series_are_read_by_position():
     assert plain(list(bk.Loader(frame["x"], 2))) == [[1, 2], [3]]
 
 
-@pytest.mark.main_env
+@pytest.mark.main_env("pyarrow")
 @pytest.mark.parametrize("count", [0, 2])
 def test_arrow_tables_and_files_give_the_same_batches(count, tmp_path):
     import pyarrow as pa

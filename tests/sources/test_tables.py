@@ -137,7 +137,7 @@ def arrow_cases(pa):
     ]
 
 
-@pytest.mark.main_env
+@pytest.mark.main_env("pyarrow")
 @pytest.mark.parametrize("cuts", [[0, 20], [3, 20], [1, 2, 2, 11, 20], [4, 4]])
 def test_arrow_values_are_the_same_however_the_array_is_sliced_and_chunked(pa, cuts):
     for kind, given, expected in arrow_cases(pa):
@@ -147,7 +147,7 @@ def test_arrow_values_are_the_same_however_the_array_is_sliced_and_chunked(pa, c
         assert_same(values(column), (expected * 20)[cuts[0] : cuts[-1]])
 
 
-@pytest.mark.main_env
+@pytest.mark.main_env("pyarrow")
 def test_arrow_numbers_and_tensors_are_arrays_and_are_not_copied(pa):
     images = np.arange(48, dtype=np.uint8).reshape(4, 3, 4)
     lists = pa.FixedSizeListArray.from_arrays(images.ravel(), 4)
@@ -164,7 +164,7 @@ def test_arrow_numbers_and_tensors_are_arrays_and_are_not_copied(pa):
     assert all(c.dtype == np.uint8 and np.shares_memory(c, images) for c in columns.values())
 
 
-@pytest.mark.main_env
+@pytest.mark.main_env("pyarrow")
 @pytest.mark.parametrize("gap", [[], [None]])
 def test_permuted_tensors_have_their_logical_shape(pa, gap):
     kind = pa.fixed_shape_tensor(pa.int16(), [2, 3, 4], permutation=[2, 0, 1])
@@ -175,7 +175,7 @@ def test_permuted_tensors_have_their_logical_shape(pa, gap):
     assert_same(values(arrow_columns(pa.table({"x": array}))["x"]), [expected, *gap])
 
 
-@pytest.mark.main_env
+@pytest.mark.main_env("pyarrow")
 def test_a_frame_gives_the_same_values_through_arrow(pa):
     frame = pd.DataFrame(
         {
@@ -194,7 +194,7 @@ def test_a_frame_gives_the_same_values_through_arrow(pa):
         assert {name: values(column) for name, column in columns.items()} == expected
 
 
-@pytest.mark.main_env
+@pytest.mark.main_env("pyarrow")
 def test_duplicate_arrow_columns_are_refused(pa):
     with pytest.raises(SourceError, match="2 columns named 'a'"):
         arrow_columns(pa.table([[1], [2]], names=["a", "a"]))

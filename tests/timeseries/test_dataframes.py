@@ -57,7 +57,7 @@ def test_a_wide_frame_has_a_series_in_each_column():
     np.testing.assert_equal(list(Series.from_dataframe(as_text, timestamp="index")), wanted)
 
 
-@pytest.mark.main_env
+@pytest.mark.main_env("pyarrow")
 @pytest.mark.parametrize(
     "convert",
     [

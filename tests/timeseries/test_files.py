@@ -45,7 +45,7 @@ def test_json_lines_that_gluonts_wrote_are_read(tmp_path, freq, use_gzip):
     assert_loads_what_was_saved(tmp_path / "data", JsonLinesWriter(use_gzip), freq)
 
 
-@pytest.mark.main_env
+@pytest.mark.main_env("pyarrow")
 @pytest.mark.parametrize("form", ["file", "stream", "nested", "zstd", "parquet"])
 @pytest.mark.parametrize(("freq", "dimensions"), [("h", ()), ("W", (2,)), ("M", ())])
 def test_arrow_and_parquet_that_gluonts_wrote_are_read(tmp_path, form, freq, dimensions):
@@ -103,7 +103,7 @@ def test_a_bad_dataset_is_refused_with_its_place(tmp_path, files, freq, message)
         Series.load(tmp_path, freq)
 
 
-@pytest.mark.main_env
+@pytest.mark.main_env("pyarrow")
 def test_a_parquet_shard_with_no_rows_is_passed_over(tmp_path):
     import pandas as pd
 
