@@ -1,0 +1,284 @@
+"""What the files in stored/ hold. All of it is made up.
+
+Every later version must open those files, so never change one, nor its entry here. For a new kind
+of value or state, add an entry; `python -m tests.compatibility.samples` writes only what is
+missing. A new version of a format gets a new folder beside version-1.
+"""
+
+import datetime as dt
+import decimal
+import fractions
+import itertools
+import json
+import uuid
+from pathlib import Path
+from zoneinfo import ZoneInfo
+
+import msgpack
+import numpy as np
+
+import batchkit as bk
+from batchkit.sources import Cached, Concat, Interleave, JsonLines, Mix, Subset
+from batchkit.transforms import Filter, FlatMap
+from tests.support import Rows, Stream, everything
+
+STORED = Path(__file__).with_name("stored") / "version-1"
+
+
+class Ratio(fractions.Fraction):
+    """A registered type."""
+
+
+bk.serde.register(Ratio, "stored ratio", Ratio.as_integer_ratio, lambda pair: Ratio(*pair))
+
+
+def python_values():
+    berlin, odd = ZoneInfo("Europe/Berlin"), dt.timezone(dt.timedelta(hours=-3, minutes=-30))
+    return {
+        "plain": [
+            None,
+            True,
+            False,
+            -(2**63),
+            2**64 - 1,
+            0.1109,
+            -0.0,
+            "é😀",
+            b"\0\xff",
+            {"k": []},
+        ],
+        "not finite": [float("inf"), float("nan")],
+        "extensions": [msgpack.Timestamp(1_900_000_000, 7), msgpack.ExtType(5, b"theirs")],
+        "dict": {1: "one", (2, 3): None, b"k": 0.5},
+        "tuple": (1, (), ("a", [2])),
+        "set": {1, 2, 3},
+        "frozenset": frozenset({4}),
+        "int": [2**80, -(2**64)],
+        "str": "a\ud800",
+        "complex": 1.5 - 2j,
+        "bytearray": bytearray(b"abc"),
+        "decimal": decimal.Decimal("-1.10"),
+        "uuid": uuid.UUID(int=0x0123456789ABCDEF),
+        "path": Path("some/where.txt"),
+        "date": dt.date(2031, 2, 3),
+        "time": [dt.time(4, 5, 6, 7), dt.time(4, tzinfo=odd)],
+        "datetime": [
+            dt.datetime(2031, 2, 3, 4, 5, 6, 7),
+            dt.datetime(2021, 10, 31, 2, 30, fold=1, tzinfo=berlin),
+            dt.datetime(2031, 2, 3, tzinfo=odd),
+        ],
+        "timedelta": dt.timedelta(-1, 2, 3),
+        "registered": Ratio(1, 3),
+    }
+
+
+def numpy_values():
+    inner = np.dtype([("a", "<i2"), ("b", "<f4", (2,))], align=True)
+    codes = "? i1 u1 <i2 <u2 <i4 <u4 <i8 <u8 <f2 <f4 <f8 <c8 <c16 >i4 >f8 <M8[ns] <m8[2D] S3 <U3"
+    return {
+        **{code: np.arange(6).astype(code).reshape(2, 3) for code in codes.split()},
+        "void": np.array([b"ab", b"cd"], "V2"),
+        "no axes": np.array(7, "i2"),
+        "empty": np.zeros((0, 3), "f4"),
+        "records": np.array([(1, (2, [3, 4]))], [("id", "u1"), ("inner", inner)]),
+        "objects": np.array([[None, "a"], [1, 2.5]], object),
+        "scalar": [np.float32(0.5), np.uint64(2**64 - 1), np.True_, np.datetime64("2031-02-03")],
+        "np.str": np.str_("é"),
+        "np.bytes": np.bytes_(b"b"),
+    }
+
+
+def batch_values():
+    def last(rows):
+        loader = bk.Loader(rows, 3, pad_last=True)
+        loader.set_epoch(4)
+        return list(loader)[-1]
+
+    return {
+        "dict": last([{"x": np.float32(i / 2), "name": f"row {i}"} for i in range(5)]),
+        "tuple": last([(i, [i, -i]) for i in range(5)]),
+        "without rows": bk.Batch(x=np.arange(2)),
+    }
+
+
+def pandas_values():
+    import pandas as pd
+
+    stamp = pd.Timestamp("2031-02-03 04:05:06.000000007")
+    return {
+        "periods": [
+            pd.Period("2031-02-03 04:00", f) for f in ("15min", "h", "W-TUE", "M", "Q-NOV")
+        ],
+        "stamps": [stamp, stamp.tz_localize(ZoneInfo("Asia/Tokyo")), stamp.floor("s").as_unit("s")],
+        "span": pd.Timedelta(5, "ns"),
+        "interval": pd.Interval(1, 3, "left"),
+        "missing": [pd.NaT, pd.NA],
+    }
+
+
+def ml_dtypes_values():
+    import ml_dtypes
+
+    names = ("bfloat16", "float8_e4m3fn")
+    return {name: np.array([0.5, -3], getattr(ml_dtypes, name)) for name in names}
+
+
+def numpy_2_values():
+    return {"strings": np.array([["a", "é" * 40]], "T")}
+
+
+VALUES = {
+    "python": python_values,
+    "numpy": numpy_values,
+    "batches": batch_values,
+    "pandas": pandas_values,
+    "ml_dtypes": ml_dtypes_values,
+    "numpy-2": numpy_2_values,
+}
+
+
+def drawn(sample):
+    # numpy promises to keep the raw bits of a generator, though not its distributions.
+    return {"sample": sample, "draw": int(bk.rng().bit_generator.random_raw()) % 1000}
+
+
+def twice(sample):
+    return [drawn(sample), drawn(-sample)]
+
+
+LENGTHS = [row * 7 % 11 + 1 for row in range(30)]
+SEQUENCES = [list(range(100 * row, 100 * row + length)) for row, length in enumerate(LENGTHS)]
+PADDED = {"batch_size": 1, "fields": {"sample": bk.Pad(-1)}}
+SHUFFLED = {"shuffle": True}
+CYCLED = {"batches_per_epoch": 4}
+SECOND_RANK = {"shard": bk.Shard(1, 3)}
+
+
+def windows():
+    records = [{"start": "2031-01-01", "target": np.arange(n) + 100 * n} for n in (12, 15)]
+    return bk.timeseries.Windows(bk.timeseries.Series.from_records(records, "D"), 3, 2)
+
+
+def by_length(**limit):
+    return {**PADDED, "batch_sampler": bk.ByLength(LENGTHS, **limit)}
+
+
+def parts():
+    return [range(9), range(100, 105)]
+
+
+# Each gives a source and a loader's options. Every kind of source has its own fingerprint.
+LOADERS = {
+    "in-turn": lambda: (range(19), {}),
+    "shuffled": lambda: ([{"id": row} for row in range(19)], SHUFFLED),
+    "sharded": lambda: (Rows(37), {**SHUFFLED, **SECOND_RANK, "pad_last": True}),
+    "cycled": lambda: (range(7), {**SHUFFLED, **CYCLED}),
+    "resized": lambda: (range(29), SHUFFLED),
+    "sampler": lambda: (range(19), {"sampler": range(18, 2, -1)}),
+    "batch-sampler": lambda: (
+        range(9),
+        {"batch_size": 1, "batch_sampler": [[1], [5, 2], [0, 3, 4], [8, 7]]},
+    ),
+    "by-length": lambda: (SEQUENCES, by_length(batch_size=4)),
+    "by-length-tokens": lambda: (SEQUENCES, {**by_length(max_tokens=20), **SECOND_RANK}),
+    "by-length-cycled": lambda: (SEQUENCES, {**by_length(max_tokens=40), **CYCLED}),
+    "packed": lambda: (bk.text.Packed(SEQUENCES, 10, field=None, too_long="split"), SHUFFLED),
+    "mix": lambda: (Mix(parts(), [0.7, 0.3]), SHUFFLED),
+    "mix-with-length": lambda: (Mix(parts(), [2, 1], length=11), SHUFFLED),
+    "combined": lambda: (Concat([Subset(range(30), range(1, 30, 3)), Cached(range(6))]), SHUFFLED),
+    "columns": lambda: ({"x": np.arange(19, dtype="f4"), "y": np.arange(19) % 3}, SHUFFLED),
+    "json-lines": lambda: (JsonLines(STORED / "rows.jsonl"), SHUFFLED),
+    "windows": lambda: (windows(), {**SHUFFLED, "transform": lambda w: drawn(w["past_target"])}),
+    "retro": lambda: (
+        bk.retrieval.RetroDataset(STORED / "retro-text"),
+        {**SHUFFLED, "transform": lambda row: drawn(row["src"])},
+    ),
+    "blocks-stream": lambda: (Stream(range(70)), {"batch_size": 17}),
+    "blocks-filter": lambda: (
+        range(90),
+        {**SHUFFLED, "batch_size": 13, "transform": Filter(lambda row: row % 3) + drawn},
+    ),
+    "blocks-window": lambda: (
+        range(40),
+        {"batch_size": 15, "shuffle_window": 27, "transform": FlatMap(twice)},
+    ),
+    "blocks-cycled": lambda: (Stream(range(23)), {**CYCLED, **SECOND_RANK, "shuffle_window": 5}),
+    "blocks-interleave": lambda: (Interleave([range(40), range(100, 105)]), {"batch_size": 11}),
+}
+
+
+def loader(kind, **more):
+    source, options = LOADERS[kind]()
+    return bk.Loader(source, **{"batch_size": 3, "seed": 7, "transform": drawn, **options, **more})
+
+
+def two_passes(loader):
+    return json.loads(json.dumps([everything(batch) for _ in range(2) for batch in loader]))
+
+
+def state_and_batches(kind):
+    """A state from two steps into epoch 1, and what the same loader went on to deliver."""
+    running = loader(kind)
+    running.set_epoch(1)
+    if kind == "resized":  # Such a state has an origin.
+        earlier = loader(kind, batch_size=5)
+        earlier.set_epoch(1)
+        next(iter(earlier))
+        running.load_state_dict(earlier.state_dict())
+    batches = iter(running)
+    list(itertools.islice(batches, 2))
+    return running.state_dict(), [*map(everything, batches), *map(everything, running)]
+
+
+def write_state(kind, path):
+    state, batches = state_and_batches(kind)
+    lines = ",\n".join(map(json.dumps, batches))
+    path.write_text(f'{{"state": {json.dumps(state)},\n"then": [\n{lines}\n]}}\n')
+
+
+TEXT = "".join(f"{n * n} éclairs, {n} figs. " for n in range(16))
+HELD_OUT = "Only 49 éclairs, 7 figs; 144 éclairs, 12 figs!"
+IDS = np.arange(330) ** 2 % 997 + 70_000
+
+
+def index(corpus, kind):
+    embed = bk.retrieval.NgramEncoder(16)
+    return bk.retrieval.ChunkIndex.build(corpus, 6, embed, kind=kind, progress=False)
+
+
+def write_dataset(source, path, **options):
+    built = index(source, "exact")
+    bk.retrieval.build_dataset(built, path, chunks_per_sample=2, progress=False, **options)
+
+
+def write_vocab(path):
+    specials = {"bos": "<s>", "eos": "</s>", "specials": ["<mask>"]}
+    texts = ["The cat saw the Éclair.", ["the", "cat", "\ud800"]]
+    bk.text.Vocab.build(texts, lowercase=True, **specials).save(path)
+
+
+def write_missing():
+    writers = {
+        "rows.jsonl": lambda path: path.write_text("".join(f'{{"n": {n}}}\n' for n in range(14))),
+        "vocab-words.json": write_vocab,
+        "vocab-characters.json": bk.text.Vocab.build(["abba c"], tokenizer=list, pad=None).save,
+        "index-exact": lambda path: index(TEXT, "exact").save(path),
+        "index-ivfpq": lambda path: index(IDS, "ivfpq").save(path),
+        "retro-text": lambda path: write_dataset(TEXT, path),
+        "retro-ids": lambda path: write_dataset(IDS, path, neighbors=3, seed=5),
+        "retro-held-out": lambda path: write_dataset(TEXT, path, corpus=HELD_OUT),
+    }
+    for name, make in VALUES.items():
+        writers[f"serde/{name}.msgpack"] = lambda p, m=make: p.write_bytes(bk.serde.dumps(m()))
+    for kind in LOADERS:
+        writers[f"states/{kind}.json"] = lambda path, kind=kind: write_state(kind, path)
+    for name, write in writers.items():
+        if not (path := STORED / name).exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write(path)
+    for lock in STORED.rglob("*.lock"):
+        lock.unlink()
+
+
+if __name__ == "__main__":
+    write_missing()
