@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from batchkit._core._dtypes import native
 from batchkit._core._errors import name_type
 from batchkit._core._tensors import as_numpy, owner
 from batchkit.backends import Batcher
@@ -53,6 +54,8 @@ def forget_mult(
         check_lengths(lengths, f)
         lengths = lengths.astype(np.int64)
     if framework is not None:
+        # Copies, since the backward pass, or JAX's forward pass, reads them after this returns.
+        f, x, h0 = (a if a is None or framework_of(a) else _copy(a) for a in (f, x, h0))
         return module_for(framework).forget_mult(f, x, h0, lengths, bool(reverse))
     h, batcher = _without_gradients(f, x, h0, lengths, bool(reverse)), owner(given)
     assert isinstance(batcher, Batcher)
@@ -77,6 +80,10 @@ def _on_host(lengths: Any) -> Any:
     if array is None:
         array = np.asarray(lengths)
     return array if array.size else array.astype(np.int64)
+
+
+def _copy(array: Any) -> Any:
+    return array.astype(native(array.dtype), order="C")
 
 
 def _without_gradients(f: Any, x: Any, h0: Any, lengths: Any, reverse: bool) -> Any:

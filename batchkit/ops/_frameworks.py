@@ -2,7 +2,8 @@
 
 Such a module has:
 
-- ``forget_mult(f, x, h0, lengths, reverse)`` for checked arguments, some of which may be numpy's;
+- ``forget_mult(f, x, h0, lengths, reverse)`` for checked arguments, some of which may be numpy
+  arrays that nobody else holds;
 - ``is_traced(tensor)``: whether its values cannot be read yet;
 - ``pullback(fn, inputs)``, which calls ``fn(inputs)`` for a list of float tensors. It returns that
   list, and a function from gradients for it, None where there is none, to those of ``inputs``.
@@ -26,26 +27,27 @@ def without_autograph(function: _F) -> _F:
 
 def framework_of(value: Any) -> str | None:
     """The framework that can differentiate ``value``, in a way that torch.compile can trace."""
-    if isinstance(value, _type_in("torch", "Tensor")):
+    if _is_a(value, "torch", "Tensor"):
         return "torch"
-    if isinstance(value, _type_in("jax", "Array")):
+    if _is_a(value, "jax", "Array"):
         return "jax"
-    if isinstance(value, _type_in("mxnet.ndarray", "NDArray")):
+    if _is_a(value, "mxnet.ndarray", "NDArray"):
         return "mxnet"
-    if isinstance(value, (_type_in("tensorflow", "Tensor"), _type_in("tensorflow", "Variable"))):
+    if _is_a(value, "tensorflow", "Tensor") or _is_a(value, "tensorflow", "Variable"):
         return "tensorflow"
     return None
 
 
 def unwrapped(value: Any) -> Any:
     """The framework's own tensor or variable behind one of Keras 3's variables."""
-    wraps = framework_of(value) is None and isinstance(value, _type_in("keras", "Variable"))
+    wraps = framework_of(value) is None and _is_a(value, "keras", "Variable")
     return value.value if wraps else value
 
 
-def _type_in(module: str, name: str) -> Any:
-    """A type of a module that is loaded, or else an empty tuple, of which nothing is one."""
-    return getattr(sys.modules.get(module), name, ())
+def _is_a(value: Any, module: str, name: str) -> bool:
+    """``isinstance``, without importing the module."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)
 
 
 def module_for(framework: str) -> Any:

@@ -9,17 +9,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
 
 from . import _host
 from ._scan import Operations, scan
+
+try:
+    from jax.experimental.buffer_callback import buffer_callback
+except ImportError:  # Before JAX 0.6.1. Then JAX's own operations serve on the CPU too.
+    buffer_callback = None  # type: ignore[assignment, unused-ignore]
 
 OPERATIONS = Operations(
     where=jnp.where,
     flip=lambda a: a[::-1],
     concat=jnp.concatenate,
     interleave=lambda a, b: jnp.stack([a, b], 1).reshape(2 * len(a), *a.shape[1:]),
-    steps_left=lambda n, f: (n.astype(jnp.int32) - jnp.arange(len(f))[:, None])[..., None],
+    steps_left=lambda n, f: n.astype(int)[None, :, None] - jnp.arange(len(f))[:, None, None],
 )
 
 
@@ -35,9 +39,8 @@ def pullback(fn: Callable[[list[Any]], list[Any]], inputs: list[Any]) -> Any:
     outputs, back = jax.vjp(fn, inputs)
 
     def pull(gradients: list[Any]) -> Any:
-        return back([jnp.zeros_like(y) if dy is None else dy for y, dy in zip(outputs, gradients)])[
-            0
-        ]
+        filled = [jnp.zeros_like(y) if dy is None else dy for y, dy in zip(outputs, gradients)]
+        return back(filled)[0]
 
     return outputs, pull
 
@@ -64,12 +67,16 @@ def _compiled(reverse: bool) -> Any:
         zero = jax.lax.stop_gradient(x)[:0].sum(0)  # Unlike jnp.zeros, this is split as x is.
         dtype, wide = x.dtype, jnp.promote_types(x.dtype, jnp.float32)
         f, x, h0 = (a.astype(wide) for a in (f, x, zero if h0 is None else zero + h0))
-        # A call to the host would gather what is split over devices.
-        if any(not jax.typeof(a).sharding.mesh.empty for a in (f, x, h0)):
-            return own_forward(f, x, h0, lengths)[0].astype(dtype)
-        return recurrence(f, x, h0, lengths).astype(dtype)
+        if _suits_the_kernel(f, x, h0):
+            return recurrence(f, x, h0, lengths).astype(dtype)
+        return own_forward(f, x, h0, lengths)[0].astype(dtype)
 
     return jax.jit(forget_mult)
+
+
+def _suits_the_kernel(*arrays: Any) -> bool:
+    # A call to the host would gather what is split over devices.
+    return buffer_callback is not None and all(jax.typeof(a).sharding.mesh.empty for a in arrays)
 
 
 def _by_platform(run: Callable[..., Any], own: Any, results: int, reverse: bool) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +13,14 @@ import numpy as np
 from batchkit.backends import MXNetBatcher
 
 from . import _host
+from ._checks import not_dense
 from ._scan import Operations, scan
+
+# fork holds the GIL while it waits for MXNet's queue, where a backward pass may wait for the GIL.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=mx.nd.waitall)
+# MXNet's own exit hook can hang on a backward pass that is still queued. This one runs before it.
+atexit.register(mx.nd.waitall)
 
 
 def _steps_left(lengths: Any, f: Any) -> Any:
@@ -36,6 +45,7 @@ def is_traced(tensor: Any) -> bool:
 
 
 def forget_mult(f: Any, x: Any, h0: Any, lengths: Any, reverse: bool) -> Any:
+    _check_dense([f, x, h0])
     like = next(a for a in (x, f, h0) if isinstance(a, mx.nd.NDArray))
     batcher = MXNetBatcher(api="np", device=like.ctx)
     with mx.np_shape(True):
@@ -57,6 +67,7 @@ def forget_mult(f: Any, x: Any, h0: Any, lengths: Any, reverse: bool) -> Any:
 
 
 def pullback(fn: Callable[[list[Any]], list[Any]], inputs: list[Any]) -> Any:
+    _check_dense(inputs)
     with mx.np_shape(True):
         leaves = [tensor.detach().copy() for tensor in inputs]
         for leaf in leaves:
@@ -80,6 +91,12 @@ def pullback(fn: Callable[[list[Any]], list[Any]], inputs: list[Any]) -> Any:
             return [leaf.grad if leaf._fresh_grad else None for leaf in leaves]
 
     return outputs, pull
+
+
+def _check_dense(arrays: list[Any]) -> None:
+    for array in arrays:
+        if isinstance(array, mx.nd.sparse.BaseSparseNDArray):
+            raise not_dense(array.stype)
 
 
 def _recorded(tensor: Any) -> bool:

@@ -50,14 +50,23 @@ def forget_mult(f: Any, x: Any, h0: Any, lengths: Any, reverse: bool) -> Any:
 def pullback(fn: Callable[[list[Any]], list[Any]], inputs: list[Any]) -> Any:
     # A tensor that is passed twice has two gradients. A variable must stay the one that fn reads.
     inputs = [a if isinstance(a, tf.Variable) else tf.identity(a) for a in inputs]
+    seen = set()
+    for one in inputs:
+        if one.ref() in seen:
+            raise ValueError(
+                f"the variable {one.name!r} is among the inputs twice, and each would get the "
+                "gradient of both.\nPass it once."
+            )
+        seen.add(one.ref())
     with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
         tape.watch(inputs)
         # The tape would keep one gradient only for a tensor that is returned twice.
         outputs = [tf.identity(output) for output in fn(inputs)]
 
     def pull(gradients: list[Any]) -> list[Any] | None:
-        targets, given = zip(*[(y, dy) for y, dy in zip(outputs, gradients) if dy is not None])
-        found = tape.gradient(list(targets), inputs, list(given))
+        pairs = [(y, dy) for y, dy in zip(outputs, gradients) if dy is not None]
+        given = [_shaped(dy, tf.shape(y), "a gradient and its output") for y, dy in pairs]
+        found = tape.gradient([y for y, _ in pairs], inputs, given)
         dense = [g if g is None else tf.convert_to_tensor(g) for g in found]
         return dense if any(g is not None for g in dense) else None
 
@@ -66,10 +75,25 @@ def pullback(fn: Callable[[list[Any]], list[Any]], inputs: list[Any]) -> Any:
 
 def by_own_operations(floats: Sequence[Any], lengths: Any, reverse: bool) -> Any:
     f, x, h0 = floats
-    if not all(a.shape.is_fully_defined() for a in floats):  # Unequal ones might broadcast.
-        tf.debugging.assert_shapes([(f, "TBH"), (x, "TBH"), (h0, "BH")])
+    if not all(a is None or a.shape.is_fully_defined() for a in (*floats, lengths)):
+        shape = tf.shape(x)
+        f, h0 = _shaped(f, shape, "f and x"), _shaped(h0, shape[1:], "h0 and a step of x")
+        if lengths is not None:
+            lengths = _shaped(lengths, shape[1:2], "lengths and the batch")
     solve = _step_by_step if f.shape[0] is None or x.shape[0] is None else in_pairs
     return scan(OPERATIONS, f, x, h0, lengths, reverse, solve)
+
+
+def _shaped(tensor: Any, shape: Any, names: str) -> Any:
+    """A check for when the graph runs: sizes that it did not know would broadcast."""
+    if tf.executing_eagerly():
+        return tensor
+    found = tf.shape(tensor)
+    same = tf.reduce_all(tf.concat([found, shape], 0) == tf.concat([shape, found], 0))
+    same &= tf.size(found) == tf.size(shape)
+    check = tf.debugging.Assert(same, [f"{names} differ in shape:", found, shape], summarize=-1)
+    with tf.control_dependencies([check]):
+        return tf.reshape(tensor, shape)  # XLA drops the check, but fails here.
 
 
 def _step_by_step(ops: Operations, keep: Any, add: Any, h0: Any) -> Any:

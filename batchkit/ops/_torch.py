@@ -10,8 +10,17 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from batchkit._core._errors import BackendError
+
 from . import _host
+from ._checks import not_dense
 from ._scan import Operations, scan
+
+if not hasattr(getattr(torch, "compiler", None), "is_exporting"):
+    raise BackendError(
+        f"bk.ops needs torch 2.7 or later, not {torch.__version__}.\n"
+        "To upgrade it: pip install -U torch"
+    )
 
 OPERATIONS = Operations(
     where=torch.where,
@@ -32,6 +41,9 @@ def forget_mult(f: Any, x: Any, h0: Any, lengths: Any, reverse: bool) -> Any:
         found = ", ".join(map(str, devices))
         raise ValueError(f"forget_mult's tensors are on {found}.\nMove them to one device.")
     f, x, h0, lengths = (_on(devices[0], a) for a in (f, x, h0, lengths))
+    for tensor in (f, x, h0):
+        if tensor is not None and tensor.layout != torch.strided:
+            raise not_dense(tensor.layout)
     dtype, wide = x.dtype, torch.promote_types(x.dtype, torch.float32)
     f, x, h0 = f.to(wide), x.to(wide), (x.new_zeros(x.shape[1:]) if h0 is None else h0).to(wide)
     if _suits_the_kernel(f, x, h0):
@@ -73,7 +85,10 @@ def _has_compiled_part(outputs: list[Any]) -> bool:
 def _on(device: Any, value: Any) -> Any:
     if value is None or isinstance(value, torch.Tensor):
         return value if value is None else value.to(device)
-    return torch.from_numpy(value.copy()).to(device)
+    # Not by TorchBatcher, which torch.compile would try to trace.
+    if value.dtype.name == "bfloat16":
+        return torch.from_numpy(value.view("int16")).view(torch.bfloat16).to(device)
+    return torch.from_numpy(value).to(device)
 
 
 def _under_torch_func() -> bool:

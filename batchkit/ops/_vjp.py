@@ -16,7 +16,7 @@ from batchkit._memory._arena import HEAP
 from batchkit.backends import Batcher, MXNetBatcher
 from batchkit.backends._choice import resolve
 
-from ._checks import dtype_name
+from ._checks import differ, dtype_name, shape_of
 from ._frameworks import framework_of, module_for, unwrapped, without_autograph
 
 
@@ -205,10 +205,10 @@ def _paired(output: Any, gradient: Any, path: str) -> Iterator[tuple[str, Any]]:
     if not _kind(gradient, f"the gradient of {path}"):
         raise TypeError(
             f"{path} is one array, but its gradient is a {name_type(type(gradient))}.\n"
-            f"Give an array of shape {tuple(output.shape)}."
+            f"Give an array of shape {shape_of(output)}."
         )
-    shape, other = tuple(output.shape), tuple(gradient.shape)
-    if shape != other:
+    shape, other = shape_of(output), shape_of(gradient)
+    if differ(shape, other):
         raise ValueError(
             f"{path} has shape {shape}, but its gradient has shape {other}.\n"
             "They must be equal; nothing is broadcast."

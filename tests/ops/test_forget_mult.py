@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import batchkit as bk
-from batchkit.ops import forget_mult
-from batchkit.ops._scan import scan
+from batchkit._memory._arena import HEAP
+from batchkit.ops import forget_mult, vjp
 from tests.ops.reference import LENGTHS, assert_close, autodiff, case, expected, loop
 
 OPTIONS = [{}, {"lengths": LENGTHS}, {"lengths": LENGTHS, "reverse": True}]
@@ -14,14 +14,12 @@ OPTIONS = [{}, {"lengths": LENGTHS}, {"lengths": LENGTHS, "reverse": True}]
 
 def as_on_a_gpu(framework, monkeypatch):
     module = importlib.import_module(f"batchkit.ops._{framework.name}")
-    if framework.name != "jax":
+    if framework.name == "jax":  # As in a JAX before 0.6.1, and with nothing compiled yet.
+        monkeypatch.setattr(module, "buffer_callback", None)
+        monkeypatch.setattr(module, "_compiled", module._compiled.__wrapped__)
+    else:
         monkeypatch.setattr(module, "_suits_the_kernel", lambda *tensors: False)
-        return forget_mult
-
-    def own(f, x, h0, lengths=None, reverse=False):
-        return scan(module.OPERATIONS, f, x, h0, lengths, reverse)
-
-    return lambda *a, **options: module.jax.jit(functools.partial(own, **options))(*a)
+    return forget_mult
 
 
 @pytest.fixture(params=["kernel", "own operations"])
@@ -104,6 +102,29 @@ def test_numpy_arrays_are_constants_beside_tensors(framework):
     f, x, h0, weights = case()
     h, _, dx, _ = expected(f, x, h0, weights)
     assert_close(autodiff(framework, lambda x: forget_mult(f, x, h0), [x], weights), [h, dx])
+
+
+def test_constants_may_have_any_layout_and_change_before_the_backward_pass(framework):
+    f, x, h0, weights = case()
+    wanted = expected(f, x, h0, weights, lengths=LENGTHS)[2]
+    f, h0, lengths = (
+        HEAP.copy(f),
+        h0.astype(">f4"),
+        HEAP.copy(LENGTHS),
+    )  # JAX shares aligned memory.
+    _, backprop = vjp(lambda x: forget_mult(f, x, h0, lengths=lengths), x, backend=framework)
+    f[:] = h0[:] = lengths[:] = 0
+    assert_close(backprop(weights)[0], wanted)
+
+
+@pytest.mark.backend("torch")
+def test_torch_takes_bfloat16_constants_and_refuses_sparse_tensors():
+    import ml_dtypes
+
+    f, x, _, _ = case(dtype=ml_dtypes.bfloat16)
+    assert_close(forget_mult(f, bk.convert(x, "torch")), forget_mult(f, x).astype(float), 1e-2)
+    with pytest.raises(TypeError, match="sparse_coo"):
+        forget_mult(f, bk.convert(x, "torch").to_sparse())
 
 
 def test_one_tensor_as_f_and_x_gets_both_gradients(framework):

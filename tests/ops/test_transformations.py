@@ -1,6 +1,7 @@
 """forget_mult under each framework's compilers, batching and higher derivatives."""
 
 import functools
+import sys
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import batchkit as bk
 from batchkit.ops import forget_mult
 from tests.ops.reference import LENGTHS, assert_close, autodiff, case, differences, expected, loop
+from tests.support import run_python
 
 F, X, H0, WEIGHTS = case()
 INPUTS = [F, X, H0]
@@ -69,6 +71,13 @@ class TestTorch:
             found = autodiff("torch", run, longer, weights)
         assert_close(found, expected(*longer, weights, lengths=LENGTHS))
 
+    @pytest.mark.main_env
+    def test_torch_compile_needs_no_other_framework_nor_argument(self, torch, monkeypatch):
+        for name in ("tensorflow", "jax"):
+            monkeypatch.delitem(sys.modules, name, raising=False)
+        compiled = torch.compile(lambda f, x: forget_mult(f, x), fullgraph=True, backend="eager")
+        assert_close(compiled(torch.tensor(F), torch.tensor(X)), loop(F, X))
+
     def test_tensors_stay_on_their_device_and_must_share_it(self, torch):
         f, x = (torch.tensor(a, device="meta") for a in (F, X))
         assert padded(f, x).device.type == "meta"
@@ -100,7 +109,9 @@ class TestJax:
 
     def test_second_derivatives_are_right(self, jax):
         first = jax.jit(jax.grad(lambda *a: (padded(*a) ** 2).sum()))
-        assert_close(autodiff("jax", first, INPUTS, WEIGHTS)[1:], second_derivatives(), 1e-4)
+        with jax.numpy_rank_promotion("raise"):
+            found = autodiff("jax", first, INPUTS, WEIGHTS)
+        assert_close(found[1:], second_derivatives(), 1e-4)
 
     def test_shard_map_gives_values_and_gradients(self, jax):
         mesh, split = jax.sharding.Mesh(jax.devices()[:1], "rows"), jax.P(None, "rows")
@@ -155,8 +166,10 @@ class TestTensorFlow:
         assert b"PyFunc" not in (tmp_path / "saved_model.pb").read_bytes()
         run = tf.saved_model.load(str(tmp_path)).run
         assert_close(run(*INPUTS, LENGTHS), WANTED[0])
-        with pytest.raises(tf.errors.InvalidArgumentError):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="differ in shape"):
             run(F, X[..., :1], H0, LENGTHS)
+        with pytest.raises(tf.errors.InvalidArgumentError, match="lengths and the batch differ"):
+            run(*INPUTS, LENGTHS[:1])
 
     @pytest.mark.parametrize("compiled", [False, True])
     def test_second_derivatives_are_right(self, tf, compiled):
@@ -205,6 +218,38 @@ class TestMXNet:
 
         with pytest.raises(mx.MXNetError, match="non-differentiable"):
             autodiff("mxnet", first, INPUTS, WEIGHTS)
+
+    def test_fork_and_exit_during_the_backward_pass_do_not_hang(self):
+        program = """
+            import os, signal
+            import mxnet as mx
+            from batchkit.ops import forget_mult
+
+            def step():
+                signal.alarm(60)
+                x = mx.nd.ones((256, 32, 64))
+                x.attach_grad()
+                with mx.autograd.record():
+                    h = forget_mult(x, x)
+                h.backward()
+                return x.grad
+
+            step()
+            if not os.fork():
+                os._exit(int(step()[-1, 0, 0].asscalar()))
+            print(os.waitstatus_to_exitcode(os.wait()[1]))
+            step()
+        """
+        assert run_python(program).stdout == "1\n"
+
+    def test_sparse_arrays_are_refused(self):
+        import mxnet as mx
+
+        sparse = mx.nd.array(X).tostype("row_sparse")
+        with pytest.raises(TypeError, match="row_sparse"):
+            forget_mult(F, sparse)
+        with pytest.raises(TypeError, match="row_sparse"):
+            bk.ops.vjp(abs, sparse, backend="mxnet")
 
     def test_nothing_is_kept_after_a_step(self):
         import mxnet as mx

@@ -261,6 +261,29 @@ def test_tensorflow_variables_are_inputs_beside_torch_data():
     assert all(isinstance(gradient, tf.Tensor) for gradient in gradients)
 
 
+@pytest.mark.backend("tensorflow")
+def test_a_tensorflow_variable_that_is_passed_twice_is_refused():
+    import tensorflow as tf
+
+    tied = tf.Variable(A, name="tied")
+    with pytest.raises(ValueError, match=r"tied.*twice"):
+        vjp(lambda a, b: a * 2 + b * 3, tied, tied, backend="tensorflow")
+
+
+@pytest.mark.backend("tensorflow")
+@pytest.mark.parametrize("shape", [[None], None], ids=["unknown size", "unknown rank"])
+def test_a_gradients_shape_is_checked_when_tensorflows_graph_runs(shape):
+    import tensorflow as tf
+
+    def gradient(a, dy):
+        return vjp(tf.square, a, backend="tensorflow")[1](dy)
+
+    compiled = tf.function(gradient, [tf.TensorSpec(shape), tf.TensorSpec([3])], autograph=False)
+    assert plain(compiled(A, B)) == [[8, 20, 36]]
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"differ in shape.*3.*1"):
+        compiled(A[:1], B)
+
+
 @pytest.mark.backend("mxnet")
 @pytest.mark.parametrize("numpy_mode", [False, True])
 def test_gluon_parameters_collect_gradients(numpy_mode, request):
