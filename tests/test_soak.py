@@ -1,0 +1,41 @@
+"""tools/soak.py runs, and notices what it is there to notice."""
+
+import runpy
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT, python_env
+
+SCRIPT = str(ROOT / "tools/soak.py")
+
+
+@pytest.fixture(scope="module")
+def soak():
+    return runpy.run_path(SCRIPT)
+
+
+def test_a_short_soak_finds_no_fault():
+    command = [sys.executable, SCRIPT, "0"]
+    done = subprocess.run(command, env=python_env(), capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout
+    assert "8 early breaks" in done.stdout and "workers killed" in done.stdout
+
+
+def test_one_wrong_byte_is_a_fault(soak):
+    reader = soak["Reader"]("numpy", 8)
+    with reader.loader:
+        batch, labels = reader.read()
+    batch["bytes"][3, -1] ^= 1
+    with pytest.raises(soak["Fault"], match=r"wrong \['bytes'\] in epoch 0, step 0"):
+        soak["check"](batch, labels)
+
+
+def test_steady_growth_is_a_fault_and_warming_up_is_not(soak):
+    history = {
+        "private kB": [500 * n for n in range(100)],
+        "objects": [1000 * min(n, 20) for n in range(100)],
+        "descriptors": [12 + n // 70 for n in range(100)],
+    }
+    assert soak["grown"](history) == ["private kB", "descriptors"]

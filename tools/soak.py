@@ -1,0 +1,310 @@
+"""Treat several loaders badly for a while, and check that nothing goes wrong or piles up.
+
+    python tools/soak.py 600 --busy 0.25
+
+Three loaders are read in turn. Two live for the whole run: one with batches of changing size, one
+with blocks. The third keeps handing its state to a new loader with another batch size and pool.
+Workers and templates are killed, passes are left early, and batches are kept and written to.
+
+Every byte is checked when it arrives, and again before a kept batch is let go. Memory, descriptors,
+mappings, threads and processes must be no higher at the end than after the warm-up.
+It needs Linux with glibc, and psutil.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import contextlib
+import ctypes
+import gc
+import json
+import logging
+import random
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+import batchkit as bk
+
+ROWS = 1009
+NOISE = np.random.default_rng(0).integers(1, 256, 1 << 17, np.uint8)
+FIELDS = {"bytes": bk.Pad(lengths="length")}
+POOLS: list[dict[str, Any]] = [
+    {},
+    {"num_workers": 2, "pool": bk.Threads()},
+    {"num_workers": 1, "pool": bk.Processes(restarts=1000), "prefetch_factor": 16},
+    {"num_workers": 3, "pool": bk.Processes(restarts=1000), "prefetch_factor": 1},
+    {"num_workers": 2, "pool": bk.Processes(restarts=1000)},
+]
+# A loader remembers its last 1,024 steps, so it takes this many rounds to reach its full size.
+WARM_UP = 24
+# What each measure may gain. Idle buffers and slots are bounded, but they come and go.
+SLACK = {
+    "private kB": 16384,
+    "shared kB": 32768,
+    "workers' private kB": 4096,
+    "objects": 500,
+    "descriptors": 0,
+    "workers' descriptors": 16,
+    "slots": 16,
+    "threads": 0,
+    "processes": 0,
+}
+
+
+class Fault(Exception):
+    """A promise of the loader was broken."""
+
+
+def content(row: int) -> Any:
+    """Up to 40 kB that no other row has."""
+    return NOISE[row * 61 :][: row * 7919 % (40_000 if row % 16 == 0 else 3000)]
+
+
+def label(row: int) -> dict[str, Any]:
+    return {"row": row, "draw": int(bk.rng().integers(1 << 62))}
+
+
+def sample(row: int) -> dict[str, Any]:
+    return {**label(row), "name": f"row {row}", "bytes": content(row)}
+
+
+class ChangingSizes:
+    """A batch sampler with 1 to 96 rows in a batch."""
+
+    def __iter__(self) -> Iterator[list[int]]:
+        rows = random.sample(range(ROWS), ROWS)  # The loader seeds this for each epoch.
+        while rows:
+            size = random.choice([1, 2, 7, 32, 96])
+            yield rows[:size]
+            del rows[:size]
+
+
+def check(batch: Any, labels: Any) -> None:
+    """Compare all of a batch with what its rows, given as (row, draw), must hold."""
+    rows = labels[:, 0].tolist()
+    lengths = [len(content(row)) for row in rows]
+    padded = np.zeros((len(rows), max(lengths, default=0)), np.uint8)
+    for line, row, length in zip(padded, rows, lengths):
+        line[:length] = content(row)
+    names = [f"row {row}" for row in rows]
+    right = {"row": rows, "draw": labels[:, 1], "name": names, "bytes": padded, "length": lengths}
+    found = bk.convert(batch, "numpy")
+    wrong = [name for name in right if not np.array_equal(found[name], right[name])]
+    if wrong or batch.indices.tolist() != rows:
+        raise Fault(f"wrong {wrong or 'indices'} in epoch {batch.epoch}, step {batch.step}")
+
+
+class Reader:
+    """A loader, and what it must deliver next according to one that is left in peace."""
+
+    def __init__(self, backend: str, size: int, *, filtered: bool = False, **order: Any) -> None:
+        self.backend, self.order = backend, order
+        self.first = [bk.transforms.Filter(lambda row: row % 5 != 0)] * filtered
+        self.reference = bk.Loader(range(ROWS), size, transform=self._chain(label), **order)
+        self.loader = self._make(size, POOLS[-1])
+        self.epoch = -1
+        self.begin()
+
+    def _chain(self, last: Any) -> Any:
+        return self.first[0] + last if self.first else last
+
+    def _make(self, size: int, pool: dict[str, Any]) -> bk.Loader:
+        options = {"fields": FIELDS, "backend": self.backend, "timeout": 120 if pool else None}
+        transform = self._chain(sample)
+        return bk.Loader(range(ROWS), size, transform=transform, **options, **self.order, **pool)
+
+    def begin(self) -> None:
+        """Start a pass, wherever the last one was."""
+        self.epoch += 1
+        self.due = np.concatenate([np.stack([b["row"], b["draw"]], 1) for b in self.reference])
+        self.batches = iter(self.loader)
+
+    def read(self) -> tuple[Any, Any]:
+        if not len(self.due):
+            if next(self.batches, None) is not None:
+                raise Fault(f"epoch {self.epoch} has a batch too many")
+            self.begin()
+        batch = next(self.batches, None)
+        if batch is None or batch.epoch != self.epoch:
+            raise Fault(f"epoch {self.epoch} ended {len(self.due)} rows early")
+        labels, self.due = self.due[: batch.size].copy(), self.due[batch.size :]
+        check(batch, labels)
+        return batch, labels
+
+    def hand_over(self, size: int, pool: dict[str, Any], *, close: bool) -> None:
+        """Go on in a new loader. The old one is closed, or only forgotten."""
+        state = json.loads(json.dumps(self.loader.state_dict()))
+        if close:
+            self.loader.close()
+        self.loader = self._make(size, pool)
+        self.loader.load_state_dict(state)
+        self.batches = iter(self.loader)
+        if not len(self.due):
+            self.begin()
+
+
+class Soak:
+    def __init__(self, seed: int, backend: str) -> None:
+        self.random = random.Random(seed)
+        self.lasting = [
+            Reader(backend, 1, batch_sampler=ChangingSizes(), seed=seed),
+            Reader(backend, 24, filtered=True, shuffle_window=100, seed=seed),
+        ]
+        self.changing = Reader(backend, 16, shuffle=True, seed=seed)
+        self.kept: list[tuple[Any, Any]] = []
+        self.counts: collections.Counter[str] = collections.Counter()
+
+    def round(self) -> None:
+        """Each kind of trouble at least once, in any order, with batches read in between."""
+        troubles = [self.kill_worker, self.break_early, self.hand_over] * 2 + [self.kill_template]
+        self.random.shuffle(troubles)
+        keep = self.random.choice([0.05, 0.5, 1])
+        for trouble in troubles:
+            for _ in range(self.random.randrange(40)):
+                self.read(self.any_reader(), keep)
+            trouble()
+            self.let_go(len(self.kept) // 4)
+        self.let_go(len(self.kept))
+
+    def any_reader(self) -> Reader:
+        return self.random.choice([*self.lasting, self.changing])
+
+    def read(self, reader: Reader, keep: float = 0) -> None:
+        batch, labels = reader.read()
+        self.counts["batches"] += 1
+        self.counts["bytes"] += int(np.prod(batch["bytes"].shape))
+        if self.random.random() < keep:
+            self.counts["kept"] += 1
+            self.kept.append((batch, labels))
+        elif reader.backend in ("numpy", "torch"):
+            batch["bytes"][...] = 255  # It is ours; none of this may show in a later batch.
+
+    def let_go(self, count: int) -> None:
+        for _ in range(count):
+            check(*self.kept.pop(self.random.randrange(len(self.kept))))
+
+    def kill_worker(self) -> None:
+        reader = self.any_reader()
+        self.read(reader)
+        # The first worker of a lasting loader is spared, so that a leak in it can grow.
+        pids = reader.loader.worker_pids[reader is not self.changing :]
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if pids:
+                self._kill(self.random.choice(pids), "workers killed")
+
+    def kill_template(self) -> None:
+        self.read(self.changing)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for pid in self.changing.loader.worker_pids[:1]:
+                self._kill(psutil.Process(pid).ppid(), "templates killed")
+
+    def _kill(self, pid: int, what: str) -> None:
+        # A worker that has died since it was listed may have left its number to a stranger.
+        process = psutil.Process(pid)
+        if psutil.Process() in process.parents():
+            process.kill()
+            self.counts[what] += 1
+
+    def break_early(self) -> None:
+        reader = self.any_reader()
+        self.read(reader)
+        reader.begin()
+        self.counts["early breaks"] += 1
+
+    def hand_over(self) -> None:
+        self.read(self.changing)
+        size, pool = self.random.choice([1, 5, 16, 64, 150]), self.random.choice(POOLS)
+        self.changing.hand_over(size, pool, close=self.random.random() < 0.5)
+        self.counts["resumes"] += 1
+
+    def measure(self) -> dict[str, int]:
+        """What is in use, with nothing kept and only the lasting loaders at work."""
+        self.read(self.changing)
+        self.changing.hand_over(16, {}, close=False)
+        for reader in self.lasting * 8:  # They notice their dead workers.
+            self.read(reader)
+        workers = [psutil.Process(reader.loader.worker_pids[0]) for reader in self.lasting]
+        workers += [psutil.Process(worker.ppid()) for worker in workers]
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)  # Else the kept batches' freed pages would count.
+        me = psutil.Process()
+        return {
+            "private kB": status(me, "RssAnon"),
+            "shared kB": status(me, "RssShmem"),
+            "workers' private kB": sum(status(worker, "RssAnon") for worker in workers),
+            "objects": len(gc.get_objects()),
+            "descriptors": me.num_fds(),
+            "workers' descriptors": sum(worker.num_fds() for worker in workers),
+            "slots": sum(" rw-s " in line for line in proc(me, "maps")),
+            "threads": me.num_threads(),
+            "processes": len(me.children(recursive=True)),
+        }
+
+    def close(self) -> None:
+        for reader in (*self.lasting, self.changing):
+            reader.loader.close()
+
+
+def proc(process: psutil.Process, name: str) -> list[str]:
+    return Path(f"/proc/{process.pid}/{name}").read_text().splitlines()
+
+
+def status(process: psutil.Process, key: str) -> int:
+    return next(int(line.split()[1]) for line in proc(process, "status") if line.startswith(key))
+
+
+def grown(history: dict[str, list[int]]) -> list[str]:
+    """Print each measure's least value in four parts of the run, and name those that grew."""
+    names = []
+    print(f"{'least in quarter':22}" + "".join(f"{n:>10}" for n in (1, 2, 3, 4)))
+    for name, values in history.items():
+        warm = len(values) >= WARM_UP + 16
+        lows = [min(part) for part in np.array_split(values[WARM_UP if warm else 0 :], 4)]
+        judged = warm or not SLACK[name]
+        note = "" if judged else "  (too short a run to judge)"
+        print(f"{name:22}" + "".join(f"{low:>10}" for low in lows) + note)
+        if judged and lows[-1] > lows[0] + SLACK[name]:
+            names.append(name)
+    return names
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("seconds", type=float, help="how long to run; at least 4 rounds are run")
+    parser.add_argument("--busy", type=float, default=1, help="the share of that time to work")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--backend", default="numpy")
+    options = parser.parse_args()
+    if not 0 < options.busy <= 1:
+        parser.error("--busy must be above 0 and at most 1")
+    logging.getLogger("batchkit").setLevel(logging.ERROR)  # Each kill is a warning.
+
+    soak = Soak(options.seed, options.backend)
+    history: dict[str, list[int]] = {name: [] for name in SLACK}
+    end = time.monotonic() + options.seconds
+    try:
+        while (start := time.monotonic()) < end or soak.counts["rounds"] < 4:
+            soak.round()
+            soak.counts["rounds"] += 1
+            for name, value in soak.measure().items():
+                history[name].append(value)
+            time.sleep((time.monotonic() - start) * (1 / options.busy - 1))
+    finally:
+        soak.close()
+        print(", ".join(f"{count:,} {what}" for what, count in sorted(soak.counts.items())))
+    if names := grown(history):
+        sys.exit(f"These have grown: {', '.join(names)}.")
+    if left := psutil.Process().children(recursive=True):
+        sys.exit(f"Processes outlived their loaders: {left}.")
+    print("No fault was found.")
+
+
+if __name__ == "__main__":
+    main()
