@@ -35,7 +35,6 @@ from ._feed import Deliveries, Delivery, Feed, Route
 from ._settings import Settings
 
 # A random filter on a tiny source may pass nothing in a cycle by chance, but not for this long.
-_IDLE_CYCLES = 200
 _IDLE_ROWS = 1000
 _LONG_DROUGHT = 100_000
 _IDLE_DRAWS = 4096  # For a step that is known to be random.
@@ -169,7 +168,7 @@ class BlockFeed(Feed):
         if any(step._by_chance for step in self.job.steps):
             hopeless = idle.rows >= _IDLE_DRAWS
         elif cycling:
-            hopeless = seen_all and (idle.rows >= _IDLE_ROWS or idle.cycles >= _IDLE_CYCLES)
+            hopeless = seen_all and idle.rows >= _IDLE_ROWS
         else:
             hopeless = seen_all or idle.rows >= _IDLE_ROWS
         if hopeless:
