@@ -213,6 +213,7 @@ def test_table_is_not_taken_for_a_list_of_its_column_names():
         bk.batchify(pd.DataFrame({"a": [1]}))
 
 
+@pytest.mark.backend("torch")
 def test_values_with_no_numpy_form_can_be_kept_or_made_by_a_function():
     import torch
 

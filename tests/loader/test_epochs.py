@@ -122,6 +122,7 @@ def test_every_backend_gets_the_same_stream(backend, workers):
         assert all(batcher.owns(batches[0][name]) for name in ("x", "y", "t", "m", "row"))
 
 
+@pytest.mark.backend("torch")
 def test_the_backend_is_the_argument_then_the_context_at_iter_then_the_one_at_creation():
     tensor = importlib.import_module("torch").Tensor
     outside = bk.Loader([1, 2])
@@ -136,6 +137,7 @@ def test_the_backend_is_the_argument_then_the_context_at_iter_then_the_one_at_cr
         assert type(next(iter(inside))) is np.ndarray
 
 
+@pytest.mark.backend("torch")
 def test_an_epoch_set_on_the_sampler_itself_is_the_loaders():
     from torch.utils.data import DistributedSampler
 

@@ -1,4 +1,5 @@
 import random
+import sys
 import time
 
 import numpy as np
@@ -9,10 +10,22 @@ from batchkit.transforms import FlatMap
 from tests.support import Rows, Stream, plain, run_python
 
 
+def draws_without_torch(row):
+    return [random.random(), np.random.rand(), np.random.randn(), random.gauss(0, 1)]
+
+
 def global_draws(row):
     import torch
 
     return [random.random(), np.random.rand(), np.random.randn(), torch.rand(()).item()]
+
+
+@pytest.fixture(
+    params=[draws_without_torch, pytest.param(global_draws, marks=pytest.mark.backend("torch"))]
+)
+def draws(request):
+    request.param(0)  # Any import happens now.
+    return request.param
 
 
 def two_epochs(source, batch_size=3, **options):
@@ -21,10 +34,8 @@ def two_epochs(source, batch_size=3, **options):
 
 
 @pytest.mark.parametrize("options", [{}, {"shuffle_window": 4}])
-def test_global_generators_give_new_values_that_repeat_at_any_worker_count(options):
-    import torch  # noqa: F401
-
-    source = Rows(8, global_draws)
+def test_global_generators_give_new_values_that_repeat_at_any_worker_count(options, draws):
+    source = Rows(8, draws)
     drawn = two_epochs(source, **options)
     assert len(np.unique(drawn)) == 2 * 8 * 4
     np.random.seed(1)
@@ -34,6 +45,7 @@ def test_global_generators_give_new_values_that_repeat_at_any_worker_count(optio
     assert two_epochs(source, seed=1, **options) != drawn
 
 
+@pytest.mark.backend("torch")
 def test_torch_is_seeded_even_if_a_row_is_the_first_to_import_it():
     run_python("""
         import sys
@@ -48,21 +60,21 @@ def test_torch_is_seeded_even_if_a_row_is_the_first_to_import_it():
 
 
 @pytest.mark.parametrize("normals_before", [0, 1])
-def test_the_programs_own_global_draws_are_undisturbed(normals_before):
-    import torch
-
+def test_the_programs_own_global_draws_are_undisturbed(normals_before, draws):
     def program(loaders):
-        random.seed(1), np.random.seed(1), torch.manual_seed(1)
+        random.seed(1), np.random.seed(1)
+        if draws is global_draws:
+            sys.modules["torch"].manual_seed(1)
         np.random.randn(normals_before), [random.gauss(0, 1) for _ in range(normals_before)]
         for loader in loaders:
             list(loader)
-        return random.gauss(0, 1), np.random.randn(), global_draws(0)
+        return random.gauss(0, 1), np.random.randn(), draws(0)
 
     class Drawing:
         def __iter__(self):
-            return (int(global_draws(0)[0] * 3) for _ in range(3))
+            return (int(draws(0)[0] * 3) for _ in range(3))
 
-    loaders = [bk.Loader(Rows(3, global_draws), sampler=Drawing()), bk.Loader(Drawing())]
+    loaders = [bk.Loader(Rows(3, draws), sampler=Drawing()), bk.Loader(Drawing())]
     assert program(loaders) == program([])
 
 
@@ -113,6 +125,7 @@ def test_rng_in_a_stream_and_its_transform_depends_on_no_world_size(any_pool):
         assert by_row(bk.Loader(source, 3, shard=s, **options, **any_pool) for s in shards) == drawn
 
 
+@pytest.mark.backend("torch")
 def test_rng_belongs_to_the_row_also_inside_getitems():
     from torch.utils.data import Subset
 

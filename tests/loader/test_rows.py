@@ -110,6 +110,7 @@ def test_a_generator_is_not_taken_for_an_empty_second_epoch():
         list(loader)
 
 
+@pytest.mark.backend("torch")
 def test_torch_samplers_repeat_with_the_seed_and_change_with_the_epoch():
     from torch.utils.data import BatchSampler, RandomSampler
 
@@ -136,6 +137,7 @@ def test_getitems_is_used_unless_a_subclass_has_changed_the_rows(workers):
     assert plain(list(bk.Loader(Doubled(2), 2, **workers))) == [{"i": [0, 2]}]
 
 
+@pytest.mark.backend("torch")
 def test_collate_fn_replaces_collation_and_its_batch_knows_its_rows(workers):
     import torch
 

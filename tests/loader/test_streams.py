@@ -145,6 +145,7 @@ def test_a_random_filter_that_passes_nothing_for_a_while_is_no_error():
     assert indices(bk.Loader([7], 4, transform=chain, batches_per_epoch=5)) == [[0] * 4] * 5
 
 
+@pytest.mark.backend("torch")
 def test_torchs_iterable_dataset_is_a_stream_and_its_transform_gets_tensors(workers):
     import torch
 

@@ -1,6 +1,7 @@
 """A delivered batch is the user's for good, and memory stays bounded whatever is kept."""
 
 import gc
+import os
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,7 @@ def in_slot(array):
     for line in Path("/proc/self/maps").read_text().splitlines():
         start, end = (int(edge, 16) for edge in line.split()[0].split("-"))
         if start <= address(array) < end:
-            return "batchkit" in line and start
+            return " rw-s " in line and start
     return False
 
 
@@ -89,7 +90,7 @@ def test_the_last_batch_to_go_unmaps_its_slot():
     gc.collect()
     maps = Path("/proc/self/maps").read_text().splitlines()
     assert start
-    assert not any(line.startswith(f"{start:x}-") and "batchkit" in line for line in maps)
+    assert not any(line.startswith(f"{start:x}-") and " rw-s " in line for line in maps)
 
 
 def test_three_thousand_kept_batches_need_few_descriptors_and_mappings():
@@ -101,7 +102,7 @@ def test_three_thousand_kept_batches_need_few_descriptors_and_mappings():
             kept.append(batch)
             counts.add(len(os.listdir("/proc/self/fd")))
         assert len(counts) == 1
-        assert open("/proc/self/maps").read().count("memfd:batchkit") < 30
+        assert 0 < open("/proc/self/maps").read().count(" rw-s ") < 30
         assert (np.concatenate(kept) == np.arange(3000)[:, None]).all()
     """)
 
@@ -143,7 +144,7 @@ def test_large_batches_need_no_dev_shm_and_work_without_memfd(tmp_path):
     program = """
         import os, numpy as np, batchkit as bk
         if os.environ["MEMFD"] == "no":
-            del os.memfd_create
+            vars(os).pop("memfd_create", None)
         row = lambda i: np.full(19 << 20, i, "u1")
         for step, batch in enumerate(bk.Loader(range(9), transform=row, num_workers=2)):
             assert batch[0, 0] == batch[0, -1] == step
@@ -152,5 +153,5 @@ def test_large_batches_need_no_dev_shm_and_work_without_memfd(tmp_path):
         assert not os.listdir(os.environ["TMPDIR"])
         print("memfd:batchkit" in maps)
     """
-    for memfd, printed in (("yes", "True\n"), ("no", "False\n")):
+    for memfd, printed in (("yes", f"{hasattr(os, 'memfd_create')}\n"), ("no", "False\n")):
         assert run_python(program, env={"MEMFD": memfd, "TMPDIR": str(tmp_path)}).stdout == printed

@@ -72,6 +72,7 @@ def test_arrow_tables_and_files_give_the_same_batches(count, tmp_path):
         assert list(map(everything, bk.Loader(source, 4, **options))) == expected
 
 
+@pytest.mark.backend("torch")
 def test_tensors_are_columns_and_a_transform_still_gets_tensors():
     import torch
 

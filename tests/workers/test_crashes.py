@@ -90,7 +90,7 @@ def test_a_hundred_kills_change_nothing_and_leave_nothing():
         deaths = Deaths()
         logging.getLogger("batchkit").addHandler(deaths)
         me = psutil.Process()
-        slots = lambda: open("/proc/self/maps").read().count("memfd:batchkit")
+        slots = lambda: open("/proc/self/maps").read().count(" rw-s ")
 
         def make(**options):
             row = lambda i: {"x": bk.rng().integers(0, 99, 5000), "g": np.random.rand()}

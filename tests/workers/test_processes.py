@@ -130,6 +130,7 @@ def test_init_runs_in_each_worker_with_its_number():
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.backend("torch")
 def test_torch_and_blas_run_on_one_thread_and_do_not_hang(method):
     run_python(f"""
         import numpy as np, threadpoolctl, torch, batchkit as bk
