@@ -288,7 +288,7 @@ def test_others_do_the_work_of_an_actor_that_finds_no_room(monkeypatch, caplog):
 
 def test_wait_for_actors_that_can_never_start_ends_if_there_is_a_timeout(monkeypatch, caplog):
     monkeypatch.setattr(integration, "_PLACING_SECONDS", 0)
-    monkeypatch.setattr(integration, "_STARTUP_SECONDS", 0)
+    monkeypatch.setattr("batchkit._workers._engine._STARTUP_SECONDS", 0)
     loader = on_actors(Rows(4), 2, pool=Actors(num_cpus=64), timeout=0.5)
     with pytest.raises(bk.WorkerError, match=r"(?s)no actor was ready.*num_cpus=64"):
         next(iter(loader))
