@@ -145,6 +145,7 @@ def test_a_function_that_leaves_its_framework_gives_an_error_and_no_zeros(framew
         (A, A, "torch", TypeError, "fn must be a function"),
     ],
 )
+@pytest.mark.backend("torch")
 def test_what_is_not_supported_is_named(fn, value, name, error, message):
     with pytest.raises(error, match=message):
         vjp(fn, value, backend=name)
@@ -227,8 +228,10 @@ def test_a_model_that_torch_has_compiled_gives_its_gradient():
 
 
 @pytest.mark.parametrize(
-    "name", ["tensorflow", pytest.param("jax", marks=pytest.mark.backend("jax"))]
+    "name",
+    [pytest.param(name, marks=pytest.mark.backend(name)) for name in ("tensorflow", "jax")],
 )
+@pytest.mark.backend("torch")
 def test_traced_arrays_serve_their_own_framework_only(name):
     module = importlib.import_module(name)
     compiled = module.jit if name == "jax" else module.function

@@ -64,11 +64,12 @@ def test_a_bad_row_is_named():
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_private_memory_stays_flat(method):
     run_python(f"""
-        import psutil, batchkit as bk
+        import os, psutil, batchkit as bk
 
         def dirtied(pid):
-            mapped = [m for m in psutil.Process(pid).memory_maps() if "batchkit" not in m.path]
-            return sum(m.private_dirty for m in mapped)
+            is_shared = lambda path: path.startswith("/") and not os.path.exists(path)
+            mapped = psutil.Process(pid).memory_maps()
+            return sum(m.private_dirty for m in mapped if not is_shared(m.path))
 
         rows = [{{"text": f"row {{i}} " * 12, "label": i}} for i in range(200_000)]
         pool = bk.Processes({method!r})
