@@ -30,6 +30,13 @@ class Origin(NamedTuple):
 class _KnowsRows:
     _origin: Origin | None = None
 
+    # Users' pickles must not name Origin, whose module may move.
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_origin": self._origin and tuple(self._origin)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _origin=state["_origin"] and Origin(*state["_origin"]))
+
     def _known(self, attribute: str) -> Origin:
         if self._origin is None:
             raise AttributeError(
@@ -111,7 +118,7 @@ class Batch(_KnowsRows, dict[Any, Any]):
         return self._with_parts({**other, **self})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Batch, (dict(self),), self.__dict__
+        return Batch, (dict(self),), self.__getstate__()
 
 
 class TupleBatch(_KnowsRows, tuple[Any, ...]):

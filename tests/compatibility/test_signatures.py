@@ -3,10 +3,12 @@
 import ast
 import importlib
 import inspect
+import pickle
 import sys
 
 import pytest
 
+import batchkit as bk
 from tests.compatibility.signatures import describe, pinned, public_modules
 
 # Its classes derive from torch's. Every other module imports its library on first use.
@@ -51,3 +53,10 @@ def test_a_public_class_is_pickled_under_a_public_name(name):
     exported = [getattr(module, key) for key in module.__all__ if f"{name}.{key}" not in pinned()]
     homes = {value.__module__ for value in exported if inspect.isclass(value)}
     assert homes <= set(pinned())
+
+
+@pytest.mark.parametrize("sample", [{"x": 1}, (1, 2)])
+def test_a_pickled_batch_names_no_private_module(sample):
+    data = pickle.dumps(bk.batchify([sample] * 2))
+    assert b"batchkit._" not in data
+    assert pickle.loads(data).indices.tolist() == [0, 1]
