@@ -5,6 +5,7 @@ import importlib
 import sys
 import time
 
+from . import chart
 from .fresh import Failed
 from .report import Report
 from .same_data import DifferentData
@@ -32,6 +33,7 @@ def main() -> None:
         choices=[workload.name for workload in WORKLOADS],
         help="only this workload in collate, loader and tuning; may be repeated",
     )
+    parser.add_argument("--chart", metavar="FILE", help="draw the loader section into this image")
     args = parser.parse_intermixed_args()
     if unknown := [name for name in args.sections if name not in SECTIONS]:
         parser.error(f"unknown section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
@@ -55,6 +57,8 @@ def main() -> None:
     if report.targets:
         report.text("## Targets")
         report.table(["", "target", "measured", "result"], report.targets)
+    if args.chart and report.charted:
+        chart.draw(report.charted, args.chart)
     report.text(f"The run took {time.monotonic() - start:.0f} s.")
 
 
