@@ -33,7 +33,18 @@ cdef extern from *:
     #define BK_CONTIGUOUS(o) PyArray_IS_C_CONTIGUOUS((PyArrayObject *)(o))
     #define BK_SCALAR(o, to) PyArray_ScalarAsCtype(o, to)
     #define BK_SAME_DTYPE(a, b) \\
-        ((a) == (b) || PyArray_EquivTypes((PyArray_Descr *)(a), (PyArray_Descr *)(b)))
+        ((a) == (b) || bk_equal_dtypes((PyArray_Descr *)(a), (PyArray_Descr *)(b)))
+
+    /* No Python code may run here. numpy would call `__eq__` on the names and titles of records,
+       and for unlike types may make objects, which can start the garbage collector. */
+    static int bk_equal_dtypes(PyArray_Descr *a, PyArray_Descr *b) {
+        if (PyDataType_HASFIELDS(a) || PyDataType_HASFIELDS(b) || PyDataType_REFCHK(a)) return 0;
+        if (a->type_num != b->type_num && !(PyDataType_ISINTEGER(a) && PyDataType_ISINTEGER(b))) {
+            return 0;
+        }
+        return PyArray_EquivTypes(a, b);
+    }
+
     #if defined(__GNUC__)
     #define BK_PREFETCH(p) __builtin_prefetch(p)
     #else
@@ -181,6 +192,11 @@ def split(list values):
     return dict(zip(keys, columns))
 
 
+cdef inline bint is_number(value) except -1:
+    # A metaclass could make any class equal to a key.
+    return type(type(value)) is type and type(value) in NUMBER_DTYPES
+
+
 cdef bint plain(dtype):
     return dtype.isnative and not dtype.hasobject and dtype.itemsize
 
@@ -310,7 +326,7 @@ cdef tuple first_number(item):
     while type(item) is list and len(<list>item) and len(shape) < MAX_DEPTH:
         shape.append(len(<list>item))
         item = (<list>item)[0]
-    return (tuple(shape), type(item)) if type(item) in NUMBER_DTYPES else None
+    return (tuple(shape), type(item)) if is_number(item) else None
 
 
 def stack(list values, empty):
@@ -393,11 +409,14 @@ def stack_fields(list samples, empty):
     for name, value in model.items():
         if BK_TYPE(<PyObject*>value) == &PyArray_Type and plain(value.dtype):
             fields[name] = empty((n,) + value.shape, value.dtype)
-        elif type(value) in NUMBER_DTYPES:
+        elif is_number(value):
             fields[name] = empty((n,), NUMBER_DTYPES[type(value)])
         else:
             fields[name] = [None] * n
     width = len(fields)
+    if width != len(model):  # Keys have become equal. From here on none is compared.
+        return None
+    cdef list firsts = list(model.values())
     cdef Column* columns = <Column*>PyMem_Malloc((width + 1) * sizeof(Column))
     cdef PyObject** items = <PyObject**>PyMem_Malloc((ROWS_AT_ONCE * width + 1) * sizeof(PyObject*))
     cdef Piece* pieces = <Piece*>PyMem_Malloc((ROWS_AT_ONCE * width + 1) * sizeof(Piece))
@@ -407,8 +426,7 @@ def stack_fields(list samples, empty):
         for j, (name, out) in enumerate(fields.items()):
             columns[j] = Column(<PyObject*>name, <PyObject*>out, NULL, NULL, 0)
             if type(out) is not list:
-                value = model[name]
-                columns[j].kind = BK_TYPE(<PyObject*>value)
+                columns[j].kind = BK_TYPE(<PyObject*>firsts[j])
                 columns[j].target, columns[j].size = BK_DATA(<PyObject*>out), bytes_from(out, 1)
         while first < n:
             count = min(<Py_ssize_t>ROWS_AT_ONCE, n - first)
@@ -631,6 +649,15 @@ def pick(list items, rows):
     return picked
 
 
+cdef bint are_row_numbers(cnp.ndarray rows, Py_ssize_t n) noexcept:
+    return (
+        cnp.PyArray_ISCARRAY_RO(rows)
+        and cnp.PyArray_ISSIGNED(rows)
+        and cnp.PyArray_ITEMSIZE(rows) == 8
+        and cnp.PyArray_SIZE(rows) == n
+    )
+
+
 def gather(cnp.ndarray column, cnp.ndarray rows, empty):
     """`column[rows]`, where each row is contiguous in itself."""
     cdef Py_ssize_t n = cnp.PyArray_SIZE(rows), i, size, stride
@@ -638,9 +665,11 @@ def gather(cnp.ndarray column, cnp.ndarray rows, empty):
     cdef Piece* pieces
     cdef int axis
     dtype = column.dtype
-    if not plain(dtype) or rows.dtype != NUMBER_DTYPES[int] or not BK_CONTIGUOUS(<PyObject*>rows):
+    if not plain(dtype) or not are_row_numbers(rows, n):
         return None
     out = empty((n,) + (<object>column).shape[1:], dtype)
+    if not are_row_numbers(rows, n):
+        return None
     if cnp.PyArray_NDIM(column) != cnp.PyArray_NDIM(out) or not BK_SAME_DTYPE(
         BK_DESCR(<PyObject*>column), BK_DESCR(<PyObject*>out)
     ):

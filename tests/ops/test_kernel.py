@@ -94,3 +94,32 @@ def test_threads_serve_large_arrays_and_forked_children_but_not_a_loaders_worker
 def test_omp_num_threads_limits_the_threads(monkeypatch, asked, most):
     monkeypatch.setitem(os.environ, "OMP_NUM_THREADS", asked)
     assert _threads.threads_for(1 << 40, 1) == (most or _threads._cpus())
+
+
+class Subarray(np.ndarray):
+    pass
+
+
+@pytest.mark.parametrize("shape", [(7, 4, 3), (0, 4, 3), (7, 0, 3), (7, 4, 0)])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda array: array.view(Subarray),
+        lambda array: array.astype(array.dtype.newbyteorder()),
+        lambda array: np.stack([array, array], -1)[..., 0],
+        lambda array: np.ndarray(array.shape, array.dtype, b"-" + array.tobytes(), 1),
+    ],
+)
+def test_odd_layouts_give_what_plain_arrays_do(shape, layout):
+    f, x, h0, dh = case(shape)
+    arrays = [f, x, h0, np.full(shape[1], shape[0] // 2)]
+    for run, more in (_host.forward, []), (_host.backward, [x, dh]):
+        plain, odd = run(arrays + more, False), run(list(map(layout, arrays + more)), False)
+        assert [array.tobytes() for array in odd] == [array.tobytes() for array in plain]
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_lengths_that_change_after_their_check_stay_inside_the_arrays(reverse):
+    wild = np.array([-(2**63), -1, 8, 2**63 - 1])
+    given, clipped = (both_passes(_kernel, *case(), n, reverse, 1) for n in (wild, wild.clip(0, 7)))
+    assert [array.tobytes() for array in given] == [array.tobytes() for array in clipped]

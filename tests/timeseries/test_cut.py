@@ -1,3 +1,6 @@
+import contextlib
+import threading
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -99,3 +102,50 @@ def test_windows_need_neither_the_kernel_nor_gluonts_and_pandas_is_imported_late
         assert batch["past_target"].tolist() == [[0, 1], [1, 2]]
         """
     )
+
+
+class Subarray(np.ndarray):
+    pass
+
+
+@pytest.mark.parametrize("at", range(6))
+def test_kernel_takes_subclasses_and_refuses_other_layouts(at):
+    def cut(change):
+        arrays = [np.arange(6.0).reshape(6, 1), np.array([0, 3]), np.array([3, 3])]
+        arrays += [np.array([1, 0]), np.array([1, -1]), np.ones((2, 2, 1))]
+        arrays[at] = change(arrays[at])
+        _kernel.cut((tuple(arrays[:3]),), *arrays[3:5], 0, arrays[5])
+        return arrays[5].ravel().tolist()
+
+    assert cut(lambda array: array.view(Subarray)) == [4, 5, 0, 0]
+    for change in (
+        lambda array: array.astype(array.dtype.newbyteorder()),
+        lambda array: array[::-1],
+        lambda array: array[:0],
+        lambda array: np.ndarray(array.shape, array.dtype, bytearray(array.nbytes + 1), 1),
+    ):
+        with pytest.raises((IndexError, TypeError, ValueError)):
+            cut(change)
+
+
+def test_positions_that_another_thread_changes_never_lead_outside_the_table():
+    table, firsts, lengths = np.ones((512, 1)), np.array([0]), np.array([512])
+    items, points, out = np.zeros(512, "i8"), np.zeros(512, "i8"), np.zeros((512, 512, 1))
+    done = threading.Event()
+
+    def meddle():
+        while not done.is_set():
+            for array in firsts, lengths, items, points:
+                array += 600
+                array -= 600
+
+    thread = threading.Thread(target=meddle)
+    thread.start()
+    try:
+        for _ in range(20):
+            with contextlib.suppress(IndexError):
+                _kernel.cut(((table, firsts, lengths),), items, points, 0, out)
+    finally:
+        done.set()
+        thread.join()
+    assert ((out == 0) | (out == 1)).all()
