@@ -142,8 +142,12 @@ def load(state: Any, identity: Identity) -> tuple[Point, Point | None]:
     )
     if point.step and point.mark is None and identity.settings.batches_per_epoch is None:
         raise _malformed("it has a step but no position")
-    if not isinstance(state["steps"], (list, tuple)) or len(state["steps"]) != 3:
-        raise _malformed("'steps' is malformed")
+    per_epoch = _steps_per_epoch(state)
+    if per_epoch is not None and point.step >= per_epoch:
+        # An epoch ends on reaching its last step, so from there or beyond it would never end.
+        if point.step > per_epoch:
+            raise _malformed("its step is beyond the end of an epoch")
+        point = point._replace(finished=True)
     origin = None if state["origin"] is None else _point(state["origin"], identity)
     opening = None if state["opening"] is None else _count(state["opening"])
     if _plain(state["steps"]) != identity.steps():
@@ -151,6 +155,14 @@ def load(state: Any, identity: Identity) -> tuple[Point, Point | None]:
     if opening is not None and isinstance(identity.order, SamplerOrder):
         identity.order.openings[_sampled_cycle(point, identity)] = opening
     return point, origin
+
+
+def _steps_per_epoch(state: Mapping[str, Any]) -> int | None:
+    """The ``batches_per_epoch`` of the loader that saved the state."""
+    steps = state["steps"]
+    if not isinstance(steps, (list, tuple)) or len(steps) != 3:
+        raise _malformed("'steps' is malformed")
+    return _count(steps[2]) if state["cycles"] else None
 
 
 def _of_a_rank_in_step(state: Mapping[str, Any], identity: Identity) -> bool:
@@ -161,6 +173,7 @@ def _of_a_rank_in_step(state: Mapping[str, Any], identity: Identity) -> bool:
         and identity.settings.batches_per_epoch is not None
         and isinstance(saved, list)
         and saved[1:] == [shard.world_size]
+        and saved[0] in range(shard.world_size)
         and saved[0] != shard.rank
         and state["origin"] is None
         and _plain(state["steps"]) == identity.steps()

@@ -147,10 +147,10 @@ class RetroDataset(CutSource):
         return batch
 
     def _numbered(self, items: Array, arena: Arena) -> Array:
+        if self._numbering is not None and items.max(initial=0) >= len(self._numbering.ids):
+            raise IndexError
         if self._numbering is None or self._numbering.is_plain:
             return arena.copy(items, _ID)
-        if items.max(initial=0) >= len(self._numbering.ids):
-            raise IndexError
         # Any other mode copies the result once more.
         return self._numbering.ids.take(items, out=arena.empty(items.shape, _ID), mode="clip")
 

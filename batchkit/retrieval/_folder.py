@@ -132,7 +132,11 @@ class Folder:
     def alphabet(self, manifest: Mapping[str, Any]) -> str | None:
         try:
             points = manifest["alphabet"]
-            return None if points is None else "".join(map(chr, points))
+            if points is None:
+                return None
+            if not isinstance(points, list) or not 0 < len(set(points)) == len(points):
+                raise ValueError("its characters must each be there once")
+            return "".join(map(chr, points))
         except (KeyError, TypeError, ValueError, OverflowError) as cause:
             raise self.damaged(MANIFEST, "it has no valid 'alphabet'") from cause
 

@@ -121,6 +121,8 @@ def read_index(path: str | os.PathLike[str], embed: Embed | None) -> Contents:
     corpus = Corpus(folder.array("corpus.npy", (length,), "u"), folder.alphabet(manifest))
     vectors = folder.array("vectors.npy", (length // chunk_len - 1, manifest["dim"]), "f4")
     folder.verify(manifest, {"corpus.npy": corpus.items, "vectors.npy": vectors})
+    if corpus.alphabet is not None and corpus.items.max() >= len(corpus.alphabet):
+        raise folder.damaged("corpus.npy", "it has characters outside the alphabet")
     ivfpq = None
     if manifest["ivfpq_bytes"]:
         data = folder.array("ivfpq.npy", (manifest["ivfpq_bytes"],), "u1")
@@ -169,10 +171,7 @@ def _made_again(folder: Folder, manifest: dict[str, Any]) -> Embed:
 def _check_embed(folder: Folder, contents: Contents) -> None:
     rows = np.array(probes(len(contents.searcher.vectors)))
     saved = contents.searcher.vectors[rows]
-    try:
-        chunks = contents.corpus.chunks(rows * contents.chunk_len, contents.chunk_len)
-    except IndexError as cause:
-        raise folder.damaged("corpus.npy", "it has characters outside the alphabet") from cause
+    chunks = contents.corpus.chunks(rows * contents.chunk_len, contents.chunk_len)
     made = embedded(contents.embed, chunks, None)
     if made.shape != saved.shape or not (
         np.linalg.norm(made - saved) <= _TOLERANCE * np.linalg.norm(saved)

@@ -9,7 +9,7 @@ from typing import Any
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 
-from ._folder import Folder, Format
+from ._folder import MANIFEST, Folder, Format
 
 NEIGHBORS = "neighbor_offsets.npy"
 FORMAT = Format(
@@ -72,12 +72,15 @@ def open_samples(path: str | os.PathLike[str], fingerprint: str | None = None) -
     if manifest["held_out_length"]:
         arrays["held_out.npy"] = folder.array("held_out.npy", (manifest["held_out_length"],), "u")
     folder.verify(manifest, arrays)
+    own, chunk_len = arrays.get("held_out.npy", arrays["corpus.npy"]), manifest["chunk_len"]
+    if chunks * chunk_len >= len(own) or 2 * chunk_len > manifest["corpus_length"]:
+        raise folder.damaged(MANIFEST, "its 'chunk_len' is too long for the corpus")
     return Samples(
-        arrays.get("held_out.npy", arrays["corpus.npy"]),
+        own,
         arrays["offsets.npy"],
         arrays["corpus.npy"],
         arrays[NEIGHBORS],
-        manifest["chunk_len"],
+        chunk_len,
         folder.alphabet(manifest),
         manifest["fingerprint"],
         folder,

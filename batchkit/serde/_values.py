@@ -16,6 +16,8 @@ from batchkit._core._errors import SerdeError, require
 from ._format import MAX_EQUAL_HASHES
 
 _MICROSECOND = dt.timedelta(microseconds=1)
+_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_YEARS = range(-62_135_596_800 * 10**6, 253_402_300_800 * 10**6)  # 1 to 9999, in microseconds.
 
 
 def _pandas() -> Any:
@@ -73,13 +75,18 @@ def _ticks(value: Any) -> list[Any]:
 
 
 def _unit(unit: Any) -> Any:
-    if unit not in ("s", "ms", "us", "ns"):
+    if unit not in _PER_SECOND:
         raise ValueError("a time unit is unknown")
     return unit
 
 
 def _timestamp(ticks: int, unit: str, offset: int | None, name: str | None) -> Any:
     stamp = _pandas().Timestamp(np.datetime64(ticks, _unit(unit)))
+    if name is not None:
+        utc = _exactly(int, ticks) * 10**6 // _PER_SECOND[unit]
+        # Beyond datetime's years a zone has no rules, and pandas would make up a local time.
+        if utc not in _YEARS or utc + _exactly(int, offset) not in _YEARS:
+            offset, name = _exactly(int, offset), None
     zone = _zone(offset, name)
     return stamp if zone is None else stamp.tz_localize("UTC").tz_convert(zone)
 

@@ -45,7 +45,8 @@ class Arrow(FileRows):
             schema = file.index()
             # With no values to go by, a writer guesses the types.
             if any(file.lengths):
-                found[shard] = _column_types(schema, shard)
+                with file.reading():
+                    found[shard] = _column_types(schema, shard)
         super().__init__(paths, [length for file in self._files for length in file.lengths])
         if not len(self):
             raise SourceError(
@@ -178,7 +179,9 @@ class Arrow(FileRows):
         values = self._chunks[chunk][column]
         try:
             value = values[place]
-        except (ValueError, OverflowError) as cause:
+        except MemoryError:
+            raise
+        except Exception as cause:  # Those of pyarrow, pandas and pytz have no other common base.
             number = self._file_of[chunk]
             row = self._starts[chunk] - self._starts[self._first_chunk[number]] + place
             raise SourceError(

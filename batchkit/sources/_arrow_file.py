@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from batchkit._core._errors import SourceError, require
+from batchkit._core._errors import BatchkitError, SourceError, require
 from batchkit._core._tensors import Array
 
 from ._file import File
@@ -21,6 +21,7 @@ from ._spool import Spool
 
 _MAGIC = {b"PAR1": "Parquet", b"ARROW1": "Arrow", b"\xff\xff\xff\xff": "Arrow stream"}
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+_MOST_ROWS = 2**48  # Beyond any real file, and the sum over many still fits in int64.
 
 
 def format_of(file: File) -> str | None:
@@ -66,6 +67,8 @@ class ArrowFile:
                 for batch in batches:
                     self.lengths.append(batch.num_rows)
                     self._is_compressed |= not _lies_in(memory, batch)
+            if min(self.lengths, default=0) < 0 or sum(self.lengths) > _MOST_ROWS:
+                raise ValueError("a row count is impossible")
         if not self._needs_pandas and _has_pandas_types(schema):
             self._needs_pandas = True
             return self.index()
@@ -133,7 +136,9 @@ class ArrowFile:
         self.file.check()
         try:
             yield
-        except (pa.ArrowException, OSError, EOFError, ValueError) as cause:
+        except Exception as cause:  # An extension type parses its metadata, and may raise anything.
+            if isinstance(cause, BatchkitError) or type(cause) is MemoryError:
+                raise
             self.file.check()
             raise SourceError(
                 f"{self.file.path}{place}: the {self._format} data is damaged or cut short "

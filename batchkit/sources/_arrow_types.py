@@ -48,6 +48,7 @@ def with_nulls_typed(array: Any, kind: Any) -> Any:
     if isinstance(array, pa.ChunkedArray):
         return pa.chunked_array([with_nulls_typed(chunk, kind) for chunk in array.chunks])
     if pa.types.is_dictionary(array.type):
+        array.validate(full=True)  # Decoding would follow a damaged offset.
         return with_nulls_typed(array.dictionary_decode(), kind)
     if pa.types.is_struct(kind):
         fields = [with_nulls_typed(array.field(i), field.type) for i, field in enumerate(kind)]

@@ -6,6 +6,7 @@ the same however the rows are cut into chunks.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -82,7 +83,9 @@ def reader(array: Any) -> Reader:
         return _or_missing(array, _list_reader(array.values, bounds), kind)
     if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()) and len(array):
         return _or_missing(array, _string_reader(array), kind)
-    return lambda row: array[row].as_py()
+    if pa.types.is_primitive(kind) or pa.types.is_decimal(kind):
+        return lambda row: array[row].as_py()
+    return _validated(array, lambda row: array[row].as_py())
 
 
 def object_lists(kind: Any) -> bool | dict[str, Any]:
@@ -209,6 +212,17 @@ def _within(size: int, bounds: _Bounds) -> _Bounds:
         if not 0 <= start <= stop <= size:
             raise ValueError(f"a value is said to lie from {start} to {stop} of {size}")
         return start, stop
+
+    return checked
+
+
+def _validated(array: Any, read: Reader) -> Reader:
+    """As ``_within``, for offsets that pyarrow follows itself: the first read checks them all."""
+    validate = functools.cache(lambda: array.validate(full=True))
+
+    def checked(row: int) -> Any:
+        validate()
+        return read(row)
 
     return checked
 

@@ -103,10 +103,16 @@ def _refuse_change_of_clocks(start: Any, steps: int, freq: Frequency, who: str) 
     if zone is None or zone.utcoffset(None) is not None or freq.unit not in WITHIN_DAYS:
         return
     with pandas() as pd:
-        first = pd.Timestamp(start).tz_convert("UTC")
-        last = first + pd.Timedelta(max(steps - 1, 0) * freq.multiple, freq.unit)
-        days = pd.date_range(first, last, freq="D").append(pd.DatetimeIndex([last]))
-        offsets = days.tz_convert(zone).tz_localize(None) - days.tz_localize(None)
+        try:
+            first = pd.Timestamp(start).tz_convert("UTC")
+            last = first + pd.Timedelta(max(steps - 1, 0) * freq.multiple, freq.unit)
+            days = pd.date_range(first, last, freq="D").append(pd.DatetimeIndex([last]))
+            offsets = days.tz_convert(zone).tz_localize(None) - days.tz_localize(None)
+        except (OverflowError, ValueError) as cause:
+            raise SourceError(
+                f"{who} lies beyond the years in which pandas can follow the clocks in {zone}.\n"
+                "Check its start and the frequency, or give the start in UTC."
+            ) from cause
     if offsets.nunique() > 1:
         raise SourceError(
             f"{who} has a change of the clocks in {zone}, after which its calendar would be off.\n"

@@ -133,6 +133,7 @@ def draws(batches):
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "sampler"])
+@pytest.mark.backend("torch")
 def test_a_resume_may_change_workers_backend_batch_size_and_world_size(kind):
     before = [make(kind, batch_size=2, shard=bk.Shard(rank, 2)) for rank in range(2)]
     seen = [pair for loader in before for pair in draws(itertools.islice(loader, 2))]
@@ -244,6 +245,18 @@ def test_a_damaged_state_is_refused_and_leaves_the_loader_as_it_was(kind):
     assert loader.state_dict() == state
 
 
+@pytest.mark.parametrize("source", [range(20), Stream(range(20))])
+def test_no_state_makes_an_epoch_endless(source):
+    loader = bk.Loader(source, 3, batches_per_epoch=4)
+    next(iter(loader))
+    state = loader.state_dict()
+    for wrong in {"step": 5}, {"steps": [3, 1, "4"]}, {"shard": [5, 1]}:
+        with pytest.raises(bk.StateError):
+            loader.load_state_dict(state | wrong)
+    loader.load_state_dict(state | {"step": 4})
+    assert len(list(itertools.islice(loader, 9))) == 4
+
+
 def test_a_stored_state_of_version_1_resumes_with_the_same_rows():
     loader = bk.Loader(range(10_000), 3, shuffle=True, seed=7)
     loader.load_state_dict(
@@ -308,6 +321,7 @@ def test_an_epoch_from_before_a_change_of_batch_size_is_not_replayed():
         resumed.replay(0, 1)
 
 
+@pytest.mark.backend("torch")
 def test_a_torch_sampler_with_a_generator_resumes_and_replays():
     import torch
 
@@ -349,6 +363,7 @@ def test_a_recent_step_replays_without_running_the_sampler():
     assert sorted(np.ravel([batch.indices for batch, _ in batches])) == list(range(50))
 
 
+@pytest.mark.backend("torch")
 def test_a_distributed_samplers_state_fits_every_rank_but_no_other_world_size():
     from torch.utils.data import DistributedSampler
 

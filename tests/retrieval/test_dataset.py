@@ -178,6 +178,9 @@ def test_opening_and_loading_on_forked_workers_import_no_optional_library(tmp_pa
         ({"format": "batchkit.retrieval.index"}, "does not hold a RETRO dataset"),
         ({"chunk_len": "4"}, "no valid 'chunk_len'"),
         ({"alphabet": ["a"]}, "no valid 'alphabet'"),
+        ({"alphabet": [97, 97]}, "no valid 'alphabet'"),
+        ({"alphabet": ""}, "no valid 'alphabet'"),
+        ({"chunk_len": 2**62}, "'chunk_len' is too long"),
         ({"samples": 11}, "offsets.npy is missing or damaged"),
         ({"held_out_length": 50}, "held_out.npy is missing or damaged"),
         ({"offsets": OFFSETS.astype(object)}, "offsets.npy is missing or damaged"),
@@ -224,3 +227,9 @@ def test_an_offset_outside_the_corpus_is_an_error_in_its_row(offset, tmp_path):
     dataset = RetroDataset(write(tmp_path, offsets=np.where(OFFSETS == 45, offset, OFFSETS)))
     with pytest.raises(bk.SourceError, match="in row 3"):
         list(bk.Loader(dataset, 5))
+
+
+def test_an_id_outside_the_alphabet_is_an_error_in_its_row(tmp_path):
+    dataset = RetroDataset(write(tmp_path, alphabet=[32, 97]))
+    with pytest.raises(bk.SourceError, match="outside the alphabet, in row 0"):
+        dataset[0]

@@ -223,6 +223,7 @@ def test_a_damaged_or_newer_index_is_refused(name, spoil, message, tmp_path):
         ChunkIndex.load(tmp_path)
 
 
+@pytest.mark.backend("torch")
 def test_workers_search_after_faiss_and_torch_have_started_their_threads():
     done = run_python(
         """
@@ -250,3 +251,12 @@ def test_workers_search_after_faiss_and_torch_have_started_their_threads():
         env={"OMP_NUM_THREADS": "2"},
     )
     assert done.stderr == ""
+
+
+def test_an_alphabet_that_lacks_a_rare_character_is_refused(tmp_path):
+    build_index(TEXT[:400] + "\u4e00").save(tmp_path)
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    manifest["alphabet"].pop()
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(bk.SourceError, match="outside the alphabet"):
+        ChunkIndex.load(tmp_path)

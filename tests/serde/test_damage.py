@@ -202,3 +202,10 @@ def containers(part):
 def test_any_parts_under_any_tag_give_a_value_or_a_serde_error(node):
     with contextlib.suppress(bk.SerdeError):
         loads(msgpack.packb(node))
+
+
+@pytest.mark.parametrize("seconds", [2**40, -(2**40), 253_402_300_799])
+def test_a_timestamp_beyond_its_zones_rules_keeps_its_instant_and_offset(seconds):
+    stamp = loads(msgpack.packb(tagged("pd.Timestamp", seconds, "s", 3600 * 10**6, "Europe/Paris")))
+    assert stamp.asm8 == np.datetime64(seconds, "s")
+    assert stamp.tzinfo == dt.timezone(dt.timedelta(hours=1))

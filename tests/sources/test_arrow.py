@@ -274,6 +274,53 @@ def test_damaged_offset_in_a_mapped_file_is_an_error_not_a_crash(tmp_path, value
         source[1]
 
 
+def spoil(path, good, bad):
+    assert good in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(good, bad))
+    return path
+
+
+OFFSETS = [np.array([0, 3, end, 6], "i4").tobytes() for end in (5, 2**30)]
+
+
+def test_damaged_offset_that_pyarrow_would_follow_is_an_error_not_a_crash(tmp_path, pa):
+    maps = pa.MapArray.from_arrays([0, 3, 5, 6], list("abcdef"), range(6))
+    views = pa.array(["a" * 20] * 3, pa.string_view())
+    places = (b"aaaa" + np.array([0, at], "i4").tobytes() for at in (40, 2**30))
+    for values, change in (maps, OFFSETS), (views, places):
+        path = spoil(write(tmp_path / str(values.type.id), {"x": values}, "file"), *change)
+        with pytest.raises(SourceError, match="row 2: the value of 'x'"):
+            Arrow(path)[2]
+
+
+@pytest.mark.parametrize("count", [-1, 2**63 - 1])
+def test_impossible_row_count_is_refused(tmp_path, pa, count):
+    path = write(tmp_path / "a", pa.table({"x": range(777)}).select([]), "stream", 777)
+    with pytest.raises(SourceError, match="damaged"):
+        Arrow(spoil(path, np.int64(777).tobytes(), np.int64(count).tobytes()))
+
+
+def test_damaged_dictionary_is_not_decoded_to_match_another_file(tmp_path, pa):
+    lists = pa.array([[None] * 3, [None] * 2, [None]])
+    coded = pa.DictionaryArray.from_arrays([2, 1], lists)
+    spoil(write(tmp_path / "0.arrow", {"x": coded}, "file"), *OFFSETS)
+    write(tmp_path / "1.arrow", {"x": [[1]]}, "file")
+    with pytest.raises(SourceError, match=r"0\.arrow.* damaged"):
+        Arrow(tmp_path)[0]
+
+
+@pytest.mark.parametrize(
+    ("good", "bad"), [(b"Paris", b"Parix"), (b'"freq"', b'"frex"'), (b"when", b"wh\xff\xff")]
+)
+def test_damaged_schema_is_an_error_that_names_the_file(tmp_path, pa, good, bad):
+    table = {
+        "when": pa.array([1], pa.timestamp("s", "Europe/Paris")),
+        "period": pa.array(pd.period_range("2031", periods=1, freq="D")),
+    }
+    with pytest.raises(SourceError, match=r"/a\b"):
+        Arrow(spoil(write(tmp_path / "a", table, "file"), good, bad))[0]
+
+
 @pytest.mark.parametrize("form", ["parquet", "file"])
 def test_changed_file_is_an_error_not_a_wrong_row(tmp_path, form):
     path = write(tmp_path / "a", {"id": [1, 2]}, form)

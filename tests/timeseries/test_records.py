@@ -1,4 +1,6 @@
+import datetime
 import warnings
+import zoneinfo
 
 import numpy as np
 import pandas as pd
@@ -182,3 +184,10 @@ def test_a_change_of_the_clocks_within_a_record_is_refused_for_hours():
     assert str(one("h", start=start, target=[1, 2])[0]["start"]) == "2031-03-30 00:00"
     assert str(one("h", start=start.tz_convert("UTC"))[0]["start"]) == "2031-03-29 23:00"
     assert str(one("D", start=start)[0]["start"]) == "2031-03-30"
+
+
+@pytest.mark.parametrize(("year", "freq"), [(2031, "2500000h"), (2031, "999999999h"), (3000, "h")])
+def test_a_zoned_series_beyond_pandas_years_is_refused(year, freq):
+    start = datetime.datetime(year, 1, 1, tzinfo=zoneinfo.ZoneInfo("Europe/Paris"))
+    with pytest.raises(bk.SourceError, match=r"series 0 .* the clocks in Europe/Paris"):
+        bk.timeseries.Series.from_records([{"start": start, "target": [1] * 9000}], freq)

@@ -1,0 +1,328 @@
+#!/usr/bin/env python3
+"""Fuzz one of batchkit's readers, guided by coverage. Needs Linux and `pip install atheris`.
+
+    python tools/fuzz.py serde 60           # for 60 seconds, from the same seeds each time
+    python tools/fuzz.py serde FILE...      # try saved inputs again
+
+Any input must give a right result or a BatchkitError, quickly and in little memory. The first input
+for each other outcome is saved under build/fuzz, and the exit status is then not 0.
+"""
+
+import contextlib
+import datetime
+import decimal
+import faulthandler
+import gzip
+import io
+import json
+import os
+import random
+import re
+import resource
+import signal
+import sys
+import tempfile
+import traceback
+import uuid
+import warnings
+from pathlib import Path
+
+import atheris
+import msgpack
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+with atheris.instrument_imports(include=["batchkit"]):
+    import batchkit as bk
+    from batchkit import Loader, retrieval, serde, sources, text, timeseries
+
+MOST_SECONDS, MOST_BYTES, MOST_ROWS = 2, 1 << 29, 40
+TEXT = "the quick brown fox jumps over the lazy dog, é. " * 3
+ODD = [None, True, False, 0, 1, -1, 2, 7, 255, 10**6, 2**31, 2**40, 2**62 - 1, 2**63, 2**64 - 1]
+ODD += [1.0, 0.5, 1e308, float("nan"), float("inf"), "", "a", "\0", "9" * 40, [], {}, [[]], [0]]
+ODD_IN_JSON = [*ODD, 10**400, "\ud800", json.loads("[" * 70 + "]" * 70)]
+
+# A target gives its seeds, and a function that tries one input. It runs in an empty folder.
+
+
+def fuzz_serde():
+    def check(data):
+        value = serde.loads(data)
+        serde.loads(serde.dumps(value))
+
+    stamp = pd.Timestamp("2031-02-03 04:00", tz="Europe/Paris")
+    record = np.dtype([("a", "i1"), ("b", ">f4", (2,))], align=True)
+    values = [
+        *(np.ones((2, 1), kind) for kind in ("f4", "?", "U2", "M8[s]", "O", record)),
+        *(np.float16(1), np.str_("a"), np.zeros(1, record)[0], 2**70, "\ud800", 1j, bytearray(1)),
+        *({(1, 2): {3}}, frozenset("a"), decimal.Decimal(1), uuid.UUID(int=1), Path("a")),
+        *(stamp, stamp.to_pydatetime(), stamp.date(), stamp.timetz(), datetime.timedelta(1)),
+        *(pd.Period("2031-02"), pd.Timedelta(1), pd.Interval(0, 1), pd.NaT, pd.NA),
+        *(next(iter(Loader([row], backend="numpy"))) for row in ({"x": 1}, (1, "a"))),
+    ]
+    return [serde.dumps(value) for value in values], check
+
+
+def read_rows(source):
+    rows = range(min(len(source), MOST_ROWS))
+    with contextlib.suppress(bk.BatchkitError):
+        next(iter(Loader(source, len(rows), backend="numpy")))
+    return [source[row] for row in rows]
+
+
+def saved(data, name="input"):
+    Path(name).unlink(missing_ok=True)  # The last input may still be mapped.
+    Path(name).write_bytes(data)
+    return name
+
+
+def fuzz_jsonlines():
+    def check(data):
+        rows = read_rows(sources.JsonLines(saved(data)))
+        if data.startswith(b'{"') and data.isascii():
+            lines = [line for line in re.split(rb"[\r\n]", data) if line.strip(b" \t")]
+            assert repr(rows) == repr([json.loads(line.decode()) for line in lines[:MOST_ROWS]])
+
+    lines = '{"a": [1, 2.5], "b": "x"}\r\n\n{"a": [3, 4], "b": null}\n'
+    seeds = [lines.encode(code) for code in ("utf-8", "utf-8-sig", "utf-16", "utf-32-be")]
+    return [*seeds, gzip.compress(seeds[0], mtime=0), b"[1]\n[2]", b'{\n "a": 1\n}'], check
+
+
+def arrow_files(table):
+    for write in (pa.ipc.new_file, pa.ipc.new_stream, pq.ParquetWriter):
+        file = io.BytesIO()
+        with contextlib.suppress(pa.ArrowNotImplementedError):  # Parquet lacks some types.
+            with write(file, table.schema) as writer:
+                writer.write_table(table)
+            yield file.getvalue()
+
+
+def fuzz_arrow():
+    columns = [
+        *map(pa.array, ([1, None], [0.5, None], [True, None], ["ab", None], [[1], [2, None]])),
+        *map(pa.array, ([{"a": 1, "b": [b"x"]}, None], [decimal.Decimal(1), None])),
+        pa.array([[1, 2], [3, 4]], pa.list_(pa.int8(), 2)),
+        pa.array([[1], [2, 3]], pa.list_view(pa.int8())),
+        pa.array([[("a", 1)], []], pa.map_(pa.string(), pa.int8())),
+        pa.array(["a" * 20, "b"], pa.string_view()),
+        pa.array([1, 2], pa.timestamp("s", "Europe/Paris")),
+        pa.array(pd.period_range("2031", periods=2, freq="D")),
+        *(pa.array(values).dictionary_encode() for values in (["a", "b"], [1, 2])),
+        pa.RunEndEncodedArray.from_arrays([1, 2], ["a", "b"]),
+        pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((2, 2, 2), "f4")),
+        pa.UnionArray.from_sparse(pa.array([0, 1], "i1"), [pa.array([1, 2]), pa.array(["a", "b"])]),
+    ]
+    seeds = [file for column in columns for file in arrow_files(pa.table({"x": column}))]
+    return seeds, lambda data: read_rows(sources.Arrow(saved(data)))
+
+
+def fuzz_series():
+    def check(data):
+        head, _, rest = data.partition(b"\n")
+        saved(head, "metadata.json")
+        series = timeseries.Series.load(saved(rest, "data.json"))
+        for row in range(len(series)):
+            assert series[row]["target"].dtype == np.float32
+        next(iter(Loader(timeseries.Windows(series, 2, 1, mode="predict"), backend="numpy")))
+
+    record = {"start": "2031-02-03 04:00", "target": [1, None, 2.5], "item_id": "a"}
+    record |= {"feat_static_cat": [1], "feat_dynamic_real": [[1, 2, 3, 4]]}
+    flat = {"start": pd.Timestamp("2031", tz="CET"), "target": [1, 2], "target._np_shape": [1, 2]}
+    files = [f"{json.dumps(record)}\n".encode() * 2, *arrow_files(pa.Table.from_pylist([flat]))]
+    heads = [b'{"freq": "%s"}\n' % freq for freq in (b"h", b"2W-MON", b"B", b"Q", b"us")]
+    return [head + files[0] for head in heads] + [heads[0] + file for file in files[1:]], check
+
+
+def fuzz_vocab():
+    def check(data):
+        vocab = text.Vocab.load(saved(data))
+        assert [vocab[token] for token in vocab] == list(range(len(vocab)))
+        vocab.save("again")
+        assert text.Vocab.load("again") == vocab
+
+    text.Vocab(["<p>", "<u>", "a", "é"], pad="<p>", unk="<u>").save("seed")
+    return [Path("seed").read_bytes()], check
+
+
+def fuzz_manifests():
+    def check(data):
+        if b"huggingface" in data:  # It would look for a model.
+            return
+        for name in ("index", "dataset"):
+            saved(data, f"{name}/manifest.json")
+        with contextlib.suppress(bk.BatchkitError):
+            loaded = retrieval.ChunkIndex.load("index")
+            assert len(loaded.corpus) == len(TEXT)
+            loaded.search([TEXT[: loaded.chunk_len]])
+        dataset = retrieval.RetroDataset("dataset")
+        for row, right in zip(read_rows(dataset), rows, strict=True):
+            assert dataset.alphabet is None or row["src"].max() < len(dataset.alphabet)
+            if dataset.chunk_len == 8:  # With another, it is a true manifest of other rows.
+                assert all(np.array_equal(row[name], right[name]) for name in right)
+
+    index = retrieval.ChunkIndex.build(TEXT, 8, progress=False)
+    index.save("index")
+    rows = read_rows(retrieval.build_dataset(index, "dataset", chunks_per_sample=4, progress=False))
+    return [Path(name, "manifest.json").read_bytes() for name in ("index", "dataset")], check
+
+
+def fuzz_labml():
+    def check(data):
+        dataset = retrieval.RetroDataset.from_labml(saved(data), {chr(n): n for n in range(256)})
+        for row, (src, tgt, _) in zip(read_rows(dataset), json.loads(data)):
+            assert (dataset.decode(row["src"]), dataset.decode(row["tgt"])) == (src, tgt)
+
+    rows = [["abcd", "bcde", [["abcd", ""], ["bcda"]]], ["abc", "bcd", [[], []]]]
+    return [json.dumps(seed).encode() for seed in (rows, rows[:1] * 2)], check
+
+
+def fuzz_state():
+    class Stream:
+        def __iter__(self):
+            return iter(range(20))
+
+    def check(data):
+        try:
+            kind, state = json.loads(data)
+            arguments = kinds[kind]
+        except (ValueError, TypeError, LookupError, RecursionError):
+            return
+        loader = Loader(**arguments, backend="numpy")
+        loader.load_state_dict(state)
+        far = re.search(r"\d{4}", repr([state["epoch"], state["position"], state["origin"]]))
+        if far and state["cycles"] and (state["tasks"] == "blocks" or "sampler" in arguments):
+            return  # The only way there is to read all that comes before.
+        for _ in range(2):
+            for step, batch in enumerate(loader):
+                assert step < 20 and len(batch) and set(batch.tolist()) <= set(range(20))
+            json.dumps(loader.state_dict())
+
+    rows = {"dataset": list(range(20)), "batch_size": 3}
+    kinds = [
+        rows,
+        {**rows, "shuffle": True, "shard": bk.Shard(1, 2)},
+        {**rows, "sampler": range(20)},
+        {**rows, "shuffle": True, "transform": bk.transforms.Filter(bool)},
+        {**rows, "dataset": Stream(), "shuffle_window": 4},
+        {"dataset": rows["dataset"], "batch_sampler": bk.ByLength(range(1, 21), max_tokens=40)},
+    ]
+    kinds += [{**kind, "batches_per_epoch": 4} for kind in kinds]
+    seeds = []
+    for kind, arguments in enumerate(kinds):
+        loader = Loader(**arguments, backend="numpy")
+        next(iter(loader))
+        seeds.append(json.dumps([kind, loader.state_dict()]).encode())
+    return seeds, check
+
+
+def changed(tree, odd, rng):
+    """A tree with one part replaced, repeated or left out."""
+    if not (tree and isinstance(tree, (list, dict))) or rng.random() < 0.1:
+        return tree + rng.choice([-1, 1]) if type(tree) is int and rng.random() < 0.3 else odd
+    key = rng.choice(list(tree) if isinstance(tree, dict) else range(len(tree)))
+    if (roll := rng.random()) < 0.05:
+        del tree[key]
+    elif roll < 0.1 and isinstance(tree, list):
+        tree.append(tree[key])
+    else:
+        tree[key] = changed(tree[key], odd, rng)
+    return tree
+
+
+def mutate(data, most, seed):
+    """Few changes of bytes leave JSON or msgpack well formed, so half are changes of values."""
+    rng = random.Random(seed)
+    if rng.random() < 0.5:
+        with contextlib.suppress(ValueError, RecursionError):
+            lines = data.splitlines() if b"\n{" in data else [data]
+            at = rng.randrange(len(lines))
+            tree = changed(json.loads(lines[at]), rng.choice(ODD_IN_JSON), rng)
+            lines[at] = json.dumps(tree).encode()
+            return b"\n".join(lines)[:most]
+        with contextlib.suppress(ValueError, TypeError, OverflowError):
+            return msgpack.packb(changed(msgpack.unpackb(data), rng.choice(ODD), rng))[:most]
+        if data:  # Arrow's offsets hold only while the length stays.
+            at = rng.randrange(len(data))
+            return data[:at] + bytes([rng.choice([0, 1, 127, 255, data[at] ^ 1])]) + data[at + 1 :]
+    return atheris.Mutate(data, most)
+
+
+class TooSlow(BaseException):
+    """Not an Exception, which a reader might take for the input's fault."""
+
+
+def too_slow(number, frame):
+    raise TooSlow
+
+
+def watched(check, prefix):
+    """``check``, noting each kind of failure once, so that one does not hide the next."""
+    seen, ignored = set(), []
+    sys.unraisablehook = ignored.append
+
+    def run(data):
+        ignored.clear()
+        try:
+            signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)
+            try:
+                check(data)
+            finally:
+                signal.setitimer(signal.ITIMER_PROF, 0)
+            if ignored:
+                raise ignored[0].exc_value
+        except (Exception, TooSlow) as error:
+            if isinstance(error, bk.BatchkitError) and not isinstance(error.__cause__, MemoryError):
+                return
+            frames = traceback.extract_tb(error.__traceback__)
+            own = [frame for frame in frames if "/batchkit/" in frame.filename] or frames
+            place = "" if isinstance(error, TooSlow) else f"-{own[-1].name}-{own[-1].lineno}"
+            if (name := f"{prefix}{type(error).__name__}{place}") not in seen:
+                seen.add(name)
+                Path(name).write_bytes(data)
+                Path("failed").touch()
+                print(f"FINDING {name}", *traceback.format_exception(error, limit=-4), sep="\n")
+
+    signal.signal(signal.SIGPROF, too_slow)
+    used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_DATA, (used + MOST_BYTES, used + MOST_BYTES))
+    return run
+
+
+def main(target="", *rest):
+    if f"fuzz_{target}" not in globals() or not rest:
+        names = [name[5:] for name in globals() if name.startswith("fuzz_")]
+        sys.exit(f"{__doc__}\nThe targets: {', '.join(names)}.")
+    found = Path(__file__).resolve().parent.parent / "build" / "fuzz"
+    found.mkdir(parents=True, exist_ok=True)
+    inputs = [] if rest[0].isdigit() else [Path(name).read_bytes() for name in rest]
+    os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+    warnings.simplefilter("ignore")
+    pa.set_memory_pool(pa.system_memory_pool())  # The others set aside more than the limit.
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        # libFuzzer ends its process, so it gets a child.
+        if child := os.fork():
+            return bool(os.waitpid(child, 0)[1]) or os.path.exists("failed")
+        faulthandler.enable()
+        sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
+        seeds, check = globals()[f"fuzz_{target}"]()
+        os.mkdir("corpus")
+        for number, seed in enumerate(seeds):
+            saved(seed, f"corpus/{number}")
+            with contextlib.suppress(bk.BatchkitError):
+                check(seed)  # Imports are not to count as an input's time or memory.
+        run = watched(check, f"{found}/{target}-")
+        for data in inputs:
+            run(data)
+        if not inputs:
+            flags = f"-max_total_time={rest[0]} -seed=1 -timeout=20 -max_len=4096 -verbosity=0"
+            flags = [*flags.split(), "-print_final_stats=1", f"-artifact_prefix={found}/{target}-"]
+            atheris.Setup([sys.argv[0], "corpus", *flags], run, custom_mutator=mutate)
+            atheris.Fuzz()
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
