@@ -22,6 +22,7 @@ import json
 import logging
 import random
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -159,6 +160,7 @@ class Soak:
         ]
         self.changing = Reader(backend, 16, shuffle=True, seed=seed)
         self.kept: list[tuple[Any, Any]] = []
+        self.killed: set[int] = set()
         self.counts: collections.Counter[str] = collections.Counter()
 
     def round(self) -> None:
@@ -210,6 +212,7 @@ class Soak:
         process = psutil.Process(pid)
         if psutil.Process() in process.parents():
             process.kill()
+            self.killed.add(pid)
             self.counts[what] += 1
 
     def break_early(self) -> None:
@@ -228,22 +231,27 @@ class Soak:
         """What is in use, with nothing kept and only the lasting loaders at work."""
         self.read(self.changing)
         self.changing.hand_over(16, {}, close=False)
-        for reader in self.lasting * 8:  # They notice their dead workers.
+        for reader in self.lasting:
             self.read(reader)
+            while self.killed.intersection(reader.loader.worker_pids):
+                self.read(reader)
+        self.killed.clear()
         workers = [psutil.Process(reader.loader.worker_pids[0]) for reader in self.lasting]
         workers += [psutil.Process(worker.ppid()) for worker in workers]
         gc.collect()
+        for thread in set(threading.enumerate()) - {threading.current_thread()}:
+            thread.join(5)  # Those of a forgotten pool are on their way out.
         ctypes.CDLL(None).malloc_trim(0)  # Else the kept batches' freed pages would count.
         me = psutil.Process()
         return {
             "private kB": status(me, "RssAnon"),
-            "shared kB": status(me, "RssShmem"),
+            "shared kB": status(me, "RssShmem") + status(me, "RssFile"),
             "workers' private kB": sum(status(worker, "RssAnon") for worker in workers),
             "objects": len(gc.get_objects()),
             "descriptors": me.num_fds(),
             "workers' descriptors": sum(worker.num_fds() for worker in workers),
             "slots": sum(" rw-s " in line for line in proc(me, "maps")),
-            "threads": me.num_threads(),
+            "threads": threading.active_count(),
             "processes": len(me.children(recursive=True)),
         }
 

@@ -58,7 +58,8 @@ def test_jax_follows_its_own_x64_setting():
     samples = [{"meta": {"id": np.int64(5_000_000_000)}, "x": 0.1}]
     with pytest.raises(bk.BackendError, match=r"(?s)'meta.id'.*5000000000.*jax_enable_x64"):
         bk.batchify(samples, "jax")
-    with jax.enable_x64(True):
+    # The last JAX for Python 3.10 has it only as an experiment.
+    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True):
         assert plain(bk.batchify(samples, "jax")) == {"meta": {"id": [5_000_000_000]}, "x": [0.1]}
 
 

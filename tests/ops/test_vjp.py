@@ -97,7 +97,12 @@ def test_an_unused_input_gets_none_except_from_jax(framework):
 
 
 @pytest.mark.parametrize(
-    "home", ["numpy", "torch", pytest.param("mxnet", marks=pytest.mark.backend("mxnet"))]
+    "home",
+    [
+        "numpy",
+        pytest.param("torch", marks=pytest.mark.backend("torch")),
+        pytest.param("mxnet", marks=pytest.mark.backend("mxnet")),
+    ],
 )
 def test_changing_inputs_and_outputs_does_not_change_the_gradient(framework, home):
     a = bk.convert(A.copy(), home)
