@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 MAIN_BACKENDS = "numpy,torch,tensorflow,jax"
-KERNEL_TESTS = {"test_kernel.py", "test_cut.py"}
+KERNEL_TESTS = {"test_kernel.py", "test_cut.py", "test_meddling.py"}
 
 
 def pytest_addoption(parser):
