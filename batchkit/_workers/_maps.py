@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
@@ -12,22 +13,61 @@ from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 
 
-def map_reference(array: Array) -> tuple[Any, ...] | None:
-    """What pickle needs to map ``array`` again, or None if only a copy has its values."""
-    root: Any = array
-    while isinstance(root.base, np.ndarray):
-        root = root.base
-    if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and array.size):
-        return None
+class MapReferences:
+    """Serves one pickler. The views of a map share one mapping, since each costs a descriptor."""
+
+    def __init__(self) -> None:
+        # Holding the map keeps its id its own.
+        self._files: dict[int, tuple[Array, _MappedFile | None]] = {}
+
+    def reduce(self, array: Array) -> tuple[Any, ...] | None:
+        """What pickle needs to map ``array`` again, or None if only a copy has its values."""
+        root = _root(array)
+        if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and array.size):
+            return None
+        if id(root) not in self._files:
+            self._files[id(root)] = root, _file_of(root)
+        file = self._files[id(root)][1]
+        if file is None:
+            return None
+        start = array.ctypes.data - root.ctypes.data
+        return _view, (file, array.shape, array.dtype, start, array.strides, array.flags.writeable)
+
+
+@dataclass
+class _MappedFile:
+    """Unpickles as the mapped bytes."""
+
+    path: str
+    inode: int
+    mode: str
+    offset: int
+    size: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _mapped, astuple(self)
+
+
+def _root(array: Array) -> Any:
+    while True:
+        base = array.base
+        if not isinstance(base, np.ndarray):
+            # sliding_window_view and as_strided put an object between a view and its array.
+            base = getattr(base, "base", None)
+        if not isinstance(base, np.ndarray):
+            return array
+        array = base
+
+
+def _file_of(root: np.memmap[Any, Any]) -> _MappedFile | None:
     # Changes to a copy-on-write map are not in the file.
     if root.mode == "c" or not root.filename or not os.path.exists(root.filename):
         return None
     path = os.path.realpath(root.filename)
     if _file_at(root.ctypes.data) not in (path, None):
         return None  # Another file has taken the name.
-    start = array.ctypes.data - root.ctypes.data
-    file = path, os.stat(path).st_ino, "r" if root.mode == "r" else "r+", root.offset, root.nbytes
-    return _mapped, (*file, array.shape, array.dtype, start, array.strides)
+    mode = "r" if root.mode == "r" else "r+"
+    return _MappedFile(path, os.stat(path).st_ino, mode, root.offset, root.nbytes)
 
 
 def _file_at(address: int) -> str | None:
@@ -44,8 +84,13 @@ def _file_at(address: int) -> str | None:
     return None
 
 
-def _mapped(path: str, inode: int, mode: Any, offset: int, size: int, *view: Any) -> Array:
-    shape, dtype, start, strides = view
+def _mapped(path: str, inode: int, mode: Any, offset: int, size: int) -> Array:
     if os.stat(path).st_ino != inode:
         raise SourceError(f"{path} was replaced while workers were mapping it.\nOpen it again.")
-    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, mode, offset, size), start, strides)
+    return np.memmap(path, np.uint8, mode, offset, size)
+
+
+def _view(memory: Array, shape: Any, dtype: Any, start: int, strides: Any, writable: bool) -> Array:
+    array: Array = np.ndarray(shape, dtype, memory, start, strides)
+    array.flags.writeable = writable
+    return array

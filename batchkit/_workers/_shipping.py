@@ -16,7 +16,7 @@ from batchkit.serde import _registry
 from batchkit.serde._classes import is_importable
 
 from ._job import Job
-from ._maps import map_reference
+from ._maps import MapReferences
 
 
 class Kit(NamedTuple):
@@ -37,6 +37,7 @@ def pack(kit: Kit, *, same_machine: bool) -> tuple[bytes, list[int]]:
 
     descriptors: list[int] = []
     copies: dict[int, type] = {}
+    maps = MapReferences()
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
@@ -47,7 +48,7 @@ def pack(kit: Kit, *, same_machine: bool) -> tuple[bytes, list[int]]:
                 descriptors.append(value.descriptor)
                 return SharedFile, (value.descriptor,)
             elif same_machine and type(value) in (np.ndarray, np.memmap):
-                return map_reference(value) or NotImplemented
+                return maps.reduce(value) or NotImplemented
             return super().reducer_override(value)
 
     foreign = [f for f in frameworks() if type(f).__module__ != "batchkit"]
