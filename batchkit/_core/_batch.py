@@ -105,6 +105,7 @@ class Batch(_KnowsRows, dict[Any, Any]):
         return new_batch(parts, self._origin)
 
     def copy(self) -> Batch:
+        """A shallow copy that keeps the rows."""
         return self._with_parts(self)
 
     def __or__(self, other: Any) -> Batch:
@@ -133,6 +134,7 @@ class TupleBatch(_KnowsRows, tuple[Any, ...]):
         return made
 
     def copy(self) -> TupleBatch:
+        """A shallow copy that keeps the rows."""
         return self._with_parts(dict(enumerate(self)))
 
 

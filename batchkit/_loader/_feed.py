@@ -24,9 +24,8 @@ _HOPELESS = 1000  # Bad rows in a row, after which no further step is waited for
 class Delivery(NamedTuple):
     """One step. It has no batch if all its rows were skipped, or if it has an error."""
 
-    make: (
-        Callable[[], Any] | None
-    )  # Gives the arrays, which a step that is passed over never needs.
+    # Gives the arrays, which a step that is passed over never needs.
+    make: Callable[[], Any] | None
     rows: Array
     real: int
     mark: Any  # From which to go on after this step.

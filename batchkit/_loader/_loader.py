@@ -33,10 +33,37 @@ from ._stats import Stats
 
 
 class Loader:
-    """Batches from a source, for any framework. docs/loader.md describes every argument.
+    """Batches from a source, for any framework.
 
     The stream is a function of ``seed``, the epoch and the shard alone: the workers and the backend
     never change it. Each pass that delivered a batch is followed by a new epoch.
+    [The loader's page](loader.md) has its guarantees in full.
+
+    Args:
+        dataset: Columns, an object with ``__len__`` and ``__getitem__``, or any other iterable,
+            which is read as a stream.
+        batch_size: Rows in a batch, on each rank.
+        shuffle: Permute all rows anew in each epoch. Not for streams.
+        shuffle_window: Permute each run of this many samples.
+        seed: Decides the order and all randomness. Global seeds do not.
+        sampler: An iterable of row numbers.
+        batch_sampler: An iterable of lists of row numbers, one for each batch, or a ``ByLength``.
+        drop_last: Drop an incomplete last step.
+        pad_last: Fill a short batch with copies of its last row, for which ``valid`` is False.
+        batches_per_epoch: Cycle the source, and cut that endless stream into epochs this long.
+        shard: This process's share: a ``Shard``, ``"auto"`` to ask the process group, or False
+            for all rows.
+        transform: A function of one sample, or ``bk.transforms`` joined with ``+``.
+        fields: Maps a field's path to a rule, such as ``Pad()``, or to a function of its values.
+        collate_fn: A function of the list of samples, in place of collation.
+        index_field: Also give ``indices`` as a field of this name, or as a tuple's last item.
+        max_errors: Skip and log up to this many bad samples in an epoch.
+        backend: A name such as ``"torch"``, or a ``Batcher``. None takes the one in force.
+        device: Where the backend puts the tensors.
+        num_workers: How many workers; 0 works in this process, and ``"auto"`` measures and chooses.
+        pool: The kind of worker: ``Processes()``, the default, ``Threads()`` or Ray's ``Actors()``.
+        prefetch_factor: Tasks under way for each worker.
+        timeout: Seconds to wait for a worker's task. None and 0 set no limit.
     """
 
     # Lightning reads this from whatever has a `sampler`. Samplers get their epoch from the loader.
@@ -197,7 +224,10 @@ class Loader:
             return replay(self._runner, epoch, step, self._batcher())
 
     def stats(self) -> Stats:
-        """Where the time has gone. Printed, it names the bottleneck and what to try."""
+        """Where the time has gone. Printed, it names the bottleneck and what to try.
+
+        [The page on workers](workers.md#finding-the-bottleneck) lists its attributes.
+        """
         return self._runner.tally.report(self._runner.engine.workers)
 
     def close(self) -> None:

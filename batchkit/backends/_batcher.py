@@ -25,8 +25,8 @@ COMMON_DTYPES = frozenset(np.dtype(code).num for code in "?bBhilefd")
 class Batcher(ABC):
     """Makes batches for one framework.
 
-    A subclass gives ``name``, ``from_numpy``, ``to_numpy`` and ``owns``. Calling a batcher on
-    samples collates them.
+    A subclass gives ``name``, ``from_numpy``, ``to_numpy`` and ``owns``. Its tensors go to
+    ``device``. ``batcher(samples, fields=None)`` collates samples, as ``batchify`` does.
     """
 
     name: str
@@ -154,7 +154,10 @@ class Batcher(ABC):
 
 
 def is_flat(tree: Any) -> bool:
-    """Whether it is a dict or plain tuple of arrays, of dtypes that torch and JAX take."""
+    """Whether it is a dict or plain tuple of arrays, of dtypes that torch and JAX take.
+
+    It is for what collation makes, and so takes contiguity and native byte order for granted.
+    """
     if type(tree) is not dict and type(tree) is not tuple:
         return False
     for part in tree.values() if type(tree) is dict else tree:

@@ -24,7 +24,8 @@ def batchify(
 ) -> Any:
     """Collate samples into one batch of ``backend``'s tensors.
 
-    ``fields`` maps paths to rules. The batch's ``indices`` are the samples' positions.
+    ``fields`` maps paths to [rules](collation.md#rules). The batch's ``indices`` are the samples'
+    positions.
     """
     return resolve(backend, device)(samples, fields)
 

@@ -13,7 +13,10 @@ from ._encoder import Encoder
 
 
 def dumps(value: Any) -> bytes:
-    """Encode a value as one msgpack document."""
+    """Encode a value as one msgpack document, the same whichever framework held its arrays.
+
+    A type that is neither [built in](serde.md#the-format) nor registered is a ``SerdeError``.
+    """
     return Encoder().dumps(value)
 
 

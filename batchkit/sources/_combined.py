@@ -96,6 +96,7 @@ class Concat(_Combined):
         self._count()
 
     def set_epoch(self, epoch: int) -> None:
+        """Pass the epoch on to the sources that take one, and count their rows again."""
         super().set_epoch(epoch)
         self._count()
 
@@ -196,6 +197,7 @@ class Mix(_Combined):
         self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
+        """Pass the epoch on to the sources that take one. With ``length``, it chooses the rows."""
         super().set_epoch(epoch)
         self._epoch = epoch
 
