@@ -19,7 +19,8 @@ from batchkit._core._tensors import Array, in_field
 from batchkit.backends._batcher import narrowed
 
 from ._layout import Column, each
-from ._passes import Passes, Reading, length_of
+from ._loaders import length_of
+from ._passes import Passes, Reading
 from ._tensorflow_data import dataset_of, tensor_specs
 
 _ADAPTER_HOOKS = ("_get_iterator", "_standardize_batch", "get_tf_dataset", "on_epoch_end")

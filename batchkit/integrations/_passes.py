@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from batchkit._core._errors import SourceError, name_type
+from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 from batchkit._loader._loader import Loader
 from batchkit._loader._pass import Pass
 from batchkit._loader._progress import Point
 from batchkit.backends._numpy import NumpyBatcher
+
+from ._loaders import check_loader, length_of
 
 Step = tuple[Array, Any]
 
@@ -24,11 +26,7 @@ class Passes:
     """Opens passes of ``(indices, batch of numpy arrays)``."""
 
     def __init__(self, loader: Loader) -> None:
-        if not isinstance(loader, Loader):
-            raise TypeError(
-                f"as_dataset takes a bk.Loader, not a {name_type(type(loader))}.\n"
-                "Wrap the source first: bk.Loader(source, batch_size)."
-            )
+        check_loader(loader, "as_dataset")
         self.loader = loader
         self._taken_back: Reading | None = None
 
@@ -73,14 +71,6 @@ class Passes:
     def is_loaded(self) -> bool:
         """Whether the next pass goes on from a saved state, and so may be short or empty."""
         return self.loader._runner.progress.upcoming.step > 0
-
-
-def length_of(loader: Loader) -> int | None:
-    """The steps of a whole epoch, if they can be known."""
-    try:
-        return len(loader)
-    except TypeError:
-        return None
 
 
 class Reading:

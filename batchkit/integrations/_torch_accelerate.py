@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from batchkit._core._errors import BackendError, require
 from batchkit._loader._loader import Loader
+
+from ._loaders import length_of
 
 
 class _Epoch:
@@ -43,16 +46,9 @@ class FollowedByAccelerate(Iterator[Any]):
             self._leave()
             raise
         if self._steps is None:
-            self._steps = _length(self._loader)
+            self._steps = length_of(self._loader) or math.inf
             self._state._add_dataloader(self._epoch)
             self._leave = weakref.finalize(self, self._state._remove_dataloader, self._epoch)
         at = self._loader._runner.progress.at
         self._epoch.end_of_dataloader = at.finished or at.step >= self._steps
         return batch
-
-
-def _length(loader: Loader) -> float:
-    try:
-        return len(loader)
-    except TypeError:
-        return float("inf")

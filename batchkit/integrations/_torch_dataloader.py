@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
-from batchkit._core._errors import name_type, require
+from batchkit._core._errors import require
 from batchkit._loader._lightning import before_pass
 from batchkit._loader._loader import Loader
 from batchkit._loader._pass import Pass
@@ -14,6 +14,7 @@ from batchkit.backends._batcher import Batcher
 from batchkit.backends._choice import get_backend, in_context, resolve
 from batchkit.backends._torch import TorchBatcher
 
+from ._loaders import check_loader
 from ._torch_accelerate import FollowedByAccelerate
 
 _data: Any = require("torch.utils.data", "batchkit.integrations.torch")
@@ -25,11 +26,7 @@ def as_dataloader(loader: Loader) -> Any:
     The two share their workers, epoch and position. Only the loader's ``shard`` splits the rows:
     neither accelerate nor Lightning splits them again.
     """
-    if not isinstance(loader, Loader):
-        raise TypeError(
-            f"as_dataloader takes a bk.Loader, not a {name_type(type(loader))}.\n"
-            "Pass bk.Loader(dataset, batch_size, ...)."
-        )
+    check_loader(loader, "as_dataloader")
     return DataLoader(_Source(loader))
 
 

@@ -9,7 +9,8 @@ from batchkit._core._errors import StateError, require
 from batchkit._loader._loader import Loader
 
 from ._layout import columns_of, full_rows, places, taken
-from ._passes import Passes, Reading, length_of
+from ._loaders import length_of
+from ._passes import Passes, Reading
 from ._tensorflow_data import dataset_of, tensor_specs
 
 __all__ = ["as_dataset"]

@@ -459,3 +459,10 @@ def test_split_of_an_iterator_is_read_once():
 def test_unknown_length_does_not_advise_an_option_that_is_refused():
     with pytest.raises(TypeError, match=r"no fixed number of batches.\nCount them in a pass"):
         len(ours.ValidationDataLoader(dataset(), batch_size=2))
+
+
+@pytest.mark.backend("torch")
+def test_adapter_that_would_skip_the_stacking_refuses_the_loader():
+    loader = ours.ValidationDataLoader(dataset(), transform=chain(), batch_size=2)
+    with pytest.raises(TypeError, match=r"(?s)an __iter__ of its own.*gluonts\.Transform"):
+        bk.integrations.torch.as_dataloader(loader)

@@ -304,3 +304,12 @@ def test_a_loader_puts_every_field_on_its_device_and_reading_ahead_does_not_bloc
         reading_ahead = iter(dataset.repeat().prefetch(10_000))
         next(reading_ahead)
     """)
+
+
+def test_loader_whose_own_iteration_would_be_skipped_is_refused():
+    class Doubled(bk.Loader):
+        def __iter__(self):
+            return (2 * batch for batch in super().__iter__())
+
+    with pytest.raises(TypeError, match="Doubled, which has an __iter__ of its own"):
+        bk.integrations.tensorflow.as_dataset(Doubled([1, 2]))
