@@ -20,6 +20,7 @@ from batchkit._memory._arena import Arena
 from batchkit.backends._batcher import _BUFFERS, COMMON_DTYPES
 from batchkit.backends._choice import resolve
 from batchkit.sources._recognise import never_a_stream
+from batchkit.sources._source import reads_many
 
 _torch: Any = require("torch", "batchkit.integrations.torch")
 
@@ -30,7 +31,11 @@ class Numbered(NamedTuple):
 
 
 class Indexed(_torch.utils.data.Dataset):  # type: ignore[misc]
-    """A dataset of ``(row, sample)`` pairs, from which ``Collate`` makes ``batch.indices``."""
+    """A dataset of ``(row, sample)`` pairs, from which ``Collate`` makes ``batch.indices``.
+
+    ``dataset`` is any source of rows by number, and is kept under that name. Its samples must be
+    mappings or plain tuples.
+    """
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
@@ -49,8 +54,8 @@ class Indexed(_torch.utils.data.Dataset):  # type: ignore[misc]
 
     def __getitems__(self, rows: Iterable[int]) -> list[Numbered]:
         source, numbers = self._source, [self._number(row) for row in rows]
-        many = getattr(source, "__getitems__", None)
-        samples = many(numbers) if many else [source[row] for row in numbers]
+        many = reads_many(source)
+        samples = source.__getitems__(numbers) if many else [source[row] for row in numbers]
         if not isinstance(samples, (list, tuple)) or len(samples) != len(numbers):
             raise SourceError(
                 f"{name_type(type(source))}.__getitems__ did not give a list of {len(numbers)} "

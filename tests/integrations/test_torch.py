@@ -219,3 +219,15 @@ def test_torchs_pinning_keeps_the_rows(bt, sample):
 
     batch = pin_memory(bt.Collate()(bt.Indexed([sample] * 5).__getitems__([4, 1])))
     assert (batch[0], batch.indices.tolist()) == (["pinned", "pinned"], [4, 1])
+
+
+def test_indexed_gives_a_subclasss_own_rows_as_a_loader_does(bt):
+    class Many(list):
+        def __getitems__(self, rows):
+            return [list.__getitem__(self, row) for row in rows]
+
+    class Doubled(Many):
+        def __getitem__(self, row):
+            return 2 * super().__getitem__(row)
+
+    assert bt.Indexed(Doubled([1, 2, 3])).__getitems__([2, 0]) == [(2, 6), (0, 2)]
