@@ -78,7 +78,7 @@ def _numbers(values: Any, where: Where) -> Array:
     if array.dtype.kind in "biuf":
         return array
     if array.dtype.kind in "mM":
-        raise SourceError(f"{where(0)} holds times, not numbers.\nConvert them to numbers.")
+        raise _times(where, 0)
     if array.dtype.name == "bfloat16":
         return array.astype(_FLOAT32)
     cells = array.ravel().tolist()
@@ -95,6 +95,8 @@ def _parsed(cells: list[Any], where: Where) -> list[Any]:
         absent = pd.NA
     numbers: list[Any] = []
     for at, cell in enumerate(cells):
+        if isinstance(cell, np.timedelta64):  # To numpy, it is an integer.
+            raise _times(where, at)
         if isinstance(cell, (int, float, np.integer, np.floating)):
             numbers.append(cell)
         elif cell is None or cell is absent:
@@ -113,6 +115,10 @@ def _parsed(cells: list[Any], where: Where) -> list[Any]:
                     "'category'."
                 ) from None
     return numbers
+
+
+def _times(where: Where, at: int) -> SourceError:
+    return SourceError(f"{where(at)} holds times, not numbers.\nConvert them to numbers.")
 
 
 def _uneven(where: Where) -> SourceError:

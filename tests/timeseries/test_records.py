@@ -191,3 +191,9 @@ def test_a_zoned_series_beyond_pandas_years_is_refused(year, freq):
     start = datetime.datetime(year, 1, 1, tzinfo=zoneinfo.ZoneInfo("Europe/Paris"))
     with pytest.raises(bk.SourceError, match=r"series 0 .* the clocks in Europe/Paris"):
         bk.timeseries.Series.from_records([{"start": start, "target": [1] * 9000}], freq)
+
+
+def test_durations_in_a_list_do_not_pass_for_counts_of_some_unit():
+    record = {"start": "2031-02-03", "target": [np.timedelta64(1, "m"), np.timedelta64(1, "h")]}
+    with pytest.raises(bk.SourceError, match="target of series 0 holds times"):
+        Series.from_records([record], "D")
