@@ -10,10 +10,11 @@ import numpy as np
 
 from batchkit._collate._arrays import gather
 from batchkit._core._errors import SourceError, name_rows
-from batchkit._core._tensors import Array, as_numpy
+from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH, Arena
 from batchkit.sources._cut import CutSource
 from batchkit.text import Vocab
+from batchkit.text._arrays import on_host
 
 from ._corpus import windows
 from ._folder import checksum
@@ -52,7 +53,7 @@ class RetroDataset(CutSource):
         is left out, with a warning. The file has no offsets, so the dataset has none either.
         """
         dataset = cls.__new__(cls)
-        dataset._take(read_labml(os.fspath(path)), os.fspath(path), vocab)
+        dataset._take(read_labml(os.path.expanduser(path)), os.fspath(path), vocab)
         return dataset
 
     def _take(self, samples: Samples, name: str, vocab: Any) -> None:
@@ -105,10 +106,10 @@ class RetroDataset(CutSource):
             raise TypeError(
                 f"{self._name} holds token ids, not text. Decode them with their tokenizer."
             )
-        array = _on_host(ids, "ids")
+        array = on_host(ids, "ids")
         if not array.ndim or (array.size and array.dtype.kind not in "iu"):
             raise TypeError(f"ids must be an array or a list of integers, not {ids!r:.200}.")
-        if mask is not None and (mask := _on_host(mask, "mask")).shape != array.shape[:-1]:
+        if mask is not None and (mask := on_host(mask, "mask")).shape != array.shape[:-1]:
             raise ValueError(
                 f"mask must have a value for each row of ids, so the shape {array.shape[:-1]}, "
                 f"not {mask.shape}."
@@ -153,8 +154,3 @@ class RetroDataset(CutSource):
             return arena.copy(items, _ID)
         # Any other mode copies the result once more.
         return self._numbering.ids.take(items, out=arena.empty(items.shape, _ID), mode="clip")
-
-
-def _on_host(values: Any, name: str) -> Array:
-    array = as_numpy(values, name)
-    return np.asarray(values) if array is None else array

@@ -25,7 +25,7 @@ from batchkit.sources._fingerprint import digest, fingerprint
 from batchkit.sources._making import Making
 from batchkit.sources._source import Source, runs_user_code
 
-from ._packing import pack
+from ._packing import counting_up, pack
 from ._rows import Path, batch_rows, is_path, numbered, read_rows, value_at
 from ._tokens import Token
 
@@ -127,7 +127,7 @@ class Packed(Source):
         segment_ids, positions = np.zeros((2, self._length), np.int64)
         used = int(sizes.sum())
         segment_ids[:used] = np.repeat(np.arange(1, len(sizes) + 1), sizes)
-        positions[:used] = np.arange(used) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        positions[:used] = counting_up(sizes)
         return {**packed, "segment_ids": segment_ids, "positions": positions}
 
     def _segments(self, row: int) -> slice:
@@ -196,7 +196,8 @@ def _sequence(sample: Any, path: Path, row: int) -> Any:
         value = value_at(sample, path)
     except (TypeError, LookupError) as error:
         raise SourceError(f"row {row} of the source cannot be packed: {error}") from None
-    steps = np.asarray(value) if isinstance(value, array.array) else as_numpy(value, str(path))
+    name = str(_key(path))
+    steps = np.asarray(value) if isinstance(value, array.array) else as_numpy(value, name)
     if steps is not None and steps.ndim and steps.dtype.kind not in "SU":
         return steps
     if isinstance(value, (list, tuple, range)) and not (

@@ -32,7 +32,7 @@ def pack(lengths: Array, capacity: int) -> Packing:
     rows = np.repeat(np.arange(len(lengths)), pieces)
     if not len(rows):
         return Packing(np.zeros(1, np.int64), rows, rows, rows)
-    starts = _counting_up(pieces) * capacity
+    starts = counting_up(pieces) * capacity
     sizes = np.minimum(lengths[rows] - starts, capacity)
     # Among equal sizes the order is mixed, or in sorted data each row would hold one kind.
     order = Permutation(len(rows), "packed")(np.arange(len(rows)))
@@ -69,11 +69,11 @@ def _bins(sizes: Array, counts: Array, capacity: int) -> Array:
                 del available[at]
         first += repeats
     _, firsts, eaches, totals = np.array(sorted(runs), np.int64).T
-    bins: Array = np.repeat(firsts, totals) + _counting_up(totals) // np.repeat(eaches, totals)
+    bins: Array = np.repeat(firsts, totals) + counting_up(totals) // np.repeat(eaches, totals)
     return bins
 
 
-def _counting_up(counts: Array) -> Array:
+def counting_up(counts: Array) -> Array:
     """0 to ``count - 1`` for each count, end to end."""
     numbers: Array = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
     return numbers

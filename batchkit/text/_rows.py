@@ -9,7 +9,7 @@ from batchkit._core._batch import TupleBatch
 from batchkit._core._checks import row_numbers
 from batchkit._core._errors import SourceError, name_type
 from batchkit._core._tree import children
-from batchkit.sources._recognise import by_number
+from batchkit.sources._recognise import never_a_stream
 from batchkit.sources._source import reads_many, rotates
 from batchkit.transforms._fields import _at, _keys
 
@@ -20,12 +20,7 @@ Path: TypeAlias = str | int | None
 
 def numbered(source: Any, purpose: str) -> Any:
     """``source`` as rows by number, each of which stands for one row for good."""
-    rows = by_number(source)
-    if rows is None:
-        raise SourceError(
-            f"{purpose} needs rows by number, and the source is a stream.\n"
-            "Wrap it in bk.sources.Cached."
-        )
+    rows = never_a_stream(source, purpose, "Wrap it in bk.sources.Cached.")
     if rotates(rows):
         raise SourceError(
             f"{purpose} needs fixed rows, and those of a Mix with a length change with the epoch.\n"

@@ -30,7 +30,7 @@ def write(path: str | os.PathLike[str], arguments: dict[str, Any]) -> None:
             f"a token has the surrogates {pair[0]!r}, which JSON would read back as one character."
             "\nJoin them in the texts: text.encode('utf-16', 'surrogatepass').decode('utf-16')."
         )
-    target = Path(path).resolve()
+    target = Path(os.path.expanduser(path)).resolve()
     # Ranks may save at the same time, and a crash must not leave half a file.
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
@@ -46,7 +46,7 @@ def write(path: str | os.PathLike[str], arguments: dict[str, Any]) -> None:
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The arguments of ``Vocab``, and the name of its tokenizer."""
     try:
-        saved = json.loads(Path(path).read_bytes())
+        saved = json.loads(Path(os.path.expanduser(path)).read_bytes())
     except (ValueError, RecursionError) as error:
         raise not_a_vocab(path, f"it is not JSON ({error})") from None
     if not isinstance(saved, dict) or saved.get("format") != FORMAT:

@@ -136,3 +136,9 @@ def test_another_file_is_refused_by_name(tmp_path, text, message):
 def test_misuse_is_explained(call, error, message):
     with pytest.raises(error, match=message):
         call(Vocab.build(TEXTS))
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Vocab("ab").save("~/vocab.json")
+    assert Vocab.load("~/vocab.json") == Vocab.load(tmp_path / "vocab.json") == Vocab("ab")
