@@ -6,10 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from batchkit._collate._field import Field
 from batchkit._collate._numbers import as_arrays
+from batchkit._core._dtypes import as_dtype
 
 from ._chain import Step
 
@@ -96,7 +95,7 @@ class Cast(Step):
 
     def __init__(self, dtypes: Mapping[Any, Any] | None = None, /, **more: Any) -> None:
         given = {**(dtypes or {}), **more}
-        object.__setattr__(self, "dtypes", {path: np.dtype(d) for path, d in given.items()})
+        object.__setattr__(self, "dtypes", {path: as_dtype(d) for path, d in given.items()})
 
     def _apply(self, sample: Any) -> Any:
         for path, dtype in self.dtypes.items():

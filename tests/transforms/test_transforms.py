@@ -63,3 +63,13 @@ def test_a_bare_gluonts_transformation_is_refused_with_the_way_to_wrap_it():
 
     with pytest.raises(TypeError, match=r"gluonts\.Transform"):
         bk.Loader([SAMPLE], transform=Identity())
+
+
+@pytest.mark.backend("torch")
+def test_cast_reads_a_dtype_as_the_field_rules_do():
+    import torch
+
+    (batch,) = bk.Loader([{"x": 1}], transform=bk.transforms.Cast(x=torch.float16))
+    assert batch["x"].dtype == "float16"
+    with pytest.raises(TypeError, match="another width in each framework"):
+        bk.transforms.Cast(x="float")
