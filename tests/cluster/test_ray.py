@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import batchkit as bk
-from batchkit.integrations import ray as integration
+from batchkit.integrations import _ray_engine
 from batchkit.integrations.ray import Actors
 from tests.support import ROOT, Rows, Stream, eventually, everything, indices, run_python
 
@@ -27,6 +27,8 @@ def ray(isolated):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(ROOT))
+        # On a busy machine Ray is slow to start an actor, and the loader would go on without it.
+        patch.setattr(_ray_engine, "_PLACING_SECONDS", 60)
         context = ray.init(
             address="local",
             include_dashboard=False,
@@ -276,7 +278,7 @@ def test_actors_that_keep_dying_as_they_start_end_in_an_error():
 
 
 def test_others_do_the_work_of_an_actor_that_finds_no_room(monkeypatch, caplog):
-    monkeypatch.setattr(integration, "_PLACING_SECONDS", 0.5)
+    monkeypatch.setattr(_ray_engine, "_PLACING_SECONDS", 0.5)
     source, options = case("lanes")
     with on_actors(source, 8, 2, Actors(resources={"seat": 1}), **options) as loader:
         assert passes(loader) == passes(bk.Loader(source, 8, **options))
@@ -287,7 +289,7 @@ def test_others_do_the_work_of_an_actor_that_finds_no_room(monkeypatch, caplog):
 
 
 def test_wait_for_actors_that_can_never_start_ends_if_there_is_a_timeout(monkeypatch, caplog):
-    monkeypatch.setattr(integration, "_PLACING_SECONDS", 0)
+    monkeypatch.setattr(_ray_engine, "_PLACING_SECONDS", 0)
     monkeypatch.setattr("batchkit._workers._engine._STARTUP_SECONDS", 0)
     loader = on_actors(Rows(4), 2, pool=Actors(num_cpus=64), timeout=0.5)
     with pytest.raises(bk.WorkerError, match=r"(?s)no actor was ready.*num_cpus=64"):

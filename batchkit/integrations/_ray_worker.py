@@ -1,0 +1,37 @@
+"""What runs in an actor."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import ModuleType
+
+from batchkit._core._errors import WorkerError, require
+from batchkit._workers._messages import Messages
+from batchkit._workers._shipping import unpack
+from batchkit._workers._worker import ONE_THREAD
+from batchkit.serde._classes import Classes
+
+
+def load_ray() -> ModuleType:
+    return require("ray", "bk.integrations.ray.Actors", WorkerError)
+
+
+class Worker:
+    def locate(self) -> tuple[str, int]:
+        return load_ray().get_runtime_context().get_node_id(), os.getpid()
+
+    def load(self, packed: bytes, threads: int) -> None:
+        from threadpoolctl import threadpool_limits
+
+        # The variables are for libraries that are loaded later, by unpacking among others.
+        os.environ.update(dict.fromkeys(ONE_THREAD, str(threads)))
+        kit = unpack(packed)
+        if "torch" in sys.modules:
+            sys.modules["torch"].set_num_threads(threads)
+        threadpool_limits(threads)
+        self._job = kit.job
+        self._messages = Messages(Classes(in_worker=True, copies=kit.copies), allow_pickle=False)
+
+    def answer(self, task: bytes) -> bytes:
+        return self._messages.answer(self._job, task, None)
