@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._core._errors import require
+from batchkit._core._errors import require
+
 from ._transformers_record import Record
 
 _FILE_BYTES = 32 << 20
@@ -21,13 +22,15 @@ _FILE_RECORDS = 2048
 
 
 class ToParquet:
-    """Writes one table row for each row of each record; ``pyarrow.parquet.read_table(folder)``
+    """A callback for ``track_rows`` that writes its records to Parquet files in ``folder``.
+
+    There is a table row for each row of each record, and ``pyarrow.parquet.read_table(folder)``
     reads them all. Every file is complete once it appears, and none is ever overwritten.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         require("pyarrow.parquet", "bk.integrations.transformers.ToParquet")
-        self._folder = Path(folder).absolute()
+        self._folder = Path(os.path.expanduser(folder)).absolute()
         self._folder.mkdir(parents=True, exist_ok=True)
         self._tables: list[Any] = []
         self._bytes = 0

@@ -419,3 +419,10 @@ def test_module_imports_no_framework_and_names_a_missing_one():
 def test_example_finds_the_planted_labels(capsys):
     runpy.run_path(str(ROOT / "examples/wrong_labels.py"))["main"]([])
     assert "16 of the 16 rows" in capsys.readouterr().out
+
+
+def test_parquet_takes_a_tilde_for_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    ToParquet("~/rows")
+    assert [path.name for path in tmp_path.iterdir()] == ["rows"]
