@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from batchkit._core._errors import name_type
+from batchkit._core._errors import log, name_type
 from batchkit._loader._loader import Loader
 
 from ._gluonts_datasets import Stage, gluonts, take_apart
 from ._gluonts_loader import GluonLoader, check_options
 from ._gluonts_stacking import by_function
-
-log = logging.getLogger("batchkit")
 
 _E = TypeVar("_E")
 _TRAINING, _VALIDATION = "create_training_data_loader", "create_validation_data_loader"

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .._core._errors import BackendError, name_rows
+from batchkit._core._errors import BackendError, name_rows
 
 
 class Filler(int):

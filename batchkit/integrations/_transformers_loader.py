@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._core._errors import CollateError, SourceError, name_rows, name_type
+from batchkit._core._errors import CollateError, SourceError, name_rows, name_type
+
 from ._transformers_filler import Filler, MarkedSampler, Proxy
 
 # A key, because the Trainer rebuilds batches and so drops attributes.

@@ -8,7 +8,8 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
-from .._core._errors import BackendError, CollateError, name_rows, name_type, require
+from batchkit._core._errors import BackendError, CollateError, name_rows, name_type, require
+
 from ._transformers_capture import Capture, snapshot, to_numpy
 from ._transformers_loader import KEY, Rows, carry_rows, for_user, refuse_stream
 from ._transformers_record import Phase, Record
