@@ -2,7 +2,8 @@
 
     python examples/retro.py [TEXT] [--encoder sentence-transformers/all-MiniLM-L6-v2] [--out DIR]
 
-The first nine tenths of the text are indexed and trained on, and the rest is held out.
+The first nine tenths of the text are indexed and trained on, and the rest is held out. Needs torch,
+faiss-cpu and tqdm; with --encoder, transformers too.
 """
 
 import argparse

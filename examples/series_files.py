@@ -1,4 +1,4 @@
-"""Series for the forecast example: read from a CSV file with one series a row, or made up."""
+"""Series for the examples: read from a CSV file with one series a row, or made up."""
 
 import codecs
 import csv

@@ -33,6 +33,9 @@ def TrainDataLoader(
     """Batches from ``dataset``, cycled, after ``transform`` in training mode.
 
     Each pass goes on where the last ended. Without ``num_batches_per_epoch`` it is endless.
+
+    The arguments before ``backend`` are gluonts', and ``stack_fn`` is by default this module's
+    ``batchify``. The rest are ``bk.Loader``'s.
     """
     pipeline = _pipeline(dataset, transform, True, shuffle_buffer_length)
     pipeline.cyclic = True
@@ -51,7 +54,10 @@ def ValidationDataLoader(
     seed: int = 0,
     **loader_options: Any,
 ) -> Loader:
-    """Batches from one pass over ``dataset``, after ``transform`` in training mode."""
+    """Batches from one pass over ``dataset``, after ``transform`` in training mode.
+
+    The arguments are as for ``TrainDataLoader``.
+    """
     options = dict(loader_options, backend=backend, num_workers=num_workers, seed=seed)
     pipeline = _pipeline(dataset, transform, True)
     return GluonLoader(pipeline, _stacker(stack_fn), batch_size, None, options)
@@ -68,7 +74,10 @@ def InferenceDataLoader(
     seed: int = 0,
     **loader_options: Any,
 ) -> Loader:
-    """Batches from one pass over ``dataset``, after ``transform`` in inference mode."""
+    """Batches from one pass over ``dataset``, after ``transform`` in inference mode.
+
+    The arguments are as for ``TrainDataLoader``.
+    """
     options = dict(loader_options, backend=backend, num_workers=num_workers, seed=seed)
     pipeline = _pipeline(dataset, transform, False)
     return GluonLoader(pipeline, _stacker(stack_fn), batch_size, None, options)
@@ -89,7 +98,8 @@ def as_stacked_batches(
 ) -> Loader:
     """Batches in which every field is one array, passed through ``output_type`` if there is one.
 
-    The transformations that were applied to ``dataset`` run in the workers.
+    The transformations that were applied to ``dataset`` run in the workers. The arguments before
+    ``backend`` are gluonts', and the rest are ``bk.Loader``'s.
     """
     if not (output_type is None or callable(output_type)):
         raise TypeError(f"output_type must be a function of an array, not {output_type!r}.")

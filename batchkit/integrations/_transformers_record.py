@@ -16,11 +16,13 @@ class Record:
     """One micro-batch in one process. Arrays are numpy copies with one entry a row."""
 
     phase: Phase
+    """``"train"``, ``"eval"`` or ``"predict"``."""
     split: str
     """``"train"``, or the prefix of the metrics, which tells several datasets apart."""
     step: int
     """How many optimizer steps the weights had taken."""
     rank: int
+    """The process, which sees only its own micro-batches."""
     indices: NDArray[np.int64]
     """Rows of the dataset that the Trainer was given."""
     valid: NDArray[np.bool_]
@@ -28,5 +30,8 @@ class Record:
     loss: float | None
     """The Trainer's loss for the whole micro-batch."""
     logits: NDArray[Any] | None
+    """The model's logits, or None if its output has none."""
     labels: NDArray[Any] | None
+    """The batch's labels, or None if it has none."""
     embeddings: NDArray[Any] | None
+    """The output of the module that ``track_rows`` was given, or None."""

@@ -28,6 +28,9 @@ class Vocab:
     for a sequence's start and end; ``specials`` names any others that are not text. Their ids are
     ``pad_id``, ``unk_id``, ``bos_id`` and ``eos_id``, or None. With ``lowercase``, tokens are
     looked up in lower case. A vocabulary never changes.
+
+    ``vocab[token]`` is a token's id. That of an unknown one is ``unk_id``, or without it a
+    ``KeyError``. ``len``, ``in`` and iteration go by the tokens.
     """
 
     def __init__(

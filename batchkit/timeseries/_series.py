@@ -66,9 +66,11 @@ class Series(Source):
     ) -> Series:
         """From a long frame, whose columns the arguments name, or a wide one: a series a column.
 
-        Times are in the index unless ``timestamp`` names a column. Rows may come in any order, and
-        a time without a row is unobserved. The last ``future_length`` steps of each series give
-        only the features that are known ahead.
+        ``target`` and ``item_id`` are by default the columns of those names. ``target`` and each
+        feature may be a list of columns. Times are in the index unless ``timestamp`` names a
+        column, and without ``freq`` their step is inferred. Rows may come in any order, and a time
+        without a row is unobserved. The last ``future_length`` steps of each series give only the
+        features that are known ahead.
         """
         features = {
             "feat_static_cat": feat_static_cat,
@@ -100,6 +102,7 @@ class Series(Source):
 
     @property
     def freq(self) -> str:
+        """The frequency, as pandas writes that of a period: ``"15min"``, ``"W-SUN"``, ``"M"``."""
         return str(self._packed.freq)
 
     def __len__(self) -> int:

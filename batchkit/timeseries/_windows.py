@@ -30,6 +30,9 @@ class Windows(CutSource):
 
     A split has at least ``min_past`` steps before it (default ``past``); what is missing of the
     past is padded on the left. The last ``holdout`` points of each series are in no window.
+
+    A row has the fields that gluonts' DeepAR takes, such as ``past_target``, ``future_target``,
+    ``past_observed_values`` and ``past_time_feat``, with time as their first axis.
     """
 
     def __init__(
