@@ -65,6 +65,7 @@ class Auto(Engine):
         self._untried = counts if setup.timeout or getattr(pool, "init", None) else [0, *counts]
         self._best = (math.inf, 0)
         self._trial = 0
+        self._doubted = False
         self.settled = False
         self._try(self._untried.pop(0))
 
@@ -107,10 +108,13 @@ class Auto(Engine):
             except SerdeError as error:
                 self._settle(0, str(error))
                 result = None
+        elif ticket.inner is not None:
+            self._pooled.cancel(ticket.inner)
         if result is None:
             if self.settled and not self.workers:
                 self._pooled.close()
-            result = self._inline.result(ticket.task)
+            with self._pooled.paused():  # Threads may still be at cancelled tasks.
+                result = self._inline.result(ticket.task)
         if not self.settled and ticket.trial == self._trial:
             self._measure()
         return result
@@ -133,6 +137,12 @@ class Auto(Engine):
             self._best = pace, self.workers
         if better and self._untried:
             self._try(self._untried.pop(0))
+        elif not (better or self._doubted):
+            # One busy moment on the machine must not cost a whole training run its workers.
+            self._doubted = True
+            self._untried.insert(0, self.workers)
+            self._try(self._best[1])
+            self._best = math.inf, self.workers
         else:
             self._settle(
                 self._best[1], f"{self._best[0] * 1000:.3g} ms a task, and more is no faster"

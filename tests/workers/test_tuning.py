@@ -1,5 +1,6 @@
 """Threads, num_workers="auto" and stats."""
 
+import itertools
 import os
 import threading
 import time
@@ -34,17 +35,33 @@ def test_auto_takes_workers_for_slow_rows_within_the_quota():
     assert (count > 0) == (cpu_quota() > 1)
 
 
-def test_auto_goes_back_inline_where_workers_are_slower():
+def settled(source, caplog):
+    """A loader that has been read until "auto" has chosen, and a little further."""
+    caplog.set_level("INFO", "batchkit")
+    loader = bk.Loader(source, num_workers="auto")
+    steps = enumerate(loader)
+    until_chosen = itertools.takewhile(lambda _: "settles" not in caplog.text, steps)
+    for step, batch in itertools.chain(until_chosen, itertools.islice(steps, 10)):
+        assert batch["i"] == step
+    return loader
+
+
+def test_auto_goes_back_inline_where_workers_are_slower(caplog):
     here = os.getpid()
     source = Rows(10**9, lambda i: {"i": i} if os.getpid() == here else waiting(i) and {"i": i})
-    loader = bk.Loader(source, num_workers="auto")
-    counts = []
-    for step, batch in enumerate(loader):
-        assert batch["i"] == step
-        counts.append(loader.stats().num_workers)
-        if not counts[-1] and any(counts[-60:-50]):
-            break
-    assert loader.worker_pids == []
+    loader = settled(source, caplog)
+    assert (loader.stats().num_workers, loader.worker_pids) == (0, [])
+
+
+def test_auto_gives_workers_a_second_chance_after_a_bad_moment(caplog):
+    here = os.getpid()
+
+    def row(i):
+        # The workers' first trial ends before row 30.
+        time.sleep(0.1 if i < 30 and os.getpid() != here else 0.03)
+        return {"i": i}
+
+    assert settled(Rows(10**9, row), caplog).stats().num_workers >= min(cpu_quota() - 1, 2)
 
 
 @pytest.mark.parametrize("wrap", [list, Stream])
