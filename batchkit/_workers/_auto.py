@@ -111,9 +111,9 @@ class Auto(Engine):
         elif ticket.inner is not None:
             self._pooled.cancel(ticket.inner)
         if result is None:
-            if self.settled and not self.workers:
-                self._pooled.close()
             with self._pooled.paused():  # Threads may still be at cancelled tasks.
+                if self.settled and not self.workers:
+                    self._pooled.close()
                 result = self._inline.result(ticket.task)
         if not self.settled and ticket.trial == self._trial:
             self._measure()

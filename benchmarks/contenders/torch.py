@@ -27,6 +27,14 @@ def load(
     yield from by_hand.epochs(loader)
 
 
+def load_then_convert(*args: Any, **settings: Any) -> Generator[Any, None, None]:
+    """Small arrays travel faster pickled than as tensors in shared memory."""
+    import torch
+
+    for batch in load(*args, **settings):
+        yield {name: torch.from_numpy(array) for name, array in batch.items()}
+
+
 def load_columns(
     dataset: Sequence[Sample], batch_size: int, index: str
 ) -> Generator[Any, None, None]:

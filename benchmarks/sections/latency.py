@@ -56,7 +56,12 @@ def _waits(contender: Contender) -> Generator[object, None, None]:
 def _next(report: Report, options: Options) -> None:
     contenders = [
         batchkit.loader("batchkit, 2 workers", num_workers=2, backend="torch"),
-        torch.processes("default", 2),
+        replace(torch.processes("default", 2), name="torch, 2 workers, default collate"),
+        replace(
+            torch.processes("numpy", 2),
+            name="torch, 2 workers, numpy collate",
+            start=torch.load_then_convert,
+        ),
     ]
     if not all(contender.installed() for contender in contenders):
         return
@@ -68,8 +73,10 @@ def _next(report: Report, options: Options) -> None:
     waits = [statistics.median(wait for part in own for wait in part) for own in zip(*rounds)]
     report.text("The median time in `next()` for a ready torch batch of eight fields:")
     report.table(["", "µs"], [(c.name, f"{1e6 * wait:,.0f}") for c, wait in zip(contenders, waits)])
-    ratio = waits[1] / waits[0]
-    report.target("time in next(): torch / batchkit", ">= 15x", f"{ratio:.1f}x", ratio >= 15)
+    for peer, wait in zip(contenders[1:], waits[1:]):
+        ratio = wait / waits[0]
+        what = f"time in next(): {peer.name} / batchkit"
+        report.target(what, ">= 15x", f"{ratio:.1f}x", ratio >= 15)
 
 
 def _seconds(code: str) -> float:
