@@ -71,7 +71,10 @@ def test_a_script_with_a_lambda_an_early_break_and_no_close_ends_in_silence(meth
 
 
 STUCK = """
-    import os, time, numpy as np, batchkit as bk
+    import os, signal, time, numpy as np, batchkit as bk
+
+    # A shell starts background jobs with SIGINT ignored, and Python leaves it so.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def row(i):
         while i > 1 and not os.path.exists({flag!r}):
