@@ -266,8 +266,9 @@ def test_paths_that_give_no_file_are_refused(tmp_path):
         ("[" + ",\n".join(map(json.dumps, ROWS)) + "]", "spreads"),
         ("[" + ",\n".join(map(json.dumps, ROWS * 900)) + "]", "spreads"),
         ("\n".join(json.dumps(row, indent=2) for row in ROWS), "spreads"),
-        (gzip.compress(TEXT.encode())[:-4], "line 6: the file is damaged or cut short"),
-        (gzip.compress(TEXT.encode())[:-8] + bytes(8), "CRC check failed"),
+        # The header is part of the test's id, which must be the same in each pytest process.
+        (gzip.compress(TEXT.encode(), mtime=0)[:-4], "line 6: the file is damaged or cut short"),
+        (gzip.compress(TEXT.encode(), mtime=0)[:-8] + bytes(8), "CRC check failed"),
         (TEXT.encode("utf-16")[:-1], "line 5: the file is damaged or cut short"),
         (b"PAR1....", "bk.sources.Arrow"),
         (b"\x28\xb5\x2f\xfd....", "Zstandard"),
