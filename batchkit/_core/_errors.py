@@ -83,13 +83,15 @@ def name_type(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
-def require(module: str, purpose: str, error: type[BatchkitError] = BackendError) -> ModuleType:
-    """Import an optional library, or say what to install."""
+def require(
+    module: str, purpose: str, error: type[BatchkitError] = BackendError, *, pip: str = ""
+) -> ModuleType:
+    """Import an optional library, or say what to install: ``pip``, if that is not its own name."""
     try:
         return importlib.import_module(module)
     except ImportError as cause:
         package = module.partition(".")[0]
         raise error(
             f"{purpose} needs {package}, which cannot be imported ({cause}).\n"
-            f"To install it: pip install {package}"
+            f"To install it: pip install {pip or package}"
         ) from cause

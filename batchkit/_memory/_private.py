@@ -27,10 +27,8 @@ class Buffers(Arena):
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
-        if dtype.hasobject or not dtype.itemsize:
-            return np.empty(shape, dtype)
-        if nbytes < _WORTH_REUSING or self._leases.exhausted():
-            return aligned(shape, dtype)
+        if nbytes < _WORTH_REUSING or dtype.hasobject or self._leases.exhausted():
+            return super().empty(shape, dtype)
         # Four sizes to each doubling, so that padded batches of like length share buffers.
         size = round_up(nbytes, 1 << (nbytes.bit_length() - 3))
         if size not in self._idle and len(self._idle) >= _MAX_IDLE:

@@ -9,11 +9,10 @@ import numpy as np
 from batchkit._core._dtypes import native
 from batchkit._core._errors import name_type
 from batchkit._core._tensors import as_numpy, owner
-from batchkit.backends import Batcher
 
 from . import _host
 from ._checks import HALVES, check_dtypes, check_lengths, check_shapes, dtype_name
-from ._frameworks import framework_of, module_for, unwrapped, without_autograph
+from ._frameworks import batcher_of, framework_of, module_for, unwrapped, without_autograph
 
 
 @without_autograph
@@ -57,9 +56,8 @@ def forget_mult(
         # Copies, since the backward pass, or JAX's forward pass, reads them after this returns.
         f, x, h0 = (a if a is None or framework_of(a) else _copy(a) for a in (f, x, h0))
         return module_for(framework).forget_mult(f, x, h0, lengths, bool(reverse))
-    h, batcher = _without_gradients(f, x, h0, lengths, bool(reverse)), owner(given)
-    assert isinstance(batcher, Batcher)
-    return batcher._beside(given, None).from_numpy(h)
+    h = _without_gradients(f, x, h0, lengths, bool(reverse))
+    return batcher_of(given)._beside(given, None).from_numpy(h)
 
 
 def _array(name: str, value: Any) -> Any:

@@ -16,6 +16,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from batchkit._core._tensors import owner
+from batchkit.backends import Batcher
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -36,6 +39,12 @@ def framework_of(value: Any) -> str | None:
     if _is_a(value, "tensorflow", "Tensor") or _is_a(value, "tensorflow", "Variable"):
         return "tensorflow"
     return None
+
+
+def batcher_of(tensor: Any) -> Batcher:
+    found = owner(tensor)
+    assert isinstance(found, Batcher)
+    return found
 
 
 def unwrapped(value: Any) -> Any:

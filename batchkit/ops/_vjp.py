@@ -17,7 +17,7 @@ from batchkit.backends import Batcher, MXNetBatcher
 from batchkit.backends._choice import resolve
 
 from ._checks import differ, dtype_name, shape_of
-from ._frameworks import framework_of, module_for, unwrapped, without_autograph
+from ._frameworks import batcher_of, framework_of, module_for, unwrapped, without_autograph
 
 
 @without_autograph
@@ -76,7 +76,7 @@ def vjp(
         if not _kind(value):
             return value
         # A copy, since the backward pass may need the values that the caller will change.
-        return _owner(value)._unshared(value) if home is None else _like(home, value, path)
+        return batcher_of(value)._unshared(value) if home is None else _like(home, value, path)
 
     @without_autograph
     def backprop(output_gradients: Any) -> tuple[Any, ...]:
@@ -125,12 +125,6 @@ def _input(value: Any, path: str) -> Any:
     return value
 
 
-def _owner(value: Any) -> Batcher:
-    found = owner(value)
-    assert isinstance(found, Batcher)
-    return found
-
-
 def _kind(value: Any, path: str = "") -> str | None:
     """For an array of numbers, "float" or "whole". None for anything else."""
     if owner(value) is None:
@@ -175,7 +169,7 @@ def _copy(value: Any, path: str, batcher: Batcher, dtype: Any = None) -> Any:
 
 def _like(model: Any, value: Any, path: str, cast: bool = False) -> Any:
     """A copy of ``value`` in the framework and on the device of ``model``; if cast, its dtype."""
-    batcher = _owner(model) if _is_traced(model) else _owner(model)._beside(model, None)
+    batcher = batcher_of(model) if _is_traced(model) else batcher_of(model)._beside(model, None)
     if cast and dtype_name(value) != dtype_name(model):
         return _copy(value, path, batcher, as_dtype(dtype_name(model)))
     if not batcher._has_made(value):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from batchkit._core._errors import BackendError
+from batchkit._core._errors import require
 from batchkit._core._tensors import Array
 
 CODEBOOK = 16  # Codes of 4 bits, which faiss scans in SIMD registers.
@@ -20,13 +20,7 @@ _HOME = os.getpid()
 
 
 def load_faiss() -> Any:
-    try:
-        import faiss
-    except ImportError as cause:
-        raise BackendError(
-            f"ChunkIndex needs faiss, which cannot be imported ({cause}).\n"
-            "To install it: pip install faiss-cpu"
-        ) from cause
+    faiss = require("faiss", "ChunkIndex", pip="faiss-cpu")
     if os.getpid() != _HOME:
         # OpenMP's threads do not survive a fork, and a child would wait for them for ever. The
         # count belongs to the calling thread, so it is set on each use.
