@@ -50,19 +50,25 @@ class Report:
         self.targets.append((what, goal, measured, "met" if met else "MISSED"))
 
     def at_least(self, what: str, goal: float, ours: Result, theirs: Result | None) -> None:
-        if theirs is None:
+        self.ratio(what, goal, None if theirs is None else ours.rate / theirs.rate)
+
+    def ratio(self, what: str, goal: float, ratio: float | None) -> None:
+        """A ratio that is to reach ``goal``. None stands for a peer that is not installed."""
+        if ratio is None:
             self.targets.append((what, f">= {goal:g}x", "", "peer not installed"))
         else:
-            ratio = ours.rate / theirs.rate
             self.target(what, f">= {goal:g}x", f"{ratio:.2f}x", ratio >= goal)
 
     def machine(self) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         memory = psutil.virtual_memory().total / 1e9
-        self.text(f"{_processor()}, {cores} cores, {memory:.0f} GB, {platform.platform()}")
+        self.text(f"{_processor()}, {cores()} cores, {memory:.0f} GB, {platform.platform()}")
         versions = {each.name.lower().replace("_", "-"): each for each in metadata.distributions()}
         found = [f"{name} {versions[name].version}" for name in LIBRARIES if name in versions]
         self.text(", ".join([f"Python {platform.python_version()}", *found]))
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _processor() -> str:

@@ -74,9 +74,7 @@ def _next(report: Report, options: Options) -> None:
     report.text("The median time in `next()` for a ready torch batch of eight fields:")
     report.table(["", "µs"], [(c.name, f"{1e6 * wait:,.0f}") for c, wait in zip(contenders, waits)])
     for peer, wait in zip(contenders[1:], waits[1:]):
-        ratio = wait / waits[0]
-        what = f"time in next(): {peer.name} / batchkit"
-        report.target(what, ">= 15x", f"{ratio:.1f}x", ratio >= 15)
+        report.ratio(f"time in next(): {peer.name} / batchkit", 15, wait / waits[0])
 
 
 def _seconds(code: str) -> float:

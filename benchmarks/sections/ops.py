@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import os
 import statistics
 import time
 from collections.abc import Callable, Generator
@@ -15,7 +14,7 @@ import numpy as np
 
 from ..fresh import Fresh
 from ..race import Pace
-from ..report import Report
+from ..report import Report, cores
 from ..same_data import DifferentData
 from . import Options
 
@@ -63,7 +62,7 @@ def in_torch(f: Any, x: Any, dh: Any, *, ours: bool, threads: int | None = None)
     )
 
     def step() -> Any:
-        torch.set_num_threads(threads or _cores())
+        torch.set_num_threads(threads or cores())
         h = forget_mult(f, x) if ours else loop(f, x)
         return h.detach(), *torch.autograd.grad(h, (f, x), dh)
 
@@ -118,10 +117,6 @@ ENTRIES = [
     SCAN,
     ADD,
 ]
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _seconds(step: Step, seconds: float) -> float:
@@ -192,8 +187,5 @@ def _report(report: Report, shape: Shape, goal: float, best: dict[str, Any]) -> 
     report.table(["", "settings", "ms", "range", "time / np.add"], rows)
     for ours, peer, least in ((OURS, LOOP, goal), (OURS, SCAN, 1), (OURS_JIT, SCAN, 1)):
         what = f"{shape}: {ours.name} / {peer.name}"
-        if ours.name in median and peer.name in median:
-            ratio = median[peer.name] / median[ours.name]
-            report.target(what, f">= {least}x", f"{ratio:.2f}x", ratio >= least)
-        else:
-            report.targets.append((what, f">= {least}x", "", "peer not installed"))
+        ran = ours.name in median and peer.name in median
+        report.ratio(what, least, median[peer.name] / median[ours.name] if ran else None)
