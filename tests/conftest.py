@@ -44,6 +44,18 @@ def backend(request):
     return request.param
 
 
+@pytest.fixture
+def one_torch_thread():
+    """Holds torch to one thread, and then puts back its thread count and its generator."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with torch.random.fork_rng([]):
+        yield
+    torch.set_num_threads(threads)
+
+
 def pytest_ignore_collect(collection_path, config):
     if "kernels" in config.getoption("--without") and collection_path.name in KERNEL_TESTS:
         return True

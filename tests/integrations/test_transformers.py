@@ -21,17 +21,7 @@ from tests.integrations.transformers_tiny import (
 )
 from tests.support import ROOT, indices, run_python
 
-pytestmark = pytest.mark.main_env
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    import torch
-
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
+pytestmark = [pytest.mark.main_env, pytest.mark.usefixtures("one_torch_thread")]
 
 
 def tracked(trainer, embeddings=None):

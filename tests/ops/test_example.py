@@ -9,18 +9,7 @@ from benchmarks.same_data import DifferentData
 from benchmarks.sections import ops
 from tests.support import ROOT
 
-pytestmark = pytest.mark.main_env
-
-
-@pytest.fixture(autouse=True)
-def torch_is_left_as_it_was():
-    import torch
-
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    with torch.random.fork_rng([]):
-        yield
-    torch.set_num_threads(threads)
+pytestmark = [pytest.mark.main_env, pytest.mark.usefixtures("one_torch_thread")]
 
 
 @pytest.fixture

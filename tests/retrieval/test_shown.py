@@ -10,17 +10,7 @@ import pytest
 
 from tests.support import ROOT
 
-pytestmark = pytest.mark.main_env
-
-
-@pytest.fixture(autouse=True)
-def one_torch_thread():
-    import torch
-
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+pytestmark = [pytest.mark.main_env, pytest.mark.usefixtures("one_torch_thread")]
 
 
 @pytest.fixture(scope="module")

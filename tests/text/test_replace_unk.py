@@ -106,13 +106,8 @@ def test_what_does_not_line_up_is_refused(change, error, message):
 
 
 @pytest.fixture
-def example():
-    import torch
-
-    threads = torch.get_num_threads()
-    with torch.random.fork_rng([]):
-        yield runpy.run_path(str(ROOT / "examples" / "restore_names.py"))
-    torch.set_num_threads(threads)
+def example(one_torch_thread):
+    return runpy.run_path(str(ROOT / "examples" / "restore_names.py"))
 
 
 @pytest.mark.main_env

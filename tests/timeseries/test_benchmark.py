@@ -6,19 +6,10 @@ import pytest
 from benchmarks.same_data import DifferentData
 from benchmarks.sections import timeseries
 
-pytestmark = pytest.mark.main_env
+pytestmark = [pytest.mark.main_env, pytest.mark.usefixtures("one_torch_thread")]
 
 RECORDS = timeseries.hourly(0)[165:175]
 RECORDS = [record | {"feat_static_cat": [item]} for item, record in enumerate(RECORDS)]
-
-
-@pytest.fixture(autouse=True)
-def torch_threads_are_put_back():
-    import torch
-
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize(
