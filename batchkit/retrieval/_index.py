@@ -87,7 +87,7 @@ class ChunkIndex:
     def load(
         cls, path: str | os.PathLike[str], embed: Callable[[list[Any]], Any] | None = None
     ) -> ChunkIndex:
-        """Open a saved index. Its corpus and vectors are mapped, not read.
+        """Open a saved index. Its corpus and vectors are mapped; a text is read once to check it.
 
         The two encoders of this package are made again. Any other ``embed`` must be passed, and is
         refused if it does not give the saved vectors.
