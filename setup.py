@@ -1,6 +1,7 @@
 """Builds the kernels. Everything else is in pyproject.toml."""
 
 import sys
+from pathlib import Path
 
 import numpy
 from Cython.Build import cythonize
@@ -12,16 +13,16 @@ VECTORISED = [] if sys.platform == "win32" else ["-O3", "-ffp-contract=off"]
 
 kernels = [
     Extension(
-        f"batchkit.{package}._kernel",
-        [f"batchkit/{package}/_kernel.pyx"],
+        ".".join(source.with_suffix("").parts),
+        [source.as_posix()],
         include_dirs=[numpy.get_include()],
         define_macros=[
             ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"),
             ("NPY_TARGET_VERSION", "NPY_1_22_API_VERSION"),
         ],
-        extra_compile_args=VECTORISED if package == "ops" else [],
+        extra_compile_args=VECTORISED if source.parent.name in ("images", "ops") else [],
     )
-    for package in ("_collate", "_memory", "ops", "timeseries")
+    for source in sorted(Path("batchkit").glob("*/*.pyx"))
 ]
 extensions = cythonize(kernels)
 for extension in extensions:

@@ -2,11 +2,12 @@
 
 import os
 import sys
+from pathlib import Path
 
 _absent = os.environ.get("BATCHKIT_TESTS_WITHOUT", "").split(",")
 
 if "memfd" in _absent:
     vars(os).pop("memfd_create", None)
 if "kernels" in _absent:
-    for _package in ("_collate", "_memory", "ops", "timeseries"):
-        sys.modules[f"batchkit.{_package}._kernel"] = None
+    for _source in Path(__file__).parents[2].glob("batchkit/*/*.pyx"):
+        sys.modules[f"batchkit.{_source.parent.name}.{_source.stem}"] = None
