@@ -21,7 +21,7 @@ from batchkit.sources._epochs import pass_epoch
 from batchkit.sources._making import Making
 from batchkit.sources._source import can_gather, runs_user_code
 from batchkit.sources._stream_reader import StreamReader
-from batchkit.transforms._chain import Step
+from batchkit.transforms._chain import Op
 
 from ._task import BLOCK, LANE, SHARD_BATCH, Block, Lane, Result, Task
 
@@ -40,7 +40,7 @@ class Job:
     """Everything about a loader's tasks that does not change."""
 
     source: Any  # None for a stream that the loader reads itself.
-    steps: Sequence[Step]
+    steps: Sequence[Op]
     rules: Mapping[str, Rule]
     collate_fn: Callable[[list[Any]], Any] | None
     seed: int

@@ -9,7 +9,7 @@ from typing import Any
 
 from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import name_type
-from batchkit.transforms._chain import BlockStep, Cursor
+from batchkit.transforms._chain import BlockOp, Cursor
 
 from ._gluonts_datasets import can_be_previewed, gluonts, links
 
@@ -22,7 +22,7 @@ class _Row(int):
     """Tells a row's mark from whatever a transformation has computed from it."""
 
 
-class Transform(BlockStep):
+class Transform(BlockOp):
     """Run the gluonts transformation ``t`` in a loader, or in ``bk.sources.Cached``.
 
     Each block of rows goes through a fresh copy of ``t`` as one iterator, so the results do not

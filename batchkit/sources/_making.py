@@ -15,7 +15,7 @@ from batchkit._collate._snapshot import GUARDED_BYTES, snapshot
 from batchkit._core import _rng
 from batchkit._core._errors import BatchkitError, SampleError, SourceError, user_failure
 from batchkit._core._global_random import OwnGlobals
-from batchkit.transforms._chain import BlockStep, Step
+from batchkit.transforms._chain import BlockOp, Op
 
 from ._source import reads_many
 
@@ -101,13 +101,13 @@ class Making:
         return samples
 
     def transform(
-        self, samples: list[Any], steps: Sequence[Step], *, guard: bool
+        self, samples: list[Any], steps: Sequence[Op], *, guard: bool
     ) -> list[list[Any]]:
         """The samples that each row turns into. With ``guard``, user code gets a copy."""
         made = [[] if at in self.failures else [sample] for at, sample in enumerate(samples)]
         first = 0
         for number, step in enumerate(steps):
-            if isinstance(step, BlockStep):
+            if isinstance(step, BlockOp):
                 self._each_row(made, steps[first:number], first, guard)
                 made = self._whole_block(made, step, number)
                 first, guard = number + 1, False
@@ -116,7 +116,7 @@ class Making:
         return made
 
     def _each_row(
-        self, made: list[list[Any]], steps: Sequence[Step], first: int, guard: bool
+        self, made: list[list[Any]], steps: Sequence[Op], first: int, guard: bool
     ) -> None:
         guard = guard and any(step._user_code for step in steps)
         for self.at, results in enumerate(made if steps else ()):
@@ -141,7 +141,7 @@ class Making:
                     break
             made[self.at] = results
 
-    def _whole_block(self, given: list[list[Any]], step: BlockStep, number: int) -> list[list[Any]]:
+    def _whole_block(self, given: list[list[Any]], step: BlockOp, number: int) -> list[list[Any]]:
         samples = [(at, sample) for at, results in enumerate(given) for sample in results]
         while samples:
             made: list[list[Any]] = [[] for _ in given]
@@ -172,7 +172,7 @@ def row_failure(error: Exception, doing: str, row: int) -> SampleError | SourceE
     return error if type(error) is SourceError else user_failure(f"{doing} failed", error, row)
 
 
-def primed(steps: Sequence[Step], dataset: Any, source: Any) -> tuple[Step, ...]:
+def primed(steps: Sequence[Op], dataset: Any, source: Any) -> tuple[Op, ...]:
     """``steps``, where each that asks for it has seen the same part of ``dataset``.
 
     ``source`` is the dataset by row number, or None for a stream. Bad rows are passed over here:
@@ -181,7 +181,7 @@ def primed(steps: Sequence[Step], dataset: Any, source: Any) -> tuple[Step, ...]
     ready = list(steps)
     part = None
     for number, step in enumerate(steps):
-        if isinstance(step, BlockStep) and step._wants_priming(dataset):
+        if isinstance(step, BlockOp) and step._wants_priming(dataset):
             with OwnGlobals(_rng.derive_key(*_PRIMING)):
                 part = _fixed_part(dataset, source) if part is None else part
                 with Making(_PRIMING, range(max(len(part), 1)), 0, 1) as making:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from batchkit._core._checks import whole_number
 from batchkit._core._errors import SourceError, name_field, name_type
 from batchkit._core._tree import children, rebuild
-from batchkit.transforms._chain import Step
+from batchkit.transforms._chain import Op
 from batchkit.transforms._fields import _at, _keys, _replaced
 
 from ._rows import Path, batch_rows, is_path, key_of, numbered, read_rows, value_at
@@ -22,7 +22,7 @@ from ._vocab import Vocab
 Text: TypeAlias = str | list[str | Token]
 
 
-class Encode(Step):
+class Encode(Op):
     """A transform that turns a text field into int64 ids, and knows the way back.
 
     ``field`` is a name or dotted path, a position in a tuple, or None for the whole sample. It

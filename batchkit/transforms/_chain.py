@@ -18,7 +18,7 @@ class Joinable:
 Transform: TypeAlias = Joinable | Callable[[Any], Any]
 
 
-class Step(Joinable):
+class Op(Joinable):
     """One transform. ``_apply`` gives a sample, or a list of them unless it is one to one."""
 
     _one_to_one: ClassVar[bool] = True
@@ -33,7 +33,7 @@ class Cursor(Protocol):
     at: Any  # Which of a block's rows is at hand.
 
 
-class BlockStep(Step):
+class BlockOp(Op):
     """A step that takes all the samples of a block at once."""
 
     _one_to_one = False
@@ -50,21 +50,21 @@ class BlockStep(Step):
         """Whether it needs a look at ``dataset`` first, and that look would use nothing up."""
         return False
 
-    def _primed(self, samples: list[Any]) -> BlockStep:
+    def _primed(self, samples: list[Any]) -> BlockOp:
         """A step like this one, which has seen ``samples``."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True, repr=False)
 class Chain(Joinable):
-    steps: tuple[Step, ...]
+    steps: tuple[Op, ...]
 
     def __repr__(self) -> str:
         return " + ".join(map(repr, self.steps))
 
 
 @dataclass(frozen=True, repr=False)
-class FunctionStep(Step):
+class FunctionOp(Op):
     function: Callable[[Any], Any]
     _user_code = True
 
@@ -77,7 +77,7 @@ class FunctionStep(Step):
         return f"{type(self).__name__}({name})"
 
 
-class Map(FunctionStep):
+class Map(FunctionOp):
     """Replace each sample by ``function(sample)``."""
 
     def _apply(self, sample: Any) -> Any:
@@ -87,12 +87,12 @@ class Map(FunctionStep):
         return result
 
 
-def steps_of(transform: Transform | None) -> tuple[Step, ...]:
+def steps_of(transform: Transform | None) -> tuple[Op, ...]:
     if transform is None:
         return ()
     if isinstance(transform, Chain):
         return transform.steps
-    if isinstance(transform, Step):
+    if isinstance(transform, Op):
         return (transform,)
     if any(cls.__module__.startswith("gluonts.transform") for cls in type(transform).__mro__):
         raise TypeError(

@@ -7,10 +7,10 @@ from typing import Any
 
 from batchkit._collate._snapshot import snapshot
 
-from ._chain import FunctionStep
+from ._chain import FunctionOp
 
 
-class Filter(FunctionStep):
+class Filter(FunctionOp):
     """Keep the samples for which ``function(sample)`` is true."""
 
     _one_to_one = False
@@ -19,7 +19,7 @@ class Filter(FunctionStep):
         return [sample] if self.function(sample) else []
 
 
-class FlatMap(FunctionStep):
+class FlatMap(FunctionOp):
     """Replace each sample by all that ``function(sample)`` yields, or returns in a list."""
 
     _one_to_one = False

@@ -10,7 +10,7 @@ from batchkit._collate._field import Field
 from batchkit._collate._numbers import as_arrays
 from batchkit._core._dtypes import as_dtype
 
-from ._chain import Step
+from ._chain import Op
 
 
 def _keys(sample: Any, path: Any) -> list[Any]:
@@ -39,7 +39,7 @@ def _replaced(sample: Any, keys: list[Any], value: Any) -> Any:
 
 
 @dataclass(frozen=True, init=False)
-class Select(Step):
+class Select(Op):
     """Keep only these fields, in this order: ``Select("x", "meta.id")``."""
 
     paths: tuple[Any, ...]
@@ -60,7 +60,7 @@ class Select(Step):
 
 
 @dataclass(frozen=True, init=False)
-class Rename(Step):
+class Rename(Op):
     """Rename fields where they are: ``Rename({"old": "new"})`` or ``Rename(old="new")``."""
 
     names: dict[Any, Any]
@@ -85,7 +85,7 @@ def _renamed(mapping: Any, changes: list[tuple[list[Any], Any]]) -> dict[Any, An
 
 
 @dataclass(frozen=True, init=False)
-class Cast(Step):
+class Cast(Op):
     """Make fields numpy values of a dtype: ``Cast({"x": "float32"})`` or ``Cast(x="float32")``.
 
     A cast may round to the nearest float; one that would change a value otherwise is an error.
