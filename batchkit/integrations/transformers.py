@@ -2,9 +2,9 @@
 
 from batchkit._core._names import publish as _publish
 
-from ._transformers_parquet import ToParquet
-from ._transformers_record import Record
-from ._transformers_trainer import track_rows
+from ._transformers._parquet import ToParquet
+from ._transformers._record import Record
+from ._transformers._trainer import track_rows
 
 __all__ = ["Record", "ToParquet", "track_rows"]
 _publish(globals())

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from batchkit._core._errors import CollateError, SourceError, name_rows, name_type
 
-from ._transformers_filler import Filler, MarkedSampler, Proxy
+from ._filler import Filler, MarkedSampler, Proxy
 
 # A key, because the Trainer rebuilds batches and so drops attributes.
 KEY = "_batchkit_rows"

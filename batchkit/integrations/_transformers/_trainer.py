@@ -10,9 +10,9 @@ from typing import Any
 
 from batchkit._core._errors import BackendError, CollateError, name_rows, name_type, require
 
-from ._transformers_capture import Capture, snapshot, to_numpy
-from ._transformers_loader import KEY, Rows, carry_rows, for_user, refuse_stream
-from ._transformers_record import Phase, Record
+from ._capture import Capture, snapshot, to_numpy
+from ._loader import KEY, Rows, carry_rows, for_user, refuse_stream
+from ._record import Phase, Record
 
 # Each method of Trainer that is wrapped, and the leading parameters that are relied on.
 _HOOKS = {

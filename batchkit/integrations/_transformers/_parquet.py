@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from batchkit._core._errors import require
 
-from ._transformers_record import Record
+from ._record import Record
 
 _FILE_BYTES = 32 << 20
 # A small table costs far more memory than its values do.
