@@ -2,15 +2,15 @@
 
 from batchkit._core._names import publish as _publish
 
-from ._gluonts_estimator import use_batchkit
-from ._gluonts_functions import (
+from ._gluonts._estimator import use_batchkit
+from ._gluonts._functions import (
     InferenceDataLoader,
     TrainDataLoader,
     ValidationDataLoader,
     as_stacked_batches,
 )
-from ._gluonts_stacking import batchify
-from ._gluonts_transform import Transform
+from ._gluonts._stacking import batchify
+from ._gluonts._transform import Transform
 
 __all__ = [
     "InferenceDataLoader",

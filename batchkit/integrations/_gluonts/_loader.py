@@ -24,9 +24,9 @@ from batchkit.backends._functions import convert
 from batchkit.sources._recognise import by_number
 from batchkit.transforms._chain import Chain
 
-from ._gluonts_datasets import Pipeline, Stage, gluonts, is_one_shot
-from ._gluonts_stacking import Stacker
-from ._gluonts_transform import Transform
+from ._datasets import Pipeline, Stage, gluonts, is_one_shot
+from ._stacking import Stacker
+from ._transform import Transform
 
 _ENDLESS = 1 << 60
 # The least rows in a cycle. Workers rest between cycles, and a shuffle window ends with one.

@@ -11,7 +11,7 @@ from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import name_type
 from batchkit.transforms._chain import BlockOp, Cursor
 
-from ._gluonts_datasets import can_be_previewed, gluonts, links
+from ._datasets import can_be_previewed, gluonts, links
 
 _ROW = "__batchkit_row__"
 # In gluonts a running mean settles over many cycles. Weighted so, no one block can move it.

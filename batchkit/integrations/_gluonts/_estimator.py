@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 from batchkit._core._errors import log, name_type
 from batchkit._loader._loader import Loader
 
-from ._gluonts_datasets import Stage, gluonts, take_apart
-from ._gluonts_loader import GluonLoader, check_options
-from ._gluonts_stacking import by_function
+from ._datasets import Stage, gluonts, take_apart
+from ._loader import GluonLoader, check_options
+from ._stacking import by_function
 
 _E = TypeVar("_E")
 _TRAINING, _VALIDATION = "create_training_data_loader", "create_validation_data_loader"

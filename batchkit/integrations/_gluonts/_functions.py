@@ -10,9 +10,9 @@ from batchkit._core._checks import whole_number
 from batchkit._loader._loader import Loader
 from batchkit.backends._batcher import Batcher
 
-from ._gluonts_datasets import Pipeline, Stage, gluonts, links, take_apart
-from ._gluonts_loader import GluonLoader
-from ._gluonts_stacking import Stacker, as_arrays, by_function, by_stack_fn
+from ._datasets import Pipeline, Stage, gluonts, links, take_apart
+from ._loader import GluonLoader
+from ._stacking import Stacker, as_arrays, by_function, by_stack_fn
 
 StackFn = Callable[[list[Any]], Any]
 
