@@ -9,7 +9,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from batchkit._plan._by_length import LengthOrder
 from batchkit._plan._shard import Shard
 from batchkit._plan._steps import Share, count_steps, shares, shares_of_batches
 from batchkit._workers._job import Job
@@ -64,7 +63,7 @@ class BatchFeed(Feed):
         # A step that ends after this place leaves too few rows for another.
         last_place = float("inf")
         if self.order.seeks and per_epoch is None:
-            last_place = length - (
+            last_place = self.order.rows(length) - (
                 settings.batch_size * shard.world_size if settings.drop_last else 1
             )
 
@@ -79,11 +78,10 @@ class BatchFeed(Feed):
     def _shares(self, route: Route, length: int) -> Iterator[Share]:
         settings, order = self.settings, self.order
         start, skip = route.mark or 0, route.skip
-        if not order.of_batches:
-            start += skip * settings.batch_size * route.shard.world_size
-        elif isinstance(order, LengthOrder):
-            epoch = None if settings.batches_per_epoch else route.epoch
-            start, skip = order.after(start, skip * route.shard.world_size, epoch), 0
+        epoch = None if settings.batches_per_epoch else route.epoch
+        later = order.after(start, skip * settings.batch_size * route.shard.world_size, epoch)
+        if later is not None:
+            start, skip = later, 0
         if settings.batches_per_epoch is None:
             runs = order.runs(length, route.epoch, start, again=route.again)
         else:

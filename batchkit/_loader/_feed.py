@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from batchkit._core._errors import BatchkitError
 from batchkit._core._tensors import Array
-from batchkit._plan._by_length import ByLength, LengthOrder
-from batchkit._plan._orders import Once, Order
+from batchkit._plan._orders import Once, Order, Ordering
 from batchkit._plan._sampler import SamplerOrder
 from batchkit._plan._shard import Shard
 from batchkit._workers._engine import Engine
@@ -54,15 +53,14 @@ class Feed(ABC):
     def __init__(self, settings: Settings, job: Job) -> None:
         self.settings = settings
         self.job = job
-        self.once: Once | None = None
         self.order = Order(settings.seed, settings.shuffle)
-        if type(settings.batch_sampler) is ByLength:
-            self.order = LengthOrder(settings.seed, settings.batch_sampler, job.source)
+        of_batches = settings.sampler is None
+        sampler: Any = settings.batch_sampler if of_batches else settings.sampler
+        if isinstance(sampler, Ordering):
+            self.order = sampler._order(settings.seed, job.source)
         elif settings.has_sampler:
-            of_batches = settings.sampler is None
-            sampler = settings.batch_sampler if of_batches else settings.sampler
             self.order = SamplerOrder(settings.seed, sampler, of_batches=of_batches)
-            self.once = self.order.once
+        self.once: Once | None = self.order.once
 
     @property
     def needs_workers(self) -> bool:

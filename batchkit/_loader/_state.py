@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from batchkit._core._errors import StateError
-from batchkit._plan._by_length import LengthOrder
 from batchkit._plan._orders import Order
 from batchkit._plan._sampler import SamplerOrder
 from batchkit._plan._shard import Shard, group_size
@@ -15,7 +14,7 @@ from ._block_feed import Mark
 from ._progress import Point, Progress
 from ._settings import Settings
 
-VERSION = 1
+VERSION = 2
 _LARGEST = 2**62
 
 
@@ -38,17 +37,17 @@ class Identity(NamedTuple):
     def fixed(self) -> dict[str, Any]:
         """What the order of the rows depends on, and so may not change."""
         settings = self.settings
-        order = "sampler" if settings.has_sampler else "shuffled" if settings.shuffle else "in turn"
         return {
             "rows": self.length,
             "source": self.source,
             "seed": settings.seed,
-            "order": self.order.name if isinstance(self.order, LengthOrder) else order,
+            "order": self.order.name,
             "sampler_ranks": self.sampler_ranks(),
             "shuffle_window": settings.shuffle_window,
             "cycles": settings.batches_per_epoch is not None,
             "tasks": "blocks" if settings.in_blocks else "batches",
             "shard": [self.shard.rank, self.shard.world_size] if settings.in_blocks else None,
+            "version": self.order.version,
         }
 
     def steps(self) -> list[int | None]:
@@ -60,7 +59,6 @@ def save(progress: Progress, identity: Identity) -> dict[str, Any]:
     at, origin = _marked(progress, identity), progress.origin
     shared = identity.shard.world_size > 1 and not identity.settings.in_blocks
     return {
-        "version": VERSION,
         "epoch": at.epoch,
         "step": at.step,
         "position": _plain(at.mark),
@@ -80,10 +78,9 @@ def _marked(progress: Progress, identity: Identity) -> Point:
     if at.mark is not None or settings.batches_per_epoch is None:
         return at
     mark, skip = progress.locate(at.epoch, at.step)
-    if skip and not (settings.in_blocks or identity.order.of_batches):
-        mark, skip = (mark or 0) + skip * settings.batch_size * identity.shard.world_size, 0
-    elif skip and isinstance(identity.order, LengthOrder):
-        mark, skip = identity.order.after(mark or 0, skip * identity.shard.world_size, None), 0
+    if skip and not settings.in_blocks:
+        items = skip * settings.batch_size * identity.shard.world_size
+        return at._replace(mark=identity.order.after(mark or 0, items, None))
     return at if skip else at._replace(mark=mark)
 
 
@@ -110,10 +107,10 @@ def load(state: Any, identity: Identity) -> tuple[Point, Point | None]:
     """The point that a state stands for, and the origin from which its steps are counted."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise _malformed("it has no version")
-    if state["version"] != VERSION:
+    if state["version"] not in range(1, VERSION + 1):
         raise StateError(
-            f"the state has version {state['version']!r:.40}, and this batchkit reads version "
-            f"{VERSION}.\nUpgrade batchkit."
+            f"the state has version {state['version']!r:.40}, and this batchkit reads up to "
+            f"version {VERSION}.\nUpgrade batchkit."
         )
     fixed = identity.fixed()
     for key in (

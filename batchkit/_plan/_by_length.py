@@ -18,7 +18,7 @@ from batchkit._core._tensors import Array, as_numpy
 from batchkit.sources._epochs import pass_epoch
 from batchkit.sources._source import rotates
 
-from ._orders import Order
+from ._orders import Order, Ordering
 from ._permutation import Permutation
 
 # A row is sorted as if it were up to this much longer. A budget must leave that room unused.
@@ -42,7 +42,7 @@ class _Epoch(NamedTuple):
 
 
 @final
-class ByLength:
+class ByLength(Ordering):
     """A ``batch_sampler`` that puts rows of similar length together, so that little is padding.
 
     ``lengths`` has one length for each row of the source. A batch has at most ``batch_size`` rows,
@@ -108,6 +108,9 @@ class ByLength:
 
     def __repr__(self) -> str:
         return f"ByLength(rows={len(self._lengths)}, {self._settings})"
+
+    def _order(self, seed: int, source: Any) -> Order:
+        return LengthOrder(seed, self, source)
 
     def _cut(self, most_rows: int, cells: int | None) -> Array:
         """Where to cut the rows, longest first, so that the batches fit in every epoch."""
@@ -192,15 +195,14 @@ class LengthOrder(Order):
     def left(self, length: int, epoch: int, start: int) -> int:
         return self.count(length) - self._batch_at(epoch, start)
 
-    def after(self, start: int, batches: int, epoch: int | None) -> int:
-        """The position some batches after ``start``: in ``epoch``, or with None, cycling."""
-        if not batches or not self._rows:
+    def after(self, start: int, items: int, epoch: int | None) -> int:
+        if not items or not self._rows:
             return start
         if epoch is not None:
-            batch = min(self._batch_at(epoch, start) + batches, len(self.inner))
+            batch = min(self._batch_at(epoch, start) + items, len(self.inner))
             return self._place_of(epoch, batch)
         cycle, start = divmod(start, self._rows)
-        more, batch = divmod(self._batch_at(cycle, start) + batches, len(self.inner))
+        more, batch = divmod(self._batch_at(cycle, start) + items, len(self.inner))
         return (cycle + more) * self._rows + self._place_of(cycle + more, batch)
 
     def runs(self, length: int, epoch: int, start: int, *, again: bool = False) -> Iterator[Array]:

@@ -62,19 +62,41 @@ def empty_cycle(what: str) -> SourceError:
     )
 
 
+class Ordering:
+    """The base of what users pass as a sampler, or as ``shuffle``, to choose one of our orders."""
+
+    def _order(self, seed: int, source: Any) -> Order:
+        raise NotImplementedError
+
+
 class Order:
     """Every row once, in turn or shuffled."""
 
     of_batches = False  # Whether each run is one batch.
     seeks = True  # Whether it starts anywhere at no cost.
+    version = 1  # Of the states that count positions in it.
+    once: Once | None = None  # Guards a user's iterable that the order is read from.
+    inner: Any = None  # The user's object, which may have been told an epoch.
 
     def __init__(self, seed: int, shuffle: bool) -> None:
         self._seed = seed
         self._shuffle = shuffle
+        self.name = "shuffled" if shuffle else "in turn"  # A state fits only the same name.
+
+    def after(self, start: int, items: int, epoch: int | None) -> int | None:
+        """The position that many rows, or batches, after ``start``, if that can be computed.
+
+        It lies in ``epoch``, or with None in the endless stream of cycles.
+        """
+        return None if self.of_batches else start + items
+
+    def rows(self, length: int) -> int:
+        """How many rows a pass over a source of that length has, if the order ``seeks``."""
+        return length
 
     def count(self, length: int) -> int | None:
-        """How many rows, or batches, a pass over a source of that length has."""
-        return length
+        """How many rows, or batches, a pass has."""
+        return self.rows(length)
 
     def left(self, length: int, epoch: int, start: int) -> int | None:
         """How many of them follow a position."""
@@ -89,8 +111,9 @@ class Order:
             yield positions if permutation is None else permutation(positions)
 
     def cycled(self, length: int, start: int, *, again: bool = False) -> Iterator[Array]:
-        if not length:
+        rows = self.rows(length)
+        if not rows:
             raise empty_cycle("the source")
-        first, start = divmod(start, length)
+        first, start = divmod(start, rows)
         for cycle in itertools.count(first):
             yield from self.runs(length, cycle, start if cycle == first else 0)

@@ -38,7 +38,8 @@ class SamplerOrder(Order):
         self.of_batches = of_batches
         self._sampler = sampler
         self._name = "batch_sampler" if of_batches else "sampler"
-        self.once = Once(sampler, f"the {self._name}")
+        self.name = "sampler"
+        self.once: Once = Once(sampler, f"the {self._name}")
         self.openings: dict[int, int] = {}
         # torch's BatchSampler passes nothing on to the sampler that it wraps.
         wraps = not hasattr(sampler, "set_epoch") and hasattr(sampler, "sampler")

@@ -100,9 +100,7 @@ class Making:
         self.at = -1
         return samples
 
-    def transform(
-        self, samples: list[Any], steps: Sequence[Op], *, guard: bool
-    ) -> list[list[Any]]:
+    def transform(self, samples: list[Any], steps: Sequence[Op], *, guard: bool) -> list[list[Any]]:
         """The samples that each row turns into. With ``guard``, user code gets a copy."""
         made = [[] if at in self.failures else [sample] for at, sample in enumerate(samples)]
         first = 0
