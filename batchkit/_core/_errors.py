@@ -31,6 +31,10 @@ class SourceError(BatchkitError):
     """A source cannot give its rows."""
 
 
+class Unavailable(SourceError):
+    """A file cannot be had as it was: the network, the disk or a writer is at fault, not a row."""
+
+
 class SampleError(BatchkitError):
     """User code failed.
 

@@ -8,6 +8,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
 from batchkit._core._errors import SourceError
 
 from ._file_rows import FileRows
@@ -21,6 +23,9 @@ _SUFFIXES = tuple(
     for packing in ("", ".gz", ".bz2", ".xz", ".zst")
 )
 _HEAD = 1 << 16
+_decode = msgspec.json.Decoder().decode
+# msgspec reads a number as 0 if it has this many zeros after its point, whatever its exponent.
+_MANY_ZEROS = b"0" * 65_000
 
 
 class JsonLines(FileRows):
@@ -66,6 +71,12 @@ class JsonLines(FileRows):
 
 
 def _parse(raw: bytes, file: TextFile, line: int) -> Any:
+    """The value that ``json`` gives. msgspec is quicker, but refuses NaN and much else."""
+    try:
+        if _MANY_ZEROS not in raw:
+            return _decode(raw)
+    except (msgspec.DecodeError, ValueError, RecursionError, MemoryError):
+        pass
     try:
         return json.loads(raw.decode().strip(PADDING))
     except (ValueError, RecursionError) as cause:

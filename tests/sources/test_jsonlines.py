@@ -69,8 +69,17 @@ def test_files_as_people_save_them_give_the_same_rows(tmp_path, form):
 
 def test_values_are_what_the_standard_library_reads(tmp_path):
     lines = ["0.1109", "[NaN, -Infinity]", '"NaN"', "null", "1e400", "-0.0", str(2**80), "{}"]
+    lines += [r'"\ud83d"', r'"\ud83d\u0041\ude00"', '{"a": 1, "b": 2, "a": 3}', "-0", "1E-400"]
+    lines += [str(sign * 2**bits + off) for sign in (1, -1) for bits in (63, 64) for off in (-1, 0)]
+    lines += ["9" * 4300, "0." + "0" * 120_000 + "1e120001"]
+    draw = random.Random(0)
+    for _ in range(2000):
+        digits = str(draw.randrange(10**16, 10 ** draw.randrange(17, 23)))
+        lines += [digits, f"0.{digits}", f"-{digits}e{draw.randrange(-345, 300)}"]
     source = JsonLines(write(tmp_path / "a.jsonl", "\n".join(lines)))
-    assert repr(list(source)) == repr([json.loads(line) for line in lines])
+    expected = [repr(json.loads(line)) for line in lines]
+    assert list(map(repr, source)) == expected
+    assert [repr(source.__getitems__([row])[0]) for row in range(len(lines))] == expected
 
 
 @pytest.mark.parametrize("pack", [bytes, lambda data: gzip.compress(data, 1)])
