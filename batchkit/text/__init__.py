@@ -2,11 +2,12 @@
 
 from batchkit._core._names import publish as _publish
 
+from ._blocks import blocks
 from ._encode import Encode
 from ._packed import Packed
 from ._replace_unk import replace_unk
 from ._tokens import Token, detokenize, tokenize
 from ._vocab import Vocab
 
-__all__ = ["Encode", "Packed", "Token", "Vocab", "detokenize", "replace_unk", "tokenize"]
+__all__ = ["Encode", "Packed", "Token", "Vocab", "blocks", "detokenize", "replace_unk", "tokenize"]
 _publish(globals())

@@ -28,8 +28,8 @@ from batchkit.sources._source import Source, runs_user_code
 from ._packing import counting_up, pack
 from ._rows import Path, batch_rows, is_path, numbered, read_rows, value_at
 from ._tokens import Token
+from ._trainer_warning import warn_under_trainer
 
-_ADDED = ("segment_ids", "positions")
 _BLOCK = 256
 _KEY = ("packed",)
 
@@ -41,13 +41,23 @@ class Packed(Source):
     fields that have one length, such as ids and their labels. A packed row is a dict of those
     fields, with ``pad`` (a number, or one for each field in a dict) at the end, and two more:
     ``segment_ids`` counts the sequences from 1 and is 0 at padding, and ``positions`` counts from
-    0 in each. With ``field=None``, the sequences are called ``"ids"``.
+    0 in each. The arguments of those names rename these two fields, and None leaves one out. With
+    ``field=None``, the sequences are called ``"ids"``.
 
     The plan is made now, from all ``lengths``; without them, every row is read once, and with them
-    only those of length 0. A sequence longer than ``length`` is an error, or with
-    ``too_long="split"`` is cut into segments of ``length`` steps and a rest. An empty sequence has
-    no segment.
+    only those of length 0. A sequence longer than ``length`` is an error. With ``too_long="split"``
+    it is cut into segments of ``length`` steps and a rest, and with ``"truncate"`` only its first
+    ``length`` steps are kept. An empty sequence has no segment.
+
+    >>> packed = Packed([[7, 8], [1, 2, 3]], 6, field=None, positions="at", segment_ids=None)
+    >>> {name: values.tolist() for name, values in packed[0].items()}
+    {'ids': [1, 2, 3, 7, 8, 0], 'at': [0, 1, 2, 0, 1, 0]}
     """
+
+    # A Packed that an earlier release pickled lacks these.
+    _positions: str | None = "positions"
+    _segment_ids: str | None = "segment_ids"
+    _truncates = _warned = False
 
     def __init__(
         self,
@@ -56,14 +66,18 @@ class Packed(Source):
         *,
         field: Path | Sequence[str | int],
         lengths: Iterable[int] | None = None,
-        too_long: Literal["error", "split"] = "error",
+        too_long: Literal["error", "split", "truncate"] = "error",
         pad: Any = 0,
+        positions: str | None = "positions",
+        segment_ids: str | None = "segment_ids",
     ) -> None:
         self._source = numbered(source, "Packed")
         self._length = whole_number("length", length, 1)
-        if too_long not in ("error", "split"):
-            raise ValueError(f"too_long must be 'error' or 'split', not {too_long!r}.")
+        if too_long not in ("error", "split", "truncate"):
+            raise ValueError(f"too_long must be 'error', 'split' or 'truncate', not {too_long!r}.")
         self._rules = _rules(field, pad, self._length)
+        _check_added(list(map(_key, self._rules)), segment_ids=segment_ids, positions=positions)
+        self._positions, self._segment_ids = positions, segment_ids
         if lengths is None:
             first = next(iter(self._rules))
             everything = self._read(range(len(self._source)))
@@ -77,18 +91,21 @@ class Packed(Source):
         if too_long == "error" and len(over := np.flatnonzero(self._lengths > self._length)):
             raise SourceError(
                 f"{name_long_rows(self._lengths, over, f'length={length}')}.\nRaise the length to "
-                f"{self._lengths.max()}, or to cut such rows, pass too_long='split'."
+                f"{self._lengths.max()}, or to cut such rows, pass too_long='split' or 'truncate'."
             )
         # No packed row will read these, so a wrong 0 would lose a sequence without a word.
         for row, sample in self._read(np.flatnonzero(self._lengths == 0).tolist()):
             for path in self._rules:
                 _as_planned(sample, path, row, 0)
-        self._plan = pack(self._lengths, self._length)
+        self._truncates = too_long == "truncate" and bool((self._lengths > self._length).any())
+        kept = np.minimum(self._lengths, self._length) if self._truncates else self._lengths
+        self._plan = pack(kept, self._length)
 
     @property
     def fill(self) -> float:
         """The share of all cells that are not padding."""
-        return int(self._lengths.sum()) / (len(self) * self._length) if len(self) else 1.0
+        cells = int((self._plan.stops - self._plan.starts).sum())
+        return cells / (len(self) * self._length) if len(self) else 1.0
 
     def locate(self, indices: Any) -> list[NDArray[np.int64]]:
         """For each of a batch's ``indices``, the source rows: segment ``s`` is from ``[s - 1]``."""
@@ -110,6 +127,7 @@ class Packed(Source):
         return f"Packed(rows={len(self)}, length={self._length}, fill={self.fill:.2%})"
 
     def __getitem__(self, row: int) -> dict[Any, Any]:
+        self._warned = self._warned or warn_under_trainer(self._positions)
         plan, segments = self._plan, self._segments(self._position(row))
         rows, starts, stops = plan.rows[segments], plan.starts[segments], plan.stops[segments]
         numbers, planned = rows.tolist(), self._lengths[rows].tolist()
@@ -128,7 +146,8 @@ class Packed(Source):
         used = int(sizes.sum())
         segment_ids[:used] = np.repeat(np.arange(1, len(sizes) + 1), sizes)
         positions[:used] = counting_up(sizes)
-        return {**packed, "segment_ids": segment_ids, "positions": positions}
+        added = ((self._segment_ids, segment_ids), (self._positions, positions))
+        return {**packed, **{name: values for name, values in added if name is not None}}
 
     def _segments(self, row: int) -> slice:
         return slice(*self._plan.edges[row : row + 2].tolist())
@@ -154,6 +173,8 @@ class Packed(Source):
 
     def _fingerprint(self) -> str:
         plan = [self._length, checksum(self._lengths), list(self._rules)]
+        if self._truncates:
+            plan.append("truncate")
         return digest([fingerprint(self._source), *plan])
 
 
@@ -169,15 +190,26 @@ def _rules(field: Any, pad: Any, length: int) -> dict[Path, Pad]:
     paths = list(field) if isinstance(field, (list, tuple)) else [field]
     if not paths or not all(map(is_path, paths)):
         raise TypeError(f"field must name a field, or be a list of names, not {field!r:.100}.")
-    for path in paths:
-        if path in _ADDED:
-            raise ValueError(f"Packed adds a field {path!r} itself.\nRename the source's.")
     keys = list(map(_key, paths))
     values = pad if isinstance(pad, Mapping) else dict.fromkeys(keys, pad)
     for key in values:
         if key not in keys:
             raise ValueError(f"pad has a value for {key!r}, but the fields are {keys}.")
     return {path: Pad(values.get(_key(path), 0), length=length) for path in paths}
+
+
+def _check_added(taken: list[str | int], **names: str | None) -> None:
+    for argument, name in names.items():
+        if name is None:
+            continue
+        if not isinstance(name, str):
+            raise TypeError(f"{argument} must be the name of a field, or None, not {name!r}.")
+        if name in taken:
+            raise ValueError(
+                f"Packed adds a field {name!r} itself, and another field has that name.\n"
+                f"Choose another name with {argument}=, or pass None to leave the field out."
+            )
+        taken.append(name)
 
 
 def _as_planned(sample: Any, path: Path, row: int, length: int) -> Any:

@@ -44,6 +44,24 @@ def bert(head="BertForSequenceClassification", labels=3):
     return getattr(transformers, head)(config)
 
 
+def causal_model(kind="Llama"):
+    import transformers
+
+    transformers.set_seed(0)
+    config = getattr(transformers, f"{kind}Config")(
+        vocab_size=32,
+        hidden_size=8,
+        intermediate_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        max_position_embeddings=16,
+        initializer_range=0.5,
+        bos_token_id=1,
+        eos_token_id=2,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
 def arguments(**options):
     return {
         "per_device_train_batch_size": 3,

@@ -144,7 +144,7 @@ def test_the_source_is_told_the_epoch():
     ("source", "options", "error", "message"),
     [
         (ROWS, {"length": 6}, bk.SourceError, r"(?s)row 2 has length 8.*too_long='split'"),
-        (ROWS, {"too_long": "drop"}, ValueError, "'error' or 'split'"),
+        (ROWS, {"too_long": "drop"}, ValueError, "'split' or 'truncate'"),
         (ROWS, {"length": 0}, ValueError, "at least 1"),
         (ROWS, {"lengths": [1]}, bk.SourceError, "1 lengths, but the source has 10 rows"),
         (ROWS[:1], {"lengths": [4]}, bk.SourceError, "length 5 in row 0 .* planned for 4"),
@@ -165,3 +165,35 @@ def test_the_source_is_told_the_epoch():
 def test_misuse_is_explained(source, options, error, message):
     with pytest.raises(error, match=message):
         list(bk.Loader(Packed(source, **{"length": 8, "field": "ids", **options})))
+
+
+def test_truncating_keeps_the_start_of_a_long_sequence():
+    packed = Packed(ROWS, 4, field="ids", too_long="truncate")
+    found = {}
+    for row, numbers in zip(packed, packed.locate(range(len(packed)))):
+        for segment, number in enumerate(numbers.tolist(), 1):
+            assert number not in found
+            found[number] = row["ids"][row["segment_ids"] == segment].tolist()
+    assert found == {number: row["ids"][:4] for number, row in enumerate(ROWS) if row["ids"]}
+    assert packed.fill == sum(map(len, found.values())) / (4 * len(packed))
+
+
+def test_the_state_of_split_rows_does_not_fit_truncated_ones():
+    split, truncated = (
+        bk.Loader(Packed(sequences([5, 3]), 4, field="ids", too_long=how))
+        for how in ("split", "truncate")
+    )
+    assert len(split) == len(truncated)
+    with pytest.raises(bk.StateError):
+        truncated.load_state_dict(split.state_dict())
+
+
+def test_the_added_fields_can_be_renamed_or_left_out():
+    usual = Packed(ROWS, 8, field="ids")[3]
+    renamed = Packed(ROWS, 8, field="ids", positions="position_ids", segment_ids=None)[3]
+    assert plain(renamed) == plain({"ids": usual["ids"], "position_ids": usual["positions"]})
+    own = Packed([{"positions": [4, 5]}], 2, field="positions", positions=None)[0]
+    assert plain(own) == {"positions": [4, 5], "segment_ids": [1, 1]}
+    for names in ({"positions": "ids"}, {"positions": "segment_ids"}):
+        with pytest.raises(ValueError, match="Choose another name with positions="):
+            Packed(ROWS, 8, field="ids", **names)
