@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import sys
 from collections import UserDict
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from batchkit._core._tensors import Array, owner
+from batchkit._core._tensors import Array, Framework, _owners, owner
 from batchkit._core._tree import ATOMS, children, is_dataclass, is_namedtuple
 
 # User code gets its own copy of arrays up to this size, so that it cannot change the source. Code
@@ -17,7 +18,7 @@ from batchkit._core._tree import ATOMS, children, is_dataclass, is_namedtuple
 GUARDED_BYTES = 1 << 20
 
 
-def snapshot(value: Any, up_to: int | None = None) -> Any:
+def _plain_snapshot(value: Any, up_to: int | None = None) -> Any:
     """A copy of everything in a sample that can be copied.
 
     With ``up_to``, only of its containers and of its writable arrays of at most that many bytes.
@@ -47,8 +48,7 @@ def snapshot(value: Any, up_to: int | None = None) -> Any:
         return copied
     framework = owner(value)
     if framework is not None:
-        wanted = up_to is None or _nbytes(value) <= up_to
-        return framework._unshared(value) if wanted else value
+        return _copy_tensor(framework, value, up_to)
     if is_dataclass(value):
         copied = copy.copy(value)
         for name, part in (children(value) or {}).items():
@@ -62,6 +62,21 @@ def snapshot(value: Any, up_to: int | None = None) -> Any:
     return value if constant or up_to is not None else _deep_copy(value)
 
 
+def _copy_tensor(framework: Framework, tensor: Any, up_to: int | None) -> Any:
+    try:
+        wanted = up_to is None or tensor.nbytes <= up_to
+    except (AttributeError, RuntimeError):  # Sparse torch tensors refuse to say.
+        wanted = True
+    return framework._unshared(tensor) if wanted else tensor
+
+
+snapshot = _plain_snapshot
+with contextlib.suppress(ImportError):
+    from ._copies import Copier
+
+    snapshot = Copier(_plain_snapshot, _copy_tensor, _owners).snapshot
+
+
 def with_own_items(array: Array) -> Array:
     """A batch's array; if it is of objects, with copies of the containers and arrays among them."""
     if array.dtype.kind == "O":
@@ -69,13 +84,6 @@ def with_own_items(array: Array) -> Array:
         for at, item in enumerate(items):
             items[at] = snapshot(item, sys.maxsize)
     return array
-
-
-def _nbytes(tensor: Any) -> int:
-    try:
-        return int(tensor.nbytes)
-    except (AttributeError, RuntimeError):  # Sparse torch tensors refuse to say.
-        return 1
 
 
 def _deep_copy(value: Any) -> Any:

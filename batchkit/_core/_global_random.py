@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import importlib.util
+import os
 import random
 import sys
 import threading
@@ -12,48 +12,27 @@ from typing import Any
 
 import numpy as np
 
-_WORDS = 624  # The Mersenne Twister's state, which a position of the same width follows.
+from ._twisters import Twisters, twisters
+
+# numpy's bit generator, the way to the states, and the states of random and numpy.
+_Saved = tuple[Any, Twisters, Any]
+
+_PYTHON: random.Random = random._inst
+_NUMPY: Any = np.random.mtrand._rand
+_twisters = functools.lru_cache(maxsize=1)(lambda bit_generator: twisters(_PYTHON, _NUMPY))
 
 
-@functools.lru_cache(maxsize=1)
-def _twister_memory(bit_generator: Any) -> Any:
-    """The live state of a numpy MT19937, or None if it is not laid out as expected."""
-    if type(bit_generator) is not np.random.MT19937:
-        return None
-    words = (ctypes.c_uint32 * (_WORDS + 1)).from_address(bit_generator.ctypes.state_address)
-    state = bit_generator.state["state"]
-    if words[:] != [*state["key"], state["pos"]]:
-        return None
-    return memoryview(words).cast("B")
+def _save_twisters() -> _Saved:
+    bits = _NUMPY._bit_generator
+    way = _twisters(bits)
+    return bits, way, way.save()
 
 
-def _numpy_memory() -> Any:
-    return _twister_memory(np.random.mtrand._rand._bit_generator)
-
-
-def _save_numpy() -> Any:
-    # np.random.get_state and set_state take 40 µs each; a copy of the same bytes takes 0.1 µs.
-    memory = _numpy_memory()
-    if memory is None:
-        return np.random.get_state(legacy=False)
-    saved = bytes(memory)
-    # Normals come in pairs, and the spare is kept outside that memory. Drawing one shows whether
-    # there was a spare: only then does the twister stand still.
-    normal = np.random.standard_normal()
-    return saved, normal if bytes(memory) == saved else None
-
-
-def _restore_numpy(saved: Any) -> None:
-    if isinstance(saved, dict):
-        np.random.set_state(saved)
-        return
-    data, spare = saved
-    if spare is None:
-        np.random.seed(0)  # Drops any spare normal.
-        _numpy_memory()[:] = data
-    else:
-        *key, position = memoryview(data).cast("I").tolist()
-        np.random.set_state(("MT19937", key, position, 1, spare))  # type: ignore[arg-type]
+def _restore_twisters(saved: _Saved) -> None:
+    bits, way, states = saved
+    if _NUMPY._bit_generator is not bits:
+        np.random.mtrand.set_bit_generator(bits)
+    way.restore(states)
 
 
 class _LateTorch:
@@ -81,43 +60,14 @@ class _LateTorch:
         return spec
 
     def _load(self, execute: Any, module: Any) -> None:
-        python, numpy = random.getstate(), _save_numpy()
+        saved = _save_twisters()
         execute(module)
-        random.setstate(python)
-        _restore_numpy(numpy)
+        _restore_twisters(saved)
         if self.seed is not None:
             module.default_generator.manual_seed(self.seed)
 
 
 _late_torch = _LateTorch()
-
-
-def seed_globals(key: int) -> None:
-    """Seed each global generator from its own part of a 128-bit key."""
-    random.seed(key)
-    np.random.seed(key & 0xFFFFFFFF)
-    memory = _numpy_memory()
-    if memory is not None:
-        # With a 32-bit seed alone, two of 100,000 tasks would be likely to draw the same numbers.
-        state = np.frombuffer(memory, np.uint32, _WORDS)
-        state *= np.uint32((key >> 32) & 0xFFFFFFFF | 1)
-    torch = sys.modules.get("torch")
-    if torch is not None:
-        torch.default_generator.manual_seed(key >> 64)
-    else:
-        _late_torch.expect(key >> 64)
-
-
-def _save() -> tuple[Any, Any, Any]:
-    torch = sys.modules.get("torch")
-    return random.getstate(), _save_numpy(), torch and torch.default_generator.get_state()
-
-
-def _restore(saved: tuple[Any, Any, Any]) -> None:
-    random.setstate(saved[0])
-    _restore_numpy(saved[1])
-    if saved[2] is not None:
-        sys.modules["torch"].default_generator.set_state(saved[2])
 
 
 class _Thread(threading.local):
@@ -126,28 +76,59 @@ class _Thread(threading.local):
 
 
 this_thread = _Thread()
+if hasattr(os, "register_at_fork"):  # A forked child has generators of its own.
+    os.register_at_fork(after_in_child=lambda: setattr(this_thread, "in_pool", False))
+
+
+def seed_globals(key: int) -> None:
+    """Seed each global generator from its own part of a 128-bit key, except in a pool's thread."""
+    if not this_thread.in_pool:
+        _twisters(_NUMPY._bit_generator).seed(key)
+        _seed_torch(key)
+
+
+def _seed_torch(key: int) -> None:
+    torch = sys.modules.get("torch")
+    if torch is not None:
+        torch.default_generator.manual_seed(key >> 64)
+    else:
+        _late_torch.expect(key >> 64)
+
+
+def _save() -> tuple[_Saved, Any]:
+    torch = sys.modules.get("torch")
+    return _save_twisters(), torch and torch.default_generator.get_state()
+
+
+def _restore(saved: tuple[_Saved, Any]) -> None:
+    _restore_twisters(saved[0])
+    if saved[1] is not None:
+        sys.modules["torch"].default_generator.set_state(saved[1])
 
 
 class OwnGlobals:
     """Inside ``with``, the global generators are seeded from ``key``; after it, as before.
 
-    With ``resumes``, each further ``with`` goes on from where the last one left them.
+    With ``resumes``, each further ``with`` goes on from where the last one left them. Without a
+    key they are only put back, for a caller that uses ``seed_globals`` inside.
     """
 
-    def __init__(self, key: int, *, resumes: bool = False) -> None:
+    def __init__(self, key: int | None = None, *, resumes: bool = False) -> None:
         self._key = key
         self._resumes = resumes
-        self._inner: tuple[Any, Any, Any] | None = None
+        self._inner: tuple[_Saved, Any] | None = None
 
     def __enter__(self) -> None:
         if this_thread.in_pool:
             return
         self._outer = _save()
         self._outer_seed = _late_torch.seed
-        if self._inner is None or self._inner[2] is None:  # torch may have been loaded since.
-            seed_globals(self._key)
         if self._inner is not None:
             _restore(self._inner)
+            if self._inner[1] is None and self._key is not None:  # torch was not loaded then.
+                _seed_torch(self._key)
+        elif self._key is not None:
+            seed_globals(self._key)
 
     def __exit__(self, *error: object) -> None:
         if this_thread.in_pool:
@@ -156,5 +137,5 @@ class OwnGlobals:
             self._inner = _save()
         _restore(self._outer)
         _late_torch.seed = self._outer_seed
-        if self._outer[2] is None and sys.modules.get("torch") is not None:
+        if self._outer[1] is None and sys.modules.get("torch") is not None:
             sys.modules["torch"].default_generator.seed()  # As if it had been imported outside.

@@ -2,17 +2,55 @@
 
 from __future__ import annotations
 
-import hashlib
+import contextlib
+import functools
 import threading
 from collections.abc import Callable
 
 import numpy as np
 
+_Parts = tuple[int | str, ...]
 
-def derive_key(*parts: int | str) -> int:
+
+def _plain_key(*parts: int | str) -> int:
     """128 bits that depend on every part and on its place, on any platform."""
+    import hashlib  # It loads OpenSSL, which `import batchkit` need not wait for.
+
     text = ",".join(map(str, parts)).encode()
     return int.from_bytes(hashlib.blake2b(text, digest_size=16).digest(), "little")
+
+
+derive_key = _plain_key
+with contextlib.suppress(ImportError):
+    from ._kernel import derive_key
+
+
+def generator(*parts: int | str) -> np.random.Generator:
+    """``np.random.default_rng(derive_key(*parts))``, made in a fraction of the time."""
+    return _maker()(parts)
+
+
+def _plain_generator(parts: _Parts) -> np.random.Generator:
+    return np.random.default_rng(derive_key(*parts))
+
+
+@functools.cache
+def _maker() -> Callable[[_Parts], np.random.Generator]:
+    """The kernel's way to make a generator, if with this numpy it gives what numpy's own does."""
+
+    def seen(made: np.random.Generator) -> object:
+        sequence = made.bit_generator._seed_seq  # type: ignore[attr-defined]
+        return made.bit_generator.state, type(sequence), sequence.state, sequence.pool.tolist()
+
+    with contextlib.suppress(Exception):
+        from ._kernel import Generators, Seed
+
+        np.random.bit_generator.ISeedSequence.register(Seed)
+        # numpy's bit_generator.pxd has the sequence as the first field. The kernel checks that.
+        make = Generators(np.random, object.__basicsize__).make
+        if seen(make(("trial",))) == seen(_plain_generator(("trial",))):
+            return make
+    return _plain_generator
 
 
 class _Current(threading.local):

@@ -70,8 +70,7 @@ class Making:
             # With the row in the key, ranks whose own samplers give other rows draw other numbers.
             first = max(at, 0)
             whose = ("batch" if at < 0 else "row", self._place + first * self._stride)
-            key = _rng.derive_key(*self._key, *whose, self.rows[first])
-            self._generators[at] = np.random.default_rng(key)
+            self._generators[at] = _rng.generator(*self._key, *whose, self.rows[first])
         return self._generators[at]
 
     def read(self, source: Any) -> list[Any]:
