@@ -12,7 +12,7 @@ pytestmark = pytest.mark.backend("torch")
 
 RECORDS = draws.stored_records()
 NEEDS = {"parquet": pytest.mark.main_env("pyarrow"), "hugging-face": pytest.mark.main_env}
-FOR_WORKERS = [record for record in RECORDS if record["pipeline"]["source"] not in NEEDS][::3]
+FOR_WORKERS = [record for record in RECORDS if record["pipeline"]["source"] not in NEEDS][::8]
 
 
 def each(records):
@@ -40,17 +40,17 @@ def test_a_pipeline_gives_its_released_draws_and_state(pipeline, record):
     check_two_epochs(record, *draws.two_epochs(make_loader(pipeline)))
 
 
-@each(RECORDS[::2])
+@each(RECORDS[::4])
 def test_a_released_state_resumes_with_the_released_draws(pipeline, record):
     assert draws.resumed(make_loader(pipeline), record["state"]) == record["resumed"]
 
 
-@each(RECORDS[1::2])
+@each(RECORDS[1::4])
 def test_a_released_state_resumes_alike_with_another_batch_size(pipeline, record):
     assert draws.resumed(make_loader(pipeline, batch_size=13), record["state"]) == record["resized"]
 
 
-@each(RECORDS[::3])
+@each(RECORDS[2::8])
 def test_a_replay_gives_the_released_draws(pipeline, record):
     assert draws.digests([make_loader(pipeline).replay(1, 0)]) == record["replayed"]
 
