@@ -12,6 +12,7 @@ from batchkit._memory._arena import SCRATCH, Arena, round_up
 
 from . import _compiled
 from ._casts import cast, promote
+from ._columns import Taken, samples_of
 from ._field import Field
 from ._numbers import as_arrays
 from ._rules import Pad, Ragged
@@ -21,12 +22,16 @@ _INT64 = np.dtype(np.int64)
 _BOOL = np.dtype(bool)
 
 
-def stack(values: list[Any], field: Field, arena: Arena, dtype: Any = None) -> Array:
-    stacked = _compiled.kernel.stack(values, (arena if dtype is None else SCRATCH).empty)
+def stack(values: list[Any] | Taken, field: Field, arena: Arena, dtype: Any = None) -> Array:
+    empty = (arena if dtype is None else SCRATCH).empty
+    if isinstance(values, Taken):
+        stacked = values.stacked(empty)
+    else:
+        stacked = _compiled.kernel.stack(values, empty)
     if stacked is not None and dtype is not None:
         stacked = _quick_cast(stacked, dtype)
-        return arena.copy(stacked) if stacked is not None else _stack(values, field, arena, dtype)
-    return stacked if stacked is not None else _stack(values, field, arena, dtype)
+        stacked = None if stacked is None else arena.copy(stacked)
+    return stacked if stacked is not None else _stack(samples_of(values), field, arena, dtype)
 
 
 def _stack(values: list[Any], field: Field, arena: Arena, dtype: Any) -> Array:
@@ -77,11 +82,14 @@ def _sequences(values: list[Any], field: Field, dtype: Any) -> tuple[list[Array]
     return arrays, np.array([len(array) for array in arrays], np.int64)
 
 
-def pad(values: list[Any], field: Field, arena: Arena, rule: Pad) -> tuple[Array, dict[str, Array]]:
+def pad(
+    values: list[Any] | Taken, field: Field, arena: Arena, rule: Pad
+) -> tuple[Array, dict[str, Array]]:
     """The padded field, and the fields to add beside it."""
     direct = not rule.time_major
     first = arena if direct else SCRATCH
-    out, lengths = _pad_compiled(values, first, rule) or _pad_numpy(values, field, first, rule)
+    padded = _pad_compiled(values, first, rule)
+    out, lengths = padded or _pad_numpy(samples_of(values), field, first, rule)
     width = out.shape[1]
     added = {}
     if rule.mask is not None:
@@ -91,11 +99,26 @@ def pad(values: list[Any], field: Field, arena: Arena, rule: Pad) -> tuple[Array
     return out if direct else arena.copy(out.swapaxes(0, 1)), added
 
 
-def _pad_compiled(values: list[Any], arena: Arena, rule: Pad) -> tuple[Array, Array] | None:
-    measured = _compiled.kernel.measure(values)
+def _measure(values: list[Any] | Taken) -> tuple[Array, tuple[int, ...], DType] | None:
+    return values.measure() if isinstance(values, Taken) else _compiled.kernel.measure(values)
+
+
+def _lay(
+    values: list[Any] | Taken, lengths: Array, out: Array, padding: bytes | None, left: bool
+) -> bool:
+    if isinstance(values, Taken):
+        return values.lay(out, padding, left)
+    return _compiled.kernel.lay(values, lengths, out, padding, left)
+
+
+def _pad_compiled(values: list[Any] | Taken, arena: Arena, rule: Pad) -> tuple[Array, Array] | None:
+    measured = _measure(values)
     if measured is None:
         return None
     lengths, step_shape, dtype = measured
+    narrow = rule.dtype is not None and dtype.kind in "iu" and dtype.itemsize < 8
+    if narrow and isinstance(values, Taken) and rule.dtype == _INT64:
+        dtype = _INT64  # The kernel widens the values as it copies them.
     padding = _padding(rule.value, dtype, rounding=rule.dtype is None)
     width = _width(lengths, rule)
     if padding is None or width is None:
@@ -104,7 +127,7 @@ def _pad_compiled(values: list[Any], arena: Arena, rule: Pad) -> tuple[Array, Ar
     shape = (len(values), width, *step_shape)
     out: Array | None = (SCRATCH if recast else arena).empty(shape, dtype)
     assert out is not None
-    if not _compiled.kernel.lay(values, lengths, out, padding.tobytes(), rule.side == "left"):
+    if not _lay(values, lengths, out, padding.tobytes(), rule.side == "left"):
         return None
     if recast:
         # A value that was cut off, or a padding value that no row needs, must fit as well.
@@ -181,15 +204,16 @@ def _mask(lengths: Array, width: int, rule: Pad, arena: Arena) -> Array:
 
 
 def ragged(
-    values: list[Any], field: Field, arena: Arena, rule: Ragged
+    values: list[Any] | Taken, field: Field, arena: Arena, rule: Ragged
 ) -> tuple[Array, dict[str, Array]]:
     """The rows end to end, and the fields to add beside them."""
     out = None
-    measured = _compiled.kernel.measure(values)
+    measured = _measure(values)
     if measured is not None:
         lengths, step_shape, dtype = measured
         out = arena.empty((int(lengths.sum()), *step_shape), dtype)
-    if out is None or not _compiled.kernel.lay(values, lengths, out, None, False):
+    if out is None or not _lay(values, lengths, out, None, False):
+        values = samples_of(values)
         # Ids are what is usually ragged, so with nothing to go by they are integers.
         untyped = all(isinstance(value, (list, tuple)) and not value for value in values)
         arrays, lengths = _sequences(values, field, _INT64 if untyped else None)
@@ -204,7 +228,7 @@ def ragged(
 
 
 def gather(column: Array, rows: Array, arena: Arena) -> Array:
-    out = _compiled.kernel.gather(column, rows, arena.empty)
+    out = _compiled.kernel.take([column], None, rows, arena.empty)
     # np.take would first copy the whole of a column that is not contiguous.
     return (
         out if out is not None else with_own_items(arena.copy(column[rows], native(column.dtype)))

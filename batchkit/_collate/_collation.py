@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from batchkit._core._dtypes import native
+from batchkit._core._dtypes import DType, native
 from batchkit._core._errors import BackendError, CollateError, name_rows, user_failure
 from batchkit._core._tensors import Array, as_numpy
 from batchkit._core._tree import (
@@ -22,22 +22,10 @@ from batchkit._core._tree import (
 from batchkit._memory._arena import Arena
 
 from . import _arrays, _compiled, _kinds
+from ._columns import Columns, Kept, Taken, is_plain, samples_of
 from ._field import Field
 from ._rules import Drop, Keep, Pad, Ragged, Rule, Stack
 from ._snapshot import GUARDED_BYTES, snapshot, with_own_items
-
-
-class Picked(NamedTuple):
-    """Rows of a column, not yet copied."""
-
-    column: Array
-    rows: Array
-
-
-class Kept(NamedTuple):
-    """A value for each row, known to be objects whatever they look like."""
-
-    values: list[Any]
 
 
 class Collation:
@@ -48,12 +36,19 @@ class Collation:
         self._rules = rules
         self._rows = rows
         self._seen: list[str] = []
+        self._lent: dict[int, Array] = {}
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> Array:
+        """Memory of the batch: as a column with no rule, ``of_columns`` does not copy it."""
+        array = self.arena.empty(shape, np.dtype(dtype))
+        self._lent[id(array)] = array
+        return array
 
     def of_samples(self, samples: list[Any]) -> Any:
         return self._whole(samples, self._values)
 
-    def of_columns(self, columns: Any) -> Any:
-        """Collate dicts and tuples whose leaves are ``Picked``, ``Kept`` or lists of values."""
+    def of_columns(self, columns: Columns) -> Any:
+        """The batch that ``of_samples`` would make of ``samples_of(columns)``."""
         return self._whole(columns, self._columns)
 
     def by_function(
@@ -127,10 +122,13 @@ class Collation:
         return self._container(values[0], self._split(values, field, kind), path, self._values)
 
     def _columns(self, node: Any, path: str) -> Any:
-        if type(node) is Picked:
-            if node.column.ndim == 1 and node.column.dtype.kind in "OSUT":
-                return self._values(rows_of_columns(node), path)
-            return _arrays.gather(node.column, node.rows, self.arena)
+        if type(node) is np.ndarray:
+            if self._lent.pop(id(node), None) is not None and is_plain(node):
+                return node
+            node = Taken([node])
+        if type(node) is Taken:
+            stacked = node.stacked(self.arena.empty)
+            return self._values(node.values(), path) if stacked is None else stacked
         if type(node) is list:
             return self._values(node, path)
         if type(node) is Kept:
@@ -210,28 +208,19 @@ class Collation:
         rule = self._rules.get(path)
         if rule is None:
             return each(node, path), {}
-        values, field = rows_of_columns(node), Field(path, self._rows)
+        if type(node) is np.ndarray:
+            node = Taken([node])
+        values, field = node if type(node) is Taken else samples_of(node), Field(path, self._rows)
         if isinstance(rule, Pad):
             return _arrays.pad(values, field, self.arena, rule)
         if isinstance(rule, Ragged):
             return _arrays.ragged(values, field, self.arena, rule)
         if isinstance(rule, Stack):
             return _arrays.stack(values, field, self.arena, rule.dtype), {}
+        values = samples_of(values)
         if isinstance(rule, (Keep, Drop)):
             return self._adopt(values, path), {}
         return self.by_function(rule, values, f"the function for field {path!r}", path), {}
-
-
-def rows_of_columns(node: Any) -> list[Any]:
-    """What ``Collation.of_columns`` takes, as one sample a row."""
-    if type(node) is Picked:
-        taken = np.asarray(node.column[node.rows])
-        return taken.tolist() if taken.ndim == 1 and taken.dtype.kind in "SUT" else list(taken)
-    if type(node) is Kept:
-        return node.values
-    if type(node) is dict:
-        return [dict(zip(node, row)) for row in zip(*map(rows_of_columns, node.values()))]
-    return node if type(node) is list else list(zip(*map(rows_of_columns, node)))
 
 
 def _nowhere_to_add(field: Field, added: Mapping[str, Any]) -> CollateError:

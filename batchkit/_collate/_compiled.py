@@ -8,11 +8,9 @@ def _decline(*args: object) -> None:
     return None
 
 
-NO_KERNEL = SimpleNamespace(
-    **dict.fromkeys(
-        ["split", "stack", "stack_fields", "measure", "lay", "pick", "gather"], _decline
-    )
-)
+_OF_SAMPLES = ["split", "stack", "stack_fields", "measure", "lay", "pick"]
+_OF_PARTS = ["take", "measure_taken", "lay_taken", "take_strings"]
+NO_KERNEL = SimpleNamespace(**dict.fromkeys(_OF_SAMPLES + _OF_PARTS, _decline))
 
 if TYPE_CHECKING:
     from . import _kernel as kernel

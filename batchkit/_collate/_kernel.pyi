@@ -14,4 +14,24 @@ def lay(
     values: list[Any], lengths: Array, out: Array, padding: bytes | None, left: bool
 ) -> bool: ...
 def pick(items: list[Any], rows: Sequence[int]) -> list[Any] | None: ...
-def gather(column: Array, rows: Array, empty: _Empty) -> Array | None: ...
+def take(
+    parts: list[Any],
+    which: Array | None,
+    rows: Array,
+    empty: _Empty,
+    wanted: Callable[[DType], DType | None] | None = None,
+) -> Array | None: ...
+def measure_taken(
+    parts: list[Any], which: Array | None, rows: Array
+) -> tuple[Array, tuple[int, ...], DType] | None: ...
+def lay_taken(
+    parts: list[Any],
+    which: Array | None,
+    rows: Array,
+    out: Array,
+    padding: bytes | None,
+    left: bool,
+) -> bool: ...
+def take_strings(
+    parts: list[Any], which: Array | None, rows: Array, decode: bool
+) -> list[Any] | None: ...

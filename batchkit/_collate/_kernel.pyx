@@ -9,10 +9,12 @@ checked again while writing, where no Python code runs. `values` itself is never
 """
 
 cimport numpy as cnp
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.dict cimport PyDict_Next
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject, PyTypeObject
-from libc.stdint cimport int64_t
+from cpython.unicode cimport PyUnicode_DecodeUTF8
+from libc.stdint cimport int32_t, int64_t, uint64_t
 from libc.string cimport memcpy, memset
 
 import numpy as np
@@ -223,7 +225,7 @@ cdef inline bint fits(PyObject* array, PyObject* out, int from_axis, int out_axi
     return BK_CONTIGUOUS(array) and BK_SAME_DTYPE(BK_DESCR(array), BK_DESCR(out))
 
 
-cdef Py_ssize_t bytes_from(cnp.ndarray array, int axis):
+cdef Py_ssize_t bytes_from(cnp.ndarray array, int axis) noexcept:
     cdef Py_ssize_t size = cnp.PyArray_ITEMSIZE(array)
     for axis in range(axis, cnp.PyArray_NDIM(array)):
         size *= cnp.PyArray_DIM(array, axis)
@@ -649,48 +651,4 @@ def pick(list items, rows):
     return picked
 
 
-cdef bint are_row_numbers(cnp.ndarray rows, Py_ssize_t n) noexcept:
-    return (
-        cnp.PyArray_ISCARRAY_RO(rows)
-        and cnp.PyArray_ISSIGNED(rows)
-        and cnp.PyArray_ITEMSIZE(rows) == 8
-        and cnp.PyArray_SIZE(rows) == n
-    )
-
-
-def gather(cnp.ndarray column, cnp.ndarray rows, empty):
-    """`column[rows]`, where each row is contiguous in itself."""
-    cdef Py_ssize_t n = cnp.PyArray_SIZE(rows), i, size, stride
-    cdef cnp.ndarray out
-    cdef Piece* pieces
-    cdef int axis
-    dtype = column.dtype
-    if not plain(dtype) or not are_row_numbers(rows, n):
-        return None
-    out = empty((n,) + (<object>column).shape[1:], dtype)
-    if not are_row_numbers(rows, n):
-        return None
-    if cnp.PyArray_NDIM(column) != cnp.PyArray_NDIM(out) or not BK_SAME_DTYPE(
-        BK_DESCR(<PyObject*>column), BK_DESCR(<PyObject*>out)
-    ):
-        return None
-    for axis in range(1, cnp.PyArray_NDIM(out)):
-        if cnp.PyArray_DIM(column, axis) != cnp.PyArray_DIM(out, axis) or (
-            cnp.PyArray_DIM(out, axis) > 1
-            and cnp.PyArray_STRIDE(column, axis) != bytes_from(out, axis + 1)
-        ):
-            return None
-    size, stride = bytes_from(out, 1), cnp.PyArray_STRIDE(column, 0)
-    cdef const int64_t* row = <const int64_t*>cnp.PyArray_DATA(rows)
-    pieces = new_pieces(n)
-    try:
-        for i in range(n):
-            if not 0 <= row[i] < cnp.PyArray_DIM(column, 0):
-                return None
-            pieces[i] = Piece(
-                cnp.PyArray_BYTES(column) + row[i] * stride, cnp.PyArray_BYTES(out) + i * size, size
-            )
-        copy_pieces(pieces, n, n * size)
-    finally:
-        PyMem_Free(pieces)
-    return out
+include "_take.pxi"

@@ -101,6 +101,7 @@ class Drop:
 
 
 Rule: TypeAlias = Stack | Pad | Ragged | Keep | Drop | Callable[[list[Any]], Any]
+Rules: TypeAlias = Mapping[str, Rule]
 Fields: TypeAlias = Mapping[Any, Rule]
 
 

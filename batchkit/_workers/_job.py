@@ -12,14 +12,14 @@ import numpy as np
 
 from batchkit._collate._collation import Collation
 from batchkit._collate._rules import Rule
-from batchkit._core._errors import BatchkitError, SourceError, user_failure
+from batchkit._core._errors import BatchkitError, user_failure
 from batchkit._core._global_random import OwnGlobals, this_thread
 from batchkit._core._rng import derive_key
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import Arena
 from batchkit.sources._epochs import pass_epoch
 from batchkit.sources._making import Making
-from batchkit.sources._source import can_gather, runs_user_code
+from batchkit.sources._source import gives_columns, read_columns, runs_user_code
 from batchkit.sources._stream_reader import StreamReader
 from batchkit.transforms._chain import Op
 
@@ -33,6 +33,18 @@ _STAND_INS = 1000
 def filled(items: list[_T], size: int) -> list[_T]:
     """``items``, with the last repeated as filler up to ``size``."""
     return items + items[-1:] * (size - len(items))
+
+
+@dataclass
+class _Rows:
+    """What ``Op._on_columns`` is told of the rows."""
+
+    empty: Callable[..., Array]
+    _making: Making
+
+    def rng(self, at: int) -> np.random.Generator:
+        self._making.at = at
+        return self._making._generator()
 
 
 @dataclass
@@ -59,7 +71,11 @@ class Job:
             or (self.source is not None and runs_user_code(self.source))
         )
         self.takes_epoch = hasattr(self.source, "set_epoch")
-        self._gathers = can_gather(self.source) and not self.steps and self.collate_fn is None
+        self._gathers = (
+            gives_columns(self.source)
+            and not self.collates_with_user_code
+            and all(hasattr(step, "_on_columns") for step in self.steps)
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "epoch": None, "_readings": {}}
@@ -101,17 +117,8 @@ class Job:
         return collation.by_function(self.collate_fn, samples, "collate_fn")
 
     def _batch(self, task: Task, arena: Arena, result: Result) -> None:
-        start = perf_counter()
-        if self._gathers and not self.collates_with_user_code:
-            rows = task.rows
-            if self.pad_to > len(rows):
-                rows = np.array(filled(rows.tolist(), self.pad_to), np.int64)
-            try:
-                result.value = self.source._gather(rows, Collation(self.rules, arena, rows))
-                result.collate = perf_counter() - start
-                return
-            except SourceError:
-                pass  # Row by row, the bad ones can be named and skipped.
+        if self._gathers and self._batch_of_columns(task, arena, result):
+            return
         numbers = task.rows.tolist()
         key = (self.seed, task.cycle)
         with Making(key, numbers, task.place, task.stride, self.max_errors) as making:
@@ -129,6 +136,35 @@ class Job:
                 start = perf_counter()
                 result.value = self.collate(samples, numbers, arena)
                 result.collate = perf_counter() - start
+
+    def _batch_of_columns(self, task: Task, arena: Arena, result: Result) -> bool:
+        """False if it failed. Row by row, the bad ones can be named and skipped."""
+        start, rows = perf_counter(), task.rows
+        if self.pad_to > len(rows):
+            if self.steps:  # Filler repeats the last sample, with its draws.
+                return False
+            rows = np.array(filled(rows.tolist(), self.pad_to), np.int64)
+        collation = Collation(self.rules, arena, rows)
+        columns = read_columns(
+            self.source, rows, collation.empty, None if self.steps else self.rules
+        )
+        read = transformed = perf_counter()
+        if self.steps and columns is not None:
+            with Making((self.seed, task.cycle), rows.tolist(), task.place, task.stride) as making:
+                for step in self.steps:
+                    try:
+                        columns = step._on_columns(columns, _Rows(collation.empty, making))  # type: ignore[attr-defined]
+                    except Exception:
+                        return False
+                    if columns is None:
+                        return False
+            transformed = perf_counter()
+        if columns is None:
+            return False
+        result.value = collation.of_columns(columns)
+        result.source, result.transform = read - start, transformed - read
+        result.collate = perf_counter() - transformed
+        return True
 
     def _samples(self, making: Making, result: Result) -> list[Any]:
         start = perf_counter()

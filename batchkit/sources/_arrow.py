@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from batchkit._collate._collation import Collation, Picked
+from batchkit._collate._columns import Columns, Empty, Taken, samples_of
+from batchkit._collate._rules import Rules
 from batchkit._core._errors import SourceError, require
 from batchkit._core._tensors import Array
 
-from ._addresses import WIDEST_ROW, gather
 from ._arrow_file import ArrowFile, format_of
 from ._arrow_types import as_read, common_type, with_nulls_typed
 from ._arrow_values import object_lists
@@ -70,7 +70,7 @@ class Arrow(FileRows):
         self._forget_chunks()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_chunks", "_addresses", "_ready")}
+        return {k: v for k, v in vars(self).items() if k not in ("_parts", "_dense", "_ready")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -85,13 +85,12 @@ class Arrow(FileRows):
 
     def __getitems__(self, rows: Sequence[int]) -> list[dict[str, Any]]:
         samples: list[dict[str, Any]] = [{} for _ in rows]
-        for name, values in self._take(rows).items():
-            for sample, value in zip(samples, values):
+        for name, column in self._take(rows).items():
+            for sample, value in zip(samples, samples_of(column)):
                 sample[name] = value
         return samples
 
-    def _take(self, rows: Sequence[int] | Array) -> dict[str, Array | list[Any]]:
-        """Fresh values, column by column. A list holds what the rows of an array would."""
+    def _take(self, rows: Sequence[int] | Array) -> dict[str, Taken | list[Any]]:
         chunks, places = self._locate_all(rows)
         for number in np.unique(self._file_of[chunks]).tolist():
             self._files[number].file.check()
@@ -99,19 +98,16 @@ class Arrow(FileRows):
             self._load(chunk)
         return {name: self._take_column(i, chunks, places) for i, name in enumerate(self._names)}
 
-    def _can_gather(self) -> bool:
+    def _gives_columns(self) -> bool:
         return True
 
-    def _gather(self, rows: Array, collation: Collation) -> Any:
-        in_order = np.arange(len(rows), dtype=np.int64)
-        return collation.of_columns(
-            {
-                name: for_collation(values, self._object_lists[name])
-                if isinstance(values, list)
-                else Picked(values, in_order)
-                for name, values in self._take(rows).items()
-            }
-        )
+    def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
+        return {
+            name: for_collation(column, self._object_lists[name])
+            if isinstance(column, list) and rules is not None
+            else column
+            for name, column in self._take(rows).items()
+        }
 
     def _fingerprint(self) -> str:
         if self._digest is None:
@@ -129,10 +125,9 @@ class Arrow(FileRows):
         return self._digest
 
     def _forget_chunks(self) -> None:
-        self._chunks: dict[int, list[Any]] = {}
+        self._parts: list[list[Any]] = [[None] * len(self._file_of) for _ in self._names]
         self._ready = np.zeros(len(self._file_of), bool)
-        # Where each column of each chunk starts, or 0 if it is not an array.
-        self._addresses = np.zeros((len(self._names), len(self._file_of)), np.int64)
+        self._dense = [True] * len(self._names)  # Whether all chunks so far gave an array.
 
     def _load(self, chunk: int) -> None:
         number = self._file_of[chunk]
@@ -147,10 +142,11 @@ class Arrow(FileRows):
             self._shared(named[name], memory, chunk + (i + 1) * len(self._file_of))
             for i, name in enumerate(self._names)
         ]
-        # Of two threads that race, both must note the addresses of the arrays that are kept.
-        for i, column in enumerate(self._chunks.setdefault(chunk, columns)):
-            if isinstance(column, np.ndarray):
-                self._addresses[i, chunk] = column.ctypes.data
+        for i, column in enumerate(columns):
+            self._dense[i] &= isinstance(column, np.ndarray)
+            # Another thread may be copying from the part that it put there first.
+            if self._parts[i][chunk] is None:
+                self._parts[i][chunk] = column
         self._ready[chunk] = True
 
     def _shared(self, column: Any, memory: Array, key: int) -> Any:
@@ -162,21 +158,14 @@ class Arrow(FileRows):
         stored = self._spool.view(key, lambda sink: sink.write(column.ravel().view(np.uint8).data))
         return stored.view(column.dtype).reshape(column.shape)
 
-    def _take_column(self, column: int, chunks: Array, places: Array) -> Array | list[Any]:
-        if not len(chunks):
-            return []
-        starts = self._addresses[column, chunks]
-        first = self._chunks[chunks[0]][column]
-        all_arrays = starts.all()
-        if all_arrays and 0 < (width := first[:1].nbytes) <= WIDEST_ROW:
-            return gather(starts + places * width, first)
+    def _take_column(self, column: int, chunks: Array, places: Array) -> Taken | list[Any]:
+        if self._dense[column]:
+            return Taken(self._parts[column], chunks, places)
         pairs = zip(chunks.tolist(), places.tolist())
-        if all_arrays:
-            return np.stack([self._chunks[chunk][column][place] for chunk, place in pairs])
         return [self._value(column, chunk, place) for chunk, place in pairs]
 
     def _value(self, column: int, chunk: int, place: int) -> Any:
-        values = self._chunks[chunk][column]
+        values = self._parts[column][chunk]
         try:
             value = values[place]
         except MemoryError:

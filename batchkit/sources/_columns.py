@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from batchkit._collate._collation import Collation, Picked, rows_of_columns
+from batchkit._collate._columns import Empty, Taken, samples_of
+from batchkit._collate._rules import Rules
 from batchkit._core._errors import SourceError, name_type
 from batchkit._core._tensors import Array, as_numpy, owner
 from batchkit._core._tree import join
@@ -116,18 +117,18 @@ class Columns(Source):
             if path in self._frameworks:  # A transform gets tensors of the kind that were given.
                 tensors = self._frameworks[path].from_numpy(column[numbers])
                 return list(tensors)
-            return _pick(column, numbers)
+            return _pick(column, numbers, False)
 
-        return rows_of_columns(_each(take, self._tree, ""))
+        return samples_of(_each(take, self._tree, ""))
 
     def _runs_user_code(self) -> bool:
         return self._user_code
 
-    def _can_gather(self) -> bool:
+    def _gives_columns(self) -> bool:
         return not self._user_code
 
-    def _gather(self, rows: Array, collation: Collation) -> Any:
-        return collation.of_columns(_each(lambda column, _: _pick(column, rows), self._tree, ""))
+    def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Any:
+        return _each(lambda column, _: _pick(column, rows, rules is not None), self._tree, "")
 
     def _fingerprint(self) -> str:
         if self._user_code:
@@ -135,10 +136,10 @@ class Columns(Source):
         return digest(self.__getitems__(list(probes(self._length))))
 
 
-def _pick(column: Any, rows: Array) -> Any:
-    return (
-        Picked(column, rows) if isinstance(column, np.ndarray) else take_for_collation(column, rows)
-    )
+def _pick(column: Any, rows: Array, collated: bool) -> Any:
+    if isinstance(column, np.ndarray):
+        return Taken([column], None, rows)
+    return take_for_collation(column, rows) if collated else column.take(rows)
 
 
 def _each(function: Callable[[Any, str], Any], tree: Any, path: str) -> Any:

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from batchkit._collate._collation import Collation
+from batchkit._collate._columns import Columns, Empty
+from batchkit._collate._rules import Rules
 from batchkit._core._checks import row_numbers, whole_number
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
@@ -20,7 +21,7 @@ from batchkit._core._tensors import Array
 from ._epochs import pass_epoch
 from ._fingerprint import digest, fingerprint
 from ._recognise import by_number
-from ._source import Source, can_gather, reads_many, rotates, runs_user_code
+from ._source import Source, gives_columns, reads_many, rotates, runs_user_code
 
 Rows = NDArray[np.int64]
 
@@ -147,11 +148,12 @@ class Subset(_Combined):
     def _find(self, row: int) -> tuple[int, int]:
         return 0, int(self._rows[row])
 
-    def _can_gather(self) -> bool:
-        return can_gather(self._parts[0])
+    def _gives_columns(self) -> bool:
+        return gives_columns(self._parts[0])
 
-    def _gather(self, rows: Array, collation: Collation) -> Any:
-        return self._parts[0]._gather(self._outer(rows), collation)
+    def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
+        columns: Columns = self._parts[0]._lazy_columns(self._outer(rows), empty, rules)
+        return columns
 
     def _fingerprint(self) -> str:
         rows = self._rows

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from batchkit._collate._collation import Collation, Picked
-from batchkit._collate._rules import Drop
+from batchkit._collate._columns import Columns, Empty
+from batchkit._collate._rules import Drop, Rules
 from batchkit._core._checks import row_numbers
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH, Arena
@@ -33,15 +33,19 @@ class CutSource(Source):
         batch = self._cut(np.array([self._position(row) for row in rows], np.int64), SCRATCH)
         return [dict(zip(batch, values)) for values in zip(*batch.values())]
 
-    def _can_gather(self) -> bool:
+    def _gives_columns(self) -> bool:
         return True
 
-    def _gather(self, rows: Array, collation: Collation) -> Any:
+    def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
         if rows.min() < 0 or rows.max() >= len(self):
             row_numbers("the rows", rows, len(self))
-        rules = collation._rules
-        if all(name in self._fields and isinstance(rule, Drop) for name, rule in rules.items()):
-            return self._cut(rows, collation.arena, without=rules)
-        in_order = np.arange(len(rows), dtype=np.int64)
-        batch = self._cut(rows, SCRATCH)
-        return collation.of_columns({name: Picked(batch[name], in_order) for name in batch})
+        rules = rules or {}
+        if not all(name in self._fields and isinstance(r, Drop) for name, r in rules.items()):
+            return {**self._cut(rows, SCRATCH)}
+        # A field that is dropped is not cut, but its rule must find a column of that name.
+        return {**self._cut(rows, _Lent(empty), without=rules), **dict.fromkeys(rules, ())}
+
+
+class _Lent(Arena):
+    def __init__(self, empty: Empty) -> None:
+        self.empty = empty  # type: ignore[assignment]

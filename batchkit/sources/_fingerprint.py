@@ -10,7 +10,7 @@ from batchkit._core._errors import BatchkitError
 from batchkit.serde._classes import ClassList
 from batchkit.serde._wire import WireEncoder
 
-from ._source import Source, class_names
+from ._source import Source, class_names, own_fingerprint
 
 _PROBES = 8
 
@@ -30,7 +30,7 @@ def probes(length: int) -> Iterable[int]:
 def fingerprint(source: Any) -> str:
     """By content where that can be had without running user code, and else by class."""
     if isinstance(source, Source):
-        return source._fingerprint()
+        return own_fingerprint(source)
     if type(source) in (list, tuple, range):
         return digest([source[row] for row in probes(len(source))])
     names = class_names(source)

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from batchkit._collate._collation import Kept
+from batchkit._collate._columns import Kept
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 import batchkit as bk
 from batchkit._collate import _compiled
-from batchkit._collate._collation import Collation, Picked
+from batchkit._collate._collation import Collation
+from batchkit._collate._columns import Taken
 from batchkit._memory._arena import Arena
 from tests.support import run_python
 
@@ -208,7 +209,7 @@ def test_gathering_is_the_same_on_both_paths_and_as_indexing(data, dtype, layout
     picked = np.array(numbers, data.draw(st.sampled_from(["i8", "i8", "i4"])))
 
     def collate():
-        return Collation({}, Dirty(), picked).of_columns(Picked(column, picked))
+        return Collation({}, Dirty(), picked).of_columns(Taken([column], None, picked))
 
     assert_paths_agree(collate)
     assert np.asarray(collate()).tolist() == column[picked].tolist()
@@ -216,7 +217,7 @@ def test_gathering_is_the_same_on_both_paths_and_as_indexing(data, dtype, layout
 
 def test_gathering_never_reads_outside_the_column():
     with pytest.raises(IndexError):
-        Collation({}, Dirty(), [3]).of_columns(Picked(np.arange(3), np.array([3])))
+        Collation({}, Dirty(), [3]).of_columns(Taken([np.arange(3)], None, np.array([3])))
 
 
 def test_kernel_is_compiled():
@@ -259,7 +260,7 @@ def test_common_cases_run_no_python_for_each_row(values, rule):
 @pytest.mark.parametrize("column", [np.eye(4), np.eye(4)[:, 1], np.eye(4)[::-1, 1:3]])
 def test_kernel_gathers_rows_that_are_contiguous_in_themselves(column):
     picked = np.array([3, 1])
-    assert np.array_equal(_compiled.kernel.gather(column, picked, np.empty), column[picked])
+    assert np.array_equal(_compiled.kernel.take([column], None, picked, np.empty), column[picked])
 
 
 def test_kernel_declines_an_empty_list_of_rows():
@@ -332,7 +333,7 @@ def test_other_threads_run_during_a_large_copy(how):
     copy = {
         "stack": lambda: kernel.stack(values, lambda *_: out),
         "lay": lambda: kernel.lay(values, lengths, out, b"\0", False),
-        "gather": lambda: kernel.gather(column, picked, lambda *_: out),
+        "gather": lambda: kernel.take([column], None, picked, lambda *_: out),
     }[how]
     gate, ran = threading.Lock(), []
     gate.acquire()

@@ -88,7 +88,7 @@ def test_row_numbers_changed_during_a_gather_are_declined(change):
         change(rows)
         return np.empty(shape, dtype)
 
-    assert kernel.gather(np.arange(3), rows, empty) is None
+    assert kernel.take([np.arange(3)], None, rows, empty) is None
 
 
 def test_a_key_that_empties_its_dict_when_compared_is_declined():

@@ -1,0 +1,239 @@
+"""Some rows as columns: a tree of dicts and tuples whose leaves have one entry a row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from batchkit._core._dtypes import DType, native
+from batchkit._core._tensors import Array
+from batchkit._memory._arena import SCRATCH
+
+from . import _compiled
+
+Empty: TypeAlias = Callable[[Sequence[int], DType], Array]
+Form: TypeAlias = Literal["numpy", "python", "str", "bytes"]
+Columns: TypeAlias = "dict[Any, Columns] | tuple[Columns, ...] | Array | list[Any] | Taken | Kept"
+
+_INT64 = np.dtype(np.int64)
+_FLOAT64 = np.dtype(np.float64)
+
+
+class Kept(NamedTuple):
+    """A value for each row, known to be objects whatever they look like."""
+
+    values: list[Any]
+
+
+class Taken:
+    """Rows of several parts, not yet copied: entry ``i`` is row ``rows[i]`` of ``parts[which[i]]``.
+
+    A part is an array with its rows on the first axis, or a pair ``(values, offsets)`` whose row
+    ``r`` is ``values[offsets[r]:offsets[r + 1]]``. Anything else is read as ``part[r]``. Parts
+    that no row is in are never looked at. ``which=None`` stands for the first part, and
+    ``rows=None`` for all of its rows.
+
+    ``form`` says what a row is: numpy values, the Python numbers and lists that ``tolist`` makes
+    of them, or the text or bytes that a pair holds as uint8.
+    """
+
+    __slots__ = ("form", "parts", "rows", "which", "whole")
+
+    def __init__(
+        self,
+        parts: list[Any],
+        which: Array | None = None,
+        rows: Array | None = None,
+        form: Form = "numpy",
+    ) -> None:
+        self.whole = rows is None
+        if rows is None:
+            first = parts[0]
+            rows = np.arange(
+                len(first[1]) - 1 if type(first) is tuple else len(first), dtype=_INT64
+            )
+        self.parts, self.which, self.rows, self.form = parts, which, rows, form
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def stacked(self, empty: Empty) -> Array | None:
+        """The rows as one array, if they are numbers or arrays of one dtype and shape."""
+        if self.form in ("str", "bytes") or not len(self.rows):
+            return None
+        first = self.parts[0 if self.which is None else self.which[0]]
+        if type(first) is tuple:
+            return self._stacked_pairs(empty)
+        if not isinstance(first, np.ndarray) or _holds_objects(first):
+            return None
+        if self.form == "python":
+            if not first.size or _python_dtype(first.dtype) is None:
+                return None
+            return _compiled.kernel.take(self.parts, self.which, self.rows, empty, _python_dtype)
+        out = _compiled.kernel.take(self.parts, self.which, self.rows, empty)
+        if out is None and (self.which is None or len(self.parts) == 1):
+            # np.take would first copy the whole of a column that is not contiguous.
+            taken = first[self.rows]
+            out = empty(taken.shape, native(taken.dtype))
+            out[...] = taken
+        return out
+
+    def _stacked_pairs(self, empty: Empty) -> Array | None:
+        measured = self.measure()
+        if measured is None:
+            return None
+        lengths, step_shape, dtype = measured
+        length = lengths.item(0)
+        if (lengths != length).any():
+            return None
+        out = empty((len(lengths), length, *step_shape), dtype)
+        return out if self.lay(out.reshape(len(lengths) * length, *step_shape)) else None
+
+    def measure(self) -> tuple[Array, tuple[int, ...], DType] | None:
+        """Of rows that differ in length alone: their lengths, the shape of a step, and the dtype."""
+        if self.form in ("str", "bytes"):
+            return None
+        measured = _compiled.kernel.measure_taken(self.parts, self.which, self.rows)
+        if measured is None or self.form == "numpy":
+            return measured
+        lengths, step_shape, stored = measured
+        dtype = _python_dtype(stored)
+        # Python's lists have no dtype of their own while they are empty.
+        if dtype is None or 0 in step_shape or not (lengths.item(0) or lengths.any()):
+            return None
+        return lengths, step_shape, dtype
+
+    def lay(self, out: Array, padding: bytes | None = None, left: bool = False) -> bool:
+        """Write measured rows into ``out``: padded or cut to its second axis, or else end to end."""
+        return _compiled.kernel.lay_taken(self.parts, self.which, self.rows, out, padding, left)
+
+    def end_to_end(self, empty: Empty) -> tuple[Array, Array] | None:
+        """The rows as one pair ``(values, offsets)``, if they differ in length alone."""
+        measured = self.measure()
+        if measured is None:
+            return None
+        lengths, step_shape, dtype = measured
+        offsets = empty((len(lengths) + 1,), _INT64)
+        offsets[0] = 0
+        np.cumsum(lengths, out=offsets[1:])
+        values = empty((offsets.item(-1), *step_shape), dtype)
+        return (values, offsets) if self.lay(values) else None
+
+    def values(self) -> list[Any]:
+        """Each row's value, sharing no array with the parts."""
+        parts, which, rows, form = self.parts, self.which, self.rows, self.form
+        if form in ("str", "bytes"):
+            strings = _compiled.kernel.take_strings(parts, which, rows, form == "str")
+            if strings is not None:
+                return strings
+        elif (stacked := _compiled.kernel.take(parts, which, rows, SCRATCH.empty)) is not None:
+            return _entries(stacked, form)
+        elif (pair := self.end_to_end(SCRATCH.empty)) is not None:
+            flat, bounds = pair[0].tolist() if form == "python" else pair[0], pair[1].tolist()
+            return [flat[start:stop] for start, stop in zip(bounds, bounds[1:])]
+        if which is None:
+            return _rows_of(parts[0], rows, form)
+        places: dict[int, list[int]] = {}
+        for at, part in enumerate(which.tolist()):
+            places.setdefault(part, []).append(at)
+        values: list[Any] = [None] * len(rows)
+        for part, ats in places.items():
+            for at, value in zip(ats, _rows_of(parts[part], rows[ats], form)):
+                values[at] = value
+        return values
+
+
+def _python_dtype(dtype: DType) -> DType | None:
+    """The dtype that values are collated to once ``tolist`` has made Python numbers of them."""
+    if dtype.kind == "i" or (dtype.kind == "u" and dtype.itemsize < 8):
+        return _INT64
+    return _FLOAT64 if dtype.char in "fd" else dtype if dtype.kind == "b" else None
+
+
+def _holds_objects(column: Array) -> bool:
+    return column.dtype.hasobject or (column.ndim == 1 and column.dtype.kind in "SUT")
+
+
+def is_plain(column: Array) -> bool:
+    """Whether stacking an array's rows would give the same array again."""
+    return column.dtype.isnative and not _holds_objects(column)
+
+
+def _entries(array: Array, form: Form = "numpy") -> list[Any]:
+    as_python = form == "python" or (array.ndim == 1 and array.dtype.kind in "SUT")
+    return array.tolist() if as_python else list(array)
+
+
+def _rows_of(part: Any, rows: Array, form: Form) -> list[Any]:
+    if isinstance(part, np.ndarray):
+        return _entries(np.asarray(part[rows]), form)
+    if type(part) is not tuple:
+        return [part[row] for row in rows.tolist()]
+    values, offsets = part
+    starts, stops = offsets[:-1][rows], offsets[1:][rows]
+    if ((starts < 0) | (stops < starts) | (stops > len(values))).any():
+        raise IndexError(f"a row is said to lie outside of the {len(values)} values")
+    spans = [values[start:stop] for start, stop in zip(starts.tolist(), stops.tolist())]
+    if form in ("str", "bytes"):
+        return [span.tobytes().decode() if form == "str" else span.tobytes() for span in spans]
+    return [span.tolist() if form == "python" else span.copy() for span in spans]
+
+
+def samples_of(columns: Columns) -> list[Any]:
+    """Columns as one sample a row, or one column as its values. An array's rows are views on it."""
+    if isinstance(columns, Taken):
+        return columns.values()
+    if isinstance(columns, np.ndarray):
+        return _entries(columns)
+    if isinstance(columns, Kept):
+        return columns.values
+    if isinstance(columns, dict):
+        return [dict(zip(columns, row)) for row in zip(*map(samples_of, columns.values()))]
+    return columns if isinstance(columns, list) else list(zip(*map(samples_of, columns)))
+
+
+def take_rows(blocks: Sequence[Columns], which: Array, rows: Array) -> Columns:
+    """The columns whose row ``i`` is row ``rows[i]`` of ``blocks[which[i]]``. No array is copied.
+
+    They collate as those rows' samples would, however the blocks differ.
+    """
+    first: Any = blocks[0]
+    trees: Sequence[Any] = blocks
+    kinds = set(map(type, blocks))
+    if kinds == {dict} and len(set(map(tuple, trees))) == 1:
+        return {key: take_rows([tree[key] for tree in trees], which, rows) for key in first}
+    if kinds == {tuple} and len(set(map(len, trees))) == 1:
+        return tuple(take_rows(parts, which, rows) for parts in zip(*trees))
+    if kinds == {np.ndarray}:
+        return Taken(list(blocks), which, rows)
+    if kinds <= {np.ndarray, Taken}:
+        columns = [tree if type(tree) is Taken else Taken([tree]) for tree in trees]
+        if len({column.form for column in columns}) == 1:
+            return _merged(columns, which, rows)
+    values = [samples_of(block) for block in blocks]
+    return [values[block][row] for block, row in zip(which.tolist(), rows.tolist())]
+
+
+def _merged(columns: list[Taken], which: Array, rows: Array) -> Taken:
+    form = columns[0].form
+    if all(column.whole for column in columns):
+        return Taken([column.parts[0] for column in columns], which, rows, form)
+    parts: list[Any] = []
+    numbers, starts = [], [0]
+    for column in columns:
+        first, count = len(parts), len(column)
+        if column.which is None:
+            parts.append(column.parts[0])
+            numbers.append(np.full(count, first, _INT64))
+        elif len(column.parts) <= count:
+            parts += column.parts
+            numbers.append(column.which + first)
+        else:  # A source of many files: only the parts that these rows are in.
+            parts += map(column.parts.__getitem__, column.which.tolist())
+            numbers.append(np.arange(first, first + count, dtype=_INT64))
+        starts.append(starts[-1] + count)
+    at = np.array(starts, _INT64)[which] + rows
+    inner = np.concatenate([column.rows for column in columns])
+    return Taken(parts, np.concatenate(numbers)[at], inner[at], form)

@@ -1,0 +1,338 @@
+# Part of _kernel.pyx: rows of several parts, straight into the batch.
+#
+# A part is an array with its rows on the first axis, or a pair (values, offsets). Row `i` of the
+# result is row `rows[i]` of `parts[which[i]]`. A part is looked at only when a row of it is asked
+# for, and every row number and offset is checked, since those of a mapped file may be damaged.
+
+cdef extern from *:
+    """
+    #define BK_WIDEN(from, to) { \\
+        for (Py_ssize_t i = 0; i < n; i++) { \\
+            from value; \\
+            memcpy(&value, source + i * sizeof(from), sizeof(from)); \\
+            ((to *)target)[i] = value; \\
+        } \\
+        break; \\
+    }
+    /* `code` is the size of a source item, negative for signed integers, and 0 for float32. */
+    static void bk_widen(char *target, const char *source, Py_ssize_t n, int code) {
+        switch (code) {
+        case -4: BK_WIDEN(int32_t, int64_t)
+        case -2: BK_WIDEN(int16_t, int64_t)
+        case -1: BK_WIDEN(int8_t, int64_t)
+        case 0: BK_WIDEN(float, double)
+        case 1: BK_WIDEN(uint8_t, int64_t)
+        case 2: BK_WIDEN(uint16_t, int64_t)
+        case 4: BK_WIDEN(uint32_t, int64_t)
+        }
+    }
+    """
+    void bk_widen(char*, const char*, Py_ssize_t, int) nogil
+
+cdef enum:
+    AS_STORED = 99
+
+cdef struct Part:
+    const char* data  # NULL until the part has been looked at.
+    Py_ssize_t rows
+    Py_ssize_t stride  # From one row to the next, or with offsets, from one step to the next.
+    const char* offsets
+    Py_ssize_t steps  # Of each row, or with offsets, of all together.
+    bint wide  # Whether the offsets have 64 bits.
+
+
+cdef bint are_row_numbers(PyObject* rows, Py_ssize_t n) noexcept:
+    return (
+        BK_TYPE(rows) == &PyArray_Type
+        and cnp.PyArray_ISCARRAY_RO(<cnp.ndarray>rows)
+        and cnp.PyArray_ISSIGNED(<cnp.ndarray>rows)
+        and cnp.PyArray_ITEMSIZE(<cnp.ndarray>rows) == 8
+        and cnp.PyArray_SIZE(<cnp.ndarray>rows) == n
+    )
+
+
+cdef bint holds(PyObject* array, int axis, PyObject* dtype, PyObject* out, int out_axis) noexcept:
+    """Whether `array` has `dtype`, from `axis` on the shape that `out` has from `out_axis` on, and
+    no gaps within an entry of its first axis."""
+    cdef int at
+    cdef Py_ssize_t size
+    if BK_TYPE(array) != &PyArray_Type or BK_NDIM(array) - axis != BK_NDIM(out) - out_axis:
+        return False
+    for at in range(BK_NDIM(out) - out_axis):
+        if BK_DIMS(array)[axis + at] != BK_DIMS(out)[out_axis + at]:
+            return False
+    size = cnp.PyArray_ITEMSIZE(<cnp.ndarray>array)
+    for at in range(BK_NDIM(array) - 1, 0, -1):
+        if BK_DIMS(array)[at] > 1 and cnp.PyArray_STRIDE(<cnp.ndarray>array, at) != size:
+            return False
+        size *= BK_DIMS(array)[at]
+    return BK_SAME_DTYPE(BK_DESCR(array), dtype)
+
+
+cdef bint look_at(
+    PyObject* given, Part* part, PyObject* dtype, PyObject* out, int out_axis, bint by_step
+) noexcept:
+    """Fill in `part`, if its rows (or `by_step`, their steps) are what `out` holds from an axis."""
+    cdef PyObject* offsets
+    part.offsets = NULL
+    if by_step and BK_TYPE(given) == &PyTuple_Type and BK_SIZE(given) == 2:
+        given, offsets = BK_ITEMS(given)[0], BK_ITEMS(given)[1]
+        if not holds(given, 1, dtype, out, out_axis) or not BK_CONTIGUOUS(given):
+            return False
+        if BK_TYPE(offsets) != &PyArray_Type or BK_NDIM(offsets) != 1:
+            return False
+        part.wide = cnp.PyArray_ITEMSIZE(<cnp.ndarray>offsets) == 8
+        if not (
+            cnp.PyArray_ISCARRAY_RO(<cnp.ndarray>offsets)
+            and cnp.PyArray_ISSIGNED(<cnp.ndarray>offsets)
+            and (part.wide or cnp.PyArray_ITEMSIZE(<cnp.ndarray>offsets) == 4)
+        ):
+            return False
+        part.offsets, part.rows = BK_DATA(offsets), max(BK_DIMS(offsets)[0] - 1, 0)
+        part.steps, part.stride = BK_DIMS(given)[0], bytes_from(<cnp.ndarray>given, 1)
+    elif holds(given, 2 if by_step else 1, dtype, out, out_axis):
+        part.rows, part.stride = BK_DIMS(given)[0], cnp.PyArray_STRIDE(<cnp.ndarray>given, 0)
+        part.steps = BK_DIMS(given)[1] if by_step else 1
+    else:
+        return False
+    part.data = BK_DATA(given)
+    return True
+
+
+cdef bint find_rows(
+    list parts, which, rows, Py_ssize_t n, PyObject* dtype, PyObject* out, int out_axis,
+    const char** starts, int64_t* lengths,
+) except -1:
+    """Where each of `n` rows starts, and if `lengths` is given, how many steps it has."""
+    cdef Py_ssize_t count = len(parts), i
+    cdef const int64_t* number = NULL
+    cdef int64_t at = 0, start, stop
+    cdef Part* part
+    if not are_row_numbers(<PyObject*>rows, n):
+        return False
+    if which is not None:
+        if not are_row_numbers(<PyObject*>which, n):
+            return False
+        number = <const int64_t*>BK_DATA(<PyObject*>which)
+    cdef const int64_t* row = <const int64_t*>BK_DATA(<PyObject*>rows)
+    # With more parts than rows, a table of all parts would cost more than it saves.
+    cdef bint remember = count <= n
+    cdef Part* table = <Part*>PyMem_Calloc(count + 1 if remember else 1, sizeof(Part))
+    if table == NULL:
+        raise MemoryError
+    try:
+        for i in range(n):
+            if number != NULL:
+                at = number[i]
+            if <uint64_t>at >= <uint64_t>count:
+                return False
+            part = table + at if remember else table
+            if (part.data == NULL or not remember) and not look_at(
+                BK_ITEMS(<PyObject*>parts)[at], part, dtype, out, out_axis, lengths != NULL
+            ):
+                return False
+            if <uint64_t>row[i] >= <uint64_t>part.rows:
+                return False
+            if part.offsets == NULL:
+                starts[i] = part.data + row[i] * part.stride
+                if lengths != NULL:
+                    lengths[i] = part.steps
+                continue
+            if part.wide:
+                start = (<const int64_t*>part.offsets)[row[i]]
+                stop = (<const int64_t*>part.offsets)[row[i] + 1]
+            else:
+                start = (<const int32_t*>part.offsets)[row[i]]
+                stop = (<const int32_t*>part.offsets)[row[i] + 1]
+            if not 0 <= start <= stop <= part.steps:
+                return False
+            starts[i], lengths[i] = part.data + start * part.stride, stop - start
+    finally:
+        PyMem_Free(table)
+    return True
+
+
+cdef tuple first_values(list parts, which):
+    """The array that holds the first row, and the axis at which its steps' shape starts."""
+    at = 0
+    if which is not None:
+        if type(which) is not np.ndarray or which.ndim != 1 or not len(which):
+            return None
+        at = which.item(0)
+    if type(at) is not int or not 0 <= at < len(parts):
+        return None
+    values, axis = parts[at], 2
+    if type(values) is tuple and len(<tuple>values) == 2:
+        values, axis = (<tuple>values)[0], 1
+    if BK_TYPE(<PyObject*>values) != &PyArray_Type or not plain(values.dtype):
+        return None
+    return values, axis
+
+
+cdef int widening(cnp.dtype stored, cnp.ndarray out) except -99:
+    """The code for `bk_widen`, AS_STORED, or -98 if `out` cannot take the stored values."""
+    cdef cnp.dtype wanted = out.descr
+    if BK_SAME_DTYPE(<PyObject*>stored, <PyObject*>wanted):
+        return AS_STORED
+    if wanted.itemsize != 8 or stored.itemsize > 4 or not cnp.PyArray_ISCARRAY(out):
+        return -98
+    if stored.type_num == cnp.NPY_FLOAT and wanted.type_num == cnp.NPY_DOUBLE:
+        return 0
+    if not cnp.PyTypeNum_ISSIGNED(wanted.type_num) or not cnp.PyTypeNum_ISINTEGER(stored.type_num):
+        return -98
+    return -stored.itemsize if cnp.PyTypeNum_ISSIGNED(stored.type_num) else stored.itemsize
+
+
+cdef void* new_memory(Py_ssize_t size) except NULL:
+    cdef void* memory = PyMem_Malloc(size + 1)
+    if memory == NULL:
+        raise MemoryError
+    return memory
+
+
+cdef inline void copy_numbers(
+    char* target, const char** starts, Py_ssize_t n, Py_ssize_t size
+) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(n):
+        if i + NUMBERS_AHEAD < n:
+            BK_PREFETCH(starts[i + NUMBERS_AHEAD])
+        memcpy(target + i * size, starts[i], size)
+
+
+def take(list parts, which, cnp.ndarray rows, empty, wanted=None):
+    """Rows of arrays, stacked. `wanted` maps a dtype to int64 or float64, to widen it on the way."""
+    cdef Py_ssize_t n = cnp.PyArray_SIZE(rows), i, size
+    cdef Piece* pieces = NULL
+    found = first_values(parts, which)
+    if found is None or found[1] != 2 or not found[0].ndim or not are_row_numbers(<PyObject*>rows, n):
+        return None
+    dtype = found[0].dtype
+    cdef cnp.ndarray out = empty(
+        (n,) + found[0].shape[1:], dtype if wanted is None else wanted(dtype)
+    )
+    cdef int code = widening(dtype, out)
+    cdef char* target = cnp.PyArray_BYTES(out)
+    size = bytes_from(out, 1)
+    cdef const char** starts = <const char**>new_memory(n * sizeof(char*))
+    try:
+        if code == -98 or not find_rows(
+            parts, which, rows, n, <PyObject*>dtype, <PyObject*>out, 1, starts, NULL
+        ):
+            return None
+        if code != AS_STORED:
+            for i in range(n):
+                if i + 16 < n:
+                    BK_PREFETCH(starts[i + 16])
+                bk_widen(target + i * size, starts[i], size // 8, code)
+        elif size == 4:  # With a constant size, the compiler makes each copy one instruction.
+            copy_numbers(target, starts, n, 4)
+        elif size == 8:
+            copy_numbers(target, starts, n, 8)
+        elif size == 1:
+            copy_numbers(target, starts, n, 1)
+        else:
+            pieces = new_pieces(n)
+            for i in range(n):
+                pieces[i] = Piece(starts[i], target + i * size, size)
+            copy_pieces(pieces, n, n * size)
+    finally:
+        PyMem_Free(starts)
+        PyMem_Free(pieces)
+    return out
+
+
+def measure_taken(list parts, which, cnp.ndarray rows):
+    """As `measure`, for rows of parts."""
+    cdef Py_ssize_t n = cnp.PyArray_SIZE(rows)
+    found = first_values(parts, which)
+    if found is None or found[0].ndim < found[1]:
+        return None
+    values, axis = found
+    cdef cnp.ndarray lengths = np.empty(n, np.int64)
+    cdef const char** starts = <const char**>new_memory(n * sizeof(char*))
+    try:
+        if not find_rows(
+            parts, which, rows, n, BK_DESCR(<PyObject*>values), <PyObject*>values, axis, starts,
+            <int64_t*>cnp.PyArray_DATA(lengths),
+        ):
+            return None
+    finally:
+        PyMem_Free(starts)
+    return lengths, values.shape[axis:], values.dtype
+
+
+def lay_taken(list parts, which, cnp.ndarray rows, cnp.ndarray out, bytes padding, bint left):
+    """As `lay`, for rows of parts. `out` may be int64 or float64 for narrower values."""
+    cdef Py_ssize_t n = cnp.PyArray_SIZE(rows), i, count, width = 0, skip = 0, gap = 0, total = 0
+    cdef int step_axis = 1 if padding is None else 2
+    found = first_values(parts, which)
+    if found is None or cnp.PyArray_NDIM(out) < step_axis:
+        return False
+    cdef cnp.dtype dtype = found[0].dtype
+    cdef int code = widening(dtype, out)
+    cdef Py_ssize_t step = bytes_from(out, step_axis)
+    cdef Py_ssize_t stored_step = step if code == AS_STORED else step // 8 * dtype.itemsize
+    cdef char* target = cnp.PyArray_BYTES(out)
+    cdef char* start
+    cdef const char** starts = <const char**>new_memory(n * (sizeof(char*) + 8 + sizeof(Piece)) + 8)
+    cdef Piece* pieces = <Piece*>(starts + n)
+    cdef int64_t* length = <int64_t*>(pieces + n)
+    try:
+        if code == -98 or not find_rows(
+            parts, which, rows, n, <PyObject*>dtype, <PyObject*>out, step_axis, starts, length
+        ):
+            return False
+        for i in range(n):
+            total += length[i]
+        if cnp.PyArray_DIM(out, 0) != (total if padding is None else n):
+            return False
+        if padding is not None:
+            width = cnp.PyArray_DIM(out, 1)
+        for i in range(n):
+            count, start = length[i], target
+            if i + 4 < n:
+                bk_prefetch_span(starts[i + 4], min(length[i + 4] * stored_step + 63, 1024))
+            if padding is not None:
+                count = min(count, width)
+                gap = (width - count) * step
+                skip = length[i] - count if left else 0
+                start = target + gap if left else target
+                fill(target if left else target + count * step, gap, padding, len(padding))
+            pieces[i] = Piece(starts[i] + skip * stored_step, start, count * step)
+            if code != AS_STORED:
+                bk_widen(start, pieces[i].source, count * step // 8, code)
+            target += count * step + gap
+        if code == AS_STORED:
+            copy_pieces(pieces, n, cnp.PyArray_NBYTES(out))
+    finally:
+        PyMem_Free(starts)
+    return True
+
+
+def take_strings(list parts, which, cnp.ndarray rows, bint decode):
+    """Rows of (bytes, offsets) parts, as bytes or decoded from UTF-8."""
+    cdef Py_ssize_t n = cnp.PyArray_SIZE(rows), i
+    found = first_values(parts, which)
+    if found is None or found[0].ndim != 1 or found[0].itemsize != 1:
+        return None
+    values = found[0]
+    cdef list strings = [None] * n
+    cdef const char** starts = <const char**>new_memory(n * (sizeof(char*) + 8) + 8)
+    cdef int64_t* length = <int64_t*>(starts + n + n % 2)
+    try:
+        if not find_rows(
+            parts, which, rows, n, BK_DESCR(<PyObject*>values), <PyObject*>values, 1, starts, length
+        ):
+            return None
+        # Making a str or bytes starts no garbage collection, so no Python code runs here.
+        for i in range(n):
+            if i + 8 < n:
+                bk_prefetch_span(starts[i + 8], min(length[i + 8] + 63, 256))
+            if decode:
+                strings[i] = PyUnicode_DecodeUTF8(starts[i], length[i], NULL)
+            else:
+                strings[i] = PyBytes_FromStringAndSize(starts[i], length[i])
+    finally:
+        PyMem_Free(starts)
+    return strings

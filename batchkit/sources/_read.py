@@ -1,0 +1,105 @@
+"""The public ``Source.read``: checking what a user's gives, and giving the same from our own."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+
+from batchkit._collate._columns import Columns, Empty, Taken
+from batchkit._core import _rng
+from batchkit._core._dtypes import as_dtype, native
+from batchkit._core._errors import BackendError, SourceError, name_type
+from batchkit._core._tensors import Array, as_numpy
+from batchkit._core._tree import is_namedtuple, join
+
+_FORM = "Return a dict or a tuple of columns, each an array or a list with one entry a row."
+
+
+class Misuse(SourceError):
+    """A fault of ``read`` itself and of no row, so that reading the rows singly would not help."""
+
+
+def checked_read(read: Callable[..., Any], name: str, rows: Array, empty: Empty) -> Columns:
+    """What a user's ``read`` gives, sharing no array or list of rows with the user's source."""
+    lent: dict[int, Array] = {}
+
+    def lend(shape: Any, dtype: Any) -> Array:
+        array = _any_empty(empty, shape, dtype)
+        lent[id(array)] = array
+        return array
+
+    def refuse() -> NoReturn:
+        raise Misuse(
+            f"{name}.read called bk.rng(), but a source is asked for its rows in any grouping, so "
+            "the draws would not repeat.\nDraw in the loader's transform or batch_transform."
+        )
+
+    def column(given: Any, path: str) -> Columns:
+        what = f"{name}.read returned" + (f", as column {path!r}," if path else "")
+        if isinstance(given, Mapping) and given:
+            return {key: column(part, join(path, key)) for key, part in given.items()}
+        if type(given) is tuple and given:
+            return tuple(column(part, join(path, at)) for at, part in enumerate(given))
+        try:
+            values = list(given) if isinstance(given, list) else as_numpy(given, path)
+        except BackendError as error:
+            raise Misuse(f"{name}.read: {error}") from None
+        if values is None or not path or getattr(values, "ndim", 1) == 0:
+            raise Misuse(f"{what} {_describe(given)}.\n{_FORM}")
+        if len(values) != len(rows):
+            raise Misuse(
+                f"{what} {len(values)} entries for {len(rows)} rows.\n"
+                "Give every column one entry for each of the rows, in their order, repeats too."
+            )
+        if isinstance(values, list) or lent.pop(id(values), None) is not None:
+            return values
+        copied = empty(values.shape, native(values.dtype))
+        copied[...] = values
+        return copied
+
+    outer, _rng.current.provider = _rng.current.provider, refuse
+    try:
+        made = read(rows.copy(), lend)
+    finally:
+        _rng.current.provider = outer
+    return column(made, "")
+
+
+def _any_empty(empty: Empty, shape: Any, dtype: Any) -> Array:
+    """``empty``, for the arguments that ``np.empty`` takes."""
+    sizes = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"an array cannot have the shape {sizes}.")
+    dtype = as_dtype(dtype)
+    return empty(sizes + dtype.shape, dtype.base)
+
+
+def _describe(value: Any) -> str:
+    if value is None:
+        return "None"
+    if is_namedtuple(value):
+        return f"the named tuple {type(value).__name__}"
+    if isinstance(value, (Mapping, tuple)):
+        return "no columns"
+    return "a single value" if getattr(value, "ndim", 1) == 0 else f"a {name_type(type(value))}"
+
+
+def as_plain_columns(columns: Any, empty: Empty) -> Any:
+    """Columns, or a list of samples, with only arrays and lists for leaves."""
+    if isinstance(columns, Taken):
+        stacked = columns.stacked(empty)
+        return columns.values() if stacked is None else stacked
+    if type(columns) is list and columns:
+        kinds = set(map(type, columns))
+        if kinds == {dict} and len(set(map(frozenset, columns))) == 1 and columns[0]:
+            return {key: [sample[key] for sample in columns] for key in columns[0]}
+        if kinds == {tuple} and len(set(map(len, columns))) == 1 and columns[0]:
+            return tuple(map(list, zip(*columns)))
+    if type(columns) is dict:
+        return {key: as_plain_columns(part, empty) for key, part in columns.items()}
+    if type(columns) is tuple:
+        return tuple(as_plain_columns(part, empty) for part in columns)
+    return columns
