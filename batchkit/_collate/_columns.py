@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -92,7 +93,7 @@ class Taken:
         return out if self.lay(out.reshape(len(lengths) * length, *step_shape)) else None
 
     def measure(self) -> tuple[Array, tuple[int, ...], DType] | None:
-        """Of rows that differ in length alone: their lengths, the shape of a step, and the dtype."""
+        """Of rows that differ in length alone: their lengths, a step's shape, and the dtype."""
         if self.form in ("str", "bytes"):
             return None
         measured = _compiled.kernel.measure_taken(self.parts, self.which, self.rows)
@@ -106,7 +107,7 @@ class Taken:
         return lengths, step_shape, dtype
 
     def lay(self, out: Array, padding: bytes | None = None, left: bool = False) -> bool:
-        """Write measured rows into ``out``: padded or cut to its second axis, or else end to end."""
+        """Write measured rows into ``out``: padded or cut to its second axis, or end to end."""
         return _compiled.kernel.lay_taken(self.parts, self.which, self.rows, out, padding, left)
 
     def end_to_end(self, empty: Empty) -> tuple[Array, Array] | None:
@@ -132,7 +133,7 @@ class Taken:
             return _entries(stacked, form)
         elif (pair := self.end_to_end(SCRATCH.empty)) is not None:
             flat, bounds = pair[0].tolist() if form == "python" else pair[0], pair[1].tolist()
-            return [flat[start:stop] for start, stop in zip(bounds, bounds[1:])]
+            return [flat[start:stop] for start, stop in itertools.pairwise(bounds)]
         if which is None:
             return _rows_of(parts[0], rows, form)
         places: dict[int, list[int]] = {}
