@@ -43,7 +43,7 @@ demo: .venv/main/ready $(if $(HAS_MXNET),.venv/mxnet/ready)
 bench: .venv/main/ready
 	$(MAIN) -m benchmarks $(ARGS)
 
-.venv/%/ready: requirements/%.txt requirements/tests.txt pyproject.toml setup.py $(KERNELS)
+.venv/%/ready: requirements/%.txt requirements/tests.txt pyproject.toml setup.py $(KERNELS) $(wildcard batchkit/*/*.pxi)
 	$(PYTHON) -m venv .venv/$*
 	.venv/$*/bin/python -m pip install --quiet --requirement requirements/$*.txt --editable .
 	.venv/$*/bin/python -m compileall -q batchkit

@@ -7,6 +7,7 @@ from ._cached import Cached
 from ._combined import Concat, Mix, Subset
 from ._interleave import Interleave
 from ._jsonlines import JsonLines
+from ._source import Source
 
-__all__ = ["Arrow", "Cached", "Concat", "Interleave", "JsonLines", "Mix", "Subset"]
+__all__ = ["Arrow", "Cached", "Concat", "Interleave", "JsonLines", "Mix", "Source", "Subset"]
 _publish(globals())

@@ -77,7 +77,7 @@ def test_rows_have_the_values_and_types_of_the_table_in_memory(tmp_path, table, 
     write(tmp_path / "2.data", table[17:], form)
     source = Arrow(tmp_path)
     rows = np.random.default_rng(0).integers(30, size=50)
-    taken, samples = source._take(rows), source.__getitems__(rows.tolist())
+    taken, samples = source.read(rows, np.empty), source.__getitems__(rows.tolist())
     assert ids(source) == list(range(30))
     assert list(taken) == list(source[0]) == table.column_names
     for name, column in arrow_columns(table).items():
@@ -359,7 +359,7 @@ def test_forks_and_threads_read_at_once_and_share_what_they_decode(tmp_path, for
 
     def read(seed):
         for rows in np.random.default_rng(seed).permutation(400).reshape(-1, 8):
-            taken = source._take(rows)
+            taken = source.read(rows, np.empty)
             assert (taken["id"] == rows).all() and (taken["odd"] == rows % 2).all()
 
     def read_on_threads():
