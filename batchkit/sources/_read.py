@@ -88,18 +88,22 @@ def _describe(value: Any) -> str:
 
 
 def as_plain_columns(columns: Any, empty: Empty) -> Any:
-    """Columns, or a list of samples, with only arrays and lists for leaves."""
+    """Columns with only arrays and lists for leaves."""
     if isinstance(columns, Taken):
         stacked = columns.stacked(empty)
         return columns.values() if stacked is None else stacked
-    if type(columns) is list and columns:
-        kinds = set(map(type, columns))
-        if kinds == {dict} and len(set(map(frozenset, columns))) == 1 and columns[0]:
-            return {key: [sample[key] for sample in columns] for key in columns[0]}
-        if kinds == {tuple} and len(set(map(len, columns))) == 1 and columns[0]:
-            return tuple(map(list, zip(*columns)))
     if type(columns) is dict:
         return {key: as_plain_columns(part, empty) for key, part in columns.items()}
     if type(columns) is tuple:
         return tuple(as_plain_columns(part, empty) for part in columns)
     return columns
+
+
+def split(samples: list[Any]) -> Any:
+    """Like dicts or tuples as columns of lists. Any other samples are one column."""
+    kinds = set(map(type, samples))
+    if kinds == {dict} and len(set(map(frozenset, samples))) == 1 and samples[0]:
+        return {key: [sample[key] for sample in samples] for key in samples[0]}
+    if kinds == {tuple} and len(set(map(len, samples))) == 1 and samples[0]:
+        return tuple(map(list, zip(*samples)))
+    return samples

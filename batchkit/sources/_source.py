@@ -13,12 +13,11 @@ from numpy.typing import NDArray
 
 from batchkit._collate._columns import Columns, Empty, samples_of
 from batchkit._collate._rules import Rules
-from batchkit._core._checks import row_numbers
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
 
-from ._read import Misuse, as_plain_columns, checked_read
+from ._read import Misuse, as_plain_columns, checked_read, split
 
 _ROW_METHODS = ("__getitem__", "__getitems__")
 # batchkit's own sources define at least one of these, where a user's class defines `read`.
@@ -66,10 +65,10 @@ class Source:
         """
         if not _is_built_in(type(self)):
             raise Misuse(f"{type(self).__name__} must define read(self, rows, empty).")
-        numbers = row_numbers("rows", rows, len(self))
+        numbers = positions(self, rows)
         if len(numbers) and gives_columns(self):
             return as_plain_columns(self._lazy_columns(numbers, empty, None), empty)
-        return as_plain_columns([self[row] for row in numbers.tolist()], empty)
+        return split([self[row] for row in numbers.tolist()])
 
     def fingerprint(self) -> str:
         """A short text that is the same for the same rows, on any machine.

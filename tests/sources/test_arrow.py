@@ -99,7 +99,7 @@ def test_integers_have_one_type_whether_or_not_their_row_group_has_nulls(tmp_pat
 @pytest.mark.parametrize("form", ["parquet", "file"])
 def test_rows_may_be_changed_without_changing_the_source(tmp_path, table, form):
     source = Arrow(write(tmp_path / "a", table, form))
-    for row in source[1], *source.__getitems__([1, 1]), source._take(np.array([1])):
+    for row in source[1], *source.__getitems__([1, 1]), source.read(np.array([1]), np.empty):
         for name in "image", "wide":
             row[name] += 1
         row["tokens"][0] += 1
@@ -116,7 +116,7 @@ def test_rows_are_numbered_like_a_list(tmp_path):
         with pytest.raises(IndexError):
             source[row]
         with pytest.raises(IndexError):
-            source._take(np.array([0, row]))
+            source.read(np.array([0, row]), np.empty)
 
 
 def test_what_lies_beside_the_shards_is_left_out(tmp_path, pa):
@@ -178,7 +178,7 @@ def test_null_columns_give_the_rows_of_one_clean_file(tmp_path, pa, form, order)
     clean = Arrow(write(tmp_path / "clean", whole, form))
     source = pickle.loads(pickle.dumps(Arrow(tmp_path / "d")))
     assert repr(list(source)) == repr(list(clean))
-    assert repr(source._take([3, 0, 1, 2])) == repr(clean._take([3, 0, 1, 2]))
+    assert repr(source.read([3, 0, 1, 2], np.empty)) == repr(clean.read([3, 0, 1, 2], np.empty))
 
 
 def test_null_matches_maps_fixed_lists_and_tensors(tmp_path, pa):
@@ -328,7 +328,7 @@ def test_changed_file_is_an_error_not_a_wrong_row(tmp_path, form):
     source = Arrow(path)
     assert source[0] == {"id": 1}
     write(path, {"id": [3, 4]}, form)
-    for read in source.__getitem__, lambda row: source._take(np.array([row])):
+    for read in source.__getitem__, lambda row: source.read(np.array([row]), np.empty):
         with pytest.raises(SourceError, match="has changed"):
             read(0)
 
@@ -384,7 +384,7 @@ def test_many_files_hold_one_descriptor_until_the_source_goes(tmp_path):
         write(tmp_path / f"{row:03}", {"id": [row]}, FORMS[row % 5])
     before = len(os.listdir("/dev/fd"))
     source = Arrow(tmp_path)
-    assert source._take(np.arange(200))["id"].tolist() == list(range(200))
+    assert source.read(np.arange(200), np.empty)["id"].tolist() == list(range(200))
     assert len(os.listdir("/dev/fd")) <= before + 1
     del source
     assert len(os.listdir("/dev/fd")) <= before
