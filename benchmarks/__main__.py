@@ -13,7 +13,7 @@ from .sections import Options
 from .workloads import WORKLOADS
 
 SECTIONS = [
-    "collate", "loader", "columns", "backends", "latency", "memory", "workers", "scaling",
+    "jobs", "collate", "loader", "columns", "backends", "latency", "memory", "workers", "scaling",
     "timeseries", "loops", "text", "retrieval", "ops", "tuning",
 ]  # fmt: skip
 

@@ -72,12 +72,12 @@ class Result:
 def touch(batch: Mapping[str, Any]) -> None:
     """Read from every page, since memory that was only mapped has not been paid for yet."""
     for value in batch.values():
-        flat = _as_array(value).ravel()
+        flat = as_array(value).ravel()
         flat[:: PAGESIZE // flat.itemsize].tobytes()
         flat.item(-1)
 
 
-def _as_array(value: Any) -> np.ndarray:
+def as_array(value: Any) -> np.ndarray:
     # Neither way copies. TensorFlow's own `numpy()` would, and torch's `__array__` is slow.
     return value.numpy() if type(value).__module__ == "torch" else np.asarray(value)
 

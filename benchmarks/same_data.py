@@ -51,9 +51,9 @@ def _row_hashes(array: np.ndarray, salt: int) -> np.ndarray:
     # A weighted sum of words is quick enough for gigabytes, and zero padding adds nothing to it.
     data = np.ascontiguousarray(array).reshape(len(array), -1).view(np.uint8)
     words = data.view(np.uint64) if data.shape[1] % 8 == 0 else data.astype(np.uint64)
-    return words @ _weights(words.shape[1], salt)
+    return words @ weights(words.shape[1], salt)
 
 
 @cache
-def _weights(count: int, salt: int) -> np.ndarray:
+def weights(count: int, salt: int) -> np.ndarray:
     return np.random.PCG64(salt).random_raw(count) | np.uint64(1)

@@ -1,0 +1,150 @@
+"""Samples that lie in memory, with a little Python work for each: tensors, crops and a filter."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import by_hand
+from ..workloads import Sample
+from . import Job, Peer, ours, torch_loader, torch_sides
+
+BATCH = 128
+ROWS = 100 * BATCH
+SIDE, CROP = 32, 28
+
+
+def digits() -> list[tuple[Any, int]]:
+    import torch
+
+    images = np.random.default_rng(0).random((ROWS, 1, 28, 28), np.float32)
+    return [(image, row % 10) for row, image in enumerate(torch.from_numpy(images))]
+
+
+def our_tensors(folder: Path, num_workers: int) -> Any:
+    import batchkit as bk
+
+    return bk.Loader(digits(), BATCH, shuffle=True, backend="torch", num_workers=num_workers)
+
+
+def their_tensors(folder: Path, num_workers: int) -> Any:
+    return torch_loader(digits(), BATCH, num_workers, shuffle=True)
+
+
+def pictures() -> np.ndarray:
+    """Two channels hold each pixel's place, so that a crop shows where it was taken."""
+    images = np.random.default_rng(0).integers(256, size=(ROWS, SIDE, SIDE, 3), dtype=np.uint8)
+    images[..., 0], images[..., 1] = np.indices((SIDE, SIDE))
+    return images
+
+
+def labelled_pictures() -> list[Sample]:
+    return [{"image": image, "label": row} for row, image in enumerate(pictures())]
+
+
+def crop_and_flip(sample: Sample, rng: np.random.Generator) -> Sample:
+    down, across, flip = rng.random(3).tolist()
+    top, left = int(down * (SIDE - CROP + 1)), int(across * (SIDE - CROP + 1))
+    image = sample["image"][top : top + CROP, left : left + CROP]
+    return {"image": image[:, ::-1] if flip < 0.5 else image, "label": sample["label"]}
+
+
+def our_crops(folder: Path, num_workers: int) -> Any:
+    import batchkit as bk
+
+    def augment(sample: Sample) -> Sample:
+        return crop_and_flip(sample, bk.rng())
+
+    samples = labelled_pictures()
+    return bk.Loader(samples, BATCH, shuffle=True, transform=augment, num_workers=num_workers)
+
+
+class Augmented:
+    def __init__(self) -> None:
+        self.samples = labelled_pictures()
+        self.seed(0)
+
+    def seed(self, worker: int) -> None:
+        self.rng = np.random.default_rng(worker)
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, row: int) -> Sample:
+        return crop_and_flip(self.samples[row], self.rng)
+
+
+def their_crops(folder: Path, num_workers: int) -> Any:
+    dataset = Augmented()
+    options = {"shuffle": True, "collate_fn": by_hand.stack, "worker_init_fn": dataset.seed}
+    return torch_loader(dataset, BATCH, num_workers, **options)
+
+
+def check_crops(batches: Iterable[Sample]) -> tuple[list[int], int]:
+    """The sides draw different crops. Give the rows that are true crops, and how many kinds."""
+    images, rows, kinds = pictures(), [], set()
+    for batch in batches:
+        for image, row in zip(batch["image"], batch["label"].tolist()):
+            top, first, last = int(image[0, 0, 0]), int(image[0, 0, 1]), int(image[0, -1, 1])
+            left, step = min(first, last), 1 if first < last else -1
+            if np.array_equal(image[:, ::step], images[row, top : top + CROP, left : left + CROP]):
+                rows.append(row)
+                kinds.add((top, left, step))
+    return sorted(rows), len(kinds)
+
+
+def records() -> list[Sample]:
+    features = np.random.default_rng(0).random((4 * ROWS, 64), np.float32)
+    return [{"features": values, "label": row} for row, values in enumerate(features)]
+
+
+def is_wanted(sample: Sample) -> bool:
+    return sample["label"] % 5 != 0
+
+
+def our_filter(folder: Path, num_workers: int) -> Any:
+    import batchkit as bk
+
+    wanted = bk.transforms.Filter(is_wanted)
+    return bk.Loader(records(), BATCH, shuffle=True, transform=wanted, num_workers=num_workers)
+
+
+def their_filter(folder: Path, num_workers: int) -> Any:
+    """An iterable dataset, since that is how torch's batches stay full after a filter."""
+    from torch.utils.data import IterableDataset, get_worker_info
+
+    class Filtered(IterableDataset):
+        samples, epoch = records(), 0
+
+        def __iter__(self) -> Iterator[Sample]:
+            self.epoch += 1
+            order = np.random.default_rng(self.epoch).permutation(len(self.samples))
+            if worker := get_worker_info():
+                order = order[worker.id :: worker.num_workers]
+            return filter(is_wanted, map(self.samples.__getitem__, order.tolist()))
+
+    return torch_loader(Filtered(), BATCH, num_workers, collate_fn=by_hand.stack)
+
+
+JOBS = [
+    Job(
+        "tensors",
+        "rows of a 1x28x28 torch tensor and a label, in batches of 128",
+        ours(our_tensors, "torch"),
+        [Peer("torch with default_collate", 1.2, torch_sides(their_tensors))],
+    ),
+    Job(
+        "crop-and-flip",
+        "a random 28x28 crop and flip of 32x32 images, in batches of 128",
+        ours(our_crops),
+        [Peer("torch with a held generator", 1.4, torch_sides(their_crops))],
+        check=check_crops,
+    ),
+    Job(
+        "filter",
+        "a shuffled list of 64 floats and a label, of which a filter keeps 80%",
+        ours(our_filter),
+        [Peer("torch", 1, torch_sides(their_filter))],
+    ),
+]
