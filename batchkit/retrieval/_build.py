@@ -9,13 +9,14 @@ import numpy as np
 
 from batchkit._core._checks import whole_number
 from batchkit._core._errors import StateError, name_type
+from batchkit._core._progress_bar import progress_bar
+from batchkit._core._stored_folder import spot_checks
 from batchkit._core._tensors import Array
 
 from ._corpus import Corpus
 from ._dataset import RetroDataset
-from ._folder import Folder, checksum, spot_checks, stored_alphabet
+from ._folder import Folder, checksum, stored_alphabet
 from ._index import ChunkIndex
-from ._progress import progress_bar
 from ._samples import FORMAT, NEIGHBORS
 
 # faiss's rounding may depend on the batch, so a build that is continued must keep to the same ones.

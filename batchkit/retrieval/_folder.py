@@ -1,40 +1,19 @@
-"""A folder of ``.npy`` files and a versioned manifest, which says whether they are complete."""
+"""The folder of an index or a dataset: ``.npy`` files, and a manifest with an alphabet."""
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
 import os
-import zlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from batchkit._core._errors import SourceError, log
+from batchkit._core._stored_folder import MANIFEST, StoredFolder, sync
 from batchkit._core._tensors import Array
 
 from ._corpus import code_points
-
-MANIFEST = "manifest.json"
-_LOCK = "writing.lock"
-_PART = ".part"
-# Part of the stored format.
-_BLOCKS, _BLOCK_BYTES = 64, 1 << 14
-
-
-@dataclass(frozen=True)
-class Format:
-    """``keys`` gives the type of each entry of the manifest, or for a number its least value."""
-
-    name: str
-    version: int
-    noun: str
-    remedy: str
-    keys: Mapping[str, Any]
 
 
 def checksum(*parts: Any) -> str:
@@ -49,85 +28,13 @@ def checksum(*parts: Any) -> str:
     return state.hexdigest()[:32]
 
 
-def spot_checks(arrays: Mapping[str, Array]) -> dict[str, int]:
-    """A CRC of each array, or of blocks all over a large one, so that opening stays quick."""
-    checks = {}
-    for name, array in arrays.items():
-        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        if len(data) > _BLOCKS * _BLOCK_BYTES:
-            starts = (n * (len(data) - _BLOCK_BYTES) // (_BLOCKS - 1) for n in range(_BLOCKS))
-            data = np.concatenate([data[at : at + _BLOCK_BYTES] for at in starts])
-        checks[name] = zlib.crc32(data.data)
-    return checks
-
-
 def stored_alphabet(alphabet: str | None) -> list[int] | None:
     # As a JSON string, two lone surrogates side by side would come back as one character.
     return None if alphabet is None else code_points(alphabet).tolist()
 
 
-class Folder:
-    def __init__(self, path: str | os.PathLike[str], kind: Format) -> None:
-        if "://" in str(path):
-            raise SourceError(
-                f"{path} is a URL, but {kind.noun} is a folder on a file system.\n"
-                "Give a local or mounted path."
-            )
-        self.path = Path(os.path.abspath(os.path.expanduser(path)))
-        self.kind = kind
-
-    def damaged(self, name: str, problem: object) -> SourceError:
-        return SourceError(
-            f"{self.path / name} is missing or damaged: {problem}.\n"
-            f"Copy the whole folder again, or remove it and {self.kind.remedy}."
-        )
-
-    def manifest(self) -> dict[str, Any] | None:
-        """The checked manifest, complete or not. None if there is none."""
-        if self.path.is_file():
-            raise SourceError(
-                f"{self.path} is a file, but {self.kind.noun} is a folder.\n"
-                "Pass a folder. RetroDataset.from_labml opens the JSON file of labml's tutorial."
-            )
-        try:
-            manifest = json.loads((self.path / MANIFEST).read_bytes())
-        except FileNotFoundError:
-            return None
-        except (OSError, ValueError, RecursionError) as cause:
-            # The folder may be another program's, so this must not say to remove it.
-            raise SourceError(
-                f"{self.path / MANIFEST} cannot be read as that of {self.kind.noun}: {cause}.\n"
-                "Give another folder, or if this is a damaged copy, copy it again."
-            ) from cause
-        name = manifest.get("format") if isinstance(manifest, dict) else None
-        if name != self.kind.name:
-            raise SourceError(
-                f"{self.path} does not hold {self.kind.noun}: its format is {name!r:.80}, not "
-                f"{self.kind.name!r}.\nAn index and a dataset each have a folder of their own."
-            )
-        if (version := manifest.get("version")) != self.kind.version:
-            raise SourceError(
-                f"{self.path} has version {version!r:.80} of its format, and this batchkit reads "
-                f"version {self.kind.version}.\nOpen it with the batchkit that wrote it."
-            )
-        for key, rule in {"complete": bool, "checks": dict, **self.kind.keys}.items():
-            if key not in manifest or not _fits(manifest[key], rule):
-                raise self.damaged(MANIFEST, f"it has no valid {key!r}")
-        return dict(manifest)
-
-    def complete_manifest(self) -> dict[str, Any]:
-        manifest = self.manifest()
-        if manifest is None:
-            state = f"has no {MANIFEST}" if self.path.exists() else "does not exist"
-            raise SourceError(
-                f"{self.path} {state}.\nGive the folder of {self.kind.noun}, or {self.kind.remedy}."
-            )
-        if not manifest["complete"]:
-            raise SourceError(
-                f"{self.path} holds {self.kind.noun} that is only partly written.\n"
-                f"To finish it, {self.kind.remedy} again, with the same arguments."
-            )
-        return manifest
+class Folder(StoredFolder):
+    _for_a_file = "Pass a folder. RetroDataset.from_labml opens the JSON file of labml's tutorial."
 
     def alphabet(self, manifest: Mapping[str, Any]) -> str | None:
         try:
@@ -153,47 +60,6 @@ class Folder:
             raise self.damaged(name, f"{problem} describe")
         return np.asarray(array)
 
-    def verify(self, manifest: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
-        """Refuse files that have the right shape, but are another build's or were not filled."""
-        for name, check in spot_checks(arrays).items():
-            if manifest["checks"].get(name) != check:
-                raise self.damaged(name, "it does not hold what was written")
-
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[dict[str, Any] | None]:
-        """Wait for any other writer, and give the manifest. Others' files are never replaced."""
-        # Listed first: another writer may start at any time, and its manifest comes before these.
-        names = os.listdir(self.path) if self.path.is_dir() else []
-        others = [name for name in names if name != _LOCK and not name.endswith(_PART)]
-        others = [name for name in others if not name.startswith(".")]
-        if self.manifest() is None and others:
-            raise SourceError(
-                f"{self.path} holds other files, such as {min(others)!r}.\n"
-                "Give a new or empty folder."
-            )
-        self.path.mkdir(parents=True, exist_ok=True)
-        with _locked(self.path / _LOCK):
-            yield self.manifest()
-
-    def write(self, manifest: Mapping[str, Any], arrays: Mapping[str, Array] | None = None) -> None:
-        """Replace files. If this is cut short, the folder is as it was or is marked incomplete."""
-        if arrays:
-            try:
-                for name, array in arrays.items():
-                    with self._part(name) as file:
-                        np.save(file, array, allow_pickle=False)
-            except BaseException:
-                for name in arrays:
-                    (self.path / (name + _PART)).unlink(missing_ok=True)
-                raise
-            self.write({**manifest, "complete": False})
-            for name in arrays:
-                os.replace(self.path / (name + _PART), self.path / name)
-        with self._part(MANIFEST) as file:
-            whole = {"format": self.kind.name, "version": self.kind.version, **manifest}
-            file.write(json.dumps(whole).encode() + b"\n")
-        os.replace(self.path / (MANIFEST + _PART), self.path / MANIFEST)
-
     def write_rows(self, name: str, first: int, rows: Array) -> None:
         """Replace the rows of an array from ``first`` on."""
         # Not through a map, where a failed write would be a SIGBUS.
@@ -202,44 +68,4 @@ class Folder:
             np.lib.format.read_array_header_1_0(file)
             file.seek(first * rows[0].nbytes, os.SEEK_CUR)
             file.write(rows.tobytes())
-            _sync(file)
-
-    @contextlib.contextmanager
-    def _part(self, name: str) -> Iterator[BinaryIO]:
-        with open(self.path / (name + _PART), "wb") as file:
-            yield file
-            _sync(file)
-
-
-def _fits(value: Any, rule: Any) -> bool:
-    if isinstance(rule, int):
-        return type(value) is int and value >= rule
-    return isinstance(value, rule)
-
-
-def _sync(file: BinaryIO) -> None:
-    file.flush()
-    os.fsync(file.fileno())
-
-
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    if os.name != "posix":
-        yield
-        return
-    import fcntl
-
-    with open(path, "a") as file:
-        # Some network file systems have no locks.
-        with contextlib.suppress(OSError):
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                log.warning("Waiting for another process that is writing %s", path.parent)
-                fcntl.flock(file, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            # Closing is not enough: a child that was forked meanwhile shares the lock.
-            with contextlib.suppress(OSError):
-                fcntl.flock(file, fcntl.LOCK_UN)
+            sync(file)

@@ -11,13 +11,13 @@ import numpy as np
 
 from batchkit._core._checks import whole_number
 from batchkit._core._errors import SourceError
+from batchkit._core._progress_bar import progress_bar
 from batchkit._core._tensors import Array
 
 from ._corpus import Corpus, token_ids
 from ._embedding import CHUNKS_PER_CALL, check_function, embedded, listed
 from ._index_files import Contents, read_index, write_index
 from ._ngrams import NgramEncoder
-from ._progress import progress_bar
 from ._search import CODEBOOK, Searcher, load_faiss, train_ivfpq
 
 _KINDS = ("auto", "exact", "ivfpq")

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from batchkit._core._errors import SourceError
+from batchkit._core._stored_folder import MANIFEST, Format, spot_checks
 from batchkit._core._tensors import Array
 from batchkit.sources._fingerprint import probes
 
 from ._corpus import Corpus
 from ._embedding import Embed, check_function, embedded
-from ._folder import MANIFEST, Folder, Format, checksum, spot_checks, stored_alphabet
+from ._folder import Folder, checksum, stored_alphabet
 from ._huggingface import HuggingFaceEncoder
 from ._ngrams import NgramEncoder
 from ._search import Searcher, load_faiss

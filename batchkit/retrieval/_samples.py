@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchkit._core._errors import SourceError
+from batchkit._core._stored_folder import MANIFEST, Format
 from batchkit._core._tensors import Array
 
-from ._folder import MANIFEST, Folder, Format
+from ._folder import Folder
 
 NEIGHBORS = "neighbor_offsets.npy"
 FORMAT = Format(

@@ -4,29 +4,30 @@ from __future__ import annotations
 
 import array
 import itertools
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from batchkit._core._checks import row_numbers
+from batchkit._core._checks import row_numbers, whole_number
 from batchkit._core._errors import SerdeError
 from batchkit._core._global_random import OwnGlobals
 from batchkit._core._rng import derive_key
 from batchkit._memory._shared import SharedFile
 from batchkit.serde._classes import ClassList
 from batchkit.serde._wire import WireDecoder, WireEncoder
-from batchkit.transforms._chain import Transform, steps_of
+from batchkit.transforms._chain import Op, Transform, steps_of
 
 from ._fingerprint import digest, fingerprint
 from ._making import Making, primed
 from ._recognise import by_number
 from ._source import Source
+from ._stored import KEY, StoredSamples, open_or_build
 from ._stream_reader import StreamReader
 
 _BLOCK = 256
-_KEY = ("cached",)
 
 
 class Cached(Source):
@@ -34,16 +35,70 @@ class Cached(Source):
 
     All are computed now, with fixed random seeds, and kept encoded in one piece of shared memory.
     Workers read them from there, so their private memory does not grow as it does with a list.
+
+    With ``path``, they are kept in that folder instead, and computed by ``num_workers`` processes.
+    A build that was interrupted goes on where it stopped, and later runs and other ranks only open
+    the folder. Opening makes the first 32 rows again, and a difference is a ``SourceError``. With
+    None as the source, the folder is opened unchecked.
+
+    >>> cached = Cached(["to be", "or not"], str.split)
+    >>> cached[1]
+    ['or', 'not']
     """
 
-    def __init__(self, source: Any, transform: Transform | None = None) -> None:
-        numbered = by_number(source)
+    def __init__(
+        self,
+        source: Any,
+        transform: Transform | None = None,
+        *,
+        path: str | os.PathLike[str] | None = None,
+        num_workers: int = 0,
+    ) -> None:
+        workers = whole_number("num_workers", num_workers)
+        if path is None and workers:
+            raise ValueError(
+                "Cached uses num_workers only to build a folder.\nPass path=, or leave it out."
+            )
+        unchecked = source is None and path is not None
+        if unchecked and transform is not None:
+            raise ValueError(
+                "Cached(None, path=...) opens a folder as it is, and applies no transform.\n"
+                "Give the source too, or give the transform to the loader."
+            )
+        numbered = None if unchecked else by_number(source)
         steps = primed(steps_of(transform), source, numbered)
+        self._samples: _InMemory | StoredSamples
+        if path is None:
+            self._samples = _InMemory(source, numbered, steps)
+        else:
+            self._samples = open_or_build(path, source, numbered, steps, workers)
+        self._length = len(self._samples)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, row: int) -> Any:
+        return self._samples.sample(self._position(row))
+
+    def __repr__(self) -> str:
+        return f"Cached(rows={self._length}, bytes={len(self._samples.data)})"
+
+    def locate(self, indices: ArrayLike) -> NDArray[np.int64]:
+        """For each of a batch's ``indices``, the source's row that the sample was made from."""
+        rows = row_numbers("indices", indices, self._length)
+        return np.asarray(self._samples.source_rows, np.int64)[rows]
+
+    def _fingerprint(self) -> str:
+        return self._samples.fingerprint()
+
+
+class _InMemory:
+    def __init__(self, source: Any, numbered: Any, steps: Sequence[Op]) -> None:
         self._classes = ClassList()
         encoder = WireEncoder(self._classes, allow_pickle=True)
         ends, rows = array.array("q", [0]), array.array("q")
         self._file = SharedFile()
-        with self._file.writing() as sink, OwnGlobals(derive_key(*_KEY)):
+        with self._file.writing() as sink, OwnGlobals(derive_key(*KEY)):
             for making, samples in _blocks(source, numbered):
                 with making:
                     made = making.transform(samples, steps, guard=numbered is not None)
@@ -64,13 +119,13 @@ class Cached(Source):
         self._attach()
 
     def _attach(self) -> None:
-        self._data = self._file.view()
-        index = self._data[self._index_start :].cast("q")
-        self._ends, self._rows = index[: self._length + 1], index[self._length + 1 :]
+        self.data = self._file.view()
+        index = self.data[self._index_start :].cast("q")
+        self._ends, self.source_rows = index[: self._length + 1], index[self._length + 1 :]
         self._decoder = WireDecoder(self._classes)
 
     def __getstate__(self) -> dict[str, Any]:
-        derived = ("_data", "_ends", "_rows", "_decoder")
+        derived = ("data", "_ends", "source_rows", "_decoder")
         return {name: value for name, value in vars(self).items() if name not in derived}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -80,18 +135,10 @@ class Cached(Source):
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, row: int) -> Any:
-        row = self._position(row)
-        return self._decoder.read(self._data[self._ends[row] : self._ends[row + 1]])
+    def sample(self, row: int) -> Any:
+        return self._decoder.read(self.data[self._ends[row] : self._ends[row + 1]])
 
-    def __repr__(self) -> str:
-        return f"Cached(rows={self._length}, bytes={len(self._data)})"
-
-    def locate(self, indices: ArrayLike) -> NDArray[np.int64]:
-        """For each of a batch's ``indices``, the source's row that the sample was made from."""
-        return np.asarray(self._rows, np.int64)[row_numbers("indices", indices, self._length)]
-
-    def _fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         return self._digest
 
 
@@ -99,16 +146,16 @@ def _blocks(source: Any, numbered: Any) -> Iterator[tuple[Making, list[Any]]]:
     if numbered is not None:
         for start in range(0, len(numbered), _BLOCK):
             rows = range(start, min(start + _BLOCK, len(numbered)))
-            with Making(_KEY, rows, start, 1, tolerance=0) as making:
+            with Making(KEY, rows, start, 1, tolerance=0) as making:
                 samples = making.read(numbered)
             yield making, samples
         return
-    reader = StreamReader(lambda: iter(source), _KEY)
+    reader = StreamReader(lambda: iter(source), KEY)
     for start in itertools.count(0, _BLOCK):
         rows = range(start, start + _BLOCK)
         samples = reader.read(start, rows.stop, rows)
         if reader.error is not None:
             raise reader.error
-        yield Making(_KEY, rows, start, 1, tolerance=0), samples
+        yield Making(KEY, rows, start, 1, tolerance=0), samples
         if reader.ended:
             return

@@ -10,6 +10,8 @@ import numpy as np
 from batchkit._core._errors import SourceError, name_type
 from batchkit._core._tensors import Array, as_numpy
 
+# The dtypes that the gather reads. Their numbers are in the kernel and in Cached's stored index.
+KINDS = ("|u1", "|i1", "<u2", "<i2", "<u4", "<i4", "<i8")
 _LARGEST = np.iinfo(np.int64).max
 
 

@@ -257,11 +257,28 @@ def write_vocab(path):
     bk.text.Vocab.build(texts, lowercase=True, **specials).save(path)
 
 
+def cached_rows():
+    """A source and a transform, which between them give every kind of record."""
+
+    def make(row):
+        sample = {
+            "input_ids": [7**row + at for at in range(row)],
+            "signed": np.arange(-row, 2, dtype="i2"),
+            "picture": np.arange(6, dtype="u1").reshape(1, 2, 3) + row,
+            "draws": (bk.rng().random(), np.random.rand()),
+            "names": np.array([f"row {row}"]),
+        }
+        return [sample] * (row % 3)
+
+    return range(14), FlatMap(make)
+
+
 def write_missing():
     writers = {
         "rows.jsonl": lambda path: path.write_text("".join(f'{{"n": {n}}}\n' for n in range(14))),
         "vocab-words.json": write_vocab,
         "vocab-characters.json": bk.text.Vocab.build(["abba c"], tokenizer=list, pad=None).save,
+        "cached": lambda path: Cached(*cached_rows(), path=path),
         "index-exact": lambda path: index(TEXT, "exact").save(path),
         "index-ivfpq": lambda path: index(IDS, "ivfpq").save(path),
         "retro-text": lambda path: write_dataset(TEXT, path),

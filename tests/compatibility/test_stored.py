@@ -133,3 +133,12 @@ def test_a_stored_retro_dataset_gives_its_samples_and_neighbours(name, corpus, o
             apart[:, (at - 12 < held) & (held < at + 13)] = np.inf
         nearest = np.take_along_axis(apart, found // 6, 1)
         np.testing.assert_allclose(nearest, np.sort(apart)[:, :count], atol=1e-5)
+
+
+def test_a_stored_cache_has_its_samples_and_passes_its_check():
+    cached = bk.sources.Cached(*samples.cached_rows(), path=STORED / "cached")
+    rows = [row for row in range(14) for _ in range(row % 3)]
+    assert cached.locate(range(len(cached))).tolist() == rows
+    for row, sample in zip(rows, cached):
+        (expected, *_) = samples.cached_rows()[1].function(row)
+        assert spelt_out({**sample, "draws": None}) == spelt_out({**expected, "draws": None})

@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 
-from batchkit._core._errors import require
-
 
 @contextlib.contextmanager
 def progress_bar(
-    shown: bool, what: str, unit: str, total: int, done: int = 0
+    shown: bool, what: str, unit: str, total: int | None, done: int = 0
 ) -> Iterator[Callable[[int], object]]:
     """Gives the function that counts more as done."""
     if not shown:
         yield lambda count: None
         return
-    tqdm = require("tqdm.auto", "progress=True").tqdm
-    with tqdm(desc=what, unit=f" {unit}", total=total, initial=done) as bar:
+    from tqdm.auto import tqdm
+
+    class Bar(tqdm):  # type: ignore[misc]
+        monitor_interval = 0  # No thread of tqdm's may hold a lock when workers are forked.
+
+    with Bar(desc=what, unit=f" {unit}", total=total, initial=done) as bar:
         yield bar.update

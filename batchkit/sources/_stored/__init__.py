@@ -1,0 +1,7 @@
+"""The folder of ``Cached(path=)``. docs/pretraining.md describes its format."""
+
+from ._build import open_or_build
+from ._maker import KEY
+from ._samples import StoredSamples
+
+__all__ = ["KEY", "StoredSamples", "open_or_build"]

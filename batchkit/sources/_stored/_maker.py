@@ -1,0 +1,97 @@
+"""Turning rows of a source into records. This is what a build's workers run."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from batchkit._core._errors import BatchkitError, SerdeError
+from batchkit._core._global_random import OwnGlobals, seed_globals
+from batchkit._core._rng import derive_key
+from batchkit._core._tensors import Array
+from batchkit.transforms._chain import Op
+
+from .._making import Making
+from .._source import runs_user_code
+from ._record import RecordEncoder
+
+KEY = ("cached",)
+_ABSENT = (0, -1, 0)
+
+
+class Records(NamedTuple):
+    """What the source's rows before ``stop`` became. With an ``error``, row ``stop`` failed."""
+
+    data: Array
+    starts: Array
+    source_rows: Array
+    places: dict[str, Array]  # For each field, a Place a record; the length is -1 if it has none.
+    stop: int
+    error: BatchkitError | None
+
+
+class Maker:
+    """A row's records depend on the row alone, so neither workers nor interruptions change them."""
+
+    def __init__(self, source: Any, steps: Sequence[Op]) -> None:
+        self._source = source  # None for a stream, whose samples are handed over.
+        self._steps = steps
+        self._reads_singly = source is not None and runs_user_code(source)
+        self._seeds = self._reads_singly or any(step._user_code for step in steps)
+
+    def of_rows(self, rows: Sequence[int]) -> Records:
+        """For consecutive rows of a source by number."""
+        samples = None
+        if not self._reads_singly:
+            with Making(KEY, rows, rows[0], 1, tolerance=0) as making:
+                samples = making.read(self._source)
+            if making.failures:
+                samples = None  # Read singly, the rows before the bad one are kept.
+        return self._records(rows, samples)
+
+    def of_samples(self, part: tuple[int, list[Any]]) -> Records:
+        """For a stream's samples, and the position of the first."""
+        start, samples = part
+        return self._records(range(start, start + len(samples)), samples)
+
+    def _records(self, rows: Sequence[int], samples: list[Any] | None) -> Records:
+        encoder = RecordEncoder()
+        records, places, source_rows = [], [], []
+        stop, error = rows[0], None
+        try:
+            with OwnGlobals() if self._seeds else contextlib.nullcontext():
+                for at, row in enumerate(rows):
+                    given = None if samples is None else samples[at : at + 1]
+                    for record, found in list(self._encoded(encoder, row, given)):
+                        records.append(record)
+                        places.append(found)
+                        source_rows.append(row)
+                    stop = row + 1
+        except BatchkitError as failure:
+            error = failure
+        names = {name for found in places for name in found}
+        return Records(
+            np.frombuffer(b"".join(records), np.uint8),
+            np.cumsum([0, *map(len, records)])[:-1],
+            np.array(source_rows, np.int64),
+            {name: np.array([found.get(name, _ABSENT) for found in places]) for name in names},
+            stop,
+            error,
+        )
+
+    def _encoded(self, encoder: RecordEncoder, row: int, given: list[Any] | None) -> Iterator[Any]:
+        if self._seeds:
+            seed_globals(derive_key(*KEY, "globals", row))
+        with Making(KEY, [row], row, 1, tolerance=0) as making:
+            samples = making.read(self._source) if given is None else given
+            made = making.transform(samples, self._steps, guard=self._source is not None)
+        if making.failures:
+            raise making.failures[0]
+        for sample in made[0]:
+            try:
+                yield encoder.record(sample)
+            except SerdeError as error:
+                raise SerdeError(f"row {row} cannot be cached: {error}") from error

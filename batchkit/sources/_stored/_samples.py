@@ -1,0 +1,100 @@
+"""The files of a folder of cached samples, and reading them."""
+
+from __future__ import annotations
+
+import bisect
+import mmap
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from batchkit._core._errors import SerdeError, SourceError
+from batchkit._core._stored_folder import MANIFEST, Format, StoredFolder
+from batchkit._core._tensors import Array
+
+from .._fingerprint import digest
+from ._record import RecordDecoder
+
+SAMPLES, INDEX = "samples.bin", "index.bin"
+FORMAT = Format(
+    "batchkit.cached",
+    1,
+    "a set of cached rows",
+    "call bk.sources.Cached(source, transform, path=...)",
+    {"rows": 0, "bytes": 0, "source_rows": 0, "source": dict, "sequences": list},
+)
+# A line of the index: the record's start, its source row, and then a Place for each sequence.
+START, SOURCE_ROW, FIRST_PLACE, PLACE_WIDTH = 0, 1, 2, 3
+NUMBER = np.dtype("<i8")
+
+
+def index_width(manifest: Mapping[str, Any]) -> int:
+    return FIRST_PLACE + PLACE_WIDTH * len(manifest["sequences"])
+
+
+class StoredSamples:
+    """The samples that a manifest counts. The files may go on beyond them during a build."""
+
+    def __init__(self, folder: StoredFolder, manifest: Mapping[str, Any]) -> None:
+        if not all(type(name) is str for name in manifest["sequences"]):
+            raise folder.damaged(MANIFEST, "it has no valid 'sequences'")
+        self.folder, self.manifest = folder, manifest
+        rows, width = manifest["rows"], index_width(manifest)
+        self.data = self._mapped(SAMPLES, manifest["bytes"])
+        self._view = self.data.data
+        index = self._mapped(INDEX, rows * width * NUMBER.itemsize)
+        self._index = index.view(NUMBER).reshape(rows, width)
+        self.source_rows = self._index[:, SOURCE_ROW]
+        if manifest["complete"]:
+            folder.verify(manifest, self.files())
+
+    def _mapped(self, name: str, size: int) -> Array:
+        if not size:
+            return np.empty(0, np.uint8)
+        try:
+            with open(self.folder.path / name, "rb") as file:
+                memory = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+        except (ValueError, OverflowError):
+            raise self.folder.damaged(name, f"it has fewer than {size} bytes") from None
+        except FileNotFoundError as cause:
+            raise self.folder.damaged(name, cause.strerror) from cause
+        return np.frombuffer(memory, np.uint8)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A worker maps the files again, and the manifest's checks notice any others in their place.
+        return type(self), (self.folder, self.manifest)
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def files(self) -> dict[str, Array]:
+        return {SAMPLES: self.data, INDEX: self._index}
+
+    def fingerprint(self) -> str:
+        return digest([len(self), len(self.data), self.manifest["checks"]])
+
+    def sample(self, row: int, *, copy: bool = True) -> Any:
+        try:
+            return RecordDecoder(self._view, self._index.item(row, START), copy=copy).sample()
+        except SerdeError as error:
+            raise SourceError(f"row {row} of {self.folder.path} cannot be read: {error}") from error
+        except (ValueError, TypeError, OverflowError, struct.error, msgpack.UnpackException) as why:
+            raise self.folder.damaged(SAMPLES, f"row {row} cannot be read, since {why}") from why
+
+    def records_of(self, source_row: int) -> bytes:
+        """The bytes of all the samples that a row of the source became."""
+        rows = (bisect.bisect_left(self.source_rows, row) for row in (source_row, source_row + 1))
+        start, stop = (self._index[r, START] if r < len(self) else len(self.data) for r in rows)
+        return self.data[start:stop].tobytes()
+
+    def sequences(self, field: str) -> tuple[Array, Array, Array] | None:
+        """Each row's offset in ``data``, length and kind, if ``field`` is integers in all rows."""
+        names = self.manifest["sequences"]
+        if field not in names:
+            return None
+        first = FIRST_PLACE + PLACE_WIDTH * names.index(field)
+        offsets, lengths, kinds = self._index[:, first : first + PLACE_WIDTH].T
+        return None if lengths.min(initial=0) < 0 else (offsets, lengths, kinds)
