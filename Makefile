@@ -18,7 +18,7 @@ test-main: .venv/main/ready
 	$(MAIN) $(PYTEST) $(ARGS)
 
 test-mxnet: $(if $(HAS_MXNET),.venv/mxnet/ready)
-	$(if $(HAS_MXNET),$(MXNET) $(PYTEST) --backends $(BESIDE_MXNET) $(ARGS),$(NO_MXNET))
+	$(if $(HAS_MXNET),$(MXNET) $(PYTEST) --backends $(BESIDE_MXNET) --no-repeats $(ARGS),$(NO_MXNET))
 
 test-cluster: .venv/main/ready
 	@if $(MAIN) tools/loopback-only --check; then \
@@ -40,8 +40,12 @@ demo: .venv/main/ready $(if $(HAS_MXNET),.venv/mxnet/ready)
 	$(MAIN) examples/forecast.py $(DATA) --backend torch tensorflow jax
 	$(if $(HAS_MXNET),$(MXNET) examples/forecast.py $(DATA) --backend mxnet,$(NO_MXNET))
 
-bench: .venv/main/ready
+bench: .venv/main/peers
 	$(MAIN) -m benchmarks $(ARGS)
+
+.venv/main/peers: .venv/main/ready requirements/bench.txt
+	$(MAIN) -m pip install --quiet --requirement requirements/bench.txt
+	touch $@
 
 .venv/%/ready: requirements/%.txt requirements/tests.txt pyproject.toml setup.py $(KERNELS) $(wildcard batchkit/*/*.pxi)
 	$(PYTHON) -m venv .venv/$*

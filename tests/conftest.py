@@ -2,22 +2,51 @@
 
 `main_env` marks a test that needs more than requirements/tests.txt has. If the marker names the
 libraries, as in `main_env("faiss")`, the test also runs wherever `--libraries` lists them.
+
+The MXNet environment is also that of the oldest numpy. With `--no-repeats`, it runs only the tests
+that need MXNet and those in `DEPEND_ON_NUMPY`; the main environment runs the rest.
 """
 
 import importlib
 import os
 import runpy
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
 
 MAIN_BACKENDS = "numpy,torch,tensorflow,jax"
 KERNEL_TESTS = {"test_kernel.py", "test_cut.py", "test_meddling.py"}
+# What promotion, casts, DLPack, random generators or numpy's C interface decide. The patterns are
+# matched against a test's id, from tests/ on.
+DEPEND_ON_NUMPY = (
+    "backends/test_convert.py*",
+    "backends/test_dtypes.py*",
+    "collate/*",
+    "compatibility/test_draws.py::test_a_pipeline_*",
+    "compatibility/test_stored.py*",
+    "core/test_random.py*",
+    "loader/test_randomness.py*",
+    "plan/*",
+    "serde/test_round_trips.py*",
+    "sources/test_columns.py*",
+    "sources/test_combined.py*",
+    "text/test_packed.py*",
+    "timeseries/test_records.py*",
+    "timeseries/test_windows.py*",
+    "transforms/*",
+    *(f"*/{name}*" for name in KERNEL_TESTS),
+)
 
 
 def pytest_addoption(parser):
     parser.addoption("--backends", default=MAIN_BACKENDS, help="the frameworks that must be there")
     parser.addoption("--cluster", action="store_true", help="run the cluster tests, and only them")
+    parser.addoption(
+        "--no-repeats",
+        action="store_true",
+        help="run only the tests that depend on MXNet or on numpy's version",
+    )
     parser.addoption("--libraries", help="which main_env libraries a smaller environment has")
     parser.addoption(
         "--without",
@@ -62,6 +91,18 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+def _needed_backends(item):
+    marked = {name for mark in item.iter_markers("backend") for name in mark.args}
+    given = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    return marked | ({"mxnet"} if given == "mxnet" else set())
+
+
+def _repeats_main(item):
+    name = item.nodeid.removeprefix("tests/")
+    depends_on_numpy = any(fnmatchcase(name, pattern) for pattern in DEPEND_ON_NUMPY)
+    return not depends_on_numpy and "mxnet" not in _needed_backends(item)
+
+
 def pytest_collection_modifyitems(config, items):
     backends, listed = set(_backends(config)), config.getoption("--libraries")
     is_main = listed is None and "mxnet" not in backends
@@ -71,9 +112,9 @@ def pytest_collection_modifyitems(config, items):
         return is_main or (mark.args and libraries.issuperset(mark.args))
 
     def belongs(item):
-        needed = {name for mark in item.iter_markers("backend") for name in mark.args}
         return (
-            needed <= backends
+            _needed_backends(item) <= backends
+            and not (config.getoption("--no-repeats") and _repeats_main(item))
             and all(map(is_met, item.iter_markers("main_env")))
             and bool(item.get_closest_marker("cluster")) == config.getoption("--cluster")
         )

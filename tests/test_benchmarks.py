@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks import by_hand, same_data
-from benchmarks.contenders import batchkit, numpy, spdl
+from benchmarks.contenders import batchkit, numpy, torch
 from benchmarks.race import Pace, race
 from benchmarks.workloads import TABLE, TOKENS, WORKLOADS
 
@@ -23,7 +23,7 @@ def one_epoch(workload):
 
 
 def test_batchkit_and_a_peer_pass_the_check_and_are_timed():
-    contenders = [batchkit.loader("batchkit", num_workers=2), spdl.processes("segment pool", 2)]
+    contenders = [batchkit.loader("batchkit", num_workers=2), torch.processes("numpy", 2)]
     results = race(small(TOKENS), contenders, BRIEF)
     assert [result.contender for result in results] == contenders
     assert all(result.rate > 0 for result in results)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from . import Job, Peer, ours, torch_loader, torch_sides
 
 BATCH = 128
 ROWS = 100 * BATCH
-SIDE, CROP = 32, 28
+SIDE = 32
 
 
 def digits() -> list[tuple[Any, int]]:
@@ -34,7 +34,7 @@ def their_tensors(folder: Path, num_workers: int) -> Any:
 
 def pictures() -> np.ndarray:
     """Two channels hold each pixel's place, so that a crop shows where it was taken."""
-    images = np.random.default_rng(0).integers(256, size=(ROWS, SIDE, SIDE, 3), dtype=np.uint8)
+    images = np.random.default_rng(0).integers(256, size=(ROWS // 2, SIDE, SIDE, 3), dtype=np.uint8)
     images[..., 0], images[..., 1] = np.indices((SIDE, SIDE))
     return images
 
@@ -43,26 +43,53 @@ def labelled_pictures() -> list[Sample]:
     return [{"image": image, "label": row} for row, image in enumerate(pictures())]
 
 
-def crop_and_flip(sample: Sample, rng: np.random.Generator) -> Sample:
-    down, across, flip = rng.random(3).tolist()
-    top, left = int(down * (SIDE - CROP + 1)), int(across * (SIDE - CROP + 1))
-    image = sample["image"][top : top + CROP, left : left + CROP]
-    return {"image": image[:, ::-1] if flip < 0.5 else image, "label": sample["label"]}
+class Crop(NamedTuple):
+    """A square of `size`, from the image with `margin` zeros around it."""
+
+    size: int
+    margin: int
+
+    def framed(self, image: np.ndarray) -> np.ndarray:
+        around = self.margin, self.margin
+        return np.pad(image, (around, around, (0, 0))) if self.margin else image
+
+    def at_random(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        image = self.framed(sample["image"])
+        top, left = rng.integers(len(image) - self.size + 1, size=2)
+        image = image[top : top + self.size, left : left + self.size]
+        return {"image": image[:, ::-1] if rng.random() < 0.5 else image, "label": sample["label"]}
+
+    def check(self, batches: Iterable[Sample]) -> tuple[list[int], int]:
+        """The sides draw different crops. Give the rows that are true crops, and how many kinds."""
+        images, rows, kinds, middle = pictures(), [], set(), self.size // 2
+        for batch in batches:
+            for image, row in zip(batch["image"], batch["label"].tolist()):
+                step = 1 if image[middle, middle, 1] < image[middle, middle + 1, 1] else -1
+                image = image[:, ::step]
+                top, left = (int(at) + self.margin - middle for at in image[middle, middle, :2])
+                true = self.framed(images[row])[top : top + self.size, left : left + self.size]
+                if np.array_equal(image, true):
+                    rows.append(row)
+                    kinds.add((top, left, step))
+        return sorted(rows), len(kinds)
 
 
-def our_crops(folder: Path, num_workers: int) -> Any:
+CROPS = {"padded": Crop(32, 4), "view": Crop(28, 0)}
+
+
+def our_crops(folder: Path, crop: str, num_workers: int) -> Any:
     import batchkit as bk
 
     def augment(sample: Sample) -> Sample:
-        return crop_and_flip(sample, bk.rng())
+        return CROPS[crop].at_random(sample, bk.rng())
 
     samples = labelled_pictures()
     return bk.Loader(samples, BATCH, shuffle=True, transform=augment, num_workers=num_workers)
 
 
 class Augmented:
-    def __init__(self) -> None:
-        self.samples = labelled_pictures()
+    def __init__(self, crop: str) -> None:
+        self.samples, self.crop = labelled_pictures(), crop
         self.seed(0)
 
     def seed(self, worker: int) -> None:
@@ -72,26 +99,13 @@ class Augmented:
         return len(self.samples)
 
     def __getitem__(self, row: int) -> Sample:
-        return crop_and_flip(self.samples[row], self.rng)
+        return CROPS[self.crop].at_random(self.samples[row], self.rng)
 
 
-def their_crops(folder: Path, num_workers: int) -> Any:
-    dataset = Augmented()
+def their_crops(folder: Path, crop: str, num_workers: int) -> Any:
+    dataset = Augmented(crop)
     options = {"shuffle": True, "collate_fn": by_hand.stack, "worker_init_fn": dataset.seed}
     return torch_loader(dataset, BATCH, num_workers, **options)
-
-
-def check_crops(batches: Iterable[Sample]) -> tuple[list[int], int]:
-    """The sides draw different crops. Give the rows that are true crops, and how many kinds."""
-    images, rows, kinds = pictures(), [], set()
-    for batch in batches:
-        for image, row in zip(batch["image"], batch["label"].tolist()):
-            top, first, last = int(image[0, 0, 0]), int(image[0, 0, 1]), int(image[0, -1, 1])
-            left, step = min(first, last), 1 if first < last else -1
-            if np.array_equal(image[:, ::step], images[row, top : top + CROP, left : left + CROP]):
-                rows.append(row)
-                kinds.add((top, left, step))
-    return sorted(rows), len(kinds)
 
 
 def records() -> list[Sample]:
@@ -136,10 +150,17 @@ JOBS = [
     ),
     Job(
         "crop-and-flip",
-        "a random 28x28 crop and flip of 32x32 images, in batches of 128",
-        ours(our_crops),
-        [Peer("torch with a held generator", 1.4, torch_sides(their_crops))],
-        check=check_crops,
+        "32x32 images, padded by 4, cropped to 32x32 and flipped at random, in batches of 128",
+        ours(our_crops, crop="padded"),
+        [Peer("torch with a held generator", 1.4, torch_sides(their_crops, crop="padded"))],
+        check=CROPS["padded"].check,
+    ),
+    Job(
+        "crop-view",
+        "the same with a 28x28 crop and no padding, where the transform only makes a view",
+        ours(our_crops, crop="view"),
+        [Peer("torch with a held generator", None, torch_sides(their_crops, crop="view"))],
+        check=CROPS["view"].check,
     ),
     Job(
         "filter",
