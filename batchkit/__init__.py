@@ -64,6 +64,7 @@ __all__ = [
     "batchify",
     "convert",
     "get_backend",
+    "images",
     "integrations",
     "ops",
     "register_backend",
@@ -80,7 +81,7 @@ __all__ = [
 _publish(globals())
 
 if _typing.TYPE_CHECKING:
-    from . import integrations, ops, retrieval, serde, sources, text, timeseries, transforms
+    from . import images, integrations, ops, retrieval, serde, sources, text, timeseries, transforms
     from ._loader._loader import Loader
     from ._plan._by_length import ByLength
     from ._plan._shard import Shard

@@ -1,0 +1,230 @@
+"""``Decode``: from a picture's file to the batch's memory."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from batchkit._core._checks import whole_number
+from batchkit._core._errors import BatchkitError, require
+from batchkit._core._rng import rng
+from batchkit._core._tensors import Array
+from batchkit.transforms._chain import Op
+from batchkit.transforms._fields import _at, _keys, _replaced
+
+from ._boxes import RANDOM_BOX_DRAWS, Box, as_stored, centred_box, random_box
+from ._hugging_face import undecoded
+from ._picture import CHANNELS, MOST_PIXELS, BadPicture, Picture, check_size
+from ._resample import resample
+
+
+class Decode(Op):
+    """Replace a field by its picture: decoded, cropped, resized, flipped and normalised.
+
+    >>> import batchkit as bk, numpy as np
+    >>> rows = [{"image": np.zeros((30, 40 + n, 3), np.uint8), "label": n} for n in range(4)]
+    >>> decode = bk.images.Decode("image", 16, crop="random", flip=True, channels_first=True)
+    >>> next(iter(bk.Loader(rows, 4, transform=decode, backend="numpy")))["image"].shape
+    (4, 3, 16, 16)
+
+    Args:
+        field: The field's name or dotted path, or its place in a tuple. It holds a file's bytes,
+            an array of pixels, a Pillow image, or a value of a Hugging Face ``Image`` column.
+        size: A side, or (height, width). With no ``crop``, a side is that of the shorter side, and
+            the aspect is kept. None keeps each picture's size.
+        crop: None for the whole picture, ``"center"`` for the largest centred box of the result's
+            shape, a fraction of that box's sides such as 0.875, or ``"random"``.
+        scale: The least and the most of the picture's area that a random crop takes.
+        ratio: The least and the most width over height of a random crop.
+        flip: Whether to mirror half of the pictures from left to right, at random.
+        mode: ``"RGB"``, ``"RGBA"``, or ``"L"`` for one grey channel.
+        mean: What to subtract, on a scale of 0 to 1: one number, or one for each channel. With
+            ``mean`` or ``std`` the result is float32, and otherwise it is uint8.
+        std: What to divide by then, on the same scale.
+        channels_first: Give (channels, height, width) instead of (height, width, channels).
+    """
+
+    _prefers_columns = True
+
+    def __init__(
+        self,
+        field: str | int,
+        size: int | tuple[int, int] | None = None,
+        *,
+        crop: Literal["center", "random"] | float | None = None,
+        scale: tuple[float, float] = (0.08, 1),
+        ratio: tuple[float, float] = (3 / 4, 4 / 3),
+        flip: bool = False,
+        mode: Literal["RGB", "RGBA", "L"] = "RGB",
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = None,
+        channels_first: bool = False,
+    ) -> None:
+        for module in ("simplejpeg", "PIL"):
+            require(module, "Decode", BatchkitError, pip="simplejpeg pillow")
+        if mode not in CHANNELS:
+            raise ValueError(f"mode must be 'RGB', 'RGBA' or 'L', not {mode!r}.")
+        if not isinstance(flip, (bool, np.bool_)):
+            raise TypeError(f"flip must be True, for half of the pictures, or False, not {flip!r}.")
+        self._field = field
+        self._size = _checked_size(size, crop)
+        self._crop = _checked_crop(crop)
+        self._scale = _checked_range("scale", scale, most=1)
+        self._ratio = _checked_range("ratio", ratio, most=MOST_PIXELS)
+        self._flip = flip
+        self._mode = mode
+        self._levels = _levels(mean, std, CHANNELS[mode])
+        self._channels_first = channels_first
+
+    def __repr__(self) -> str:
+        return f"Decode({self._field!r})"
+
+    def _apply(self, sample: Any) -> Any:
+        value = _get(sample, self._field)
+        try:
+            picture = self._open(value)
+            out = np.empty(self._shape(*self._size_of(picture)), self._dtype)
+            self._fill(out, picture, rng)
+        except BadPicture as error:
+            raise ValueError(f"{self._name(sample, value)} {error}") from error.__cause__
+        return _put(sample, self._field, out)
+
+    def _on_columns(self, columns: Any, rows: Any) -> Any:
+        if not isinstance(self._size, tuple):
+            return None  # The pictures may come out in different sizes.
+        values = _get(columns, self._field)
+        if isinstance(values, Mapping):
+            values = [dict(zip(values, row)) for row in zip(*values.values())]
+        out = rows.empty((len(values), *self._shape(*self._size)), self._dtype)
+        for at, value in enumerate(values):
+            self._fill(out[at], self._open(value), functools.partial(rows.rng, at))
+        return _put(columns, self._field, out)
+
+    def _cheaper(self, dataset: Any) -> Any:
+        return undecoded(dataset, self._field, self._mode)
+
+    def _open(self, value: Any) -> Picture:
+        from ._opening import open_picture  # It imports the extra's libraries.
+
+        return open_picture(value, self._mode)
+
+    @property
+    def _dtype(self) -> type[np.generic]:
+        return np.uint8 if self._levels is None else np.float32
+
+    def _shape(self, height: int, width: int) -> tuple[int, int, int]:
+        channels = CHANNELS[self._mode]
+        return (channels, height, width) if self._channels_first else (height, width, channels)
+
+    def _size_of(self, picture: Picture) -> tuple[int, int]:
+        if isinstance(self._size, tuple):
+            return self._size
+        zoom = 1 if self._size is None else self._size / min(picture.height, picture.width)
+        size = round(picture.height * zoom), round(picture.width * zoom)
+        check_size(*size, verb="would become")
+        return size
+
+    def _fill(
+        self, out: Array, picture: Picture, generator: Callable[[], np.random.Generator]
+    ) -> None:
+        height, width, crop = picture.height, picture.width, self._crop
+        if self._channels_first:
+            out = out.transpose(1, 2, 0)
+        draws = []
+        if self._flip or crop == "random":
+            draws = generator().random(RANDOM_BOX_DRAWS + 1).tolist()
+        if crop is None:
+            box = Box(0, 0, height, width)
+        elif isinstance(crop, float):
+            box = centred_box(height, width, out.shape[:2], crop)
+        else:
+            box = random_box(height, width, self._scale, self._ratio, draws)
+        if self._flip and draws[-1] < 0.5:
+            out = out[:, ::-1]
+        if picture.orientation != 1:
+            box, out = as_stored(box, out, height, width, picture.orientation)
+        pixels, box = picture.pixels(box, out.shape[:2])
+        resample(pixels, box, out, self._levels)
+
+    def _name(self, sample: Any, value: Any) -> str:
+        """The picture, by its file if the sample says which that is."""
+        for holder, key in ((value, "path"), (sample, "path"), (sample, "__key__")):
+            if isinstance(holder, Mapping) and holder.get(key) is not None:
+                return f"the picture {str(holder[key])!r} in field {self._field!r}"
+        return f"the picture in field {self._field!r}"
+
+
+def _get(sample: Any, field: Any) -> Any:
+    if isinstance(sample, (tuple, list)) and isinstance(field, int):
+        return sample[field]
+    return _at(sample, _keys(sample, field))
+
+
+def _put(sample: Any, field: Any, value: Array) -> Any:
+    if not isinstance(sample, (tuple, list)):
+        return _replaced(sample, _keys(sample, field), value)
+    items = list(sample)
+    items[field] = value
+    return getattr(sample, "_make", type(sample))(items)
+
+
+def _checked_size(size: Any, crop: Any) -> int | tuple[int, int] | None:
+    """(height, width) if all pictures get that size; else the shorter side, or None."""
+    if size is None:
+        if crop is not None:
+            raise ValueError(f"crop={crop!r} needs a size, as in Decode(field, 224, crop=...).")
+        return None
+    sides = list(size) if isinstance(size, (tuple, list)) else [size, size]
+    if len(sides) != 2:
+        raise ValueError(f"size must be a side or (height, width), not {size!r}.")
+    height, width = (whole_number("size", side, 1) for side in sides)
+    if height * width > MOST_PIXELS:
+        raise ValueError(f"size={size!r} is beyond the limit of {MOST_PIXELS:,} pixels.")
+    return height if crop is None and not isinstance(size, (tuple, list)) else (height, width)
+
+
+def _checked_crop(crop: Any) -> Literal["random"] | float | None:
+    if isinstance(crop, numbers.Real) and not isinstance(crop, bool) and 0 < float(crop) <= 1:
+        return float(crop)
+    if crop not in (None, "center", "random"):
+        raise ValueError(
+            "crop must be None, 'center', 'random', or a fraction above 0 and at most 1 such as "
+            f"0.875, not {crop!r}."
+        )
+    return 1.0 if crop == "center" else "random" if crop else None
+
+
+def _checked_range(name: str, value: Any, most: float) -> tuple[float, float]:
+    if np.shape(value) != (2,) or not 0 < value[0] <= value[1] <= most:
+        raise ValueError(
+            f"{name} must be (least, most), with 0 < least <= most <= {most:,}, not {value!r}."
+        )
+    return float(value[0]), float(value[1])
+
+
+def _levels(mean: Any, std: Any, channels: int) -> Array | None:
+    """For each channel, what a byte is multiplied by, and what is then added to it."""
+    if mean is None and std is None:
+        return None
+    means = np.asarray(0 if mean is None else mean, np.float64).ravel()
+    stds = np.asarray(1 if std is None else std, np.float64).ravel()
+    for name, values in (("mean", means), ("std", stds)):
+        if len(values) not in (1, channels):
+            raise ValueError(
+                f"{name} must be one number, or one for each of the mode's {channels} channels, "
+                f"not {values.tolist()}."
+            )
+        if not ((values >= 0) & (values <= 1)).all():
+            raise ValueError(
+                f"{name} is on a scale of 0 to 1, and {values.tolist()} is not.\n"
+                "Divide figures on a scale of 0 to 255 by 255."
+            )
+    if not stds.all():
+        raise ValueError(f"std must be above 0, not {stds.tolist()}.")
+    levels = np.empty((2, channels), np.float32)
+    levels[0], levels[1] = 1 / (255 * stds), -means / stds
+    return levels

@@ -1,0 +1,159 @@
+"""JPEG, which libjpeg-turbo decodes through simplejpeg, doing no more work than a box needs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import re
+import struct
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from batchkit._core._tensors import Array
+
+from ._boxes import Box
+from ._picture import CHANNELS, BadPicture, broken, check_size
+
+SIGNATURE = b"\xff\xd8\xff"
+
+_END = b"\xff\xd9"
+_SCAN, _JFIF, _EXIF, _ADOBE = 0xDA, 0xE0, 0xE1, 0xEE
+_PLAIN_JFIF = b"\xff\xe0\0\x10JFIF\0\1\1\0\0\1\0\1\0\0"
+_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_PROGRESSIVE, _LOSSLESS = (0xC2, 0xCA), (0xC3, 0xCB)
+_ORIENTATION_TAG = 0x112
+# A marker that starts a segment, and the segment's length. Like libjpeg, this passes over junk.
+_SEGMENT = re.compile(rb"\xff([^\x00\x01\xd0-\xd8\xff])(..)", re.DOTALL)
+# Each scan is a pass over the whole picture, so a small file of many could take minutes.
+_MOST_SCANS = 500
+# libjpeg warns of these in files that cameras write, and of the first when it stops early.
+_HARMLESS = re.compile("extraneous bytes|Invalid SOS parameters")
+# libjpeg-turbo is quick at these scales only: decoding at 5/8 takes longer than at full size.
+_REDUCTIONS = (8, 4, 2)
+# Reduced decoding aliases, so this much of the shrinking is left to the filter. With none left, a
+# picture of gravel is up to 5 levels from Pillow's on average; with this, it is within 2.5.
+_HEADROOM = 4 / 3
+_ROWS_AT_ONCE = 16
+_COLORSPACES = {"L": "GRAY", "RGB": "RGB", "RGBA": "RGBA"}
+_UNWRITTEN = b"not yet decoded"
+
+
+class Jpeg:
+    """A JPEG file, of which only the header has been read."""
+
+    def __init__(self, data: bytes, mode: str) -> None:
+        self._header, self._frame, scan, self.orientation = _read_header(data)
+        self._scans = memoryview(data)[scan:]
+        self._mode = mode
+        self._kind = self._header[self._frame - 3]
+        frame = struct.unpack_from(">BHHB", self._header, self._frame)
+        bits, self._rows, self._columns, self._components = frame
+        stored = self._rows, self._columns
+        self.height, self.width = stored[::-1] if self.orientation >= 5 else stored
+        check_size(self.height, self.width)
+        if bits != 8:
+            raise BadPicture(f"is a JPEG file of {bits} bits, not 8.\nSave it as a PNG file.")
+        # The decoder may stop before the end, and a cut file must be refused whatever the box is.
+        if data.rfind(_END, scan) < 0:
+            raise broken("JPEG", "its end is missing")
+        if self._kind in _PROGRESSIVE:
+            scans = data.count(b"\xff\xda", scan, data.find(_END, scan))
+            if scans > _MOST_SCANS:
+                raise broken("JPEG", f"it has {scans} scans, and the limit is {_MOST_SCANS}")
+
+    def pixels(self, box: Box, target: tuple[int, int]) -> tuple[Array, Box]:
+        shrink = min(box.height / target[0], box.width / target[1])
+        by = next((by for by in _REDUCTIONS if shrink >= by * _HEADROOM), 1)
+        # A scale is asked for by the size that it gives, which in less than a block is ambiguous.
+        if self._kind in _LOSSLESS or max(self._rows, self._columns) < 8:
+            by = 1
+        # The resizing filter reaches below the box. Whole blocks of rows are decoded alike
+        # whatever follows them, but for the colour of their last row.
+        reach = max(box.height / target[0], by) + 2 * by
+        rows = min(
+            math.ceil((box.top + box.height + reach) / _ROWS_AT_ONCE) * _ROWS_AT_ONCE, self._rows
+        )
+        # The decoder takes no region, but it stops at the height that the header gives.
+        data = self._header + self._scans
+        struct.pack_into(">H", data, self._frame + 1, rows)
+        height, width = -(-rows // by), -(-self._columns // by)
+        is_ink = self._components == 4
+        out: Array = np.empty((height, width, 4 if is_ink else CHANNELS[self._mode]), np.uint8)
+        try:
+            _decode(data, out, "CMYK" if is_ink else _COLORSPACES[self._mode], shrinks=shrink > 1)
+        except ValueError as error:
+            if "subsampling" in str(error):
+                raise BadPicture(
+                    "is a JPEG file with a rare chroma subsampling, which TurboJPEG does not "
+                    "read.\nSave it again, as with PIL.Image.open(path).convert('RGB').save(path)."
+                ) from None
+            raise broken("JPEG", error) from None
+        if is_ink:  # Files hold the inks inverted, as Adobe's programs began to write them.
+            inks = Image.frombytes("CMYK", (width, height), out, "raw", "CMYK;I")
+            out = np.atleast_3d(inks.convert(self._mode))
+        return out, Box(box.top / by, box.left / by, box.height / by, box.width / by)
+
+
+def _decode(data: bytearray, out: Array, colorspace: str, shrinks: bool) -> None:
+    """Fill ``out``. Strict decoding is the only way to learn of damage, but raises any warning."""
+    decode = functools.partial(
+        simplejpeg.decode_jpeg,
+        data,
+        colorspace,
+        fastupsample=shrinks,  # Shrinking the picture smooths its colours anyway.
+        min_height=out.shape[0],
+        min_width=out.shape[1],
+        buffer=out,
+    )
+    end = out.data.cast("B")[-len(_UNWRITTEN) :]
+    end[:] = _UNWRITTEN[: len(end)]
+    try:
+        decode(strict=True)
+    except ValueError as warning:
+        if not _HARMLESS.search(str(warning)):
+            raise
+        # simplejpeg raises after it has written the last row, but it does not promise to.
+        if end == _UNWRITTEN[: len(end)]:
+            decode(strict=False)
+
+
+def _read_header(data: bytes) -> tuple[bytearray, int, int, int]:
+    """The header, where its frame is described, where the first scan starts, and the orientation.
+
+    The header is put together anew, without the flaws that viewers pass over, since simplejpeg
+    refuses a file for any warning about its header.
+    """
+    header = bytearray(data[:2])
+    frame = orientation = 0
+    at = 2
+    while segment := _SEGMENT.search(data, at):
+        marker, start = segment[1][0], segment.end()
+        at = start + max(int.from_bytes(segment[2], "big") - 2, 0)
+        if marker == _SCAN and frame:
+            return header, frame, segment.start(), orientation or 1
+        if marker in _FRAMES and not frame and at - start > 5:
+            frame = len(header) + 4
+        if marker < _JFIF or marker == _ADOBE:
+            header += data[segment.start() : at]
+        elif marker == _JFIF and data.startswith(b"JFIF\0", start):
+            header += _PLAIN_JFIF
+        elif marker == _EXIF and not orientation and data.startswith(b"Exif\0\0", start):
+            orientation = _read_orientation(data[start + 6 : at])
+    raise broken("JPEG", "its header is incomplete")
+
+
+def _read_orientation(exif: bytes) -> int:
+    """Viewers show a picture as it is stored if its EXIF data are damaged, and so does this."""
+    order = "<" if exif.startswith(b"II") else ">"
+    with contextlib.suppress(struct.error):
+        (table,) = struct.unpack_from(f"{order}I", exif, 4)
+        (count,) = struct.unpack_from(f"{order}H", exif, table)
+        for entry in range(table + 2, table + 2 + 12 * count, 12):
+            tag, kind = struct.unpack_from(f"{order}HH", exif, entry)
+            if tag == _ORIENTATION_TAG:
+                (value,) = struct.unpack_from(order + ("I" if kind == 4 else "H"), exif, entry + 8)
+                return int(value) if 1 <= value <= 8 else 1
+    return 1

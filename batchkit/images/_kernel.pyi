@@ -1,0 +1,7 @@
+from batchkit._core._tensors import Array
+
+from ._boxes import Box
+
+def resample(
+    pixels: Array, box: Box, out: Array, levels: Array | None, vectors: bool = True
+) -> None: ...

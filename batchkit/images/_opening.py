@@ -1,0 +1,128 @@
+"""From a field's value to a picture. The content decides the format, never the file's name."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from batchkit._core._errors import name_type
+from batchkit._core._tensors import Array
+
+from ._boxes import Box
+from ._hugging_face import file_bytes
+from ._jpeg import SIGNATURE, Jpeg
+from ._picture import CHANNELS, MOST_PIXELS, BadPicture, Picture, broken, check_size
+
+# The formats that Pillow decodes, by their first bytes. WebP's follow a RIFF header.
+_FORMATS = {
+    b"\x89PNG": "PNG",
+    b"GIF8": "GIF",
+    b"II*\0": "TIFF",
+    b"MM\0*": "TIFF",
+    b"BM": "BMP",
+}
+
+
+class Decoded:
+    """An upright picture, as contiguous uint8 of (height, width, channels)."""
+
+    orientation = 1
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+        self.height, self.width = array.shape[:2]
+
+    def pixels(self, box: Box, target: tuple[int, int]) -> tuple[Array, Box]:
+        return self._array, box
+
+
+def open_picture(value: Any, mode: str) -> Picture:
+    if isinstance(value, bytes):
+        return _from_file(value, mode)
+    if isinstance(value, np.ndarray) and not (value.ndim == 1 and value.dtype == np.uint8):
+        return Decoded(_from_array(value, mode))
+    if isinstance(value, (bytearray, memoryview, np.ndarray)):
+        return _from_file(bytes(value), mode)
+    if isinstance(value, Mapping) and value.keys() == {"bytes", "path"}:
+        return open_picture(file_bytes(value), mode)
+    if isinstance(value, Image.Image):
+        check_size(value.height, value.width)
+        return Decoded(_from_pillow(value, mode))
+    if hasattr(value, "__array__"):
+        return open_picture(np.asarray(value), mode)
+    if isinstance(value, (str, os.PathLike)):
+        raise BadPicture(
+            "is a text or a path, not a file's bytes.\nRead the files with bk.sources.Folder."
+        )
+    found = "None" if value is None else f"a {name_type(type(value))}"
+    raise BadPicture(f"is {found}, not a file's bytes, an array or a Pillow image.")
+
+
+def _from_file(data: bytes, mode: str) -> Picture:
+    if data.startswith(SIGNATURE):
+        return Jpeg(data, mode)
+    kind = "WebP" if data[8:12] == b"WEBP" else _FORMATS.get(data[:4]) or _FORMATS.get(data[:2])
+    if kind is None:
+        found = f"it starts with {data[:16]!r}" if data else "it is empty"
+        raise BadPicture(
+            f"is not a JPEG, PNG, WebP, GIF, BMP or TIFF file: {found}.\n"
+            "Convert it or leave it out."
+        )
+    try:
+        image = Image.open(io.BytesIO(data), formats=[kind])
+        check_size(image.height, image.width)
+        if kind == "PNG":
+            # Decoding alone checks no checksum. After this check, Pillow must open the file again.
+            image.verify()
+            image = Image.open(io.BytesIO(data), formats=[kind])
+        return Decoded(_from_pillow(image, mode))
+    except (BadPicture, MemoryError):
+        raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise BadPicture(
+            f"has too many pixels, and the limit is {MOST_PIXELS:,}. Pillow says: {error}\n"
+            "Shrink it, or cut it into tiles."
+        ) from None
+    except Image.UnidentifiedImageError:
+        raise broken(kind, "its header cannot be read") from None
+    except Exception as error:  # Pillow raises many types for damaged files.
+        raise broken(kind, error) from error
+
+
+def _from_pillow(image: Image.Image, mode: str) -> Array:
+    if image.getexif().get(Image.ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
+    if image.mode == "F" or image.mode.startswith("I"):
+        # Pillow's conversion would clip these at 255.
+        return _from_array(np.asarray(image), mode)
+    if image.mode == "P" and "transparency" in image.info:
+        image = image.convert("RGBA")  # Pillow warns of any other conversion.
+    if image.mode != mode:
+        image = image.convert(mode)
+    return np.asarray(image).reshape(image.height, image.width, CHANNELS[mode])
+
+
+def _from_array(array: Array, mode: str) -> Array:
+    if array.dtype.kind != "u" or array.itemsize > 2:
+        raise BadPicture(
+            f"has pixels of {array.dtype}, whose range is unknown.\n"
+            "Give uint8 from 0 to 255, or uint16 from 0 to 65,535."
+        )
+    if array.ndim == 2:
+        array = array[:, :, None]
+    if array.ndim != 3 or not 1 <= array.shape[2] <= 4:
+        raise BadPicture(
+            f"has the shape {array.shape}.\n"
+            "Give (height, width), or (height, width, channels) with at most 4 channels."
+        )
+    check_size(*array.shape[:2])
+    if array.itemsize == 2:
+        array = (array >> 8).astype(np.uint8)
+    if array.shape[2] != CHANNELS[mode]:
+        return _from_pillow(Image.fromarray(array[:, :, 0] if array.shape[2] == 1 else array), mode)
+    return np.ascontiguousarray(array)

@@ -1,0 +1,128 @@
+import numpy as np
+import pytest
+
+from tests.images.pictures import decoded, distance, opened, photo, png, saved, small
+
+pytestmark = pytest.mark.main_env
+
+
+def with_alpha(mode="RGBA"):
+    from PIL import Image
+
+    image = small().convert(mode)
+    image.putalpha(Image.linear_gradient("L").resize(image.size))
+    return image
+
+
+def with_black_ink():
+    from PIL import Image
+
+    black = Image.linear_gradient("L").resize(small().size)
+    return Image.merge("CMYK", [*small().convert("CMYK").split()[:3], black])
+
+
+def exif(orientation, order="<"):
+    from PIL import Image
+
+    tags = Image.Exif()
+    tags.endian = order
+    tags[0x10F], tags[0x112] = "A maker", orientation
+    return tags.tobytes()
+
+
+FILES = {
+    "baseline": lambda: saved(small()),
+    "4:4:4": lambda: saved(small(), subsampling=0),
+    "4:2:2": lambda: saved(small(), subsampling=1),
+    "progressive": lambda: saved(small(), progressive=True),
+    "restart markers": lambda: saved(small(), restart_marker_blocks=3),
+    "grey JPEG": lambda: saved(small().convert("L")),
+    "RGB JPEG": lambda: saved(small(), keep_rgb=True),
+    "CMYK": lambda: saved(with_black_ink()),
+    "two pictures": lambda: saved(small(), "MPO", save_all=True, append_images=[photo()]),
+    "a trailer": lambda: saved(small()) + b"a video, as phones add one",
+    "junk before the end": lambda: saved(small())[:-2] + bytes(20) + b"\xff\xd9",
+    "junk in the header": lambda: saved(small()).replace(b"\xff\xdb", b"junk\xff\xff\xdb", 1),
+    "an unknown JFIF": lambda: saved(small()).replace(b"JFIF\0\1", b"JFIF\0\2", 1),
+    "a wrong scan header": lambda: saved(small()).replace(b"\x11\0\x3f\0", b"\x11\0\0\0", 1),
+    "a thumbnail": lambda: saved(small(), exif=exif(1) + saved(photo(size=(16, 16)))),
+    "PNG": lambda: saved(small(), "PNG"),
+    "grey PNG": lambda: saved(small().convert("L"), "PNG"),
+    "one bit": lambda: saved(small().convert("1"), "PNG"),
+    "palette": lambda: saved(small().quantize(16), "PNG", bits=4),
+    "palette with alpha": lambda: saved(with_alpha().quantize(), "PNG"),
+    "alpha": lambda: saved(with_alpha(), "PNG"),
+    "grey with alpha": lambda: saved(with_alpha("LA"), "PNG"),
+    "WebP": lambda: saved(small(), "WEBP"),
+    "lossless WebP": lambda: saved(with_alpha(), "WEBP", lossless=True, method=0),
+    "GIF": lambda: saved(small(), "GIF", save_all=True, append_images=[small().rotate(90)]),
+    "BMP": lambda: saved(small(), "BMP"),
+    "TIFF": lambda: saved(small(), "TIFF", compression="tiff_lzw"),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L"])
+@pytest.mark.parametrize("kind", FILES)
+def test_every_kind_of_file_gives_the_pixels_that_pillow_shows(kind, mode):
+    data = FILES[kind]()
+    right = opened(data, "RGBA").convert(mode)
+    # A grey JPEG picture is the stored brightness, which Pillow computes again from the colours.
+    assert distance(decoded(data, mode=mode), right) <= (0.6 if mode == "L" else 0)
+
+
+@pytest.mark.parametrize("kind", FILES)
+def test_every_kind_of_file_gives_the_right_crop(kind):
+    """The crop ends above the last row, where the decoder of JPEG files stops early."""
+    data = FILES[kind]()
+    right = opened(data, "RGBA").convert("RGB")
+    assert distance(decoded(data, 22, crop=0.25), right.crop((49, 33, 71, 55))) <= 0.6
+
+
+@pytest.mark.parametrize(("colour", "channels"), [(0, 1), (4, 2), (2, 3), (6, 4)])
+def test_sixteen_bits_are_scaled_and_not_clipped(colour, channels):
+    deep = np.random.default_rng(0).integers(0, 2**16, (5, 7, channels)).astype(">u2")
+    right = np.broadcast_to(deep[:, :, : 3 if channels > 2 else 1] >> 8, (5, 7, 3))
+    assert distance(decoded(png(7, 5, 16, colour, deep)), right) == 0
+    assert distance(decoded(deep), right) == 0
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize(
+    ("kind", "order"), [("JPEG", "<"), ("JPEG", ">"), ("PNG", "<"), ("WEBP", "<")]
+)
+def test_a_turned_picture_gets_the_crops_of_the_upright_one(kind, order, orientation):
+    data = saved(small(), kind, exif=exif(orientation, order), quality=95, subsampling=0)
+    upright = np.asarray(opened(data))
+    assert distance(decoded(data), upright) == 0
+    for seed in range(3):
+        options = {"crop": "random", "flip": True, "channels_first": True, "seed": seed}
+        assert (
+            distance(decoded(data, (70, 50), **options), decoded(upright, (70, 50), **options)) < 1
+        )
+
+
+@pytest.mark.parametrize("tags", [b"Exif\0\0II*\0\xff\xff\xff\x7f", b"Exif\0\0MM", "nine"])
+def test_a_picture_with_damaged_exif_data_is_taken_as_stored(tags):
+    data = saved(small(), exif=exif(9) if tags == "nine" else tags)
+    assert distance(decoded(data), opened(saved(small()))) == 0
+
+
+def test_a_picture_may_be_given_in_any_of_its_forms():
+    data = saved(small())
+    pixels = np.array(opened(data))
+    files = [bytearray(data), memoryview(data), np.frombuffer(data, np.uint8)]
+    arrays = [pixels, np.asfortranarray(pixels), opened(data)]
+    for value in [*files, {"bytes": data, "path": None}, *arrays]:
+        assert distance(decoded(value), pixels) == 0
+    assert distance(decoded(pixels[:, :, 0]), pixels[:, :, [0, 0, 0]]) == 0
+    assert distance(decoded(pixels, mode="L"), opened(data, "L")) == 0
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 300), (300, 1), (7, 5), (9, 17), (130, 3)])
+def test_tiny_and_thin_jpeg_pictures_come_out_right(shape):
+    from PIL import Image
+
+    data = saved(Image.new("RGB", shape, (200, 100, 50)))
+    for size, crop in [(8, "center"), (1, "center"), (2, "random"), ((1, 1), None), (2, 0.01)]:
+        assert np.abs(decoded(data, size, crop=crop) - np.array([200, 100, 50])).max() <= 2
