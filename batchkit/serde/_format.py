@@ -14,6 +14,7 @@ VERSION = 1
 MAX_DEPTH = 100
 MAX_AXES = 32
 MAX_EQUAL_HASHES = 1024  # Among the keys of one dict or set, each costs a step for every other.
+MAX_COMPARED_BYTES = 2**16  # Of an integer key that has to be compared with a Decimal key.
 MAX_BYTES = 2**32 - 1  # Of one array, string or bytes value: msgpack's own limit.
 
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 import datetime as dt
 import functools
 import importlib
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from batchkit._core._errors import SerdeError, require
+from batchkit._core._tree import ATOMS
 
-from ._format import MAX_EQUAL_HASHES
+from ._format import MAX_COMPARED_BYTES, MAX_EQUAL_HASHES
 
 _MICROSECOND = dt.timedelta(microseconds=1)
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -100,9 +101,34 @@ def _period(ordinal: int, frequency: str) -> Any:
 
 def checked_keys(keys: Sequence[Any]) -> Sequence[Any]:
     """The keys of a dict or set, unless building it would take quadratic time."""
-    if len(keys) > MAX_EQUAL_HASHES and max(Counter(map(hash, keys)).values()) > MAX_EQUAL_HASHES:
+    few_and_plain = len(keys) <= MAX_EQUAL_HASHES and ATOMS.issuperset(map(type, keys))
+    if few_and_plain or len(set(map(hash, keys))) == len(keys):
+        return keys
+    alike = defaultdict(list)
+    for key in keys:
+        alike[hash(key)].append(key)
+    if max(map(len, alike.values())) > MAX_EQUAL_HASHES:
         raise ValueError(f"more than {MAX_EQUAL_HASHES} of its keys have one hash")
+    if sum(_comparing(group) for group in alike.values() if group[1:]) > MAX_COMPARED_BYTES**2:
+        raise ValueError(
+            "integers among its keys have the same hash as Decimals among them, and are over the "
+            f"limit for that ({MAX_COMPARED_BYTES} bytes for one pair)"
+        )
     return keys
+
+
+def _comparing(keys: list[Any]) -> int:
+    """The work of comparing these keys. An integer is made a Decimal for each that it meets."""
+    from decimal import Decimal
+
+    parts = list(_innermost(keys))
+    squares = sum((part.bit_length() // 8) ** 2 for part in parts if type(part) is int)
+    return squares * sum(type(part) is Decimal for part in parts)
+
+
+def _innermost(keys: Iterable[Any]) -> Iterator[Any]:
+    for key in keys:
+        yield from _innermost(key) if isinstance(key, (tuple, frozenset)) else (key,)
 
 
 def _from_text(module: str, name: str) -> Callable[[str], Any]:
@@ -116,7 +142,14 @@ def _exactly(kind: type, value: Any) -> Any:
 
 
 def _sorted(items: Any) -> list[Any]:
-    return sorted(items, key=repr)
+    return sorted(items, key=_as_text)
+
+
+def _as_text(item: Any) -> str:
+    try:
+        return repr(item)
+    except ValueError:  # Python refuses to print an integer of thousands of digits in decimal.
+        return " ".join(hex(it) if type(it) is int else repr(it) for it in _innermost([item]))
 
 
 # Classes go by library and name, so that no library is imported before a value needs it.

@@ -147,6 +147,31 @@ def test_input_that_would_take_quadratic_time_is_refused():
         loads(msgpack.packb(tagged("pd.Period", 1, "1" * 30_000)))
 
 
+def with_the_hash_of_5(size, number=0):
+    big = (1 << 8 * size) + sys.hash_info.modulus * number
+    return big - (1 << 8 * size) % sys.hash_info.modulus + 5
+
+
+@pytest.mark.parametrize("wrap", [lambda key: key, lambda key: (1, frozenset([key]))])
+@pytest.mark.parametrize(("size", "count"), [(200_000, 1), (1000, 100)])
+def test_long_integers_that_would_be_compared_with_decimals_are_refused(wrap, size, count):
+    keys = [with_the_hash_of_5(size, n) for n in range(count)]
+    keys += [decimal.Decimal(5 + sys.hash_info.modulus * n) for n in range(count)]
+    keys = [msgpack.unpackb(dumps(wrap(key))) for key in keys]
+    pairs = [part for key in keys for part in (key, None)]
+    for node in (tagged("set", *keys), tagged("frozenset", *keys), tagged("dict", *pairs)):
+        with pytest.raises(bk.SerdeError, match=r"(?s)'tags'.*Decimals.*65536 bytes"):
+            loads(msgpack.packb({"tags": node}))
+
+
+def test_long_integers_load_beside_decimals_wherever_that_is_quick():
+    long = with_the_hash_of_5(200_000)
+    for keys in ({long, decimal.Decimal(6), (long,)}, {long, 5}):
+        assert loads(dumps(keys)) == keys
+    keys = {with_the_hash_of_5(5000), decimal.Decimal(5)}
+    assert loads(dumps(keys)) == keys
+
+
 def test_names_in_the_bytes_are_never_imported():
     for node in (tagged("registered", "this", 1), tagged("this"), tagged("scalar", "this", b"")):
         with pytest.raises(bk.SerdeError):
