@@ -9,6 +9,7 @@ import numpy as np
 
 from batchkit._core._dtypes import DType, native
 from batchkit._core._errors import BackendError, CollateError, name_rows, user_failure
+from batchkit._core._subclasses import remember, subclass_of
 from batchkit._core._tensors import Array, as_numpy
 from batchkit._core._tree import (
     children,
@@ -72,7 +73,8 @@ class Collation:
                 return snapshot(value)
             if array is None:
                 return value
-            return with_own_items(self.arena.copy(array, native(array.dtype)))
+            copied = with_own_items(self.arena.copy(array, native(array.dtype)))
+            return copied if array is value else remember(copied, subclass_of(value))
 
         return map_leaves(copy, tree, path)
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._errors import BackendError
-from ._tensors import in_field, notice_frameworks, owner
+from ._tensors import in_field, mover, notice_frameworks
 from ._tree import map_leaves
 
 _B = TypeVar("_B", bound="_KnowsRows")
@@ -75,13 +75,13 @@ class _KnowsRows:
         """A batch on another device, or with its floats cast: ``to(device, dtype)``, or either."""
 
         def move(value: Any, path: str) -> Any:
-            framework = owner(value)
+            framework = mover(value)
             try:
                 return value if framework is None else framework._move(value, *args, **kwargs)
             except BackendError as error:
                 raise in_field(error, path) from error.__cause__
 
-        moved: _B = map_leaves(move, self)
+        moved: _B = map_leaves(move, self, "", _moves_itself)
         return moved
 
     def pin_memory(self: _B) -> _B:
@@ -136,6 +136,14 @@ class TupleBatch(_KnowsRows, tuple[Any, ...]):
     def copy(self) -> TupleBatch:
         """A shallow copy that keeps the rows."""
         return self._with_parts(dict(enumerate(self)))
+
+
+def _moves_itself(container: Any) -> bool:
+    return (
+        not isinstance(container, _KnowsRows)
+        and hasattr(container, "to")
+        and bool(mover(container))
+    )
 
 
 def new_batch(fields: Mapping[Any, Any], origin: Origin | None) -> Batch:

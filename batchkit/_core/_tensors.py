@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ._errors import BackendError, name_field
+from ._errors import BackendError, log, name_field
 
 Array = NDArray[Any]
 
@@ -22,6 +22,8 @@ class Framework(Protocol):
     def owns(self, value: Any) -> bool: ...
     def to_numpy(self, tensor: Any) -> Array: ...
     def _move(self, tensor: Any, *args: Any, **kwargs: Any) -> Any: ...
+    def _moves_whole(self, value: Any) -> bool: ...
+    def _subclass(self, tensor: Any) -> Any: ...
     def _unshared(self, tensor: Any) -> Any: ...
     def _tensor_types(self) -> tuple[type, ...]: ...
     def _on(self, device: Any) -> Framework: ...
@@ -67,7 +69,10 @@ def notice_frameworks() -> None:
         if module in sys.modules:
             make = _awaited.get(module)  # Another thread may have got here first.
             if make is not None and sys.modules[module] is not None:
-                add_framework(make())
+                try:
+                    add_framework(make())
+                except Exception:  # It was merely imported. Choosing it raises the error again.
+                    log.debug("The tensors of %s will not be recognised.", module, exc_info=True)
             _awaited.pop(module, None)
 
 
@@ -83,6 +88,13 @@ def owner(value: Any) -> Framework | None:
             _reset_owners()
         _owners[type(value)] = found
         return found
+
+
+def mover(value: Any) -> Framework | None:
+    """The framework that takes a tensor, or an object with its own ``to``, to a device."""
+    if not hasattr(value, "to") or owner(value) is not None:
+        return owner(value)
+    return next((known for known in frameworks() if known._moves_whole(value)), None)
 
 
 def as_numpy(value: Any, path: str) -> Array | None:

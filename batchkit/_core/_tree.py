@@ -59,14 +59,22 @@ def rebuild(like: Any, parts: dict[Any, Any]) -> Any:
     return make_dataclass(type(like), {**getattr(like, "__dict__", {}), **parts}.items())
 
 
-def map_leaves(leaf: Callable[[Any, str], Any], tree: Any, path: str = "") -> Any:
-    """A new tree with ``leaf(value, path)`` in place of each value but ``ATOMS``, which stay."""
+def map_leaves(
+    leaf: Callable[[Any, str], Any],
+    tree: Any,
+    path: str = "",
+    whole: Callable[[Any], bool] | None = None,
+) -> Any:
+    """A new tree with ``leaf(value, path)`` in place of each value but ``ATOMS``, which stay.
+
+    A container for which ``whole`` is true counts as one value.
+    """
     kind = type(tree)
     if kind in ATOMS:
         return tree
     if kind is list and ATOMS.issuperset(map(type, tree)):
         return tree.copy()
     parts = None if hasattr(kind, "__array__") else children(tree)
-    if parts is None:
+    if parts is None or (whole is not None and whole(tree)):
         return leaf(tree, path)
-    return rebuild(tree, {k: map_leaves(leaf, v, join(path, k)) for k, v in parts.items()})
+    return rebuild(tree, {k: map_leaves(leaf, v, join(path, k), whole) for k, v in parts.items()})

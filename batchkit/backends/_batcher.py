@@ -14,6 +14,7 @@ from batchkit._collate._rules import Fields, Rule, rules_by_path
 from batchkit._core._batch import Origin, with_origin
 from batchkit._core._dtypes import DType, as_dtype, is_float, is_numeric, names_a_dtype
 from batchkit._core._errors import BackendError, CollateError
+from batchkit._core._subclasses import Subclass
 from batchkit._core._tensors import Array, add_framework, in_field, notice_frameworks
 from batchkit._core._tree import map_leaves
 from batchkit._memory._private import Buffers
@@ -110,6 +111,14 @@ class Batcher(ABC):
     def _has_made(self, value: Any) -> bool:
         """Whether ``value`` is already what ``from_numpy`` would give."""
         return self.owns(value)
+
+    def _moves_whole(self, value: Any) -> bool:
+        """Whether ``_move`` takes this value, which is no tensor, to a device by its own method."""
+        return False
+
+    def _subclass(self, tensor: Any) -> Subclass | None:
+        """What ``to_numpy`` loses of a tensor's class, if ``_wrap`` can put it back."""
+        return None
 
     def _on(self, device: Any) -> Batcher:
         """This batcher with another device."""

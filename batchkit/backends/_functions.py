@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from batchkit._collate._rules import Fields
@@ -37,10 +37,17 @@ def convert(tree: Any, backend: str | Batcher | None = None, *, device: Any = No
     """
     batcher = resolve(backend, device)
 
+    def whole(value: Any) -> bool:
+        placed = batcher.device is not None and not isinstance(value, Mapping)
+        return placed and batcher._moves_whole(value)
+
     def leaf(value: Any, path: str) -> Any:
         framework = owner(value)
         if framework is None:
-            return value
+            if not whole(value):
+                return value
+            on_host = convert(value, batcher._on(None))
+            return batcher._move(on_host, device=batcher.device)
         if batcher._has_made(value):
             return value if batcher.device is None else batcher._move(value, device=batcher.device)
         array = as_numpy(value, path)
@@ -51,4 +58,4 @@ def convert(tree: Any, backend: str | Batcher | None = None, *, device: Any = No
             array = HEAP.copy(array, native(array.dtype))
         return batcher._wrap_leaf(array, path)
 
-    return map_leaves(leaf, tree)
+    return map_leaves(leaf, tree, "", whole)

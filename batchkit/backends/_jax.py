@@ -38,6 +38,13 @@ def _jax() -> Any:
     return jax
 
 
+def _is_a_place(device: Any) -> bool:
+    jax = _jax()
+    abstract = getattr(jax.sharding, "AbstractMesh", ())  # Older versions have none.
+    placed = not isinstance(getattr(device, "mesh", None), abstract)
+    return placed and isinstance(device, (jax.Device, jax.sharding.Sharding))
+
+
 def _for_rank(sharding: Any, rank: int) -> Any:
     """One sharding serves all fields, so a field with fewer axes takes the start of its spec."""
     named = _jax().sharding
@@ -94,9 +101,7 @@ class JaxBatcher(Batcher):
             except (RuntimeError, KeyError, ValueError) as error:
                 known = jax.local_devices()
                 raise BackendError(f"jax has no device {device!r}.\nIt has: {known}.") from error
-        elif isinstance(getattr(device, "mesh", None), jax.sharding.AbstractMesh) or not (
-            device is None or isinstance(device, (jax.Device, jax.sharding.Sharding))
-        ):
+        elif device is not None and not _is_a_place(device):
             raise BackendError(
                 f"jax cannot use {device!r} as a device.\nPass a name such as 'gpu:0', a "
                 "jax.Device, or a sharding such as NamedSharding(mesh, PartitionSpec('rows'))."

@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from batchkit._collate._snapshot import GUARDED_BYTES, snapshot
 from batchkit._core._batch import Batch, TupleBatch
-from batchkit._core._dtypes import as_dtype, is_ml_dtype, names_a_dtype, native
-from batchkit._core._errors import BackendError, require
-from batchkit._core._tensors import Array, notice_frameworks
+from batchkit._core._dtypes import as_dtype, is_ml_dtype, is_numeric, names_a_dtype, native
+from batchkit._core._errors import BackendError, name_type, require
+from batchkit._core._subclasses import Subclass, subclasses
+from batchkit._core._tensors import Array, notice_frameworks, owner
+from batchkit._core._tree import children, map_leaves
 
-from . import _cuda
 from ._batcher import Batcher, is_flat, lacks_dtype, not_a_float
+from ._torch_objects import as_subclass, moved_by_itself, with_attributes
+
+if TYPE_CHECKING:
+    from ._staging import Field, Sender
+
+_DTYPES: dict[Any, Any] = {}  # torch's dtype for each of numpy's that has been sent.
 
 
 @functools.cache
@@ -43,6 +54,14 @@ def _torch() -> Any:
     return torch
 
 
+def _checked(device: Any) -> Any:
+    if device.type != "cuda":
+        return _torch().empty(0, device=device).device
+    from . import _cuda
+
+    return _cuda.checked(device)
+
+
 class TorchBatcher(Batcher):
     """Batches of ``torch.Tensor``. ``device`` is anything that ``torch.device`` takes."""
 
@@ -52,9 +71,9 @@ class TorchBatcher(Batcher):
         torch = _torch()
         try:
             if device is not None:
-                device = torch.empty(0, device=device).device
+                device = _checked(torch.device(device))
         except (AssertionError, RuntimeError, TypeError) as error:
-            raise BackendError(f"torch cannot use the device {device!r}: {error}") from error
+            raise _unusable(device, error) from error
         super().__init__(device=device)
 
     def from_numpy(self, array: Array) -> Any:
@@ -99,14 +118,62 @@ class TorchBatcher(Batcher):
         return (_torch().Tensor,)
 
     def _wrap(self, tree: Any) -> Any:
-        if self.device is None and type(self) is TorchBatcher and is_flat(tree):
+        if self.device is None and type(self) is TorchBatcher and is_flat(tree) and not subclasses:
             # What collation makes needs none of from_numpy's checks, which would double the time.
             notice_frameworks()
             wrap = _torch().from_numpy
             if type(tree) is tuple:
                 return tuple(map(wrap, tree))
             return dict(zip(tree, map(wrap, tree.values())))
-        return self._send(tree)() if self._sends_ahead else super()._wrap(tree)
+        if self.device is None:
+            return super()._wrap(tree)
+        notice_frameworks()
+        if self._sends_ahead:
+            fields = self._fields(tree)
+            return self._placed(tree, iter(self._sender().send_now(fields)))
+        return self._placed(tree, None)
+
+    def _wrap_leaf(self, value: Any, path: object) -> Any:
+        return self._as_it_was(super()._wrap_leaf(value, path), value)
+
+    def _as_it_was(self, tensor: Any, array: Any) -> Any:
+        """The tensor as the subclass that its array was made from, if there was one."""
+        if not subclasses or id(array) not in subclasses:
+            return tensor
+        tensor = as_subclass(tensor, subclasses[id(array)])
+        # Its own `to` may move its attributes.
+        return tensor if self.device is None else self._move(tensor, self.device)
+
+    def _placed(self, tree: Any, sent: Iterator[Any] | None) -> Any:
+        """The tree on the device. ``sent`` are the tensors of its ``_fields``, if already there."""
+
+        def place(value: Any, path: str) -> Any:
+            if _is_field(value):
+                if sent is None:
+                    return self._wrap_leaf(value, path)
+                return self._as_it_was(next(sent), value)
+            if self.owns(value):  # It had no numpy form, as a sparse one has none.
+                return self._move(value, self.device)
+            if owner(value) is None and _has_own_to(value):
+                on_host = map_leaves(self._on(None)._wrap_leaf, value, path)
+                return moved_by_itself(on_host, self.device, self._sends_ahead)
+            return value
+
+        return map_leaves(place, tree, "", _has_own_to)
+
+    def _fields(self, tree: Any) -> list[Field]:
+        """The arrays that go to the device together."""
+        fields: list[Field] = []
+        on_host = TorchBatcher()._wrap_leaf
+
+        def note(value: Any, path: str) -> None:
+            if _is_field(value):
+                if value.dtype not in _DTYPES:
+                    _DTYPES[value.dtype] = on_host(np.empty(0, value.dtype), path).dtype
+                fields.append((value, _DTYPES[value.dtype]))
+
+        map_leaves(note, tree, "", _has_own_to)
+        return fields
 
     @property
     def _sends_ahead(self) -> bool:
@@ -115,7 +182,33 @@ class TorchBatcher(Batcher):
         return on_cuda and type(self).from_numpy is TorchBatcher.from_numpy
 
     def _send(self, tree: Any) -> Callable[[], Any]:
-        return _cuda.send(tree, TorchBatcher()._wrap_leaf, self.device)
+        try:
+            receive = self._sender().send(self._fields(tree))
+        except Exception:  # It is tried again when the batch is wanted, and fails at that step.
+            return lambda: self._wrap(tree)
+        return lambda: self._placed(tree, iter(receive()))
+
+    def _sender(self) -> Sender:
+        from . import _cuda
+
+        try:
+            return _cuda.sender(self.device)
+        except (AssertionError, RuntimeError) as error:
+            raise _unusable(self.device, error) from error
+
+    def _moves_whole(self, value: Any) -> bool:
+        # A container of another framework's tensors is left to that framework.
+        return _has_own_to(value) and (children(value) is None or self._is_in(value))
+
+    def _is_in(self, value: Any) -> bool:
+        return self.owns(value) or any(map(self._is_in, (children(value) or {}).values()))
+
+    def _subclass(self, tensor: Any) -> Subclass | None:
+        cls = type(tensor)
+        # A Parameter is one for the sake of its gradients, which do not follow.
+        if cls is _torch().Tensor or cls is _torch().nn.Parameter:
+            return None
+        return Subclass(name_type(cls), cls, snapshot(vars(tensor), sys.maxsize))
 
     def _on(self, device: Any) -> Batcher:
         return super()._on(TorchBatcher(device=device).device)
@@ -140,11 +233,59 @@ class TorchBatcher(Batcher):
                 dtype = getattr(torch, dtype if named else as_dtype(dtype).name, dtype)
             if getattr(dtype, "is_floating_point", False) is not True:
                 raise not_a_float(dtype)
+        if not isinstance(tensor, torch.Tensor):
+            return self._move_object(tensor, device, dtype, kwargs.get("non_blocking", False))
         try:
-            return tensor.to(device, dtype if tensor.is_floating_point() else None, **kwargs)
+            if "non_blocking" not in kwargs and _need_not_wait(tensor, device):
+                kwargs["non_blocking"] = True
+            if type(tensor) is torch.Tensor:
+                return tensor.to(device, dtype if tensor.is_floating_point() else None, **kwargs)
+            if dtype is not None and tensor.is_floating_point():
+                kwargs["dtype"] = dtype
+            return with_attributes(tensor.to(device, **kwargs), tensor)
         except (AssertionError, RuntimeError):
             TorchBatcher(device=device)  # If the device is at fault, this says so.
             raise
 
+    def _move_object(self, value: Any, device: Any, dtype: Any, non_blocking: bool) -> Any:
+        if device is not None:
+            try:
+                value = moved_by_itself(value, TorchBatcher(device=device).device, non_blocking)
+            except BackendError:
+                if self._is_in(value):  # Else the device may be another framework's.
+                    raise
+        if dtype is None:
+            return value
+        # Its own `to` would cast integers too.
+        return map_leaves(lambda it, _: self._move(it, dtype) if self.owns(it) else it, value)
+
     def _unshared(self, tensor: Any) -> Any:
-        return tensor.clone()
+        copied = tensor.clone()
+        if type(tensor) is not _torch().Tensor and type(copied) is type(tensor):
+            for name, value in vars(tensor).items():
+                if name not in vars(copied):
+                    vars(copied)[name] = snapshot(value, GUARDED_BYTES)
+        return copied
+
+
+def _unusable(device: Any, error: Exception) -> BackendError:
+    return BackendError(f"torch cannot use the device {device!r}: {error}")
+
+
+def _is_field(value: Any) -> bool:
+    return type(value) is np.ndarray and is_numeric(value.dtype)
+
+
+def _has_own_to(value: Any) -> bool:
+    return callable(getattr(type(value), "to", None)) and not isinstance(value, (Batch, TupleBatch))
+
+
+def _need_not_wait(tensor: Any, device: Any) -> bool:
+    """Memory is pinned for the sake of such copies, and Lightning asks only tensors for them."""
+    import torch
+
+    if device is None or not tensor.is_cpu or torch.device(device).type in ("cpu", "mps"):
+        return False
+    return (
+        not torch.compiler.is_compiling() and tensor.layout == torch.strided and tensor.is_pinned()
+    )

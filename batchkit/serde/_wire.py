@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import io
 import itertools
@@ -12,6 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from batchkit._core._errors import SerdeError, name_field, name_type
+from batchkit._core._subclasses import Subclass, remember, subclass_of, subclasses
 from batchkit._core._tensors import Array, framework_of_class, owner
 from batchkit._core._tree import children, is_dataclass, is_namedtuple, make_dataclass
 from batchkit._memory._arena import HEAP, is_small, view
@@ -48,7 +50,7 @@ class WireEncoder(Encoder):
         # Keys other than text can be equal without being the same, as 1 and True are.
         elif self.slot is not None and type(batch) is dict and _TEXT.issuperset(map(type, batch)):
             keys, layout = tuple(batch), self.slot.layout(batch.values())
-        if layout is None:
+        if layout is None or subclasses:
             return self.dumps(batch)
         header = self._headers.get((keys, layout))
         if header is None:
@@ -60,14 +62,27 @@ class WireEncoder(Encoder):
     def array(self, array: Array, path: str, depth: int) -> list[Any]:
         dtype = array.dtype
         if self.slot is None or dtype.hasobject or not array.size:
-            return super().array(array, path, depth)
-        return [_IN_SLOT, self._describe(dtype, path), array.shape, self.slot.place(array)]
+            encoded = super().array(array, path, depth)
+        else:
+            encoded = [_IN_SLOT, self._describe(dtype, path), array.shape, self.slot.place(array)]
+        if id(array) not in subclasses:
+            return encoded
+        subclass = subclasses[id(array)]
+        return [tag("subclass"), subclass.name, self._pickled_subclass(subclass), encoded]
+
+    def _pickled_subclass(self, subclass: Subclass | None) -> list[Any] | None:
+        if subclass is not None and self._allow_pickle:
+            with contextlib.suppress(Exception):
+                return [tag("pickle"), *self._pickled((subclass.cls, subclass.attributes))]
+        return None
 
     def tensor(self, tensor: Any, encoded: list[Any]) -> list[Any]:
         # User code at the other end must get what it would get without workers.
         framework: Any = owner(tensor)
         if isinstance(tensor, np.ndarray):
             return encoded
+        if self._allow_pickle and (pickled := self._pickled_subclass(subclass_of(tensor))):
+            encoded = [tag("subclass"), "", pickled, encoded]
         return [tag("tensor"), self._classes.refer(type(framework)), encoded]
 
     def other(self, value: Any, path: str, depth: int) -> Any:
@@ -116,6 +131,7 @@ class WireDecoder(Decoder):
         **Decoder.kinds,
         "slot": "_slot",
         "tensor": "_tensor",
+        "subclass": "_subclass",
         "enum": "_enum",
         "record": "_record",
         "pickle": "_pickle",
@@ -170,6 +186,11 @@ class WireDecoder(Decoder):
     def _tensor(self, node: list[Any], path: str, depth: int) -> Any:
         batcher = framework_of_class(self._classes.find(node[1]))
         return batcher._wrap_leaf(self.node(node[2], path, depth), path)
+
+    def _subclass(self, node: list[Any], path: str, depth: int) -> Array:
+        _, name, pickled, array = node
+        cls, attributes = self.node(pickled, path, depth) or (None, {})
+        return remember(self.node(array, path, depth), Subclass(name, cls, attributes))
 
     def _enum(self, node: list[Any], path: str, depth: int) -> Any:
         return self._classes.find(node[1])(*self.items(node[2:], path, depth))

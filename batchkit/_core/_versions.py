@@ -1,0 +1,34 @@
+"""The oldest versions of the optional libraries with which everything works."""
+
+from __future__ import annotations
+
+import re
+import sys
+
+# By the name of the module. The extras in pyproject.toml have the same floors.
+FLOORS = {
+    "accelerate": "0.34",
+    "jax": "0.5.1",
+    "keras": "3.7",
+    "lightning": "2.5",
+    "pyarrow": "17",
+}
+
+
+def too_old(module: str) -> str | None:
+    """What to tell the user if the imported library is below its floor, and else None.
+
+    Much works below a floor, so this is for the places that are known to fail there.
+    """
+    floor = FLOORS[module.removeprefix("pytorch_")]
+    version = str(getattr(sys.modules.get(module), "__version__", ""))
+    if not () < _numbers(version) < _numbers(floor):
+        return None
+    return (
+        f"{module} {version} is too old for this: batchkit needs {floor} or later.\n"
+        f"To upgrade it: pip install '{module}>={floor}'"
+    )
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
