@@ -72,7 +72,8 @@ class BatchFeed(Feed):
             share = given.popleft()
             return self._delivery(share, done[1], share.end > last_place)
 
-        with contextlib.closing(route.engine.in_order(tasks())) as results:
+        cap = 2 if self.once is not None else None  # The loop may be steering its sampler.
+        with contextlib.closing(route.engine.map(tasks(), cap)) as results:
             yield from map(deliver, results)
 
     def _shares(self, route: Route, length: int) -> Iterator[Share]:

@@ -215,7 +215,9 @@ class BlockFeed(Feed):
                     yield from stream_tasks(route, reader, cycle, start, shard)
                 yield None
 
-        return items() if interleaved else run_tasks(route, items())
+        # The loop may be steering a sampler, and what is read of a live stream cannot be put back.
+        cap = 2 if once is not None and (stream is None or once.one_shot) else None
+        return items() if interleaved else run_tasks(route, items(), cap)
 
     def _windows(self, blocks: Iterator[Made], mark: Mark, rank: int) -> Iterator[_Window]:
         size = self.settings.shuffle_window

@@ -55,7 +55,9 @@ def share_of(shard: Shard, cycle: int) -> Shard:
     return Shard((shard.rank + cycle) % shard.world_size, shard.world_size, even=False)
 
 
-def run_tasks(route: Route, tasks: Iterator[Task | None]) -> Generator[Made | None, None, None]:
+def run_tasks(
+    route: Route, tasks: Iterator[Task | None], cap: int | None
+) -> Generator[Made | None, None, None]:
     """The block of each task. A None, which stands for a cycle's end, stays in its place."""
 
     def made(done: tuple[Task, Result] | None) -> Made | None:
@@ -68,7 +70,7 @@ def run_tasks(route: Route, tasks: Iterator[Task | None]) -> Generator[Made | No
         start = task.place - share_of(route.shard, task.cycle).rank
         return Made(start, len(rows), entries, result.value.emptied)
 
-    with contextlib.closing(route.engine.in_order(tasks)) as results:
+    with contextlib.closing(route.engine.map(tasks, cap)) as results:
         yield from map(made, results)
 
 

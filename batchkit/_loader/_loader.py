@@ -62,7 +62,7 @@ class Loader:
         device: Where the backend puts the tensors.
         num_workers: How many workers; 0 works in this process, and ``"auto"`` measures and chooses.
         pool: The kind of worker: ``Processes()``, the default, ``Threads()`` or Ray's ``Actors()``.
-        prefetch_factor: Tasks under way for each worker.
+        prefetch_factor: Tasks under way for each worker. None looks as far ahead as is needed.
         timeout: Seconds to wait for a worker's task. None and 0 set no limit.
     """
 
@@ -92,7 +92,7 @@ class Loader:
         device: Any = None,
         num_workers: int | Literal["auto"] = 0,
         pool: Pool | None = None,
-        prefetch_factor: int = 2,
+        prefetch_factor: int | None = None,
         timeout: float | None = None,
     ) -> None:
         if collate_fn is not None and fields is not None:

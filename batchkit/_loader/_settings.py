@@ -30,7 +30,7 @@ class Settings:
     max_errors: int
     num_workers: int | Literal["auto"]
     pool: Pool | None
-    prefetch_factor: int
+    prefetch_factor: int | None
     timeout: float | None
 
     def __post_init__(self) -> None:
@@ -51,10 +51,9 @@ class Settings:
             ("batch_size", 1),
             ("seed", 0),
             ("max_errors", 0),
-            ("prefetch_factor", 1),
         ):
             setattr(self, name, whole_number(name, getattr(self, name), least))
-        for name in ("shuffle_window", "batches_per_epoch"):
+        for name in ("shuffle_window", "batches_per_epoch", "prefetch_factor"):
             if getattr(self, name) is not None:
                 setattr(self, name, whole_number(name, getattr(self, name), 1))
         for name in ("shuffle", "drop_last", "pad_last"):

@@ -7,17 +7,17 @@ import os
 from contextlib import AbstractContextManager
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple
 
 from batchkit._core._errors import SerdeError, WorkerError, log
 
-from ._engine import Engine, Inline, Pool, Setup
+from ._engine import Engine, Inline, Pool, Setup, Ticket, ticket_numbers
 from ._task import Result, Task
 
 _TRIAL_SECONDS = 0.1
 _TRIAL_TASKS = 4  # For each worker.
 _WORTHWHILE = 1.1
 _WARM_UP_TASKS = 2
+_INLINE = b"inline"  # In place of a reply: the task is to run when its result is asked for.
 
 
 def cpu_quota(root: Path = Path("/")) -> int:
@@ -46,16 +46,11 @@ def _text(path: Path) -> str:
         return ""
 
 
-class _Ticket(NamedTuple):
-    task: Task
-    inner: Any  # None for a task that is to run inline.
-    trial: int
-
-
 class Auto(Engine):
     """Times the whole loop, consumer included, inline and then with 2, 4, ... workers."""
 
     def __init__(self, setup: Setup, pool: Pool) -> None:
+        self.settled = False
         super().__init__(setup)
         quota = cpu_quota()
         self._inline = Inline(setup)
@@ -64,22 +59,20 @@ class Auto(Engine):
         # Inline, nothing can time out, and no worker's init has run.
         self._untried = counts if setup.timeout or getattr(pool, "init", None) else [0, *counts]
         self._best = (math.inf, 0)
-        self._trial = 0
         self._doubted = False
-        self.settled = False
         self._try(self._untried.pop(0))
 
     def _try(self, workers: int) -> None:
         self.workers = workers
         self._pooled.workers = workers or self._pooled.workers
-        self._trial += 1
+        self._trial = next(ticket_numbers)  # Earlier tickets are no measure of this trial.
         self._warming = _WARM_UP_TASKS + self.depth
         self._seconds, self._tasks = 0.0, 0
         self._last: float | None = None
 
     def _settle(self, workers: int, why: str) -> None:
-        self._try(workers)
         self.settled = True
+        self._try(workers)
         log.info("num_workers='auto' settles on %d: %s", workers, why)
 
     def start(self) -> None:
@@ -90,32 +83,54 @@ class Auto(Engine):
             except WorkerError as error:
                 self._settle(0, str(error))
 
-    def submit(self, task: Task, lane: int | None = None) -> _Ticket:
-        try:
-            inner = self._pooled.submit(task, lane) if self.workers else None
-        except SerdeError as error:
-            self._settle(0, str(error))
-            inner = None
-        return _Ticket(task, inner, self._trial)
-
-    def result(self, ticket: _Ticket) -> Result:
-        result = None
-        if ticket.inner is not None and self.workers:
+    def submit(self, task: Task, lane: int | None = None) -> Ticket:
+        if self.workers:
             try:
-                result = self._pooled.result(ticket.inner)
+                ticket = self._pooled.submit(task, lane)
+            except SerdeError as error:
+                self._settle(0, str(error))
+            else:
+                if ticket.size > self._recent_size:
+                    self._weigh(ticket.size)
+                return ticket
+        ticket = Ticket(task)
+        ticket.reply = _INLINE
+        return ticket
+
+    def _wait(self, ticket: Ticket, or_room: bool) -> bool:
+        return not self.workers or self._pooled._wait(ticket, or_room)
+
+    def _hear(self) -> None:
+        self._pooled._hear()
+
+    def _room(self) -> int:
+        return self._pooled._room()
+
+    def _set_depth(self) -> None:
+        if not self.settled:  # A trial measures workers, so all else stays as it is.
+            self._queued = self.setup.prefetch or 2
+        super()._set_depth()
+        if not self.settled:
+            self._limit, self._reach = self.depth or 1, 0
+
+    def _collect(self, ticket: Ticket) -> Result:
+        result = None
+        if ticket.reply is not _INLINE and self.workers:
+            try:
+                result = self._pooled.result(ticket)
                 if isinstance(result.error, SerdeError):
                     raise result.error
             except SerdeError as error:
                 self._settle(0, str(error))
                 result = None
-        elif ticket.inner is not None:
-            self._pooled.cancel(ticket.inner)
+        else:
+            self._pooled.cancel(ticket)
         if result is None:
             with self._pooled.paused():  # Threads may still be at cancelled tasks.
                 if self.settled and not self.workers:
                     self._pooled.close()
-                result = self._inline.result(ticket.task)
-        if not self.settled and ticket.trial == self._trial:
+                result = self._inline.run(ticket.task)
+        if not self.settled and ticket.number > self._trial:
             self._measure()
         return result
 
@@ -148,9 +163,8 @@ class Auto(Engine):
                 self._best[1], f"{self._best[0] * 1000:.3g} ms a task, and more is no faster"
             )
 
-    def cancel(self, ticket: _Ticket) -> None:
-        if ticket.inner is not None:
-            self._pooled.cancel(ticket.inner)
+    def cancel(self, ticket: Ticket) -> None:
+        self._pooled.cancel(ticket)
 
     def flush(self) -> None:
         self._pooled.flush()

@@ -1,13 +1,15 @@
-"""What a loader needs of a running pool, and the pool that is no pool."""
+"""Running a loader's tasks in order, as far ahead of the loop as it needs."""
 
 from __future__ import annotations
 
 import collections
+import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from batchkit._core._errors import BatchkitError, WorkerError
 from batchkit._core._global_random import OwnGlobals
@@ -16,15 +18,28 @@ from batchkit._memory._arena import Arena
 from ._job import Job
 from ._task import Result, Task
 
-# Starting a worker may mean importing a framework, which `timeout` is not meant to cover.
-_STARTUP_SECONDS = 120.0
+if TYPE_CHECKING:
+    from batchkit._memory._slots import SlotView
+
+    from ._supervisor import Worker
+
+# With `prefetch_factor` left alone, each worker has from _FEW to _MANY tasks queued: enough for
+# _QUEUED_SECONDS of the loop. Behind a slow task, finished ones pile up, to _MOST for each worker.
+_FEW, _MANY, _MOST = 2, 16, 48
+_QUEUED_SECONDS = 0.02
+# All of that holds only while the tasks and their results fit into this many bytes.
+_BUDGET, _BUDGET_PER_WORKER = 256 << 20, 64 << 20
+_REVIEW_EVERY = 16  # Results.
+_ASK_EVERY = 0.001  # Seconds.
+
+ticket_numbers = itertools.count()
 
 
 class Setup(NamedTuple):
     job: Job
     arena: Arena  # For batches that are collated in the loader's process.
     workers: int
-    prefetch: int
+    prefetch: int | None  # Tasks under way for each worker; None leaves that to the engine.
     timeout: float | None
 
 
@@ -35,30 +50,80 @@ class Pool(ABC):
     def _engine(self, setup: Setup) -> Engine: ...
 
 
+class Ticket:
+    """A task that was submitted. Each pool uses the fields that it needs."""
+
+    __slots__ = (
+        "cancelled", "crashes", "data", "lane", "number", "reply", "size", "slot", "task", "worker"
+    )  # fmt: skip
+
+    def __init__(self, task: Task, lane: int | None = None, data: bytes = b"") -> None:
+        self.task = task
+        self.lane = lane
+        self.number = next(ticket_numbers)
+        self.data = data  # The task as it travels to another process.
+        self.size = 2 * len(data)  # The bytes that the task and, once known, its result take.
+        self.worker: Worker | None = None
+        self.slot: SlotView | None = None
+        self.reply: bytes | Result | BaseException | None = None
+        self.crashes = 0
+        self.cancelled = False
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        if self.reply is not None:  # Until then, the worker may be writing to the slot.
+            slot, self.slot = self.slot, None
+            if slot is not None:
+                slot.free(False)
+
+
 class Engine(ABC):
-    """Runs tasks for one loader. Tasks of one ``lane`` run in one worker, in the order given."""
+    """Runs tasks for one loader. Tasks of one ``lane`` run in one worker, in the order given.
+
+    It has no thread of its own: it hears from its workers when the loader asks for something.
+    ``depth`` is how many tasks should be under way at present.
+    """
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
+        self._queued = setup.prefetch or _FEW  # Tasks for each worker.
+        self._reach = 0  # How far ahead slow tasks have lately made the engine look.
+        self._size = self._recent_size = 0  # Of the largest task of late, with its result.
+        self._until_review = _REVIEW_EVERY
+        self._reviewed = perf_counter()
         self.workers = setup.workers
 
     @property
-    def depth(self) -> int:
-        """How many tasks should be under way."""
-        return self.workers * self.setup.prefetch
+    def workers(self) -> int:
+        return self._workers
+
+    @workers.setter
+    def workers(self, count: int) -> None:
+        self._workers = count
+        self._set_depth()
 
     def start(self) -> None:  # noqa: B027
-        """Called before any row is read. It may be called again, also after ``close``."""
+        """Called before a pass reads any row. It may be called again, also after ``close``."""
 
     @abstractmethod
-    def submit(self, task: Task, lane: int | None = None) -> Any:
-        """Begin a task, and give a ticket for it."""
+    def submit(self, task: Task, lane: int | None = None) -> Ticket:
+        """Begin a task."""
 
-    @abstractmethod
-    def result(self, ticket: Any) -> Result: ...
+    def result(self, ticket: Ticket) -> Result:
+        """Wait for a task. Each ticket is either asked for or cancelled, once."""
+        if ticket.reply is None:
+            self._wait(ticket, False)
+        result = self._collect(ticket)
+        if ticket.size > self._recent_size:
+            self._weigh(ticket.size)
+        self._until_review -= 1
+        if not self._until_review:
+            self._review()
+        return result
 
-    def cancel(self, ticket: Any) -> None:  # noqa: B027
+    def cancel(self, ticket: Ticket) -> None:
         """The ticket's result will not be asked for. This may be called at any time, by the GC."""
+        ticket.cancel()
 
     def flush(self) -> None:  # noqa: B027
         """No more tasks follow for now, so hold none back."""
@@ -73,26 +138,39 @@ class Engine(ABC):
     def close(self) -> None:  # noqa: B027
         """End the workers. Open tickets are void."""
 
-    def in_order(self, tasks: Iterator[Task | None]) -> Generator[Any, None, None]:
+    def map(
+        self, tasks: Iterator[Task | None], cap: int | None = None
+    ) -> Generator[Any, None, None]:
         """Each task with its result, as a pair. A None among the tasks comes out as it is.
 
-        An error in making a task is raised in that task's turn.
+        An error in making a task is raised in that task's turn. ``cap`` is for tasks that should
+        not be made far ahead: unless the user has chosen a ``prefetch_factor``, at most that many
+        are under way for each worker.
         """
-        waiting: collections.deque[tuple[Task, Any] | None] = collections.deque()
+        waiting: collections.deque[Ticket | None] = collections.deque()
+        cap = None if self.setup.prefetch else cap
         more = True
         failure = None
+        asked = 0.0
 
         def top_up(depth: int) -> None:
             nonlocal more, failure
+            if cap is not None:
+                depth = min(depth, cap * self._workers or 1)
             try:
-                while more and len(waiting) < depth:
+                # Each task may show that tasks are larger than was thought.
+                while more and len(waiting) < depth and len(waiting) < self._limit:
                     task = next(tasks)
-                    waiting.append(task and (task, self.submit(task)))
+                    waiting.append(task and self.submit(task))
             except StopIteration:
                 more = False
                 self.flush()
             except BatchkitError as error:
                 more, failure = False, error
+
+        def may_grow() -> bool:
+            capped = cap is not None and len(waiting) >= cap * self._workers
+            return more and not capped and len(waiting) < self._limit
 
         try:
             while True:
@@ -100,54 +178,77 @@ class Engine(ABC):
                     top_up(self.depth or 1)
                     if not waiting:
                         break
+                head = waiting[0]
+                while head is not None and head.reply is None and not self._wait(head, may_grow()):
+                    top_up(len(waiting) + self._room())
+                    self._reach = max(self._reach, len(waiting))
                 # Nothing here may hold on to a result, or its slot would stay leased.
-                done = [waiting[0] and (waiting[0][0], self.result(waiting[0][1]))]
+                done = [head and (head.task, self.result(head))]
+                del head
                 waiting.popleft()
                 top_up(self.depth)
+                # A loop that has waited once keeps a stock of results for the next slow task.
+                if len(waiting) < self._reach and more and perf_counter() > asked + _ASK_EVERY:
+                    self._hear()
+                    top_up(min(self._reach, len(waiting) + self._room()))
+                    asked = perf_counter()
                 yield done.pop()
             if failure is not None:
                 raise failure
         finally:
-            for _, ticket in filter(None, waiting):
+            for ticket in filter(None, waiting):
                 self.cancel(ticket)
 
-    def timed_out(self, task: Task) -> WorkerError:
+    @abstractmethod
+    def _collect(self, ticket: Ticket) -> Result:
+        """The result of a ticket that has been waited for."""
+
+    def _wait(self, ticket: Ticket, or_room: bool) -> bool:
+        """Wait until the ticket can be collected. ``or_room`` gives False as soon as there is."""
+        return True
+
+    def _hear(self) -> None:  # noqa: B027
+        """Take in the replies that have come, without waiting."""
+
+    def _room(self) -> int:
+        """How many more tasks are wanted by the workers that are about to run out."""
+        return 0
+
+    def _weigh(self, size: int) -> None:
+        self._recent_size = size
+        if size > self._size:
+            self._size = size
+            self._set_depth()
+
+    def _review(self) -> None:
+        """Follow the loop's pace and the results' size. What has grown shrinks only slowly."""
+        before, self._reviewed = self._reviewed, perf_counter()
+        self._until_review = _REVIEW_EVERY
+        self._size, self._recent_size = max(self._recent_size, self._size // 2), 0
+        if self.setup.prefetch is None and self._workers:
+            pace = (self._reviewed - before) / _REVIEW_EVERY
+            wanted = math.ceil(_QUEUED_SECONDS / (pace * self._workers + 1e-9))
+            self._queued = max(min(wanted, _MANY), self._queued * 3 // 4, _FEW)
+            self._reach = max(self._reach - 1, 0)
+            self._set_depth()
+
+    def _set_depth(self) -> None:
+        workers = self._workers
+        self.depth = self._limit = workers * self._queued
+        if self.setup.prefetch is None and workers:
+            fitting = max(_BUDGET, _BUDGET_PER_WORKER * workers) // (self._size or 1)
+            # With fewer than this, a worker would stand idle.
+            self._limit = max(min(fitting, workers * _MOST), workers + 1)
+            self.depth = min(self.depth, self._limit)
+        self._limit = self._limit or 1
+        self._reach = min(self._reach, self._limit)
+
+    def _timed_out(self, task: Task, more: str = "") -> WorkerError:
         return WorkerError(
             f"no worker finished {task.describe()} within timeout={self.setup.timeout} s.\n"
-            "Look for what blocks there, or raise the timeout.",
+            f"Look for what blocks there, or raise the timeout.{more}",
             task.rows,
         )
-
-
-class RemoteEngine(Engine):
-    """Has no thread of its own: it hears from its workers when the loader asks for something.
-
-    A ticket has a ``reply``, which is None until it comes, and a ``worker``, which has ``ready``.
-    """
-
-    @abstractmethod
-    def _poll(self, seconds: float) -> None: ...
-
-    @abstractmethod
-    def _overdue(self, ticket: Any, seconds: float) -> None:
-        """Raise, or replace the worker if what blocks it is a task of an abandoned pass."""
-
-    def _wait(self, ticket: Any) -> None:
-        timeout = self.setup.timeout
-        since = perf_counter()
-        while ticket.reply is None:
-            worker = ticket.worker
-            was_ready = worker.ready
-            left = 1.0
-            if timeout is not None:
-                left = since + (timeout if was_ready else max(timeout, _STARTUP_SECONDS))
-                left -= perf_counter()
-            self._poll(min(max(left, 0), 1.0))
-            if ticket.worker is not worker or worker.ready != was_ready:
-                since = perf_counter()
-            elif left <= 0 and ticket.reply is None:
-                self._overdue(ticket, perf_counter() - since)
-                since = perf_counter()
 
 
 class Inline(Engine):
@@ -156,15 +257,20 @@ class Inline(Engine):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup._replace(workers=0))
 
-    def submit(self, task: Task, lane: int | None = None) -> Task:
-        return task
+    def submit(self, task: Task, lane: int | None = None) -> Ticket:
+        return Ticket(task)
 
-    def result(self, ticket: Task) -> Result:
+    def map(
+        self, tasks: Iterator[Task | None], cap: int | None = None
+    ) -> Generator[Any, None, None]:
+        return (task and (task, self.run(task)) for task in tasks)
+
+    def run(self, task: Task) -> Result:
         job = self.setup.job
         if not job.runs_user_code:
-            return job.run(ticket, self.setup.arena)
-        with OwnGlobals(job.global_key(ticket)):
-            return job.run(ticket, self.setup.arena)
+            return job.run(task, self.setup.arena)
+        with OwnGlobals(job.global_key(task)):
+            return job.run(task, self.setup.arena)
 
-    def in_order(self, tasks: Iterator[Task | None]) -> Generator[Any, None, None]:
-        return (task and (task, self.result(task)) for task in tasks)
+    def _collect(self, ticket: Ticket) -> Result:
+        return self.run(ticket.task)

@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-import collections
 import itertools
 import os
 import select
+import signal
 from collections.abc import Callable
 from dataclasses import dataclass
-from time import perf_counter
-from typing import Literal, NoReturn
+from typing import Literal
 
 import msgpack
+import numpy as np
 
 from batchkit._core._checks import whole_number
 from batchkit._core._errors import WorkerError
 from batchkit._memory._lease import Leases
-from batchkit.serde._classes import Classes
 
 from ._channel import Channel
-from ._crashes import crash_error, how_it_ended, log_restart
-from ._engine import Engine, Pool, RemoteEngine, Setup
-from ._launch import TemplateProcess
-from ._link import Link, Ticket
-from ._messages import Messages
+from ._engine import Engine, Pool, Setup, Ticket
+from ._launch import launch_template
+from ._link import Link
 from ._shipping import Kit
-from ._task import Result, Task
+from ._supervisor import INLINE_ADVICE, Supervisor
+from ._task import Result
+from ._worker import REPLY
 
 
 @dataclass(frozen=True)
@@ -56,106 +55,72 @@ class Processes(Pool):
         return _ProcessEngine(setup, self)
 
 
-class _ProcessEngine(RemoteEngine):
+class _ProcessEngine(Supervisor[Link]):
     def __init__(self, setup: Setup, pool: Processes) -> None:
-        super().__init__(setup)
+        super().__init__(setup, restarts=pool.restarts, allow_pickle=pool.allow_pickle)
         self._pool = pool
-        self._messages = Messages(Classes(in_worker=False), allow_pickle=pool.allow_pickle)
         self._leases = Leases()
         self._keys = itertools.count()
-        self._template: TemplateProcess | None = None
-        self._links: list[Link] = []
-        self._false_starts = 0
-        # Sending tasks a few at a time saves system calls, where enough others are under way.
-        self._together = max(1, setup.prefetch // 4)
-
-    def start(self) -> None:
-        if self._template is None:
-            if not hasattr(os, "fork"):
-                raise WorkerError("worker processes need Linux or macOS.\nPass pool=bk.Threads().")
-            kit = Kit(self.setup.job, self._pool.init, self._pool.allow_pickle, {})
-            self._template = TemplateProcess(kit, self._pool.start_method)
-
-    def submit(self, task: Task, lane: int | None = None) -> Ticket:
-        ticket = Ticket(task, self._messages.write_task(task))
-        try:
-            if len(self._links) != self.workers:
-                self._resize()
-            links = self._links
-            link = min(links, key=Link.load) if lane is None else links[lane % len(links)]
-            link.give(ticket, self._together)
-        except BaseException as error:
-            self._give_up(error)
-        return ticket
+        self._template: Channel | None = None
+        self._end_template: Callable[[], int | None] = lambda: None
 
     def flush(self) -> None:
         try:
-            for link in self._links:
+            for link in self._crew:
                 link.channel.flush()
         except BaseException as error:
             self._give_up(error)
 
-    def result(self, ticket: Ticket) -> Result:
-        if ticket.reply is None:
-            try:
-                ticket.worker.read()
-                self._wait(ticket)
-            except BaseException as error:
-                self._give_up(error)
-        start = perf_counter()
-        result = ticket.collect(self._messages, self._leases)
-        result.transport += perf_counter() - start
-        return result
-
-    def cancel(self, ticket: Ticket) -> None:
-        ticket.cancel()
-
     def pids(self) -> list[int]:
-        while any(link.pid is None for link in self._links):
-            self._poll(0.1)
-        return [link.pid for link in self._links if link.pid is not None]
+        try:
+            while any(link.pid is None for link in self._crew):
+                self._poll(0.1)
+        except BaseException as error:
+            self._give_up(error)
+        return [link.pid for link in self._crew if link.pid is not None]
 
-    def close(self) -> None:
-        links, self._links = self._links, []
+    def _connect(self) -> None:
+        if self._template is None:
+            if not hasattr(os, "fork"):
+                raise WorkerError("worker processes need Linux or macOS.\nPass pool=bk.Threads().")
+            kit = Kit(self.setup.job, self._pool.init, self._pool.allow_pickle, {})
+            self._template, self._end_template = launch_template(kit, self._pool.start_method)
+
+    def _disconnect(self) -> None:
         template, self._template = self._template, None
-        self._false_starts = 0
-        for link in links:
-            for ticket in link.close():
-                ticket.reply = WorkerError("the loader's workers were stopped.", ticket.task.rows)
         if template is not None:
-            template.end()
-
-    def _give_up(self, error: BaseException) -> NoReturn:
-        """After Ctrl-C, say, a message may be half read; new workers are the safe way on."""
-        self.close()
-        if isinstance(error, OSError) and error.errno is not None:
-            raise WorkerError(f"the loader cannot reach its workers: {error}.") from error
-        raise error
-
-    def _resize(self) -> None:
-        while len(self._links) < self.workers:
-            self._links.append(self._launch(len(self._links)))
-        while len(self._links) > self.workers:
-            self._redo(self._links.pop().close())
+            self._end_template()
 
     def _launch(self, number: int) -> Link:
-        self.start()
+        self._connect()
         assert self._template is not None
-        channel, theirs = Channel.pair()
-        link = Link(next(self._keys), channel)
-        self._template.channel.send(msgpack.packb(["start", link.key, number]), theirs)
-        return link
+        return Link(self._template, next(self._keys), number)
 
-    def _redo(self, tickets: collections.deque[Ticket], link: Link | None = None) -> None:
-        for ticket in tickets:
-            if not ticket.cancelled:
-                (link or min(self._links, key=Link.load)).give(ticket, 1)
+    def _is_unreachable(self, error: BaseException) -> bool:
+        return isinstance(error, OSError) and error.errno is not None
 
-    def _overdue(self, ticket: Ticket, seconds: float) -> None:
-        blocking = ticket.worker.queue[0]
-        if not blocking.cancelled:
-            raise self.timed_out(blocking.task)
-        self._replace(self._links.index(ticket.worker))
+    def _wait(self, ticket: Ticket, or_room: bool) -> bool:
+        try:
+            # Mostly the reply has come, and one read finds it.
+            ticket.worker.read()  # type: ignore[union-attr]
+        except BaseException as error:
+            self._give_up(error)
+        return ticket.reply is not None or super()._wait(ticket, or_room)
+
+    def _read(self, ticket: Ticket, reply: bytes) -> Result:
+        """The result, whose arrays lease the slot, or are copies if the user keeps many."""
+        slot, ticket.slot = ticket.slot, None
+        (used,) = REPLY.unpack_from(reply)
+        read, body = self._messages.read_result, reply[REPLY.size :]
+        if slot is None:
+            return read(ticket.task, body)
+        if used and not self._leases.exhausted():
+            return read(ticket.task, body, self._leases.lend(slot.memory[:used], slot.free))
+        try:
+            base = np.frombuffer(slot.memory[:used], np.uint8) if used else None
+            return read(ticket.task, body, base, copy=True)
+        finally:
+            slot.free(False)
 
     def _poll(self, seconds: float) -> None:
         template = self._template
@@ -163,7 +128,7 @@ class _ProcessEngine(RemoteEngine):
             return
         poller = select.poll()
         links = {}
-        for channel, link in [(template.channel, None), *((k.channel, k) for k in self._links)]:
+        for channel, link in [(template, None), *((k.channel, k) for k in self._crew)]:
             if not channel.ended:
                 if channel.outbox:
                     channel.flush()
@@ -176,47 +141,31 @@ class _ProcessEngine(RemoteEngine):
             if link is not None:
                 link.read()
         if None in ready and template is self._template:
-            self._hear(template)
+            self._hear_template(template)
 
-    def _hear(self, template: TemplateProcess) -> None:
-        for data, _ in template.channel.receive() or []:
+    def _hear_template(self, template: Channel) -> None:
+        for data, _ in template.receive() or []:
             verb, key, value = msgpack.unpackb(data)
-            for number, link in enumerate(self._links):
+            for link in self._crew:
                 if link.key == key and verb == "started":
                     link.pid = value
                 elif link.key == key:
-                    self._recover(number, value)
-        if template.channel.ended:
+                    self._ended(link, value)
+        if template.ended:
             # It takes its workers with it.
             self._template = None
-            code = template.end()
-            for number in range(len(self._links)):
-                self._recover(number, code)
+            code = self._end_template()
+            for link in list(self._crew):
+                self._ended(link, code)
 
-    def _recover(self, number: int, code: int | None) -> None:
-        link = self._links[number]
+    def _ended(self, link: Link, code: int | None) -> None:
         while link.read():  # What it finished is good.
             pass
-        how = how_it_ended(code)
-        self._false_starts = 0 if link.ready else self._false_starts + 1
-        if self._false_starts > (self._pool.restarts + 3) * len(self._links):
-            raise crash_error(
-                f"workers keep ending before they are ready: the last {how}", [], code
-            )
-        blamed = link.queue[0] if link.ready and link.queue else None
-        if blamed is not None and not blamed.cancelled:
-            blamed.crashes += 1
-            if blamed.crashes > self._pool.restarts:
-                task = link.queue.popleft().task
-                times = f", as on all {blamed.crashes} tries" if blamed.crashes > 1 else ""
-                what = f"the worker for {task.describe()} {how}{times}"
-                blamed.reply = crash_error(what, task.rows, code)
-        log_restart(f"worker {number} (pid {link.pid}) {how}", link.queue)
-        self._replace(number)
-
-    def _replace(self, number: int) -> None:
-        old = self._links[number]
-        self._links[number] = self._launch(number)
-        assert self._template is not None
-        self._template.channel.send(msgpack.packb(["kill", old.key]))
-        self._redo(old.close(), self._links[number])
+        if code is None or code >= 0:
+            self._lost(link, "ended" if code is None else f"exited with code {code}", INLINE_ADVICE)
+            return
+        name = {known.value: known.name for known in signal.Signals}.get(-code, f"signal {-code}")
+        advice = INLINE_ADVICE
+        if -code == signal.SIGKILL:
+            advice = "The system may be out of memory: try fewer workers or smaller batches."
+        self._lost(link, f"was killed by {name}", advice, -code)

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from batchkit._core._errors import WorkerError
 from batchkit._core._global_random import this_thread
 
-from ._engine import Engine, Pool, Setup
+from ._engine import Engine, Pool, Setup, Ticket
+from ._sizes import size_of
 from ._task import Result, Task
 
 
@@ -27,109 +28,118 @@ class Threads(Pool):
         return _ThreadEngine(setup)
 
 
-class _Ticket:
-    def __init__(self, task: Task, worker: int | None) -> None:
-        self.task = task
-        self.worker = worker
-        self.cancelled = False
-        self.done = threading.Event()
-        self.outcome: Result | BaseException | None = None
-
-
-class _Crew:
-    """One set of threads. A ThreadPoolExecutor's stuck thread would block Python's exit."""
+class _ThreadEngine(Engine):
+    """Has daemon threads, since a ThreadPoolExecutor's stuck thread would block Python's exit."""
 
     def __init__(self, setup: Setup) -> None:
-        self.changed = threading.Condition()
-        self.queue: collections.deque[_Ticket] = collections.deque()
-        self.dismissed = self.pausing = False
-        self.running: list[int] = []  # The epochs of the tasks under way.
-        self._setup = setup
-        for number in range(setup.workers):
-            name = f"batchkit-{number}"
-            threading.Thread(target=self._work, args=(number,), name=name, daemon=True).start()
+        super().__init__(setup)
+        lock = threading.RLock()
+        self._work_changed = threading.Condition(lock)
+        self._task_ended = threading.Condition(lock)
+        self._queue: collections.deque[Ticket] = collections.deque()
+        # The task of each thread that is at one. A thread whose dict is not this one is dismissed.
+        self._running: dict[int, Ticket] = {}
+        self._threads: list[threading.Thread] = []
+        self._pausing = False
 
-    def _next(self, number: int) -> _Ticket | None:
-        job = self._setup.job
-        for ticket in () if self.pausing else self.queue:
-            # The threads share one source, which can be in only one epoch at a time.
-            if job.takes_epoch and any(epoch != ticket.task.epoch for epoch in self.running):
-                return None
-            if ticket.worker in (None, number):
-                return ticket
-        return None
-
-    def _work(self, number: int) -> None:
-        job = self._setup.job
-        this_thread.in_pool = True
-        while True:
-            with self.changed:
-                self.changed.wait_for(lambda: self.dismissed or self._next(number))
-                ticket = self._next(number)
-                if self.dismissed or ticket is None:
-                    return
-                self.queue.remove(ticket)
-                self.changed.notify_all()
-                if ticket.cancelled:
-                    continue
-                self.running.append(ticket.task.epoch)
-                try:
-                    job.enter_epoch(ticket.task.epoch)
-                except BaseException as error:
-                    ticket.outcome = error
-            try:
-                ticket.outcome = ticket.outcome or job.run(ticket.task, self._setup.arena)
-            except BaseException as error:
-                ticket.outcome = error
-            ticket.done.set()
-            with self.changed:
-                self.running.remove(ticket.task.epoch)
-                self.changed.notify_all()
-            del ticket
-
-
-class _ThreadEngine(Engine):
-    _crew: _Crew | None = None
-
-    def submit(self, task: Task, lane: int | None = None) -> _Ticket:
-        crew = self._crew = self._crew or _Crew(self.setup)
-        ticket = _Ticket(task, None if lane is None else lane % self.setup.workers)
-        with crew.changed:
-            crew.queue.append(ticket)
-            crew.changed.notify_all()
+    def submit(self, task: Task, lane: int | None = None) -> Ticket:
+        ticket = Ticket(task, lane)
+        if task.payload is not None:
+            ticket.size = size_of(task.payload)
+            self._weigh(max(ticket.size, self._recent_size))
+        with self._work_changed:
+            for number in range(len(self._threads), self.workers):
+                name, args = f"batchkit-{number}", (number, self._running)
+                thread = threading.Thread(target=self._work, args=args, name=name, daemon=True)
+                thread.start()
+                self._threads.append(thread)
+            self._queue.append(ticket)
+            self._work_changed.notify_all()
         return ticket
-
-    def result(self, ticket: _Ticket) -> Result:
-        if not ticket.done.wait(self.setup.timeout):
-            self.close()  # A thread cannot be ended, so others take over from all of them.
-            raise self.timed_out(ticket.task)
-        if not isinstance(ticket.outcome, Result):
-            raise ticket.outcome or WorkerError("the loader's threads were stopped.")
-        return ticket.outcome
-
-    def cancel(self, ticket: _Ticket) -> None:
-        ticket.cancelled = True
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        crew = self._crew
-        if crew is None or not self.setup.job.takes_epoch:
+        if not self._threads or not self.setup.job.takes_epoch:
             yield
             return
-        with crew.changed:
-            crew.pausing = True
+        with self._task_ended:
+            self._pausing = True
             try:
-                crew.changed.wait_for(lambda: not crew.running, self.setup.timeout)
+                self._task_ended.wait_for(lambda: not self._running, self.setup.timeout)
                 yield
             finally:
-                crew.pausing = False
-                crew.changed.notify_all()
+                self._pausing = False
+                self._work_changed.notify_all()
 
     def close(self) -> None:
-        crew, self._crew = self._crew, None
-        if crew is not None:
-            with crew.changed:
-                crew.dismissed = True
-                for ticket in crew.queue:
-                    ticket.done.set()
-                crew.changed.notify_all()
+        with self._work_changed:
+            for ticket in (*self._queue, *self._running.values()):
+                ticket.reply = WorkerError("the loader's threads were stopped.")
+            self._queue.clear()
+            self._running, self._threads = {}, []
+            self._work_changed.notify_all()
+            self._task_ended.notify_all()
+
+    def _wait(self, ticket: Ticket, or_room: bool) -> bool:
+        def ends() -> bool:
+            return ticket.reply is not None or (or_room and self._room() > 0)
+
+        with self._task_ended:
+            if not self._task_ended.wait_for(ends, self.setup.timeout):
+                self.close()  # A thread cannot be ended, so others take over from all of them.
+                raise self._timed_out(ticket.task)
+        return ticket.reply is not None
+
+    def _room(self) -> int:
+        return max(self.workers + 1 - len(self._running) - len(self._queue), 0)
+
+    def _collect(self, ticket: Ticket) -> Result:
+        reply, ticket.reply = ticket.reply, b""
+        if isinstance(reply, BaseException):
+            raise reply
+        assert isinstance(reply, Result)
+        return reply
+
+    def _next(self, number: int) -> Ticket | None:
+        takes_epoch = self.setup.job.takes_epoch
+        for ticket in () if self._pausing or number >= self.workers else self._queue:
+            # The threads share one source, which can be in only one epoch at a time.
+            epoch = ticket.task.epoch
+            if takes_epoch and any(other.task.epoch != epoch for other in self._running.values()):
+                return None
+            if ticket.lane is None or ticket.lane % self.workers == number:
+                return ticket
+        return None
+
+    def _work(self, number: int, running: dict[int, Ticket]) -> None:
+        job = self.setup.job
+        this_thread.in_pool = True
+        while True:
+            outcome: Result | BaseException | None = None
+            with self._work_changed:
+                self._work_changed.wait_for(
+                    lambda: running is not self._running or self._next(number)
+                )
+                ticket = self._next(number)
+                if running is not self._running or ticket is None:
+                    return
+                self._queue.remove(ticket)
+                self._work_changed.notify_all()
+                if ticket.cancelled:
+                    continue
+                running[number] = ticket
+                try:
+                    job.enter_epoch(ticket.task.epoch)
+                except BaseException as error:
+                    outcome = error
+            try:
+                if outcome is None:
+                    outcome = job.run(ticket.task, self.setup.arena)
+                    ticket.size += size_of(outcome.value)
+            except BaseException as error:
+                outcome = error
+            with self._work_changed:
+                ticket.reply = outcome
+                del running[number], ticket, outcome
+                self._work_changed.notify_all()
+                self._task_ended.notify_all()

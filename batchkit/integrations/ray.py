@@ -6,7 +6,7 @@ from typing import Any
 
 from batchkit._workers._engine import Engine, Pool, Setup
 
-from ._ray_engine import ActorEngine, actor_class
+from ._ray._engine import ActorEngine, actor_class
 
 __all__ = ["Actors"]
 

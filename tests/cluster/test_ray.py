@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import batchkit as bk
-from batchkit.integrations import _ray_engine
+from batchkit.integrations._ray import _engine as _ray_engine
 from batchkit.integrations.ray import Actors
 from tests.support import ROOT, Rows, Stream, eventually, everything, indices, run_python
 
@@ -173,7 +173,7 @@ def test_task_that_keeps_killing_actors_is_named_after_three_restarts(tmp_path):
     with on_actors(Rows(12, read), 2, prefetch_factor=4) as loader:
         batches = iter(loader)
         assert indices(itertools.islice(batches, 2)) == [[0, 1], [2, 3]]
-        with pytest.raises(bk.WorkerError, match="rows 4, 5 was lost on all 4 tries") as caught:
+        with pytest.raises(bk.WorkerError, match=r"rows 4, 5 was lost.*all 4 tries") as caught:
             next(batches)
     assert caught.value.rows == [4, 5]
     assert (tmp_path / "tries").read_text() == "xxxx"
@@ -290,9 +290,9 @@ def test_others_do_the_work_of_an_actor_that_finds_no_room(monkeypatch, caplog):
 
 def test_wait_for_actors_that_can_never_start_ends_if_there_is_a_timeout(monkeypatch, caplog):
     monkeypatch.setattr(_ray_engine, "_PLACING_SECONDS", 0)
-    monkeypatch.setattr("batchkit._workers._engine._STARTUP_SECONDS", 0)
+    monkeypatch.setattr("batchkit._workers._supervisor._STARTUP_SECONDS", 0)
     loader = on_actors(Rows(4), 2, pool=Actors(num_cpus=64), timeout=0.5)
-    with pytest.raises(bk.WorkerError, match=r"(?s)no actor was ready.*num_cpus=64"):
+    with pytest.raises(bk.WorkerError, match=r"(?s)no worker was ready.*num_cpus=64"):
         next(iter(loader))
     assert "the loader waits" in caplog.text
 

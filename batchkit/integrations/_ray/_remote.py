@@ -17,7 +17,7 @@ def load_ray() -> ModuleType:
     return require("ray", "bk.integrations.ray.Actors", WorkerError)
 
 
-class Worker:
+class Remote:
     def locate(self) -> tuple[str, int]:
         return load_ray().get_runtime_context().get_node_id(), os.getpid()
 

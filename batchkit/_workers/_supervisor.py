@@ -1,0 +1,237 @@
+"""Keeping workers in other processes at work, and replacing those that are lost."""
+
+from __future__ import annotations
+
+import collections
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from time import perf_counter
+from typing import Generic, NoReturn, TypeVar, cast
+
+from batchkit._core._errors import WorkerError, log
+from batchkit.serde._classes import Classes
+
+from ._engine import Engine, Setup, Ticket
+from ._messages import Messages
+from ._task import Result, Task
+
+# Starting a worker may mean importing a framework, which `timeout` is not meant to cover.
+_STARTUP_SECONDS = 120.0
+_FALSE_STARTS = 3
+_TICK = 0.25
+INLINE_ADVICE = "To see why, run the same rows with num_workers=0."
+
+
+class Worker(ABC):
+    """The loader's end of one worker, which answers its tasks in the order given."""
+
+    def __init__(self) -> None:
+        self.pid: int | None = None
+        self.ready = False
+        self.false_starts = 0  # Of the workers whose place it takes.
+        self.queue: collections.deque[Ticket] = collections.deque()  # Given and not answered.
+
+    def load(self) -> tuple[int, int]:
+        """Sorts first the worker that is likely to be free first."""
+        queue = self.queue
+        return (len(queue), queue[0].number) if queue else (0, 0)
+
+    @abstractmethod
+    def give(self, ticket: Ticket, together: int) -> None:
+        """Queue a task. It may be held back until ``together`` tasks can be sent at once."""
+
+    @abstractmethod
+    def suspects(self) -> list[Ticket]:
+        """The tasks that the worker may be running."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Let the worker go. Its unanswered tasks stay in ``queue``."""
+
+    def kill(self) -> None:
+        """As ``stop``, for a worker that may be stuck."""
+        self.stop()
+
+    def take_back(self) -> list[Ticket]:
+        tickets = list(self.queue)
+        self.queue.clear()
+        return tickets
+
+
+_W = TypeVar("_W", bound=Worker)
+
+
+class Supervisor(Engine, Generic[_W]):
+    """The engine of every pool whose workers can die. The pool says how they are reached."""
+
+    def __init__(self, setup: Setup, *, restarts: int, allow_pickle: bool) -> None:
+        super().__init__(setup)
+        self._restarts = restarts
+        self._messages = Messages(Classes(in_worker=False), allow_pickle=allow_pickle)
+        self._crew: list[_W] = []
+
+    @abstractmethod
+    def _connect(self) -> None:
+        """Fix the source and the transforms as new workers will get them, unless that is done."""
+
+    @abstractmethod
+    def _disconnect(self) -> None: ...
+
+    @abstractmethod
+    def _launch(self, number: int) -> _W: ...
+
+    @abstractmethod
+    def _poll(self, seconds: float) -> None:
+        """Wait at most so long for news. Note replies in tickets, and report to ``_lost``."""
+
+    @abstractmethod
+    def _read(self, ticket: Ticket, reply: bytes) -> Result: ...
+
+    @abstractmethod
+    def _is_unreachable(self, error: BaseException) -> bool:
+        """Whether the error comes from the pool's way of reaching its workers."""
+
+    def _why_not_ready(self, worker: _W) -> str:
+        return "Look for what blocks in init, or while the source and the transform are unpickled."
+
+    def start(self) -> None:
+        self._connect()
+
+    def submit(self, task: Task, lane: int | None = None) -> Ticket:
+        ticket = Ticket(task, lane, self._messages.write_task(task))
+        if ticket.size > self._recent_size:
+            self._weigh(ticket.size)
+        try:
+            if len(self._crew) != self._workers:
+                self._resize()
+            # Sending tasks a few at a time saves system calls, where enough others are under way.
+            self._choose(lane).give(ticket, self.depth // (4 * self._workers))
+        except BaseException as error:
+            self._give_up(error)
+        return ticket
+
+    def close(self) -> None:
+        for ticket in self._dismiss():
+            ticket.reply = WorkerError(
+                f"the worker for {ticket.task.describe()} was stopped, by an earlier error or "
+                "from outside.\nAsk for the batch again, and new workers will start.",
+                ticket.task.rows,
+            )
+
+    def _dismiss(self) -> list[Ticket]:
+        crew, self._crew = self._crew, []
+        for worker in crew:
+            worker.stop()
+        self._disconnect()
+        return [ticket for worker in crew for ticket in worker.take_back()]
+
+    def _give_up(self, error: BaseException) -> NoReturn:
+        """After Ctrl-C, say, a message may be half read; new workers are the safe way on."""
+        self.close()
+        if self._is_unreachable(error):
+            raise WorkerError(f"the loader cannot reach its workers: {error}.") from error
+        raise error
+
+    def _choose(self, lane: int | None) -> _W:
+        crew = self._crew
+        return min(crew, key=Worker.load) if lane is None else crew[lane % len(crew)]
+
+    def _hand_out(self, tickets: Iterable[Ticket]) -> None:
+        for ticket in tickets:
+            if not ticket.cancelled:
+                self._choose(ticket.lane).give(ticket, 1)
+
+    def _resize(self) -> None:
+        while len(self._crew) < self._workers:
+            self._crew.append(self._launch(len(self._crew)))
+        while len(self._crew) > self._workers:
+            worker = self._crew.pop()
+            worker.stop()
+            self._hand_out(worker.take_back())
+
+    def _collect(self, ticket: Ticket) -> Result:
+        reply = ticket.reply
+        if not isinstance(reply, bytes):
+            assert isinstance(reply, BaseException)
+            raise reply
+        start = perf_counter()
+        result = self._read(ticket, reply)
+        result.transport += perf_counter() - start
+        return result
+
+    def _hear(self) -> None:
+        try:
+            self._poll(0)
+        except BaseException as error:
+            self._give_up(error)
+
+    def _room(self) -> int:
+        loads = [len(worker.queue) for worker in self._crew if worker.ready]
+        return sum(self._queued - load for load in loads if load < 2)
+
+    def _wait(self, ticket: Ticket, or_room: bool) -> bool:
+        timeout = self.setup.timeout or float("inf")
+        watched, waited = None, 0.0
+        try:
+            while ticket.reply is None:
+                worker = cast(_W, ticket.worker)
+                # The clock runs for one task of one worker.
+                now = worker, worker.ready, worker.queue[0]
+                if now != watched:
+                    watched, waited = now, 0.0
+                left = (timeout if worker.ready else max(timeout, _STARTUP_SECONDS)) - waited
+                if left <= 0:
+                    self._overdue(worker, waited)
+                    continue
+                began, seconds = perf_counter(), min(left, _TICK)
+                self._poll(seconds)
+                # If it took much longer, the whole job was stopped, and the worker with it.
+                waited += min(perf_counter() - began, seconds + _TICK)
+                if or_room and ticket.reply is None and self._room():
+                    return False
+        except BaseException as error:
+            self._give_up(error)
+        return True
+
+    def _overdue(self, worker: _W, seconds: float) -> None:
+        """Raise, or replace the worker if what blocks it is a task of an abandoned pass."""
+        blocking = worker.queue[0]
+        if not worker.ready:
+            raise WorkerError(
+                f"no worker was ready for {blocking.task.describe()} after {seconds:.0f} s.\n"
+                f"{self._why_not_ready(worker)}",
+                blocking.task.rows,
+            )
+        if not blocking.cancelled:
+            raise self._timed_out(blocking.task)
+        self._replace(worker)
+
+    def _lost(self, worker: _W, how: str, advice: str, signal: int | None = None) -> None:
+        """Replace a worker that has died, and give up on a task that keeps killing them."""
+        if not worker.ready and worker.false_starts >= max(self._restarts, _FALSE_STARTS):
+            raise WorkerError(
+                f"workers could not start: they keep ending before they are ready, and the last "
+                f"{how}.\n{advice}",
+                signal=signal,
+            )
+        for ticket in worker.suspects():
+            ticket.crashes += 1
+            if ticket.crashes > self._restarts:
+                worker.queue.remove(ticket)
+                times = f", as on all {ticket.crashes} tries" if ticket.crashes > 1 else ""
+                what = f"the worker for {ticket.task.describe()} {how}{times}.\n{advice}"
+                ticket.reply = WorkerError(what, ticket.task.rows, signal)
+        log.warning(
+            "worker %d (pid %s) %s; a new one takes its place and redoes %d task(s)",
+            *(self._crew.index(worker), worker.pid, how, len(worker.queue)),
+        )
+        self._replace(worker)
+
+    def _replace(self, worker: _W) -> None:
+        number = self._crew.index(worker)
+        worker.kill()
+        successor = self._crew[number] = self._launch(number)
+        successor.false_starts = 0 if worker.ready else worker.false_starts + 1
+        for ticket in worker.take_back():
+            if not ticket.cancelled:
+                successor.give(ticket, 1)

@@ -1,0 +1,1 @@
+"""The engine behind ``bk.integrations.ray.Actors``."""
