@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import importlib
 import logging
+import os
 import traceback
 from collections.abc import Iterable
 from types import ModuleType
@@ -59,6 +61,42 @@ class WorkerError(BatchkitError):
 
 class StateError(BatchkitError):
     """A saved state does not fit the loader, or a position cannot be reached."""
+
+
+_SHORTAGES = ("EMFILE", "ENFILE", "ENOSPC", "EDQUOT", "ENOMEM", "EIO", "ESTALE", "ENETDOWN")
+_MACHINE_CODES = [getattr(errno, name) for name in _SHORTAGES if hasattr(errno, name)]
+MACHINE_ADVICE = (
+    "The machine is at fault, not the row, so max_errors does not skip it. Check its memory, "
+    "its disks (also that of TMPDIR) and its limit of open files (ulimit -n)."
+)
+
+
+def is_machine_fault(error: BaseException) -> bool:
+    """Whether memory, descriptors, a disk or the network failed, and the data may well be good.
+
+    Call it where the error is caught, since it also looks at the state of the process.
+    """
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and not any(cause is known for known in seen):
+        if isinstance(cause, (Unavailable, MemoryError)):
+            return True
+        if isinstance(cause, OSError) and cause.errno is not None:
+            if cause.errno in _MACHINE_CODES:
+                return True
+        # Compiled libraries often pass on the system's words without its number.
+        elif isinstance(cause, (OSError, RuntimeError)) and any(
+            os.strerror(code) in str(cause) for code in _MACHINE_CODES
+        ):
+            return True
+        seen.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    try:
+        # Others, such as sqlite and OpenCV, do not say why they could not open a file.
+        os.close(os.open(os.devnull, os.O_RDONLY))
+    except OSError as failure:
+        return failure.errno in _MACHINE_CODES
+    return False
 
 
 def user_failure(what: str, cause: BaseException, index: int | None = None) -> SampleError:
