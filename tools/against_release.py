@@ -168,7 +168,7 @@ def main():
         if args.pipeline is None:
             return bool(search(comparison, args))
         if difference := comparison.first_difference(args.pipeline):
-            report(args.checkout, args.pipeline, difference)
+            report(args.checkout, *comparison.smallest(args.pipeline, difference))
             return True
         print("The pipeline gives the same in both.")
         return False

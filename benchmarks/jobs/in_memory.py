@@ -159,7 +159,7 @@ JOBS = [
         "crop-view",
         "the same with a 28x28 crop and no padding, where the transform only makes a view",
         ours(our_crops, crop="view"),
-        [Peer("torch with a held generator", None, torch_sides(their_crops, crop="view"))],
+        [Peer("torch with a held generator", 1.4, torch_sides(their_crops, crop="view"))],
         check=CROPS["view"].check,
     ),
     Job(
