@@ -39,13 +39,14 @@ def _libc() -> ctypes.CDLL:
     return libc
 
 
-def map_shared(descriptor: int, size: int) -> Any:
-    """A writable buffer over a file, unmapped when nothing refers to it any more.
+def map_shared(descriptor: int, size: int, *, writable: bool = True) -> Any:
+    """A buffer over a file, unmapped when nothing refers to it any more.
 
     Unlike an ``mmap.mmap``, it holds no descriptor and cannot be closed under a live array.
     """
     libc = _libc()
-    start = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0)
+    access = mmap.PROT_READ | mmap.PROT_WRITE * writable
+    start = libc.mmap(None, size, access, mmap.MAP_SHARED, descriptor, 0)
     if start == ctypes.c_void_p(-1).value:
         code = ctypes.get_errno()
         raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")

@@ -66,7 +66,7 @@ def _rows(path: str) -> list[Any]:
         raise SourceError(
             f"{path} is a folder.\nGive the JSON file, or open a built one with RetroDataset(path)."
         )
-    data = b"".join(TextFile(path)._blocks())
+    data = b"".join(TextFile(path).blocks())
     try:
         rows = json.loads(data.decode("utf-8-sig"))
     except json.JSONDecodeError as cause:

@@ -2,97 +2,134 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import msgspec
-
 from batchkit._core._errors import SourceError
+from batchkit._core._tensors import Array
+from batchkit._files import PACKINGS, Paths, Where
 
-from ._file_rows import FileRows
-from ._shards import Paths, find_shards
-from ._spool import Spool
-from ._text_file import PADDING, TextFile
+from ._json_values import quickly
+from ._records import BLOCK, Records
+from ._shards import find_shards
+from ._text_file import PADDING, LineCounter, TextFile, line_at
 
 _SUFFIXES = tuple(
-    name + packing
-    for name in (".jsonl", ".ndjson", ".jsonlines", ".json")
-    for packing in ("", ".gz", ".bz2", ".xz", ".zst")
+    name + packing for name in (".jsonl", ".ndjson", ".jsonlines", ".json") for packing in PACKINGS
 )
 _HEAD = 1 << 16
-_decode = msgspec.json.Decoder().decode
-# msgspec reads a number as 0 if it has this many zeros after its point, whatever its exponent.
-_MANY_ZEROS = b"0" * 65_000
 
 
-class JsonLines(FileRows):
+class JsonLines(Records):
     """The values in JSON Lines files, one for each line that is not blank.
 
-    ``path`` is a file, a folder, a glob or a list of those. Each file is read once to note where
-    its lines start; a line is parsed when its row is asked for. Files may be compressed with gzip,
-    bzip2 or xz, and are then unpacked once into a temporary file.
+    ``path`` is a file, a folder, a glob, a URL or a list of those. Each file is read once to note
+    where its lines start; a line is parsed when its row is asked for. Files may be compressed with
+    gzip, bzip2, xz or Zstandard, and are then unpacked once, into a temporary file or the cache.
+
+    >>> import pathlib, tempfile
+    >>> import batchkit as bk
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = pathlib.Path(folder, "a.jsonl").write_text('{"x": 1}\\n{"x": 2}\\n')
+    ...     bk.sources.JsonLines(folder)[1]
+    {'x': 2}
     """
 
-    def __init__(self, path: Paths) -> None:
-        paths = find_shards(path, "JSON Lines", _SUFFIXES, _recognise)
-        self._files = [TextFile(shard) for shard in paths]
-        spool = None if all(file.is_plain for file in self._files) else Spool(len(paths))
-        for key, file in enumerate(self._files):
-            _refuse_spread_value(file)
-            file.index(spool, key)
-        _refuse_lone_arrays(self._files)
-        super().__init__(paths, [len(file) for file in self._files])
-        if not len(self):
-            raise SourceError(
-                f"There are no rows in {self._origin}: line 1 and any after it are blank.\n"
-                "Check that whatever writes the data has finished."
-            )
+    _without_rows = ": line 1 and any after it are blank"
+
+    def __init__(
+        self,
+        path: Paths,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_limit: int | str | None = None,
+    ) -> None:
+        where, what = Where(storage_options, cache_dir, cache_limit), "JSON Lines"
+        files = where.find(
+            path, what, _SUFFIXES, lambda local: find_shards(local, what, _SUFFIXES, _recognise)
+        )
+        super().__init__(where, files, _JsonFile)
+        self._refuse_lone_arrays()
 
     def __getitem__(self, row: int) -> Any:
-        part, line = self._locate(row)
-        file = self._files[part]
-        return _parse(file.lines([line])[0], file, line)
+        return self._get_one(row)
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
-        parts, lines = self._locate_all(rows)
-        places = list(zip(parts.tolist(), lines.tolist()))
-        wanted: dict[int, list[int]] = {}
-        for part, line in places:
-            wanted.setdefault(part, []).append(line)
-        texts = {part: iter(self._files[part].lines(wanted[part])) for part in wanted}
-        return [_parse(next(texts[part]), self._files[part], line) for part, line in places]
+        return self._get(rows)
 
     def _fingerprint(self) -> str:
-        summary = repr([(len(file), file.checksum) for file in self._files])
-        return hashlib.blake2b(summary.encode(), digest_size=8).hexdigest()
+        return self._digest()
+
+    def _parse(self, records: list[bytes], rows: Sequence[int] | Array) -> list[Any]:
+        return quickly(records) or list(map(self._value, records, rows))
+
+    def _value(self, raw: bytes, row: int) -> Any:
+        try:
+            return (quickly([raw]) or [json.loads(raw.decode().strip(PADDING))])[0]
+        except (ValueError, RecursionError) as cause:
+            advice = "Mend or remove the line, or let the loader skip it with max_errors."
+            if isinstance(cause, UnicodeDecodeError):
+                problem = f"byte {raw[cause.start]:#04x} is not UTF-8"
+                advice = "Save the file as UTF-8."
+            elif isinstance(cause, json.JSONDecodeError):
+                near = cause.doc[max(cause.pos - 30, 0) : cause.pos + 30]
+                problem = f"not valid JSON ({cause.msg.removesuffix(' at')}, near {near!r})"
+                if not raw.rstrip(b" \t").endswith((b"\n", b"\r")):
+                    problem += "; the file ends here and may have been cut short"
+            elif isinstance(cause, RecursionError):
+                problem = f"the value is nested too deeply ({cause})"
+            else:
+                problem = str(cause)
+            raise SourceError(f"{self._place(row)}: {problem}.\n{advice}") from cause
+
+    def _place(self, row: int) -> str:
+        """The line that an editor shows. Only errors need it, so it is not kept."""
+        number, place = self._locate(row)
+        file, piece = self._files[number], int(self._piece_starts.searchsorted(row, "right")) - 1
+        if self._notes[number]["has_no_blank_lines"]:
+            return f"{file.path}, line {place + 1}"
+        offset = self._bounds.item(row + number)
+        if self._piece_starts[piece] == row - place and not self._offsets[piece]:
+            spans = ((at, min(at + BLOCK, offset)) for at in range(0, offset, BLOCK))
+            blocks = (self._held.read(piece, [start], [stop])[0] for start, stop in spans)
+            return f"{file.path}, line {line_at(blocks, offset)}"
+        return f"{file.path}, line {line_at(TextFile(file).blocks(), offset)}"
+
+    def _refuse_lone_arrays(self) -> None:
+        """A file of one array is a JSON document, unless other files show that rows are lists."""
+        arrays = [number for number, notes in enumerate(self._notes) if notes["starts_with_array"]]
+        lengths = {self._starts[n + 1] - self._starts[n]: n for n in reversed(arrays)}
+        if list(lengths) == [1]:
+            place = self._place(self._starts.item(lengths[1]))
+            raise _not_lines(place, "the whole file is one JSON array", "[")
 
 
-def _parse(raw: bytes, file: TextFile, line: int) -> Any:
-    """The value that ``json`` gives. msgspec is quicker, but refuses NaN and much else."""
-    try:
-        if _MANY_ZEROS not in raw:
-            return _decode(raw)
-    except (msgspec.DecodeError, ValueError, RecursionError, MemoryError):
-        pass
-    try:
-        return json.loads(raw.decode().strip(PADDING))
-    except (ValueError, RecursionError) as cause:
-        advice = "Mend or remove the line, or let the loader skip it with max_errors."
-        if isinstance(cause, UnicodeDecodeError):
-            problem = f"byte {raw[cause.start]:#04x} is not UTF-8"
-            advice = "Save the file as UTF-8."
-        elif isinstance(cause, json.JSONDecodeError):
-            near = cause.doc[max(cause.pos - 30, 0) : cause.pos + 30]
-            problem = f"not valid JSON ({cause.msg.removesuffix(' at')}, near {near!r})"
-            if not raw.rstrip(b" \t").endswith((b"\n", b"\r")):
-                problem += "; the file ends here and may have been cut short"
-        else:
-            problem = str(cause)
-        where = f"{file.file.path}, line {file.line_number(line)}"
-        raise SourceError(f"{where}: {problem}.\n{advice}") from cause
+class _JsonFile(TextFile):
+    what = "JSON Lines 1"
+
+    def scan(self, blocks: Iterator[bytes]) -> Iterator[Array]:
+        _refuse_spread_value(self)
+        counter, rows, is_ended = LineCounter(), 0, True
+
+        def counted() -> Iterator[bytes]:
+            nonlocal is_ended
+            for block in blocks:
+                counter.add(block)
+                is_ended = block.endswith((b"\n", b"\r")) if block else is_ended
+                yield block
+
+        # The count saves downloading a file again, just to tell the number of a bad line.
+        for starts in super().scan(counted() if self.file.is_remote else blocks):
+            rows += len(starts)
+            yield starts
+        self.notes = {
+            "starts_with_array": _head(self).lstrip(PADDING).startswith("["),
+            "has_no_blank_lines": counter.line - is_ended == rows,
+        }
 
 
 def _head(file: TextFile) -> str:
@@ -137,23 +174,13 @@ def _refuse_spread_value(file: TextFile) -> None:
         return
     if end > len(first) or first.rstrip() in ("[", "{"):
         line = len(re.findall(r"\r\n?|\n", head[: len(head) - len(head.lstrip(PADDING))])) + 1
-        raise _not_lines(file, line, "a JSON value spreads over several lines", first[0])
+        place = f"{file.file.path}, line {line}"
+        raise _not_lines(place, "a JSON value spreads over several lines", first[0])
 
 
-def _refuse_lone_arrays(files: list[TextFile]) -> None:
-    """A file of one array is a JSON document, unless other files show that the rows are lists."""
-
-    def starts_with_array(file: TextFile) -> bool:
-        return _head(file).lstrip(PADDING).startswith("[")
-
-    lone = next((file for file in files if len(file) == 1 and starts_with_array(file)), None)
-    if lone is not None and not any(len(file) > 1 and starts_with_array(file) for file in files):
-        raise _not_lines(lone, lone.line_number(0), "the whole file is one JSON array", "[")
-
-
-def _not_lines(file: TextFile, line: int, problem: str, opening: str) -> SourceError:
+def _not_lines(place: str, problem: str, opening: str) -> SourceError:
     query = ".[]" if opening == "[" else "."
     return SourceError(
-        f"{file.file.path}, line {line}: {problem}, but JSON Lines has one row on each line.\n"
+        f"{place}: {problem}, but JSON Lines has one row on each line.\n"
         f"Give the loader the list that json.load reads, or convert the file with jq -c '{query}'."
     )

@@ -8,15 +8,15 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from batchkit._core._errors import SourceError, log
+from batchkit._files import Paths as Paths
+from batchkit._files import entries_of
 
 from ._text_file import PADDING, TextFile
-
-Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 # These are matched against names in lower case.
 _PACKING = r"\.(gz|gzip|bz2|xz|lzma|zst|zstd|lz4|lzo|br|snappy|deflate|z|zip|7z|rar|tar|tgz)"
@@ -47,23 +47,11 @@ def find_shards(
     them, None where it cannot tell. Then the name decides, so that a damaged shard is reported
     instead of being left out.
     """
-    if not hasattr(os, "pread"):
-        raise SourceError(
-            f"Reading {what} files by row number needs a POSIX system.\n"
-            "On Windows, use WSL, or read the rows into a list or a table."
-        )
-    entries = [paths] if isinstance(paths, (str, bytes, os.PathLike)) else paths
-    if not isinstance(entries, Sequence) or not all(
-        isinstance(entry, (str, os.PathLike)) for entry in entries
-    ):
-        raise TypeError(f"path must be a file, a folder, a glob or a list of those, not {paths!r}.")
-    if not entries or not all(os.fspath(entry) for entry in entries):
-        raise SourceError(f"The path {paths!r} is empty.\nName at least one {what} file.")
     try:
         return [
             os.path.abspath(shard)
-            for entry in entries
-            for shard in _Search(os.path.expanduser(entry), what, suffixes, recognise).shards()
+            for entry in entries_of(paths, what)
+            for shard in _Search(entry, what, suffixes, recognise).shards()
         ]
     except OSError as cause:
         raise SourceError(f"{cause.filename} cannot be read: {cause.strerror}.") from cause

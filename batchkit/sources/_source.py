@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from batchkit._collate._columns import Columns, Empty, samples_of
 from batchkit._collate._rules import Rules
-from batchkit._core._errors import SourceError
+from batchkit._core._errors import SourceError, Unavailable
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
 
@@ -193,6 +193,8 @@ def read_columns(
         return source._lazy_columns(rows, empty, rules)
     except Misuse as error:
         raise SourceError(str(error)) from None
+    except Unavailable:
+        raise
     except Exception:
         return None
 

@@ -1,10 +1,9 @@
-"""The lines of a text file by number, however it is compressed or encoded."""
+"""The lines of a text file, however it is compressed or encoded."""
 
 from __future__ import annotations
 
 import codecs
-import importlib
-import io
+import contextlib
 import json
 import re
 import zlib
@@ -14,17 +13,15 @@ import numpy as np
 
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
+from batchkit._files import File, LocalFile, unpacking
 
-from ._file import File
-from ._spool import Spool
+from ._records import BLOCK, Content
 
 # Joining files with cat leaves byte-order marks at the starts of lines.
 PADDING = " \t\r\n\ufeff"
+_BLANKS = re.compile(rb"[ \t]*(?:\xef\xbb\xbf[ \t]*)*")
 _BLANK_LINE = re.compile(rb"(?:[ \t]|\xef\xbb\xbf)*(?:[\r\n]|\Z)")
-_BLOCK = 1 << 20
-_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}
 _FOREIGN = {
-    b"\x28\xb5\x2f\xfd": "is compressed with Zstandard.\nUnpack it, or compress it with gzip",
     b"PK\3\4": "is a zip archive.\nUnpack it",
     b"PAR1": "is a Parquet file.\nRead it with bk.sources.Arrow",
     b"ARROW1": "is an Arrow file.\nRead it with bk.sources.Arrow",
@@ -33,131 +30,72 @@ _FOREIGN = {
 }
 
 
-class TextFile:
-    """Lines end at LF, CRLF or CR, and those that are blank have no number.
+class TextFile(Content):
+    """Lines end at LF, CRLF or CR, and those that are blank are no rows.
 
-    Offsets count bytes of uncompressed UTF-8. A file that is anything else is read from a spool.
+    Offsets count bytes of uncompressed UTF-8. A file that is anything else is read from a copy.
     """
 
-    def __init__(self, path: str) -> None:
-        self.file = File(path)
-        self.checksum = 0
-        self._bounds: Array = np.zeros(1, np.uint32)
-        self._spool: tuple[Spool, int] | None = None
-        with self.file.open() as stream:
-            magic = stream.read(32)
+    def __init__(self, file: File | str) -> None:
+        super().__init__(LocalFile(file) if isinstance(file, str) else file)
         for mark, problem in _FOREIGN.items():
-            if magic.startswith(mark):
-                raise SourceError(f"{path} {problem}.")
-        self._compression = next((v for k, v in _COMPRESSIONS.items() if magic.startswith(k)), None)
-        self._encoding = json.detect_encoding(next(self._unpacked(4), b""))
-        self.is_plain = self._compression is None and self._encoding.startswith("utf-8")
-
-    def __len__(self) -> int:
-        return len(self._bounds) - 1
-
-    def index(self, spool: Spool | None, key: int) -> None:
-        if self.is_plain or spool is None:
-            self._scan(None)
-        else:
-            self._spool = spool, key
-            spool.fetch(key, self._scan)
-
-    def lines(self, numbers: Iterable[int]) -> list[bytes]:
-        """These lines, each with its ending and any blank lines after it."""
-        bound = self._bounds.item
-        spans = [(bound(number), bound(number + 1)) for number in numbers]
-        if self._spool is None:
-            return self.file.read(spans)
-        self.file.check()
-        spool, key = self._spool
-        text = spool.view(key, self._copy)
-        return [text[start:stop].tobytes() for start, stop in spans]
+            if self.magic.startswith(mark):
+                raise SourceError(f"{self.file.path} {problem}.")
+        self._encoding = json.detect_encoding(next(super().blocks(4), b""))
+        self.is_plain = self.is_plain and self._encoding.startswith("utf-8")
 
     def head(self, size: int) -> bytes:
         """About the first ``size`` bytes."""
-        return next(self._blocks(size), b"")
+        return next(self.blocks(size), b"")
 
-    def line_number(self, number: int) -> int:
-        """The number that an editor shows for a line. Only errors need it, so it is not kept."""
-        counter, left = _LineCounter(), self._bounds.item(number)
-        blocks: Iterable[bytes] = self._blocks()
-        if self._spool is not None:
-            text = self._spool[0].view(self._spool[1], self._copy)
-            blocks = (text[at : at + _BLOCK].tobytes() for at in range(0, len(text), _BLOCK))
-        for block in blocks:
-            counter.add(block[:left])
-            left -= len(block)
-            if left <= 0:
-                break
-        return counter.line
-
-    def _scan(self, copy: io.RawIOBase | None) -> None:
-        starts, size = [], 0
-        for block in _whole_lines(self._blocks()):
-            starts.append(_line_starts(block) + size)
-            size += len(block)
-            self.checksum = zlib.crc32(block, self.checksum)
-            if copy is not None:
-                copy.write(block)
-        self.file.check()
-        dtype = np.uint32 if size < 2**32 else np.int64
-        self._bounds = np.concatenate([*starts, np.array([size])], dtype=dtype, casting="unsafe")
-
-    def _copy(self, copy: io.RawIOBase) -> None:
-        for block in self._blocks():
-            copy.write(block)
-        self.file.check()
-
-    def _blocks(self, size: int = _BLOCK) -> Iterator[bytes]:
+    def blocks(self, size: int = BLOCK) -> Iterator[bytes]:
         if self._encoding.startswith("utf-8"):
-            yield from self._unpacked(size)
+            yield from super().blocks(size)
             return
         # Lone surrogates pass here, to fail in the one row that has them.
         decoder = codecs.getincrementaldecoder(self._encoding)("surrogatepass")
-        counter = _LineCounter()
+        counter = LineCounter()
         try:
-            for block in self._unpacked(size):
+            for block in super().blocks(size):
                 text = decoder.decode(block).encode("utf-8", "surrogatepass")
                 counter.add(text)
                 yield text
             decoder.decode(b"", final=True)
         except UnicodeError as cause:
-            raise self._damaged(counter.line, self._encoding, cause) from cause
+            detail = f"reading {self._encoding}: {cause}"
+            raise self.damaged(detail, f", line {counter.line}") from cause
 
-    def _unpacked(self, size: int) -> Iterator[bytes]:
-        with self.file.open() as raw:
-            try:
-                if self._compression is None:
-                    yield from iter(lambda: raw.read(size), b"")
-                    return
-                with importlib.import_module(self._compression).open(raw) as stream:
-                    yield from iter(lambda: stream.read(size), b"")
-            except Exception as cause:  # The decompressors' errors have no other base in common.
-                raise self._damaged(self._last_line(), self._compression or "it", cause) from cause
+    def scan(self, blocks: Iterator[bytes]) -> Iterator[Array]:
+        # Of the unfinished line, which may be of any length, only its start is held, and as much
+        # of its text as tells whether it is blank.
+        start, begun = 0, b""
+        for block in blocks:
+            self.checksum = zlib.crc32(block, self.checksum)
+            cut = max(block.rfind(b"\n"), block.rfind(b"\r")) + 1
+            if cut:
+                starts = _line_starts(begun + block[:cut])
+                yield np.where(starts == 0, start, starts + (self.size - len(begun)))
+                start, begun = self.size + cut, b""
+            begun = _BLANKS.sub(b"", begun + block[cut:], count=1)[:3]
+            self.size += len(block)
+        if begun:
+            yield np.array([start])
+
+    def damaged(self, detail: str, place: str = "") -> SourceError:
+        return super().damaged(detail, place or f", line {self._last_line()}")
 
     def _last_line(self) -> int:
         """The line at which unpacking fails. A large read would lose what came just before."""
-        counter = _LineCounter()
-        if self._compression is None:
-            return counter.line
-        with self.file.open() as raw:
-            try:
-                with importlib.import_module(self._compression).open(raw) as stream:
-                    while block := stream.read1(4096):
-                        counter.add(block)
-            except Exception:
-                pass
+        counter = LineCounter()
+        if self.compression is not None:
+            with self.open() as raw, contextlib.suppress(Exception):
+                stream = unpacking(raw, self.compression)
+                while block := stream.read1(4096):
+                    counter.add(block)
         return counter.line
 
-    def _damaged(self, line: int, layer: str, cause: Exception) -> SourceError:
-        return SourceError(
-            f"{self.file.path}, line {line}: the file is damaged or cut short "
-            f"(reading {layer}: {cause}).\nCopy or write it again."
-        )
 
-
-class _LineCounter:
+class LineCounter:
     def __init__(self) -> None:
         self.line = 1
         self._after_return = False
@@ -168,16 +106,15 @@ class _LineCounter:
         self._after_return = block.endswith(b"\r")
 
 
-def _whole_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    held: list[bytes] = []
+def line_at(blocks: Iterable[bytes], offset: int) -> int:
+    """The number that an editor shows for the line that starts at ``offset``."""
+    counter = LineCounter()
     for block in blocks:
-        cut = max(block.rfind(b"\n"), block.rfind(b"\r")) + 1
-        if cut:
-            yield b"".join([*held, block[:cut]])
-            held.clear()
-        held.append(block[cut:])
-    if last := b"".join(held):
-        yield last
+        counter.add(block[:offset])
+        offset -= len(block)
+        if offset <= 0:
+            break
+    return counter.line
 
 
 def _line_starts(block: bytes) -> Array:

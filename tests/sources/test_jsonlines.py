@@ -280,7 +280,7 @@ def test_paths_that_give_no_file_are_refused(tmp_path):
         (gzip.compress(TEXT.encode(), mtime=0)[:-8] + bytes(8), "CRC check failed"),
         (TEXT.encode("utf-16")[:-1], "line 5: the file is damaged or cut short"),
         (b"PAR1....", "bk.sources.Arrow"),
-        (b"\x28\xb5\x2f\xfd....", "Zstandard"),
+        (b"PK\3\4....", "zip archive"),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -6,13 +6,13 @@ import tempfile
 import pytest
 
 from batchkit._core._errors import SourceError
-from batchkit.sources._spool import Spool
+from batchkit._files import Spool
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_writer_killed_midway_leaves_no_lock_no_half_piece_and_no_file(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    spool = Spool(2)
+    spool = Spool()
 
     def die(sink):
         sink.write(b"half")
@@ -34,4 +34,4 @@ def test_writer_killed_midway_leaves_no_lock_no_half_piece_and_no_file(tmp_path,
 def test_unusable_temporary_folder_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
     with pytest.raises(SourceError, match=r"(?s)gone.*Set TMPDIR"):
-        Spool(1)
+        Spool()

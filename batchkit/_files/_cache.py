@@ -1,0 +1,261 @@
+"""A folder of pieces and indexes under a limit in bytes, shared by the processes of a machine.
+
+An entry is written under its lock and a temporary name, and renamed when it is whole. Room for it
+is taken beforehand, so the folder is never over its limit, and a writer may be killed at any
+moment. The modification time of an entry says when it was last read.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from batchkit._core._errors import Unavailable
+
+from ._locks import Locks, locks_in
+
+_FOLDERS = {"piece": "pieces", "index": "indexes"}
+_OURS = re.compile(r"([0-9a-f]{40})\.(piece|index)(\.part)?")
+_TOTAL = 0  # The lock of the count of bytes in use, which is kept in the file of the locks.
+_PATIENCE = 600  # Seconds to wait for room that only unfinished entries take up.
+
+
+class NoRoom(Exception):
+    """What is not needed yet would push out something that is."""
+
+
+class _Found(NamedTuple):
+    read_at: float
+    size: int
+    path: str
+    name: str
+
+
+class Cache:
+    def __init__(self, folder: str, limit: int) -> None:
+        self.folder = folder
+        self.limit = limit
+
+    def path(self, name: str, kind: str = "piece") -> str:
+        return f"{self.folder}/{_FOLDERS[kind]}/{name}.{kind}"
+
+    def open(self, name: str, size: int | None, kind: str = "piece") -> int | None:
+        """A descriptor of an entry, which now counts as read. None if it is absent or damaged."""
+        try:
+            descriptor = os.open(self.path(name, kind), os.O_RDONLY)
+        except FileNotFoundError:
+            return None
+        except OSError as cause:
+            raise self._failure(cause) from cause
+        if size is not None and os.fstat(descriptor).st_size != size:
+            os.close(descriptor)
+            return None
+        try:
+            os.utime(descriptor)
+        except OSError:
+            return descriptor  # A cache that cannot be written to still serves what it has.
+        return descriptor
+
+    @contextlib.contextmanager
+    def making(self, name: str) -> Iterator[None]:
+        """Inside, nobody else makes this entry."""
+        with contextlib.ExitStack() as stack:
+            with self.errors():
+                stack.enter_context(self._locks().alone(_byte(name)))
+            yield
+
+    def write(
+        self,
+        name: str,
+        size: int,
+        fill: Callable[[io.RawIOBase], object],
+        *,
+        kind: str = "piece",
+        early: bool = False,
+    ) -> int:
+        """Make an entry of about ``size`` bytes, inside ``making``, and return a descriptor of it.
+
+        An ``early`` entry is one that nobody waits for. It raises ``NoRoom`` rather than evict
+        what is pinned, and counts as not read.
+        """
+        path = self.path(name, kind)
+        with self.errors():
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            self._remove(path, f"{path}.part")
+            descriptor = os.open(f"{path}.part", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        try:
+            sink = _Sink(self, descriptor, may_push=not early or size > 0)
+            self.resize(descriptor, min(size, self.limit), early=early)
+            fill(sink)
+            with self.errors():
+                self.resize(descriptor, sink.tell(), early=False)
+                os.fsync(descriptor)  # Or a power cut could leave zeros under the final name.
+                if early:
+                    os.utime(descriptor, (time.time() - 60,) * 2)
+                with self._locks().alone(_TOTAL):
+                    os.rename(f"{path}.part", path)
+        except BaseException:
+            os.close(descriptor)
+            with contextlib.suppress(OSError):
+                self._remove(f"{path}.part")
+            raise
+        return descriptor
+
+    def pin(self, name: str) -> Callable[[], None]:
+        """Evict this entry only as a last resort, until the returned function is called."""
+        with self.errors():
+            locks = self._locks()
+            locks.share(_byte(name) + 1)
+        return lambda: locks.release(_byte(name) + 1)
+
+    def resize(self, descriptor: int, size: int, *, early: bool) -> None:
+        """Give an unfinished entry this size, once there is room."""
+        deadline = time.monotonic() + _PATIENCE
+        with self.errors():
+            more = size - os.fstat(descriptor).st_size
+            while more:
+                with (locks := self._locks()).alone(_TOTAL):
+                    used = self._used(locks, more, early) if size <= self.limit else None
+                    if used is not None:
+                        _note(locks, used + max(more, 0))
+                        os.ftruncate(descriptor, size)
+                        _note(locks, used + more)
+                        return
+                if early:
+                    raise NoRoom
+                if size > self.limit or time.monotonic() > deadline:
+                    raise Unavailable(
+                        f"A piece of at least {size} bytes finds no room in {self.folder}, whose "
+                        f"cache_limit is {self.limit}.\nRaise the limit to several times that size."
+                    )
+                time.sleep(0.05)
+
+    @contextlib.contextmanager
+    def errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as cause:
+            raise self._failure(cause) from cause
+
+    def _failure(self, cause: OSError) -> Unavailable:
+        return Unavailable(
+            f"The cache in {self.folder} cannot be used: {cause.strerror}.\nSet cache_dir to a "
+            f"folder on a local disk with room for cache_limit, which is {self.limit} bytes, or "
+            "lower that limit."
+        )
+
+    def _locks(self) -> Locks:
+        return locks_in(f"{self.folder}/{_FOLDERS['piece']}/batchkit.lock")
+
+    def _remove(self, *paths: str) -> None:
+        for path in filter(os.path.exists, paths):
+            with (locks := self._locks()).alone(_TOTAL), contextlib.suppress(FileNotFoundError):
+                size = os.stat(path).st_size
+                os.unlink(path)
+                _note(locks, _noted(locks) - size)
+
+    def _used(self, locks: Locks, more: int, early: bool) -> int | None:
+        """The bytes in use after making room for ``more``, or None if that cannot be done."""
+        # What comes early leaves some room to the pieces that a reader turns out to need first.
+        spare = self.limit // 8 if early else 0
+        # The count errs on the high side after a crash, and knows nothing of copied indexes.
+        if more < 0 or (not locks.is_new and _noted(locks) + more + spare <= self.limit):
+            return _noted(locks)
+        pieces, indexes, used = self._look(locks)
+        locks.is_new = False
+        _note(locks, used)
+        # An index costs far more to make again than a piece, so it goes only if there are many.
+        old_indexes = len(indexes) // 2 * (sum(entry.size for entry in indexes) > self.limit // 2)
+        # Looking at a large folder is slow, so it makes room for a number of entries at once.
+        wanted = used + more - self.limit + (self.limit // 64 if len(pieces) > 1024 else 0)
+        free: list[_Found] = []
+        pinned: list[_Found] = []
+        found = 0
+        for entry in indexes[:old_indexes] + pieces:
+            if found >= wanted + spare:
+                break
+            if locks.is_held(_byte(entry.name) + 1):
+                pinned.append(entry)
+            else:
+                free.append(entry)
+                found += entry.size
+        if early and used + more + spare - found > self.limit:
+            return None
+        for number, entry in enumerate([*free, *pinned, *indexes[old_indexes:]]):
+            if used + more <= self.limit and (wanted <= 0 or number >= len(free)):
+                break
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(entry.path)
+            used, wanted = used - entry.size, wanted - entry.size
+        _note(locks, used)
+        return used if used + more <= self.limit else None
+
+    def _look(self, locks: Locks) -> tuple[list[_Found], list[_Found], int]:
+        """The pieces and the indexes, least recently read first, and all the bytes in use."""
+        found: dict[str, list[_Found]] = {kind: [] for kind in _FOLDERS}
+        used = _COUNT
+        for folder in _FOLDERS.values():
+            os.makedirs(f"{self.folder}/{folder}", exist_ok=True)
+            for file in os.listdir(f"{self.folder}/{folder}"):
+                if not (ours := _OURS.fullmatch(file)):
+                    continue
+                name, kind, unfinished = ours.groups()
+                path = f"{self.folder}/{folder}/{file}"
+                with contextlib.suppress(FileNotFoundError):
+                    status = os.stat(path)
+                    # A writer takes room before it writes, so an empty file may be a new one.
+                    if unfinished and status.st_size and not locks.is_held(_byte(name)):
+                        os.unlink(path)  # Its writer was killed.
+                        continue
+                    used += status.st_size
+                    if not unfinished:
+                        found[kind].append(_Found(status.st_mtime, status.st_size, path, name))
+        return sorted(found["piece"]), sorted(found["index"]), used
+
+
+class _Sink(io.RawIOBase):
+    """An unfinished entry, which takes more room if it outgrows what it has."""
+
+    def __init__(self, cache: Cache, descriptor: int, may_push: bool) -> None:
+        self._cache = cache
+        self._descriptor = descriptor
+        self._may_push = may_push
+        self._size = 0
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._size
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B")
+        end = self._size + len(view)
+        with self._cache.errors():
+            if end > os.fstat(self._descriptor).st_size:
+                room = max(end, min(end + end // 8, self._cache.limit // 2))
+                self._cache.resize(self._descriptor, room, early=not self._may_push)
+            while self._size < end:
+                self._size += os.pwrite(self._descriptor, view[self._size - end :], self._size)
+        return len(view)
+
+
+_COUNT = 8
+
+
+def _noted(locks: Locks) -> int:
+    return int.from_bytes(os.pread(locks.descriptor, _COUNT, 0), "little")
+
+
+def _note(locks: Locks, used: int) -> None:
+    os.pwrite(locks.descriptor, max(used, 0).to_bytes(_COUNT, "little"), 0)
+
+
+def _byte(name: str) -> int:
+    """The lock of whoever makes an entry. The next byte is held by those who pin it."""
+    return 2 + 2 * int(name[:15], 16)

@@ -1,0 +1,139 @@
+"""A file that must stay as it was when its source was made."""
+
+from __future__ import annotations
+
+import abc
+import hashlib
+import itertools
+import os
+import stat
+from collections.abc import Callable, Iterable
+from typing import BinaryIO, ClassVar
+
+from batchkit._core._errors import SourceError, Unavailable
+
+_MOST_AT_ONCE = 1 << 30  # Linux gives less than 2 GiB for one read.
+
+
+class File(abc.ABC):
+    """``path`` is for messages, and holds no credentials. ``version`` changes with the content."""
+
+    is_remote: ClassVar[bool]
+    path: str
+    size: int
+    version: str
+
+    @abc.abstractmethod
+    def check(self) -> None:
+        """Raise if the file has changed or is gone."""
+
+    @abc.abstractmethod
+    def read(self, spans: Iterable[tuple[int, int]]) -> list[bytes]:
+        """The bytes from each start to its stop, or to the end of the file."""
+
+    @abc.abstractmethod
+    def opener(self) -> Callable[[], BinaryIO]:
+        """A function that opens the file at its start. Looking at the start again is cheap."""
+
+    @abc.abstractmethod
+    def sibling(self, name: str) -> File | None:
+        """The file of this name in the same folder, if there is one."""
+
+    def _address(self) -> str:
+        return self.path
+
+    def entry(self, what: str) -> str:
+        """The name in the cache for something made from this version of the file."""
+        text = "\0".join([self._address(), str(self.size), self.version, what])
+        return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=20).hexdigest()
+
+    def _changed(self, size: int, otherwise: str) -> Unavailable:
+        detail = otherwise if size == self.size else f"it had {self.size} bytes and has {size}"
+        return Unavailable(
+            f"{self.path} has changed since it was indexed: {detail}.\n"
+            "Make the source again, once nothing writes to the file."
+        )
+
+
+class LocalFile(File):
+    """Holds no descriptor, so that a source may have any number of files."""
+
+    is_remote = False
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        status = self._status()
+        if not stat.S_ISREG(status.st_mode):
+            raise SourceError(
+                f"{path} is not a regular file, so its rows cannot be read by number.\n"
+                "Save what it gives to a file."
+            )
+        self.size = status.st_size
+        self.version = str(status.st_mtime_ns)
+
+    def check(self) -> None:
+        status = self._status()
+        if status.st_size != self.size or str(status.st_mtime_ns) != self.version:
+            raise self._changed(status.st_size, "its modification time differs")
+
+    def read(self, spans: Iterable[tuple[int, int]]) -> list[bytes]:
+        pairs = list(spans)
+        return self.read_at([start for start, _ in pairs], [stop - start for start, stop in pairs])
+
+    def read_at(self, starts: list[int], sizes: list[int]) -> list[bytes]:
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                parts = read_at(descriptor, starts, sizes)
+            finally:
+                os.close(descriptor)
+        except OSError as cause:
+            raise unreadable(self.path, cause) from cause
+        self.check()  # Afterwards, so that a write during the read is seen too.
+        return parts
+
+    def opener(self) -> Callable[[], BinaryIO]:
+        return self.open
+
+    def open(self) -> BinaryIO:
+        try:
+            return open(self.path, "rb")
+        except OSError as cause:
+            raise unreadable(self.path, cause) from cause
+
+    def sibling(self, name: str) -> File | None:
+        path = os.path.join(os.path.dirname(self.path), name)
+        return LocalFile(path) if os.path.lexists(path) else None
+
+    def _status(self) -> os.stat_result:
+        try:
+            return os.stat(self.path)
+        except OSError as cause:
+            raise unreadable(self.path, cause) from cause
+
+
+def read_at(descriptor: int, starts: list[int], sizes: list[int]) -> list[bytes]:
+    if max(sizes, default=0) <= _MOST_AT_ONCE:
+        return list(map(os.pread, itertools.repeat(descriptor), sizes, starts))
+    return [
+        b"".join(
+            os.pread(descriptor, min(size - done, _MOST_AT_ONCE), start + done)
+            for done in range(0, size, _MOST_AT_ONCE)
+        )
+        for start, size in zip(starts, sizes)
+    ]
+
+
+def read_whole(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except OSError as cause:
+        raise unreadable(path, cause) from cause
+
+
+def unreadable(path: str, cause: OSError) -> Unavailable:
+    return Unavailable(
+        f"{path} cannot be read: {cause.strerror}.\n"
+        "It must stay readable at this path, on every machine, while the source is in use."
+    )

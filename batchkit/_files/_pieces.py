@@ -1,0 +1,269 @@
+"""The pieces of a source's files: read in place where that can be, and else from a copy."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import io
+import os
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from batchkit._core._errors import SourceError
+from batchkit._core._tensors import Array
+from batchkit._memory._shared import map_shared
+
+from ._ahead import Ahead
+from ._file import File, LocalFile, read_at, unreadable
+from ._remote import RemoteFile
+from ._spool import Spool
+from ._threads import each
+
+if TYPE_CHECKING:
+    from ._where import Where
+
+SPAN = 1 << 25  # Orders and states depend on this.
+_MOST_MAPPED = 4096  # A process may have about 65,000 mappings.
+
+
+class Span(NamedTuple):
+    """Some bytes of a file, as they are."""
+
+    file: File
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def what(self) -> str:
+        return f"bytes {self.start} {self.stop}"
+
+    @property
+    def is_exact(self) -> bool:
+        return True
+
+    def fill(self, sink: io.RawIOBase) -> None:
+        assert isinstance(self.file, RemoteFile)
+        for chunk in self.file.chunks(self.start, self.stop):
+            sink.write(chunk)
+        self.file.check()
+
+
+class Decoded(NamedTuple):
+    """What ``fill`` makes of a file. ``what`` tells it from all else that is made of that file."""
+
+    file: File
+    what: str
+    size: int
+    fill: Callable[[io.RawIOBase], object]
+    is_exact: bool = True  # Whether ``size`` is more than an estimate.
+
+
+Piece: TypeAlias = Span | Decoded
+
+
+class Pieces:
+    """Pieces by number. ``stored`` has the bytes that each takes of the cache's ``limit``."""
+
+    def __init__(self, where: Where, pieces: Sequence[Piece]) -> None:
+        self._pieces = pieces
+        in_place = [type(piece) is Span and not piece.file.is_remote for piece in pieces]
+        self._caches = [
+            None if own else where.cache_for(p.file) for p, own in zip(pieces, in_place)
+        ]
+        self._spool: Spool | None = None
+        self._cache = next(filter(None, self._caches), None)
+        self.limit = self._cache.limit if self._cache else None
+        self.stored: Array = np.array(
+            [piece.size if cache else 0 for piece, cache in zip(pieces, self._caches)], np.int64
+        )
+        self.is_remote = any(piece.file.is_remote for piece in pieces)
+        # The spans of one local file are read together, through the first of them.
+        firsts: dict[File, int] = {}
+        self._together = np.arange(len(pieces))
+        self._shift = np.zeros(len(pieces), np.int64)
+        for number, piece in enumerate(pieces):
+            if isinstance(piece, Span) and in_place[number]:
+                self._together[number] = firsts.setdefault(piece.file, number)
+                self._shift[number] = piece.start
+            elif self._caches[number] is None:
+                self._spool = where.spool()  # Now, so that workers share it.
+        self._refuse_small_limit()
+        self._own = _Own()
+
+    def __len__(self) -> int:
+        return len(self._pieces)
+
+    def read(self, number: int, starts: Sequence[int], stops: Sequence[int]) -> list[bytes]:
+        """Some spans of one piece."""
+        shift = self._shift.item(number)
+        sizes = [stop - start for start, stop in zip(starts, stops)]
+        return self._read(number, [start + shift for start in starts], sizes)
+
+    def gather(self, numbers: Array, starts: Array, stops: Array) -> list[bytes]:
+        """For each piece in ``numbers``, its bytes from a start to a stop."""
+        if not len(numbers):
+            return []
+        groups, sizes = self._together[numbers], stops - starts
+        starts = starts + self._shift[numbers]
+        if (groups == groups[0]).all():
+            return self._read(groups.item(0), starts.tolist(), sizes.tolist())
+        order = groups.argsort(kind="stable")
+        groups, at, size = groups[order], starts[order].tolist(), sizes[order].tolist()
+        edges = [0, *(np.flatnonzero(groups[1:] != groups[:-1]) + 1).tolist(), len(order)]
+        wanted = groups[edges[:-1]].tolist()
+        self.need(wanted)
+        parts: list[bytes] = []
+        for number, first, last in zip(wanted, edges, edges[1:]):
+            parts += self._read(number, at[first:last], size[first:last])
+        return list(map(parts.__getitem__, order.argsort().tolist()))
+
+    def view(self, number: int) -> Array:
+        """The bytes of a piece, mapped. Asking again checks the file, and notes the use."""
+        piece, cache = self._pieces[number], self._caches[number]
+        if not piece.file.is_remote:
+            piece.file.check()
+        if cache is None and self._spool and isinstance(piece, Decoded):
+            return self._spool.view(self._name(number), piece.fill)
+        mapped = self._own.mapped
+        key = self._together.item(number)
+        memory = mapped.pop(key, None)
+        if memory is None:
+            self._drop_evicted()
+            memory = self._map(number)
+        elif cache is not None:
+            with contextlib.suppress(OSError):  # The mapping outlives an evicted entry.
+                os.utime(cache.path(self._name(number)))
+        mapped[key] = memory
+        return memory[piece.start : piece.stop] if isinstance(piece, Span) and not cache else memory
+
+    def is_mapped(self, number: int) -> bool:
+        """False once ``view`` has let go of a piece. Whoever keeps a view of it should too."""
+        return self._caches[number] is None or number in self._own.mapped
+
+    def need(self, numbers: Iterable[int]) -> None:
+        """Fetch side by side those of these pieces that the cache lacks."""
+        if self._cache is None:
+            return
+        own, path = self._own, self._cache.path
+        missing = [
+            number
+            for number in dict.fromkeys(numbers)
+            if number not in own.names
+            and self._caches[number]
+            and not os.path.exists(path(self._name(number)))
+        ]
+        # Fetching more than fits would evict the first of them before they are read.
+        fits = np.cumsum(self.stored[missing]) <= self._cache.limit // 2
+        each(lambda number: os.close(self._open(number)), missing[: int(fits.sum())])
+
+    def expect(self, numbers: Array) -> None:
+        """Fetch ahead for the next rows, whose pieces these are. No rows end the reading."""
+        if self._cache is None:
+            return
+        own = self._own
+        if own.ahead is None or own.ahead.pid != os.getpid():
+            own.ahead = Ahead(self._cache, self._pieces, self.stored)
+            weakref.finalize(own, own.ahead.stop).atexit = False
+        own.ahead.expect(numbers)
+
+    def _name(self, number: int) -> str:
+        names = self._own.names
+        name = names.get(number)
+        if name is None:
+            if len(names) >= _MOST_MAPPED:
+                names.clear()
+            piece = self._pieces[number]
+            name = names[number] = piece.file.entry(piece.what)
+        return name
+
+    def _read(self, number: int, starts: list[int], sizes: list[int]) -> list[bytes]:
+        piece, cache = self._pieces[number], self._caches[number]
+        if cache is None:
+            if isinstance(piece, Span):
+                assert isinstance(piece.file, LocalFile)
+                return piece.file.read_at(starts, sizes)
+            memory = self.view(number).data
+            return [bytes(memory[start : start + size]) for start, size in zip(starts, sizes)]
+        if not piece.file.is_remote:
+            piece.file.check()
+        descriptor = self._open(number)
+        try:
+            return read_at(descriptor, starts, sizes)
+        except OSError as cause:
+            raise unreadable(cache.path(self._name(number)), cause) from cause
+        finally:
+            os.close(descriptor)
+
+    def _open(self, number: int) -> int:
+        piece, cache, name = self._pieces[number], self._cache, self._name(number)
+        assert cache is not None
+        size = piece.size if piece.is_exact else None
+        descriptor = cache.open(name, size)
+        if descriptor is None:
+            with cache.making(name):
+                descriptor = cache.open(name, size)
+                if descriptor is None:
+                    descriptor = cache.write(name, piece.size, piece.fill)
+        return descriptor
+
+    def _map(self, number: int) -> Array:
+        file = self._pieces[number].file
+        try:
+            in_cache = self._caches[number]
+            descriptor = self._open(number) if in_cache else os.open(file.path, os.O_RDONLY)
+            try:
+                size = os.fstat(descriptor).st_size
+                buffer = map_shared(descriptor, size, writable=False) if size else b""
+            finally:
+                os.close(descriptor)
+        except OSError as cause:
+            raise unreadable(file.path, cause) from cause
+        memory = np.frombuffer(buffer, np.uint8)
+        memory.flags.writeable = False
+        return memory
+
+    def _drop_evicted(self) -> None:
+        """An evicted entry takes up the disk for as long as it is mapped."""
+        mapped = self._own.mapped
+        with contextlib.suppress(KeyError):
+            while len(mapped) >= _MOST_MAPPED:
+                mapped.popitem(last=False)
+        # The cache evicts in about the order in which they were last read.
+        for number in list(mapped) if self._cache else ():
+            cache = self._caches[number]
+            if cache is not None:
+                if os.path.exists(cache.path(self._name(number))):
+                    break
+                mapped.pop(number, None)
+
+    def _refuse_small_limit(self) -> None:
+        if self.limit is None:
+            return
+        largest = int(self.stored.argmax())
+        if self.stored[largest] > self.limit:
+            raise SourceError(
+                f"A piece of {self._pieces[largest].file.path} takes {self.stored[largest]} "
+                f"bytes, but cache_limit is {self.limit}.\nTo read the rows in order, raise the "
+                f"limit to at least {4 * self.stored[largest]}."
+            )
+
+
+class _Own:
+    """What one process knows of the pieces. A pickled one is empty."""
+
+    __slots__ = ("__weakref__", "ahead", "mapped", "names")
+
+    def __init__(self) -> None:
+        self.names: dict[int, str] = {}
+        self.mapped: collections.OrderedDict[int, Array] = collections.OrderedDict()
+        self.ahead: Ahead | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Own, ()

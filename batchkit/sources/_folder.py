@@ -1,0 +1,132 @@
+"""The files in a folder as rows by number."""
+
+from __future__ import annotations
+
+import fnmatch
+import hashlib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from batchkit._core._checks import row_numbers
+from batchkit._core._errors import SourceError, log
+from batchkit._core._tensors import Array
+from batchkit._files import Listing, Pieces, Span, Where, read_whole
+
+from ._source import Source, positions
+
+
+class Folder(Source):
+    """A row for each file in a folder, at any depth: its ``data``, ``path`` and ``label``.
+
+    ``data`` is the file's bytes, and ``path`` is relative to the folder. ``label`` is the place of
+    the file's first-level subfolder in the sorted list ``classes``; without subfolders, there is
+    none. ``pattern``, such as ``"*.jpg"``, chooses the files whatever their case.
+
+    >>> import pathlib, tempfile
+    >>> import batchkit as bk
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     for name in "cat", "dog":
+    ...         pathlib.Path(folder, name).mkdir()
+    ...         _ = pathlib.Path(folder, name, "1.txt").write_text(name)
+    ...     pets = bk.sources.Folder(folder)
+    ...     pets.classes, pets[1]
+    (['cat', 'dog'], {'data': b'dog', 'path': 'dog/1.txt', 'label': 1})
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        pattern: str | None = None,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_limit: int | str | None = None,
+    ) -> None:
+        where = Where(storage_options, cache_dir, cache_limit)
+        listing = Listing(path, where.options)
+        self._root = listing.root
+        names = _matching(listing, pattern)
+        self.classes: list[str] = []
+        if any("/" in name for name in names):
+            self.classes = [name[:-1] for name in listing.names if name.find("/") == len(name) - 1]
+            if loose := ", ".join([name for name in names if "/" not in name][:8]):
+                log.warning("Left out of %r, as no subfolder labels them: %s.", self._root, loose)
+            names = [name for name in names if "/" in name]
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        labels = [numbers[name.partition("/")[0]] for name in names] if numbers else []
+        self._labels = np.array(labels, np.int32)
+        # Forked workers would come to copy a list of a million strings, by counting references.
+        self._names = "".join(names)
+        self._bounds = np.cumsum([0, *map(len, names)])
+        self._held: Pieces | None = None
+        if listing.is_remote:
+            files = listing.files(names)
+            self._sizes = np.array([file.size for file in files], np.int64)
+            self._held = Pieces(where, [Span(file, 0, file.size) for file in files])
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._root!r}, rows={len(self)})"
+
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        return self._samples(positions(self, [self._position(row)]))[0]
+
+    def __getitems__(self, rows: Sequence[int]) -> list[dict[str, Any]]:
+        return self._samples(positions(self, rows))
+
+    def locate(self, indices: ArrayLike) -> tuple[list[str], NDArray[np.int64]]:
+        """For each of a batch's ``indices``: the full path of its file, and its row there, 0."""
+        rows = row_numbers("indices", indices, len(self))
+        return [f"{self._root}/{name}" for name in self._names_of(rows)], np.zeros_like(rows)
+
+    def _samples(self, rows: Array) -> list[dict[str, Any]]:
+        names = self._names_of(rows)
+        if self._held is None:
+            contents = [read_whole(f"{self._root}/{name}") for name in names]
+        else:
+            contents = self._held.gather(rows, np.zeros_like(rows), self._sizes[rows])
+        samples: list[dict[str, Any]] = [{"data": d, "path": n} for d, n in zip(contents, names)]
+        for sample, label in zip(samples, self._labels[rows].tolist() if len(self._labels) else ()):
+            sample["label"] = label
+        return samples
+
+    def _names_of(self, rows: Array) -> list[str]:
+        spans = zip(self._bounds[rows].tolist(), self._bounds[rows + 1].tolist())
+        return [self._names[start:stop] for start, stop in spans]
+
+    def _fingerprint(self) -> str:
+        names = self._names.encode(errors="surrogateescape")
+        return hashlib.blake2b(
+            names + self._labels.astype("<i4").tobytes(), digest_size=8
+        ).hexdigest()
+
+    def _pieces(self) -> Array:
+        return np.ones(len(self), np.int64)
+
+    def _stored(self) -> Pieces | None:
+        return self._held
+
+    def _expect(self, rows: Array) -> None:
+        if self._held is not None:
+            self._held.expect(rows)
+
+
+def _matching(listing: Listing, pattern: str | None) -> list[str]:
+    files = names = [name for name in listing.names if not name.endswith("/")]
+    if pattern is not None:
+        if not isinstance(pattern, str):
+            raise TypeError(f"pattern must be a glob such as '*.jpg', not {pattern!r}.")
+        match = re.compile(fnmatch.translate(pattern.replace("**/", "*")), re.IGNORECASE).match
+        is_for_paths = "/" in pattern
+        names = [name for name in files if match(name if is_for_paths else name.rpartition("/")[2])]
+    if not names:
+        advice = f"None of its files, such as {files[0]!r}, matches {pattern!r}." if files else ""
+        raise SourceError(f"There are no rows in {listing.root!r}.\n{advice or 'Check the path.'}")
+    return names

@@ -1,0 +1,105 @@
+"""WebDataset's tar shards as rows by number."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from batchkit._core._errors import SourceError, Unavailable
+from batchkit._core._tensors import Array
+from batchkit._files import PACKINGS, Paths, Where
+
+from ._json_values import loads
+from ._records import Records
+from ._tar_file import Damaged, TarFile, Unsupported, members, split_name
+
+_SUFFIXES = (*(f".tar{packing}" for packing in PACKINGS), ".tgz", ".tbz2", ".txz", ".tzst")
+_DECODERS: dict[str, Callable[[bytes], Any]] = {
+    "txt": lambda data: data.decode("utf-8-sig"),
+    "cls": lambda data: int(data.decode("utf-8-sig")),
+    "json": loads,
+    "npy": lambda data: np.lib.format.read_array(io.BytesIO(data), allow_pickle=False),
+    "msgpack": lambda data: msgpack.unpackb(data, strict_map_key=False),
+}
+
+
+class Tar(Records):
+    """The samples in tar files, as WebDataset lays them out: ``7.jpg`` and ``7.cls`` form a row.
+
+    ``path`` is a file, a folder, a glob, a URL or a list of those. A row is a dict of ``__key__``
+    and a field for each member. Those that end in ``txt``, ``cls``, ``json``, ``npy`` or
+    ``msgpack`` are decoded, and the others are bytes.
+
+    >>> import io, tarfile, tempfile
+    >>> import batchkit as bk
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     with tarfile.open(f"{folder}/0.tar", "w") as shard:
+    ...         for name, data in ("cat.raw", b"..."), ("cat.cls", b"3"):
+    ...             member = tarfile.TarInfo(name)
+    ...             member.size = len(data)
+    ...             shard.addfile(member, io.BytesIO(data))
+    ...     bk.sources.Tar(folder)[0]
+    {'__key__': 'cat', 'raw': b'...', 'cls': 3}
+    """
+
+    _without_rows = ": no member has a name such as 'key.extension'"
+
+    def __init__(
+        self,
+        path: Paths,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_limit: int | str | None = None,
+    ) -> None:
+        where = Where(storage_options, cache_dir, cache_limit)
+        super().__init__(where, where.find(path, "tar", _SUFFIXES), TarFile)
+
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        sample: dict[str, Any] = self._get_one(row)
+        return sample
+
+    def __getitems__(self, rows: Sequence[int]) -> list[dict[str, Any]]:
+        return self._get(rows)
+
+    def _fingerprint(self) -> str:
+        return self._digest()
+
+    def _parse(self, records: list[bytes], rows: Sequence[int] | Array) -> list[Any]:
+        return list(map(self._sample, records, rows))
+
+    def _sample(self, record: bytes, row: int) -> dict[str, Any]:
+        sample: dict[str, Any] = {}
+        try:
+            for name, _, at, size in members(lambda at, size: record[at : at + size], False):
+                if parts := split_name(name):
+                    sample["__key__"], field = parts
+                    data = record[at : at + size]
+                    decode = _DECODERS.get(field.rpartition(".")[2])
+                    sample[field] = self._decoded(decode, data, name, row) if decode else data
+            if not sample:
+                raise Damaged("no member is there")
+        except (Damaged, Unsupported) as cause:
+            raise Unavailable(
+                f"{self._place(row)} is not what was indexed ({cause}).\n"
+                "Make the source again, and empty its cache if it has one."
+            ) from None
+        return sample
+
+    def _decoded(self, decode: Callable[[bytes], Any], data: bytes, name: str, row: int) -> Any:
+        try:
+            return decode(data)
+        except Exception as cause:  # The decoders' errors have no other base in common.
+            # numpy's own subclass is for a shape in the header, which the bytes cannot fill.
+            if type(cause) is MemoryError:
+                raise
+            problem = str(cause)[:200] or repr(cause)
+            raise SourceError(
+                f"{self._place(row)}: {name!r} cannot be decoded ({problem}).\n"
+                "Mend or remove the member, or let the loader skip the row with max_errors."
+            ) from cause

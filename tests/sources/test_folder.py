@@ -1,0 +1,63 @@
+import os
+import pickle
+import shutil
+
+import pytest
+
+import batchkit as bk
+
+
+def make(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(os.fsencode(name))
+    return folder
+
+
+def test_rows_are_the_files_with_the_label_of_their_first_subfolder(tmp_path, caplog):
+    names = ["cat/1.jpg", "cat/more/2.JPG", "cat-like/\udce9.jpg", "dog/é.jpg"]
+    make(tmp_path, *names, "README", "cat/.DS_Store", ".git/x.jpg", "cat/notes.txt")
+    (tmp_path / "cow").mkdir()
+    (tmp_path / "cat/loop").symlink_to(tmp_path)
+    source = bk.sources.Folder(tmp_path, "*.jpg")
+    rows = [
+        {"data": os.fsencode(name), "path": name, "label": label}
+        for name, label in zip(names, [0, 0, 1, 3])
+    ]
+    assert source.classes == ["cat", "cat-like", "cow", "dog"]
+    assert list(source) == list(pickle.loads(pickle.dumps(source))) == rows
+    assert source.__getitems__([3, -4]) == [rows[3], rows[0]]
+    assert source.locate([3])[0] == [str(tmp_path / "dog/é.jpg")]
+    assert not caplog.records
+    assert len(bk.sources.Folder(tmp_path)) == 5
+    assert "README" in caplog.text
+
+
+def test_without_subfolders_there_is_no_label(tmp_path):
+    source = bk.sources.Folder(make(tmp_path, "b", "a", "_c"))
+    [batch] = bk.Loader(source, 3, num_workers=1, backend="numpy")
+    assert dict(batch) == {"data": [b"_c", b"a", b"b"], "path": ["_c", "a", "b"]}
+    assert source.classes == []
+
+
+@pytest.mark.parametrize("pattern, rows", [("**/*.png", 3), ("a/*", 2), ("1.*", 2)])
+def test_pattern_is_for_the_name_or_with_a_slash_for_the_path(tmp_path, pattern, rows):
+    make(tmp_path, "a/1.png", "a/x/2.png", "b/3.png", "b/1.txt")
+    assert len(bk.sources.Folder(tmp_path, pattern)) == rows
+
+
+def test_fingerprint_follows_the_names_and_labels_not_the_place(tmp_path):
+    fingerprint = bk.sources.Folder(make(tmp_path / "one", "b/1", "c/2")).fingerprint()
+    moved = shutil.copytree(tmp_path / "one", tmp_path / "two")
+    assert bk.sources.Folder(moved).fingerprint() == fingerprint
+    (moved / "a").mkdir()
+    assert bk.sources.Folder(moved).fingerprint() != fingerprint
+
+
+def test_path_or_pattern_that_gives_no_file_is_refused(tmp_path):
+    with pytest.raises(bk.SourceError, match="no rows"):
+        bk.sources.Folder(tmp_path)
+    with pytest.raises(bk.SourceError, match=r"such as 'a\.png', matches '\*\.jpg'"):
+        bk.sources.Folder(make(tmp_path, "a.png"), "*.jpg")
+    with pytest.raises(bk.SourceError, match="is not a folder"):
+        bk.sources.Folder(tmp_path / "a.png")
