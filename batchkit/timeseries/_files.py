@@ -92,7 +92,7 @@ class Records:
     def place(self) -> str:
         file, source, row = self._latest
         if isinstance(source, _jsonlines.JsonLines):
-            return f"{file}, line {source._files[0].line_number(row)}"
+            return source._place(row)
         return f"{file}, row {row}"
 
 
