@@ -20,7 +20,7 @@ kernels = [
             ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"),
             ("NPY_TARGET_VERSION", "NPY_1_22_API_VERSION"),
         ],
-        extra_compile_args=VECTORISED if source.parent.name in ("images", "ops") else [],
+        extra_compile_args=VECTORISED if source.parent.name in ("images", "ops", "timeseries") else [],
     )
     for source in sorted(Path("batchkit").glob("*/*.pyx"))
 ]
