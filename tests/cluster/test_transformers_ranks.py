@@ -1,4 +1,4 @@
-"""track_rows in a Trainer of two processes."""
+"""track_rows and use_loader in a Trainer of two processes."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ def folder(isolated, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cases(folder):
-    first, second = written(folder)
+    (first, _), (second, _) = written(folder)
     return {case: [first[case], second[case]] for case in first}
 
 
@@ -55,3 +55,18 @@ def test_both_ranks_write_to_one_parquet_folder(folder):
     valid = sorted((row["rank"], row["row"]) for row in rows if row["valid"])
     assert valid == [(0, 0), (0, 1), (0, 2), (0, 3), (1, 4)]
     assert len(rows) == 8
+
+
+def test_a_loader_gives_each_row_to_one_rank_once_an_epoch(folder):
+    records = [r for _, loaders in written(folder) for r in loaders["by number"][0]["records"]]
+    assert sorted(real_rows(records)) == sorted([*range(13)] * 3)
+
+
+@pytest.mark.parametrize("case", ["by number", "filtered"])
+def test_ranks_on_a_loader_resume_within_an_epoch_to_the_same_weights(folder, case):
+    runs = [loaders[case] for _, loaders in written(folder)]
+    for whole, resumed in runs:
+        assert resumed["records"] == whole["records"][5:]
+        assert resumed["weights"] == whole["weights"] == runs[0][0]["weights"]
+        if case == "by number":
+            assert resumed["read"] == [row for r in resumed["records"] for row in r["rows"]]

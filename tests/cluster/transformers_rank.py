@@ -7,8 +7,17 @@ from pathlib import Path
 import torch
 import transformers
 
-from batchkit.integrations.transformers import ToParquet, track_rows
-from tests.integrations.transformers_tiny import collate, make_trainer, samples, watch, weights
+from batchkit.integrations.transformers import ToParquet, track_rows, use_loader
+from batchkit.transforms import Filter
+from tests.integrations.transformers_tiny import (
+    collate,
+    make_loader,
+    make_trainer,
+    samples,
+    watch,
+    weights,
+)
+from tests.support import Rows
 
 
 class OwnLoader(transformers.Trainer):
@@ -30,6 +39,10 @@ CASES = {
     "own loader": (13, {"cls": OwnLoader}),
     "checkpoints": (13, {"save_strategy": "steps", "save_steps": 4}),
     "resumed": (13, {}),
+}
+LOADERS = {
+    "by number": {},
+    "filtered": {"transform": Filter(lambda row: row["label"]), "batches_per_epoch": 3},
 }
 
 
@@ -63,11 +76,29 @@ def run(case, track):
     }
 
 
+def run_on_loader(case, checkpoint):
+    read, records, data = [], [], samples(13)
+    source = Rows(13, lambda row: read.append(row) or data[row])
+    options = {"save_strategy": "steps", "save_steps": 3, "gradient_accumulation_steps": 2}
+    trainer = make_trainer(case, None, ddp_backend="gloo", num_train_epochs=3, **options)
+    use_loader(trainer, make_loader(source, shuffle=True, shard="auto", **LOADERS[case]))
+    track_rows(trainer, records.append)
+    trainer.train(checkpoint)
+    steps = [
+        {"step": r.step, "rows": r.indices.tolist(), "valid": r.valid.tolist()} for r in records
+    ]
+    return {"read": read, "records": steps, "weights": weights(trainer)}
+
+
 if __name__ == "__main__":
     results = {case: {"plain": run(case, False)["weights"], **run(case, True)} for case in CASES}
+    loaders = {
+        case: [run_on_loader(case, checkpoint) for checkpoint in (None, f"{case}/checkpoint-3")]
+        for case in LOADERS
+    }
     trainer = make_trainer("out", None, ddp_backend="gloo")
     track_rows(trainer, ToParquet("rows"))
     trainer.predict(samples(5))
-    Path(f"{os.environ['RANK']}.json").write_text(json.dumps(results))
+    Path(f"{os.environ['RANK']}.json").write_text(json.dumps([results, loaders]))
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

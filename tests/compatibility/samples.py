@@ -12,6 +12,7 @@ import itertools
 import json
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
 from zoneinfo import ZoneInfo
 
 import msgpack
@@ -273,12 +274,24 @@ def cached_rows():
     return range(14), FlatMap(make)
 
 
+def write_trainer_position(path):
+    """What use_loader adds to the checkpoint after a first step."""
+    from batchkit.integrations._transformers import _checkpoints
+    from tests.integrations import transformers_tiny as tiny
+
+    running = tiny.make_loader(tiny.samples(12), shuffle=True)
+    next(iter(running))
+    args = SimpleNamespace(world_size=1, process_index=0, gradient_accumulation_steps=1)
+    _checkpoints.save(path, running.state_dict(), running, args)
+
+
 def write_missing():
     writers = {
         "rows.jsonl": lambda path: path.write_text("".join(f'{{"n": {n}}}\n' for n in range(14))),
         "vocab-words.json": write_vocab,
         "vocab-characters.json": bk.text.Vocab.build(["abba c"], tokenizer=list, pad=None).save,
         "cached": lambda path: Cached(*cached_rows(), path=path),
+        "trainer": write_trainer_position,
         "index-exact": lambda path: index(TEXT, "exact").save(path),
         "index-ivfpq": lambda path: index(IDS, "ivfpq").save(path),
         "retro-text": lambda path: write_dataset(TEXT, path),

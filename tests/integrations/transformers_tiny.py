@@ -2,6 +2,8 @@
 
 import numpy as np
 
+import batchkit as bk
+
 
 def samples(count):
     return [
@@ -83,6 +85,11 @@ def make_trainer(folder, data, *, cls=None, model=None, collator=collate, evals=
     return (cls or transformers.Trainer)(
         model or bert(), args, data_collator=collator, train_dataset=data, eval_dataset=evals
     )
+
+
+def make_loader(data, batch_size=3, **options):
+    fields = {"input_ids": bk.Pad(mask="attention_mask")}
+    return bk.Loader(data, batch_size, fields=fields, **options)
 
 
 def watch(trainer):

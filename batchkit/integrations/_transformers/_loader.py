@@ -74,8 +74,13 @@ class _Plain(Proxy):
             yield batch
 
 
+class CarriesRows:
+    """The base of a loader that puts ``KEY`` in its batches itself."""
+
+
 def for_user(loader: Any) -> Any:
-    carries = isinstance(getattr(loader, "dataset", None), _Dataset)
+    dataset = getattr(loader, "dataset", None)
+    carries = isinstance(dataset, _Dataset) or isinstance(loader, CarriesRows)
     return _Plain(loader) if carries and type(loader) is not _Plain else loader
 
 
@@ -94,6 +99,8 @@ def carry_rows(loader: Any, what: str) -> Any:
     import torch
     from accelerate.data_loader import DataLoaderDispatcher
 
+    if isinstance(loader, CarriesRows):
+        return loader
     if type(loader) is _Plain:  # The Trainer keeps loaders with persistent workers.
         return loader._wrapped
     plain = torch.utils.data.DataLoader

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
-from batchkit._core._errors import BackendError, CollateError, name_rows, name_type, require
+from batchkit._core._errors import BackendError, CollateError, name_rows, name_type
 
 from ._capture import Capture, snapshot, to_numpy
+from ._hooks import check_hooks, check_trainer, reroute
 from ._loader import KEY, Rows, carry_rows, for_user, refuse_stream
 from ._record import Phase, Record
 
@@ -34,15 +34,7 @@ def track_rows(trainer: Any, callback: Callable[[Record], object], embeddings: A
     callback has a ``flush()``, that is called before the model is saved and when training, an
     evaluation or a prediction ends.
     """
-    purpose = "bk.integrations.transformers.track_rows"
-    transformers = require("transformers", purpose)
-    require("torch", purpose)
-    require("accelerate", purpose)
-    if not isinstance(trainer, transformers.Trainer):
-        raise TypeError(
-            f"track_rows needs a transformers.Trainer, not a {name_type(type(trainer))}.\n"
-            "Build the Trainer first, and pass it in."
-        )
+    check_trainer(trainer, "track_rows")
     if not callable(callback) or isinstance(callback, type):
         raise TypeError(
             f"track_rows cannot pass records to its callback, {callback!r:.80}.\n"
@@ -53,52 +45,12 @@ def track_rows(trainer: Any, callback: Callable[[Record], object], embeddings: A
             "track_rows was already called on this Trainer.\n"
             "Call it once, with a callback that passes each record on to the others."
         )
-    _check_hooks(trainer, transformers)
+    check_hooks(trainer, _HOOKS, "track_rows")
+    check_hooks(trainer, {"call_event": ()}, "track_rows", of="callback_handler")
     _refuse_streams(trainer)
     tracker = _Tracker(callback, _name(trainer, embeddings))
-    _reroute(trainer.callback_handler, ["call_event"], tracker)
-    _reroute(trainer, _HOOKS, tracker)
-
-
-def _reroute(owner: Any, names: Iterable[str], tracker: _Tracker) -> None:
-    # Wrappers on the instance would make a cycle. A dropped Trainer would then keep its model until
-    # a collection, and that would wait five seconds for each persistent worker.
-    cls = type(owner)
-    members = {name: _wrap(cls, name, vars(owner).pop(name, None)) for name in names}
-    members.update(
-        _batchkit_tracker=tracker, __module__=cls.__module__, __qualname__=cls.__qualname__
-    )
-    owner.__class__ = type(cls.__name__, (cls,), members)
-
-
-def _wrap(cls: type, name: str, assigned: Any) -> Any:
-    """``assigned`` is what the user had put on the instance in place of the method, if anything."""
-    method = getattr(cls, name)
-
-    @functools.wraps(method)
-    def wrapper(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        call = assigned or method.__get__(owner)
-        return getattr(owner._batchkit_tracker, name)(owner, call, *args, **kwargs)
-
-    return wrapper
-
-
-def _check_hooks(trainer: Any, transformers: Any) -> None:
-    hooks = [(trainer, transformers.Trainer, *hook) for hook in _HOOKS.items()]
-    handler = getattr(trainer, "callback_handler", None)
-    for owner, cls, name, leading in [*hooks, (handler, type(handler), "call_event", ())]:
-        try:
-            base = tuple(inspect.signature(getattr(cls, name)).parameters)
-            inspect.signature(getattr(owner, name)).bind_partial(*leading)
-            fits = base[1 : len(leading) + 1] == leading
-        except (AttributeError, TypeError):
-            fits = False
-        if not fits:
-            raise BackendError(
-                f"track_rows relies on {name}({', '.join(leading)}), which "
-                f"{name_type(type(trainer))} lacks in transformers {transformers.__version__}.\n"
-                "Keep those parameters in a subclass, or install transformers 5.27."
-            )
+    reroute(trainer.callback_handler, ["call_event"], "_batchkit_tracker", tracker)
+    reroute(trainer, _HOOKS, "_batchkit_tracker", tracker)
 
 
 def _refuse_streams(trainer: Any) -> None:
@@ -140,14 +92,17 @@ class _Tracker:
         self._capture: Capture | None = None
         self._records = 0
 
+    @property
+    def is_training(self) -> bool:
+        return self._loop == ("train", "train")
+
     def train(self, trainer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         with self._inside(("train", "train")):
             return call(*args, **kwargs)
 
     def get_train_dataloader(self, trainer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         loader = call(*args, **kwargs)
-        training = self._loop == ("train", "train")
-        return carry_rows(loader, "train_dataset") if training else for_user(loader)
+        return carry_rows(loader, "train_dataset") if self.is_training else for_user(loader)
 
     def get_eval_dataloader(self, trainer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         return for_user(call(*args, **kwargs))
