@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import sys
+import warnings
+from collections.abc import Iterator
 
 # By the name of the module. The extras in pyproject.toml have the same floors.
 FLOORS = {
@@ -25,9 +28,25 @@ def too_old(module: str) -> str | None:
     if not () < _numbers(version) < _numbers(floor):
         return None
     return (
-        f"{module} {version} is too old for this: batchkit needs {floor} or later.\n"
+        f"{module} {version} is too old: batchkit needs {floor} or later.\n"
         f"To upgrade it: pip install '{module}>={floor}'"
     )
+
+
+@contextlib.contextmanager
+def failing_if_old(module: str, error: type[Exception]) -> Iterator[None]:
+    """Raises ``error`` about the version where a library below its floor lacks what is used."""
+    try:
+        yield
+    except (AttributeError, NotImplementedError, TypeError) as cause:
+        if problem := too_old(module):
+            raise error(problem) from cause
+        raise
+
+
+def warn_if_old(module: str, consequence: str) -> None:
+    if problem := too_old(module):
+        warnings.warn(f"{consequence}, since {problem}", stacklevel=3)
 
 
 def _numbers(version: str) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from batchkit._core._checks import whole_number
 
@@ -59,9 +59,18 @@ def _process_group() -> Shard | None:
         return Shard(torch.get_rank(), torch.get_world_size())
     jax = sys.modules.get("jax")
     # Asking for the count would start JAX's runtime, after which it cannot join a group.
-    if jax is not None and jax.distributed.is_initialized():
+    if jax is not None and _has_joined(jax):
         return Shard(jax.process_index(), jax.process_count())
     return None
+
+
+def _has_joined(jax: Any) -> bool:
+    distributed: Any = getattr(jax, "distributed", None)
+    if hasattr(distributed, "is_initialized"):
+        return bool(distributed.is_initialized())
+    # Before JAX 0.5.1 there is only the state that this function reads.
+    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    return getattr(state, "client", None) is not None
 
 
 def _from_environment() -> Shard:

@@ -14,11 +14,13 @@ from batchkit._core._batch import Batch, TupleBatch
 from batchkit._core._dtypes import DType, is_float, native
 from batchkit._core._errors import BackendError, require
 from batchkit._core._tensors import Array, notice_frameworks
+from batchkit._core._versions import failing_if_old
 
 from ._batcher import Batcher, is_flat, lacks_dtype, narrowed
 
 
 @functools.cache
+@failing_if_old("jax", BackendError)
 def _jax() -> Any:
     jax = require("jax", "The jax backend")
     trees = jax.tree_util

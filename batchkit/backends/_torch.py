@@ -18,7 +18,7 @@ from batchkit._core._tensors import Array, notice_frameworks, owner
 from batchkit._core._tree import children, map_leaves
 
 from ._batcher import Batcher, is_flat, lacks_dtype, not_a_float
-from ._torch_objects import as_subclass, moved_by_itself, with_attributes
+from ._torch_objects import as_subclass, has_own_to, moved_by_itself, with_attributes
 
 if TYPE_CHECKING:
     from ._staging import Field, Sender
@@ -154,12 +154,12 @@ class TorchBatcher(Batcher):
                 return self._as_it_was(next(sent), value)
             if self.owns(value):  # It had no numpy form, as a sparse one has none.
                 return self._move(value, self.device)
-            if owner(value) is None and _has_own_to(value):
+            if owner(value) is None and has_own_to(value):
                 on_host = map_leaves(self._on(None)._wrap_leaf, value, path)
                 return moved_by_itself(on_host, self.device, self._sends_ahead)
             return value
 
-        return map_leaves(place, tree, "", _has_own_to)
+        return map_leaves(place, tree, "", has_own_to)
 
     def _fields(self, tree: Any) -> list[Field]:
         """The arrays that go to the device together."""
@@ -172,7 +172,7 @@ class TorchBatcher(Batcher):
                     _DTYPES[value.dtype] = on_host(np.empty(0, value.dtype), path).dtype
                 fields.append((value, _DTYPES[value.dtype]))
 
-        map_leaves(note, tree, "", _has_own_to)
+        map_leaves(note, tree, "", has_own_to)
         return fields
 
     @property
@@ -198,7 +198,7 @@ class TorchBatcher(Batcher):
 
     def _moves_whole(self, value: Any) -> bool:
         # A container of another framework's tensors is left to that framework.
-        return _has_own_to(value) and (children(value) is None or self._is_in(value))
+        return has_own_to(value) and (children(value) is None or self._is_in(value))
 
     def _is_in(self, value: Any) -> bool:
         return self.owns(value) or any(map(self._is_in, (children(value) or {}).values()))
@@ -274,10 +274,6 @@ def _unusable(device: Any, error: Exception) -> BackendError:
 
 def _is_field(value: Any) -> bool:
     return type(value) is np.ndarray and is_numeric(value.dtype)
-
-
-def _has_own_to(value: Any) -> bool:
-    return callable(getattr(type(value), "to", None)) and not isinstance(value, (Batch, TupleBatch))
 
 
 def _need_not_wait(tensor: Any, device: Any) -> bool:

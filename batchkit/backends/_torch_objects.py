@@ -7,6 +7,7 @@ import inspect
 import warnings
 from typing import Any
 
+from batchkit._core._batch import Batch, TupleBatch
 from batchkit._core._errors import name_type
 from batchkit._core._subclasses import Subclass
 from batchkit._core._tree import children, map_leaves
@@ -32,6 +33,10 @@ def with_attributes(made: Any, original: Any) -> Any:
         for name, value in vars(original).items():
             vars(made).setdefault(name, value)
     return made
+
+
+def has_own_to(value: Any) -> bool:
+    return callable(getattr(type(value), "to", None)) and not isinstance(value, (Batch, TupleBatch))
 
 
 def moved_by_itself(value: Any, device: Any, non_blocking: bool = False) -> Any:

@@ -16,6 +16,7 @@ from typing import Any
 
 from batchkit._core._errors import BackendError, StateError, name_field, require
 from batchkit._core._tensors import Array, in_field
+from batchkit._core._versions import too_old
 from batchkit.backends._batcher import narrowed
 
 from ._layout import Column, each
@@ -52,7 +53,8 @@ def _internals(keras: Any) -> tuple[Any, Any]:
         fits = False
     if not fits:
         raise BackendError(
-            f"Keras {keras.__version__} lacks the hooks that keras.as_dataset relies on.\n"
+            too_old("keras")
+            or f"Keras {keras.__version__} lacks the hooks that keras.as_dataset relies on.\n"
             "Install Keras 3.16, or use bk.integrations.tensorflow.as_dataset."
         )
     return base, run

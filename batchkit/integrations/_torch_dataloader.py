@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from batchkit._core._errors import require
+from batchkit._core._versions import warn_if_old
 from batchkit._loader._lightning import before_pass
 from batchkit._loader._loader import Loader
 from batchkit._loader._pass import Pass
@@ -103,6 +104,7 @@ class DataLoader(_data.DataLoader):  # type: ignore[misc]
     def _is_accelerate_prepared(self) -> bool:
         """accelerate asks this of what it is to prepare, and on True leaves it as it is."""
         self.__dict__["_accelerated"] = "accelerate" in sys.modules
+        warn_if_old("accelerate", "save_state and load_state leave out the loader's position")
         return True
 
     @_is_accelerate_prepared.setter

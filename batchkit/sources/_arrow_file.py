@@ -15,6 +15,7 @@ import numpy as np
 
 from batchkit._core._errors import BatchkitError, SourceError, require
 from batchkit._core._tensors import Array
+from batchkit._core._versions import failing_if_old
 
 from ._file import File
 from ._spool import Spool
@@ -135,7 +136,8 @@ class ArrowFile:
             pa.array(pd.array([], "period[D]"))
         self.file.check()
         try:
-            yield
+            with failing_if_old("pyarrow", SourceError):
+                yield
         except Exception as cause:  # An extension type parses its metadata, and may raise anything.
             if isinstance(cause, BatchkitError) or type(cause) is MemoryError:
                 raise

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from batchkit._core._errors import SourceError
+from batchkit._core._versions import failing_if_old
 
+
+@failing_if_old("pyarrow", SourceError)
 def as_read(kind: Any) -> Any:
     """One type for all those that writers choose between and that give the same values."""
     import pyarrow as pa

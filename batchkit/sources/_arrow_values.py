@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 
 from batchkit._core._dtypes import DType
+from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
+from batchkit._core._versions import failing_if_old
 
 Reader = Callable[[int], Any]
 _Bounds = Callable[[int], tuple[int, int]]
@@ -88,6 +90,7 @@ def reader(array: Any) -> Reader:
     return _validated(array, lambda row: array[row].as_py())
 
 
+@failing_if_old("pyarrow", SourceError)
 def object_lists(kind: Any) -> bool | dict[str, Any]:
     """Whether the values are lists of other than numbers; of a struct with some, which fields."""
     import pyarrow as pa

@@ -63,7 +63,7 @@ def from_loader(values, **options):
 WAYS = {
     "loader": lambda values: from_loader(values, device="meta"),
     "worker": lambda values: from_loader(
-        values, device="meta", num_workers=1, pool=bk.Processes(allow_pickle=True)
+        values, device="meta", num_workers=1, pool=bk.Processes("fork", allow_pickle=True)
     ),
     "to": lambda values: from_loader(values).to("meta", non_blocking=True),
     "convert": lambda values: bk.convert(values, "torch", device="meta"),
@@ -152,7 +152,7 @@ def boxes(torch):
 POOLS = {
     "inline": {},
     "threads": {"num_workers": 1, "pool": bk.Threads()},
-    "processes": {"num_workers": 1, "pool": bk.Processes(allow_pickle=True)},
+    "processes": {"num_workers": 1, "pool": bk.Processes("fork", allow_pickle=True)},
 }
 
 
@@ -186,13 +186,19 @@ def test_a_subclass_goes_to_the_loaders_device_and_is_then_forgotten(boxes):
     assert not subclasses
 
 
-@pytest.mark.parametrize(("allow_pickle", "canvas"), [(False, 1), (True, threading.Lock())])
+@pytest.mark.parametrize(("allow_pickle", "canvas"), [(False, int), (True, threading.Lock)])
 def test_a_subclass_that_cannot_come_from_a_worker_gets_a_warning(
     torch, boxes, allow_pickle, canvas
 ):
-    options = {"num_workers": 1, "pool": bk.Processes(allow_pickle=allow_pickle)}
+    options = {"num_workers": 1, "pool": bk.Processes("fork", allow_pickle=allow_pickle)}
     with pytest.warns(UserWarning, match=r"(?s)Boxes from a worker.*allow_pickle=True"):
-        batch = from_loader(boxes.make([1, 2], canvas), **options)
+        (batch,) = bk.Loader(
+            [1, 2],
+            2,
+            collate_fn=lambda rows: boxes.make(rows, canvas()),
+            backend="torch",
+            **options,
+        )
     assert (type(batch), batch.tolist()) == (torch.Tensor, [1, 2])
 
 
@@ -200,5 +206,7 @@ def test_a_subclass_that_cannot_come_from_a_worker_gets_a_warning(
 def test_on_another_backend_a_subclass_is_a_plain_array_without_a_word(boxes, workers):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*Boxes")
-        (batch,) = bk.Loader([1, 2], 2, collate_fn=boxes.make, num_workers=workers)
+        (batch,) = bk.Loader(
+            [1, 2], 2, collate_fn=boxes.make, num_workers=workers, pool=bk.Processes("fork")
+        )
     assert (type(batch), batch.tolist()) == (np.ndarray, [1, 2])

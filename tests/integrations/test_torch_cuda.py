@@ -1,10 +1,10 @@
-"""The CUDA path. What a batch ahead does to a loader is tested without a GPU too."""
+"""The CUDA path, and what a batch ahead does to a loader. See also backends/test_staging.py."""
 
 import numpy as np
 import pytest
 
 import batchkit as bk
-from tests.support import Rows, Stream, everything, indices, plain
+from tests.support import Rows, Stream, everything, indices, plain, run_python
 
 
 class Ahead(bk.backends.NumpyBatcher):
@@ -125,6 +125,48 @@ def test_no_buffer_is_reused_under_a_gpu_that_lags_behind(torch, workers):
                 load @ load
             extremes.append(torch.stack(batch["x"].aminmax(dim=1), 1))
     assert torch.cat(extremes).tolist() == [[i, i] for i in range(128)]
+
+
+@pytest.mark.gpu
+@pytest.mark.backend("torch")
+def test_a_gpu_that_lags_behind_holds_few_batches(torch):
+    size = 32 << 20
+    load = torch.ones(8192, 8192, device="cuda")
+    load @ load
+    before = torch.cuda.memory_reserved()
+    rows = Rows(40, lambda i: np.zeros(size, np.uint8))
+    for _ in bk.Loader(rows, 1, backend="torch", device="cuda"):
+        for _ in range(5):
+            load @ load
+    assert torch.cuda.memory_reserved() - before <= 6 * size
+
+
+@pytest.mark.gpu
+@pytest.mark.backend("torch")
+def test_cuda_starts_only_after_the_workers(torch):
+    run_python("""
+        import torch
+        import batchkit as bk
+
+        def on_gpu(row):
+            return torch.tensor(row, device="cuda").item()
+
+        options = {"transform": on_gpu, "num_workers": 1, "pool": bk.Processes("fork")}
+        loader = bk.Loader([1, 2], 2, backend="torch", device="cuda", **options)
+        assert not torch.cuda.is_initialized()
+        assert [batch.tolist() for batch in loader] == [[1, 2]]
+    """)
+
+
+@pytest.mark.gpu
+@pytest.mark.backend("torch")
+def test_fields_of_all_kinds_reach_the_gpu_with_memory_of_their_own(torch):
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2)])
+    tree = {"x": np.ones(999, "f2"), "y": np.array(7), "none": np.ones(0), "packed": packed}
+    (batch,) = bk.Loader([0], collate_fn=lambda _: tree, backend="torch", device="cuda")
+    assert (batch["x"].sum().item(), batch["y"].item(), batch["none"].is_cuda) == (999, 7, True)
+    assert batch["y"].untyped_storage().nbytes() == 8
+    assert batch["packed"].data.is_cuda and batch["packed"].batch_sizes.is_cpu
 
 
 @pytest.mark.gpu

@@ -1,0 +1,70 @@
+"""Below a library's floor, what fails says so. The libraries here only claim to be old."""
+
+import re
+
+import pytest
+
+import batchkit as bk
+from batchkit._core._versions import FLOORS
+from tests.support import ROOT, run_python
+
+
+def test_every_extra_that_names_such_a_library_has_its_floor():
+    extras = (
+        (ROOT / "pyproject.toml").read_text().split("optional-dependencies]")[1].split("\n\n")[0]
+    )
+    named = re.findall(rf'"({"|".join(FLOORS)})([^"]*)"', extras)
+    assert set(named) == {(name, f">={floor}") for name, floor in FLOORS.items()}
+
+
+def test_a_framework_that_is_merely_imported_cannot_break_a_numpy_loader():
+    run_python("""
+        import sys, types
+        import pytest
+
+        jax = sys.modules["jax"] = types.ModuleType("jax")
+        jax.__version__ = "0.3.1"
+        import batchkit as bk
+
+        assert [batch["x"].tolist() for batch in bk.Loader([{"x": 1j}])] == [[1j]]
+        with pytest.raises(bk.BackendError, match=r"(?s)jax 0.3.1 is too old.*'jax>=0.5.1'"):
+            bk.batchify([1], "jax")
+    """)
+
+
+@pytest.mark.backend("jax")
+def test_the_process_group_of_an_old_jax_is_still_found(monkeypatch):
+    import jax
+
+    monkeypatch.delattr(jax.distributed, "is_initialized")
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    assert len(bk.Loader([1, 2], shard="auto")) == 2
+    monkeypatch.setattr(jax._src.distributed.global_state, "client", object())
+    monkeypatch.setattr(jax, "process_index", lambda: 0)
+    assert len(bk.Loader([1, 2], shard="auto")) == 1
+
+
+@pytest.mark.main_env("pyarrow")
+def test_an_old_pyarrow_is_named_and_a_good_file_is_not_called_damaged(monkeypatch, tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    table = pa.table({"name": ["a", "b"]})
+    pq.write_table(table, tmp_path / "a.parquet")
+    monkeypatch.setattr(pa, "__version__", "15.0.2")
+    assert len(bk.sources.Arrow(tmp_path / "a.parquet")) == 2
+    monkeypatch.delattr(pa, "ListViewType")
+    monkeypatch.delattr(pa.types, "is_string_view")
+    for make in (lambda: bk.sources.Arrow(tmp_path / "a.parquet"), lambda: list(bk.Loader(table))):
+        with pytest.raises(bk.SourceError, match=r"(?s)^pyarrow 15.0.2 is too old.*'pyarrow>=17'"):
+            make()
+
+
+@pytest.mark.main_env
+def test_an_old_accelerate_gets_a_warning_that_it_saves_no_position(monkeypatch):
+    import accelerate
+
+    monkeypatch.setattr(accelerate, "__version__", "0.33.0")
+    data = bk.integrations.torch.as_dataloader(bk.Loader([1, 2], 2))
+    with pytest.warns(UserWarning, match=r"(?s)save_state.*accelerate 0.33.0 is too old"):
+        assert accelerate.Accelerator(cpu=True).prepare(data) is data
