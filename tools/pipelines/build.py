@@ -193,9 +193,11 @@ def _sample(pipeline, row):
     if row in pipeline.get("bad_rows", ()):
         raise sources.BadRow(f"row {row} is bad")
     sample = samples.sample(pipeline.get("fields", ["int"]), pipeline.get("holder", "dict"), row)
-    return {"own": draw, "globals": draw_globals}.get(pipeline.get("source_draws"), identity)(
-        sample
-    )
+    # Other sources make their samples outside the loader, where nothing seeds the draws.
+    in_loader = pipeline.get("source") in {**sources.IN_CODE, **sources.STREAMS}
+    if in_loader and "source_draws" in pipeline and pipeline.get("combined") != "concat-with-list":
+        return {"own": draw, "globals": draw_globals}[pipeline["source_draws"]](sample)
+    return sample
 
 
 def loader(pipeline):
