@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import io
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,10 +31,14 @@ def format_of(file: File) -> str | None:
 
 
 class ArrowFile:
-    """A chunk is a row group or a record batch; ``lengths`` has the rows in each."""
+    """A chunk is a row group or a record batch; ``lengths`` has the rows in each.
 
-    def __init__(self, path: str) -> None:
+    With ``columns``, only those of them that the file has are read.
+    """
+
+    def __init__(self, path: str, columns: Sequence[str] | None = None) -> None:
         self.file = File(path)
+        self._columns = columns
         self.lengths: list[int] = []
         self._format = format_of(self.file)
         self._is_compressed = False
@@ -63,14 +67,14 @@ class ArrowFile:
                 memory = self._map()
                 if self._format == "Arrow stream" and memory[-8:].tobytes() != _END_OF_STREAM:
                     raise EOFError("no end marker, so its writer did not finish")
-                schema, batches = _read_ipc(memory)
+                schema, batches = _read_ipc(memory)[0], _read_ipc(memory, self._columns)[1]
                 self.lengths = []
                 for batch in batches:
                     self.lengths.append(batch.num_rows)
                     self._is_compressed |= not _lies_in(memory, batch)
             if min(self.lengths, default=0) < 0 or sum(self.lengths) > _MOST_ROWS:
                 raise ValueError("a row count is impossible")
-        if not self._needs_pandas and _has_pandas_types(schema):
+        if not self._needs_pandas and _has_pandas_types(schema, self._columns):
             self._needs_pandas = True
             return self.index()
         return schema
@@ -84,26 +88,46 @@ class ArrowFile:
                 memory = spool.view(keys[number], lambda sink: self._decode_group(number, sink))
                 schema, batches = _read_ipc(memory)
                 return pa.Table.from_batches(batches, schema), memory
-        if "batches" not in self._opened:
+        opened = self._opened.get("batches")
+        if opened is None:
             with self.reading():
                 memory = spool.view(keys[0], self._unpack) if self._is_compressed else self._map()
-                self._opened.setdefault("batches", (list(_read_ipc(memory)[1]), memory))
-        kept, memory = self._opened["batches"]
-        return kept[number], memory
+                batches = _read_ipc(memory, None if self._is_compressed else self._columns)[1]
+                opened = self._opened.setdefault("batches", (list(batches), memory))
+        return opened[0][number], opened[1]
+
+    @property
+    def is_mapped(self) -> bool:
+        """Whether its chunks are read in place, from a mapping of its own."""
+        return self._format != "Parquet" and not self._is_compressed
+
+    def close(self) -> None:
+        """Give up the mapping, once no chunk refers to it any more."""
+        self._opened.pop("batches", None)
+
+    def footer(self) -> bytes:
+        """What the file says of itself at its end. A stream has its schema at its start instead."""
+        size = self.file.size
+        if self._format == "Arrow stream":
+            [head] = self.file.read([(4, 8)])
+            return self.file.read([(0, min(8 + int.from_bytes(head, "little"), size))])[0]
+        tail = 8 if self._format == "Parquet" else 10  # The footer's length, then the magic.
+        [length] = self.file.read([(size - tail, size - tail + 4)])
+        return self.file.read([(max(size - tail - int.from_bytes(length, "little"), 0), size)])[0]
 
     def _decode_group(self, number: int, sink: io.RawIOBase) -> None:
         # Parsing the footer for each row group would take time quadratic in their number.
         with self._parquet(self._opened.get("footer")) as parquet:
             if len(self.lengths) > 1:
                 self._opened["footer"] = parquet.metadata
-            table = parquet.read_row_group(number, use_threads=False)
+            table = parquet.read_row_group(number, self._columns, use_threads=False)
         if table.num_rows != self.lengths[number]:
             raise EOFError(f"{table.num_rows} rows where the footer says {self.lengths[number]}")
         _write_ipc(sink, table.schema, table.to_batches())
         self.file.check()
 
     def _unpack(self, sink: io.RawIOBase) -> None:
-        _write_ipc(sink, *_read_ipc(self._map()))
+        _write_ipc(sink, *_read_ipc(self._map(), self._columns))
         self.file.check()
 
     @contextlib.contextmanager
@@ -148,10 +172,16 @@ class ArrowFile:
             ) from cause
 
 
-def _read_ipc(memory: Array) -> tuple[Any, Iterable[Any]]:
+def _read_ipc(memory: Array, columns: Sequence[str] | None = None) -> tuple[Any, Iterable[Any]]:
     import pyarrow as pa
 
-    buffer, options = pa.py_buffer(memory), pa.ipc.IpcReadOptions(use_threads=False)
+    fields = None
+    if columns is not None:
+        names = _read_ipc(memory)[0].names
+        # To pyarrow, no fields means all of them.
+        fields = [at for at, name in enumerate(names) if name in columns] or [0][: len(names)]
+    options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
+    buffer = pa.py_buffer(memory)
     if memory[:6].tobytes() == b"ARROW1":
         reader = pa.ipc.open_file(buffer, options=options)
         batches = map(reader.get_batch, range(reader.num_record_batches))
@@ -188,6 +218,10 @@ def _lies_in(memory: Array, batch: Any) -> bool:
     return all(start <= buffer.address < start + len(memory) for buffer in buffers if buffer)
 
 
-def _has_pandas_types(schema: Any) -> bool:
+def _has_pandas_types(schema: Any, columns: Sequence[str] | None) -> bool:
+    import pyarrow as pa
+
+    if columns is not None:
+        schema = pa.schema([field for field in schema if field.name in columns])
     described = schema.remove_metadata().serialize().to_pybytes()
     return b"pandas.period" in described or b"pandas.interval" in described

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from batchkit._collate._columns import Form
 from batchkit._core._dtypes import DType
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
@@ -50,6 +51,53 @@ def dense(array: Any) -> Array | None:
     return values
 
 
+def form_of(kind: Any) -> Form | None:
+    """For the types whose rows are spans of bytes: whether they are text or stay bytes."""
+    import pyarrow as pa
+
+    if kind in (pa.string(), pa.large_string()):
+        return "str"
+    return "bytes" if kind in (pa.binary(), pa.large_binary()) else None
+
+
+def as_pair(array: Any) -> tuple[Array, Array] | None:
+    """Strings or lists of numbers, none of them missing, as views ``(values, offsets)``."""
+    import pyarrow as pa
+
+    kind = array.type
+    if array.null_count or not len(array):
+        return None
+    if form_of(kind):
+        return np.frombuffer(array.buffers()[2] or b"", np.uint8), _string_offsets(array)
+    if not (pa.types.is_list(kind) or pa.types.is_large_list(kind)):
+        return None
+    # Converted values would be a copy in each worker.
+    items = _innermost(array.values)
+    dtype = None if items is None else _dtype(items.type)
+    if dtype is None or dtype.itemsize * 8 != items.type.bit_width:
+        return None
+    values = dense(array.values)
+    return None if values is None else (values, _stored(array.offsets))
+
+
+def is_plain_number(array: Any) -> bool:
+    """Whether numpy's ``tolist`` gives the values that pyarrow's ``to_pylist`` does."""
+    items = _innermost(array)
+    dtype = None if items is None else _dtype(items.type)
+    return dtype is not None and (dtype.kind in "biu" or dtype.char in "fd")
+
+
+def _innermost(array: Any) -> Any:
+    """The items within any lists of a fixed size; None if one is missing at some depth."""
+    import pyarrow as pa
+
+    while not array.null_count:
+        if not pa.types.is_fixed_size_list(array.type):
+            return array
+        array = array.values
+    return None
+
+
 def reader(array: Any) -> Reader:
     """A function from a position in ``array`` to a fresh value. Making it copies no data."""
     import pyarrow as pa
@@ -83,7 +131,7 @@ def reader(array: Any) -> Reader:
     if (bounds := _bounds(array)) is not None:
         bounds = _within(len(array.values), bounds)
         return _or_missing(array, _list_reader(array.values, bounds), kind)
-    if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()) and len(array):
+    if form_of(kind) and len(array):
         return _or_missing(array, _string_reader(array), kind)
     if pa.types.is_primitive(kind) or pa.types.is_decimal(kind):
         return lambda row: array[row].as_py()
@@ -230,15 +278,18 @@ def _validated(array: Any, read: Reader) -> Reader:
     return checked
 
 
-def _string_reader(array: Any) -> Reader:
+def _string_offsets(array: Any) -> Array:
     import pyarrow as pa
 
-    _, offsets, contents = array.buffers()
     width = 8 if array.type in (pa.large_string(), pa.large_binary()) else 4
-    start = np.frombuffer(offsets, f"i{width}", len(array) + 1, array.offset * width).item
-    data = memoryview(contents or b"")
+    return np.frombuffer(array.buffers()[1], f"i{width}", len(array) + 1, array.offset * width)
+
+
+def _string_reader(array: Any) -> Reader:
+    start = _string_offsets(array).item
+    data = memoryview(array.buffers()[2] or b"")
     bounds = _within(len(data), lambda row: (start(row), start(row + 1)))
-    if array.type in (pa.binary(), pa.large_binary()):
+    if form_of(array.type) == "bytes":
         return lambda row: bytes(data[slice(*bounds(row))])
     return lambda row: str(data[slice(*bounds(row))], "utf-8")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from batchkit._collate._columns import Empty, Taken, samples_of
+from batchkit._collate._columns import Empty, samples_of
 from batchkit._collate._rules import Rules
 from batchkit._core._errors import SourceError, name_type
 from batchkit._core._tensors import Array, as_numpy, owner
@@ -20,7 +20,7 @@ from ._tables import (
     arrow_columns,
     dataframe_columns,
     series_column,
-    take_for_collation,
+    take_column,
 )
 
 
@@ -117,7 +117,7 @@ class Columns(Source):
             if path in self._frameworks:  # A transform gets tensors of the kind that were given.
                 tensors = self._frameworks[path].from_numpy(column[numbers])
                 return list(tensors)
-            return _pick(column, numbers, False)
+            return take_column(column, numbers, False)
 
         return samples_of(_each(take, self._tree, ""))
 
@@ -128,18 +128,12 @@ class Columns(Source):
         return not self._user_code
 
     def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Any:
-        return _each(lambda column, _: _pick(column, rows, rules is not None), self._tree, "")
+        return _each(lambda column, _: take_column(column, rows, rules is not None), self._tree, "")
 
     def _fingerprint(self) -> str:
         if self._user_code:
             return digest(list(self._lengths))
         return digest(self.__getitems__(list(probes(self._length))))
-
-
-def _pick(column: Any, rows: Array, collated: bool) -> Any:
-    if isinstance(column, np.ndarray):
-        return Taken([column], None, rows)
-    return take_for_collation(column, rows) if collated else column.take(rows)
 
 
 def _each(function: Callable[[Any, str], Any], tree: Any, path: str) -> Any:

@@ -11,11 +11,12 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from batchkit._collate._columns import Kept
+from batchkit._collate import _compiled
+from batchkit._collate._columns import Form, Kept, Taken
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 
-from ._arrow_values import Reader, dense, object_lists, reader
+from ._arrow_values import Reader, as_pair, dense, form_of, object_lists, reader
 
 
 class ValueColumn(Protocol):
@@ -60,8 +61,12 @@ def arrow_columns(table: Any) -> dict[str, Column]:
     return {name: arrow_column(table.column(name)) for name in names}
 
 
-def column_names(schema: Any, owner: str) -> list[str]:
+def column_names(schema: Any, owner: str, wanted: list[str] | None = None) -> list[str]:
     """The names in an Arrow schema, less those under which pandas stores an unnamed index."""
+    if wanted is not None:
+        present = [name for name in schema.names if name in wanted]
+        _refuse_duplicates(present, owner)
+        return [name for name in wanted if name in present]
     _refuse_duplicates(schema.names, owner)
     return [name for name in schema.names if not re.fullmatch(r"__index_level_\d+__", name)]
 
@@ -100,8 +105,32 @@ def arrow_column(column: Any) -> Column:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def take_for_collation(column: ValueColumn, rows: Array) -> Any:
-    return for_collation(column.take(rows), isinstance(column, _Chunks) and column.object_lists)
+def take_column(column: Column, rows: Array, collated: bool) -> Any:
+    """Rows of a column, lazily if possible. ``collated`` says that they go to collation next."""
+    if isinstance(column, np.ndarray):
+        return Taken([column], None, rows)
+    if not isinstance(column, _Chunks):
+        return column.take(rows)
+    taken = column.from_offsets(rows)
+    if taken is not None:
+        return taken
+    return for_collation(column.take(rows), collated and column.object_lists)
+
+
+def from_offsets(pairs: list[Any], which: Array | None, rows: Array, form: Form) -> Any:
+    """Rows of ``(values, offsets)`` pairs. None if one is in no pair, or is damaged."""
+    if form == "numpy":
+        taken = Taken(pairs, which, rows)
+        return None if taken.measure() is None else taken
+    try:
+        return _compiled.kernel.take_strings(pairs, which, rows, form == "str")
+    except UnicodeDecodeError:
+        return None
+
+
+def pair_of(column: Column) -> tuple[Array, Array] | None:
+    """All of a column as ``(values, offsets)``, if that is how it is stored."""
+    return column.pairs[0] if isinstance(column, _Chunks) and len(column.pairs) == 1 else None
 
 
 def for_collation(values: list[Any], lists: bool | dict[str, Any]) -> Any:
@@ -139,6 +168,9 @@ class _Chunks:
         self.object_lists = bool(chunks) and object_lists(chunks[0].type)
         self._readers: list[Reader] = [reader(chunk) for chunk in chunks]
         self._starts = [0, *itertools.accumulate(map(len, chunks))]
+        self._first_rows = np.array(self._starts, np.int64)
+        self.pairs = [as_pair(chunk) for chunk in chunks]
+        self._form: Form = (form_of(chunks[0].type) if chunks else None) or "numpy"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Chunks, (self._chunks,)
@@ -149,6 +181,12 @@ class _Chunks:
     def __getitem__(self, row: int) -> Any:
         chunk = bisect.bisect_right(self._starts, row) - 1
         return self._readers[chunk](row - self._starts[chunk])
+
+    def from_offsets(self, rows: Array) -> Any:
+        if len(self.pairs) == 1:
+            return from_offsets(self.pairs, None, rows, self._form)
+        which = self._first_rows.searchsorted(rows, "right") - 1
+        return from_offsets(self.pairs, which, rows - self._first_rows[which], self._form)
 
     def take(self, rows: Array) -> list[Any]:
         read = self._readers[0] if len(self._readers) == 1 else self.__getitem__

@@ -1,0 +1,125 @@
+"""A Hugging Face ``Dataset``, read from its Arrow table where that gives the same values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from batchkit._collate._columns import Columns, Empty, Taken, samples_of
+from batchkit._collate._rules import Rules
+from batchkit._core._tensors import Array
+from batchkit._memory._arena import SCRATCH
+
+from ._arrow_values import as_pair, dense, form_of, is_plain_number
+from ._fingerprint import fingerprint
+from ._source import Source, positions
+
+
+class HuggingFace(Source):
+    """The dataset's format can be changed in place, so it is looked at again for each batch."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self._table: _Table | None = None
+        self._plain_table()  # Before workers are forked, so that they share the row numbers.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HuggingFace, (self.dataset,)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __repr__(self) -> str:
+        return repr(self.dataset)
+
+    def __getitem__(self, row: int) -> Any:
+        return self.dataset[row]
+
+    def __getitems__(self, rows: Sequence[int]) -> list[Any]:
+        if self._plain_table() is None:
+            samples: list[Any] = self.dataset.__getitems__(rows)
+            return samples
+        return samples_of(self._lazy_columns(positions(self, rows), SCRATCH.empty, None))
+
+    def _plain_table(self) -> _Table | None:
+        dataset, table = self.dataset, self._table
+        form = dataset.format
+        if form["type"] is not None or form["output_all_columns"]:
+            return None
+        if table is None or table.data is not dataset.data or table.wanted != form["columns"]:
+            table = self._table = _Table(dataset, list(form["columns"]))
+        return table if table.is_plain else None
+
+    def _gives_columns(self) -> bool:
+        return self._plain_table() is not None
+
+    def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
+        table = self._plain_table()
+        if table is None:
+            raise LookupError("the dataset has been given a format, and is read as samples")
+        return table.columns(rows)
+
+    def _runs_user_code(self) -> bool:
+        return True  # set_transform may be called at any time.
+
+    def _fingerprint(self) -> str:
+        return fingerprint(self.dataset)
+
+
+class _Table:
+    """A dataset's record batches. Each is looked into when a row of it is first read."""
+
+    def __init__(self, dataset: Any, wanted: list[str]) -> None:
+        from datasets.features.features import require_decoding
+
+        self.data, self.wanted = dataset.data, wanted
+        self._names = [name for name in dataset.column_names if name in wanted]
+        decoded = any(require_decoding(dataset.features[name]) for name in self._names)
+        self.is_plain = bool(self._names) and not decoded
+        if not self.is_plain:
+            return
+        table = dataset.data.table.select(self._names)
+        self._batches = [batch for batch in table.to_batches() if batch.num_rows]
+        self._starts = np.cumsum([0, *map(len, self._batches)], dtype=np.int64)
+        self._forms = [form_of(kind) or "python" for kind in table.schema.types]
+        self._parts: list[list[Any]] = [[None] * len(self._batches) for _ in self._names]
+        self._ready = np.zeros(len(self._batches), bool)
+        mapping = dataset._indices  # What shuffle, select and filter leave; it has no public name.
+        self._order = None if mapping is None else mapping.column(0).to_numpy()
+
+    def columns(self, rows: Array) -> Columns:
+        if self._order is not None:
+            rows = self._order[rows].astype(np.int64)
+        which = self._starts.searchsorted(rows, "right") - 1
+        rows = rows - self._starts[which]
+        for number in dict.fromkeys(which[~self._ready[which]].tolist()):
+            for parts, array in zip(self._parts, self._batches[number].columns):
+                if parts[number] is None:
+                    parts[number] = _part(array)
+            self._ready[number] = True
+        columns: dict[Any, Columns] = {}
+        for name, parts, form in zip(self._names, self._parts, self._forms):
+            column = Taken(parts, which, rows, form)
+            # Text that cannot be decoded must fail here, where its row can be found and skipped.
+            columns[name] = column.values() if form == "str" else column
+        return columns
+
+
+def _part(array: Any) -> Any:
+    if is_plain_number(array):
+        return dense(array)
+    pair = as_pair(array)
+    if pair is not None and (form_of(array.type) or is_plain_number(array.values)):
+        return pair
+    return _AsPython(array)
+
+
+class _AsPython:
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __getitem__(self, row: int) -> Any:
+        # The arrays of datasets' own types have their own to_pylist, but no scalar of their own.
+        return self._array.slice(row, 1).to_pylist()[0]

@@ -1,0 +1,109 @@
+"""A Hugging Face Dataset gives the batches that its own rows would."""
+
+import datetime
+import pickle
+
+import numpy as np
+import pytest
+
+import batchkit as bk
+
+pytestmark = pytest.mark.main_env("datasets")
+
+
+@pytest.fixture(scope="module")
+def datasets():
+    import datasets
+
+    return datasets
+
+
+@pytest.fixture(scope="module")
+def dataset(datasets):
+    value, rows = datasets.Value, range(24)
+    columns = {
+        "int": (value("int8"), [row - 5 for row in rows]),
+        "huge": (value("uint64"), np.array([2**63 * (row == 20) + row for row in rows], "u8")),
+        "float": (value("float32"), [row / 3 for row in rows]),
+        "half": (value("float16"), [row / 3 for row in rows]),
+        "gaps": (value("float64"), [None if row == 9 else row for row in rows]),
+        "flag": (value("bool"), [row % 3 == 0 for row in rows]),
+        "label": (datasets.ClassLabel(names=["a", "b"]), [row % 2 for row in rows]),
+        "text": (value("string"), [None if row == 3 else "é" * row for row in rows]),
+        "data": (value("binary"), [b"\0" * row for row in rows]),
+        "time": (value("timestamp[s]"), [datetime.datetime(2031, 1, 1 + row) for row in rows]),
+        "ids": (datasets.List(value("int32")), [[row] * (row % 4) * (row > 7) for row in rows]),
+        "even": (datasets.List(value("uint8")), [[row, 1] for row in rows]),
+        "fixed": (datasets.List(value("float32"), 2), [[row / 7, 1] for row in rows]),
+        "bits": (datasets.List(value("bool")), [[True] * (row % 2) for row in rows]),
+        "words": (datasets.List(value("string")), [["w"] * (row % 2) for row in rows]),
+        "boxes": (
+            datasets.List(datasets.List(value("int16"), 2)),
+            [[[r, 0]] * (r % 3) for r in rows],
+        ),
+        "grid": (datasets.Array2D((1, 2), "int32"), [[[row, 0]] for row in rows]),
+        "meta": ({"id": value("int32")}, [{"id": row} for row in rows]),
+    }
+    features = datasets.Features({name: kind for name, (kind, _) in columns.items()})
+    whole = datasets.Dataset.from_dict({n: c for n, (_, c) in columns.items()}, features)
+    return datasets.concatenate_datasets([whole.select(range(at, at + 8)) for at in (0, 8, 16)])
+
+
+class OwnRows:
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, row):
+        return self.dataset[row]
+
+
+def outcome(source, **options):
+    found = []
+    try:
+        found += map(repr, bk.Loader(source, 4, backend="numpy", **options))
+    except bk.BatchkitError as error:
+        found.append(repr(error))
+    return found
+
+
+@pytest.mark.parametrize(
+    "rule", [None, bk.Pad(-1, mask="m"), bk.Pad(0.5), bk.Ragged("at"), bk.Stack("int32"), bk.Keep()]
+)
+def test_batches_and_errors_are_those_of_its_own_rows(dataset, rule):
+    for name in dataset.column_names:
+        column = dataset.select_columns(name)
+        options = {"fields": None if rule is None else {name: rule}}
+        for source in column, column.select([23, 1, 1, 12, 9, 17, 10]):
+            assert outcome(source, **options) == outcome(OwnRows(source), **options), name
+
+
+def test_a_transform_gets_its_own_rows(dataset):
+    for source in dataset.shuffle(seed=0), dataset.with_format(None, ["ids", "int"]):
+        assert outcome(source, transform=repr) == outcome(OwnRows(source), transform=repr)
+
+
+def test_plain_columns_are_read_without_asking_the_dataset(dataset, datasets, monkeypatch):
+    source = pickle.loads(pickle.dumps(bk.sources.Concat([dataset.select_columns("even")])))
+    monkeypatch.setattr(datasets.Dataset, "_getitem", None)
+    (batch,) = bk.Loader(source, 24, backend="numpy")
+    assert batch["even"].dtype == np.int64
+    assert batch["even"].tolist() == [[row, 1] for row in range(24)]
+
+
+def test_a_format_set_later_is_seen(dataset):
+    source = dataset.select_columns("int")
+    loader = bk.Loader(source, 24, backend="numpy")
+    source.set_transform(lambda rows: {"twice": [2 * value for value in rows["int"]]})
+    assert next(iter(loader))["twice"][:2].tolist() == [-10, -8]
+
+
+def test_the_splits_of_a_saved_dataset_dict_are_not_joined_in_silence(datasets, tmp_path, caplog):
+    rows = datasets.Dataset.from_dict({"x": [1]})
+    datasets.DatasetDict(train=rows, test=rows).save_to_disk(tmp_path)
+    assert len(bk.sources.Arrow(tmp_path / "train")) == 1
+    assert "DatasetDict" not in caplog.text
+    assert len(bk.sources.Arrow(tmp_path)) == 2
+    assert "DatasetDict, and its splits ['test', 'train']" in caplog.text
