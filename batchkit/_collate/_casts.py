@@ -11,6 +11,10 @@ import numpy as np
 from batchkit._core._dtypes import DType, is_float, is_ml_dtype, is_numeric, native
 from batchkit._core._errors import require
 from batchkit._core._tensors import Array
+from batchkit._memory._arena import SCRATCH
+
+from . import _compiled
+from ._columns import Columns, Empty, Taken
 
 
 def promote(dtypes: Iterable[DType]) -> DType | None:
@@ -60,3 +64,35 @@ def cast(array: Array, dtype: DType, *, rounding: bool = False) -> tuple[Array, 
                     if whole.kind in "iu" and other.dtype.kind == "f":
                         changed |= other.astype(np.float64) >= float(np.iinfo(whole).max + 1)
     return result, np.asarray(changed) if np.any(changed) else None
+
+
+def cast_column(column: Columns, dtype: DType, empty: Empty) -> Array | Taken | None:
+    """A column of numbers as ``dtype``. None leaves it to be cast by rows, which can name one."""
+    if isinstance(column, list):
+        column = _compiled.kernel.stack(column, SCRATCH.empty)  # type: ignore[assignment]
+    if isinstance(column, np.ndarray):
+        return _cast_numbers(column, dtype, empty)
+    if not isinstance(column, Taken):
+        return None
+    if (stacked := column.stacked(SCRATCH.empty)) is not None:
+        return _cast_numbers(stacked, dtype, empty)
+    pair = column.end_to_end(SCRATCH.empty)
+    # An empty Python list has no inner axes, as an empty array would.
+    if pair is None or (column.form == "python" and pair[0].ndim > 1):
+        return None
+    values = _cast_numbers(pair[0], dtype, SCRATCH.empty)
+    return None if values is None else Taken([(values, pair[1])])
+
+
+def _cast_numbers(array: Array, dtype: DType, empty: Empty) -> Array | None:
+    source = array.dtype
+    if not (is_numeric(source) and is_numeric(dtype)):
+        return None
+    plain = source.kind in "biuf" and dtype.kind in "biuf" and not is_ml_dtype(source)
+    rounds = source.kind in "iu" and dtype.char in "fd"
+    if plain and not is_ml_dtype(dtype) and (rounds or np.can_cast(source, dtype)):
+        out = empty(array.shape, dtype)
+        np.copyto(out, array, casting="unsafe")
+        return out
+    result, changed = cast(array, dtype, rounding=True)
+    return result if changed is None else None

@@ -12,6 +12,7 @@ from batchkit._collate._rules import Rules
 from batchkit._core._errors import SourceError, name_type
 from batchkit._core._tensors import Array, as_numpy, owner
 from batchkit._core._tree import join
+from batchkit._memory._arena import SCRATCH
 
 from ._fingerprint import digest, probes
 from ._source import Source, class_names
@@ -111,15 +112,7 @@ class Columns(Source):
         return self.__getitems__([self._position(row)])[0]
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
-        numbers = np.asarray(rows, np.int64)
-
-        def take(column: Any, path: str) -> Any:
-            if path in self._frameworks:  # A transform gets tensors of the kind that were given.
-                tensors = self._frameworks[path].from_numpy(column[numbers])
-                return list(tensors)
-            return take_column(column, numbers, False)
-
-        return samples_of(_each(take, self._tree, ""))
+        return samples_of(self._lazy_columns(np.asarray(rows, np.int64), SCRATCH.empty, None))
 
     def _runs_user_code(self) -> bool:
         return self._user_code
@@ -128,7 +121,13 @@ class Columns(Source):
         return not self._user_code
 
     def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Any:
-        return _each(lambda column, _: take_column(column, rows, rules is not None), self._tree, "")
+        def take(column: Any, path: str) -> Any:
+            if rules is None and path in self._frameworks:
+                # A transform gets tensors of the kind that were given.
+                return list(self._frameworks[path].from_numpy(column[rows]))
+            return take_column(column, rows, rules is not None)
+
+        return _each(take, self._tree, "")
 
     def _fingerprint(self) -> str:
         if self._user_code:

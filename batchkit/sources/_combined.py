@@ -5,25 +5,30 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from batchkit._collate._columns import Columns, Empty
-from batchkit._collate._rules import Rules
+from batchkit._collate._columns import Columns, Empty, take_rows
+from batchkit._collate._rules import Drop, Pad, Ragged, Rules, Stack
 from batchkit._core._checks import row_numbers, whole_number
-from batchkit._core._errors import SourceError
+from batchkit._core._errors import SourceError, log
 from batchkit._core._tensors import Array
+from batchkit._memory._arena import SCRATCH
 
+from . import _mixing
 from ._epochs import pass_epoch
 from ._fingerprint import digest, fingerprint
 from ._recognise import by_number
-from ._source import Source, gives_columns, reads_many, rotates, runs_user_code
+from ._source import Source, gives_columns, positions, reads_many, rotates, runs_user_code
 
 Rows = NDArray[np.int64]
+
+_OF_NUMBERS = Stack, Pad, Ragged, Drop
+_LOOKED_AT = 1 << 14  # The rows of a Mix by which its pattern is judged.
 
 
 class _Combined(Source):
@@ -55,29 +60,45 @@ class _Combined(Source):
         return self._parts[part][place]
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
-        wanted: dict[int, dict[int, int]] = {}
-        for at, row in enumerate(rows):
-            part, place = self._find(self._position(row))
-            wanted.setdefault(part, {})[at] = place
         samples: list[Any] = [None] * len(rows)
-        for number, places in wanted.items():
-            source = self._parts[number]
+        for source, at, places in self._by_source(positions(self, rows)):
             if reads_many(source):
-                found = source.__getitems__(list(places.values()))
+                found = source.__getitems__(places.tolist())
             else:
-                found = [source[place] for place in places.values()]
-            for at, sample in zip(places, found, strict=True):
-                samples[at] = sample
+                found = [source[place] for place in places.tolist()]
+            for number, sample in zip(at.tolist(), found, strict=True):
+                samples[number] = sample
         return samples
 
     def _find(self, row: int) -> tuple[int, int]:
         """Which source holds a row, and under which number."""
+        parts, places = self._find_many(np.array([row], np.int64))
+        return parts.item(), places.item()
+
+    def _find_many(self, rows: Rows) -> tuple[Rows, Rows]:
+        """As ``_find``, for rows that are known to exist."""
         raise NotImplementedError
 
-    def _find_all(self, indices: ArrayLike, *more: Any) -> tuple[Rows, Rows]:
-        rows = row_numbers("indices", indices, len(self)).tolist()
-        found = np.array([self._find(row, *more) for row in rows], np.int64).reshape(-1, 2)
-        return found[:, 0].copy(), found[:, 1].copy()
+    def _by_source(self, rows: Rows) -> Iterator[tuple[Any, Rows, Rows]]:
+        """Each source that holds some of ``rows``, their places among them, and its own numbers."""
+        parts, places = self._find_many(rows)
+        # In the order of their first rows, which decides the draws of sources that use `random`.
+        for part in dict.fromkeys(parts.tolist()):
+            at = np.flatnonzero(parts == part)
+            yield self._parts[part], at, places[at]
+
+    def _gives_columns(self) -> bool:
+        return all(map(gives_columns, self._parts))
+
+    def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
+        # Under these rules only the numbers count, not whether a row is a tensor or an array.
+        arrays = rules is not None and all(isinstance(r, _OF_NUMBERS) for r in rules.values())
+        which, places = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
+        blocks = []
+        for number, (source, at, own) in enumerate(self._by_source(rows)):
+            blocks.append(source._lazy_columns(own, SCRATCH.empty, {} if arrays else None))
+            which[at], places[at] = number, np.arange(len(at))
+        return take_rows(blocks, which, places)
 
     def _rotates(self) -> bool:
         return any(map(rotates, self._parts))
@@ -103,17 +124,22 @@ class Concat(_Combined):
 
     def _count(self) -> None:
         self._starts = [0, *itertools.accumulate(map(len, self._parts))]
+        self._first_rows = np.array(self._starts, np.int64)
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def locate(self, indices: ArrayLike) -> tuple[Rows, Rows]:
         """For each of a batch's ``indices``: the number of its source, and its row there."""
-        return self._find_all(indices)
+        return self._find_many(row_numbers("indices", indices, len(self)))
 
     def _find(self, row: int) -> tuple[int, int]:
         part = bisect.bisect_right(self._starts, row) - 1
         return part, row - self._starts[part]
+
+    def _find_many(self, rows: Rows) -> tuple[Rows, Rows]:
+        parts = self._first_rows.searchsorted(rows, "right").astype(np.int64, copy=False) - 1
+        return parts, rows - self._first_rows[parts]
 
 
 class Subset(_Combined):
@@ -148,8 +174,8 @@ class Subset(_Combined):
     def _find(self, row: int) -> tuple[int, int]:
         return 0, int(self._rows[row])
 
-    def _gives_columns(self) -> bool:
-        return gives_columns(self._parts[0])
+    def _find_many(self, rows: Rows) -> tuple[Rows, Rows]:
+        return np.zeros_like(rows), self._outer(rows)
 
     def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
         columns: Columns = self._parts[0]._lazy_columns(self._outer(rows), empty, rules)
@@ -166,12 +192,28 @@ class Mix(_Combined):
     Each source is read in turn, and starts over when it runs out. By default there are just enough
     rows for every row of every source to appear. With ``length``, an epoch has that many, and each
     goes on in the sources where the last one stopped.
+
+    With ``shuffle``, each source is read in a new order each time that it starts over, and the
+    sources take turns in no fixed pattern. ``seed`` chooses these orders.
+
+    >>> import batchkit as bk
+    >>> list(bk.sources.Mix([["a", "b", "c", "d"], ["z"]], weights=[2, 1]))
+    ['a', 'z', 'b', 'c', 'z', 'd']
     """
 
     def __init__(
-        self, sources: Iterable[Any], weights: Iterable[float], *, length: int | None = None
+        self,
+        sources: Iterable[Any],
+        weights: Iterable[float],
+        *,
+        length: int | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
     ) -> None:
         super().__init__(sources)
+        if not isinstance(shuffle, (bool, np.bool_)):
+            raise TypeError(f"Mix's shuffle must be True or False, not {shuffle!r}.")
+        self._shuffle, self._seed = bool(shuffle), whole_number("seed", seed)
         given = [float(weight) for weight in weights]
         if len(given) != len(self._parts):
             raise ValueError(f"there are {len(self._parts)} sources but {len(given)} weights.")
@@ -199,7 +241,7 @@ class Mix(_Combined):
         self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
-        """Pass the epoch on to the sources that take one. With ``length``, it chooses the rows."""
+        """Pass the epoch on to the sources that take one. It also chooses the Mix's own rows."""
         super().set_epoch(epoch)
         self._epoch = epoch
 
@@ -209,14 +251,16 @@ class Mix(_Combined):
     def locate(self, indices: ArrayLike, epoch: int | None = None) -> tuple[Rows, Rows]:
         """For each of a batch's ``indices``: the number of its source, and its row there.
 
-        With ``length``, that depends on the batch's ``epoch``; by default, the last that was set.
+        With ``length`` or ``shuffle``, that depends on the batch's ``epoch``; by default, the last
+        that was set.
         """
-        return self._find_all(indices, epoch)
+        return self._find_many(row_numbers("indices", indices, len(self)), epoch)
 
-    def _find(self, row: int, epoch: int | None = None) -> tuple[int, int]:
-        # Each source takes evenly spaced places among those that the earlier ones left.
-        places = self._length
-        epoch = (self._epoch if epoch is None else epoch) * self._goes_on
+    def _find(self, row: int) -> tuple[int, int]:
+        if self._shuffle:
+            return super()._find(row)
+        # `_mixing.evenly` for one row, where numpy would take many times as long.
+        places, epoch = self._length, self._epoch * self._goes_on
         for part, count in enumerate(self._counts):
             before = (row * count + places // 2) // places
             if ((row + 1) * count + places // 2) // places > before:
@@ -224,8 +268,67 @@ class Mix(_Combined):
             row, places = row - before, places - count
         raise AssertionError("the counts add up to the length")
 
+    def _find_many(self, rows: Rows, epoch: int | None = None) -> tuple[Rows, Rows]:
+        epoch = self._epoch if epoch is None else int(epoch)
+        if self._shuffle:
+            parts, turns = _mixing.scattered(rows, self._counts, self._seed, epoch)
+        else:
+            parts, turns = _mixing.evenly(rows, self._counts)
+        # For each source: its length, and the cycle and place at which this epoch starts in it.
+        starts = []
+        for part, count in zip(self._parts, self._counts):
+            length = len(part) if count else 1
+            cycle, place = divmod(count * epoch * self._goes_on, length)
+            starts.append((length, cycle % 2**62, place))
+        lengths, first_cycles, first_places = np.array(starts, np.int64).T[:, parts]
+        cycles, places = np.divmod(first_places + turns, lengths)
+        if self._shuffle:
+            # With no length, every epoch starts each source anew, so that it holds all their rows.
+            key = (self._seed,) if self._goes_on else (self._seed, epoch)
+            places = _mixing.shuffled(places, lengths, parts, first_cycles + cycles, *key)
+        return parts, places
+
     def _rotates(self) -> bool:
-        return self._goes_on or super()._rotates()
+        return self._goes_on or self._shuffle or super()._rotates()
 
     def _fingerprint(self) -> str:
-        return digest([super()._fingerprint(), self._counts, self._goes_on])
+        seed = [self._seed] if self._shuffle else []
+        return digest([super()._fingerprint(), self._counts, self._goes_on, *seed])
+
+
+def warn_of_mixes(source: Any, *, shuffled: bool, world_size: int) -> None:
+    """Warn where a loader's own order, shuffled or not, undoes the mixing of a ``Mix``."""
+    if not isinstance(source, _Combined):
+        return
+    if shuffled:
+        for part in source._parts:
+            warn_of_mixes(part, shuffled=True, world_size=world_size)
+    if not isinstance(source, Mix) or source._shuffle:
+        return
+    if shuffled:
+        for number, (part, count) in enumerate(zip(source._parts, source._counts)):
+            if source._goes_on and 0 < count < len(part):
+                log.warning(
+                    "Each epoch of this Mix holds %d neighbouring rows of the %d in its source %d, "
+                    "and the loader shuffles only those. If that source is sorted, an epoch sees a "
+                    "narrow part of it. Pass Mix(shuffle=True) to draw from all of it.",
+                    count,
+                    len(part),
+                    number,
+                )
+                return
+    elif world_size > 1:
+        rows = np.arange(min(len(source), _LOOKED_AT), dtype=np.int64)
+        seen = np.zeros((len(source._parts), world_size), np.int64)
+        np.add.at(seen, (_mixing.evenly(rows, source._counts)[0], rows % world_size), 1)
+        # A source with fewer rows than there are ranks cannot reach them all in any order.
+        missed = np.argwhere((seen == 0) & (seen.sum(1, keepdims=True) >= world_size))
+        if len(missed):
+            log.warning(
+                "This Mix takes its sources in a pattern that is in step with the %d ranks, so "
+                "that rank %d gets no row of source %d. Pass Mix(shuffle=True), or give the loader "
+                "shuffle=True.",
+                world_size,
+                missed[0][1],
+                missed[0][0],
+            )

@@ -6,9 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from batchkit._collate._casts import cast_column
+from batchkit._collate._columns import Columns, samples_of
 from batchkit._collate._field import Field
 from batchkit._collate._numbers import as_arrays
-from batchkit._core._dtypes import as_dtype
+from batchkit._core._dtypes import DType, as_dtype
 
 from ._chain import Op
 
@@ -58,6 +60,9 @@ class Select(Op):
             selected = _replaced(selected, keys, _at(sample, keys))
         return selected
 
+    def _on_columns(self, columns: Columns, rows: Any) -> Columns | None:
+        return self._apply(columns) if type(columns) is dict else None
+
 
 @dataclass(frozen=True, init=False)
 class Rename(Op):
@@ -70,6 +75,9 @@ class Rename(Op):
 
     def _apply(self, sample: Any) -> Any:
         return _renamed(sample, [(_keys(sample, old), new) for old, new in self.names.items()])
+
+    def _on_columns(self, columns: Columns, rows: Any) -> Columns | None:
+        return self._apply(columns) if type(columns) is dict else None
 
 
 def _renamed(mapping: Any, changes: list[tuple[list[Any], Any]]) -> dict[Any, Any]:
@@ -100,6 +108,22 @@ class Cast(Op):
     def _apply(self, sample: Any) -> Any:
         for path, dtype in self.dtypes.items():
             keys = _keys(sample, path)
-            (array,) = as_arrays([_at(sample, keys)], Field(str(path), None), dtype)
-            sample = _replaced(sample, keys, array if array.ndim else array[()])
+            sample = _replaced(sample, keys, _cast_value(_at(sample, keys), path, dtype))
         return sample
+
+    def _on_columns(self, columns: Columns, rows: Any) -> Columns | None:
+        if type(columns) is not dict:
+            return None
+        for path, dtype in self.dtypes.items():
+            keys = _keys(columns, path)
+            column = _at(columns, keys)
+            cast = cast_column(column, dtype, rows.empty)
+            if cast is None:
+                cast = [_cast_value(value, path, dtype) for value in samples_of(column)]
+            columns = _replaced(columns, keys, cast)
+        return columns
+
+
+def _cast_value(value: Any, path: Any, dtype: DType) -> Any:
+    (array,) = as_arrays([value], Field(str(path), None), dtype)
+    return array if array.ndim else array[()]

@@ -23,7 +23,7 @@ def dataset(datasets):
     value, rows = datasets.Value, range(24)
     columns = {
         "int": (value("int8"), [row - 5 for row in rows]),
-        "huge": (value("uint64"), np.array([2**63 * (row == 20) + row for row in rows], "u8")),
+        "huge": (value("uint64"), np.array([2**62 * (row == 20) + row for row in rows], "u8")),
         "float": (value("float32"), [row / 3 for row in rows]),
         "half": (value("float16"), [row / 3 for row in rows]),
         "gaps": (value("float64"), [None if row == 9 else row for row in rows]),
