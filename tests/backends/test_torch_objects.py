@@ -202,11 +202,9 @@ def test_a_subclass_that_cannot_come_from_a_worker_gets_a_warning(
     assert (type(batch), batch.tolist()) == (torch.Tensor, [1, 2])
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_on_another_backend_a_subclass_is_a_plain_array_without_a_word(boxes, workers):
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "pool": bk.Processes("fork")}])
+def test_on_another_backend_a_subclass_is_a_plain_array_without_a_word(boxes, options):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*Boxes")
-        (batch,) = bk.Loader(
-            [1, 2], 2, collate_fn=boxes.make, num_workers=workers, pool=bk.Processes("fork")
-        )
+        (batch,) = bk.Loader([1, 2], 2, collate_fn=boxes.make, **options)
     assert (type(batch), batch.tolist()) == (np.ndarray, [1, 2])
