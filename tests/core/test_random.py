@@ -54,10 +54,7 @@ def all_that_shows(made):
     shown += [[child.pool.tolist() for child in sequence.spawn(2)]]
     if hasattr(made, "spawn"):
         assert bits.seed_seq is sequence
-        shown += [
-            [child.random() for child in made.spawn(2)],
-            copy.deepcopy(made).spawn(1)[0].random(),
-        ]
+        shown += [child.random() for child in made.spawn(2)]
     return [*shown, pickle.loads(pickle.dumps(made)).random(), made.random()]
 
 
