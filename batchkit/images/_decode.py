@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from batchkit._collate._columns import samples_of
 from batchkit._core._checks import whole_number
 from batchkit._core._errors import BatchkitError, require
 from batchkit._core._rng import rng
@@ -20,6 +21,11 @@ from ._boxes import RANDOM_BOX_DRAWS, Box, as_stored, centred_box, random_box
 from ._hugging_face import undecoded
 from ._picture import CHANNELS, MOST_PIXELS, BadPicture, Picture, check_size
 from ._resample import resample
+
+# Decoding at a reduced scale aliases, so this much of the shrinking is left to the filter. With
+# none left, a picture of gravel is up to 5 levels from Pillow's on average, and with this 2.5. That
+# matters for a test set, but not beside the noise that a random crop is meant to add.
+_SPARE = 4 / 3
 
 
 class Decode(Op):
@@ -94,11 +100,9 @@ class Decode(Op):
         return _put(sample, self._field, out)
 
     def _on_columns(self, columns: Any, rows: Any) -> Any:
-        if not isinstance(self._size, tuple):
-            return None  # The pictures may come out in different sizes.
-        values = _get(columns, self._field)
-        if isinstance(values, Mapping):
-            values = [dict(zip(values, row)) for row in zip(*values.values())]
+        if not (isinstance(self._size, tuple) and isinstance(columns, (dict, tuple))):
+            return None  # The pictures may come out in different sizes, or there are no columns.
+        values = samples_of(_get(columns, self._field))
         out = rows.empty((len(values), *self._shape(*self._size)), self._dtype)
         for at, value in enumerate(values):
             self._fill(out[at], self._open(value), functools.partial(rows.rng, at))
@@ -147,7 +151,7 @@ class Decode(Op):
             out = out[:, ::-1]
         if picture.orientation != 1:
             box, out = as_stored(box, out, height, width, picture.orientation)
-        pixels, box = picture.pixels(box, out.shape[:2])
+        pixels, box = picture.pixels(box, out.shape[:2], 1 if crop == "random" else _SPARE)
         resample(pixels, box, out, self._levels)
 
     def _name(self, sample: Any, value: Any) -> str:

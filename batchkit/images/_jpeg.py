@@ -33,9 +33,6 @@ _MOST_SCANS = 500
 _HARMLESS = re.compile("extraneous bytes|Invalid SOS parameters")
 # libjpeg-turbo is quick at these scales only: decoding at 5/8 takes longer than at full size.
 _REDUCTIONS = (8, 4, 2)
-# Reduced decoding aliases, so this much of the shrinking is left to the filter. With none left, a
-# picture of gravel is up to 5 levels from Pillow's on average; with this, it is within 2.5.
-_HEADROOM = 4 / 3
 _ROWS_AT_ONCE = 16
 _COLORSPACES = {"L": "GRAY", "RGB": "RGB", "RGBA": "RGBA"}
 _UNWRITTEN = b"not yet decoded"
@@ -64,9 +61,9 @@ class Jpeg:
             if scans > _MOST_SCANS:
                 raise broken("JPEG", f"it has {scans} scans, and the limit is {_MOST_SCANS}")
 
-    def pixels(self, box: Box, target: tuple[int, int]) -> tuple[Array, Box]:
+    def pixels(self, box: Box, target: tuple[int, int], spare: float) -> tuple[Array, Box]:
         shrink = min(box.height / target[0], box.width / target[1])
-        by = next((by for by in _REDUCTIONS if shrink >= by * _HEADROOM), 1)
+        by = next((by for by in _REDUCTIONS if shrink >= by * spare), 1)
         # A scale is asked for by the size that it gives, which in less than a block is ambiguous.
         if self._kind in _LOSSLESS or max(self._rows, self._columns) < 8:
             by = 1

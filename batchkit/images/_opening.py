@@ -37,7 +37,7 @@ class Decoded:
         self._array = array
         self.height, self.width = array.shape[:2]
 
-    def pixels(self, box: Box, target: tuple[int, int]) -> tuple[Array, Box]:
+    def pixels(self, box: Box, target: tuple[int, int], spare: float) -> tuple[Array, Box]:
         return self._array, box
 
 

@@ -23,8 +23,11 @@ class Picture(Protocol):
     width: int
     orientation: int  # How the stored pixels are turned, by EXIF's number.
 
-    def pixels(self, box: Box, target: tuple[int, int]) -> tuple[Array, Box]:
-        """Stored pixels that are enough to resize ``box`` to ``target``, and the box in them."""
+    def pixels(self, box: Box, target: tuple[int, int], spare: float) -> tuple[Array, Box]:
+        """Enough of the stored pixels to resize ``box`` to ``target``, and the box in them.
+
+        They may be at a smaller scale, if the box stays ``spare`` times the size of the target.
+        """
 
 
 def check_size(height: int, width: int, verb: str = "is") -> None:
