@@ -178,6 +178,38 @@ def fuzz_labml():
     return [json.dumps(seed).encode() for seed in (rows, rows[:1] * 2)], check
 
 
+def fuzz_images():
+    from PIL import Image
+
+    with atheris.instrument_imports(include=["batchkit"]):
+        from batchkit.images import Decode, _opening, _picture  # noqa: F401
+
+    _picture.MOST_PIXELS = 1 << 20  # The real limit allows more time and memory than an input has.
+
+    def check(data):
+        for decode in decodes:
+            try:
+                first, again = (decode._apply({"x": data})["x"] for _ in range(2))
+            except ValueError as error:
+                if not str(error).startswith("the picture in field"):
+                    raise
+            else:
+                assert np.array_equal(first, again)
+
+    def file(image, kind, **options):
+        image.save(saved := io.BytesIO(), kind, **options)
+        return saved.getvalue()
+
+    decodes = [Decode("x", mode="RGBA"), Decode("x", 5, crop=0.3), Decode("x", (2, 3), mode="L")]
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 12, 3), dtype="u1"))
+    (exif := Image.Exif())[0x112] = 6
+    seeds = [file(image, kind, exif=exif) for kind in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")]
+    seeds += [file(image.convert(mode), "JPEG", progressive=True) for mode in ("L", "RGB", "CMYK")]
+    seeds += [file(image.convert(mode), "PNG") for mode in ("1", "P", "LA")]
+    seeds += [file(image, "JPEG", restart_marker_rows=1), file(Image.new("I;16", (3, 2)), "PNG")]
+    return seeds, check
+
+
 def fuzz_state():
     class Stream:
         def __iter__(self):
