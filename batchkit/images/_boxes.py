@@ -1,12 +1,10 @@
-"""Which part of a picture is taken, and where that part lies in a picture that is stored turned."""
+"""Which part of a picture is taken."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
-
-from batchkit._core._tensors import Array
 
 _TRIES = 10
 RANDOM_BOX_DRAWS = 2 * _TRIES + 2
@@ -50,18 +48,3 @@ def random_box(
     rows = max(min(height, round(width / ratio[0])), 1)
     columns = max(min(width, round(height * ratio[1])), 1)
     return Box((height - rows) // 2, (width - columns) // 2, rows, columns)
-
-
-def as_stored(box: Box, out: Array, height: int, width: int, orientation: int) -> tuple[Box, Array]:
-    """For a box of the upright picture, the stored picture's box and the view that it must fill.
-
-    ``height`` and ``width`` are the upright picture's, and ``orientation`` is EXIF's number.
-    """
-    top, left, rows, columns = box
-    if orientation in (2, 3, 6, 7):
-        left, out = max(width - left - columns, 0), out[:, ::-1]
-    if orientation in (3, 4, 7, 8):
-        top, out = max(height - top - rows, 0), out[::-1]
-    if orientation >= 5:
-        return Box(left, top, columns, rows), out.swapaxes(0, 1)
-    return Box(top, left, rows, columns), out

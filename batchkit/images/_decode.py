@@ -17,8 +17,9 @@ from batchkit._core._tensors import Array
 from batchkit.transforms._chain import Op
 from batchkit.transforms._fields import _at, _keys, _replaced
 
-from ._boxes import RANDOM_BOX_DRAWS, Box, as_stored, centred_box, random_box
+from ._boxes import RANDOM_BOX_DRAWS, Box, centred_box, random_box
 from ._hugging_face import undecoded
+from ._orientation import as_stored
 from ._picture import CHANNELS, MOST_PIXELS, BadPicture, Picture, check_size
 from ._resample import resample
 
@@ -70,8 +71,7 @@ class Decode(Op):
         std: float | Sequence[float] | None = None,
         channels_first: bool = False,
     ) -> None:
-        for module in ("simplejpeg", "PIL"):
-            require(module, "Decode", BatchkitError, pip="simplejpeg pillow")
+        _opener()
         if mode not in CHANNELS:
             raise ValueError(f"mode must be 'RGB', 'RGBA' or 'L', not {mode!r}.")
         if not isinstance(flip, (bool, np.bool_)):
@@ -112,9 +112,7 @@ class Decode(Op):
         return undecoded(dataset, self._field, self._mode)
 
     def _open(self, value: Any) -> Picture:
-        from ._opening import open_picture  # It imports the extra's libraries.
-
-        return open_picture(value, self._mode)
+        return _opener()(value, self._mode)
 
     @property
     def _dtype(self) -> type[np.generic]:
@@ -156,10 +154,21 @@ class Decode(Op):
 
     def _name(self, sample: Any, value: Any) -> str:
         """The picture, by its file if the sample says which that is."""
-        for holder, key in ((value, "path"), (sample, "path"), (sample, "__key__")):
-            if isinstance(holder, Mapping) and holder.get(key) is not None:
-                return f"the picture {str(holder[key])!r} in field {self._field!r}"
-        return f"the picture in field {self._field!r}"
+        places = (value, "path"), (sample, "path"), (sample, "__key__")
+        names = [holder.get(key) for holder, key in places if isinstance(holder, Mapping)]
+        names.append(getattr(value, "filename", None) or None)  # A Pillow image's.
+        name = next((f" {str(name)!r}" for name in names if name is not None), "")
+        return f"the picture{name} in field {self._field!r}"
+
+
+@functools.cache
+def _opener() -> Callable[[Any, str], Picture]:
+    """Imported late, so that this package can be imported without the extra's libraries."""
+    for module in ("simplejpeg", "PIL"):
+        require(module, "Decode", BatchkitError, pip="simplejpeg pillow")
+    from ._opening import open_picture
+
+    return open_picture
 
 
 def _get(sample: Any, field: Any) -> Any:

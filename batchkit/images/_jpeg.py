@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import re
@@ -15,6 +14,7 @@ from PIL import Image
 from batchkit._core._tensors import Array
 
 from ._boxes import Box
+from ._orientation import read_orientation, upright
 from ._picture import CHANNELS, BadPicture, broken, check_size
 
 SIGNATURE = b"\xff\xd8\xff"
@@ -24,7 +24,6 @@ _SCAN, _JFIF, _EXIF, _ADOBE = 0xDA, 0xE0, 0xE1, 0xEE
 _PLAIN_JFIF = b"\xff\xe0\0\x10JFIF\0\1\1\0\0\1\0\1\0\0"
 _FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _PROGRESSIVE, _LOSSLESS = (0xC2, 0xCA), (0xC3, 0xCB)
-_ORIENTATION_TAG = 0x112
 # A marker that starts a segment, and the segment's length. Like libjpeg, this passes over junk.
 _SEGMENT = re.compile(rb"\xff([^\x00\x01\xd0-\xd8\xff])(..)", re.DOTALL)
 # Each scan is a pass over the whole picture, so a small file of many could take minutes.
@@ -48,8 +47,7 @@ class Jpeg:
         self._kind = self._header[self._frame - 3]
         frame = struct.unpack_from(">BHHB", self._header, self._frame)
         bits, self._rows, self._columns, self._components = frame
-        stored = self._rows, self._columns
-        self.height, self.width = stored[::-1] if self.orientation >= 5 else stored
+        self.height, self.width = upright(self._rows, self._columns, self.orientation)
         check_size(self.height, self.width)
         if bits != 8:
             raise BadPicture(f"is a JPEG file of {bits} bits, not 8.\nSave it as a PNG file.")
@@ -138,19 +136,5 @@ def _read_header(data: bytes) -> tuple[bytearray, int, int, int]:
         elif marker == _JFIF and data.startswith(b"JFIF\0", start):
             header += _PLAIN_JFIF
         elif marker == _EXIF and not orientation and data.startswith(b"Exif\0\0", start):
-            orientation = _read_orientation(data[start + 6 : at])
+            orientation = read_orientation(data[start:at])
     raise broken("JPEG", "its header is incomplete")
-
-
-def _read_orientation(exif: bytes) -> int:
-    """Viewers show a picture as it is stored if its EXIF data are damaged, and so does this."""
-    order = "<" if exif.startswith(b"II") else ">"
-    with contextlib.suppress(struct.error):
-        (table,) = struct.unpack_from(f"{order}I", exif, 4)
-        (count,) = struct.unpack_from(f"{order}H", exif, table)
-        for entry in range(table + 2, table + 2 + 12 * count, 12):
-            tag, kind = struct.unpack_from(f"{order}HH", exif, entry)
-            if tag == _ORIENTATION_TAG:
-                (value,) = struct.unpack_from(order + ("I" if kind == 4 else "H"), exif, entry + 8)
-                return int(value) if 1 <= value <= 8 else 1
-    return 1

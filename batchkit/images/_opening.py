@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from batchkit._core._errors import name_type
 from batchkit._core._tensors import Array
@@ -16,6 +17,7 @@ from batchkit._core._tensors import Array
 from ._boxes import Box
 from ._hugging_face import file_bytes
 from ._jpeg import SIGNATURE, Jpeg
+from ._orientation import read_orientation, upright
 from ._picture import CHANNELS, MOST_PIXELS, BadPicture, Picture, broken, check_size
 
 # The formats that Pillow decodes, by their first bytes. WebP's follow a RIFF header.
@@ -29,13 +31,12 @@ _FORMATS = {
 
 
 class Decoded:
-    """An upright picture, as contiguous uint8 of (height, width, channels)."""
+    """A picture as contiguous uint8 of (rows, columns, channels)."""
 
-    orientation = 1
-
-    def __init__(self, array: Array) -> None:
+    def __init__(self, array: Array, orientation: int = 1) -> None:
         self._array = array
-        self.height, self.width = array.shape[:2]
+        self.orientation = orientation
+        self.height, self.width = upright(array.shape[0], array.shape[1], orientation)
 
     def pixels(self, box: Box, target: tuple[int, int], spare: float) -> tuple[Array, Box]:
         return self._array, box
@@ -51,8 +52,9 @@ def open_picture(value: Any, mode: str) -> Picture:
     if isinstance(value, Mapping) and value.keys() == {"bytes", "path"}:
         return open_picture(file_bytes(value), mode)
     if isinstance(value, Image.Image):
-        check_size(value.height, value.width)
-        return Decoded(_from_pillow(value, mode))
+        with _pillows_errors(value.format or "image"):  # It may not have been decoded yet.
+            check_size(value.height, value.width)
+            return _from_pillow(value, mode)
     if hasattr(value, "__array__"):
         return open_picture(np.asarray(value), mode)
     if isinstance(value, (str, os.PathLike)):
@@ -73,14 +75,20 @@ def _from_file(data: bytes, mode: str) -> Picture:
             f"is not a JPEG, PNG, WebP, GIF, BMP or TIFF file: {found}.\n"
             "Convert it or leave it out."
         )
-    try:
+    with _pillows_errors(kind):
         image = Image.open(io.BytesIO(data), formats=[kind])
         check_size(image.height, image.width)
         if kind == "PNG":
             # Decoding alone checks no checksum. After this check, Pillow must open the file again.
             image.verify()
             image = Image.open(io.BytesIO(data), formats=[kind])
-        return Decoded(_from_pillow(image, mode))
+        return _from_pillow(image, mode)
+
+
+@contextlib.contextmanager
+def _pillows_errors(kind: str) -> Iterator[None]:
+    try:
+        yield
     except (BadPicture, MemoryError):
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
@@ -94,9 +102,13 @@ def _from_file(data: bytes, mode: str) -> Picture:
         raise broken(kind, error) from error
 
 
-def _from_pillow(image: Image.Image, mode: str) -> Array:
-    if image.getexif().get(Image.ExifTags.Base.Orientation, 1) != 1:
-        image = ImageOps.exif_transpose(image)
+def _from_pillow(image: Image.Image, mode: str) -> Decoded:
+    # A PNG file's EXIF data may follow its pixels. Pillow itself sets a TIFF picture upright.
+    image.load()
+    return Decoded(_converted(image, mode), read_orientation(image.info.get("exif") or b""))
+
+
+def _converted(image: Image.Image, mode: str) -> Array:
     if image.mode == "F" or image.mode.startswith("I"):
         # Pillow's conversion would clip these at 255.
         return _from_array(np.asarray(image), mode)
@@ -124,5 +136,5 @@ def _from_array(array: Array, mode: str) -> Array:
     if array.itemsize == 2:
         array = (array >> 8).astype(np.uint8)
     if array.shape[2] != CHANNELS[mode]:
-        return _from_pillow(Image.fromarray(array[:, :, 0] if array.shape[2] == 1 else array), mode)
+        return _converted(Image.fromarray(array[:, :, 0] if array.shape[2] == 1 else array), mode)
     return np.ascontiguousarray(array)

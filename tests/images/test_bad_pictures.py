@@ -38,6 +38,14 @@ def test_a_cut_file_is_refused_even_if_the_crop_lies_before_the_cut(kind, monkey
         assert "cut or broken" in refused(data[:length], 8, crop=0.1)
 
 
+def test_a_cut_file_that_pillow_has_only_opened_is_named(tmp_path):
+    from PIL import Image
+
+    (tmp_path / "cat.jpg").write_bytes(saved(small())[:999])
+    with Image.open(tmp_path / "cat.jpg") as image:
+        assert "cat.jpg' in field 'image' is a cut or broken JPEG" in refused(image)
+
+
 def test_a_file_with_a_hole_or_a_wrong_checksum_is_refused():
     data = saved(small())
     assert "premature end" in refused(data[:1500] + data[-200:])

@@ -1,3 +1,5 @@
+import io
+
 import numpy as np
 import pytest
 
@@ -89,12 +91,16 @@ def test_sixteen_bits_are_scaled_and_not_clipped(colour, channels):
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize(
-    ("kind", "order"), [("JPEG", "<"), ("JPEG", ">"), ("PNG", "<"), ("WEBP", "<")]
+    ("kind", "order"), [("JPEG", "<"), ("JPEG", ">"), ("PNG", "<"), ("WEBP", "<"), ("TIFF", "<")]
 )
 def test_a_turned_picture_gets_the_crops_of_the_upright_one(kind, order, orientation):
-    data = saved(small(), kind, exif=exif(orientation, order), quality=95, subsampling=0)
+    from PIL import Image
+
+    options = {"subsampling": 0} if kind == "JPEG" else {}
+    data = saved(small(), kind, exif=exif(orientation, order), **options)
     upright = np.asarray(opened(data))
-    assert distance(decoded(data), upright) == 0
+    for value in (data, opened(data), Image.open(io.BytesIO(data))):
+        assert distance(decoded(value), upright) == 0
     for seed in range(3):
         options = {"crop": "random", "flip": True, "channels_first": True, "seed": seed}
         assert (
@@ -103,9 +109,10 @@ def test_a_turned_picture_gets_the_crops_of_the_upright_one(kind, order, orienta
 
 
 @pytest.mark.parametrize("tags", [b"Exif\0\0II*\0\xff\xff\xff\x7f", b"Exif\0\0MM", "nine"])
-def test_a_picture_with_damaged_exif_data_is_taken_as_stored(tags):
-    data = saved(small(), exif=exif(9) if tags == "nine" else tags)
-    assert distance(decoded(data), opened(saved(small()))) == 0
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_a_picture_with_damaged_exif_data_is_taken_as_stored(kind, tags):
+    data = saved(small(), kind, exif=exif(9) if tags == "nine" else tags)
+    assert distance(decoded(data), opened(saved(small(), kind))) == 0
 
 
 def test_a_picture_may_be_given_in_any_of_its_forms():
