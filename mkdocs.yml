@@ -30,6 +30,7 @@ nav:
   - Fields:
       - timeseries.md
       - text.md
+      - pretraining.md
       - retrieval.md
       - ops.md
   - Reference:

@@ -10,6 +10,7 @@ from setuptools import Extension, setup
 # Some Pythons are built with -O2, which leaves these loops scalar. A fused multiply-add would round
 # otherwise than the numpy path. No -march: the kernel picks its instructions when it runs.
 VECTORISED = [] if sys.platform == "win32" else ["-O3", "-ffp-contract=off"]
+WITH_LOOPS = ("images", "ops", "sources", "timeseries")
 
 kernels = [
     Extension(
@@ -20,7 +21,7 @@ kernels = [
             ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"),
             ("NPY_TARGET_VERSION", "NPY_1_22_API_VERSION"),
         ],
-        extra_compile_args=VECTORISED if source.parent.name in ("images", "ops", "timeseries") else [],
+        extra_compile_args=VECTORISED if source.parent.name in WITH_LOOPS else [],
     )
     for source in sorted(Path("batchkit").glob("*/*.pyx"))
 ]

@@ -20,6 +20,7 @@ import random
 import re
 import resource
 import signal
+import struct
 import sys
 import tempfile
 import traceback
@@ -37,6 +38,7 @@ import pyarrow.parquet as pq
 with atheris.instrument_imports(include=["batchkit"]):
     import batchkit as bk
     from batchkit import Loader, retrieval, serde, sources, text, timeseries
+    from batchkit._core._stored_folder import spot_checks
 
 MOST_SECONDS, MOST_BYTES, MOST_ROWS = 2, 1 << 29, 40
 TEXT = "the quick brown fox jumps over the lazy dog, é. " * 3
@@ -133,6 +135,46 @@ def fuzz_series():
     files = [f"{json.dumps(record)}\n".encode() * 2, *arrow_files(pa.Table.from_pylist([flat]))]
     heads = [b'{"freq": "%s"}\n' % freq for freq in (b"h", b"2W-MON", b"B", b"Q", b"us")]
     return [head + files[0] for head in heads] + [heads[0] + file for file in files[1:]], check
+
+
+def fuzz_tokens():
+    def check(data):
+        index, _, rest = data.partition(b"||") if data.startswith(b"MMID") else (b"", b"", data)
+        saved(index, "input.idx")
+        source = sources.Tokens(saved(rest, "input.bin"), 3, dtype="u2", shift=True)
+        source.fingerprint()
+        for row in read_rows(source):
+            assert row["input_ids"].astype("u2").tobytes() in rest
+            assert (row["input_ids"][1:] == row["targets"][:-1]).all()
+
+    ids, npy = np.arange(10, dtype="u2"), io.BytesIO()
+    np.save(npy, ids.reshape(2, 5))
+    llmc = np.array([20240520, 1, 10] + [0] * 253, "i4").tobytes()
+    megatron = b"MMIDIDX\0\0" + struct.pack("<QBQQ2i2q2q", 1, 8, 2, 2, 4, 6, 0, 8, 0, 2) + b"||"
+    return [npy.getvalue(), *(start + ids.tobytes() for start in (b"", llmc, megatron))], check
+
+
+def fuzz_cached():
+    def check(data):
+        # An input takes the place of the file whose seed it is nearest to in length.
+        changed = min(files, key=lambda name: abs(len(files[name]) - len(data)))
+        contents = {**files, changed: data}
+        if changed != "manifest.json":  # As in a large folder, where opening looks at little.
+            arrays = {name: np.frombuffer(contents[name], "u1") for name in manifest["checks"]}
+            checks = spot_checks(arrays)
+            contents["manifest.json"] = json.dumps({**manifest, "checks": checks}).encode()
+        for name, content in contents.items():
+            saved(content, f"rows/{name}")
+        cached = sources.Cached(None, path="rows")
+        with contextlib.suppress(bk.BatchkitError):
+            read_rows(sources.Tokens(cached, 3, eos=0))
+        read_rows(cached)
+
+    rows = [{"input_ids": [row] * row, "x": np.ones((2, 9)), "name": "a"} for row in range(3)]
+    sources.Cached(rows, path="rows")
+    files = {path.name: path.read_bytes() for path in Path("rows").glob("[!w]*")}
+    manifest = json.loads(files["manifest.json"])
+    return list(files.values()), check
 
 
 def fuzz_vocab():

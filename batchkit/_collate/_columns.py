@@ -195,6 +195,16 @@ def samples_of(columns: Columns) -> list[Any]:
     return columns if isinstance(columns, list) else list(zip(*map(samples_of, columns)))
 
 
+def views_of(column: Columns) -> list[Any]:
+    """As ``samples_of``, for an op that only reads: rows that are arrays are not copied."""
+    if isinstance(column, Taken) and column.form == "numpy":
+        which = itertools.repeat(0) if column.which is None else column.which.tolist()
+        rows = [(column.parts[part], row) for part, row in zip(which, column.rows.tolist())]
+        if all(type(part) is np.ndarray and part.ndim > 1 for part, _ in rows):
+            return [part[row] for part, row in rows]
+    return samples_of(column)
+
+
 def take_rows(blocks: Sequence[Columns], which: Array, rows: Array) -> Columns:
     """The columns whose row ``i`` is row ``rows[i]`` of ``blocks[which[i]]``. No array is copied.
 

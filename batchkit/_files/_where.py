@@ -40,6 +40,8 @@ class Where:
     It serves the making of a source, which keeps only its files and its ``Pieces``.
     """
 
+    _lock = threading.Lock()  # Of the class, so that a source can be pickled.
+
     def __init__(
         self,
         storage_options: Mapping[str, Any] | None = None,
@@ -59,7 +61,6 @@ class Where:
             self._folder = os.path.abspath(os.path.expanduser(folder))
         self._cache: Cache | None = None
         self._spool: Spool | None = None
-        self._lock = threading.Lock()
 
     def find(
         self,

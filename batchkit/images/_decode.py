@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from batchkit._collate._columns import samples_of
+from batchkit._collate._columns import views_of
 from batchkit._core._checks import whole_number
 from batchkit._core._errors import BatchkitError, require
 from batchkit._core._rng import rng
@@ -102,7 +102,7 @@ class Decode(Op):
     def _on_columns(self, columns: Any, rows: Any) -> Any:
         if not (isinstance(self._size, tuple) and isinstance(columns, (dict, tuple))):
             return None  # The pictures may come out in different sizes, or there are no columns.
-        values = samples_of(_get(columns, self._field))
+        values = views_of(_get(columns, self._field))
         out = rows.empty((len(values), *self._shape(*self._size)), self._dtype)
         for at, value in enumerate(values):
             self._fill(out[at], self._open(value), functools.partial(rows.rng, at))

@@ -10,6 +10,7 @@ from ._interleave import Interleave
 from ._jsonlines import JsonLines
 from ._source import Source
 from ._tar import Tar
+from ._tokens import Tokens
 
 __all__ = [
     "Arrow",
@@ -22,5 +23,6 @@ __all__ = [
     "Source",
     "Subset",
     "Tar",
+    "Tokens",
 ]
 _publish(globals())

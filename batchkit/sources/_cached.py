@@ -11,10 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from batchkit._collate._columns import Columns, Empty
+from batchkit._collate._rules import Rules
 from batchkit._core._checks import row_numbers, whole_number
 from batchkit._core._errors import SerdeError
 from batchkit._core._global_random import OwnGlobals
 from batchkit._core._rng import derive_key
+from batchkit._core._tensors import Array
 from batchkit._memory._shared import SharedFile
 from batchkit.serde._classes import ClassList
 from batchkit.serde._wire import WireDecoder, WireEncoder
@@ -23,7 +26,7 @@ from batchkit.transforms._chain import Op, Transform, steps_of
 from ._fingerprint import digest, fingerprint
 from ._making import Making, primed
 from ._recognise import by_number
-from ._source import Source
+from ._source import Source, positions
 from ._stored import KEY, StoredSamples, open_or_build
 from ._stream_reader import StreamReader
 
@@ -90,6 +93,17 @@ class Cached(Source):
 
     def _fingerprint(self) -> str:
         return self._samples.fingerprint()
+
+    def _sequences(self, field: str) -> tuple[Array, Array, Array, Array] | None:
+        stored = self._samples
+        return stored.sequences(field) if isinstance(stored, StoredSamples) else None
+
+    def _gives_columns(self) -> bool:
+        return isinstance(self._samples, StoredSamples)
+
+    def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
+        assert isinstance(self._samples, StoredSamples)
+        return self._samples.columns(positions(self, rows).tolist())
 
 
 class _InMemory:

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from batchkit._core._checks import whole_number
 from batchkit._core._errors import SourceError, name_field, name_type
 from batchkit._core._tree import children, rebuild
+from batchkit.sources._wrapped import numbered, read_rows
 from batchkit.transforms._chain import Op
 from batchkit.transforms._fields import _at, _keys, _replaced
 
-from ._rows import Path, batch_rows, is_path, key_of, numbered, read_rows, value_at
+from ._rows import Path, batch_rows, is_path, key_of, value_at
 from ._splitters import Splitter, splitter
 from ._tokens import Token, detokenize, pieces_of, tokens_at
 from ._vocab import Vocab

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -15,23 +15,20 @@ from batchkit._collate._field import Field
 from batchkit._collate._rules import Pad, Ragged
 from batchkit._core._checks import whole_number
 from batchkit._core._errors import CollateError, SourceError, name_field, name_type
-from batchkit._core._global_random import OwnGlobals
-from batchkit._core._rng import derive_key
 from batchkit._core._tensors import Array, as_numpy
 from batchkit._memory._arena import HEAP
 from batchkit._plan._by_length import as_lengths, checksum, name_long_rows
 from batchkit.sources._epochs import pass_epoch
 from batchkit.sources._fingerprint import digest, fingerprint
-from batchkit.sources._making import Making
 from batchkit.sources._source import Source, runs_user_code
+from batchkit.sources._wrapped import each_row, numbered, read_rows
 
 from ._packing import counting_up, pack
-from ._rows import Path, batch_rows, is_path, numbered, read_rows, value_at
+from ._rows import Path, batch_rows, is_path, value_at
 from ._tokens import Token
 from ._trainer_warning import warn_under_trainer
 
-_BLOCK = 256
-_KEY = ("packed",)
+_KEY = "packed"
 
 
 class Packed(Source):
@@ -80,7 +77,7 @@ class Packed(Source):
         self._positions, self._segment_ids = positions, segment_ids
         if lengths is None:
             first = next(iter(self._rules))
-            everything = self._read(range(len(self._source)))
+            everything = each_row(self._source, range(len(self._source)), _KEY)
             lengths = [len(_sequence(sample, first, row)) for row, sample in everything]
         self._lengths = as_lengths(lengths)
         if len(self._lengths) != len(self._source):
@@ -94,7 +91,9 @@ class Packed(Source):
                 f"{self._lengths.max()}, or to cut such rows, pass too_long='split' or 'truncate'."
             )
         # No packed row will read these, so a wrong 0 would lose a sequence without a word.
-        for row, sample in self._read(np.flatnonzero(self._lengths == 0).tolist()):
+        for row, sample in each_row(
+            self._source, np.flatnonzero(self._lengths == 0).tolist(), _KEY
+        ):
             for path in self._rules:
                 _as_planned(sample, path, row, 0)
         self._truncates = too_long == "truncate" and bool((self._lengths > self._length).any())
@@ -154,19 +153,6 @@ class Packed(Source):
 
     def _segments_of(self, indices: Any) -> list[slice]:
         return [self._segments(row) for row in batch_rows(indices, len(self))]
-
-    def _read(self, rows: Sequence[int]) -> Iterator[tuple[int, Any]]:
-        """Rows and their samples, read outside a loader."""
-        for start in range(0, len(rows), _BLOCK):
-            block = rows[start : start + _BLOCK]
-            with (
-                OwnGlobals(derive_key(*_KEY, start)),
-                Making(_KEY, block, start, 1, tolerance=0) as making,
-            ):
-                samples = making.read(self._source)
-            if making.failures:
-                raise making.failures[min(making.failures)]
-            yield from zip(block, samples)
 
     def _runs_user_code(self) -> bool:
         return runs_user_code(self._source)

@@ -230,3 +230,41 @@ def test_misuse_is_explained(tmp_path):
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 2}))
     with pytest.raises(bk.SourceError, match="version 2"):
         Cached([1], path=tmp_path / "newer")
+
+
+@pytest.mark.parametrize("size", [4, 2_000_000])
+def test_user_code_and_batches_get_arrays_of_their_own(size, tmp_path):
+    def in_place(sample):
+        sample["x"] += 1
+        return sample
+
+    def first_in_place(values):
+        values[0] += 1
+        return values[0][None]
+
+    cached = Cached([{"x": np.zeros(size, "u1")}], path=tmp_path)
+    for source in (cached, bk.sources.Subset(cached, [0]), bk.sources.Concat([cached])):
+        for options in (
+            {"transform": in_place},
+            {"transform": Filter(lambda sample: in_place(sample))},
+            {"transform": bk.transforms.Select("x") + in_place},
+            {"collate_fn": lambda samples: in_place(samples[0])},
+            {"fields": {"x": first_in_place}},
+        ):
+            (batch,) = bk.Loader(source, backend="numpy", **options)
+            assert (batch["x"] == 1).all()
+        (batch,) = bk.Loader(source, backend="numpy", fields={"x": bk.Keep()})
+        batch["x"][0] += 1
+        source.__getitems__([0])[0]["x"] += 1
+        source.read(np.array([0]), np.empty)["x"][0] += 1
+    assert not cached[0]["x"].any()
+
+
+@pytest.mark.parametrize("form", [lambda x: {"x": x, "n": 1}, lambda x: (x, 1), lambda x: [x]])
+@pytest.mark.parametrize("sizes", [[5000, 5000, 5000], [5000, 7000, 6000], [5000, 3, 0]])
+def test_batches_of_large_arrays_equal_those_of_a_list(form, sizes, tmp_path):
+    samples = [form(np.arange(size, dtype="u2")) for size in sizes]
+    path = "x" if isinstance(samples[0], dict) else "0"
+    options = {"shuffle": True, "fields": {path: bk.Pad()}, "backend": "numpy"}
+    stored, listed = (bk.Loader(s, 3, **options) for s in (Cached(samples, path=tmp_path), samples))
+    assert bk.serde.dumps(list(stored)) == bk.serde.dumps(list(listed))

@@ -25,6 +25,7 @@ from .._token_ids import KINDS
 
 _HEADER = struct.Struct("<QI")  # The document's size, and its CRC-32.
 _UNIT = 8
+_VIEW_BYTES = 1 << 12
 _INTEGERS = frozenset({int})
 
 
@@ -105,18 +106,18 @@ def _compact(value: Any) -> Any:
 
 
 class RecordDecoder(Decoder):
-    """Reads the record at ``start``. Without ``copy``, its arrays are views of ``data``."""
+    """Reads the record at ``start``. With ``views``, large top-level arrays are not copied."""
 
     kinds: ClassVar[dict[str, str]] = {**Decoder.kinds, "raw": "_raw", "raw list": "_raw"}
 
-    def __init__(self, data: memoryview, start: int, *, copy: bool) -> None:
+    def __init__(self, data: memoryview, start: int, *, views: bool) -> None:
         super().__init__()
         size, check = _HEADER.unpack_from(data, start)
         self._document = data[start + _HEADER.size : start + _HEADER.size + size]
         if not size or zlib.crc32(self._document) != check:
             raise ValueError("its checksum is wrong")
         self._arrays = data[start + round_up(_HEADER.size + size, _UNIT) :]
-        self._copy = copy
+        self._views = views
 
     def sample(self) -> Any:
         return self.node(unpack(self._document), "", 0)
@@ -128,4 +129,5 @@ class RecordDecoder(Decoder):
         array: Array = np.ndarray(shape, _dtypes.parse(description), self._arrays, offset)
         if kind == "raw list":
             return array.tolist()
-        return HEAP.copy(array) if self._copy else array
+        stays = self._views and depth == 1 and array.nbytes >= _VIEW_BYTES
+        return array if stays else HEAP.copy(array)

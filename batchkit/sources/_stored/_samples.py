@@ -11,11 +11,14 @@ from typing import Any
 import msgpack
 import numpy as np
 
+from batchkit._collate._columns import Columns, Taken
+from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import SerdeError, SourceError
 from batchkit._core._stored_folder import MANIFEST, Format, StoredFolder
 from batchkit._core._tensors import Array
 
 from .._fingerprint import digest
+from .._read import split
 from ._record import RecordDecoder
 
 SAMPLES, INDEX = "samples.bin", "index.bin"
@@ -76,13 +79,20 @@ class StoredSamples:
     def fingerprint(self) -> str:
         return digest([len(self), len(self.data), self.manifest["checks"]])
 
-    def sample(self, row: int, *, copy: bool = True) -> Any:
+    def sample(self, row: int, *, views: bool = False) -> Any:
         try:
-            return RecordDecoder(self._view, self._index.item(row, START), copy=copy).sample()
+            return RecordDecoder(self._view, self._index.item(row, START), views=views).sample()
         except SerdeError as error:
             raise SourceError(f"row {row} of {self.folder.path} cannot be read: {error}") from error
         except (ValueError, TypeError, OverflowError, struct.error, msgpack.UnpackException) as why:
             raise self.folder.damaged(SAMPLES, f"row {row} cannot be read, since {why}") from why
+
+    def columns(self, rows: list[int]) -> Columns:
+        """Large arrays stay in the file until they are copied into a batch, or an op reads them."""
+        columns = split([self.sample(row, views=True) for row in rows])
+        if isinstance(columns, dict):
+            return {name: _column(values) for name, values in columns.items()}
+        return tuple(map(_column, columns)) if isinstance(columns, tuple) else snapshot(columns)
 
     def records_of(self, source_row: int) -> bytes:
         """The bytes of all the samples that a row of the source became."""
@@ -90,11 +100,20 @@ class StoredSamples:
         start, stop = (self._index[r, START] if r < len(self) else len(self.data) for r in rows)
         return self.data[start:stop].tobytes()
 
-    def sequences(self, field: str) -> tuple[Array, Array, Array] | None:
-        """Each row's offset in ``data``, length and kind, if ``field`` is integers in all rows."""
+    def sequences(self, field: str) -> tuple[Array, Array, Array, Array] | None:
+        """``data``, and each row's offset, length and kind, if ``field`` is always integers."""
         names = self.manifest["sequences"]
         if field not in names:
             return None
         first = FIRST_PLACE + PLACE_WIDTH * names.index(field)
         offsets, lengths, kinds = self._index[:, first : first + PLACE_WIDTH].T
-        return None if lengths.min(initial=0) < 0 else (offsets, lengths, kinds)
+        return None if lengths.min(initial=0) < 0 else (self.data, offsets, lengths, kinds)
+
+
+def _column(values: list[Any]) -> Columns:
+    """Nobody who asks the column for its values gets a view of the file."""
+    views = [type(value) is np.ndarray and not value.flags.writeable for value in values]
+    if all(views):
+        which = np.arange(len(values), dtype=np.int64)
+        return Taken([value[None] for value in values], which, np.zeros_like(which))
+    return [value.copy() if is_view else value for value, is_view in zip(values, views)]

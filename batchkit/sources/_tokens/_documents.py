@@ -1,0 +1,148 @@
+"""Tokens that are one field of a source's rows."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from batchkit._collate._columns import Taken
+from batchkit._core._dtypes import native
+from batchkit._core._errors import SourceError
+from batchkit._core._progress_bar import progress_bar
+from batchkit._core._tensors import Array
+from batchkit._files import Pieces
+from batchkit._memory._arena import SCRATCH
+
+from .._cached import Cached
+from .._fingerprint import fingerprint
+from .._source import Source, gives_columns, read_columns, runs_user_code
+from .._token_ids import token_ids
+from .._wrapped import each_row, read_rows
+from ._gather import Parts, Table
+from ._tape import Cut, Tape
+
+_BLOCK = 1024
+_QUICK_ROWS = 100_000  # The lengths of fewer rows are read without a progress bar.
+
+
+class DocumentTape(Tape):
+    """Each row of the source is a part."""
+
+    def __init__(self, source: Any, field: str, ends: bool, cut: Cut) -> None:
+        """With ``ends``, one more token follows each row."""
+        self.source, self._field, self._ends, self._cut = source, field, ends, cut
+        table = self._table
+        lengths = self._read_lengths() if table is None else table.lengths
+        self.begins = np.zeros(len(lengths) + 1, np.int64)
+        np.cumsum(lengths + ends, out=self.begins[1:])
+
+    @functools.cached_property
+    def _table(self) -> Table | None:
+        """Where the tokens lie, if they can be read straight from a folder of cached rows."""
+        found = self.source._sequences(self._field) if type(self.source) is Cached else None
+        return found and Table(*found)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_table"}
+
+    def __repr__(self) -> str:
+        return f"{len(self.source)} documents"
+
+    def _read_lengths(self) -> Array:
+        count = len(self.source)
+        lengths = np.empty(count, np.int64)
+        with progress_bar(count > _QUICK_ROWS, "Counting tokens", "rows", count) as advance:
+            for start in range(0, count, _BLOCK):
+                rows = range(start, min(start + _BLOCK, count))
+                documents = self._from_columns(np.array(rows, np.int64))
+                if documents is None:
+                    documents = itertools.starmap(self._ids, each_row(self.source, rows, "tokens"))
+                lengths[start : rows.stop] = list(map(len, documents))
+                advance(len(rows))
+        return lengths
+
+    def _from_columns(self, rows: Array) -> Iterable[Array] | None:
+        """The rows' tokens without a Python number for each, where the source can give them so."""
+        if runs_user_code(self.source) or not gives_columns(self.source):
+            return None
+        columns = read_columns(self.source, rows, SCRATCH.empty)
+        column = columns.get(self._field) if isinstance(columns, dict) else None
+        if not isinstance(column, Taken) or column.form not in ("numpy", "python"):
+            return None
+        values = Taken(column.parts, column.which, column.rows).values()
+        return map(self._ids, rows.tolist(), values)
+
+    def _ids(self, row: int, sample: Any) -> Array:
+        """A sample that is no mapping is itself the tokens."""
+        if not isinstance(sample, Mapping):
+            return token_ids(sample, f"row {row} of the source")
+        if self._field not in sample:
+            raise SourceError(
+                f"row {row} of the source has no field {self._field!r}, only {list(sample)!r:.200}."
+                "\nName the field that holds the token ids with field=."
+            )
+        return token_ids(sample[self._field], f"field {self._field!r} in row {row} of the source")
+
+    def _spans(self, rows: Array) -> tuple[Array, Array]:
+        """For each row, its first document, and how many it reaches into."""
+        positions = rows * self._cut.length
+        firsts = self.begins.searchsorted(positions, "right") - 1
+        return firsts, self.begins.searchsorted(positions + self._cut.width) - firsts
+
+    def _documents(self, rows: Array) -> Array:
+        """The documents of each row, one row after another."""
+        firsts, counts = self._spans(rows)
+        before = np.cumsum(counts) - counts
+        documents: Array = np.repeat(firsts - before, counts) + np.arange(counts.sum())
+        return documents
+
+    def parts(self, rows: Array) -> Parts:
+        if self._table is not None:
+            return self._table
+        wanted = np.unique(self._documents(rows))
+        numbers, planned = wanted.tolist(), self.begins[wanted + 1] - self.begins[wanted]
+        documents = self._from_columns(wanted)
+        if documents is None:
+            documents = map(self._ids, numbers, read_rows(self.source, numbers))
+        found = {}
+        for number, ids, length in zip(numbers, documents, (planned - self._ends).tolist()):
+            if len(ids) != length:
+                raise SourceError(
+                    f"row {number} of the source has {len(ids)} tokens, but had {length} when "
+                    "Tokens counted them.\nGive a source whose rows stay the same, such as "
+                    "bk.sources.Cached(source)."
+                )
+            found[number] = np.ascontiguousarray(ids, native(ids.dtype))
+        return found.__getitem__
+
+    def locate(self, rows: Array) -> list[Array]:
+        spans = zip(*(part.tolist() for part in self._spans(rows)))
+        reached = (np.arange(first, first + count, dtype=np.int64) for first, count in spans)
+        return [found[self.begins[found + 1] > self.begins[found]] for found in reached]
+
+    def fingerprint(self) -> Any:
+        return [fingerprint(self.source), self._field, self.begins]
+
+    def pieces(self) -> Array | None:
+        counts = self._ask("_pieces")
+        if counts is None:
+            return None
+        positions = self.begins[np.append(0, np.cumsum(counts))]
+        return np.diff(self._cut.rows_before(positions, self.begins.item(-1)))
+
+    def stored(self) -> Pieces | None:
+        pieces: Pieces | None = self._ask("_stored")
+        return pieces
+
+    def expect(self, rows: Array) -> None:
+        if hasattr(self.source, "_expect"):
+            self._ask("_expect", self._documents(rows))
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        """Call a method that only sources of files have."""
+        found = getattr(self.source, method, None) if isinstance(self.source, Source) else None
+        return None if found is None else found(*arguments)

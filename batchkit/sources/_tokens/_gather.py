@@ -1,0 +1,73 @@
+"""Cutting rows out of parts that lie end to end, by the kernel or else by numpy."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from batchkit._core._tensors import Array
+
+from .._token_ids import KINDS
+
+NO_EOS = -1
+
+
+class Table(NamedTuple):
+    """Part ``i`` is ``lengths[i]`` tokens of dtype ``KINDS[kinds[i]]``, at byte ``offsets[i]``."""
+
+    data: Array
+    offsets: Array
+    lengths: Array
+    kinds: Array
+
+    def __call__(self, number: int) -> Array:
+        offset, length, kind = (column.item(number) for column in self[1:])
+        if not (0 <= kind < len(KINDS) and length >= 0 and 0 <= offset <= len(self.data)):
+            raise IndexError(f"part {number} lies outside the data")
+        dtype = np.dtype(KINDS[kind])
+        if length * dtype.itemsize > len(self.data) - offset:
+            raise IndexError(f"part {number} lies outside the data")
+        return self.data[offset : offset + length * dtype.itemsize].view(dtype)
+
+
+# Gives a part's tokens by its number, as a contiguous array of one of the KINDS.
+Parts: TypeAlias = Callable[[int], Array]
+
+
+def with_numpy(
+    begins: Array, parts: Parts, eos: int, rows: Array, inputs: Array, targets: Array | None
+) -> None:
+    """Fill ``inputs[i]`` from token ``rows[i] * length`` on, and ``targets[i]`` from the next.
+
+    Part ``n`` begins at token ``begins[n]``, and ``eos`` follows it unless that is ``NO_EOS``. It
+    may hold more tokens than lie before the next part, so that its last row needs no other part.
+    """
+    length = inputs.shape[1]
+    part = functools.cache(lambda number: parts(number))
+    window = np.empty(length + (targets is not None), np.int64)
+    numbers = begins.searchsorted(rows * length, "right") - 1
+    for at, (row, number) in enumerate(zip(rows.tolist(), numbers.tolist())):
+        done = 0
+        while done < len(window):
+            local = row * length + done - begins.item(number)
+            tokens = part(number)[local : local + len(window) - done]
+            window[done : done + len(tokens)] = tokens
+            done += len(tokens)
+            if eos != NO_EOS and done < len(window):
+                window[done] = eos
+                done += 1
+            number += 1
+        inputs[at] = window[:length]
+        if targets is not None:
+            targets[at] = window[1:]
+
+
+try:
+    from .. import _token_kernel
+
+    gather = _token_kernel.gather
+except ImportError:
+    gather = with_numpy

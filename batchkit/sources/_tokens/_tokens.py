@@ -1,0 +1,167 @@
+"""``Tokens``."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from batchkit._core._checks import row_numbers, whole_number
+from batchkit._core._dtypes import DType
+from batchkit._core._errors import SourceError
+from batchkit._core._tensors import Array
+from batchkit._files import Pieces, Where
+from batchkit._memory._arena import Arena
+
+from .._cut import CutSource
+from .._epochs import pass_epoch
+from .._fingerprint import digest
+from .._source import runs_user_code
+from .._wrapped import numbered
+from ._documents import DocumentTape
+from ._files import FileTape
+from ._gather import NO_EOS, gather
+from ._tape import ArrayTape, Cut, Tape
+
+_INT64 = np.dtype(np.int64)
+_TARGETS = "targets"
+_FOR_FILES = ("dtype", "storage_options", "cache_dir", "cache_limit")
+
+
+class Tokens(CutSource):
+    """All tokens end to end, cut into rows: row ``i`` is ``length`` tokens from ``i * length`` on.
+
+    Rows run on across files and documents, and the incomplete last one is left out.
+
+    Args:
+        tokens: Files, as a path, folder, glob, URL or list: bare ``.bin`` files, ``.npy``, or those
+            of llm.c or Megatron. Or an array of tokens. Or any source by row number, whose rows are
+            documents; it is read once for their lengths, unless it is a ``Cached`` with a path.
+        length: The tokens in a row, which are int64.
+        dtype: That of bare files. The other formats state their own.
+        field: The name of the rows' field, and of the field that is read from a source.
+        eos: A token to put after each row of a source.
+        shift: Add the field ``targets``, which starts one token later. Leave it out for a
+            transformers model, which shifts its ``labels`` itself.
+        storage_options: Passed on to fsspec, for URLs.
+        cache_dir: The folder for what is downloaded.
+        cache_limit: Its size in bytes, or as text such as ``"50GB"``.
+
+    >>> tokens = Tokens([[1, 2, 3], [4], [5, 6]], 4, eos=0, shift=True)
+    >>> [(row["input_ids"].tolist(), row["targets"].tolist()) for row in tokens]
+    [([1, 2, 3, 0], [2, 3, 0, 4]), ([4, 0, 5, 6], [0, 5, 6, 0])]
+    """
+
+    def __init__(
+        self,
+        tokens: Any,
+        length: int,
+        *,
+        dtype: DTypeLike | None = None,
+        field: str = "input_ids",
+        eos: int | None = None,
+        shift: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_limit: int | str | None = None,
+    ) -> None:
+        length = whole_number("length", length, 1)
+        if not isinstance(field, str):
+            raise TypeError(f"field must be the name of a field, not {field!r}.")
+        if shift and field == _TARGETS:
+            raise ValueError(f"shift adds a field {_TARGETS!r} itself.\nChoose another field.")
+        self._field, self._fields = field, (field, _TARGETS) if shift else (field,)
+        self._eos = NO_EOS if eos is None else whole_number("eos", eos)
+        cut = self._shape = Cut(length, length + bool(shift))
+        is_files, is_array = _is_paths(tokens), _is_flat(tokens)
+        if eos is not None and (is_files or is_array):
+            raise ValueError(
+                "eos goes after each row of a source, but files and arrays of tokens are read as "
+                "they are.\nLeave eos out: whatever wrote them has put it between the documents."
+            )
+        settings = zip(_FOR_FILES, (dtype, storage_options, cache_dir, cache_limit))
+        unused = [name for name, value in settings if value is not None]
+        if unused and not is_files:
+            raise ValueError(
+                f"{unused[0]} is for files of tokens, but these tokens are not read from a path.\n"
+                "Leave it out. A source of documents takes the settings of its own files."
+            )
+        self._tape: Tape
+        if is_files:
+            place = Where(storage_options, cache_dir, cache_limit)
+            self._tape = FileTape(tokens, _token_dtype(dtype), cut, place)
+        elif is_array:
+            self._tape = ArrayTape(tokens, cut)
+        else:
+            self._tape = DocumentTape(numbered(tokens, "Tokens"), field, eos is not None, cut)
+            if hasattr(self._tape.source, "set_epoch"):
+                # Only then: a loader cannot read ahead into the next epoch of a source that has it.
+                self.set_epoch = functools.partial(pass_epoch, self._tape.source)
+        self._length = cut.rows_in(self._tape.begins.item(-1))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        return f"Tokens({self._tape!r}, length={self._shape.length}, rows={self._length})"
+
+    def locate(self, indices: ArrayLike) -> Any:
+        """Where the rows of a batch's ``indices`` come from.
+
+        For files, it gives each row's path, and the position of its first token in that file. For
+        an array, it gives those positions. For a source, it gives for each row an array of the
+        source's rows that it has tokens of.
+        """
+        return self._tape.locate(row_numbers("indices", indices, self._length))
+
+    def _cut(self, rows: Array, arena: Arena, without: Collection[str] = ()) -> dict[str, Array]:
+        tape, shape = self._tape, (len(rows), self._shape.length)
+        rows = np.ascontiguousarray(rows, _INT64)
+        batch = {name: arena.empty(shape, _INT64) for name in self._fields}
+        inputs, targets = batch[self._field], batch[_TARGETS] if len(batch) > 1 else None
+        gather(tape.begins, tape.parts(rows), self._eos, rows, inputs, targets)
+        if tape.has_uint64 and any(values.min(initial=0) < 0 for values in batch.values()):
+            raise SourceError(
+                f"{self!r} has a uint64 token that int64 cannot hold.\n"
+                "Check that the tokens were written with that dtype."
+            )
+        return {name: batch[name] for name in batch if name not in without} if without else batch
+
+    def _fingerprint(self) -> str:
+        return digest([self._tape.fingerprint(), self._shape.length, self._shape.width, self._eos])
+
+    def _runs_user_code(self) -> bool:
+        return isinstance(self._tape, DocumentTape) and runs_user_code(self._tape.source)
+
+    def _pieces(self) -> Array | None:
+        return self._tape.pieces()
+
+    def _stored(self) -> Pieces | None:
+        return self._tape.stored()
+
+    def _expect(self, rows: Array) -> None:
+        self._tape.expect(rows)
+
+
+def _is_paths(tokens: Any) -> bool:
+    """A list of texts is taken for paths too, since it cannot be token ids."""
+    first = tokens[0] if isinstance(tokens, (list, tuple)) and tokens else tokens
+    return isinstance(first, (str, bytes, os.PathLike))
+
+
+def _is_flat(tokens: Any) -> bool:
+    return isinstance(tokens, np.ndarray) and tokens.ndim == 1 and tokens.dtype.kind in "iu"
+
+
+def _token_dtype(given: DTypeLike | None) -> DType | None:
+    dtype = None if given is None else np.dtype(given)
+    if dtype is not None and (dtype.kind not in "iu" or not dtype.isnative):
+        raise ValueError(
+            f"dtype must be an integer type in this machine's byte order, such as 'uint16', not "
+            f"{given!r}."
+        )
+    return dtype
