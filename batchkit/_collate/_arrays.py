@@ -17,6 +17,7 @@ from ._field import Field
 from ._numbers import as_arrays
 from ._rules import Pad, Ragged
 from ._snapshot import with_own_items
+from ._tensor_views import as_views, quick_stack
 
 _INT64 = np.dtype(np.int64)
 _BOOL = np.dtype(bool)
@@ -24,10 +25,7 @@ _BOOL = np.dtype(bool)
 
 def stack(values: list[Any] | Taken, field: Field, arena: Arena, dtype: Any = None) -> Array:
     empty = (arena if dtype is None else SCRATCH).empty
-    if isinstance(values, Taken):
-        stacked = values.stacked(empty)
-    else:
-        stacked = _compiled.kernel.stack(values, empty)
+    stacked = values.stacked(empty) if isinstance(values, Taken) else quick_stack(values, empty)
     if stacked is not None and dtype is not None:
         stacked = _quick_cast(stacked, dtype)
         stacked = None if stacked is None else arena.copy(stacked)
@@ -88,7 +86,7 @@ def pad(
     """The padded field, and the fields to add beside it."""
     direct = not rule.time_major
     first = arena if direct else SCRATCH
-    padded = _pad_compiled(values, first, rule)
+    padded = _pad_compiled(_for_kernel(values), first, rule)
     out, lengths = padded or _pad_numpy(samples_of(values), field, first, rule)
     width = out.shape[1]
     added = {}
@@ -97,6 +95,10 @@ def pad(
     if rule.lengths is not None:
         added[rule.lengths] = np.minimum(lengths, width, out=arena.empty(lengths.shape, _INT64))
     return out if direct else arena.copy(out.swapaxes(0, 1)), added
+
+
+def _for_kernel(values: list[Any] | Taken) -> list[Any] | Taken:
+    return values if isinstance(values, Taken) else as_views(values)
 
 
 def _measure(values: list[Any] | Taken) -> tuple[Array, tuple[int, ...], DType] | None:
@@ -207,7 +209,7 @@ def ragged(
     values: list[Any] | Taken, field: Field, arena: Arena, rule: Ragged
 ) -> tuple[Array, dict[str, Array]]:
     """The rows end to end, and the fields to add beside them."""
-    out = None
+    out, values = None, _for_kernel(values)
     measured = _measure(values)
     if measured is not None:
         lengths, step_shape, dtype = measured

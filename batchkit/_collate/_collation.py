@@ -27,6 +27,7 @@ from ._columns import Columns, Kept, Taken, is_plain, samples_of
 from ._field import Field
 from ._rules import Drop, Keep, Pad, Ragged, Rule, Stack
 from ._snapshot import GUARDED_BYTES, snapshot, with_own_items
+from ._tensor_views import quick_stack
 
 
 class Collation:
@@ -108,8 +109,8 @@ class Collation:
             for key, part in fields.items():
                 if type(part) is list:
                     fields[key] = self._values(part, join(path, key))
-            return fields
-        stacked = kernel.stack(values, self.arena.empty)
+            return fields if type(values[0]) is dict else tuple(fields.values())
+        stacked = quick_stack(values, self.arena.empty)
         if stacked is not None:
             return stacked
         columns = kernel.split(values)

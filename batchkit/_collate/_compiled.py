@@ -9,8 +9,9 @@ def _decline(*args: object) -> None:
 
 
 _OF_SAMPLES = ["split", "stack", "stack_fields", "measure", "lay", "pick"]
+_OF_TENSORS = ["view_tensors", "stack_tensors"]
 _OF_PARTS = ["take", "measure_taken", "lay_taken", "take_strings"]
-NO_KERNEL = SimpleNamespace(**dict.fromkeys(_OF_SAMPLES + _OF_PARTS, _decline))
+NO_KERNEL = SimpleNamespace(**dict.fromkeys(_OF_SAMPLES + _OF_TENSORS + _OF_PARTS, _decline))
 
 if TYPE_CHECKING:
     from . import _kernel as kernel

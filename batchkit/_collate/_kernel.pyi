@@ -5,6 +5,7 @@ from batchkit._core._dtypes import DType
 from batchkit._core._tensors import Array
 
 _Empty: TypeAlias = Callable[[Sequence[int], DType], Array]
+_Refusals: TypeAlias = tuple[Callable[[Any], bool], ...]
 
 def split(values: list[Any]) -> dict[Any, list[Any]] | None: ...
 def stack(values: list[Any], empty: _Empty) -> Array | None: ...
@@ -14,6 +15,12 @@ def lay(
     values: list[Any], lengths: Array, out: Array, padding: bytes | None, left: bool
 ) -> bool: ...
 def pick(items: list[Any], rows: Sequence[int]) -> list[Any] | None: ...
+def view_tensors(
+    tensors: list[Any], capsule: object, dtype: DType, refusals: _Refusals
+) -> list[Array] | None: ...
+def stack_tensors(
+    tensors: list[Any], capsule: object, dtype: DType, refusals: _Refusals, empty: _Empty
+) -> Array | None: ...
 def take(
     parts: list[Any],
     which: Array | None,

@@ -13,8 +13,10 @@ from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.dict cimport PyDict_Next
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject, PyTypeObject
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
+from cpython.ref cimport Py_INCREF
 from cpython.unicode cimport PyUnicode_DecodeUTF8
-from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
 import numpy as np
@@ -33,7 +35,8 @@ cdef extern from *:
     #define BK_DIMS(o) PyArray_DIMS((PyArrayObject *)(o))
     #define BK_DATA(o) PyArray_BYTES((PyArrayObject *)(o))
     #define BK_CONTIGUOUS(o) PyArray_IS_C_CONTIGUOUS((PyArrayObject *)(o))
-    #define BK_SCALAR(o, to) PyArray_ScalarAsCtype(o, to)
+    /* Each of numpy's number types keeps its value right after the head of the object. */
+    #define BK_SCALAR(o) ((const char *)(o) + sizeof(PyObject))
     #define BK_SAME_DTYPE(a, b) \\
         ((a) == (b) || bk_equal_dtypes((PyArray_Descr *)(a), (PyArray_Descr *)(b)))
 
@@ -109,7 +112,7 @@ cdef extern from *:
     cnp.npy_intp* BK_DIMS(PyObject*)
     char* BK_DATA(PyObject*)
     bint BK_CONTIGUOUS(PyObject*)
-    void BK_SCALAR(PyObject*, void*)
+    const char* BK_SCALAR(PyObject*)
     bint BK_SAME_DTYPE(PyObject*, PyObject*)
     void BK_PREFETCH(const void*) nogil
     void bk_prefetch_span(const void*, Py_ssize_t) nogil
@@ -204,25 +207,25 @@ cdef bint plain(dtype):
 
 
 cdef bint like(PyObject* array, PyObject* model, int from_axis):
-    """Whether `array` is contiguous, with `model`'s dtype and, from an axis on, its shape."""
+    """Whether `array` has `model`'s dtype and, from an axis on, its shape."""
     cdef int axis
     if BK_TYPE(array) != &PyArray_Type or BK_NDIM(array) != BK_NDIM(model):
         return False
     for axis in range(from_axis, BK_NDIM(model)):
         if BK_DIMS(array)[axis] != BK_DIMS(model)[axis]:
             return False
-    return BK_CONTIGUOUS(array) and BK_SAME_DTYPE(BK_DESCR(array), BK_DESCR(model))
+    return BK_SAME_DTYPE(BK_DESCR(array), BK_DESCR(model))
 
 
 cdef inline bint fits(PyObject* array, PyObject* out, int from_axis, int out_axis) noexcept:
-    """Whether `array`'s bytes from an axis on are what `out` holds from `out_axis` on."""
+    """Whether `array`'s values from an axis on are what `out` holds from `out_axis` on."""
     cdef int axis
     if BK_TYPE(array) != &PyArray_Type or BK_NDIM(array) - from_axis != BK_NDIM(out) - out_axis:
         return False
     for axis in range(BK_NDIM(out) - out_axis):
         if BK_DIMS(array)[from_axis + axis] != BK_DIMS(out)[out_axis + axis]:
             return False
-    return BK_CONTIGUOUS(array) and BK_SAME_DTYPE(BK_DESCR(array), BK_DESCR(out))
+    return BK_SAME_DTYPE(BK_DESCR(array), BK_DESCR(out))
 
 
 cdef Py_ssize_t bytes_from(cnp.ndarray array, int axis) noexcept:
@@ -296,8 +299,12 @@ cdef Outcome write_numbers(
                 return DECLINED
             if kind == &PyBool_Type:
                 target[i] = items[i] == Py_True
+            elif itemsize == 8:
+                memcpy(target + i * 8, BK_SCALAR(items[i]), 8)
+            elif itemsize == 4:
+                memcpy(target + i * 4, BK_SCALAR(items[i]), 4)
             else:
-                BK_SCALAR(items[i], target + i * itemsize)
+                memcpy(target + i * itemsize, BK_SCALAR(items[i]), itemsize)
     return WRITTEN
 
 
@@ -333,7 +340,7 @@ cdef tuple first_number(item):
 
 def stack(list values, empty):
     """Like arrays, numbers or lists of numbers, on a new first axis."""
-    cdef Py_ssize_t n = len(values), i, size
+    cdef Py_ssize_t n = len(values), i, size, copies = 0
     cdef cnp.ndarray out
     cdef Piece* pieces
     cdef Outcome outcome
@@ -375,10 +382,10 @@ def stack(list values, empty):
         for i in range(n):
             if not fits(<PyObject*>values[i], <PyObject*>out, 0, 1):
                 return None
-            pieces[i] = Piece(
-                BK_DATA(<PyObject*>values[i]), cnp.PyArray_BYTES(out) + i * size, size
+            copies += copy_or_note(
+                pieces + copies, cnp.PyArray_BYTES(out) + i * size, <PyObject*>values[i], size, False
             )
-        copy_pieces(pieces, n, n * size)
+        copy_pieces(pieces, copies, copies * size)
     finally:
         PyMem_Free(pieces)
     return out
@@ -393,16 +400,17 @@ cdef struct Column:
 
 
 def stack_fields(list samples, empty):
-    """As `split`, for small dicts; fields of like arrays or numbers come back stacked.
+    """As `split`, for small dicts or tuples; fields of like arrays or numbers come back stacked.
 
     It follows one level of pointers for many rows before the next, so that their cache misses
     overlap. It holds the GIL throughout, and so needs no reference to the values that it copies.
     """
     cdef Py_ssize_t n = len(samples), j, first = 0, count, width, total = 0
     cdef PyObject** rows = BK_ITEMS(<PyObject*>samples)
-    if n == 0 or BK_TYPE(rows[0]) != &PyDict_Type:
+    if n == 0 or (BK_TYPE(rows[0]) != &PyDict_Type and BK_TYPE(rows[0]) != &PyTuple_Type):
         return None
-    cdef dict model = dict(<dict>samples[0]), fields = {}
+    cdef bint tuples = BK_TYPE(rows[0]) == &PyTuple_Type
+    cdef dict model = dict(enumerate(samples[0])) if tuples else dict(<dict>samples[0]), fields = {}
     for value in model.values():
         if BK_TYPE(<PyObject*>value) == &PyArray_Type:
             total += cnp.PyArray_NBYTES(<cnp.ndarray>value)
@@ -432,7 +440,10 @@ def stack_fields(list samples, empty):
                 columns[j].target, columns[j].size = BK_DATA(<PyObject*>out), bytes_from(out, 1)
         while first < n:
             count = min(<Py_ssize_t>ROWS_AT_ONCE, n - first)
-            if not find_items(rows + first, count, columns, width, items):
+            if tuples:
+                if not find_parts(rows + first, count, width, items):
+                    return None
+            elif not find_items(rows + first, count, columns, width, items):
                 return None
             if not write_items(items, first, count, columns, width, pieces):
                 return None
@@ -465,6 +476,18 @@ cdef bint find_items(
     return True
 
 
+cdef bint find_parts(PyObject** rows, Py_ssize_t n, Py_ssize_t width, PyObject** items) noexcept:
+    """As `find_items`, for tuples."""
+    cdef Py_ssize_t i, j
+    for i in range(n):
+        if BK_TYPE(rows[i]) != &PyTuple_Type or BK_SIZE(rows[i]) != width:
+            return False
+        for j in range(width):
+            items[i * width + j] = BK_ITEMS(rows[i])[j]
+            bk_prefetch_span(items[i * width + j], 65)
+    return True
+
+
 cdef bint write_items(
     PyObject** items, Py_ssize_t first, Py_ssize_t n, const Column* columns, Py_ssize_t width,
     Piece* pieces,
@@ -486,8 +509,7 @@ cdef bint write_items(
                 if write_numbers(items + j, 1, column.kind, target, column.size) != WRITTEN:
                     return False
             elif fits(items[j], column.out, 0, 1):
-                pieces[copies] = Piece(BK_DATA(items[j]), target, column.size)
-                copies += 1
+                copies += copy_or_note(pieces + copies, target, items[j], column.size, True)
             else:
                 return False
         items += width
@@ -600,8 +622,11 @@ def lay(list values, cnp.ndarray lengths, cnp.ndarray out, bytes padding, bint l
                 ):
                     return False
             elif fits(row, <PyObject*>out, 1, step_axis) and BK_DIMS(row)[0] == length[i]:
-                pieces[copies] = Piece(BK_DATA(row) + skip * step, start, count * step)
-                copies += 1
+                if BK_CONTIGUOUS(row):
+                    pieces[copies] = Piece(BK_DATA(row) + skip * step, start, count * step)
+                    copies += 1
+                else:
+                    copy_strided(start, row, skip, count, False)
             else:
                 return False
             target += count * step + gap
@@ -652,3 +677,4 @@ def pick(list items, rows):
 
 
 include "_take.pxi"
+include "_views.pxi"

@@ -30,7 +30,14 @@ cdef extern from *:
     void bk_widen(char*, const char*, Py_ssize_t, int) nogil
 
 cdef enum:
-    AS_STORED = 99
+    AS_STORED = 16
+    UNFIT = 17
+
+ctypedef fused number_t:
+    uint8_t
+    uint16_t
+    uint32_t
+    uint64_t
 
 cdef struct Part:
     const char* data  # NULL until the part has been looked at.
@@ -49,6 +56,14 @@ cdef bint are_row_numbers(PyObject* rows, Py_ssize_t n) noexcept:
         and cnp.PyArray_ITEMSIZE(<cnp.ndarray>rows) == 8
         and cnp.PyArray_SIZE(<cnp.ndarray>rows) == n
     )
+
+
+cdef bint name_rows(which, rows, Py_ssize_t n, const int64_t** number) noexcept:
+    """Whether these are `n` numbers of parts and rows. `number` gets the former, or NULL."""
+    if which is not None and not are_row_numbers(<PyObject*>which, n):
+        return False
+    number[0] = <int64_t*>(<char*>NULL if which is None else BK_DATA(<PyObject*>which))
+    return are_row_numbers(<PyObject*>rows, n)
 
 
 cdef bint holds(PyObject* array, int axis, PyObject* dtype, PyObject* out, int out_axis) noexcept:
@@ -108,12 +123,8 @@ cdef bint find_rows(
     cdef const int64_t* number = NULL
     cdef int64_t at = 0, start, stop
     cdef Part* part
-    if not are_row_numbers(<PyObject*>rows, n):
+    if not name_rows(which, rows, n, &number):
         return False
-    if which is not None:
-        if not are_row_numbers(<PyObject*>which, n):
-            return False
-        number = <const int64_t*>BK_DATA(<PyObject*>which)
     cdef const int64_t* row = <const int64_t*>BK_DATA(<PyObject*>rows)
     # With more parts than rows, a table of all parts would cost more than it saves.
     cdef bint remember = count <= n
@@ -169,17 +180,17 @@ cdef tuple first_values(list parts, which):
     return values, axis
 
 
-cdef int widening(cnp.dtype stored, cnp.ndarray out) except -99:
-    """The code for `bk_widen`, AS_STORED, or -98 if `out` cannot take the stored values."""
+cdef int widening(cnp.dtype stored, cnp.ndarray out) noexcept:
+    """The code for `bk_widen`, AS_STORED, or UNFIT if `out` cannot take the stored values."""
     cdef cnp.dtype wanted = out.descr
     if BK_SAME_DTYPE(<PyObject*>stored, <PyObject*>wanted):
         return AS_STORED
     if wanted.itemsize != 8 or stored.itemsize > 4 or not cnp.PyArray_ISCARRAY(out):
-        return -98
+        return UNFIT
     if stored.type_num == cnp.NPY_FLOAT and wanted.type_num == cnp.NPY_DOUBLE:
         return 0
     if not cnp.PyTypeNum_ISSIGNED(wanted.type_num) or not cnp.PyTypeNum_ISINTEGER(stored.type_num):
-        return -98
+        return UNFIT
     return -stored.itemsize if cnp.PyTypeNum_ISSIGNED(stored.type_num) else stored.itemsize
 
 
@@ -190,14 +201,62 @@ cdef void* new_memory(Py_ssize_t size) except NULL:
     return memory
 
 
-cdef inline void copy_numbers(
-    char* target, const char** starts, Py_ssize_t n, Py_ssize_t size
+cdef inline Py_ssize_t copy_numbers(
+    number_t* target, const Part* table, uint64_t count, const int64_t* number, const int64_t* row,
+    Py_ssize_t first, Py_ssize_t n,
 ) noexcept nogil:
+    """Copy rows from `first` on, up to one that is not in a known part, and give its place."""
+    # No prefetching: the fewer instructions a row takes, the more cache misses overlap.
     cdef Py_ssize_t i
-    for i in range(n):
-        if i + NUMBERS_AHEAD < n:
-            BK_PREFETCH(starts[i + NUMBERS_AHEAD])
-        memcpy(target + i * size, starts[i], size)
+    cdef Part only = table[0]
+    cdef const Part* part
+    if number == NULL:
+        for i in range(first, n):
+            if <uint64_t>row[i] >= <uint64_t>only.rows:
+                return i
+            memcpy(target + i, only.data + row[i] * only.stride, sizeof(number_t))
+        return n
+    for i in range(first, n):
+        if <uint64_t>number[i] >= count:
+            return i
+        part = table + number[i]
+        if <uint64_t>row[i] >= <uint64_t>part.rows:
+            return i
+        memcpy(target + i, part.data + row[i] * part.stride, sizeof(number_t))
+    return n
+
+
+cdef bint take_numbers(list parts, which, rows, cnp.ndarray out, Py_ssize_t size) except -1:
+    """`take` for rows of 1, 2, 4 or 8 bytes, in one pass, since each costs but a few instructions."""
+    cdef Py_ssize_t count = len(parts), n = cnp.PyArray_DIM(out, 0), i = 0
+    cdef const int64_t* number = NULL
+    cdef char* to = cnp.PyArray_BYTES(out)
+    cdef int64_t at
+    if not name_rows(which, rows, n, &number):
+        return False
+    cdef const int64_t* row = <const int64_t*>BK_DATA(<PyObject*>rows)
+    cdef Part* table = <Part*>PyMem_Calloc(count + 1, sizeof(Part))
+    if table == NULL:
+        raise MemoryError
+    try:
+        while i < n:
+            at = 0 if number == NULL else number[i]
+            if <uint64_t>at >= <uint64_t>count or table[at].data != NULL or not look_at(
+                BK_ITEMS(<PyObject*>parts)[at], table + at, BK_DESCR(<PyObject*>out),
+                <PyObject*>out, 1, False,
+            ):
+                return False
+            if size == 8:
+                i = copy_numbers(<uint64_t*>to, table, count, number, row, i, n)
+            elif size == 4:
+                i = copy_numbers(<uint32_t*>to, table, count, number, row, i, n)
+            elif size == 2:
+                i = copy_numbers(<uint16_t*>to, table, count, number, row, i, n)
+            else:
+                i = copy_numbers(<uint8_t*>to, table, count, number, row, i, n)
+    finally:
+        PyMem_Free(table)
+    return True
 
 
 def take(list parts, which, cnp.ndarray rows, empty, wanted=None):
@@ -214,9 +273,11 @@ def take(list parts, which, cnp.ndarray rows, empty, wanted=None):
     cdef int code = widening(dtype, out)
     cdef char* target = cnp.PyArray_BYTES(out)
     size = bytes_from(out, 1)
+    if code == AS_STORED and size in (1, 2, 4, 8) and len(parts) <= n:
+        return out if take_numbers(parts, which, rows, out, size) else None
     cdef const char** starts = <const char**>new_memory(n * sizeof(char*))
     try:
-        if code == -98 or not find_rows(
+        if code == UNFIT or not find_rows(
             parts, which, rows, n, <PyObject*>dtype, <PyObject*>out, 1, starts, NULL
         ):
             return None
@@ -225,12 +286,6 @@ def take(list parts, which, cnp.ndarray rows, empty, wanted=None):
                 if i + 16 < n:
                     BK_PREFETCH(starts[i + 16])
                 bk_widen(target + i * size, starts[i], size // 8, code)
-        elif size == 4:  # With a constant size, the compiler makes each copy one instruction.
-            copy_numbers(target, starts, n, 4)
-        elif size == 8:
-            copy_numbers(target, starts, n, 8)
-        elif size == 1:
-            copy_numbers(target, starts, n, 1)
         else:
             pieces = new_pieces(n)
             for i in range(n):
@@ -279,7 +334,7 @@ def lay_taken(list parts, which, cnp.ndarray rows, cnp.ndarray out, bytes paddin
     cdef Piece* pieces = <Piece*>(starts + n)
     cdef int64_t* length = <int64_t*>(pieces + n)
     try:
-        if code == -98 or not find_rows(
+        if code == UNFIT or not find_rows(
             parts, which, rows, n, <PyObject*>dtype, <PyObject*>out, step_axis, starts, length
         ):
             return False

@@ -111,6 +111,11 @@ class TorchBatcher(Batcher):
             array = bits.numpy(force=True).view(dtype)
         return array
 
+    @property
+    def _reads_tensors_in_place(self) -> bool:
+        """Whether collation may read a tensor's memory itself, past a subclass's ``to_numpy``."""
+        return type(self).to_numpy is TorchBatcher.to_numpy
+
     def owns(self, value: Any) -> bool:
         return isinstance(value, _torch().Tensor)
 
