@@ -38,6 +38,15 @@ def as_columns(dataset: Any) -> Columns | None:
     return None
 
 
+def refuse_sparse(given: Any, what: str) -> None:
+    if class_names(given) & {"scipy._spbase", "scipy.spmatrix"}:
+        raise SourceError(
+            f"{what} is a sparse {type(given).__name__}, and a batch is dense.\nIf it fits in "
+            "memory, pass matrix.toarray(). If not, make it a CSR matrix, and subclass "
+            "bk.sources.Source with a read that returns {'x': matrix[rows].toarray()}."
+        )
+
+
 class _Listed:
     def __init__(self, values: Sequence[Any]) -> None:
         self.values = values
@@ -72,6 +81,7 @@ class Columns(Source):
 
     def _column(self, given: Any, path: str) -> Any:
         names = class_names(given)
+        refuse_sparse(given, f"column {path!r}")
         if "pandas.DataFrame" in names:
             return self._table(dataframe_columns(given), path)
         if names & {"pyarrow.Table", "pyarrow.RecordBatch"}:

@@ -8,7 +8,7 @@ from typing import Any
 
 from batchkit._core._errors import SourceError, name_type
 
-from ._columns import as_columns
+from ._columns import as_columns, refuse_sparse
 from ._huggingface import HuggingFace
 from ._source import class_names
 
@@ -31,12 +31,7 @@ def by_number(dataset: Any) -> Any:
         )
     if type(dataset).__name__ == "Dataset" and type(dataset).__module__ == "datasets.arrow_dataset":
         return HuggingFace(dataset)
-    if "scipy._spbase" in names or "scipy.spmatrix" in names:
-        raise SourceError(
-            f"a {name_type(type(dataset))} is sparse, and a batch is dense.\nIf it fits in memory, "
-            "pass matrix.toarray(). If not, subclass bk.sources.Source, with a read that returns "
-            "{'x': matrix[rows].toarray()} of a CSR matrix."
-        )
+    refuse_sparse(dataset, "the source")
     columns = as_columns(dataset)
     if columns is not None:
         return columns

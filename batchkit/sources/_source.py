@@ -136,7 +136,8 @@ def positions(source: Source, rows: Sequence[int] | Array) -> NDArray[np.int64]:
     """Row numbers, which may count from the end, as checked numbers from the start."""
     numbers = np.asarray(rows)
     plain = numbers.dtype == np.int64 and numbers.ndim == 1 and len(numbers)
-    if plain and numbers.min() >= 0 and numbers.max() < len(source):
+    # Without a sign, a negative number is larger than any other. argmax is quicker than max.
+    if plain and 0 <= numbers.item(numbers.view(np.uint64).argmax()) < len(source):
         return numbers
     return np.array([_position(source, row) for row in rows], np.int64)
 
