@@ -42,7 +42,7 @@ def _stack(values: list[Any], field: Field, arena: Arena, dtype: Any) -> Array:
             )
             raise field.error(
                 field.unequal("has shape", shape, 0, array.shape, at),
-                f"To pad it, {field.passing('Pad()')}" if paddable else field.keep,
+                f"To pad it, {field.passing('Pad()')}" if paddable else field.unlike_rows,
             )
     out = _compiled.kernel.stack(arrays, arena.empty)
     if out is None:

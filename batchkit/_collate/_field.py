@@ -31,5 +31,15 @@ class Field(NamedTuple):
         return f"pass fields={{{self.path!r}: bk.{rule}}}."
 
     @property
+    def unlike_rows(self) -> str:
+        """The way out where rows differ in a shape that no padding can mend."""
+        if self.path.endswith(("past_time_feat", "future_time_feat")):
+            return (
+                "To mix Windows of different frequencies, give them all the same time_features=, "
+                "such as False or ['day_of_year', 'age'], and as many dynamic features."
+            )
+        return self.keep
+
+    @property
     def keep(self) -> str:
         return f"To get a list of the values, {self.passing('Keep()')}"

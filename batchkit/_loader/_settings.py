@@ -76,7 +76,7 @@ class Settings:
             raise TypeError(f"index_field is the name of a field to add, not {self.index_field!r}.")
         for name in ("sampler", "batch_sampler"):
             value = getattr(self, name)
-            if not (value is None or isinstance(value, Iterable)):
+            if not (value is None or isinstance(value, Iterable) or hasattr(value, "_order")):
                 raise TypeError(f"{name} must be iterable, not {value!r}.")
 
     def _check_together(self) -> None:

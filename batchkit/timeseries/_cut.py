@@ -8,6 +8,9 @@ import numpy as np
 
 from batchkit._core._tensors import Array
 
+# The forms in which stored values are read: a missing one as NaN, as 0, or only whether it is.
+AS_STORED, ZEROED, OBSERVED = range(3)
+
 
 class Track(NamedTuple):
     """Step ``t`` of series ``i`` is ``table[firsts[i] + t]``, for ``0 <= t < lengths[i]``."""
@@ -15,6 +18,32 @@ class Track(NamedTuple):
     table: Array
     firsts: Array
     lengths: Array
+
+
+class Piece(NamedTuple):
+    """The values of a column in one record batch. Value ``i`` is null if bit ``bit + i`` is 0."""
+
+    values: Array
+    valid: Array | None
+    bit: int
+
+
+class StoredTrack(NamedTuple):
+    """A field as Arrow files hold it: the steps of a series' first column, then of its second.
+
+    ``places`` has a row for each series: the number of its piece, the place of its first value
+    there, how many steps are stored, and how many of them may be seen.
+    """
+
+    pieces: tuple[Piece, ...]
+    places: Array
+    width: int
+    form: int
+
+    def fill(self, items: Array, points: Array, offset: int, out: Array) -> None:
+        arguments = self.pieces, self.places, items, points, offset, self.form, out
+        if not cut_stored(*arguments):
+            stored_with_numpy(*arguments)
 
 
 def with_numpy(
@@ -38,9 +67,39 @@ def with_numpy(
         column += table.shape[1]
 
 
-try:
-    from ._kernel import cut
-except ImportError:
-    cut = with_numpy
+def stored_with_numpy(
+    pieces: tuple[Piece, ...],
+    places: Array,
+    items: Array,
+    points: Array,
+    offset: int,
+    form: int,
+    out: Array,
+) -> bool:
+    """As ``with_numpy``, for the ``pieces``, ``places`` and ``form`` of a ``StoredTrack``."""
+    steps = ((points + offset)[:, None] + np.arange(out.shape[1]))[:, :, None]
+    numbers, firsts, sizes, lengths = places[items].T[:, :, None, None]
+    at = firsts + steps + sizes * np.arange(out.shape[2])
+    for number in np.unique(numbers):
+        values, valid, bit = pieces[number]
+        if not len(values):
+            continue
+        windows = numbers.ravel() == number
+        wanted = at[windows].clip(0, len(values) - 1)
+        with np.errstate(all="ignore"):  # The slot of a null may hold anything.
+            found = values[wanted].astype(out.dtype)
+        if valid is not None:
+            found[(valid[(wanted + bit) >> 3] >> ((wanted + bit) & 7)) & 1 == 0] = np.nan
+        if form == ZEROED:
+            found[np.isnan(found)] = 0
+        out[windows] = ~np.isnan(found) if form == OBSERVED else found
+    out[((steps < 0) | (steps >= lengths))[:, :, 0]] = 0
+    return True
 
-__all__ = ["Track", "cut", "with_numpy"]
+
+try:
+    from ._kernel import cut, cut_stored
+except ImportError:
+    cut, cut_stored = with_numpy, stored_with_numpy
+
+__all__ = ["Piece", "StoredTrack", "Track", "cut", "cut_stored", "with_numpy"]

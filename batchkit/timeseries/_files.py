@@ -19,21 +19,47 @@ from batchkit.sources._shards import find_shards
 from ._frequency import Frequency
 
 _SPLITS = ("train", "test")
-_SHAPE = "._np_shape"
+SHAPE = "._np_shape"
+_TABLE = re.compile(r"\.(csv|tsv|xlsx?)(\.\w+)?$", re.IGNORECASE)
 
 
 def find_files(path: Path) -> list[str]:
+    _refuse_table(path)
     folder = path / "train" if (path / "train").is_dir() else path
     files = find_shards(
         folder,
         "JSON Lines, Arrow or Parquet",
         _arrow._SUFFIXES + _jsonlines._SUFFIXES,
-        lambda file: _arrow._recognise(file) or _jsonlines._recognise(file),
+        _recognise,
     )
     inside = " ".join(os.path.relpath(file, folder) for file in files).lower()
     if len(files) > 1 and set(_SPLITS) <= set(re.findall("[a-z]+", inside)):
         raise SourceError(f"{path} holds both training and test files.\nGive the path of one part.")
     return [file for file in files if not _is_empty(file)] or files
+
+
+def _refuse_table(path: Path) -> None:
+    """Refuse a file that is named like a table, unless it holds what can be loaded after all."""
+    if path.is_dir():
+        files = sorted(path.iterdir())
+        if files and all(_TABLE.search(file.name) for file in files):
+            _refuse_table(files[0])
+    elif _TABLE.search(path.name) and path.exists() and not _recognise(str(path)):
+        raise SourceError(
+            f"{path} is a table, and Series.load reads JSON Lines, Arrow and Parquet with a series "
+            "in each row.\nRead it into a frame, as with pd.read_csv, and give that to "
+            "Series.from_dataframe."
+        )
+
+
+def _recognise(file: str) -> bool | None:
+    return _arrow._recognise(file) or _jsonlines._recognise(file)
+
+
+def is_arrow(file: str) -> bool:
+    return _arrow._recognise(file) or (
+        file.lower().endswith(_arrow._SUFFIXES) and not _jsonlines._recognise(file)
+    )
 
 
 def _is_empty(file: str) -> bool:
@@ -45,7 +71,7 @@ def _is_empty(file: str) -> bool:
     return not any(shard.lengths)
 
 
-def stated_frequency(path: Path) -> Frequency:
+def stated_frequency(path: Path, files: list[str]) -> Frequency:
     folder = Path(os.path.abspath(path if path.is_dir() else path.parent))
     places = [folder, folder.parent] if folder.name in _SPLITS else [folder]
     for file in (place / "metadata.json" for place in places):
@@ -58,10 +84,28 @@ def stated_frequency(path: Path) -> Frequency:
                     f"{file} does not give a frequency ({problem.splitlines()[0].rstrip('.')}).\n"
                     "Mend the file, or pass freq, such as freq='h'."
                 ) from cause
-    raise SourceError(
-        f"the frequency of {path} is unknown, since it has no metadata.json.\n"
-        "Pass freq, such as freq='h'."
-    )
+    named = {Frequency.parse(freq) for file in files for freq in _frequency_column(file)}
+    if len(named) > 1:
+        raise SourceError(
+            f"{path} has series of the frequencies {sorted(map(str, named))}.\n"
+            "Keep each frequency in files of its own, and load them one by one."
+        )
+    if not named:
+        raise SourceError(
+            f"the frequency of {path} is unknown, since it has no metadata.json.\n"
+            "Pass freq, such as freq='h'."
+        )
+    return named.pop()
+
+
+def _frequency_column(file: str) -> set[Any]:
+    """GIFT-Eval's Arrow files give the frequency in each row."""
+    if not is_arrow(file):
+        return set()
+    require("pyarrow", f"Reading {file}", SourceError)
+    if "freq" not in ArrowFile(file).index().names:
+        return set()
+    return {row["freq"] for row in _arrow.Arrow(file, columns=["freq"])} - {None}
 
 
 class Records:
@@ -81,13 +125,11 @@ class Records:
             raise SourceError(problem) from error.__cause__
 
     def _read(self, file: str) -> Iterator[Any]:
-        is_arrow = _arrow._recognise(file) or (
-            file.lower().endswith(_arrow._SUFFIXES) and not _jsonlines._recognise(file)
-        )
-        source = _arrow.Arrow(file) if is_arrow else _jsonlines.JsonLines(file)
+        flattened = is_arrow(file)
+        source = _arrow.Arrow(file) if flattened else _jsonlines.JsonLines(file)
         for row, record in enumerate(source):
             self._latest = file, source, row
-            yield _unflattened(record, self.place()) if is_arrow else record
+            yield _unflattened(record, self.place()) if flattened else record
 
     def place(self) -> str:
         file, source, row = self._latest
@@ -97,8 +139,8 @@ class Records:
 
 
 def _unflattened(record: dict[str, Any], place: str) -> dict[str, Any]:
-    for key in [key for key in record if key.endswith(_SHAPE)]:
-        name, shape = key.removesuffix(_SHAPE), record.pop(key)
+    for key in [key for key in record if key.endswith(SHAPE)]:
+        name, shape = key.removesuffix(SHAPE), record.pop(key)
         if record.get(name) is not None:
             try:
                 record[name] = np.reshape(record[name], tuple(shape))

@@ -3,84 +3,102 @@
 from __future__ import annotations
 
 import difflib
+import re
+import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchkit._core._dtypes import DType
-from batchkit._core._errors import SourceError, name_type
+from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 
+from ._cells import Grid, Reading
 from ._frequency import Frequency, pandas
+from ._libraries import to_pandas
+from ._origin import Origin, Stamps
 from ._packed import KNOWN_AHEAD, STATIC, Packed, first_rows, name_series
+from ._records import like_ids
 from ._timeline import Timeline
-from ._values import categories, reals
+
+_LIKE_A_TIME = re.compile(r"\s*\d{1,4}[-/.]\d\d?([-/.]\d{1,4}\b|\s*$)")
+
+
+class Roles(NamedTuple):
+    """The arguments of ``from_dataframe`` that name columns."""
+
+    target: Any
+    timestamp: Any
+    item_id: Any
+    features: Mapping[str, Any]
+
+    def named(self) -> list[Any]:
+        given = self.target, self.item_id, *self.features.values()
+        return [name for names in given for name in _listed(names)]
 
 
 def pack_frame(
-    frame: Any,
-    freq: Frequency | None,
-    target: Any,
-    timestamp: Any,
-    item_id: Any,
-    features: Mapping[str, Any],
-    future_length: int,
-    dtype: DType | None,
+    frame: Any, roles: Roles, freq: Frequency | None, future_length: int, end: Any, reading: Reading
 ) -> Packed:
-    with pandas() as pd:
-        if isinstance(frame, pd.Series):
-            frame = frame.to_frame()
-        if not isinstance(frame, pd.DataFrame):
-            raise TypeError(f"Expected a pandas DataFrame, not a {name_type(type(frame))}.")
+    target, timestamp, item_id, features = roles
+    names_all = not any(name is None for name in (target, timestamp, item_id))
+    frame, library = to_pandas(frame, [timestamp, *roles.named()] if names_all else None)
     if frame.empty:
         raise SourceError("the DataFrame is empty.\nGive at least one series.")
     columns = {name: _listed(given) for name, given in features.items() if _listed(given)}
-    times = frame.index if timestamp is None else _column(frame, timestamp)
     if item_id is None and "item_id" in [*frame.columns, *frame.index.names]:
         item_id = "item_id"
-    if target is None and item_id is None and not columns and "target" not in frame.columns:
-        return _wide(frame, times, timestamp, freq, future_length, dtype)
-    target = "target" if target is None else target
-    if not _listed(target):
-        raise ValueError("target must name at least one column.")
-    items, ids = _items(frame, item_id, target)
-    line = Timeline(times, items, ids, freq)
+    is_wide = target is None and item_id is None and not columns and "target" not in frame.columns
+    if is_wide:
+        ids = [name for name in frame.columns.tolist() if timestamp is None or name != timestamp]
+        if not ids:
+            raise SourceError("the DataFrame has only times.\nGive it a column for each series.")
+        items, columns = np.zeros(len(frame), np.int64), {"target": ids}
+    else:
+        target = "target" if target is None else target
+        if not _listed(target):
+            raise ValueError("target must name at least one column.")
+        columns = {"target": _listed(target), **columns}
+        items, ids = _items(frame, item_id, target)
+    used = dict.fromkeys(name for names in columns.values() for name in names)
+    reading.check_fill(used)
+    times = _times(frame, timestamp, None if item_id is None else items, used)
+    line = Timeline(times, items, ids, freq, end)
+    if item_id is None and not is_wide:
+        _warn_of_unnamed_ids(frame, {*used, timestamp})
     lengths = _target_lengths(line, ids, future_length)
     tables = {}
-    for field, names in {"target": _listed(target), **columns}.items():
-        parts = [_values(_column(frame, name), field, items, ids, dtype) for name in names]
-        rows = np.stack(parts, axis=1)[line.order]
-        if field in STATIC:
-            tables[field] = _constant(rows, names, line, ids)
-        else:
-            tables[field] = _spread(
-                rows, field, line, line.lengths if field in KNOWN_AHEAD else lengths
-            )
-    if not _is_list(target):
-        tables["target"] = tables["target"][:, 0]
+    for field, names in columns.items():
+        grid = _grid(line, items, ids, field, lengths)
+        parts = []
+        for name in names:
+            if is_wide:
+                who = dict.fromkeys(["name", "name_at"], lambda _, name=name: name_series(name))
+                grid = grid._replace(**who)
+            parts.append(reading.values(_column(frame, name), field, grid))
+        table = np.concatenate(parts) if is_wide else np.stack(parts, axis=1)
+        tables[field] = _constant(table, names, line, ids) if field in STATIC else table
+    starts, stamps = line.starts, Stamps.of(line)
+    if is_wide:
+        starts, lengths = starts.repeat(len(ids)), lengths.repeat(len(ids))
+        stamps = stamps.select(np.zeros(len(ids), np.int64))
+        keys = {"item_id" if frame.columns.name is None else frame.columns.name: ids}
+    else:
+        if future_length:
+            _warn_of_lost_targets(frame, columns["target"], line, ids, future_length)
+        if not _is_list(target):
+            tables["target"] = tables["target"][:, 0]
+        heads = line.order[line.heads]
+        keys = {name: _column(frame, name).array.take(heads) for name in _listed(item_id)}
     ahead = future_length if columns.keys() & KNOWN_AHEAD else 0
-    return Packed(line.freq, ids, line.starts, lengths, ahead, tables)
-
-
-def _wide(
-    frame: Any,
-    times: Any,
-    timestamp: Any,
-    freq: Frequency | None,
-    future_length: int,
-    dtype: DType | None,
-) -> Packed:
-    ids = [name for name in frame.columns.tolist() if timestamp is None or name != timestamp]
-    if not ids:
-        raise SourceError("the DataFrame has only times.\nGive it a column for each series.")
-    items = np.zeros(len(frame), np.int64)
-    line = Timeline(times, items, ids, freq)
-    lengths = _target_lengths(line, ids, future_length)
-    parts = [_values(_column(frame, name), "target", items, [name], dtype) for name in ids]
-    table = _spread(np.stack(parts, axis=1)[line.order], "target", line, lengths)
-    starts, lengths = line.starts.repeat(len(ids)), lengths.repeat(len(ids))
-    return Packed(line.freq, ids, starts, lengths, 0, {"target": table.T.ravel()})
+    packed = Packed(line.freq, ids, starts, lengths, ahead, tables)
+    time_name = "timestamp" if times.name is None else times.name
+    dimensions = _listed(target) if _is_list(target) else None
+    with pandas() as pd:
+        id_columns = pd.DataFrame(keys, range(len(ids)))
+    packed.origin = Origin(library, id_columns, time_name, stamps, line.zone, dimensions)
+    packed.categories = reading.labels
+    return packed
 
 
 def _is_list(names: Any) -> bool:
@@ -106,16 +124,52 @@ def _column(frame: Any, name: Any) -> Any:
 
 def _items(frame: Any, item_id: Any, target: Any) -> tuple[Array, list[Any]]:
     """The number of each row's series, and the ids in sorted order."""
+    items = np.zeros(len(frame), np.int64)
     if item_id is None:
-        return np.zeros(len(frame), np.int64), [0 if _is_list(target) else target]
-    if _is_list(item_id):
-        raise TypeError("item_id must name one column. Join several into one first.")
-    items, ids = _column(frame, item_id).factorize(sort=True)
-    if items.min() < 0:
-        raise SourceError(
-            f"row {items.argmin()} of the DataFrame has no {item_id!r}.\nGive it one, or drop it."
+        return items, [0 if _is_list(target) else target]
+    if not _listed(item_id):
+        raise ValueError("item_id must name at least one column.")
+    ids: list[tuple[Any, ...]] = [()]
+    for name in _listed(item_id):
+        codes, distinct = _column(frame, name).factorize(sort=True)
+        if codes.min() < 0:
+            raise SourceError(
+                f"row {codes.argmin()} of the DataFrame has no {name!r}.\nGive it one, or drop it."
+            )
+        labels = distinct.tolist()
+        with pandas() as pd:
+            items, pairs = pd.factorize(items * len(labels) + codes, sort=True)
+        ids = [(*ids[pair // len(labels)], labels[pair % len(labels)]) for pair in pairs.tolist()]
+    return items, ids if len(ids[0]) > 1 else [label for (label,) in ids]
+
+
+def _times(frame: Any, timestamp: Any, items: Array | None, used: Mapping[Any, None]) -> Any:
+    if timestamp is not None:
+        return _column(frame, timestamp)
+    if frame.index.inferred_type != "integer":
+        return frame.index
+    # Row numbers are steps only in a frame that has no times: else timestamp was forgotten.
+    for name, column in frame.head(1).items():
+        cell = column.iloc[0]
+        is_time = hasattr(cell, "year") or (isinstance(cell, str) and _LIKE_A_TIME.match(cell))
+        if is_time and (name not in used or hasattr(cell, "year")):
+            raise SourceError(
+                f"the index holds integer values, but column {name!r} holds times such as {cell}.\n"
+                f"Pass timestamp={name!r}, or drop the column."
+            )
+    if items is None or frame.index.name is not None:
+        return frame.index
+    with pandas() as pd:
+        return pd.Series(items).groupby(items).cumcount()
+
+
+def _warn_of_unnamed_ids(frame: Any, used: set[Any]) -> None:
+    for name in like_ids(name for name in frame.columns if name not in used)[:1]:
+        warnings.warn(
+            f"item_id names no column, so all rows are one series, and {name!r} is not its id.\n"
+            f"Pass item_id={name!r} if that is the id, or else drop the column.",
+            stacklevel=4,
         )
-    return items, ids.tolist()
 
 
 def _target_lengths(line: Timeline, ids: Sequence[Any], future_length: int) -> Array:
@@ -128,17 +182,46 @@ def _target_lengths(line: Timeline, ids: Sequence[Any], future_length: int) -> A
     return line.lengths - future_length
 
 
-def _values(
-    column: Any, field: str, items: Array, ids: Sequence[Any], dtype: DType | None
-) -> Array:
-    def where(row: int) -> str:
-        return f"column {column.name!r} of {name_series(ids[items[row]])}, in row {row},"
+def _warn_of_lost_targets(
+    frame: Any, names: Sequence[Any], line: Timeline, ids: Sequence[Any], future_length: int
+) -> None:
+    """Targets in the future rows of all series are meant to be ignored; in those of some, not."""
+    late = line.steps >= (line.lengths - future_length)[line.items]
+    loses = np.zeros(len(ids), bool)
+    for name in names:
+        loses[line.items[late][_column(frame, name).notna().to_numpy()[line.order[late]]]] = True
+    if loses.all():
+        # Future rows may hold a placeholder, and then only an early end gives a series away.
+        ends = line.starts + line.lengths * line.freq.multiple
+        loses = ends == ends.max() - future_length * line.freq.multiple
+        loses &= (ends == ends.max()).sum() >= (~loses).sum()
+    if loses.any():
+        others = f" So do {loses.sum() - 1:,} more series." if loses.sum() > 1 else ""
+        warnings.warn(
+            f"{name_series(ids[int(loses.argmax())])} has no future rows, or too few, so it loses "
+            f"the targets of its last {future_length} steps to future_length.{others}\nGive every "
+            "series its future rows, or pass end='global' to add them.",
+            stacklevel=4,
+        )
 
-    if not field.endswith("_cat"):
-        return reals(column.to_numpy(), dtype, where)
-    if column.dtype.name == "category":
-        column = column.cat.codes.where(column.notna()).rename(column.name)
-    return categories(column.to_numpy(), where)
+
+def _grid(line: Timeline, items: Array, ids: Sequence[Any], field: str, lengths: Array) -> Grid:
+    if field in STATIC:
+        rows, firsts, size = line.order, line.heads, len(line.order)
+        places = np.arange(size)
+    else:
+        lengths = line.lengths if field in KNOWN_AHEAD else lengths
+        kept = line.steps < lengths[line.items]
+        rows, firsts, size = line.order[kept], first_rows(lengths), int(lengths.sum())
+        places = (firsts[line.items] + line.steps)[kept]
+    return Grid(
+        rows,
+        places,
+        firsts,
+        size,
+        name=lambda row: name_series(ids[items[row]]),
+        name_at=lambda place: name_series(ids[firsts.searchsorted(place, "right") - 1]),
+    )
 
 
 def _constant(rows: Array, names: Sequence[Any], line: Timeline, ids: Sequence[Any]) -> Array:
@@ -151,13 +234,4 @@ def _constant(rows: Array, names: Sequence[Any], line: Timeline, ids: Sequence[A
             f"column {names[column]!r} changes within {name_series(ids[line.items[row]])}.\n"
             "Give it one value for each series, or pass it as a dynamic feature."
         )
-    return table
-
-
-def _spread(rows: Array, field: str, line: Timeline, lengths: Array) -> Array:
-    # A feature's gap is zero, like padding: a NaN would pass through a model into its loss.
-    gap = np.nan if field == "target" else 0
-    table = np.full((lengths.sum(), rows.shape[1]), gap, rows.dtype)
-    kept = line.steps < lengths[line.items]
-    table[(first_rows(lengths)[line.items] + line.steps)[kept]] = rows[kept]
     return table

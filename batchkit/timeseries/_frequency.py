@@ -54,8 +54,12 @@ def pandas() -> Iterator[Any]:
         yield module
 
 
+def is_integer(value: Any) -> bool:
+    return isinstance(value, (int, np.integer)) and not isinstance(value, (bool, np.timedelta64))
+
+
 class Frequency(NamedTuple):
-    """A step is ``multiple`` units, and an ordinal counts units."""
+    """A step is ``multiple`` units, and an ordinal counts units. Integer times have no unit."""
 
     multiple: int
     unit: str
@@ -64,6 +68,8 @@ class Frequency(NamedTuple):
     @classmethod
     def parse(cls, freq: Any) -> Frequency:
         text = getattr(freq, "freqstr", freq)
+        if re.fullmatch(r"[1-9]\d{0,17}", str(text)):
+            return cls(int(text), "")
         parts = re.fullmatch(r"([1-9]\d{0,8})?([A-Za-z]+)(?:-(\w+))?", str(text).strip())
         if parts and parts[2] in _UNITS:
             multiple, unit = int(parts[1] or 1), _UNITS[parts[2]]
@@ -75,11 +81,16 @@ class Frequency(NamedTuple):
                 return cls(multiple, unit, anchors[anchors.index(anchor) - names_the_start])
         raise SourceError(
             f"{freq!r} is not a frequency that series can have.\nWrite one of 'us', 'ms', 's', "
-            "'min', 'h', 'D', 'B', 'W', 'M', 'Q' and 'Y', or a multiple such as '15min'."
+            "'min', 'h', 'D', 'B', 'W', 'M', 'Q' and 'Y', a multiple such as '15min', or 1 for "
+            "series without dates."
         )
 
     def __str__(self) -> str:
-        return f"{self.multiple if self.multiple > 1 else ''}{self.base}"
+        return f"{self.multiple if self.multiple > 1 or not self.is_dated else ''}{self.base}"
+
+    @property
+    def is_dated(self) -> bool:
+        return bool(self.unit)
 
     @property
     def base(self) -> str:
@@ -87,14 +98,25 @@ class Frequency(NamedTuple):
 
     def periods(self, ordinals: Array) -> Any:
         with pandas() as pd:
+            if not self.is_dated:
+                return pd.Index(ordinals)
             return pd.PeriodIndex(pd.arrays.PeriodArray(ordinals, dtype=pd.PeriodDtype(str(self))))
 
     def period(self, ordinal: int) -> Any:
+        if not self.is_dated:
+            return int(ordinal)
         with pandas() as pd:
             return pd.Period(ordinal=int(ordinal), freq=str(self))
 
     def ordinal(self, start: Any, who: str) -> int:
         """The ordinal of the period that holds ``start``."""
+        if not self.is_dated:
+            if start is None or is_integer(start):
+                return int(start or 0)
+            raise SourceError(
+                f"{who} has the start {start!r:.80}, but freq={self} is for series without dates.\n"
+                "Pass their frequency, such as freq='h', or give an integer."
+            )
         with pandas() as pd:
             if isinstance(start, pd.Period):
                 own = Frequency.parse(start.freqstr)
@@ -119,3 +141,24 @@ class Frequency(NamedTuple):
             f"{who} has the start {start!r:.80}, which is not a clear time.\n"
             "Give a timestamp, or text with the year first, such as '2031-02-03 04:00'."
         )
+
+    def argument(self, name: str, time: Any, zone: Any, *, backwards: bool = False) -> int:
+        """The ordinal of an argument that is a time, by the clocks in ``zone`` if it has a zone.
+
+        A weekend stands for the business day after it, or with ``backwards`` for the one before.
+        """
+        try:
+            ordinal = self.ordinal(time, name)
+        except SourceError:
+            example = f"a time such as {str(self.period(0))!r}" if self.is_dated else "an integer"
+            raise ValueError(f"{name} must be {example} for these series, not {time!r}.") from None
+        with pandas() as pd:
+            if not self.is_dated or isinstance(time, pd.Period):
+                return ordinal
+            with contextlib.suppress(ValueError):  # A period may lie beyond a timestamp's years.
+                time = pd.Timestamp(time)
+                if zone is not None and time.tzinfo is not None:
+                    time = time.tz_convert(zone)
+                    ordinal = self.ordinal(time, name)
+                ordinal -= backwards and self.unit == "B" and time.day_of_week > 4
+        return ordinal

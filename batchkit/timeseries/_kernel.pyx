@@ -1,14 +1,35 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True
-"""`_cut.with_numpy`, compiled. No argument is trusted: every index is checked before its use."""
+"""The numpy functions of `_cut` and `_scaling`, compiled.
+
+No argument is trusted: every index is checked before its use.
+"""
 
 cimport numpy as cnp
-from libc.stdint cimport int64_t
+from libc.math cimport fabs, isfinite, sqrt, NAN
+from libc.stdint cimport int32_t, int64_t, uint8_t
 from libc.string cimport memcpy, memset
 
 cnp.import_array()
 
 cdef enum:
     MOST_TRACKS = 4
+    LANES = 8  # As in `_scaling`, where sums are taken in the same order.
+
+# As in `_cut`.
+cdef enum:
+    AS_STORED
+    ZEROED
+    OBSERVED
+
+ctypedef fused real:
+    float
+    double
+
+ctypedef fused stored:
+    float
+    double
+    int32_t
+    int64_t
 
 # Sums of positions up to this size cannot overflow.
 cdef int64_t FAR = (<int64_t>1) << 60
@@ -169,3 +190,311 @@ cdef inline void _spread(
         to += stride
         source += size
         steps -= 1
+
+
+def cut_stored(tuple pieces not None, places, items, points, int64_t offset, int form, out):
+    """Returns False, having perhaps written part of out, for a dtype that it has no loop for."""
+    if not (cnp.PyArray_Check(out) and cnp.PyArray_NDIM(out) == 3 and cnp.PyArray_ISBEHAVED(out)):
+        raise TypeError("expected a writable array with 3 axes")
+    cdef cnp.ndarray target = out, values, valid, table = _plain(places, 2)
+    cdef int kind = cnp.PyArray_TYPE(target)
+    if kind != cnp.NPY_FLOAT and kind != cnp.NPY_DOUBLE:
+        return False
+    cdef int64_t windows = cnp.PyArray_DIM(target, 0), steps = cnp.PyArray_DIM(target, 1)
+    cdef int64_t width = cnp.PyArray_DIM(target, 2), series = cnp.PyArray_DIM(table, 0)
+    cdef const int64_t *place = _integers(table.reshape(-1), 4 * series)
+    cdef const int64_t *item = _integers(items, windows)
+    cdef const int64_t *point = _integers(points, windows)
+    cdef int64_t window, column, at, piece, first, size, length, begin, count
+    cdef char *to
+    cdef Run run
+    run.steps, run.form = steps, form
+    run.stride = cnp.PyArray_STRIDE(target, 1) // cnp.PyArray_ITEMSIZE(target)
+    for window in range(windows if width else 0):
+        at, begin = item[window], point[window]
+        if not (0 <= at < series and -FAR < begin < FAR and -FAR < offset < FAR):
+            raise IndexError(f"window {window} lies outside the series")
+        piece, first = place[4 * at], place[4 * at + 1]
+        size, length = place[4 * at + 2], place[4 * at + 3]
+        if not 0 <= piece < len(pieces) or not isinstance(pieces[piece], tuple):
+            raise IndexError(f"window {window} lies outside the pieces")
+        given, bits, run.bit = <tuple>pieces[piece]
+        if not cnp.PyArray_ISCARRAY_RO(<cnp.ndarray?>given) or not _has_loop(given):
+            return False
+        values = _plain(given, 1)
+        count = cnp.PyArray_DIM(values, 0)
+        if not (0 <= first <= count and 0 <= length <= size <= (count - first) // width):
+            raise IndexError(f"window {window} lies outside its piece")
+        run.valid = NULL
+        if bits is not None:
+            valid = _plain(bits, 1)
+            if not 0 <= run.bit <= 8 * cnp.PyArray_NBYTES(valid) - count:
+                raise IndexError("a piece has more values than bits")
+            run.valid = <const uint8_t *>cnp.PyArray_BYTES(valid)
+        begin += offset
+        run.low = min(max(-begin, 0), steps)
+        run.high = min(max(length - begin, run.low), steps)
+        run.values = cnp.PyArray_BYTES(values)
+        run.is_float, run.itemsize = cnp.PyArray_ISFLOAT(values), cnp.PyArray_ITEMSIZE(values)
+        for column in range(width):
+            run.origin = first + column * size + begin
+            to = cnp.PyArray_BYTES(target) + window * cnp.PyArray_STRIDE(target, 0)
+            to += column * cnp.PyArray_STRIDE(target, 2)
+            # A page of the file may have to come from the disk.
+            with nogil:
+                if kind == cnp.NPY_FLOAT:
+                    _read(<float *>to, run)
+                else:
+                    _read(<double *>to, run)
+    return True
+
+
+# One column of one window. Steps `low` to `high` exist, and step 0 is `values[origin]`.
+cdef struct Run:
+    const char *values
+    const uint8_t *valid
+    int64_t bit
+    int64_t origin
+    int64_t low
+    int64_t high
+    int64_t steps
+    int64_t stride
+    int form
+    int itemsize
+    bint is_float
+
+
+cdef bint _has_loop(cnp.ndarray values):
+    return (
+        (cnp.PyArray_ISFLOAT(values) or cnp.PyArray_ISSIGNED(values))
+        and cnp.PyArray_ITEMSIZE(values) in (4, 8)
+    )
+
+
+cdef void _read(real *to, Run run) noexcept nogil:
+    cdef int64_t step, bit
+    cdef real missing = NAN if run.form == AS_STORED else 0
+    for step in range(run.low):
+        to[step * run.stride] = 0
+    for step in range(run.high, run.steps):
+        to[step * run.stride] = 0
+    if run.is_float and run.itemsize == 4:
+        _convert(to, <float *>run.values, run)
+    elif run.is_float:
+        _convert(to, <double *>run.values, run)
+    elif run.itemsize == 4:
+        _convert(to, <int32_t *>run.values, run)
+    else:
+        _convert(to, <int64_t *>run.values, run)
+    if run.valid != NULL:
+        for step in range(run.low, run.high):
+            bit = run.bit + run.origin + step
+            if not (run.valid[bit >> 3] >> (bit & 7)) & 1:
+                to[step * run.stride] = missing
+
+
+cdef inline void _convert(real *to, stored *values, Run run) noexcept nogil:
+    cdef int64_t step
+    cdef real value
+    if run.form == AS_STORED:
+        for step in range(run.low, run.high):
+            to[step * run.stride] = <real>values[run.origin + step]
+    elif run.form == ZEROED:
+        for step in range(run.low, run.high):
+            value = <real>values[run.origin + step]
+            to[step * run.stride] = value if value == value else 0
+    else:
+        for step in range(run.low, run.high):
+            value = <real>values[run.origin + step]
+            to[step * run.stride] = value == value
+
+
+cdef tuple _scaled_shape(values, observed, loc, scale):
+    cdef cnp.ndarray first = _plain(values, 3)
+    if cnp.PyArray_TYPE(first) not in (cnp.NPY_FLOAT, cnp.NPY_DOUBLE):
+        raise TypeError("expected float32 or float64")
+    shape = (cnp.PyArray_DIM(first, 0), cnp.PyArray_DIM(first, 1), cnp.PyArray_DIM(first, 2))
+    if not (
+        _is_like(_plain(observed, 3), first, 1)
+        and _is_like(_plain(loc, 2), first, 2)
+        and _is_like(_plain(scale, 2), first, 2)
+    ):
+        raise ValueError("the arrays differ in shape or dtype")
+    return shape
+
+
+cdef bint _is_like(cnp.ndarray array, cnp.ndarray model, int every):
+    """Whether the array has the model's dtype, and every one, or every other, of its axes."""
+    cdef int axis
+    for axis in range(cnp.PyArray_NDIM(array)):
+        if cnp.PyArray_DIM(array, axis) != cnp.PyArray_DIM(model, axis * every):
+            return False
+    return cnp.PyArray_EquivArrTypes(array, model)
+
+
+cdef char *_written(cnp.ndarray array) except? NULL:
+    if not cnp.PyArray_ISWRITEABLE(array):
+        raise ValueError("an array to be written is read-only")
+    return cnp.PyArray_BYTES(array)
+
+
+def measure(values, observed, bint standard, loc, scale):
+    cdef int64_t windows, steps, width
+    windows, steps, width = _scaled_shape(values, observed, loc, scale)
+    cdef char *x = cnp.PyArray_BYTES(values)
+    cdef char *seen = cnp.PyArray_BYTES(observed)
+    cdef char *m = _written(loc)
+    cdef char *s = _written(scale)
+    cdef bint single = cnp.PyArray_TYPE(values) == cnp.NPY_FLOAT
+    with nogil:
+        if single:
+            _measure(
+                <float *>x, <float *>seen, <float *>m, <float *>s, windows, steps, width, standard
+            )
+        else:
+            _measure(
+                <double *>x, <double *>seen, <double *>m, <double *>s, windows, steps, width,
+                standard,
+            )
+
+
+cdef enum:
+    SIZE
+    DISTANCE
+    SQUARE
+
+
+cdef void _measure(
+    real *values,
+    real *observed,
+    real *loc,
+    real *scale,
+    int64_t windows,
+    int64_t steps,
+    int64_t width,
+    bint standard,
+) noexcept nogil:
+    cdef int64_t window, column, step
+    cdef double count, mean, spread
+    cdef real *x
+    cdef real *seen
+    cdef real rounded
+    for window in range(windows):
+        for column in range(width):
+            x = values + window * steps * width + column
+            seen = observed + window * steps * width + column
+            count, mean = _sum(seen, seen, steps, width, SIZE, 0), 0
+            if standard:
+                step = 0
+                while step < steps and seen[step * width] == 0:
+                    step += 1
+                if step < steps:
+                    mean = x[step * width]
+                mean += _sum(x, seen, steps, width, DISTANCE, mean) / count
+                spread = sqrt(_sum(x, seen, steps, width, SQUARE, mean) / count)
+            else:
+                spread = _sum(x, seen, steps, width, SIZE, 0) / count
+            rounded = <real>mean
+            loc[window * width + column] = rounded if isfinite(rounded) else 0
+            rounded = <real>spread
+            scale[window * width + column] = rounded if isfinite(rounded) and rounded > 0 else 1
+
+
+cdef inline double _sum(
+    real *x, real *seen, int64_t steps, int64_t stride, int term, double centre
+) noexcept nogil:
+    # With a constant stride, the compiler adds several lanes in one instruction.
+    if stride == 1:
+        return _lanes(x, seen, steps, 1, term, centre)
+    return _lanes(x, seen, steps, stride, term, centre)
+
+
+cdef inline double _lanes(
+    real *x, real *seen, int64_t steps, int64_t stride, int term, double centre
+) noexcept nogil:
+    cdef double lanes[LANES]
+    cdef double total = 0
+    cdef int64_t lane
+    for lane in range(LANES):
+        lanes[lane] = 0
+    while steps >= LANES:
+        for lane in range(LANES):
+            lanes[lane] += _term(x[lane * stride], seen[lane * stride], term, centre)
+        x += LANES * stride
+        seen += LANES * stride
+        steps -= LANES
+    for lane in range(steps):
+        lanes[lane] += _term(x[lane * stride], seen[lane * stride], term, centre)
+    for lane in range(LANES):
+        total += lanes[lane]
+    return total
+
+
+cdef inline double _term(double x, double seen, int term, double centre) noexcept nogil:
+    if term == SIZE:
+        return fabs(x)
+    x = (x - centre) * seen
+    return x * x if term == SQUARE else x
+
+
+def rescale(values, observed, loc, scale):
+    cdef int64_t windows, steps, width
+    windows, steps, width = _scaled_shape(values, observed, loc, scale)
+    cdef char *x = _written(values)
+    cdef char *seen = cnp.PyArray_BYTES(observed)
+    cdef char *m = cnp.PyArray_BYTES(loc)
+    cdef char *s = cnp.PyArray_BYTES(scale)
+    cdef bint single = cnp.PyArray_TYPE(values) == cnp.NPY_FLOAT
+    with nogil:
+        if single:
+            _rescale(<float *>x, <float *>seen, <float *>m, <float *>s, windows, steps, width)
+        else:
+            _rescale(<double *>x, <double *>seen, <double *>m, <double *>s, windows, steps, width)
+
+
+cdef void _rescale(
+    real *x, real *seen, real *loc, real *scale, int64_t windows, int64_t steps, int64_t width
+) noexcept nogil:
+    cdef int64_t window, step, at
+    cdef real shift, by
+    for window in range(windows):
+        if width == 1:
+            shift, by = loc[0], scale[0]
+            for step in range(steps):
+                x[step] = (x[step] - shift * seen[step]) / by
+        else:
+            for step in range(steps):
+                for at in range(width):
+                    x[step * width + at] = (
+                        x[step * width + at] - loc[at] * seen[step * width + at]
+                    ) / scale[at]
+        x += steps * width
+        seen += steps * width
+        loc += width
+        scale += width
+
+
+def lag(history, starts, out):
+    cdef cnp.ndarray source = _plain(history, 3), target = _plain(out, 4)
+    cdef int64_t windows = cnp.PyArray_DIM(target, 0), steps = cnp.PyArray_DIM(target, 1)
+    cdef int64_t lags = cnp.PyArray_DIM(target, 2), held = cnp.PyArray_DIM(source, 1)
+    cdef int64_t size = cnp.PyArray_DIM(target, 3) * cnp.PyArray_ITEMSIZE(target)
+    cdef int64_t window, at, start = 0
+    if not (
+        cnp.PyArray_EquivArrTypes(source, target)
+        and cnp.PyArray_DIM(source, 0) == windows
+        and cnp.PyArray_DIM(source, 2) == cnp.PyArray_DIM(target, 3)
+    ):
+        raise ValueError("the history differs from out in shape or dtype")
+    cdef const int64_t *begins = _integers(starts, lags)
+    cdef const char *values = cnp.PyArray_BYTES(source)
+    cdef char *to = _written(target)
+    with nogil:
+        for window in range(windows):
+            for at in range(lags):
+                start = begins[at]
+                if not 0 <= start <= held - steps:
+                    raise IndexError("a lag lies outside the history")
+                _lay(to + at * size, values + start * size, steps, size, lags * size)
+            to += steps * lags * size
+            values += held * size

@@ -1,18 +1,22 @@
-"""How series are held: each field in one table, the series end to end."""
+"""What windows need of a collection of series, and how one is held in memory."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from batchkit._core._dtypes import DType
 from batchkit._core._tensors import Array
 
-from ._cut import Track
+from ._cut import StoredTrack, Track
 from ._frequency import Frequency
+
+if TYPE_CHECKING:
+    from ._origin import Origin
 
 STATIC = ("feat_static_cat", "feat_static_real")
 KNOWN_AHEAD = ("feat_dynamic_real", "feat_dynamic_cat")
@@ -29,12 +33,23 @@ def first_rows(lengths: Array) -> Array:
     return firsts
 
 
-class Packed:
-    """A static table has a row for each series, and any other a row for each step.
+def ranges(firsts: Array, lengths: Array) -> Array:
+    """``range(first, first + length)`` for each pair, end to end."""
+    rows: Array = np.arange(lengths.sum()) + (firsts - first_rows(lengths)).repeat(lengths)
+    return rows
 
-    The features that are known ahead go on for ``ahead`` steps after each target. The tables are
-    taken over, not copied.
+
+class Packed:
+    """Series in memory: each field in one table, the series end to end.
+
+    A static table has a row for each series, and any other a row for each step. The features that
+    are known ahead go on for ``ahead`` steps after each target. The tables are taken over, not
+    copied.
     """
+
+    # For series from a DataFrame: how it wrote ids and times, and its categories' labels.
+    origin: Origin | None = None
+    categories: Mapping[Any, list[Any]] = {}
 
     def __init__(
         self,
@@ -49,7 +64,8 @@ class Packed:
         self.lengths, self.ahead = lengths, ahead
         self.firsts = first_rows(lengths)
         target = tables["target"]
-        self.dtype, self.target_shape = target.dtype, target.shape[1:]
+        self.dtype: DType = target.dtype
+        self.target_shape: tuple[int, ...] = target.shape[1:]
         tables = {**tables, "target": target if self.target_shape else target[:, None]}
         self.tables = {name: np.ascontiguousarray(table) for name, table in tables.items()}
         target = self.tables["target"]
@@ -58,7 +74,10 @@ class Packed:
             target[missing] = 0
             self.tables["observed_values"] = (~missing).astype(self.dtype)
 
-    def track(self, name: str, holdout: int = 0) -> Track:
+    def has(self, name: str) -> bool:
+        return name in self.tables
+
+    def track(self, name: str, holdout: int | Array = 0) -> Track | StoredTrack:
         """A field over time. Of one that is not known ahead, ``holdout`` steps are hidden."""
         if name in KNOWN_AHEAD:
             lengths = self.lengths + self.ahead
@@ -68,6 +87,28 @@ class Packed:
             ones = np.ones((lengths.max(), self.tables["target"].shape[1]), self.dtype)
             return Track(ones, np.zeros_like(lengths), lengths)
         return Track(self.tables[name], self.firsts, lengths)
+
+    def check(self, items: Array) -> None:
+        """Raise if these series can no longer be read."""
+
+    def new_table(self, rows: int, width: int) -> Array:
+        """Memory for a table that grows with the time that the series span."""
+        return np.empty((rows, width), self.dtype)
+
+    def select(self, items: Array) -> Packed:
+        tables = {}
+        for name, table in self.tables.items():
+            lengths = self.lengths + (self.ahead if name in KNOWN_AHEAD else 0)
+            rows = items if name in STATIC else ranges(first_rows(lengths)[items], lengths[items])
+            tables[name] = table[rows]
+        if "observed_values" in tables:
+            tables["target"][tables.pop("observed_values") == 0] = np.nan
+        tables["target"] = tables["target"].reshape(-1, *self.target_shape)
+        ids = [self.ids[item] for item in items.tolist()]
+        chosen = Packed(self.freq, ids, self.starts[items], self.lengths[items], self.ahead, tables)
+        chosen.origin = None if self.origin is None else self.origin.select(items)
+        chosen.categories = self.categories
+        return chosen
 
     def record(self, item: int) -> dict[str, Any]:
         record = {"item_id": self.ids[item], "start": self.freq.period(self.starts[item])}
@@ -84,10 +125,12 @@ class Packed:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        ids = [str(item_id) for item_id in self.ids]
+        return self._digest([str(item_id) for item_id in self.ids], self.tables)
+
+    def _digest(self, ids: list[str], tables: Mapping[str, Array]) -> str:
         summary = repr((str(self.freq), ids, self.ahead, self.target_shape))
         digest = hashlib.blake2b(summary.encode(), digest_size=8)
-        arrays = {"starts": self.starts, "lengths": self.lengths, **self.tables}
+        arrays = {"starts": self.starts, "lengths": self.lengths, **tables}
         for name, array in sorted(arrays.items()):
             digest.update(repr((name, array.dtype.name, array.shape)).encode())
             digest.update(array.ravel().data)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -17,6 +18,9 @@ from ._packed import FEATURES, KNOWN_AHEAD, PAST_ONLY, STATIC, Packed, name_seri
 from ._values import categories, reals
 
 _LIKE_A_FEATURE = re.compile(r"(past_)?feat_\w+|dynamic_feat|cat")
+_LIKE_AN_ID = re.compile(
+    r"(?i:(.*[ _.-])?(id|name|key)|item|series|sku|symbol|ticker)|.*[a-z]I[Dd]"
+)
 
 
 class _Entry(NamedTuple):
@@ -35,9 +39,12 @@ def pack_records(
 ) -> Packed:
     """``place`` says, for errors, from where in a file the latest record came."""
     entries: list[_Entry] = []
+    unnamed: dict[int, list[Any]] = {}
     for number, record in enumerate(records):
         try:
             entries.append(_entry(record, number, freq, dtype))
+            if record.get("item_id") is None:
+                unnamed[number] = like_ids(record)
             _refuse_unlike(entries[0], entries[-1])
         except SourceError as error:
             if place is None:
@@ -45,6 +52,9 @@ def pack_records(
             raise SourceError(f"{place()}: {error}") from None
     if not entries:
         raise SourceError("there are no series.\nGive at least one record.")
+    if unnamed:
+        number = max(unnamed, key=lambda number: bool(unnamed[number]))
+        warn_of_positions(number, unnamed[number], len(unnamed) < len(entries), stacklevel=4)
     tables = {
         name: np.concatenate([entry.fields[name] for entry in entries])
         for name in entries[0].fields
@@ -53,6 +63,40 @@ def pack_records(
     starts = np.array([entry.start for entry in entries], np.int64)
     ids = [entry.item_id for entry in entries]
     return Packed(freq, ids, starts, lengths, entries[0].ahead, tables)
+
+
+def like_ids(names: Iterable[Any]) -> list[Any]:
+    return [name for name in names if name != "item_id" and _LIKE_AN_ID.fullmatch(str(name))]
+
+
+def warn_of_positions(
+    number: int, likely: list[Any], others_have_ids: bool, stacklevel: int
+) -> None:
+    """Positions serve as ids, which is no surprise only where the data has none at all."""
+    if likely or others_have_ids:
+        advice = (
+            f"Rename {likely[0]!r} to 'item_id' if that is the id." if likely else "Give it one."
+        )
+        warnings.warn(
+            f"record {number} has no 'item_id', so its position is its id.\n{advice}",
+            stacklevel=stacklevel,
+        )
+
+
+def check_names(names: list[Any], given: Callable[[str], bool], freq: Frequency, who: str) -> None:
+    for name in ("start", "target") if freq.is_dated else ("target",):
+        if not given(name):
+            raise SourceError(
+                f"{who} has no {name!r}; its fields are {names}.\nGive each series a 'start' and a "
+                "'target'. For series without dates, pass freq=1. For a table with a row for each "
+                "time, use Series.from_dataframe."
+            )
+    for name in names:
+        if name not in FEATURES and _LIKE_A_FEATURE.fullmatch(str(name)):
+            raise SourceError(
+                f"{who} has the field {name!r}, which would be lost.\n"
+                f"Remove it, or rename it to one of {', '.join(FEATURES)}."
+            )
 
 
 def _entry(record: Any, number: int, freq: Frequency, dtype: DType | None) -> _Entry:
@@ -64,18 +108,7 @@ def _entry(record: Any, number: int, freq: Frequency, dtype: DType | None) -> _E
     item_id = number if record.get("item_id") is None else record["item_id"]
     item_id = item_id.item() if isinstance(item_id, (np.number, np.str_)) else item_id
     who = name_series(item_id)
-    for name in ("start", "target"):
-        if record.get(name) is None:
-            raise SourceError(
-                f"{who} has no {name!r}; its fields are {list(record)}.\n"
-                "Give each series a 'start' and a 'target'."
-            )
-    for name in record:
-        if name not in FEATURES and _LIKE_A_FEATURE.fullmatch(str(name)):
-            raise SourceError(
-                f"{who} has the field {name!r}, which would be lost.\n"
-                f"Remove it, or rename it to one of {', '.join(FEATURES)}."
-            )
+    check_names(list(record), lambda name: record.get(name) is not None, freq, who)
     fields = {"target": _field(record["target"], "target", who, dtype)}
     for name in FEATURES:
         if record.get(name) is not None:
@@ -91,14 +124,14 @@ def _entry(record: Any, number: int, freq: Frequency, dtype: DType | None) -> _E
                 f"{who} has {len(fields[name])} steps of {name} but {other} has {wanted}.\n"
                 "Give a feature the shape (features, steps), with a value for every step."
             )
-    start = freq.ordinal(record["start"], who)
-    _refuse_change_of_clocks(record["start"], reach, freq, who)
+    start = freq.ordinal(record.get("start"), who)
+    refuse_change_of_clocks(record.get("start"), reach, freq, who)
     for name in (name for name in fields if name not in STATIC):
         _refuse_other_times(record[name], start, freq, f"{name} of {who}")
     return _Entry(item_id, who, start, fields, reach - length)
 
 
-def _refuse_change_of_clocks(start: Any, steps: int, freq: Frequency, who: str) -> None:
+def refuse_change_of_clocks(start: Any, steps: int, freq: Frequency, who: str) -> None:
     zone = getattr(start, "tzinfo", None)
     if zone is None or zone.utcoffset(None) is not None or freq.unit not in WITHIN_DAYS:
         return
@@ -133,6 +166,8 @@ def _refuse_other_times(values: Any, start: int, freq: Frequency, what: str) -> 
                 f"{what} is a DataFrame with a row for each time, but time must be its last axis."
                 "\nTranspose it, or use Series.from_dataframe."
             )
+        if not freq.is_dated:
+            return
         if isinstance(times, pd.PeriodIndex):
             times = times.asfreq(freq.base, how="start")
         else:

@@ -3,29 +3,38 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from batchkit._core._checks import whole_number
+from batchkit._core._errors import SourceError
 from batchkit.sources._source import Source, class_names
 
+from ._cells import Reading
 from ._files import Records, find_files, stated_frequency
-from ._frames import pack_frame
+from ._frames import Roles, pack_frame
 from ._frequency import Frequency
-from ._packed import Packed
+from ._libraries import FRAMES
+from ._mapped import Mapped
+from ._packed import Packed, name_series
 from ._records import pack_records
 from ._values import float_type
 
 
 class Series(Source):
-    """Time series of one frequency, copied into memory. ``series[i]`` is a gluonts record.
+    """Time series of one frequency, in memory or in files. ``series[i]`` is a gluonts record.
 
     Made by ``from_records``, ``from_dataframe`` or ``load``. Values are float32 unless ``dtype`` is
     ``"float64"``. One that is too large for float32 to hold exactly is an error, unless ``dtype``
     is given.
+
+    >>> records = [{"item_id": "north", "start": "2031-02-03", "target": [3, 4, 6]}]
+    >>> Series.from_records(records, freq="D")
+    Series(freq='D', series=1, steps=3)
     """
 
     def __init__(self, packed: Packed, /) -> None:
@@ -35,12 +44,17 @@ class Series(Source):
 
     @classmethod
     def from_records(
-        cls, records: Iterable[Mapping[str, Any]], freq: str, *, dtype: DTypeLike | None = None
+        cls,
+        records: Iterable[Mapping[str, Any]],
+        freq: str | int,
+        *,
+        dtype: DTypeLike | None = None,
     ) -> Series:
-        """From mappings with ``start``, ``target`` and any of ``item_id`` and gluonts' features."""
-        if isinstance(records, (Mapping, str, os.PathLike)) or "pandas.DataFrame" in class_names(
-            records
-        ):
+        """From mappings with ``start``, ``target`` and any of ``item_id`` and gluonts' features.
+
+        With ``freq=1`` the series have no dates, and ``start`` is an integer, by default 0.
+        """
+        if isinstance(records, (Mapping, str, os.PathLike)) or class_names(records) & FRAMES:
             raise TypeError(
                 "records must be a list of dicts, one for each series. For a DataFrame use "
                 "Series.from_dataframe, and for a path Series.load."
@@ -51,7 +65,7 @@ class Series(Source):
     def from_dataframe(
         cls,
         dataframe: Any,
-        freq: str | None = None,
+        freq: str | int | None = None,
         *,
         target: Any = None,
         timestamp: Any = None,
@@ -63,14 +77,21 @@ class Series(Source):
         past_feat_dynamic_real: Any = None,
         future_length: int = 0,
         dtype: DTypeLike | None = None,
+        fill: Mapping[Any, Any] | None = None,
+        end: Any = None,
+        categories: Mapping[Any, Sequence[Any]] | None = None,
     ) -> Series:
         """From a long frame, whose columns the arguments name, or a wide one: a series a column.
 
-        ``target`` and ``item_id`` are by default the columns of those names. ``target`` and each
-        feature may be a list of columns. Times are in the index unless ``timestamp`` names a
-        column, and without ``freq`` their step is inferred. Rows may come in any order, and a time
-        without a row is unobserved. The last ``future_length`` steps of each series give only the
-        features that are known ahead.
+        The frame is pandas' or polars', or an Arrow table. ``target`` and ``item_id`` are by
+        default the columns of those names. They and each feature may be a list of columns. Times
+        are in the index unless ``timestamp`` names a column, and without ``freq`` their step is
+        inferred. Rows may come in any order, and a time without a row is unobserved. The last
+        ``future_length`` steps of each series give only the features that are known ahead.
+
+        ``fill`` maps a column to the value, or ``"ffill"``, for its missing rows and cells. ``end``
+        is the last time of every series, or ``"global"`` for the frame's last. ``categories`` takes
+        the ``categories`` of other series, so that labels keep their codes.
         """
         features = {
             "feat_static_cat": feat_static_cat,
@@ -80,30 +101,66 @@ class Series(Source):
             "past_feat_dynamic_real": past_feat_dynamic_real,
         }
         step = None if freq is None else Frequency.parse(freq)
-        ahead, kind = whole_number("future_length", future_length), float_type(dtype)
-        return cls(pack_frame(dataframe, step, target, timestamp, item_id, features, ahead, kind))
+        roles = Roles(target, timestamp, item_id, features)
+        ahead = whole_number("future_length", future_length)
+        reading = Reading(float_type(dtype), fill, categories)
+        return cls(pack_frame(dataframe, roles, step, ahead, end, reading))
 
     @classmethod
     def load(
         cls,
         path: str | os.PathLike[str],
-        freq: str | None = None,
+        freq: str | int | None = None,
         *,
         dtype: DTypeLike | None = None,
+        mmap: bool = False,
     ) -> Series:
         """From a gluonts dataset: its folder (for ``train``), a part's folder, or a file.
 
-        Without ``freq``, the dataset's ``metadata.json`` gives it.
+        Without ``freq``, the dataset's ``metadata.json`` or the files' column ``freq`` gives it.
+        With ``mmap``, the values stay in the files, which must be Arrow or Parquet.
         """
         place = Path(path).expanduser()
-        records = Records(find_files(place))
-        step = stated_frequency(place) if freq is None else Frequency.parse(freq)
+        files = find_files(place)
+        step = stated_frequency(place, files) if freq is None else Frequency.parse(freq)
+        if mmap:
+            return cls(Mapped(files, step, float_type(dtype)))
+        records = Records(files)
         return cls(pack_records(records, step, float_type(dtype), records.place))
 
     @property
     def freq(self) -> str:
         """The frequency, as pandas writes that of a period: ``"15min"``, ``"W-SUN"``, ``"M"``."""
         return str(self._packed.freq)
+
+    @property
+    def item_ids(self) -> list[Any]:
+        """The id of each series, in order. With several id columns, an id is a tuple."""
+        return list(self._packed.ids)
+
+    @property
+    def categories(self) -> dict[Any, list[Any]]:
+        """The labels of each categorical column that has any. A label's place is its code."""
+        return {name: list(labels) for name, labels in self._packed.categories.items()}
+
+    def select(self, item_ids: Iterable[Any]) -> Series:
+        """The series with these ids, in this order."""
+        if isinstance(item_ids, str) or not isinstance(item_ids, Iterable):
+            raise TypeError(f"item_ids must be a list of ids. Write select([{item_ids!r}]).")
+        # An id is no key for records, so several series may have it.
+        found: dict[Any, list[int]] = {item_id: [] for item_id in item_ids}
+        for item, item_id in enumerate(self._packed.ids):
+            if item_id in found:
+                found[item_id].append(item)
+        if not found:
+            raise SourceError("item_ids is empty.\nSelect at least one series.")
+        for item_id in (item_id for item_id, items in found.items() if not items):
+            raise SourceError(
+                f"there is no {name_series(item_id)}.\n"
+                f"Give ids from item_ids, such as {self._packed.ids[0]!r}."
+            )
+        items = np.array([item for items in found.values() for item in items], np.int64)
+        return type(self)(self._packed.select(items))
 
     def __len__(self) -> int:
         return len(self._packed.ids)

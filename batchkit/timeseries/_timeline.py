@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -19,24 +20,32 @@ _DAY = 86_400_000_000
 _MICROSECONDS = {"D": _DAY, "h": _DAY // 24, "min": 60_000_000, "s": 1_000_000, "ms": 1000, "us": 1}
 # Beyond both of these, a gap is a mistyped time, and filling it could exhaust memory.
 _MANY_STEPS, _STEPS_FOR_A_ROW = 10_000_000, 1000
+_LONG_GAP = 50
 
 
 class Timeline:
     """Rows by series and time: row ``order[k]`` is step ``steps[k]`` of series ``items[k]``.
 
-    ``heads`` are the places in that order at which series begin.
+    ``heads`` are the places in that order at which series begin. If the times are timestamps,
+    ``times`` has them in that order, and ``clock`` what a clock on the wall showed.
     """
 
-    def __init__(self, times: Any, items: Array, ids: Sequence[Any], freq: Frequency | None):
+    def __init__(
+        self, times: Any, items: Array, ids: Sequence[Any], freq: Frequency | None, end: Any
+    ) -> None:
         self._ids = ids
+        self.clock = self.zone = None
         with pandas() as pd:
-            times = self._parse(pd, pd.Index(times, dtype=times.dtype), items)
-            self.order = np.lexsort((times.asi8, items))
-            self.items, self._times = items[self.order], times[self.order]
+            self.given = _plain_index(pd, times)
+            times, clock = self._parse(pd, self.given, items, freq)
+            positions = times.to_numpy(np.int64) if times.dtype.kind in "iu" else times.asi8
+            self.order = np.lexsort((positions, items))
+            self.items, self.times = items[self.order], times[self.order]
+            ordinals = positions[self.order]
             self._follows = np.diff(self.items, prepend=-1) == 0
             self.heads = np.flatnonzero(~self._follows)
             self._refuse(
-                self._since_last(self._times.asi8) == 0,
+                self._since_last(ordinals) == 0,
                 "has the timestamp {time} twice.\nDrop or combine the duplicates. If the rows are "
                 "of several series, name their column with item_id.",
             )
@@ -47,9 +56,12 @@ class Timeline:
                         f"the times are periods of {times.freqstr!r}, but freq is {str(freq)!r}.\n"
                         "Leave freq out, or convert them with asfreq."
                     )
-                ordinals = self._times.asi8
+            elif isinstance(times, pd.DatetimeIndex):
+                self.zone = times.tz if clock is None else None
+                self.clock = self.times.tz_localize(None) if clock is None else clock[self.order]
+                ordinals = self._ordinals(self.clock, freq, has_offsets=clock is not None)
             else:
-                ordinals = self._ordinals(freq)
+                self.freq = freq or self._integer_step(ordinals)
         self.starts: Array = ordinals[self.heads]
         self.steps, off = np.divmod(ordinals - self.starts[self.items], self.freq.multiple)
         self._refuse(
@@ -58,41 +70,57 @@ class Timeline:
             "Resample the series, or pass another freq.",
         )
         self.lengths: Array = np.maximum.reduceat(self.steps, self.heads) + 1
-        total = self.lengths.sum(dtype=np.float64)
-        if total > max(_MANY_STEPS, _STEPS_FOR_A_ROW * len(items)):
-            gaps = self._since_last(self.steps)
-            self._refuse(
-                gaps == gaps.max(),
-                f"jumps from {{last}} to {{time}}, so that {len(items):,} rows would become "
-                f"{total:,.0f} steps of {str(self.freq)!r}.\nCheck these times and freq.",
-            )
+        if end is not None:
+            self._end_at(end, int(ordinals.max()))
+        self._check_jumps()
 
-    def _parse(self, pd: Any, given: Any, items: Array) -> Any:
-        if isinstance(given, pd.CategoricalIndex):
-            given = pd.Index(np.asarray(given))
-        if given.dtype == object and given.inferred_type == "period":
-            given = pd.Index(list(given))
-        times = given
-        if not isinstance(given, (pd.DatetimeIndex, pd.PeriodIndex)):
+    def _end_at(self, end: Any, latest: int) -> None:
+        if not (isinstance(end, str) and end == "global"):
+            latest = self.freq.argument("end", end, self.zone, backwards=True)
+        self.lengths = (latest - self.starts) // self.freq.multiple + 1
+        kept = self.steps < self.lengths[self.items]
+        self._refuse(
+            ~self._follows & ~kept,
+            "starts at {time}, which is after end.\nLeave the series out, or pass a later end.",
+        )
+        self.order, self.items, self.steps = self.order[kept], self.items[kept], self.steps[kept]
+        self.times, self._follows = self.times[kept], self._follows[kept]
+        self.clock = None if self.clock is None else self.clock[kept]
+        self.heads = np.flatnonzero(~self._follows)
+
+    def _check_jumps(self) -> None:
+        gaps, rows = self._since_last(self.steps), len(self.items)
+        total = self.lengths.sum(dtype=np.float64)
+        growth = f"so that {rows:,} rows become {total:,.0f} steps of {str(self.freq)!r}"
+        jump = f"jumps from {{last}} to {{time}}, {growth}.\nCheck these times and freq."
+        if total > max(_MANY_STEPS, _STEPS_FOR_A_ROW * rows):
+            if gaps.clip(1).sum(dtype=np.float64) < total / 2:
+                raise SourceError(f"end is far beyond most rows, {growth}.\nCheck end and freq.")
+            self._refuse(gaps == gaps.max(), jump)
+        # Sparse series have long gaps too, but none that is longer than all the rest of the data.
+        if gaps.max() > np.add.reduceat(gaps.clip(0, _LONG_GAP), self.heads).max() + _LONG_GAP:
+            warnings.warn(self._describe(int(gaps.argmax()), jump), stacklevel=5)
+
+    def _parse(self, pd: Any, given: Any, items: Array, freq: Frequency | None) -> tuple[Any, Any]:
+        """The times, and if they came with several UTC offsets, also as they were written."""
+        times, clock, is_dated = given, None, freq is None or freq.is_dated
+        if given.inferred_type == "integer" and not (freq is not None and freq.is_dated):
+            times = given if given.hasnans else pd.Index(given.to_numpy(np.int64))
+        elif not is_dated:
+            raise SourceError(
+                f"the times are values such as {given[0]}, but freq={freq} is for integer times.\n"
+                "Leave freq out, or pass one such as freq='h'."
+            )
+        elif given.dtype == object and given.inferred_type == "period":
+            times = pd.Index(list(given))
+        elif not isinstance(given, (pd.DatetimeIndex, pd.PeriodIndex)):
             if given.inferred_type not in ("string", "date", "datetime", "datetime64"):
                 raise SourceError(
                     f"the times are {given.inferred_type} values such as {given[0]}, not "
                     "timestamps.\nName their column with timestamp, or convert them with "
-                    "pd.to_datetime."
+                    "pd.to_datetime. Steps without dates are integers, and need no freq."
                 )
-            texts = given.astype(object)
-            if given.inferred_type == "string":
-                texts = texts.where(~texts.str.contains(DASHED_CLOCK, na=False))
-            with warnings.catch_warnings(), contextlib.suppress(ValueError):
-                # For mixed offsets, pandas 2 warns and gives objects, and pandas 3 raises.
-                warnings.simplefilter("ignore", FutureWarning)
-                # Other formats leave open which number is the month.
-                times = pd.to_datetime(texts, format="ISO8601", errors="coerce")
-            if not isinstance(times, pd.DatetimeIndex):
-                raise SourceError(
-                    "the times have several UTC offsets.\n"
-                    "Convert them with pd.to_datetime(times, utc=True)."
-                )
+            times, clock = _timestamps(pd, given)
         if times.hasnans:
             row = int(times.isna().argmax())
             raise SourceError(
@@ -100,16 +128,32 @@ class Timeline:
                 f"{row}, which is missing or not like '2031-02-03 04:00'.\n"
                 "Drop the row, or convert the times with pd.to_datetime(times, format=...)."
             )
-        return times
+        return times, clock
 
-    def _ordinals(self, freq: Frequency | None) -> Array:
-        clock = self._times.tz_localize(None)
+    def _integer_step(self, numbers: Array) -> Frequency:
+        # As steps, 20310131 and 20310201 would be 70 apart.
+        low, high, ends = int(numbers.min()), int(numbers.max()), numbers % 100
+        if low > 10_000 and low // 100 < high // 100 and ends.min() > 0 and ends.max() <= 53:
+            raise SourceError(
+                f"the times are integers from {low} to {high}, which look like dates.\nConvert "
+                "them, as with pd.to_datetime(times, format='%Y%m%d'), or pass freq=1 if they "
+                "count steps."
+            )
+        gaps = self._since_last(numbers)
+        return Frequency(1 if gaps.max() < 0 or (gaps == 1).any() else self._step(numbers, "1"), "")
+
+    def _ordinals(self, clock: Any, freq: Frequency | None, has_offsets: bool) -> Array:
         if freq is not None:
             within_days = freq.unit in WITHIN_DAYS
         else:
             within_days = bool((self._since_last(clock.normalize().asi8) == 0).any())
+        if within_days and has_offsets:
+            raise SourceError(
+                "the times have several UTC offsets, and steps of less than a day.\n"
+                "Convert them with pd.to_datetime(times, utc=True)."
+            )
         if within_days:
-            offsets = clock.asi8 - self._times.asi8
+            offsets = clock.asi8 - self.times.asi8
             self._refuse(
                 self._follows & (np.diff(offsets, prepend=0) != 0),
                 "has a change of the clocks between {last} and {time}.\n"
@@ -159,9 +203,9 @@ class Timeline:
         unit = next(unit for unit, size in _MICROSECONDS.items() if step % size == 0)
         return Frequency(step // _MICROSECONDS[unit], unit)
 
-    def _step(self, positions: Array) -> int:
+    def _step(self, positions: Array, example: str = "'h'") -> int:
         """The commonest distance between rows if it divides all others and all series have it."""
-        advice = "\nPass freq, such as freq='h'."
+        advice = f"\nPass freq, such as freq={example}."
         gaps = self._since_last(positions)
         sizes, counts = np.unique(gaps[gaps > 0], return_counts=True)
         if counts.sum() < 2:
@@ -181,7 +225,36 @@ class Timeline:
 
     def _refuse(self, bad: Array, problem: str) -> None:
         if bad.any():
-            at = int(bad.argmax())
-            with pandas():
-                problem = problem.format(time=self._times[at], last=self._times[at - 1])
-            raise SourceError(f"{name_series(self._ids[self.items[at]])} {problem}")
+            raise SourceError(self._describe(int(bad.argmax()), problem))
+
+    def _describe(self, at: int, problem: str) -> str:
+        shown = self.times if self.zone is not None or self.clock is None else self.clock
+        with pandas():
+            problem = problem.format(time=shown[at], last=shown[at - 1])
+        return f"{name_series(self._ids[self.items[at]])} {problem}"
+
+
+def _plain_index(pd: Any, times: Any) -> Any:
+    given = pd.Index(times, dtype=times.dtype)
+    return pd.Index(np.asarray(given)) if isinstance(given, pd.CategoricalIndex) else given
+
+
+def _timestamps(pd: Any, given: Any) -> tuple[Any, Any]:
+    texts = given.astype(object)
+    if given.inferred_type == "string":
+        texts = texts.where(~texts.str.contains(DASHED_CLOCK, na=False))
+    # Other formats leave open which number is the month.
+    parse = functools.partial(pd.to_datetime, format="ISO8601", errors="coerce")
+    with warnings.catch_warnings(), contextlib.suppress(ValueError):
+        # For mixed offsets, pandas 2 warns and gives objects or NaT, and pandas 3 raises.
+        warnings.simplefilter("ignore", FutureWarning)
+        times = parse(texts)
+        if isinstance(times, pd.DatetimeIndex) and not times.hasnans:
+            return times, None
+    times = parse(texts, utc=True)
+    if times.hasnans:
+        return times, None
+    codes, distinct = texts.map(str).factorize()
+    return times, pd.DatetimeIndex([pd.Timestamp(each).tz_localize(None) for each in distinct])[
+        codes
+    ]

@@ -19,7 +19,7 @@ from ._frequency import pandas
 Where = Callable[[int], str]
 
 _FLOAT32, _FLOAT64, _INT64 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
-_WHOLE_IN_FLOAT32, _WHOLE_IN_FLOAT64 = 2**24, 2**53
+WHOLE_IN_FLOAT32, _WHOLE_IN_FLOAT64 = 2**24, 2**53
 
 
 def float_type(dtype: Any) -> DType | None:
@@ -40,7 +40,7 @@ def reals(values: Any, dtype: DType | None, where: Where) -> Array:
         raise _refusal(
             given, overflowed, where, f"is beyond {result.dtype}", "Pass dtype='float64'"
         )
-    if dtype is None and (large := np.abs(result) >= _WHOLE_IN_FLOAT32).any():
+    if dtype is None and (large := np.abs(result) >= WHOLE_IN_FLOAT32).any():
         changed = cast(given, _FLOAT32)[1]
         if changed is not None and (changed & large).any():
             raise _refusal(
@@ -111,8 +111,8 @@ def _parsed(cells: list[Any], where: Where) -> list[Any]:
             except (TypeError, ValueError):
                 raise SourceError(
                     f"{where(at)} holds {cell!r:.80}, which is not a number.\nGive plain numbers, "
-                    "and NaN or None for missing ones. In a DataFrame, give labels the dtype "
-                    "'category'."
+                    "and NaN or None for missing ones. Labels can be the categorical features of "
+                    "a DataFrame."
                 ) from None
     return numbers
 

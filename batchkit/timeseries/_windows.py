@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from numbers import Number
 from typing import Any, Literal
 
 from batchkit._core._checks import row_numbers, whole_number
@@ -13,9 +13,13 @@ from batchkit._memory._arena import Arena
 from batchkit.sources._cut import CutSource
 from batchkit.sources._fingerprint import digest
 
-from ._fields import Field, window_fields
+from ._calendar import feature_names
+from ._fields import Fields
+from ._forecasts import forecast_frame
+from ._layout import MODES, SCALES, Layout
+from ._sampler import BySeries
 from ._series import Series
-from ._splits import MODES, Layout, Splits
+from ._splits import Splits
 
 
 class Windows(CutSource):
@@ -29,10 +33,22 @@ class Windows(CutSource):
     - ``"predict"``: one at the end, whose future is unobserved.
 
     A split has at least ``min_past`` steps before it (default ``past``); what is missing of the
-    past is padded on the left. The last ``holdout`` points of each series are in no window.
+    past is padded on the left. The last ``holdout`` points of each series are in no window; if
+    ``holdout`` is a time, the points from then on. A split with fewer than ``min_observed``
+    observed steps in its past is left out.
 
     A row has the fields that gluonts' DeepAR takes, such as ``past_target``, ``future_target``,
-    ``past_observed_values`` and ``past_time_feat``, with time as their first axis.
+    ``past_observed_values`` and ``past_time_feat``, with time as their first axis. ``scale``
+    scales the targets by each window's observed past and adds ``loc`` and ``scale``. ``lags`` adds
+    ``past_lags``. ``time_features`` may be False, or a list of names such as ``"day_of_week"``.
+
+    >>> series = Series.from_records([{"target": [2, 6, 8, 4]}], freq=1)
+    >>> windows = Windows(series, past=2, future=1, scale="mean")
+    >>> windows[0]["past_target"].tolist(), float(windows[0]["scale"])
+    ([0.5, 1.5], 4.0)
+    >>> windows.to_dataframe([0], [[2.5]])
+       item_id  timestamp  cutoff  forecast
+    0        0          2       1      10.0
     """
 
     def __init__(
@@ -46,7 +62,11 @@ class Windows(CutSource):
         lead_time: int = 0,
         min_past: int | None = None,
         windows: int | None = None,
-        holdout: int = 0,
+        holdout: Any = 0,
+        scale: Literal["mean", "standard"] | None = None,
+        lags: Iterable[int] | None = None,
+        time_features: bool | Sequence[str] = True,
+        min_observed: int = 0,
     ) -> None:
         if not isinstance(series, Series):
             raise TypeError(
@@ -63,6 +83,14 @@ class Windows(CutSource):
             windows = 1
         if stride is None:
             stride = future if mode == "backtest" else 1
+        if not isinstance(scale, str | None) or scale not in SCALES:
+            raise ValueError(f"scale must be 'mean', 'standard' or None, not {scale!r}.")
+        if lags is not None and not isinstance(lags, Iterable):
+            raise TypeError(f"lags must be a list of integers, such as [1, 24], not {lags!r}.")
+        self._packed = packed = series._packed
+        holdout_from = None
+        if not isinstance(holdout, Number) and not hasattr(holdout, "__index__"):
+            holdout, holdout_from = 0, self._ordinal(holdout)
         self._layout = Layout(
             past=whole_number("past", past, 1),
             future=whole_number("future", future, 1),
@@ -72,10 +100,30 @@ class Windows(CutSource):
             min_past=whole_number("min_past", past if min_past is None else min_past),
             windows=None if windows is None else whole_number("windows", windows, 1),
             holdout=whole_number("holdout", holdout),
+            holdout_from=holdout_from,
+            scale=scale,
+            lags=() if lags is None else tuple(whole_number("a lag", lag, 1) for lag in lags),
+            time_features=feature_names(time_features, packed.freq),
+            min_observed=whole_number("min_observed", min_observed),
         )
-        self._packed = series._packed
-        self._splits = Splits(self._packed, self._layout)
-        self._fields: dict[str, Field] = window_fields(self._packed, self._layout)
+        if min_observed > past:
+            raise ValueError(f"min_observed must be at most past, {past}, not {min_observed}.")
+        self._splits = Splits(packed, self._layout)
+        self._fields: Fields = Fields(packed, self._layout)
+
+    def _ordinal(self, holdout: Any) -> int:
+        freq, origin = self._packed.freq, self._packed.origin
+        if not freq.is_dated:
+            raise TypeError(f"the series have no dates, so holdout is a count, not {holdout!r}.")
+        return freq.argument("holdout, unless it is a count,", holdout, origin and origin.zone)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The fields are views of the series' tables or files, which a pickle would copy.
+        return {name: value for name, value in vars(self).items() if name != "_fields"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._fields = Fields(self._packed, self._layout)
 
     def __len__(self) -> int:
         return self._splits.count
@@ -85,21 +133,51 @@ class Windows(CutSource):
         return f"Windows(past={past}, future={future}, mode={mode!r}, rows={len(self)})"
 
     def locate(self, indices: Any) -> tuple[list[Any], Any]:
-        """The item ids of these rows, and a ``PeriodIndex`` of their futures' first steps."""
-        given = as_numpy(indices, "indices")
-        rows = row_numbers("indices", indices if given is None else given, len(self))
-        items, points = self._splits.find(rows)
+        """The item ids of these rows, and a ``PeriodIndex`` of their futures' first steps.
+
+        For series without dates, that is an index of integers.
+        """
+        items, points = self._find(indices)
         packed = self._packed
         ordinals = packed.starts[items] + (points + self._layout.lead_time) * packed.freq.multiple
         return [packed.ids[item] for item in items.tolist()], packed.freq.periods(ordinals)
 
+    def sampler(
+        self, count: int, weights: Sequence[float] | Mapping[Any, float] | Array | None = None
+    ) -> BySeries:
+        """A loader's ``sampler`` that draws ``count`` rows an epoch: a series, then a window of it.
+
+        ``weights`` has a number for each series, in their order or by item id. Without it, all
+        series are drawn equally often, whatever their lengths.
+        """
+        count = whole_number("count", count, 1)
+        return BySeries(self._packed.ids, self._splits.counts, count, weights)
+
+    def to_dataframe(
+        self, indices: Any, forecasts: Any, *, quantiles: Sequence[float] | None = None
+    ) -> Any:
+        """The forecasts for these rows as a frame that has a row for each step, unscaled.
+
+        ``forecasts`` is (rows, future[, dimensions]), or with ``quantiles``
+        (rows, samples, future[, dimensions]). The frame is of the kind that the series came from,
+        and has its id and time columns, ``cutoff``, and ``forecast`` or a column for each quantile.
+        """
+        items, points = self._find(indices)
+        return forecast_frame(
+            self._packed, self._layout, self._fields, items, points, forecasts, quantiles
+        )
+
+    def _find(self, indices: Any) -> tuple[Array, Array]:
+        given = as_numpy(indices, "indices")
+        rows = row_numbers("indices", indices if given is None else given, len(self))
+        items, points = self._splits.find(rows)
+        self._packed.check(items)
+        return items, points
+
     def _fingerprint(self) -> str:
-        return digest([self._packed.fingerprint, dataclasses.asdict(self._layout)])
+        return digest([self._packed.fingerprint, self._layout.summary(self._packed)])
 
     def _cut(self, rows: Array, arena: Arena, without: Collection[str] = ()) -> dict[str, Array]:
         items, points = self._splits.find(rows)
-        return {
-            name: field.gather(items, points, arena)
-            for name, field in self._fields.items()
-            if name not in without
-        }
+        self._packed.check(items)
+        return self._fields.cut(items, points, arena, without)

@@ -160,6 +160,12 @@ def windows():
     return bk.timeseries.Windows(bk.timeseries.Series.from_records(records, "D"), 3, 2)
 
 
+def by_series():
+    source = windows()
+    sampler = source.sampler(17, [1, 3])
+    return source, {"sampler": sampler, "transform": lambda w: drawn(w["past_target"])}
+
+
 def by_length(**limit):
     return {**PADDED, "batch_sampler": bk.ByLength(LENGTHS, **limit)}
 
@@ -190,6 +196,7 @@ LOADERS = {
     "columns": lambda: ({"x": np.arange(19, dtype="f4"), "y": np.arange(19) % 3}, SHUFFLED),
     "json-lines": lambda: (JsonLines(STORED / "rows.jsonl"), SHUFFLED),
     "windows": lambda: (windows(), {**SHUFFLED, "transform": lambda w: drawn(w["past_target"])}),
+    "by-series": by_series,
     "retro": lambda: (
         bk.retrieval.RetroDataset(STORED / "retro-text"),
         {**SHUFFLED, "transform": lambda row: drawn(row["src"])},
@@ -206,6 +213,14 @@ LOADERS = {
     "blocks-cycled": lambda: (Stream(range(23)), {**CYCLED, **SECOND_RANK, "shuffle_window": 5}),
     "blocks-interleave": lambda: (Interleave([range(40), range(100, 105)]), {"batch_size": 11}),
 }
+
+
+VERSION_2 = {"by-series"}
+
+
+def state_file(kind):
+    """Relative to STORED."""
+    return f"{'../version-2/' * (kind in VERSION_2)}states/{kind}.json"
 
 
 def loader(kind, **more):
@@ -301,7 +316,7 @@ def write_missing():
     for name, make in VALUES.items():
         writers[f"serde/{name}.msgpack"] = lambda p, m=make: p.write_bytes(bk.serde.dumps(m()))
     for kind in LOADERS:
-        writers[f"states/{kind}.json"] = lambda path, kind=kind: write_state(kind, path)
+        writers[state_file(kind)] = lambda path, kind=kind: write_state(kind, path)
     for name, write in writers.items():
         if not (path := STORED / name).exists():
             path.parent.mkdir(parents=True, exist_ok=True)

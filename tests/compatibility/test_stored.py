@@ -57,7 +57,7 @@ def test_every_documented_kind_of_value_has_a_stored_sample():
 
 @pytest.mark.parametrize("kind", samples.LOADERS)
 def test_a_stored_state_resumes_with_the_batches_that_followed_it(kind):
-    stored = json.loads((STORED / f"states/{kind}.json").read_text())
+    stored = json.loads((STORED / samples.state_file(kind)).read_text())
     assert {epoch for *_, epoch, _ in stored["then"]} == {1, 2}
     loader = samples.loader(kind)
     loader.load_state_dict(stored["state"])

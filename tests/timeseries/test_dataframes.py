@@ -83,7 +83,10 @@ def test_index_levels_serve_as_columns():
 
 def test_a_gap_is_unobserved_and_its_features_are_zero():
     frame = shops().query("shop == 'north' and target != 2").assign(day=7)
-    series = Series.from_dataframe(frame, **LONG, feat_dynamic_real="price", feat_dynamic_cat="day")
+    with pytest.warns(UserWarning, match=r"(?s)'day' has no value.*series 'north'.*fill="):
+        series = Series.from_dataframe(
+            frame, **LONG, feat_dynamic_real="price", feat_dynamic_cat="day"
+        )
     window = Windows(series, 3, 1)[0]
     assert window["past_target"].tolist() == [1, 0, 3]
     assert window["past_observed_values"].tolist() == [1, 0, 1]
@@ -146,10 +149,11 @@ def test_bad_times_are_refused_by_the_name_of_their_series(times, freq, message)
         (at("02-03", "02-04", "02-06"), "frequency is unclear"),
         (at("02-06", "02-07", "02-10", "02-11"), "freq='B' for business days"),
         (["01/02/2031", "02/02/2031", "03/02/2031"], "'01/02/2031' in row 0"),
-        (["2031-02-03T00:00+01:00", "2031-08-03T00:00+02:00"], "several UTC offsets"),
+        (["2031-03-30T01:00+01:00", "2031-03-30T03:00+02:00"], "several UTC offsets"),
         (pd.date_range("2031-02-03", periods=9, freq="2B"), "freq='2B'"),
         (["2031-02-03 01-15", "2031-02-03 02-15", "2031-02-03 03-15"], "01-15' in row 0"),
-        ([1, 2, 3], "integer values"),
+        ([20310130, 20310131, 20310201], "look like dates"),
+        ([1.5, 2.5, 3.5], "floating values"),
     ],
 )
 def test_times_that_could_mean_two_things_are_refused(times, message):
@@ -174,7 +178,12 @@ def test_a_change_of_the_clocks_is_refused_for_hours_and_harmless_for_days():
         ({"target": "gests"}, r"(?s)no column 'gests'.*\['guests'"),
         ({"target": "shop"}, "'shop' of series 'south', in row 0, holds 'south'"),
         ({"target": "time"}, "holds times"),
-        ({"feat_static_cat": "shop"}, "dtype 'category'"),
+        ({"feat_dynamic_cat": "price"}, "'south', in row 0, holds 0.125, which is not a category"),
+        ({"fill": {"price": 0}}, "fill names 'price', which is neither"),
+        ({"fill": {"target": "bfill"}}, "holds 'bfill'"),
+        ({"end": "2031-02-10"}, "'south' starts at 2031-03-04 00:00:00, which is after end"),
+        ({"end": "9031-02-10"}, "end is far beyond"),
+        ({"timestamp": None}, "Pass timestamp='time'"),
         ({"feat_static_real": "price"}, "'price' changes within series 'north'"),
         ({"future_length": 13}, "series 'north' has 12 steps"),
         ({"item_id": None, "freq": "D"}, "does not fit"),

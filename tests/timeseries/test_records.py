@@ -42,7 +42,7 @@ def test_names_of_one_frequency_agree_and_none_warns(names):
             assert ours.locate([0])[1].equals(wanted.locate([0])[1])
 
 
-@pytest.mark.parametrize("freq", ["hourly", "0h", "-1D", "m", "h-MON", "W-DEC", "", None, 60])
+@pytest.mark.parametrize("freq", ["hourly", "0h", "-1D", "m", "h-MON", "W-DEC", "", None, 0, 0.5])
 def test_an_unknown_frequency_is_refused(freq):
     with pytest.raises(bk.SourceError, match="is not a frequency"):
         one(freq)

@@ -1,0 +1,106 @@
+"""Forecasts for windows, as a frame."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from batchkit._core._errors import SourceError
+from batchkit._core._tensors import Array, as_numpy
+from batchkit._memory._arena import SCRATCH
+
+from ._fields import Fields
+from ._frequency import pandas
+from ._layout import Layout
+from ._packed import Packed
+
+_WINDOWS_AT_ONCE = 1024
+
+
+def forecast_frame(
+    packed: Packed,
+    layout: Layout,
+    fields: Fields,
+    items: Array,
+    points: Array,
+    forecasts: Any,
+    quantiles: Sequence[float] | None,
+) -> Any:
+    names, values = _summarised(forecasts, quantiles, (len(items), layout.future), packed)
+    if layout.scale:
+        others = set(fields) - {"loc", "scale"}
+        for first in range(0, len(items), _WINDOWS_AT_ONCE):
+            part = slice(first, first + _WINDOWS_AT_ONCE)
+            found = fields.cut(items[part], points[part], SCRATCH, without=others)
+            values[:, part] = values[:, part] * found["scale"][:, None] + found["loc"][:, None]
+    origin = packed.origin
+    columns = list(zip(names, values))
+    if packed.target_shape:
+        dimensions = (origin and origin.dimensions) or range(packed.target_shape[0])
+        columns = [
+            (f"{name}_{dimension}", each[..., at])
+            for name, each in columns
+            for at, dimension in enumerate(dimensions)
+        ]
+    windows = np.arange(len(items)).repeat(layout.future)
+    steps = (points[:, None] + layout.lead_time + np.arange(layout.future)).ravel()
+
+    def times(items: Array, steps: Array) -> Any:
+        if origin is None:
+            return packed.freq.periods(packed.starts[items] + steps * packed.freq.multiple)
+        return origin.stamps.at(items, steps, packed.starts, packed.freq, origin.zone)
+
+    with pandas() as pd:
+        if origin is None:
+            ids = pd.Series([packed.ids[item] for item in items.tolist()])
+            frame, time_name = ids.take(windows).to_frame("item_id"), "timestamp"
+        else:
+            frame, time_name = origin.keys.take(items[windows]), origin.time_name
+        frame = frame.reset_index(drop=True)
+        like = {**{name: name for name in frame.columns}, time_name: time_name, "cutoff": time_name}
+        added = [
+            (time_name, times(items[windows], steps)),
+            ("cutoff", times(items, points - 1)[windows]),
+            *((name, each.ravel()) for name, each in columns),
+        ]
+        for name, column in added:
+            if name in frame.columns:
+                raise SourceError(
+                    f"the frame of forecasts would have two columns {name!r}.\n"
+                    "Rename that column in the DataFrame from which the series are made."
+                )
+            frame[name] = pd.Series(column, dtype=column.dtype)
+    return frame if origin is None else origin.library.frame(frame, like)
+
+
+def _summarised(
+    forecasts: Any, quantiles: Sequence[float] | None, steps: tuple[int, int], packed: Packed
+) -> tuple[list[str], Array]:
+    """The names of the columns, and a new array of (columns, rows, future[, dimensions])."""
+    given = as_numpy(forecasts, "forecasts")
+    given = np.asarray(forecasts) if given is None else given
+    if given.dtype.kind not in "biuf" and given.dtype.name != "bfloat16":
+        raise TypeError(f"forecasts must be an array of numbers, not of {given.dtype}.")
+    given = given.astype(np.float64 if given.dtype == np.float64 else packed.dtype)
+    shape = (*steps, *packed.target_shape)
+    if quantiles is None and given.shape == shape:
+        return ["forecast"], given[None]
+    if quantiles is None or (*given.shape[:1], *given.shape[2:]) != shape or not given.shape[1]:
+        sampled = ", ".join(map(str, [shape[0], "samples", *shape[1:]]))
+        raise ValueError(
+            f"forecasts has the shape {given.shape}.\nFor these indices, give it the shape {shape} "
+            f"without quantiles, or ({sampled}) with quantiles such as [0.1, 0.5, 0.9]."
+        )
+    levels = np.asarray(quantiles)
+    if (
+        levels.ndim != 1
+        or levels.dtype.kind not in "iuf"
+        or not 0 < len(levels) == len(np.unique(levels))
+        or not ((levels >= 0) & (levels <= 1)).all()
+    ):
+        raise ValueError(f"quantiles must be different numbers from 0 to 1, not {quantiles!r}.")
+    # Rounded, so that np.arange(0.1, 1, 0.1) names a column "0.3".
+    names = [f"{level:.7g}" for level in levels.tolist()]
+    return names, np.quantile(given, levels, axis=1).astype(given.dtype)

@@ -1,0 +1,156 @@
+"""How a DataFrame wrote its ids and times, so that forecasts can be written in the same way.
+
+Series count time in periods, which forget that a week's row was a Friday's, or an hour's at :30.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from batchkit._core._tensors import Array
+
+from ._frequency import WITHIN_DAYS, Frequency, pandas
+from ._libraries import Library
+from ._packed import first_rows
+from ._timeline import Timeline
+
+# So many of a series' last rows decide its later times, so that one moved by a holiday does not.
+_LAST_ROWS = 5
+_MONTHS = {"M": 1, "Q": 3, "Y": 12}
+_NUMPY_UNITS = {"us": "us", "ms": "ms", "s": "s", "min": "m", "h": "h", "D": "D", "W": "W"}
+# The year, month, day, hour, minute, second and fraction in ISO 8601, before any UTC offset.
+_ISO = re.compile(
+    r"\s*(\d{4})(?:\D?(\d\d?)(?:\D?(\d\d?)"
+    r"(?:[T\s]+(\d\d?)(?::?(\d\d?)(?::?(\d\d?)(?:[.,](\d{1,9}))?)?)?)?)?)?"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stamps:
+    """Step ``t`` of series ``i`` was written ``values[codes[firsts[i] + t]]``.
+
+    A step without a row has the code of the row before it, inverted, and so a negative one.
+    ``clock`` and ``instants`` have each value as local time and as UTC. ``last_steps`` has the
+    steps of each series' last rows. Periods and integers need none of this: ``values`` is then
+    only an example of their type.
+    """
+
+    values: Any
+    firsts: Array
+    lengths: Array
+    last_steps: Array
+    codes: Array | None = None
+    clock: Any = None
+    instants: Any = None
+
+    @classmethod
+    def of(cls, line: Timeline) -> Stamps:
+        ends = np.append(line.heads[1:], len(line.items))
+        last = np.maximum(ends[:, None] - np.arange(1, _LAST_ROWS + 1), line.heads[:, None])
+        places = first_rows(line.lengths), line.lengths, line.steps[last]
+        if line.clock is None:
+            return cls(line.given[:1].copy(deep=True), *places)
+        found, values = line.given[line.order].factorize()
+        filled = places[0][line.items] + line.steps
+        codes = ~found.astype(np.min_scalar_type(-len(values)))
+        codes = codes.repeat(np.diff(filled, append=line.lengths.sum()))
+        codes[filled] = found
+        rows = np.empty(len(values), np.int64)
+        rows[found] = np.arange(len(found))
+        return cls(values, *places, codes, line.clock[rows].to_numpy(), line.times[rows].values)
+
+    def select(self, items: Array) -> Stamps:
+        chosen = {name: getattr(self, name)[items] for name in ("firsts", "lengths", "last_steps")}
+        return dataclasses.replace(self, **chosen)
+
+    def at(self, items: Array, steps: Array, starts: Array, freq: Frequency, zone: Any) -> Any:
+        """The times of these steps of these series, whether or not the frame had rows for them."""
+        with pandas() as pd:
+            if self.codes is None:
+                ordinals = starts[items] + steps * freq.multiple
+                if freq.is_dated:
+                    periods = pd.arrays.PeriodArray(ordinals, pd.PeriodDtype(self.values[0].freq))
+                    return pd.Index(periods).astype(self.values.dtype)
+                fits = (ordinals.astype(np.asarray(self.values).dtype) == ordinals).all()
+                return pd.Index(ordinals).astype(self.values.dtype if fits else np.int64)
+            inside = steps.clip(0, self.lengths[items] - 1)
+            codes = self.codes[self.firsts[items] + inside].astype(np.int64)
+            new = (codes < 0) | (inside != steps)
+            if not new.any():
+                return self.values[codes]
+            items, steps = items[new, None], steps[new, None]
+            last_steps = self.last_steps[items[:, 0]]
+            last = self.clock[self.codes[self.firsts[items] + last_steps]]
+            moved = _moved(last, (steps - last_steps) * freq.multiple, freq.unit)
+            clock = np.sort(moved, axis=1)[:, _LAST_ROWS // 2]
+            made = self._like(pd, clock, np.maximum(codes, ~codes)[new], freq, zone)
+            codes[new] = len(self.values) + np.arange(len(made))
+            return self.values.append(made)[codes]
+
+    def _like(self, pd: Any, clock: Array, models: Array, freq: Frequency, zone: Any) -> Any:
+        """Local times that the frame lacks, each written like the value with its model's code."""
+        if self.values.inferred_type == "string":
+            texts = np.asarray(self.values, object)[models]
+            made = map(_written_like, np.datetime_as_string(clock, "ns").tolist(), texts)
+            return pd.Index(list(made), dtype=self.values.dtype)
+        times = pd.DatetimeIndex(clock)
+        if zone is not None and freq.unit not in WITHIN_DAYS:
+            earlier = np.ones(len(times), bool)
+            times = times.tz_localize(zone, ambiguous=earlier, nonexistent="shift_forward")
+        elif zone is not None:
+            # Hours go on evenly through a change of the clocks.
+            times = times + (self.instants - self.clock)[models]
+            times = times.tz_localize("UTC").tz_convert(zone)
+        example = self.values[0]
+        if not hasattr(example, "hour"):
+            return pd.Index(times.date, dtype=self.values.dtype)
+        if zone is None and example.tzinfo is not None:
+            zones = [value.tzinfo for value in self.values[models]]
+            return pd.Index([time.tz_localize(own) for time, own in zip(times, zones)], object)
+        return times.astype(self.values.dtype)
+
+
+def _moved(clock: Array, units: Array, unit: str) -> Array:
+    """Local times, (steps, rows), moved by whole units. Rows agree on their day of the month."""
+    if unit in _NUMPY_UNITS:
+        return np.asarray(clock + units.astype(f"m8[{_NUMPY_UNITS[unit]}]"), clock.dtype)
+    days, months = clock.astype("M8[D]"), clock.astype("M8[M]")
+    if unit == "B":
+        moved = np.busday_offset(days, units)
+    else:
+        # A month's last day stands for the 31st, unless other rows show that it is the 30th.
+        is_last = (days + 1).astype("M8[M]") != months
+        day = np.where(is_last, 30, (days - months).astype(np.int64)).min(axis=1, keepdims=True)
+        months = months + units * _MONTHS[unit]
+        moved = np.minimum(months.astype("M8[D]") + day, (months + 1).astype("M8[D]") - 1)
+    return np.asarray(moved + (clock - days), clock.dtype)
+
+
+def _written_like(time: str, model: str) -> str:
+    """``time``, which is in full ISO 8601, with the separators, digits and offset of ``model``."""
+    parts, found = _ISO.match(time), _ISO.match(model)
+    if parts is None or found is None:
+        return time
+    for group in range(found.lastindex or 0, 0, -1):
+        digits, width = parts[group], len(found[group])
+        digits = digits[:width] if group == _ISO.groups else digits.lstrip("0").zfill(width)
+        model = model[: found.start(group)] + digits + model[found.end(group) :]
+    return model
+
+
+class Origin(NamedTuple):
+    """``keys`` is a pandas frame of the id columns, with a row for each series."""
+
+    library: Library
+    keys: Any
+    time_name: Any
+    stamps: Stamps
+    zone: Any
+    dimensions: list[Any] | None
+
+    def select(self, items: Array) -> Origin:
+        return self._replace(keys=self.keys.take(items), stamps=self.stamps.select(items))
