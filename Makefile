@@ -9,6 +9,7 @@ NO_MXNET := @echo "MXNet is left out: it needs x86-64 Linux and Python 3.10 or 3
 BESIDE_MXNET := numpy,torch,tensorflow,mxnet
 PYTEST := -m pytest -q --numprocesses 2 --dist loadfile
 KERNELS := $(wildcard batchkit/*/*.pyx)
+INCLUDED := $(wildcard batchkit/*/*.pxi) batchkit/sources/_row_loops.py
 
 .PHONY: test test-main test-mxnet test-cluster lint docs demo bench clean
 
@@ -47,7 +48,7 @@ bench: .venv/main/peers
 	$(MAIN) -m pip install --quiet --requirement requirements/bench.txt
 	touch $@
 
-.venv/%/ready: requirements/%.txt requirements/tests.txt pyproject.toml setup.py $(KERNELS) $(wildcard batchkit/*/*.pxi)
+.venv/%/ready: requirements/%.txt requirements/tests.txt pyproject.toml setup.py $(KERNELS) $(INCLUDED) $(wildcard batchkit/*/*.pxi)
 	$(PYTHON) -m venv .venv/$*
 	.venv/$*/bin/python -m pip install --quiet --requirement requirements/$*.txt --editable .
 	.venv/$*/bin/python -m compileall -q batchkit

@@ -46,6 +46,10 @@ class Collation:
         self._lent[id(array)] = array
         return array
 
+    def own(self, arrays: list[Array]) -> None:
+        """Take these arrays, which nothing else refers to, as if ``empty`` had made them."""
+        self._lent.update(zip(map(id, arrays), arrays))
+
     def of_samples(self, samples: list[Any]) -> Any:
         return self._whole(samples, self._values)
 
@@ -60,12 +64,14 @@ class Collation:
             made = function([snapshot(value, GUARDED_BYTES) for value in values])
         except Exception as error:
             raise user_failure(f"{name} failed on {name_rows(self._rows)}", error) from error
-        return self._adopt(made, path)
+        return self.adopt(made, path)
 
-    def _adopt(self, tree: Any, path: str) -> Any:
+    def adopt(self, tree: Any, path: str) -> Any:
         """A tree whose arrays are ours: numpy, in the arena, and shared with no source."""
 
         def copy(value: Any, path: str) -> Any:
+            if self._lent.pop(id(value), None) is not None:
+                return value
             if isinstance(value, np.void):  # A record is a view on its array.
                 return value.copy()
             try:
@@ -121,7 +127,7 @@ class Collation:
         if kind == _kinds.NUMBERS:
             return _arrays.stack(values, field, self.arena)
         if kind == _kinds.OBJECT:
-            return self._adopt(values, path)
+            return self.adopt(values, path)
         return self._container(values[0], self._split(values, field, kind), path, self._values)
 
     def _columns(self, node: Any, path: str) -> Any:
@@ -135,7 +141,7 @@ class Collation:
         if type(node) is list:
             return self._values(node, path)
         if type(node) is Kept:
-            return self._adopt(node.values, path)
+            return self.adopt(node.values, path)
         parts = node if type(node) is dict else dict(enumerate(node))
         return self._container(node, parts, path, self._columns)
 
@@ -222,7 +228,7 @@ class Collation:
             return _arrays.stack(values, field, self.arena, rule.dtype), {}
         values = samples_of(values)
         if isinstance(rule, (Keep, Drop)):
-            return self._adopt(values, path), {}
+            return self.adopt(values, path), {}
         return self.by_function(rule, values, f"the function for field {path!r}", path), {}
 
 

@@ -2,197 +2,174 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
+import functools
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Iterator
 from time import perf_counter
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchkit._core._errors import BatchkitError, SampleError
-from batchkit._plan._shard import Shard
-from batchkit._plan._steps import shares
-from batchkit._workers._task import BLOCK, LANE, SAMPLES, Lane, Result, Task
-from batchkit.sources._interleave import Interleave, take_turns
+from batchkit._collate._columns import Columns
+from batchkit._core._errors import BatchkitError
+from batchkit._memory._arena import SCRATCH
+from batchkit._pipeline._block import Block
+from batchkit._pipeline._packing import assembled, stream_packer
+from batchkit._plan._block_plan import BlockPlan, in_cycle
+from batchkit._plan._position import Mark
+from batchkit._plan._task import BLOCK_ROWS, SAMPLES, Task, joined
 from batchkit.sources._stream_reader import StreamReader
 
-from ._feed import Route
+from ._idle import watched
+from ._interleaved import interleaved
+from ._route import Blocks, Route
 
-# A rank's rows in a block. Saved states and the draws of the global generators depend on it.
-BLOCK_ROWS = 32
-
-_readings = itertools.count()
-
-
-class Failed(NamedTuple):
-    """Stands where a bad row's samples would, so that it surfaces at the step it belongs to."""
-
-    error: BatchkitError
+# Cheap blocks go several to a task, until that takes this long.
+_TASK_SECONDS = 0.003
+_MOST_BLOCKS = 32
+_MOST_STREAM_ROWS = 1 << 16
 
 
-class Made(NamedTuple):
-    """A block: where it starts in the order, how many rows were read, and (row, sample) pairs."""
-
-    start: int
-    rows: int
-    entries: list[tuple[int, Any]]
-    emptied: int
-
-
-def _by_row(result: Result) -> list[list[Any]]:
-    if result.value is None:
-        raise result.error or AssertionError("a block has a value or an error")
-    samples: list[list[Any]] = result.value.samples
-    for at, error in (result.failures or {}).items():
-        samples[at] = [Failed(error)]
-    return samples
+def blocks_from(route: Route, plan: BlockPlan, mark: Mark) -> Blocks:
+    """The blocks of each cycle, and then None. Workers run on into the next cycle."""
+    if plan.stream is not None and route.pipeline.source is not None:
+        blocks = interleaved(route, plan, mark)
+    elif plan.stream is not None and not route.pipeline.ops:
+        blocks = _untransformed(route, plan, mark)
+    else:
+        blocks = _from_tasks(route, plan, mark)
+    return watched(blocks, plan, route.pipeline.ops, mark, route.shard.world_size)
 
 
-def share_of(shard: Shard, cycle: int) -> Shard:
-    """Ranks trade places at each cycle, so that none is left with the rows that a filter drops."""
-    return Shard((shard.rank + cycle) % shard.world_size, shard.world_size, even=False)
+def _from_tasks(route: Route, plan: BlockPlan, mark: Mark) -> Blocks:
+    engine, width = route.engine, BLOCK_ROWS * route.shard.world_size
+    together = 1
+
+    def tasks() -> Iterator[Task | None]:
+        for first in plan.cycles(mark):
+            with engine.paused():
+                route.pipeline.enter_epoch(first.cycle)
+            if plan.stream is None:
+                singles = plan.blocks(first, route.shard, again=route.again and first is mark)
+                yield from _joined(route.announced(singles), lambda: together)
+            else:
+                yield from _stream_tasks(route, plan, first, lambda: together)
+            yield None
+
+    with contextlib.closing(route.run(tasks())) as done:
+        for pair in done:
+            if pair is None:
+                yield None
+                continue
+            task, block = pair
+            route.tally.add(block)
+            if block.firsts:
+                seconds = (block.source + block.transform + block.transport) / len(block.firsts)
+                fitting = int(_TASK_SECONDS / (seconds or 1e-9))
+                together = max(1, min(fitting, 4 * together, _most_blocks(route, plan)))
+                block.starts = range(task.start, task.start + len(block.firsts) * width, width)
+                yield block
+            if block.error is not None:
+                raise block.error
 
 
-def run_tasks(
-    route: Route, tasks: Iterator[Task | None], cap: int | None
-) -> Generator[Made | None, None, None]:
-    """The block of each task. A None, which stands for a cycle's end, stays in its place."""
-
-    def made(done: tuple[Task, Result] | None) -> Made | None:
-        if done is None:
-            return None
-        task, result = done
-        route.tally.add(result)
-        rows = task.rows.tolist()
-        entries = [(row, one) for row, samples in zip(rows, _by_row(result)) for one in samples]
-        start = task.place - share_of(route.shard, task.cycle).rank
-        return Made(start, len(rows), entries, result.value.emptied)
-
-    with contextlib.closing(route.engine.map(tasks, cap)) as results:
-        yield from map(made, results)
+def _most_blocks(route: Route, plan: BlockPlan) -> int:
+    if route.engine.workers and plan.once is None:
+        return _MOST_BLOCKS
+    if route.engine.workers and plan.stream is not None:
+        return 1  # A sample that cannot be sent must not hold back the blocks before it.
+    # Nothing is gained here by reading far ahead of the loop, which may be steering a sampler.
+    return min(-(-plan.batch_size // BLOCK_ROWS) * (1 if plan.once else 2), _MOST_BLOCKS)
 
 
-def numbered_tasks(runs: Iterator[Any], cycle: int, start: int, shard: Shard) -> Iterator[Task]:
-    for part in shares(runs, start, BLOCK_ROWS, shard, drop_last=False):
-        yield Task(BLOCK, cycle, cycle, part.place, part.stride, part.rows)
+def _joined(tasks: Iterator[Task], together: Callable[[], int]) -> Iterator[Task]:
+    while True:
+        group: list[Task] = []
+        try:
+            group += itertools.islice(tasks, together())
+        except BatchkitError:
+            if group:
+                yield joined(group)
+            raise
+        if not group:
+            return
+        yield joined(group)
 
 
-def stream_tasks(
-    route: Route, reader: StreamReader, cycle: int, start: int, shard: Shard
+def _stream_tasks(
+    route: Route, plan: BlockPlan, mark: Mark, together: Callable[[], int]
 ) -> Iterator[Task]:
     """The loader's process reads the stream, and the workers transform its samples."""
-    rank, world = shard.rank, shard.world_size
-    for first in itertools.count(start, BLOCK_ROWS * world):
-        wanted = range(first + rank, first + BLOCK_ROWS * world, world)
-        began = perf_counter()
-        samples = reader.read(first, wanted.stop, wanted)
-        route.tally.add_own(source=perf_counter() - began)
-        if samples:
-            rows = np.array(wanted[: len(samples)], np.int64)
-            yield Task(SAMPLES, cycle, cycle, wanted.start, world, rows, samples)
-        if reader.error is not None:
-            raise reader.error
-        if reader.ended:
-            return
 
+    def read(reader: StreamReader, start: int, wanted: range) -> Columns:
+        # Packing pays only for samples that travel.
+        exact = route.engine.workers > 0
+        packer = stream_packer(len(wanted), SCRATCH.empty, None, exact=exact)
+        reader.feed(start, start + len(wanted) * wanted.step, wanted, packer.add)
+        return assembled(*packer.finish())
 
-class _LaneRows:
-    """The rows of one stream: for each its samples, or None if it is another rank's."""
-
-    def __init__(
-        self, route: Route, reading: int, stream: int, cycle: int, shard: Shard, at_once: int
+    for start, places, columns in _stretches(
+        route, plan, mark, lambda: together() * BLOCK_ROWS, read
     ):
-        self._route = route
-        self._at_once = at_once
-        self._tasks = self._plan(reading, stream, cycle, shard)
-        self._stream = stream
-        self._waiting: collections.deque[tuple[Task, Any]] = collections.deque()
-        self.emptied = -1
-        self._top_up()
-
-    @staticmethod
-    def _plan(reading: int, stream: int, cycle: int, shard: Shard) -> Iterator[Task]:
-        world = shard.world_size
-        for start in itertools.count(0, BLOCK_ROWS * world):
-            # Each stream starts with another rank, so that short streams are spread evenly.
-            first, stop = start + (shard.rank + stream) % world, start + BLOCK_ROWS * world
-            rows = np.arange(first, stop, world, dtype=np.int64)
-            yield Task(LANE, cycle, cycle, first, world, rows, Lane(reading, stream, start, stop))
-
-    def _top_up(self) -> None:
-        engine = self._route.engine
-        while len(self._waiting) < max(1, -(-engine.depth // self._at_once)):
-            task = next(self._tasks)
-            self._waiting.append((task, engine.submit(task, self._stream)))
-        engine.flush()
-
-    def cancel(self) -> None:
-        while self._waiting:
-            self._route.engine.cancel(self._waiting.pop()[1])
-
-    def __iter__(self) -> Iterator[list[Any] | None]:
-        while True:
-            task, ticket = self._waiting[0]
-            result = self._route.engine.result(ticket)
-            self._waiting.popleft()
-            self._route.tally.add(result)
-            own = dict(zip(task.rows.tolist(), _by_row(result)))
-            _, emptied, end = result.value
-            self.emptied = max(self.emptied, emptied)
-            if end is None:
-                self._top_up()
-            else:
-                self.cancel()
-            yield from map(
-                own.get, range(task.payload.start, task.payload.stop if end is None else end)
-            )
-            if result.error is not None:
-                raise result.error
-            if end is not None:
-                return
+        rows = np.arange(places.start, places.stop, places.step, dtype=np.int64)
+        cycle = mark.cycle
+        yield Task(SAMPLES, cycle, cycle, rows, places, start, places.stop, payload=columns)
 
 
-def interleaved_blocks(
-    route: Route, source: Interleave, cycle: int, start: int, shard: Shard
-) -> Iterator[Made]:
-    """The workers read and transform the streams, and the loader's process takes turns."""
-    reading = next(_readings)
-    lanes: list[_LaneRows] = []
+def _untransformed(route: Route, plan: BlockPlan, mark: Mark) -> Blocks:
+    """A stream with no transform. Where a block can be a whole batch, it is the only copy."""
+    size, world = plan.batch_size, route.shard.world_size
+    arena = route.engine.setup.arena if plan.window is None else SCRATCH
+    # Counted from the mark. The samples that were taken after it are read again.
+    delivered = -min(mark.taken, BLOCK_ROWS)
 
-    def open_lane(stream: int) -> Iterator[list[Any] | None]:
-        lanes.append(_LaneRows(route, reading, stream, cycle, shard, source._at_once))
-        return iter(lanes[-1])
+    def wanted_rows() -> int:
+        if plan.window is not None:
+            return min(max(min(size, plan.window), BLOCK_ROWS), _MOST_STREAM_ROWS)
+        return min(size - (delivered % size if delivered > 0 else delivered), _MOST_STREAM_ROWS)
 
-    def block() -> Made:
-        return Made(
-            first, count, entries, max(lane.emptied for lane in lanes) if not entries else -1
-        )
+    def read(reader: StreamReader, start: int, wanted: range) -> Columns:
+        packer = stream_packer(len(wanted), arena.empty, route.pipeline.packing)
+        reader.feed(start, start + len(wanted) * world, wanted, packer.add)
+        return assembled(*packer.finish())
 
-    first, count, position = start, 0, -1
-    entries: list[tuple[int, Any]] = []
-    try:
-        turns = take_turns(map(open_lane, range(len(source._streams))), source._at_once)
-        for position, samples in enumerate(turns):
-            if position < start or samples is None:
-                continue
-            # Only now is the row's position in the whole known.
-            if samples and type(samples[0]) is Failed and isinstance(samples[0].error, SampleError):
-                samples[0].error.index = position
-            entries += [(position, sample) for sample in samples]
-            count += 1
-            if count == BLOCK_ROWS:
-                yield block()
-                first, count, entries = position + 1, 0, []
-        if count:
-            yield block()
-    except BatchkitError as error:
-        if count:
-            yield block()
-        if isinstance(error, SampleError):
-            error.index = position + 1
-        raise
-    finally:
-        for lane in lanes:
-            lane.cancel()
+    for first in plan.cycles(mark):
+        for start, places, columns in _stretches(route, plan, first, wanted_rows, read):
+            count, before = len(places), (start - first.start) // world % BLOCK_ROWS
+            rows = np.arange(places.start, places.stop, world, dtype=np.int64)
+            block = Block(rows, columns, read=count, unshared=plan.window is None)
+            block.firsts = range(-before, count, BLOCK_ROWS)
+            block.starts = range(start - before * world, places.stop, BLOCK_ROWS * world)
+            delivered += count
+            held = [block]
+            del block, columns  # Or the batch's memory could not be used for the next but one.
+            yield held.pop()
+        yield None
+
+
+def _stretches(
+    route: Route,
+    plan: BlockPlan,
+    mark: Mark,
+    rows: Callable[[], int],
+    read: Callable[[StreamReader, int, range], Columns],
+) -> Iterator[tuple[int, range, Columns]]:
+    """One pass over a stream, ``rows()`` of this rank's at a time: the start, places and rows."""
+    stream, cycle = plan.stream, mark.cycle
+    assert stream is not None
+    stream.check()
+    shard, start = in_cycle(route.shard, cycle), mark.start
+    reader = StreamReader(functools.partial(stream.open, cycle), (plan.seed, cycle))
+    plan.begin_reading(mark, skips=route.skips)
+    while not reader.ended:
+        began, stop = perf_counter(), start + rows() * shard.world_size
+        columns = [read(reader, start, range(start + shard.rank, stop, shard.world_size))]
+        route.tally.add_own(source=perf_counter() - began)
+        if digests := reader.take_digests():
+            plan.digests.note(cycle, 0, digests, "the stream")
+        if places := range(start + shard.rank, reader.position, shard.world_size):
+            yield start, places, columns.pop()
+        start = stop
+    if reader.error is not None:
+        raise reader.error
+    plan.check_length(mark, reader.position)

@@ -10,22 +10,21 @@ from numpy.typing import NDArray
 
 from batchkit._collate._rules import Fields, rules_by_path
 from batchkit._core._checks import whole_number
+from batchkit._core._errors import SourceError
+from batchkit._pipeline._pipeline import Pipeline
+from batchkit._plan._position import LARGEST
 from batchkit._plan._shard import ShardChoice
 from batchkit._workers._engine import Pool
-from batchkit._workers._job import Job
 from batchkit.backends._batcher import Batcher
 from batchkit.backends._choice import in_context, resolve
 from batchkit.sources._fingerprint import fingerprint
 from batchkit.sources._interleave import Interleave, is_one_shot
-from batchkit.sources._making import primed
 from batchkit.sources._recognise import by_number
 from batchkit.sources._source import rotates
-from batchkit.transforms._chain import Transform, steps_of
+from batchkit.transforms._chain import Transform, bound, steps_of
 
-from . import _lightning, _state
-from ._batch_feed import BatchFeed
-from ._block_feed import BlockFeed
-from ._pass import Pass
+from . import _state
+from ._door import Door, lightning
 from ._replay import replay
 from ._runner import Runner
 from ._settings import Settings
@@ -56,6 +55,7 @@ class Loader:
         transform: A function of one sample, or ``bk.transforms`` joined with ``+``.
         fields: Maps a field's path to a rule, such as ``Pad()``, or to a function of its values.
         collate_fn: A function of the list of samples, in place of collation.
+        batch_transform: A function of each collated numpy batch, which gives the batch to deliver.
         index_field: Also give ``indices`` as a field of this name, or as a tuple's last item.
         max_errors: Skip and log up to this many bad samples in an epoch.
         backend: A name such as ``"torch"``, or a ``Batcher``. None takes the one in force.
@@ -86,6 +86,7 @@ class Loader:
         transform: Transform | None = None,
         fields: Fields | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
+        batch_transform: Callable[[Any], Any] | None = None,
         index_field: str | None = None,
         max_errors: int = 0,
         backend: str | Batcher | None = None,
@@ -102,10 +103,14 @@ class Loader:
             )
         if collate_fn is not None and not callable(collate_fn):
             raise TypeError(f"collate_fn must be a function of the samples, not {collate_fn!r}.")
-        source, steps = by_number(dataset), steps_of(transform)
+        if batch_transform is not None and not callable(batch_transform):
+            raise TypeError(
+                f"batch_transform must be a function of a batch, not {batch_transform!r}."
+            )
+        source = by_number(dataset)
         settings = Settings(
             is_stream=source is None,
-            one_to_one=all(step._one_to_one for step in steps),
+            one_to_one=all(op._one_to_one for op in steps_of(transform)),
             batch_size=batch_size,
             shuffle=shuffle,
             shuffle_window=shuffle_window,
@@ -123,50 +128,75 @@ class Loader:
             prefetch_factor=prefetch_factor,
             timeout=timeout,
         )
-        steps = primed(steps, dataset, source)
+        ops, read = bound(transform, dataset)
         if batches_per_epoch is not None and rotates(source):
             raise ValueError(
-                "batches_per_epoch cannot be used with a Mix that has a length, since both say how "
-                "long an epoch is.\nLeave one out."
+                "batches_per_epoch cannot be used with a Mix that has a length or shuffle=True, "
+                "whose rows change with each pass over it.\nLeave one out."
             )
-        stream = dataset if source is None else None
-        if type(stream) is Interleave and not is_one_shot(stream):
-            source = stream  # The workers read it.
-        pad_to = settings.batch_size if pad_last else 0
-        rules = rules_by_path(fields)
-        job = Job(source, steps, rules, collate_fn, settings.seed, pad_to, settings.max_errors)
-        feed = BlockFeed(settings, job, stream) if settings.in_blocks else BatchFeed(settings, job)
+        self._identified = dataset if source is None else source  # What a state is checked against.
+        if read is not dataset:
+            source = by_number(read)
+        in_workers = type(read) is Interleave and not is_one_shot(read)
+        pipeline = Pipeline(
+            read if in_workers else source,
+            ops,
+            rules_by_path(fields),
+            collate_fn,
+            batch_transform,
+            settings.seed,
+            settings.batch_size if pad_last else 0,
+            settings.max_errors,
+        )
+        plan = settings.plan(source, read, read._at_once if in_workers else 1)
         self._dataset = dataset
-        self._runner = Runner(feed, dataset)
+        self._runner = Runner(settings, plan, pipeline, dataset)
         self._backend = None if backend is None else resolve(backend, device)
         self._made_in = in_context.get()
         self._device = device
         self._fingerprint: tuple[int | None, str] | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        _lightning.before_pass(self._runner.progress)
-        return Pass(self._runner, self._batcher(), indexed=False)
+        return Door(self).open()
 
     def indexed(self) -> Iterator[tuple[NDArray[np.int64], Any]]:
         """A pass that yields ``(indices, batch)``, for samples of any type."""
-        return Pass(self._runner, self._batcher(), indexed=True)
+        return Door(self).open(indexed=True)
+
+    def peek(self) -> Any:
+        """The batch that a pass would start with. Nothing moves, and no row is used up."""
+        runner = self._runner
+        runner.adopt()
+        with runner.lock, runner.keeping_epoch():
+            batches = Door(self).open(keep=1)
+            try:
+                return batches.peek_at_copy()
+            except StopIteration:
+                raise SourceError(
+                    "the loader's next pass has no batch to look at.\nCheck that the source has "
+                    "rows, and with drop_last enough for one batch. After load_state_dict, "
+                    "set_epoch may have asked for the rest of an epoch that was finished."
+                ) from None
+            finally:
+                # Rows by number are read again, so that the pass sees the source as it is by then.
+                batches.rewind(reuse=runner.plan.once is not None or bool(runner.plan.per_epoch))
 
     def __len__(self) -> int:
         """This rank's steps in an epoch. ``TypeError`` where that cannot be known."""
         runner = self._runner
-        shard, progress = runner.shard(), runner.progress
-        count = runner.settings.batches_per_epoch or runner.feed.count(shard)
+        plan, shard, tracker = runner.plan, runner.shard(), runner.tracker
+        count = plan.per_epoch or plan.count(shard)
         if count is None:
             raise TypeError(
                 "this loader cannot know how many batches an epoch has.\n"
                 "To fix their number, pass batches_per_epoch=."
             )
-        origin = progress.origin
-        if origin and not (runner.settings.batches_per_epoch or runner.settings.in_blocks):
+        since = tracker.recounted
+        if since and plan.makes_batches and not plan.per_epoch:
             # The rest of an epoch that was resumed with another batch size or world size.
-            rest = runner.feed.count(shard, origin.mark or 0, origin.epoch)
-            if progress.at.epoch == origin.epoch and not progress.at.finished and rest is not None:
-                return origin.step + rest
+            rest = plan.count(shard, since.mark or 0, since.epoch)
+            if tracker.at.epoch == since.epoch and not tracker.at.finished and rest is not None:
+                return since.step + rest
         return count
 
     def __repr__(self) -> str:
@@ -201,27 +231,29 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. A loaded state of that epoch keeps its position."""
-        self._runner.progress.set_epoch(whole_number("epoch", epoch))
+        self._runner.tracker.set_epoch(whole_number("epoch", epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, as a small dict of plain JSON."""
-        return _state.save(_lightning.as_trained(self._runner.progress), self._identity())
+        runner, hooks = self._runner, lightning()
+        untrained = hooks is not None and hooks.holds_a_batch(Door(self))
+        return runner.tracker.save(runner.shard(), self._identity(), untrained=untrained)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, or raise ``StateError``."""
         runner = self._runner
         epoch = state.get("epoch") if isinstance(state, Mapping) else None
-        if type(epoch) is int and epoch >= 0 and not runner.settings.is_stream:
+        if type(epoch) is int and 0 <= epoch < LARGEST and not runner.settings.is_stream:
             runner.enter_epoch(epoch)  # The source's length may depend on it.
-        runner.progress.load(*_state.load(state, self._identity()))
-        runner.forget_position()
+        runner.tracker.load(state, runner.shard(), self._identity())
+        runner.drop_spare()
 
     def replay(self, epoch: int, step: int) -> Any:
         """Make a batch again, bit for bit, in this process and without moving the loader."""
         epoch, step = whole_number("epoch", epoch), whole_number("step", step)
         self._runner.adopt()
         with self._runner.lock:
-            return replay(self._runner, epoch, step, self._batcher())
+            return replay(self._runner, epoch, step, Door(self).batcher())
 
     def stats(self) -> Stats:
         """Where the time has gone. Printed, it names the bottleneck and what to try.
@@ -240,22 +272,21 @@ class Loader:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _batcher(self) -> Batcher:
-        return self._backend or resolve(in_context.get() or self._made_in, self._device)
-
-    def _identity(self) -> _state.Identity:
-        runner = self._runner
-        source = self._dataset if runner.settings.is_stream else runner.feed.job.source
-        length = None if runner.settings.is_stream else len(source)
+    def _identity(self) -> _state.Source:
+        source = self._identified
+        length = None if self._runner.settings.is_stream else len(source)
         if self._fingerprint is None or self._fingerprint[0] != length:
             self._fingerprint = length, fingerprint(source)
-        order = runner.feed.order
-        return _state.Identity(runner.settings, runner.shard(), self._fingerprint[1], length, order)
+        return self._fingerprint
 
 
 class _EpochHandle:
     def __init__(self, loader: Loader) -> None:
-        self._loader = loader
+        self._door = Door(loader)
 
     def set_epoch(self, epoch: int) -> None:
-        _lightning.set_epoch(self._loader._runner.progress, whole_number("epoch", epoch))
+        epoch, hooks = whole_number("epoch", epoch), lightning()
+        if hooks is None:
+            self._door.set_epoch(epoch)
+        else:
+            hooks.set_epoch(self._door, epoch)

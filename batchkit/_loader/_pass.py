@@ -5,27 +5,54 @@ from __future__ import annotations
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
+from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import BatchkitError, SampleError, log
+from batchkit._core._tree import map_leaves
+from batchkit._memory._arena import HEAP
+from batchkit._pipeline._block import Block
+from batchkit._plan._position import Point
 from batchkit.backends._batcher import Batcher
 
-from ._feed import Delivery
-from ._finish import finish
-from ._progress import Point
-from ._runner import Reading, Runner
+from ._reading import Reading, delivered
+from ._runner import Runner
+from ._steps import is_step
+from ._tracker import Position
 
 
 class Pass:
-    """The iterator. After an error or Ctrl-C, ``next`` tries the same step again."""
+    """The iterator. After an error or Ctrl-C, ``next`` tries the same step again.
 
-    def __init__(self, runner: Runner, batcher: Batcher, *, indexed: bool) -> None:
+    ``next`` is ``peek`` and then ``commit``. A pass may be taken back with ``rewind``; if it has
+    given no more than ``keep`` batches, the next pass starts with those and reads nothing twice.
+    ``moves_on`` lets it go on from a finished epoch even if ``set_epoch`` has asked for that.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        batcher: Batcher,
+        *,
+        indexed: bool = False,
+        keep: int = 0,
+        moves_on: bool = False,
+    ) -> None:
+        self.first: Point | None = None  # After the first batch, once that has been made.
         self._runner = runner
         self._batcher = batcher
         self._indexed = indexed
+        self._keep = keep
+        self._may_move_on = moves_on
         self._reading: Reading | None = None
-        self._at: Point | None = None  # None until the first next().
-        self._start: Point | None = None  # The loader's upcoming point, until a batch is delivered.
-        self._may_move_on = False
+        self._at: Point | None = None  # None until the pass begins.
+        self._start: Point | None = None  # What the tracker began with, until a batch is committed.
+        self._before: Position | None = None
+        self._pending: tuple[Block, Any, Point] | None = None
+        # Where the reading was opened, and all that it has given.
+        self._kept: tuple[Reading, Point, list[Block]] | None = None
         self._skipped: list[int] = []
+        self._unreported: list[tuple[int, BatchkitError]] = []
         self._over = False
         self._returned: float | None = None
 
@@ -33,119 +60,188 @@ class Pass:
         return self
 
     def __next__(self) -> Any:
+        return self._step(True)
+
+    def peek(self) -> Any:
+        """What ``next`` would give. It stays the same until ``commit``."""
+        return self._step(False)
+
+    def peek_at_copy(self) -> Any:
+        """As ``peek``, but the caller may change the batch."""
+        self._step(False)
+        assert self._pending is not None
+        block, _, after = self._pending
+        copy = Block(block.rows.copy(), None, map_leaves(_copied, block.batch), block.real)
+        return delivered(copy, self._batcher, after.epoch, after.step - 1)
+
+    def commit(self, *, last: bool = False) -> None:
+        """Count the batch that ``peek`` gave. With ``last``, it ends the epoch."""
+        with self._runner.lock:
+            assert self._pending is not None
+            block, batch, after = self._pending
+            if last:
+                self._pending = block, batch, after._replace(finished=True)
+            self._commit()
+
+    def rewind(self, *, reuse: bool = True) -> None:
+        """End this pass, and put the loader back where it was before it."""
+        runner = self._runner
+        with runner.lock:
+            self._over, self._pending = True, None
+            kept, self._kept, self._reading = self._kept, None, None
+            if self._before is not None:
+                runner.tracker.rewind(self._before)
+            if reuse and kept is not None and kept[0].holder is self._skipped:
+                kept[0].put_back(kept[2])
+                runner.set_aside(kept[0], kept[1])
+
+    def __del__(self) -> None:
+        # An early break: an endless stream goes on from here in the next epoch.
+        if self._reading is not None and self._at and self._runner.plan.per_epoch:
+            if self._pending is not None:
+                self._reading.put_back(self._pending[:1])
+            self._runner.set_aside(self._reading, self._at)
+
+    def _step(self, commit: bool) -> Any:
         if self._over:
             raise StopIteration
         runner, began = self._runner, perf_counter()
         runner.adopt()
         with runner.lock:
-            tally = runner.tally
+            tally, undo = runner.tally, None
             if self._returned is not None:
                 tally.consumer += began - self._returned
-            at, delivered = self._at, runner.progress.at
             try:
-                return self._next()
+                block, batch, _ = self._pending or self._make()
+                if commit:
+                    undo = self._at, self._start, runner.tracker.position()
+                    self._commit()
+                return (block.rows, batch) if self._indexed else batch
             except BaseException:
-                if at is not None and runner.progress.at is not delivered and not self._over:
+                if undo is not None:
                     # Ctrl-C came when the batch had been counted but not yet handed over.
-                    self._at, runner.progress.at = at, delivered
-                reading, self._reading = self._reading, None
+                    self._at, self._start = undo[:2]
+                    runner.tracker.rewind(undo[2])
+                if commit:
+                    self._report()
+                reading, self._reading, self._pending = self._reading, None, None
                 if reading is not None:
-                    reading.deliveries.close()
+                    self._kept = None
+                    reading.close()
                 raise
             finally:
                 self._returned = perf_counter()
                 tally.waiting += self._returned - began
 
-    def __del__(self) -> None:
-        # An early break: an endless stream goes on from here in the next epoch.
-        if self._reading is not None and self._at and self._runner.settings.batches_per_epoch:
-            self._runner.set_aside(self._reading, self._at)
-
-    def _next(self) -> Any:
+    def _make(self) -> tuple[Block, Any, Point]:
+        """The next batch, with the point after it. Steps that have no batch are passed."""
         runner = self._runner
-        settings, progress = runner.settings, runner.progress
         at = self._at or self._begin()
         while True:
-            delivery = None if at.finished else self._take(at)
-            if delivery is None:
+            reading = self._reading
+            if not at.finished and (reading is None or reading.generation != runner.generation):
+                reading = self._open(at)
+            if at.finished or reading is None or (block := reading.take(self._batcher)) is None:
                 at = self._end(at)
                 continue
-            skipped = self._check(delivery, at) if delivery.failures else []
-            if delivery.error is not None:
-                raise delivery.error
-            step, batch = at.step, None
-            if delivery.make is not None:
-                origin, batch = finish(delivery, settings, self._batcher, at.epoch, step)
-            if runner.feed.is_step(delivery):
-                step += 1
-            last = delivery.last or step == settings.batches_per_epoch
-            at = self._at = Point(at.epoch, step, delivery.mark, last, at.skipped + len(skipped))
-            for row, error in skipped:
-                self._skipped.append(row)
-                log.warning("skipped row %d in epoch %d: %s", row, at.epoch, error)
-            if last and settings.batches_per_epoch and self._reading is not None:
-                runner.set_aside(self._reading, at)
-                self._reading = None
-            if last:
-                progress.resuming = False
-            if delivery.make is None:
-                continue
-            if self._start is not None:
-                self._leave_start(at)
-            progress.at = at
-            progress.recent.append(at)
-            runner.tally.batches += 1
-            runner.tally.rows += origin.real
-            return (origin.indices, batch) if self._indexed else batch
+            if self._kept is not None:
+                self._kept[2].append(block)
+            if block.failures:
+                self._check(block, at)
+            if block.error is not None:
+                raise block.error
+            has_batch = len(block.rows) > 0
+            step = at.step + (has_batch or is_step(reading.route, block))
+            last = block.last or step == runner.plan.per_epoch
+            after = Point(at.epoch, step, block.after, last, at.skipped + len(block.failures))
+            if has_batch:
+                self._pending = block, delivered(block, self._batcher, at.epoch, at.step), after
+                self.first = self.first or after
+                return self._pending
+            self._unreported += block.failures
+            at = self._advance(after)
+
+    def _commit(self) -> None:
+        assert self._pending is not None
+        runner, (block, _, after) = self._runner, self._pending
+        self._pending = None
+        if block.failures or self._unreported or self._start is not None:
+            self._unreported += block.failures
+            self._report()
+        self._advance(after)
+        runner.tracker.commit(after, self._start)
+        self._start, self._may_move_on = None, False
+        runner.tally.batches += 1
+        runner.tally.rows += block.real
+        if self._keep >= 0:
+            self._keep -= 1
+            if self._keep < 0:
+                self._kept = None
+                if runner.plan.once is not None:
+                    runner.plan.once.let_go()
+
+    def _advance(self, after: Point) -> Point:
+        self._at = after
+        per_epoch = self._runner.plan.per_epoch
+        if after.finished and per_epoch and self._reading is not None:
+            self._runner.set_aside(self._reading, after)
+            self._reading = None
+        return after
+
+    def _report(self) -> None:
+        if self._start is not None or self._over:
+            self._runner.skipped = self._skipped
+        unreported, self._unreported = self._unreported, []
+        for row, error in unreported:
+            self._skipped.append(row)
+            log.warning("skipped row %d in epoch %d: %s", row, self._at and self._at.epoch, error)
 
     def _begin(self) -> Point:
-        progress = self._runner.progress
-        self._runner.heed_users_epoch()
-        at = self._at = self._start = progress.upcoming
+        runner, tracker = self._runner, self._runner.tracker
+        runner.heed_users_epoch()
+        self._before, recounted = tracker.position(), tracker.recounted
+        at = self._at = self._start = tracker.begin()
+        if tracker.recounted is not recounted:
+            runner.drop_spare()
         # A state saved on an epoch's last batch may not know that it was the last.
-        self._may_move_on = not progress.pinned and (at.finished or at.step > 0)
-        if progress.begin(at):
-            self._runner.forget_position()
-        self._runner.skipped = self._skipped
+        self._may_move_on = (self._may_move_on or not tracker.pinned) and (
+            at.finished or at.step > 0
+        )
         return at
 
-    def _take(self, at: Point) -> Delivery | None:
-        reading = self._reading
-        if reading is None or reading.generation != self._runner.generation:
-            reading = self._reading = self._runner.open(at, self._batcher)
-        return next(reading.deliveries, None)
-
-    def _leave_start(self, at: Point) -> None:
-        progress = self._runner.progress
-        if progress.upcoming is self._start:
-            progress.upcoming, progress.pinned = Point(at.epoch + 1), False
-        self._start, self._may_move_on = None, False
+    def _open(self, at: Point) -> Reading:
+        keeps = self._keep > 0 and self.first is None
+        reading = self._reading = self._runner.open(at, self._batcher, keeps=keeps)
+        reading.holder = self._skipped  # It is this pass's alone, and does not keep the pass alive.
+        self._kept = (reading, at, []) if keeps else None
+        return reading
 
     def _end(self, at: Point) -> Point:
         """Stop, or go on to the next epoch if a resumed one turns out to be finished."""
-        progress = self._runner.progress
-        self._reading, progress.resuming = None, False
-        if self._may_move_on and not self._runner.first_rank_goes_on(at):
-            self._may_move_on = False
-            self._at = Point(at.epoch + 1)
+        runner = self._runner
+        self._reading = None
+        if self._may_move_on and not runner.first_rank_goes_on(at):
+            runner.tracker.run_out()
+            self._may_move_on, self._at = False, Point(at.epoch + 1)
             return self._at
         self._over = True
-        if self._start is not None:
-            # A rank with no batch in this epoch must still move on with the others.
-            self._leave_start(at)
-        elif progress.recent and progress.at is progress.recent[-1]:
-            progress.at = at._replace(finished=True)
+        runner.tracker.end(at, self._start)
         raise StopIteration
 
-    def _check(self, delivery: Delivery, at: Point) -> list[tuple[int, BatchkitError]]:
-        limit = self._runner.settings.max_errors
+    def _check(self, block: Block, at: Point) -> None:
+        limit = self._runner.pipeline.max_errors
         allowed = max(limit - at.skipped, 0)
-        if len(delivery.failures) <= allowed:
-            return list(delivery.failures)
-        error = delivery.failures[allowed][1]
+        if len(block.failures) <= allowed:
+            return
+        error = block.failures[allowed][1]
         if limit:
             more = f"It is one bad sample more than max_errors={limit} allows in an epoch."
             error.args = (f"{error}\n{more}",)
         elif isinstance(error, SampleError):
             error.args = (f"{error}\nTo skip and log such rows, pass max_errors=.",)
         raise error
+
+
+def _copied(value: Any, path: str) -> Any:
+    plain = type(value) is np.ndarray and not value.dtype.hasobject
+    return HEAP.copy(value) if plain else snapshot(value)

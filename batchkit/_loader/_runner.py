@@ -1,4 +1,4 @@
-"""A loader's working parts: its feed, its workers and its position."""
+"""A loader's working parts: its plan, its pipeline, its workers and its position."""
 
 from __future__ import annotations
 
@@ -7,38 +7,38 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from batchkit._memory._private import Buffers
-from batchkit._plan._sampler import SamplerOrder
+from batchkit._pipeline._pipeline import Pipeline
+from batchkit._plan._plan import Plan
+from batchkit._plan._position import Point
 from batchkit._plan._shard import Shard, resolve_shard
 from batchkit._workers._auto import Auto
 from batchkit._workers._engine import Engine, Inline, Setup
 from batchkit._workers._processes import Processes
 from batchkit.backends._batcher import Batcher
+from batchkit.sources._combined import warn_of_mixes
 from batchkit.sources._epochs import users_epoch
 
-from ._ahead import one_ahead
-from ._feed import Deliveries, Feed, Route
-from ._progress import Point, Progress
+from ._reading import Reading
+from ._route import Route
+from ._settings import Settings
 from ._stats import Tally
+from ._steps import pass_over
+from ._tracker import Tracker
 
-
-class Reading(NamedTuple):
-    """Deliveries under way, and what they were started with."""
-
-    deliveries: Deliveries
-    shard: Shard
-    generation: object
+_PICKLED = ("settings", "plan", "pipeline", "dataset", "tracker", "tally", "skipped")
 
 
 class Runner:
-    def __init__(self, feed: Feed, dataset: Any) -> None:
-        self.feed = feed
+    def __init__(self, settings: Settings, plan: Plan, pipeline: Pipeline, dataset: Any) -> None:
+        self.settings = settings
+        self.plan = plan
+        self.pipeline = pipeline
         self.dataset = dataset
-        self.settings = feed.settings
-        self.progress = Progress(feed.settings.batches_per_epoch)
-        self.tally = Tally()
+        self.tracker = Tracker(plan)
+        self.tally = Tally(pipeline.names())
         self.skipped: list[int] = []
         self._reset()
 
@@ -48,14 +48,12 @@ class Runner:
         self._pid = os.getpid()
         self._engine: Engine | None = None
         self._length: int | None = None
+        self._has_begun = False
         self._spare: tuple[Reading, Point] | None = None
         self._arena = Buffers()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: vars(self)[name]
-            for name in ("feed", "dataset", "settings", "progress", "tally", "skipped")
-        }
+        return {name: vars(self)[name] for name in _PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -67,19 +65,17 @@ class Runner:
             self._reset()
 
     def shard(self) -> Shard:
-        # A user's sampler may split the rows between ranks itself. ByLength does not.
-        may_split = isinstance(self.feed.order, SamplerOrder)
-        shard = resolve_shard(self.settings.shard, has_sampler=may_split)
+        shard = resolve_shard(self.settings.shard, has_sampler=self.plan.order.may_split)
         self.settings.check_shard(shard)
         return shard
 
     @property
     def engine(self) -> Engine:
         if self._engine is None:
-            settings = self.settings
+            settings, pipeline = self.settings, self.pipeline
             workers, pool = settings.num_workers, settings.pool or Processes()
-            setup = Setup(self.feed.job, self._arena, 0, settings.prefetch_factor, settings.timeout)
-            if workers == 0 or not self.feed.needs_workers:
+            setup = Setup(pipeline, self._arena, 0, settings.prefetch_factor, settings.timeout)
+            if workers == 0 or (pipeline.source is None and not pipeline.ops):
                 self._engine = Inline(setup)
             elif workers == "auto":
                 self._engine = Auto(setup, pool)
@@ -88,85 +84,93 @@ class Runner:
             weakref.finalize(self, _close, self._engine, self._pid)
         return self._engine
 
-    def open(self, point: Point, batcher: Batcher) -> Reading:
-        """The deliveries from ``point`` on."""
-        shard = self.shard()
+    def open(self, point: Point, batcher: Batcher, *, keeps: bool) -> Reading:
+        """The steps from ``point`` on. ``keeps`` says that they may be taken back."""
+        plan, shard = self.plan, self.shard()
         if shard.world_size > 1:
-            batcher._check_sharded(self.feed.job.rules)
+            batcher._check_sharded(self.pipeline.rules)
         self._prepare(point.epoch)
+        if not (self._has_begun or self.settings.has_sampler):
+            shuffled = self.settings.shuffle is True
+            warn_of_mixes(plan.source, shuffled=shuffled, world_size=shard.world_size)
+        self._has_begun = True
         spare, self._spare = self._spare, None
         if spare is not None:
             reading, at = spare
-            gap = self.progress.distance(at, point.epoch, point.step)
-            usable = (reading.shard, reading.generation) == (shard, self.generation)
-            if usable and (gap == 0 or (gap > 0 and not self.feed.seeks)):
-                self.feed.pass_over(reading.deliveries, gap)
+            gap = self.tracker.distance(at, point.epoch, point.step)
+            usable = (reading.route.shard, reading.generation) == (shard, self.generation)
+            if usable and (gap == 0 or (gap > 0 and plan.per_epoch and not plan.seeks)):
+                pass_over(reading.route, reading, gap)
                 return reading
-            reading.deliveries.close()
-        if point.mark is None:
-            mark, skip = self.progress.locate(point.epoch, point.step)
-        else:
-            mark, skip = point.mark, 0
-        again = point.mark is not None
-        route = Route(point.epoch, point.step, mark, skip, shard, self.engine, self.tally, again)
-        deliveries = self.feed.deliveries(route)
-        if batcher._sends_ahead:
-            deliveries = one_ahead(deliveries, batcher)
-        return Reading(deliveries, shard, self.generation)
+            reading.close()
+        again, skip = point.mark is not None, 0
+        if not again:
+            mark, skip = self.tracker.locate(point.epoch, point.step)
+            point = point._replace(mark=mark)
+        if plan.once is not None:
+            plan.once.keep(keeps and point.mark is None and not skip)
+            if keeps and not plan.once.one_shot:
+                self.interrupt_passes()
+        route = Route(
+            plan, self.pipeline, self.engine, shard, self.tally, again, again or skip > 0, True
+        )
+        return Reading(route, point, skip, self.settings.index_field, self.generation)
+
+    def interrupt_passes(self) -> None:
+        """A sampler or a stream is about to be opened beside a pass that may be under way.
+
+        It may keep its place in its own object, so that pass must find its position anew.
+        """
+        self.generation = object()
+
+    def set_aside(self, reading: Reading, point: Point) -> None:
+        """Keep a reading, which has come to ``point``, for the next pass."""
+        self._spare = reading, point
+
+    def drop_spare(self) -> None:
+        self._spare = None
 
     def first_rank_goes_on(self, point: Point) -> bool:
         """Whether rank 0, which takes the most steps, is known to have one after ``point``."""
-        shard, settings = self.shard(), self.settings
-        if shard.even or point.finished or settings.in_blocks or settings.batches_per_epoch:
+        shard, plan = self.shard(), self.plan
+        if shard.even or point.finished or not plan.makes_batches or plan.per_epoch:
             return False
-        return bool(self.feed.count(Shard(0, shard.world_size), point.mark or 0, point.epoch))
+        return bool(plan.count(Shard(0, shard.world_size), point.mark or 0, point.epoch))
 
     def _prepare(self, epoch: int) -> None:
-        job, settings = self.feed.job, self.settings
+        plan = self.plan
         # Blocks that cycle tell the source each cycle's number themselves.
-        if not (settings.is_stream or (settings.in_blocks and settings.batches_per_epoch)):
+        if plan.source is not None and (plan.makes_batches or not plan.per_epoch):
             self.enter_epoch(epoch)
             # Workers hold the source as it was when they started.
-            length, self._length = self._length, len(job.source)
+            length, self._length = self._length, len(plan.source)
             if length not in (None, self._length):
                 self.close()
         self.engine.start()
 
     def enter_epoch(self, epoch: int) -> None:
         with self.engine.paused():
-            self.feed.job.enter_epoch(epoch)
-
-    def set_aside(self, reading: Reading, point: Point) -> None:
-        """Keep an endless reading, which has come to ``point``, for the next epoch."""
-        self._spare = reading, point
-
-    def forget_position(self) -> None:
-        self._spare = None
-        self.feed.forget()
+            self.pipeline.enter_epoch(epoch)
 
     def heed_users_epoch(self) -> None:
         """Take over an epoch that was set on the sampler or the source, and not on the loader."""
-        if self.progress.pinned or self.settings.batches_per_epoch:
+        if self.tracker.pinned or self.plan.per_epoch:
             return
-        for target in (getattr(self.feed.order, "inner", None), self.dataset):
+        for target in (self.plan.order.inner, self.dataset):
             epoch = users_epoch(target)
             if epoch is not None:
-                self.progress.set_epoch(epoch)
+                self.tracker.set_epoch(epoch)
                 return
 
     @contextlib.contextmanager
-    def visiting(self, epoch: int) -> Iterator[None]:
-        """Read another epoch in this process, and leave the source as it was."""
-        job, settings = self.feed.job, self.settings
-        with self.engine.paused():
-            before = job.epoch
-            try:
-                if not settings.is_stream:
-                    job.enter_epoch(epoch)
-                yield
-            finally:
-                if before is not None:
-                    job.enter_epoch(before)
+    def keeping_epoch(self) -> Iterator[None]:
+        """After ``with``, the source is in the epoch that it was in before."""
+        before = self.pipeline.epoch
+        try:
+            yield
+        finally:
+            if before is not None:
+                self.enter_epoch(before)
 
     def close(self) -> None:
         self.generation = object()

@@ -7,7 +7,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from batchkit._core._checks import whole_number
+from batchkit._plan._block_plan import BlockPlan
 from batchkit._plan._by_length import ByLength
+from batchkit._plan._once import Once
+from batchkit._plan._orders import Order, Ordering
+from batchkit._plan._plan import Plan
+from batchkit._plan._sampler import SamplerOrder
 from batchkit._plan._shard import Shard, ShardChoice
 from batchkit._workers._engine import Pool
 
@@ -45,6 +50,26 @@ class Settings:
     @property
     def has_sampler(self) -> bool:
         return self.sampler is not None or self.batch_sampler is not None
+
+    def plan(self, source: Any, dataset: Any, at_once: int) -> Plan:
+        """``source`` has the rows by number; if it is None, ``dataset`` is a stream."""
+        of_batches = self.sampler is None
+        sampler = self.batch_sampler if of_batches else self.sampler
+        order = Order(self.seed, self.shuffle)
+        if isinstance(sampler, Ordering):
+            order = sampler._order(self.seed, source)
+        elif sampler is not None:
+            order = SamplerOrder(self.seed, sampler, of_batches=of_batches)
+        common = order, source, self.seed, self.batch_size, self.drop_last, self.batches_per_epoch
+        if not self.in_blocks:
+            return Plan(*common)
+        return BlockPlan(
+            *common,
+            window=self.shuffle_window,
+            counts_rows=self.one_to_one and not self.max_errors,
+            stream=Once(dataset, "the source") if source is None else None,
+            at_once=at_once,
+        )
 
     def _check_each(self) -> None:
         for name, least in (

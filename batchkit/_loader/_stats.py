@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from batchkit._workers._task import Result
+from batchkit._pipeline._block import Block
 
 _STAGES = ("source", "transform", "collate", "transport")
+_TIMES = (*_STAGES, "waiting", "consumer")
 _ADVICE = {
     "source": "pool=bk.Threads() if it waits on I/O, or bk.sources.Cached(source)",
     "transform": "bk.sources.Cached(source, transform) for the part that is not random",
@@ -18,27 +19,30 @@ _ADVICE = {
 class Tally:
     """The running sums. ``own`` is work that the loader's process does whatever the pool."""
 
-    def __init__(self) -> None:
+    def __init__(self, transforms: list[str]) -> None:
         self.batches = self.rows = 0
         self.source = self.transform = self.collate = self.transport = 0.0
         self.waiting = self.consumer = self.own = 0.0
+        self._names = transforms
+        self._each = [0.0] * len(transforms)
 
-    def add(self, result: Result) -> None:
-        self.source += result.source
-        self.transform += result.transform
-        self.collate += result.collate
-        self.transport += result.transport
+    def add(self, block: Block) -> None:
+        self.source += block.source
+        self.transform += block.transform
+        self.collate += block.collate
+        self.transport += block.transport
+        if len(self._each) > 1:
+            for number, seconds in enumerate(block.ops or [block.transform]):
+                self._each[number] += seconds
 
-    def add_own(self, source: float = 0.0, collate: float = 0.0) -> None:
+    def add_own(self, source: float) -> None:
         self.source += source
-        self.collate += collate
-        self.own += source + collate
+        self.own += source
 
     def report(self, num_workers: int) -> Stats:
-        return Stats(
-            num_workers=num_workers,
-            **{f"_{k}" if k == "own" else k: v for k, v in vars(self).items()},
-        )
+        sums = {name: getattr(self, name) for name in ("batches", "rows", *_TIMES)}
+        each = list(zip(self._names, self._each))
+        return Stats(num_workers=num_workers, _own=self.own, _transforms=each, **sums)
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -59,6 +63,7 @@ class Stats:
     waiting: float
     consumer: float
     _own: float
+    _transforms: list[tuple[str, float]]
 
     @property
     def bottleneck(self) -> str:
@@ -74,9 +79,16 @@ class Stats:
             f"{self.batches:,} batches, {self.rows:,} rows, {self.num_workers} workers",
             f"{'':10}{'seconds':>10}{'ms a batch':>12}",
         ]
-        for name in (*_STAGES, "waiting", "consumer"):
+        for name in _TIMES:
             seconds = getattr(self, name)
             lines.append(f"{name:10}{seconds:10.3f}{1000 * seconds / self.batches:12.3f}")
+        total = sum(seconds for _, seconds in self._transforms)
+        if total:
+            at, (name, seconds) = max(enumerate(self._transforms, 1), key=lambda pair: pair[1][1])
+            lines.append(
+                f"Slowest transform: {name}, number {at} of {len(self._transforms)}, with "
+                f"{seconds / total:.0%} of their time."
+            )
         return "\n".join([*lines, f"Bottleneck: {self.bottleneck}. {self._advice()}"])
 
     def _advice(self) -> str:

@@ -3,57 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from batchkit._core._errors import BatchkitError, SourceError
+from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
-from batchkit.sources._epochs import pass_epoch
-from batchkit.sources._interleave import is_one_shot
 
+from ._once import Once
 from ._permutation import Permutation
+from ._shard import Shard
+from ._steps import Share, shares
 
 _RUN = 8192
-
-
-class Once:
-    """Refuses a second pass over a generator, which would be short or empty without a word."""
-
-    def __init__(self, iterable: Any, what: str) -> None:
-        self.one_shot = is_one_shot(iterable)
-        self._used = False
-        self._what = what
-        self._had_rows = False
-        self._iterator: Iterator[Any] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_iterator": None}
-
-    def open(self, stream: Iterable[Any], epoch: int) -> Iterator[Any]:
-        """A pass over a stream. One that only wraps a generator is found out here."""
-        pass_epoch(stream, epoch)
-        last, self._iterator = self._iterator, iter(stream)
-        if self._iterator is last and last is not stream:
-            raise self._used_up(SourceError)
-        iterator = self._iterator
-        first = list(itertools.islice(iterator, 1))
-        if self._had_rows and not first:
-            raise self._used_up(SourceError)
-        self._had_rows = bool(first)
-        return itertools.chain(first, iterator) if first else iter(())
-
-    def check(self, error: type[BatchkitError] = SourceError, *, using: bool = True) -> None:
-        if self.one_shot and (self._used or not using):
-            raise self._used_up(error)
-        self._used |= using
-
-    def _used_up(self, error: type[BatchkitError]) -> BatchkitError:
-        return error(
-            f"{self._what} is a one-shot iterator, and cannot be read again for another epoch, "
-            "cycle or replay, or after an error.\nPass an object whose __iter__ starts it afresh."
-        )
 
 
 def empty_cycle(what: str) -> SourceError:
@@ -77,11 +40,24 @@ class Order:
     version = 1  # Of the states that count positions in it.
     once: Once | None = None  # Guards a user's iterable that the order is read from.
     inner: Any = None  # The user's object, which may have been told an epoch.
+    may_split = False  # Whether it may be one rank's share already, as a user's sampler may.
+    step_items = 1  # The rows, or batches, that one step takes from it.
 
     def __init__(self, seed: int, shuffle: bool) -> None:
         self._seed = seed
         self._shuffle = shuffle
         self.name = "shuffled" if shuffle else "in turn"  # A state fits only the same name.
+        self.openings: dict[int, int] = {}  # A checksum of each pass's first rows, if needed.
+
+    def splits_among(self, shard: Shard) -> int | None:
+        """Among how many ranks the order itself splits the rows, if it may."""
+        return None
+
+    def deal(
+        self, runs: Iterator[Array], start: int, size: int, shard: Shard, drop_last: bool
+    ) -> Iterator[Share]:
+        """A rank's ``size`` rows of each step."""
+        return shares(runs, start, size, shard, drop_last)
 
     def after(self, start: int, items: int, epoch: int | None) -> int | None:
         """The position that many rows, or batches, after ``start``, if that can be computed.

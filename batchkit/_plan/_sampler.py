@@ -17,9 +17,11 @@ from batchkit._core._rng import derive_key
 from batchkit._core._tensors import Array
 from batchkit.sources._epochs import pass_epoch
 
-from ._orders import Once, Order, empty_cycle
+from ._once import Once
+from ._orders import Order, empty_cycle
+from ._shard import Shard, group_size
 
-_SAMPLED_AT_ONCE = 1024
+_SKIPPED_AT_ONCE = 1024
 _OPENING_ROWS = 32
 _REMEMBERED_OPENINGS = 1024
 
@@ -32,6 +34,7 @@ class SamplerOrder(Order):
     """
 
     seeks = False
+    may_split = True
 
     def __init__(self, seed: int, sampler: Any, *, of_batches: bool) -> None:
         super().__init__(seed, False)
@@ -40,7 +43,6 @@ class SamplerOrder(Order):
         self._name = "batch_sampler" if of_batches else "sampler"
         self.name = "sampler"
         self.once: Once = Once(sampler, f"the {self._name}")
-        self.openings: dict[int, int] = {}
         # torch's BatchSampler passes nothing on to the sampler that it wraps.
         wraps = not hasattr(sampler, "set_epoch") and hasattr(sampler, "sampler")
         self.inner = sampler.sampler if wraps else sampler
@@ -53,14 +55,22 @@ class SamplerOrder(Order):
         except TypeError:
             return None
 
+    def splits_among(self, shard: Shard) -> int | None:
+        if shard.world_size > 1:
+            return None
+        ranks = getattr(self.inner, "num_replicas", None) or group_size()
+        return ranks if type(ranks) is int and ranks > 1 else None
+
     def runs(self, length: int, epoch: int, start: int, *, again: bool = False) -> Iterator[Array]:
-        return _from(self._all(length, epoch, again), start)
+        return _from(self._all(length, epoch, again, start), start)
 
     def cycled(self, length: int, start: int, *, again: bool = False) -> Iterator[Array]:
         def cycles() -> Iterator[Array]:
+            skipped = start
             for cycle in itertools.count():
                 run = None
-                for run in self._all(length, cycle, again and not cycle):
+                for run in self._all(length, cycle, again and not cycle, skipped):
+                    skipped -= len(run)
                     yield run
                 if run is None:
                     raise empty_cycle(f"the {self._name}")
@@ -80,10 +90,10 @@ class SamplerOrder(Order):
             self._torch_generator().manual_seed(derive_key(first, epoch) >> 65)
         elif self._first_state is not None:
             self._torch_generator().set_state(self._first_state)
-        iterator: Iterator[Any] = iter(self._sampler)
-        return iterator
+        return self.once.iterate()
 
-    def _all(self, length: int, epoch: int, again: bool) -> Iterator[Array]:
+    def _all(self, length: int, epoch: int, again: bool, skipped: int) -> Iterator[Array]:
+        """A pass, read a step at a time after ``skipped`` rows, since the loop may steer it."""
         self.once.check()
         own = OwnGlobals(derive_key(self._seed, epoch, "sampler"), resumes=True)
         iterator = None
@@ -91,18 +101,13 @@ class SamplerOrder(Order):
         ended = False
         while not ended:
             items: list[Any] = []
-            count, opening = 0, iterator is None
+            opening = iterator is None
+            least = max(min(skipped, _SKIPPED_AT_ONCE), _OPENING_ROWS * opening)
             with own:
                 try:
                     iterator = self._begin(epoch) if iterator is None else iterator
-                    for item in iterator:
-                        # A batch sampler may refill one list.
-                        items.append(list(item) if self.of_batches else item)
-                        count += len(items[-1]) + 1 if self.of_batches else 1
-                        if count >= _SAMPLED_AT_ONCE:
-                            break
-                    else:
-                        ended = True
+                    rows = self._read(iterator, items, least)
+                    ended, skipped = rows is None, skipped - (rows or 0)
                 except Exception as error:
                     ended, failure = True, user_failure(f"the {self._name} failed", error)
             if opening and failure is None:
@@ -110,6 +115,20 @@ class SamplerOrder(Order):
             yield from self._checked(items, length)
         if failure is not None:
             raise failure
+
+    def _read(self, iterator: Iterator[Any], items: list[Any], least: int) -> int | None:
+        """Add a step's items, of at least that many rows. Give their rows, or None at the end."""
+        if not self.of_batches:
+            wanted = max(least, self.step_items)
+            items += itertools.islice(iterator, wanted)
+            return wanted if len(items) == wanted else None
+        rows = 0
+        for item in iterator:
+            items.append(list(item))  # A batch sampler may refill one list.
+            rows += len(items[-1]) or least  # An empty batch is an error, which must not wait.
+            if rows >= least and len(items) >= self.step_items:
+                return rows
+        return None
 
     def _note_opening(self, epoch: int, items: list[Any], again: bool) -> None:
         rows = itertools.chain.from_iterable(items) if self.of_batches else items
@@ -131,14 +150,26 @@ class SamplerOrder(Order):
             for batch in items:
                 if not batch:
                     raise SourceError("the batch_sampler gave an empty batch.\nLeave it out.")
-                yield row_numbers(name, batch, length)
+                yield _row_numbers(name, batch, length)
         elif items:
             try:
                 runs: Any = [row_numbers(name, items, length)]
             except (SourceError, ValueError):
                 # One by one, the rows before the wrong one are still delivered.
-                runs = (row_numbers(name, [item], length) for item in items)
+                runs = (_row_numbers(name, [item], length) for item in items)
             yield from runs
+
+
+def _row_numbers(name: str, items: list[Any], length: int) -> Array:
+    pair = next((item for item in items[:1] if isinstance(item, (tuple, list, dict))), None)
+    if pair is not None:
+        raise SourceError(
+            f"{name} must be row numbers, not {pair!r:.200}.\nA sampler of whole batches goes in "
+            "batch_sampler=. To give a row more than its number, such as a size, list the keys, "
+            "and let row i of the source be dataset[keys[i]]; or draw the size with bk.rng() in "
+            "a transform, or for a whole batch in batch_transform."
+        )
+    return row_numbers(name, items, length)
 
 
 def _from(runs: Iterator[Array], start: int) -> Iterator[Array]:

@@ -4,23 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 
 from batchkit._core._tensors import Array
 
 from ._shard import Shard
+from ._task import Places
 
-
-class Share(NamedTuple):
-    """One rank's part of a step: ``rows[i]`` has the place ``place + i * stride`` in the order."""
-
-    rows: Array
-    place: int
-    stride: int
-    end: int  # The place where the next step starts.
-    borrowed: bool  # The rank has no row of its own; this one is for filler.
+# A task's rows, places, start, end and filler.
+Share: TypeAlias = tuple[Array, Places, int, int, bool]
 
 
 def shares(
@@ -39,27 +33,28 @@ def shares(
         rows = np.concatenate(held) if len(held) > 1 else run
         whole = count - count % width
         for at in range(0, whole, width):
-            yield Share(
-                rows[at + rank : at + width : world], start + rank, world, start + width, False
-            )
-            start += width
-        held, count = [rows[whole:]], count - whole
+            end = start + width
+            own = rows[at + rank : at + width : world]
+            yield own, range(start + rank, end, world), start, end, False
+            start = end
+        held, count = [rows[whole:]] if count > whole else [], count - whole
     if count and not drop_last:
-        rows = np.concatenate(held)
+        rows, end = np.concatenate(held), start + count
         if rank < count:
-            yield Share(rows[rank::world], start + rank, world, start + count, False)
+            yield rows[rank::world], range(start + rank, end, world), start, end, False
         elif shard.even:
-            yield Share(rows[:1], start, world, start + count, True)
+            yield rows[:1], range(start, start + 1), start, end, True
 
 
 def shares_of_batches(batches: Iterator[Array], start: int, shard: Shard) -> Iterator[Share]:
     """Steps of one ready batch a rank."""
     while step := list(itertools.islice(batches, shard.world_size)):
-        *places, end = itertools.accumulate(map(len, step), initial=start)
-        if shard.rank < len(step):
-            yield Share(step[shard.rank], places[shard.rank], 1, end, False)
+        edges = list(itertools.accumulate(map(len, step), initial=start))
+        rank, end = shard.rank, edges[-1]
+        if rank < len(step):
+            yield step[rank], range(edges[rank], edges[rank + 1]), start, end, False
         elif shard.even:
-            yield Share(step[0][:1], start, 1, end, True)
+            yield step[0][:1], range(start, start + 1), start, end, True
         start = end
 
 

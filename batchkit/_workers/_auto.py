@@ -9,9 +9,10 @@ from pathlib import Path
 from time import perf_counter
 
 from batchkit._core._errors import SerdeError, WorkerError, log
+from batchkit._pipeline._block import Block
+from batchkit._plan._task import Task
 
 from ._engine import Engine, Inline, Pool, Setup, Ticket, ticket_numbers
-from ._task import Result, Task
 
 _TRIAL_SECONDS = 0.1
 _TRIAL_TASKS = 4  # For each worker.
@@ -67,7 +68,7 @@ class Auto(Engine):
         self._pooled.workers = workers or self._pooled.workers
         self._trial = next(ticket_numbers)  # Earlier tickets are no measure of this trial.
         self._warming = _WARM_UP_TASKS + self.depth
-        self._seconds, self._tasks = 0.0, 0
+        self._seconds, self._tasks, self._rows = 0.0, 0, 0
         self._last: float | None = None
 
     def _settle(self, workers: int, why: str) -> None:
@@ -113,7 +114,7 @@ class Auto(Engine):
         if not self.settled:
             self._limit, self._reach = self.depth or 1, 0
 
-    def _collect(self, ticket: Ticket) -> Result:
+    def _collect(self, ticket: Ticket) -> Block:
         result = None
         if ticket.reply is not _INLINE and self.workers:
             try:
@@ -131,22 +132,23 @@ class Auto(Engine):
                     self._pooled.close()
                 result = self._inline.run(ticket.task)
         if not self.settled and ticket.number > self._trial:
-            self._measure()
+            self._measure(len(ticket.task.rows) or 1)
         return result
 
-    def _measure(self) -> None:
+    def _measure(self, rows: int) -> None:
         now = perf_counter()
         if self._warming:
             self._warming -= 1
         elif self._last is not None:
             self._seconds += now - self._last
             self._tasks += 1
+            self._rows += rows  # Cheap blocks go several to a task.
         self._last = now
         # Workers deliver in waves, so only whole rounds give their pace.
         rounds, rest = divmod(self._tasks, self.workers or 1)
         if self._seconds < _TRIAL_SECONDS or rounds < _TRIAL_TASKS or rest:
             return
-        pace = self._seconds / self._tasks
+        pace = self._seconds / self._rows
         better = pace * _WORTHWHILE < self._best[0]
         if better:
             self._best = pace, self.workers
@@ -160,7 +162,7 @@ class Auto(Engine):
             self._best = math.inf, self.workers
         else:
             self._settle(
-                self._best[1], f"{self._best[0] * 1000:.3g} ms a task, and more is no faster"
+                self._best[1], f"{self._best[0] * 1000:.3g} ms a row, and more is no faster"
             )
 
     def cancel(self, ticket: Ticket) -> None:

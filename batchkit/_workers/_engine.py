@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from batchkit._core._errors import BatchkitError, WorkerError
 from batchkit._core._global_random import OwnGlobals
 from batchkit._memory._arena import Arena
-
-from ._job import Job
-from ._task import Result, Task
+from batchkit._pipeline._block import Block
+from batchkit._pipeline._pipeline import Pipeline
+from batchkit._plan._task import Task
 
 if TYPE_CHECKING:
     from batchkit._memory._slots import SlotView
@@ -36,7 +36,7 @@ ticket_numbers = itertools.count()
 
 
 class Setup(NamedTuple):
-    job: Job
+    pipeline: Pipeline
     arena: Arena  # For batches that are collated in the loader's process.
     workers: int
     prefetch: int | None  # Tasks under way for each worker; None leaves that to the engine.
@@ -65,7 +65,7 @@ class Ticket:
         self.size = 2 * len(data)  # The bytes that the task and, once known, its result take.
         self.worker: Worker | None = None
         self.slot: SlotView | None = None
-        self.reply: bytes | Result | BaseException | None = None
+        self.reply: bytes | Block | BaseException | None = None
         self.crashes = 0
         self.cancelled = False
 
@@ -109,7 +109,7 @@ class Engine(ABC):
     def submit(self, task: Task, lane: int | None = None) -> Ticket:
         """Begin a task."""
 
-    def result(self, ticket: Ticket) -> Result:
+    def result(self, ticket: Ticket) -> Block:
         """Wait for a task. Each ticket is either asked for or cancelled, once."""
         if ticket.reply is None:
             self._wait(ticket, False)
@@ -200,7 +200,7 @@ class Engine(ABC):
                 self.cancel(ticket)
 
     @abstractmethod
-    def _collect(self, ticket: Ticket) -> Result:
+    def _collect(self, ticket: Ticket) -> Block:
         """The result of a ticket that has been waited for."""
 
     def _wait(self, ticket: Ticket, or_room: bool) -> bool:
@@ -265,12 +265,12 @@ class Inline(Engine):
     ) -> Generator[Any, None, None]:
         return (task and (task, self.run(task)) for task in tasks)
 
-    def run(self, task: Task) -> Result:
-        job = self.setup.job
-        if not job.runs_user_code:
-            return job.run(task, self.setup.arena)
-        with OwnGlobals(job.global_key(task)):
-            return job.run(task, self.setup.arena)
+    def run(self, task: Task) -> Block:
+        pipeline = self.setup.pipeline
+        if not pipeline.runs_user_code:
+            return pipeline.run(task, self.setup.arena)
+        with OwnGlobals(pipeline.global_key(task)):
+            return pipeline.run(task, self.setup.arena)
 
-    def _collect(self, ticket: Ticket) -> Result:
+    def _collect(self, ticket: Ticket) -> Block:
         return self.run(ticket.task)

@@ -16,6 +16,7 @@ import numpy as np
 from batchkit._core._checks import whole_number
 from batchkit._core._errors import WorkerError
 from batchkit._memory._lease import Leases
+from batchkit._pipeline._block import Block
 
 from ._channel import Channel
 from ._engine import Engine, Pool, Setup, Ticket
@@ -23,7 +24,6 @@ from ._launch import launch_template
 from ._link import Link
 from ._shipping import Kit
 from ._supervisor import INLINE_ADVICE, Supervisor
-from ._task import Result
 from ._worker import REPLY
 
 
@@ -83,7 +83,7 @@ class _ProcessEngine(Supervisor[Link]):
         if self._template is None:
             if not hasattr(os, "fork"):
                 raise WorkerError("worker processes need Linux or macOS.\nPass pool=bk.Threads().")
-            kit = Kit(self.setup.job, self._pool.init, self._pool.allow_pickle, {})
+            kit = Kit(self.setup.pipeline, self._pool.init, self._pool.allow_pickle, {})
             self._template, self._end_template = launch_template(kit, self._pool.start_method)
 
     def _disconnect(self) -> None:
@@ -107,7 +107,7 @@ class _ProcessEngine(Supervisor[Link]):
             self._give_up(error)
         return ticket.reply is not None or super()._wait(ticket, or_room)
 
-    def _read(self, ticket: Ticket, reply: bytes) -> Result:
+    def _read(self, ticket: Ticket, reply: bytes) -> Block:
         """The result, whose arrays lease the slot, or are copies if the user keeps many."""
         slot, ticket.slot = ticket.slot, None
         (used,) = REPLY.unpack_from(reply)

@@ -12,17 +12,17 @@ import numpy as np
 from batchkit._core._errors import WorkerError
 from batchkit._core._tensors import add_framework, frameworks
 from batchkit._memory._shared import SharedFile
+from batchkit._pipeline._pipeline import Pipeline
 from batchkit.serde import _registry
 from batchkit.serde._classes import is_importable
 
-from ._job import Job
 from ._maps import MapReferences
 
 
 class Kit(NamedTuple):
     """All that a worker needs."""
 
-    job: Job
+    pipeline: Pipeline
     init: Callable[[int], object] | None
     allow_pickle: bool
     copies: dict[int, type]  # Classes that came by value, under their ids in the loader's process.
@@ -74,4 +74,4 @@ def unpack(data: bytes | memoryview) -> Kit:
         _registry.by_class[registration.cls] = _registry.by_name[registration.name] = registration
     for framework in foreign:
         add_framework(framework)
-    return Kit(kit.job, kit.init, kit.allow_pickle, unpickler.load())
+    return Kit(kit.pipeline, kit.init, kit.allow_pickle, unpickler.load())

@@ -9,11 +9,12 @@ from time import perf_counter
 from typing import Generic, NoReturn, TypeVar, cast
 
 from batchkit._core._errors import WorkerError, log
+from batchkit._pipeline._block import Block
+from batchkit._plan._task import Task
 from batchkit.serde._classes import Classes
 
 from ._engine import Engine, Setup, Ticket
 from ._messages import Messages
-from ._task import Result, Task
 
 # Starting a worker may mean importing a framework, which `timeout` is not meant to cover.
 _STARTUP_SECONDS = 120.0
@@ -85,7 +86,7 @@ class Supervisor(Engine, Generic[_W]):
         """Wait at most so long for news. Note replies in tickets, and report to ``_lost``."""
 
     @abstractmethod
-    def _read(self, ticket: Ticket, reply: bytes) -> Result: ...
+    def _read(self, ticket: Ticket, reply: bytes) -> Block: ...
 
     @abstractmethod
     def _is_unreachable(self, error: BaseException) -> bool:
@@ -149,7 +150,7 @@ class Supervisor(Engine, Generic[_W]):
             worker.stop()
             self._hand_out(worker.take_back())
 
-    def _collect(self, ticket: Ticket) -> Result:
+    def _collect(self, ticket: Ticket) -> Block:
         reply = ticket.reply
         if not isinstance(reply, bytes):
             assert isinstance(reply, BaseException)

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 
 from batchkit._core._errors import WorkerError
 from batchkit._core._global_random import this_thread
+from batchkit._pipeline._block import Block
+from batchkit._plan._task import Task
 
 from ._engine import Engine, Pool, Setup, Ticket
 from ._sizes import size_of
-from ._task import Result, Task
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class _ThreadEngine(Engine):
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        if not self._threads or not self.setup.job.takes_epoch:
+        if not self._threads or not self.setup.pipeline.takes_epoch:
             yield
             return
         with self._task_ended:
@@ -93,15 +94,15 @@ class _ThreadEngine(Engine):
     def _room(self) -> int:
         return max(self.workers + 1 - len(self._running) - len(self._queue), 0)
 
-    def _collect(self, ticket: Ticket) -> Result:
+    def _collect(self, ticket: Ticket) -> Block:
         reply, ticket.reply = ticket.reply, b""
         if isinstance(reply, BaseException):
             raise reply
-        assert isinstance(reply, Result)
+        assert isinstance(reply, Block)
         return reply
 
     def _next(self, number: int) -> Ticket | None:
-        takes_epoch = self.setup.job.takes_epoch
+        takes_epoch = self.setup.pipeline.takes_epoch
         for ticket in () if self._pausing or number >= self.workers else self._queue:
             # The threads share one source, which can be in only one epoch at a time.
             epoch = ticket.task.epoch
@@ -112,10 +113,10 @@ class _ThreadEngine(Engine):
         return None
 
     def _work(self, number: int, running: dict[int, Ticket]) -> None:
-        job = self.setup.job
+        pipeline = self.setup.pipeline
         this_thread.in_pool = True
         while True:
-            outcome: Result | BaseException | None = None
+            outcome: Block | BaseException | None = None
             with self._work_changed:
                 self._work_changed.wait_for(
                     lambda: running is not self._running or self._next(number)
@@ -129,13 +130,13 @@ class _ThreadEngine(Engine):
                     continue
                 running[number] = ticket
                 try:
-                    job.enter_epoch(ticket.task.epoch)
+                    pipeline.enter_epoch(ticket.task.epoch)
                 except BaseException as error:
                     outcome = error
             try:
                 if outcome is None:
-                    outcome = job.run(ticket.task, self.setup.arena)
-                    ticket.size += size_of(outcome.value)
+                    outcome = pipeline.run(ticket.task, self.setup.arena)
+                    ticket.size += size_of((outcome.batch, outcome.columns))
             except BaseException as error:
                 outcome = error
             with self._work_changed:

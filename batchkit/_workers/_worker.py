@@ -54,13 +54,13 @@ def serve(channel: Channel, number: int, get_kit: Callable[[], Kit]) -> None:
             slot_number, renew = ORDER.unpack_from(order)
             task = order[ORDER.size :]
             if slot_number < 0:
-                channel.send(REPLY.pack(0) + messages.answer(kit.job, task, None))
+                channel.send(REPLY.pack(0) + messages.answer(kit.pipeline, task, None))
                 continue
             if renew and slot_number in slots:
                 slots.pop(slot_number).close()
             slot = slots.get(slot_number) or slots.setdefault(slot_number, Slot())
             size = slot.size
             slot.clear()
-            answer = messages.answer(kit.job, task, slot)
+            answer = messages.answer(kit.pipeline, task, slot)
             grown = os.dup(slot.descriptor) if slot.size != size else None
             channel.send(REPLY.pack(slot.used) + answer, grown)

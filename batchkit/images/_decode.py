@@ -108,8 +108,8 @@ class Decode(Op):
             self._fill(out[at], self._open(value), functools.partial(rows.rng, at))
         return _put(columns, self._field, out)
 
-    def _cheaper(self, dataset: Any) -> Any:
-        return undecoded(dataset, self._field, self._mode)
+    def _bind(self, dataset: Any, earlier: Sequence[Op]) -> tuple[Op, Any]:
+        return self, dataset if earlier else undecoded(dataset, self._field, self._mode)
 
     def _open(self, value: Any) -> Picture:
         return _opener()(value, self._mode)

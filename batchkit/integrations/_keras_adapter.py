@@ -17,11 +17,13 @@ from typing import Any
 from batchkit._core._errors import BackendError, StateError, name_field, require
 from batchkit._core._tensors import Array, in_field
 from batchkit._core._versions import too_old
+from batchkit._loader._door import Door
+from batchkit._loader._pass import Pass
 from batchkit.backends._batcher import narrowed
 
 from ._layout import Column, each
 from ._loaders import length_of
-from ._passes import Passes, Reading
+from ._passes import is_loaded, look_ahead, open_pass
 from ._tensorflow_data import dataset_of, tensor_specs
 
 _ADAPTER_HOOKS = ("_get_iterator", "_standardize_batch", "get_tf_dataset", "on_epoch_end")
@@ -69,7 +71,7 @@ def _callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _check_call(passes: Passes, columns: tuple[Any, ...], arguments: dict[str, Any]) -> None:
+def _check_call(door: Door, columns: tuple[Any, ...], arguments: dict[str, Any]) -> None:
     for name in ("y", "sample_weight"):
         if arguments[name] is not None:
             raise ValueError(f"{name} must come from the loader.\nName its field in as_dataset.")
@@ -77,15 +79,13 @@ def _check_call(passes: Passes, columns: tuple[Any, ...], arguments: dict[str, A
     if arguments["class_weight"] is not None and not one_target:
         raise ValueError("class_weight needs one field as y, and no sample_weight, in as_dataset.")
     if any(frame.f_code.co_name == "predict" for frame in _callers()):
-        _check_row_order(passes)
+        _check_row_order(door)
 
 
-def _check_row_order(passes: Passes) -> None:
-    runner = passes.loader._runner
-    settings = runner.settings
-    if settings.shuffle_window or runner.feed.order._shuffle:
+def _check_row_order(door: Door) -> None:
+    if door.shuffles:
         fault, mend = "shuffles", "Pass a loader, and a sampler, that do not shuffle."
-    elif passes.is_loaded() or (settings.batches_per_epoch and runner.progress.upcoming.epoch):
+    elif is_loaded(door) or (door.settings.batches_per_epoch and door.upcoming.epoch):
         fault, mend = "goes on from an earlier pass", "Pass a new loader."
     else:
         return
@@ -124,7 +124,7 @@ class _Run:
         self.class_weight = class_weight
         # The most that Keras reads to build a model; a tf.distribute strategy prefetches the rest.
         self.look_ahead = 2 * steps_per_execution + 6
-        self.reading: Reading | None = None
+        self.batches: Pass | None = None
         self.has_begun = False
 
 
@@ -144,9 +144,9 @@ def adapter_class() -> Any:
         return None
 
     class LoaderDataset(base):  # type: ignore[misc, valid-type]
-        def __init__(self, passes: Passes, columns: tuple[Any, ...]) -> None:
+        def __init__(self, door: Door, columns: tuple[Any, ...]) -> None:
             super().__init__(keras.utils.PyDataset())
-            self._passes = passes
+            self._door = door
             self._columns = columns
             self._takers = each(lambda it: _for_backend(it, keras.backend.backend()), columns)
             self._runs: weakref.WeakKeyDictionary[Any, _Run] = weakref.WeakKeyDictionary()
@@ -155,7 +155,7 @@ def adapter_class() -> Any:
             return self._elements(_Run(None, 0))
 
         def __len__(self) -> int:
-            return len(self._passes.loader)
+            return len(self._door.loader)
 
         def __bool__(self) -> bool:
             return True  # Keras asks this of validation data, whose length may be unknown.
@@ -164,10 +164,10 @@ def adapter_class() -> Any:
         def num_batches(self) -> int | None:
             arguments = calling("__init__")
             if arguments is not None:
-                _check_call(self._passes, self._columns, arguments)
+                _check_call(self._door, self._columns, arguments)
                 run = _Run(arguments["class_weight"], arguments["steps_per_execution"])
                 self._runs[arguments["self"]] = run
-            return length_of(self._passes.loader)
+            return length_of(self._door.loader)
 
         def on_epoch_begin(self) -> None:
             caller = calling("_enumerate_iterator")
@@ -177,7 +177,7 @@ def adapter_class() -> Any:
             if epoch.steps_per_epoch and epoch._current_iterator is not None and epoch._steps_seen:
                 return  # The last epoch's pass goes on.
             # Keras would cut every pass to the length of the first.
-            _, epoch._num_batches = self._passes.peek()
+            _, epoch._num_batches = look_ahead(self._door)
             if epoch._num_batches == 0:
                 raise StateError(
                     "the loader has no batch left for this epoch, and Keras cannot run an empty "
@@ -187,10 +187,10 @@ def adapter_class() -> Any:
 
         def on_epoch_end(self) -> None:
             run = self._run()
-            reading, run.reading = run.reading, None
+            batches, run.batches = run.batches, None
             # Keras reads a batch to build the model, and then resets before the first epoch.
-            if reading is not None and not run.has_begun and calling("reset") is not None:
-                self._passes.take_back(reading)
+            if batches is not None and not run.has_begun and calling("reset") is not None:
+                batches.rewind()
             run.has_begun = True
 
         def get_tf_dataset(self) -> Any:
@@ -198,7 +198,7 @@ def adapter_class() -> Any:
             spec = tensor_specs(self._columns)
             if run.class_weight is not None:
                 spec = (*spec, tf.TensorSpec([None], keras.config.floatx()))
-            return dataset_of(self._passes.loader, functools.partial(self._elements, run), spec)
+            return dataset_of(self._door, functools.partial(self._elements, run), spec)
 
         def _get_iterator(self) -> Iterator[Any]:
             return self._elements(self._run())
@@ -209,9 +209,9 @@ def adapter_class() -> Any:
             return run or _Run(None, 0)
 
         def _elements(self, run: _Run) -> Iterator[Any]:
-            run.reading = reading = self._passes.open(0 if run.has_begun else run.look_ahead)
+            run.batches = batches = open_pass(self._door, 0 if run.has_begun else run.look_ahead)
             weigher = base(keras.utils.PyDataset(), class_weight=run.class_weight)
-            for _, batch in reading:
+            for _, batch in batches:
                 yield weigher._standardize_batch(_element(self._takers, batch))
 
     return LoaderDataset

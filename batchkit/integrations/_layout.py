@@ -14,7 +14,7 @@ from batchkit._core._dtypes import DType, is_numeric
 from batchkit._core._errors import BackendError, CollateError, name_field
 from batchkit._core._tensors import Array
 from batchkit._core._tree import children, is_namedtuple, join
-from batchkit._loader._loader import Loader
+from batchkit._loader._door import Door
 
 # What the first axes are: the batch's rows, of any length, or as in the first batch.
 _ROWS, _FREE, _FIXED = "rows", "free", "fixed"
@@ -109,20 +109,20 @@ def taken(columns: Any, batch: Any) -> Any:
     return each(lambda column: column.take(batch), columns)
 
 
-def full_rows(loader: Loader) -> int | None:
+def full_rows(door: Door) -> int | None:
     """The rows in a batch, if every batch has the same number."""
-    settings = loader._runner.settings
+    settings = door.settings
     full = settings.pad_last or (settings.drop_last and not settings.max_errors)
     return settings.batch_size if full else None
 
 
-def places(loader: Loader, batch: Any) -> Any:
+def places(door: Door, batch: Any) -> Any:
     """The batch as plain dicts, tuples and namedtuples, with a ``Place`` for each field."""
-    settings, job = loader._runner.settings, loader._runner.feed.job
-    rows = full_rows(loader)
+    settings, rules = door.settings, door.rules if door.rules_decide else {}
+    rows = full_rows(door)
 
     def walk(value: Any, route: _Route, path: str, axes: _Axes) -> Any:
-        rule = job.rules.get(path)
+        rule = rules.get(path)
         if rule is not None and axes is not None:
             axes = _axes_of(rule)
         # zip(*samples), and so torch's default_collate, gives a column as a tuple.
@@ -133,11 +133,11 @@ def places(loader: Loader, batch: Any) -> Any:
             return Place(route, path, axes, rows)
         indexed = not route and settings.index_field is not None
         in_order = isinstance(value, (tuple, list)) and not is_namedtuple(value)
-        names = _positions(job.rules, path, len(parts) - indexed) if in_order else list(parts)
+        names = _positions(rules, path, len(parts) - indexed) if in_order else list(parts)
         added = {
             name: its_axes
             for key in names
-            for name, its_axes in _added_by(job.rules.get(join(path, key))).items()
+            for name, its_axes in _added_by(rules.get(join(path, key))).items()
         }
         if indexed:
             names = [*names, settings.index_field] if in_order else names
@@ -154,7 +154,7 @@ def places(loader: Loader, batch: Any) -> Any:
             return tuple.__new__(type(value), made.values())
         return tuple(made.values()) if in_order else made
 
-    return walk(batch, (), "", (_ROWS,) if job.collate_fn is None else None)
+    return walk(batch, (), "", (_ROWS,) if door.rules_decide else None)
 
 
 def _axes_of(rule: Rule) -> _Axes:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from batchkit._core._errors import name_type
+from batchkit._loader._door import Door
 from batchkit._loader._loader import Loader
 
 
-def check_loader(loader: object, who: str) -> None:
+def door_of(loader: object, who: str) -> Door:
     if not isinstance(loader, Loader):
         raise TypeError(
             f"{who} takes a bk.Loader, not a {name_type(type(loader))}.\n"
@@ -19,6 +20,7 @@ def check_loader(loader: object, who: str) -> None:
             "Iterate it directly, or pass a plain bk.Loader with a transform or a collate_fn. "
             "bk.integrations.gluonts.Transform makes a transform of gluonts' transformations."
         )
+    return Door(loader)
 
 
 def length_of(loader: Loader) -> int | None:

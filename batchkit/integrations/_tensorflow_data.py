@@ -13,7 +13,7 @@ from typing import Any
 
 from batchkit._core._dtypes import is_ml_dtype
 from batchkit._core._tensors import in_field
-from batchkit._loader._loader import Loader
+from batchkit._loader._door import Door
 from batchkit.backends._batcher import lacks_dtype
 from batchkit.backends._tensorflow import _tf
 
@@ -22,7 +22,7 @@ from ._layout import Column, each
 _EXIT_SECONDS = 30  # For a batch that is being read when the program ends.
 
 
-def dataset_of(loader: Loader, elements: Callable[[], Iterator[Any]], spec: Any) -> Any:
+def dataset_of(door: Door, elements: Callable[[], Iterator[Any]], spec: Any) -> Any:
     tf, exiting = _tf(), _exit_flag()
 
     def until_exit() -> Iterator[Any]:
@@ -36,7 +36,7 @@ def dataset_of(loader: Loader, elements: Callable[[], Iterator[Any]], spec: Any)
     options = tf.data.Options()
     # TensorFlow would read ahead unasked, and a saved state would skip what it had read.
     options.experimental_optimization.inject_prefetch = False
-    if loader._runner.shard().world_size > 1:
+    if door.shard.world_size > 1:
         # A strategy with several workers would shard the shard.
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     return tf.data.Dataset.from_generator(until_exit, output_signature=spec).with_options(options)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from batchkit._core._errors import BackendError, require
-from batchkit._loader._loader import Loader
+from batchkit._loader._door import Door
 
 from ._loaders import length_of
 
@@ -27,14 +27,14 @@ class FollowedByAccelerate(Iterator[Any]):
     A generator would end at an error, and so lose the rest of the epoch for a caller that goes on.
     """
 
-    def __init__(self, batches: Iterator[Any], loader: Loader) -> None:
+    def __init__(self, batches: Iterator[Any], door: Door) -> None:
         state = self._state = require("accelerate.state", "A prepared DataLoader").GradientState()
         if not (hasattr(state, "_add_dataloader") and hasattr(state, "_remove_dataloader")):
             raise BackendError(
                 "this version of accelerate cannot be told where an epoch ends.\n"
                 "Leave the DataLoader out of accelerator.prepare: it needs no preparing."
             )
-        self._batches, self._loader = batches, loader
+        self._batches, self._door = batches, door
         self._epoch = _Epoch()
         self._steps: float | None = None
         self._leave: Callable[[], object] = lambda: None
@@ -46,9 +46,9 @@ class FollowedByAccelerate(Iterator[Any]):
             self._leave()
             raise
         if self._steps is None:
-            self._steps = length_of(self._loader) or math.inf
+            self._steps = length_of(self._door.loader) or math.inf
             self._state._add_dataloader(self._epoch)
             self._leave = weakref.finalize(self, self._state._remove_dataloader, self._epoch)
-        at = self._loader._runner.progress.at
+        at = self._door.at
         self._epoch.end_of_dataloader = at.finished or at.step >= self._steps
         return batch

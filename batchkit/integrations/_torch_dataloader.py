@@ -8,14 +8,11 @@ from typing import Any, NoReturn
 
 from batchkit._core._errors import require
 from batchkit._core._versions import warn_if_old
-from batchkit._loader._lightning import before_pass
+from batchkit._loader._door import Door
 from batchkit._loader._loader import Loader
-from batchkit._loader._pass import Pass
-from batchkit.backends._batcher import Batcher
-from batchkit.backends._choice import get_backend, in_context, resolve
 from batchkit.backends._torch import TorchBatcher
 
-from ._loaders import check_loader
+from ._loaders import door_of
 from ._torch_accelerate import FollowedByAccelerate
 
 _data: Any = require("torch.utils.data", "batchkit.integrations.torch")
@@ -27,18 +24,16 @@ def as_dataloader(loader: Loader) -> Any:
     The two share their workers, epoch and position. Only the loader's ``shard`` splits the rows:
     neither accelerate nor Lightning splits them again.
     """
-    check_loader(loader, "as_dataloader")
-    return DataLoader(_Source(loader))
+    return DataLoader(_Source(door_of(loader, "as_dataloader")))
 
 
 class _Source(_data.IterableDataset):  # type: ignore[misc]
     """Stands for the loader's source. Libraries put no sampler over an ``IterableDataset``."""
 
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
-        runner = loader._runner
+    def __init__(self, door: Door) -> None:
+        self._door, self._loader = door, door.loader
         # A table's own length and subscript are those of its columns.
-        self._rows = loader.dataset if runner.settings.is_stream else runner.feed.job.source
+        self._rows = door.loader.dataset if door.source is None else door.source
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -70,7 +65,7 @@ class DataLoader(_data.DataLoader):  # type: ignore[misc]
     def __init__(self, dataset: _Source, **_: Any) -> None:
         super().__init__(dataset)
         loader = self._loader = dataset._loader
-        settings = loader._runner.settings
+        settings = dataset._door.settings
         workers = 0 if settings.num_workers == "auto" else settings.num_workers
         # torch refuses to set these once it is initialised.
         self.__dict__.update(
@@ -84,9 +79,9 @@ class DataLoader(_data.DataLoader):  # type: ignore[misc]
         )
 
     def __iter__(self) -> Iterator[Any]:
-        before_pass(self._loader._runner.progress)
-        batches = Pass(self._loader._runner, self._batcher(), indexed=False)
-        return FollowedByAccelerate(batches, self._loader) if self._accelerated else batches
+        door = Door(self._loader)
+        batches = door.open(door.batcher(TorchBatcher))
+        return FollowedByAccelerate(batches, door) if self._accelerated else batches
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -110,10 +105,3 @@ class DataLoader(_data.DataLoader):  # type: ignore[misc]
     @_is_accelerate_prepared.setter
     def _is_accelerate_prepared(self, _: bool) -> None:
         pass
-
-    def _batcher(self) -> Batcher:
-        loader = self._loader
-        chosen = loader._backend or in_context.get() or loader._made_in or get_backend()
-        if isinstance(chosen, TorchBatcher):
-            return loader._batcher()
-        return resolve("torch", loader._device)

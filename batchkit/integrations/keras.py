@@ -11,7 +11,8 @@ from batchkit._loader._loader import Loader
 
 from ._keras_adapter import adapter_class
 from ._layout import columns_of, places
-from ._passes import Passes
+from ._loaders import door_of
+from ._passes import example
 
 __all__ = ["as_dataset"]
 
@@ -26,15 +27,15 @@ def as_dataset(loader: Loader, *, x: Any = None, y: Any = None, sample_weight: A
     adapter = adapter_class()
     if sample_weight is not None and y is None:
         raise ValueError("sample_weight weighs the loss on y.\nName the targets with y=.")
-    passes = Passes(loader)
-    first = passes.example()
-    found = places(loader, first)
+    door = door_of(loader, "as_dataset")
+    first = example(door)
+    found = places(door, first)
     chosen = [_select(found, choice) for choice in (y, sample_weight) if choice is not None]
     if x is not None:
         element = (_select(found, x), *chosen)
     else:
-        element = _with_inputs(found, chosen, loader._runner.settings.index_field)
-    return adapter(passes, columns_of(element, first))
+        element = _with_inputs(found, chosen, door.settings.index_field)
+    return adapter(door, columns_of(element, first))
 
 
 def _parts(node: Any) -> dict[Any, Any]:

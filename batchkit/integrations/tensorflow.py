@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 from batchkit._core._errors import StateError, require
 from batchkit._loader._loader import Loader
+from batchkit._loader._pass import Pass
 
 from ._layout import columns_of, full_rows, places, taken
-from ._loaders import length_of
-from ._passes import Passes, Reading
+from ._loaders import door_of, length_of
+from ._passes import example, is_loaded, open_pass, steps_in
 from ._tensorflow_data import dataset_of, tensor_specs
 
 __all__ = ["as_dataset"]
@@ -23,35 +25,36 @@ def as_dataset(loader: Loader, *, indices: bool = False) -> Any:
     batch is read now, for the element spec, and is kept for the first iteration.
     """
     tf = require("tensorflow", "tensorflow.as_dataset")
-    passes = Passes(loader)
-    first = passes.example()
-    columns = columns_of(places(loader, first), first)
+    door = door_of(loader, "as_dataset")
+    first = example(door)
+    columns = columns_of(places(door, first), first)
     spec = tensor_specs(columns)
     if indices:
-        spec = tf.TensorSpec([full_rows(loader)], tf.int64), spec
+        spec = tf.TensorSpec([full_rows(door)], tf.int64), spec
     # A step whose rows are all skipped gives no batch, and a resumed pass is short.
-    uncertain = loader._runner.settings.max_errors or passes.is_loaded()
+    uncertain = door.settings.max_errors or is_loaded(door)
     count = None if uncertain else length_of(loader)
 
-    def check(reading: Reading) -> None:
-        if count not in (None, reading.steps):
-            passes.take_back(reading)
+    def check(batches: Pass) -> None:
+        if count is not None and (steps := steps_in(door, batches)) != count:
+            batches.rewind()
             raise StateError(
                 f"the dataset has promised {count} batches a pass, but the loader's next pass has "
-                f"{reading.steps}.\nCall as_dataset after load_state_dict, and again for each "
+                f"{steps}.\nCall as_dataset after load_state_dict, and again for each "
                 "epoch that has another length."
             )
 
     def elements() -> Iterator[Any]:
-        reading = passes.open(keep=1)
-        for rows, batch in reading:
-            check(reading)
+        batches = open_pass(door, 1)
+        with contextlib.suppress(StopIteration):
+            batches.peek()
+        check(batches)
+        for rows, batch in batches:
             # TensorFlow takes over an aligned numpy array without a copy.
             element = taken(columns, batch)
             yield (rows, element) if indices else element
-        check(reading)
 
-    dataset = dataset_of(loader, elements, spec)
+    dataset = dataset_of(door, elements, spec)
     if count is None:
         return dataset
     return dataset.apply(tf.data.experimental.assert_cardinality(count))

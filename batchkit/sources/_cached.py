@@ -21,10 +21,10 @@ from batchkit._core._tensors import Array
 from batchkit._memory._shared import SharedFile
 from batchkit.serde._classes import ClassList
 from batchkit.serde._wire import WireDecoder, WireEncoder
-from batchkit.transforms._chain import Op, Transform, steps_of
+from batchkit.transforms._chain import Op, Transform, bound
 
 from ._fingerprint import digest, fingerprint
-from ._making import Making, primed
+from ._making import Making
 from ._recognise import by_number
 from ._source import Source, positions
 from ._stored import KEY, StoredSamples, open_or_build
@@ -68,8 +68,8 @@ class Cached(Source):
                 "Cached(None, path=...) opens a folder as it is, and applies no transform.\n"
                 "Give the source too, or give the transform to the loader."
             )
+        steps, source = bound(transform, source)
         numbered = None if unchecked else by_number(source)
-        steps = primed(steps_of(transform), source, numbered)
         self._samples: _InMemory | StoredSamples
         if path is None:
             self._samples = _InMemory(source, numbered, steps)
@@ -113,18 +113,17 @@ class _InMemory:
         ends, rows = array.array("q", [0]), array.array("q")
         self._file = SharedFile()
         with self._file.writing() as sink, OwnGlobals(derive_key(*KEY)):
-            for making, samples in _blocks(source, numbered):
+            for making, samples, ats in _blocks(source, numbered):
                 with making:
-                    made = making.transform(samples, steps, guard=numbered is not None)
+                    made, ats = making.transform(samples, ats, steps, guard=numbered is not None)
                 if making.failures:
                     raise making.failures[min(making.failures)]
-                for row, results in zip(making.rows, made):
-                    for result in results:
-                        try:
-                            ends.append(ends[-1] + sink.write(encoder.dumps(result)))
-                        except SerdeError as error:
-                            raise SerdeError(f"row {row} cannot be cached: {error}") from error
-                        rows.append(row)
+                for row, sample in zip(map(making.rows.__getitem__, ats), made):
+                    try:
+                        ends.append(ends[-1] + sink.write(encoder.dumps(sample)))
+                    except SerdeError as error:
+                        raise SerdeError(f"row {row} cannot be cached: {error}") from error
+                    rows.append(row)
             self._index_start = ends[-1] + sink.write(bytes(-ends[-1] % 8))
             sink.write(ends)
             sink.write(rows)
@@ -156,13 +155,13 @@ class _InMemory:
         return self._digest
 
 
-def _blocks(source: Any, numbered: Any) -> Iterator[tuple[Making, list[Any]]]:
+def _blocks(source: Any, numbered: Any) -> Iterator[tuple[Making, list[Any], list[int]]]:
     if numbered is not None:
         for start in range(0, len(numbered), _BLOCK):
             rows = range(start, min(start + _BLOCK, len(numbered)))
-            with Making(KEY, rows, start, 1, tolerance=0) as making:
-                samples = making.read(numbered)
-            yield making, samples
+            with Making(KEY, rows, rows, tolerance=0) as making:
+                samples, ats = making.read(numbered)
+            yield making, samples, ats
         return
     reader = StreamReader(lambda: iter(source), KEY)
     for start in itertools.count(0, _BLOCK):
@@ -170,6 +169,6 @@ def _blocks(source: Any, numbered: Any) -> Iterator[tuple[Making, list[Any]]]:
         samples = reader.read(start, rows.stop, rows)
         if reader.error is not None:
             raise reader.error
-        yield Making(KEY, rows, start, 1, tolerance=0), samples
+        yield Making(KEY, rows, rows, tolerance=0), samples, list(range(len(samples)))
         if reader.ended:
             return

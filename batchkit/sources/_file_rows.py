@@ -56,7 +56,7 @@ class FileRows(Source):
 
     def _expect(self, rows: Array) -> None:
         """These rows will be read next, after those of earlier calls. No rows end the reading."""
-        if self._held.limit is not None:
+        if hasattr(self, "_held") and self._held.limit is not None:
             self._held.expect(self._piece_of(rows))
 
     def _piece_of(self, rows: Array) -> Array:

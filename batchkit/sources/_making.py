@@ -2,203 +2,206 @@
 
 from __future__ import annotations
 
-import contextlib
-import itertools
-import random
 from collections.abc import Sequence
-from typing import Any
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from batchkit._collate import _compiled
-from batchkit._collate._snapshot import GUARDED_BYTES, snapshot
+from batchkit._collate._columns import Columns, Empty
 from batchkit._core import _rng
-from batchkit._core._errors import BatchkitError, SampleError, SourceError, user_failure
-from batchkit._core._global_random import OwnGlobals
+from batchkit._core._errors import (
+    MACHINE_ADVICE,
+    BatchkitError,
+    SampleError,
+    SourceError,
+    Unavailable,
+    is_machine_fault,
+    user_failure,
+)
+from batchkit._core._tensors import Array
+from batchkit._memory._arena import SCRATCH
 from batchkit.transforms._chain import BlockOp, Op
 
+from ._several_rows import NeedsOneRow, read_several
 from ._source import reads_many
 
-_PRIMING = ("priming",)
-_PRIMING_ROWS = 1024
-_PRIMING_REACH = 4096  # How far into a stream they are looked for.
+if TYPE_CHECKING:
+    from . import _row_loops as loops
+else:
+    try:
+        from . import _row_kernel as loops
+    except ImportError:
+        from . import _row_loops as loops
 
-
-class _NeedsOneRow(BaseException):
-    """``rng()`` was called where several rows are read at once."""
+__all__ = ["Making", "loops", "row_failure"]
 
 
 class Making:
     """The making of some rows' samples. Inside ``with``, ``rng()`` belongs to the row at hand.
 
-    Row ``i`` has the place ``place + i * stride`` in the unsharded order that ``key`` names. A row
-    that fails is noted in ``failures``, and work stops after more than ``tolerance`` of them.
+    ``rows[i]`` has the place ``places[i]`` in the unsharded order that ``key`` names. A row that
+    fails is noted in ``failures``, and work stops after more than ``tolerance`` of them. Samples
+    come with a list that gives each one's ``i``.
     """
+
+    __slots__ = (
+        "_generators", "_key", "_outer", "_places", "_suffix", "_tolerance",
+        "at", "emptied", "empty", "failures", "rows", "seconds",
+    )  # fmt: skip
 
     def __init__(
         self,
         key: tuple[int | str, ...],
         rows: Sequence[int],
-        place: int,
-        stride: int,
+        places: Sequence[int] | Array,
+        *,
         tolerance: float = float("inf"),
         suffix: str = "",
     ) -> None:
         self.rows = rows
         self.failures: dict[int, BatchkitError] = {}
-        self.emptied = -1  # The last step that left a row with no samples.
-        self.at: int | None = -1  # Below 0, the batch as a whole.
+        self.emptied = -1  # The last transform that left a row with no samples.
+        self.seconds: list[float] = []  # For each transform, if there are several.
+        self.at: Any = -1  # Below 0, the batch as a whole; None, several rows at once.
+        self.empty: Empty = SCRATCH.empty
         self._key = key
-        self._place = place
-        self._stride = stride
+        self._places = places
         self._tolerance = tolerance
         self._suffix = suffix
         self._generators: dict[int, np.random.Generator] = {}
 
     def __enter__(self) -> Making:
-        self._outer, _rng.current.provider = _rng.current.provider, self._generator
+        self._outer, _rng.current.provider = _rng.current.provider, self.rng
         return self
 
     def __exit__(self, *error: object) -> None:
         _rng.current.provider = self._outer
 
-    def _generator(self) -> np.random.Generator:
-        at = self.at
-        if at is None:
-            raise _NeedsOneRow
-        if at not in self._generators:
+    def rng(self, at: int | None = None) -> np.random.Generator:
+        """The generator of a row; by default, of the one at hand."""
+        if at is None and (at := self.at) is None:
+            raise NeedsOneRow
+        generator = self._generators.get(at)
+        if generator is None:
+            whose, first = ("batch", 0) if at < 0 else ("row", at)
             # With the row in the key, ranks whose own samplers give other rows draw other numbers.
-            first = max(at, 0)
-            whose = ("batch" if at < 0 else "row", self._place + first * self._stride)
-            self._generators[at] = _rng.generator(*self._key, *whose, self.rows[first])
-        return self._generators[at]
+            generator = _rng.generator(*self._key, whose, self._places[first], self.rows[first])
+            self._generators[at] = generator
+        return generator
 
-    def read(self, source: Any) -> list[Any]:
-        """Each row's sample, or None for one that failed."""
-        rows = self.rows
+    def read(self, source: Any, first: int = 0, stop: int | None = None) -> loops.Samples:
+        """The samples of ``rows[first:stop]``, without those that fail."""
+        stop = len(self.rows) if stop is None else stop
+        samples = None
         try:
             if type(source) is list:
-                return _compiled.kernel.pick(source, rows) or [source[row] for row in rows]
-            if reads_many(source):
+                samples = _compiled.kernel.pick(source, self.rows[first:stop])
+            elif reads_many(source):
                 self.at = None
-                samples = source.__getitems__(list(rows))
-                if isinstance(samples, list) and len(samples) == len(rows):
-                    return list(samples)
-        except (_NeedsOneRow, Exception):
-            pass  # One at a time, each row has its own generator and its own error.
+                samples = read_several(source, list(self.rows[first:stop]))
+            if samples is None:  # One at a time, each row has its own generator and its own error.
+                return loops.read_each(self, source, first, stop)
+            return samples, list(range(first, stop))
         finally:
             self.at = -1
-        samples = []
-        for self.at, row in enumerate(rows):
-            try:
-                samples.append(source[row])
-            except Exception as error:
-                samples.append(None)
-                if self._fail(error, "reading"):
-                    break
-        self.at = -1
-        return samples
 
-    def transform(self, samples: list[Any], steps: Sequence[Op], *, guard: bool) -> list[list[Any]]:
-        """The samples that each row turns into. With ``guard``, user code gets a copy."""
-        made = [[] if at in self.failures else [sample] for at, sample in enumerate(samples)]
-        first = 0
-        for number, step in enumerate(steps):
-            if isinstance(step, BlockOp):
-                self._each_row(made, steps[first:number], first, guard)
-                made = self._whole_block(made, step, number)
-                first, guard = number + 1, False
-        self._each_row(made, steps[first:], first, guard)
+    def transform(
+        self,
+        samples: list[Any],
+        ats: list[int],
+        ops: Sequence[Op],
+        *,
+        guard: bool,
+        first: int = 0,
+        stop: int | None = None,
+    ) -> loops.Samples:
+        """What ``ops[first:stop]`` make of samples. With ``guard``, user code gets a copy."""
+        made = samples, ats
+        self._start_clocks(ops)
+        by_row: list[Op] = []
+        guarded = False
+        for number, op in enumerate(ops[first:stop], first):
+            if not isinstance(op, BlockOp):
+                by_row.append(op)
+                guarded |= guard and op._user_code
+                continue
+            if by_row:
+                made = loops.transform_each(self, made, by_row, first, guarded)
+            start = perf_counter()
+            made = self._whole_block(made, op, number)
+            self._add_time(number, start)
+            by_row, first, guard, guarded = [], number + 1, False, False
+        if by_row:
+            made = loops.transform_each(self, made, by_row, first, guarded)
         self.at = -1
         return made
 
-    def _each_row(
-        self, made: list[list[Any]], steps: Sequence[Op], first: int, guard: bool
-    ) -> None:
-        guard = guard and any(step._user_code for step in steps)
-        for self.at, results in enumerate(made if steps else ()):
-            if not results:
-                continue
-            if guard:
-                results = [snapshot(results[0], GUARDED_BYTES)]
-            for number, step in enumerate(steps, first):
-                try:
-                    if step._one_to_one:
-                        results = [step._apply(sample) for sample in results]
-                    else:
-                        results = [one for sample in results for one in step._apply(sample)]
-                except Exception as error:
-                    if self._fail(error, f"the transform {step!r} on"):
-                        del made[self.at :]
-                        return
-                    results = []
-                    break
-                if not results:
-                    self.emptied = max(self.emptied, number)
-                    break
-            made[self.at] = results
+    def transform_columns(
+        self, columns: Columns | None, ops: Sequence[Op], first: int, empty: Empty
+    ) -> Columns | None:
+        """What ``ops[first:]`` make of columns; None if they must go row by row after all."""
+        self._start_clocks(ops)
+        self.empty = empty
+        drawn = [(at, rng, rng.bit_generator.state) for at, rng in self._generators.items()]
+        for number in range(first, len(ops)):
+            start = perf_counter()
+            try:
+                columns = None if columns is None else ops[number]._on_columns(columns, self)
+            except Unavailable:
+                raise
+            except Exception:
+                columns = None
+            self._add_time(number, start)
+        if columns is None:
+            self._generators = {}
+            for at, rng, state in drawn:
+                self._generators[at], rng.bit_generator.state = rng, state
+        return columns
 
-    def _whole_block(self, given: list[list[Any]], step: BlockOp, number: int) -> list[list[Any]]:
-        samples = [(at, sample) for at, results in enumerate(given) for sample in results]
+    def _start_clocks(self, ops: Sequence[Op]) -> None:
+        if len(ops) > 1 and not self.seconds:
+            self.seconds = [0.0] * len(ops)
+
+    def _add_time(self, number: int, start: float) -> None:
+        if self.seconds:
+            self.seconds[number] += perf_counter() - start
+
+    def _whole_block(self, given: loops.Samples, op: BlockOp, number: int) -> loops.Samples:
+        samples = list(zip(given[1], given[0]))
         while samples:
-            made: list[list[Any]] = [[] for _ in given]
             self.at = samples[0][0]
             try:
-                for result in step._apply_block(samples, self):
-                    made[self.at].append(result)
+                made = [(self.at, result) for result in op._apply_block(samples, self)]
             except Exception as error:
-                if self._fail(error, f"the transform {step!r} on"):
+                if self.fail(error, f"the transform {op!r} on"):
                     break
                 # An iterator ends with its error, and may take other rows that it held with it.
                 samples = [pair for pair in samples if pair[0] != self.at]
                 continue
-            if not all(made[at] for at, _ in samples):
+            made.sort(key=lambda pair: pair[0])
+            ats = [at for at, _ in made]
+            if not set(ats).issuperset(at for at, _ in samples):
                 self.emptied = max(self.emptied, number)
-            return made
-        return [[] for _ in given]
+            return [result for _, result in made], ats
+        return [], []
 
-    def _fail(self, error: Exception, doing: str) -> bool:
-        assert self.at is not None
+    def fail(self, error: Exception, doing: str) -> bool:
+        """Note that the row at hand is bad. True if that is one too many."""
         row = self.rows[self.at]
-        self.failures[self.at] = row_failure(error, f"{doing} row {row}{self._suffix}", row)
+        failure = row_failure(error, f"{doing} row {row}{self._suffix}", row)
+        if is_machine_fault(error):
+            if not isinstance(error, Unavailable):
+                failure.args = (f"{failure}\n{MACHINE_ADVICE}",)
+            raise failure
+        self.failures[self.at] = failure
         return len(self.failures) > self._tolerance
 
 
 def row_failure(error: Exception, doing: str, row: int) -> SampleError | SourceError:
     """A source's own error names its file and line; any other comes from user code."""
-    return error if type(error) is SourceError else user_failure(f"{doing} failed", error, row)
-
-
-def primed(steps: Sequence[Op], dataset: Any, source: Any) -> tuple[Op, ...]:
-    """``steps``, where each that asks for it has seen the same part of ``dataset``.
-
-    ``source`` is the dataset by row number, or None for a stream. Bad rows are passed over here:
-    the pass that comes to them reports them.
-    """
-    ready = list(steps)
-    part = None
-    for number, step in enumerate(steps):
-        if isinstance(step, BlockOp) and step._wants_priming(dataset):
-            with OwnGlobals(_rng.derive_key(*_PRIMING)):
-                part = _fixed_part(dataset, source) if part is None else part
-                with Making(_PRIMING, range(max(len(part), 1)), 0, 1) as making:
-                    made = making.transform(part, ready[:number], guard=True)
-                    ready[number] = step._primed([one for results in made for one in results])
-    return tuple(ready)
-
-
-def _fixed_part(dataset: Any, source: Any) -> list[Any]:
-    # Drawn, because rows at even distances would fall in step with data that has a pattern.
-    draw = random.Random(0)
-    if source is not None:
-        rows = sorted(draw.sample(range(len(source)), min(len(source), _PRIMING_ROWS)))
-        with Making(_PRIMING, rows, 0, 1) as making:
-            samples = making.read(source)
-        return [sample for at, sample in enumerate(samples) if at not in making.failures]
-    samples = []
-    with Making(_PRIMING, [0], 0, 1), contextlib.suppress(Exception):
-        for seen, sample in enumerate(itertools.islice(dataset, _PRIMING_REACH)):
-            place = seen if seen < _PRIMING_ROWS else draw.randrange(seen + 1)
-            if place < _PRIMING_ROWS:
-                samples[place : place + 1] = [snapshot(sample)]
-    return samples
+    if type(error) in (SourceError, Unavailable):
+        assert isinstance(error, SourceError)
+        return error
+    return user_failure(f"{doing} failed", error, row)

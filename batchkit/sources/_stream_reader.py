@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from batchkit._collate._snapshot import snapshot
@@ -10,10 +10,11 @@ from batchkit._core._errors import BatchkitError
 from batchkit._core._global_random import OwnGlobals
 from batchkit._core._rng import derive_key
 
-from ._making import Making, row_failure
+from ._fingerprint import digest
+from ._making import Making, loops, row_failure
 
-_END = object()
 _SKIPPED_AT_ONCE = 4096
+_POSITIONS = range(2**62)
 
 
 class StreamReader:
@@ -26,38 +27,55 @@ class StreamReader:
         self, open_stream: Callable[[], Iterator[Any]], key: tuple[int | str, ...], suffix: str = ""
     ) -> None:
         self.position = 0
-        self.ended = False
         self.error: BatchkitError | None = None
         self._open = open_stream
         self._key = (*key, "stream")
         self._suffix = suffix
         self._iterator: Iterator[Any] | None = None
-        self._globals = OwnGlobals(derive_key(*self._key), resumes=True)
+        self._globals: OwnGlobals | None = OwnGlobals(derive_key(*self._key), resumes=True)
+        self._digests: dict[int, str] = {}
 
-    def read(self, start: int, stop: int, wanted: range) -> list[Any]:
+    @property
+    def ended(self) -> bool:
+        return self._globals is None
+
+    def read(self, start: int, stop: int, wanted: Any) -> list[Any]:
         """Move on to ``stop``, and give copies of the rows from ``start`` that are ``wanted``."""
-        while self.position < start and not self.ended:
-            self._advance(min(start, self.position + _SKIPPED_AT_ONCE), range(0))
-        return [] if self.ended else self._advance(stop, wanted)
-
-    def _advance(self, stop: int, wanted: range) -> list[Any]:
-        samples = []
-        rows = range(self.position, stop)
-        with self._globals, Making(self._key, rows, rows.start, 1) as making:
-            try:
-                for making.at, row in enumerate(rows):
-                    if self._iterator is None:
-                        self._iterator = self._open()
-                    sample = next(self._iterator, _END)
-                    if sample is _END:
-                        self.ended = True
-                        break
-                    if row in wanted:
-                        samples.append(snapshot(sample))
-                    self.position += 1
-            except Exception as error:
-                doing = f"reading row {self.position}{self._suffix or ' of the stream'}"
-                self.ended, self.error = True, row_failure(error, doing, self.position)
-        if self.ended:
-            self._iterator = None
+        samples: list[Any] = []
+        self.feed(start, stop, wanted, lambda sample: samples.append(snapshot(sample)))
         return samples
+
+    def feed(self, start: int, stop: int, wanted: range, add: Callable[[Any], object]) -> None:
+        """As ``read``, but each row goes to ``add``, which must copy it."""
+        while self.position < start and not self.ended:
+            self._advance(min(start, self.position + _SKIPPED_AT_ONCE), range(0), add)
+        if not self.ended:
+            self._advance(stop, wanted, add)
+
+    def take_digests(self) -> dict[int, str]:
+        """The digests of a few of the rows that were read or skipped since the last call."""
+        digests, self._digests = self._digests, {}
+        return digests
+
+    def _advance(self, stop: int, wanted: range, add: Callable[[Any], object]) -> None:
+        assert self._globals is not None
+        with self._globals, Making(self._key, _POSITIONS, _POSITIONS) as making:
+            making.at = self.position
+            try:
+                if self._iterator is None:
+                    self._iterator = self._open()
+                span = range(self.position, stop)
+                ended = loops.pull(making, self._iterator, span, wanted, add, self._note)
+            except Exception as error:
+                doing = f"reading row {making.at}{self._suffix or ' of the stream'}"
+                ended, self.error = True, row_failure(error, doing, making.at)
+        self.position = making.at
+        if ended:
+            self._iterator = self._globals = None
+
+    def _note(self, position: int, sample: Any) -> None:
+        # Field by field, so that one which has no digest, such as a picture, hides no other.
+        if isinstance(sample, (dict, tuple)):
+            fields = sample.values() if isinstance(sample, Mapping) else sample
+            sample = list(map(digest, fields))
+        self._digests[position] = digest(sample)[:8]

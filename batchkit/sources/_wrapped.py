@@ -44,7 +44,7 @@ def each_row(source: Any, rows: Sequence[int], key: str) -> Iterator[tuple[int, 
             OwnGlobals(derive_key(key, start)),
             Making((key,), block, start, 1, tolerance=0) as making,
         ):
-            samples = making.read(source)
+            samples, _ = making.read(source)
         if making.failures:
             raise making.failures[min(making.failures)]
         yield from zip(block, samples)

@@ -1,10 +1,14 @@
-"""Steps, and chains of them."""
+"""Ops, and chains of them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, TypeAlias
+
+import numpy as np
+
+from batchkit._collate._columns import Columns, Empty
 
 
 class Joinable:
@@ -18,40 +22,63 @@ class Joinable:
 Transform: TypeAlias = Joinable | Callable[[Any], Any]
 
 
+# What the function of an op gives for a sample.
+ONE = "the new sample"
+MAP = "the new sample, which may not be None"
+FILTER = "whether to keep it"
+MANY = "a list of samples"
+
+
+class Rows(Protocol):
+    """The rows that an op is given together."""
+
+    at: Any  # Which of them is at hand.
+    empty: Empty  # Memory of the batch itself.
+
+    def rng(self, at: int) -> np.random.Generator:
+        """What ``bk.rng()`` is for a row."""
+
+
 class Op(Joinable):
-    """One transform. ``_apply`` gives a sample, or a list of them unless it is one to one."""
+    """One transform. ``_apply`` defines it, and ``_on_columns`` may do the same for many rows."""
 
     _one_to_one: ClassVar[bool] = True
     _user_code: ClassVar[bool] = False
+    _prefers_columns: ClassVar[bool] = False  # Whether it is worth splitting samples for.
     _by_chance = False  # Whether it is known to draw how many samples a row gives.
 
     def _apply(self, sample: Any) -> Any:
+        """The new sample, or a list of them unless the op is one to one."""
         raise NotImplementedError
 
+    def _call(self) -> tuple[str, Callable[[Any], Any]]:
+        """The function that the loop over rows calls, and what it gives."""
+        return ONE if self._one_to_one else MANY, self._apply
 
-class Cursor(Protocol):
-    at: Any  # Which of a block's rows is at hand.
+    def _on_columns(self, columns: Columns, rows: Rows) -> Columns | None:
+        """The columns of what ``_apply`` would give. After None or an error, that is used."""
+        return None
+
+    @property
+    def _takes_columns(self) -> bool:
+        return type(self)._on_columns is not Op._on_columns
+
+    def _bind(self, dataset: Any, earlier: Sequence[Op]) -> tuple[Op, Any]:
+        """The op to run on a dataset after ``earlier``, and the dataset in the form to read."""
+        return self, dataset
 
 
 class BlockOp(Op):
-    """A step that takes all the samples of a block at once."""
+    """An op that takes all the samples of a block at once."""
 
     _one_to_one = False
     _user_code = True
 
-    def _apply_block(self, samples: list[tuple[int, Any]], cursor: Cursor) -> Iterator[Any]:
+    def _apply_block(self, samples: list[tuple[int, Any]], rows: Rows) -> Iterator[Any]:
         """The results of ``(at, sample)`` pairs, which it must leave unchanged.
 
-        A result, an error and ``rng()`` belong to the row that the step has put in ``cursor.at``.
+        A result, an error and ``rng()`` belong to the row that the op has put in ``rows.at``.
         """
-        raise NotImplementedError
-
-    def _wants_priming(self, dataset: Any) -> bool:
-        """Whether it needs a look at ``dataset`` first, and that look would use nothing up."""
-        return False
-
-    def _primed(self, samples: list[Any]) -> BlockOp:
-        """A step like this one, which has seen ``samples``."""
         raise NotImplementedError
 
 
@@ -80,11 +107,21 @@ class FunctionOp(Op):
 class Map(FunctionOp):
     """Replace each sample by ``function(sample)``."""
 
-    def _apply(self, sample: Any) -> Any:
-        result = self.function(sample)
-        if result is None:
-            raise TypeError("it returned None. Return the sample, or to drop samples, use Filter.")
-        return result
+    def _call(self) -> tuple[str, Callable[[Any], Any]]:
+        return MAP, self.function
+
+
+def returned_none() -> TypeError:
+    return TypeError("it returned None. Return the sample, or to drop samples, use Filter.")
+
+
+def bound(transform: Transform | None, dataset: Any) -> tuple[tuple[Op, ...], Any]:
+    """The ops of a transform, once each has seen the dataset, and the dataset to read."""
+    ops: list[Op] = []
+    for op in steps_of(transform):
+        op, dataset = op._bind(dataset, tuple(ops))
+        ops.append(op)
+    return tuple(ops), dataset
 
 
 def steps_of(transform: Transform | None) -> tuple[Op, ...]:

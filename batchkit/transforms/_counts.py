@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from batchkit._collate._snapshot import snapshot
 
-from ._chain import FunctionOp
+from ._chain import FILTER, FunctionOp
 
 
 class Filter(FunctionOp):
@@ -15,8 +15,8 @@ class Filter(FunctionOp):
 
     _one_to_one = False
 
-    def _apply(self, sample: Any) -> list[Any]:
-        return [sample] if self.function(sample) else []
+    def _call(self) -> tuple[str, Callable[[Any], Any]]:
+        return FILTER, self.function
 
 
 class FlatMap(FunctionOp):

@@ -84,7 +84,7 @@ def test_whole_batches_are_gathered_and_equal_those_made_row_by_row(dataset):
         bk.Loader(dataset, 4, shuffle=True, transform=transform) for transform in (None, dict)
     )
     assert list(map(everything, gathered)) == list(map(everything, by_row))
-    assert gathered._runner.feed.job._gathers
+    assert gathered._runner.pipeline._reads_columns
     assert [value.dtype for value in dataset[0].values()] == [np.int64] * 3 + [bool]
 
 

@@ -6,7 +6,6 @@ import inspect
 import itertools
 import operator
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,8 +16,9 @@ from batchkit._core._checks import whole_number
 from batchkit._core._errors import user_failure
 from batchkit._core._global_random import OwnGlobals
 from batchkit._core._rng import derive_key
+from batchkit._loader._door import Door
 from batchkit._loader._loader import Loader
-from batchkit._loader._progress import Point
+from batchkit._loader._pass import Pass
 from batchkit.backends._batcher import Batcher
 from batchkit.backends._functions import convert
 from batchkit.sources._recognise import by_number
@@ -35,6 +35,7 @@ _ENTRIES = "__batchkit_entries__"
 _DECIDED = {
     "batch_sampler": "batch_size",
     "batch_size": "batch_size",
+    "batch_transform": "stack_fn",
     "batches_per_epoch": "num_batches_per_epoch",
     "collate_fn": "stack_fn",
     "dataset": "dataset",
@@ -105,15 +106,19 @@ class GluonLoader(Loader):
         self._limit = None if cyclic else limit
         # Such a loader has one pass, and each iter() takes it further.
         self._goes_on = one_shot or (cyclic and limit is None)
-        self._only_pass: _Reading | None = None
+        self._only_pass: Pass | None = None
 
     def __iter__(self) -> Iterator[Any]:
         return map(operator.itemgetter(1), self.indexed())
 
     def indexed(self) -> Iterator[tuple[NDArray[np.int64], Any]]:
-        reading = self._only_pass or _Reading(super().__iter__())
-        self._only_pass = reading if self._goes_on else None
-        return _Pass(self, reading)
+        batches = self._only_pass or Door(self).open()
+        self._only_pass = batches if self._goes_on else None
+        return _Stacked(self, batches)
+
+    def peek(self) -> Any:
+        held = super().peek() if self._only_pass is None else self._only_pass.peek_at_copy()
+        return self._finish(held, Door(self).batcher())
 
     def __len__(self) -> int:
         if self._goes_on or not self._cyclic:
@@ -131,7 +136,7 @@ class GluonLoader(Loader):
     def replay(self, epoch: int, step: int) -> Any:
         if self._goes_on and epoch:
             raise ValueError(f"this loader has one endless epoch, 0, and no epoch {epoch}.")
-        return self._finish(super().replay(epoch, step), self._batcher())
+        return self._finish(super().replay(epoch, step), Door(self).batcher())
 
     def _finish(self, held: Any, batcher: Batcher) -> Any:
         with OwnGlobals(derive_key(self._stack_seed, held.epoch, held.step, "stack")):
@@ -142,39 +147,25 @@ class GluonLoader(Loader):
         return with_origin({**batch, **index_field} if index_field else batch, held._origin)
 
 
-@dataclass
-class _Reading:
-    batches: Iterator[Any]
-    # A batch that is not stacked yet, and the loader's position once it is delivered.
-    pending: tuple[Any, Point] | None = None
-
-
-class _Pass:
+class _Stacked:
     """Like the loader's own pass, and unlike ``islice``, it tries a step again after an error."""
 
-    def __init__(self, loader: GluonLoader, reading: _Reading) -> None:
-        self._loader, self._reading, self._batcher = loader, reading, loader._batcher()
+    def __init__(self, loader: GluonLoader, batches: Pass) -> None:
+        self._loader, self._batches, self._batcher = loader, batches, Door(loader).batcher()
         self._count = 0
 
-    def __iter__(self) -> _Pass:
+    def __iter__(self) -> _Stacked:
         return self
 
     def __next__(self) -> tuple[NDArray[np.int64], Any]:
-        loader, reading = self._loader, self._reading
+        loader = self._loader
         if loader._limit is not None and self._count >= loader._limit:
             raise StopIteration
-        progress = loader._runner.progress
-        if reading.pending is None:
-            before = progress.at
-            reading.pending = next(reading.batches), progress.at
-            progress.at = before
-        held, after = reading.pending
+        held = self._batches.peek()
         batch = loader._finish(held, self._batcher)
         # A resumed epoch has used up some of its limit.
         self._count = self._count + 1 if loader._goes_on else held.step + 1
-        if self._count == loader._limit and not loader._goes_on:
-            after = after._replace(finished=True)
-        progress.at, reading.pending = after, None
+        self._batches.commit(last=self._count == loader._limit and not loader._goes_on)
         return held.indices, batch
 
 

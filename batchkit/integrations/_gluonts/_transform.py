@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import name_type
-from batchkit.transforms._chain import BlockOp, Cursor
+from batchkit.transforms._chain import BlockOp, Op, Rows
 
 from ._datasets import can_be_previewed, gluonts, links
+from ._priming import with_fixed_part
 
 _ROW = "__batchkit_row__"
 # In gluonts a running mean settles over many cycles. Weighted so, no one block can move it.
@@ -28,6 +29,8 @@ class Transform(BlockOp):
     Each block of rows goes through a fresh copy of ``t`` as one iterator, so the results do not
     depend on the workers. Samplers that keep a running mean are primed when the loader is made.
     """
+
+    _has_seen_dataset = False
 
     def __init__(self, t: Any, is_train: bool = True) -> None:
         transform = gluonts("transform")
@@ -62,8 +65,13 @@ class Transform(BlockOp):
         names = [type(link).__name__ for link in links(self._template)]
         return f"Transform({' + '.join(names if len(names) < 4 else [names[0], '...', names[-1]])})"
 
-    def _wants_priming(self, dataset: Any) -> bool:
-        return bool(self._unprimed) and can_be_previewed(dataset)
+    def _bind(self, dataset: Any, earlier: Sequence[Op]) -> tuple[Op, Any]:
+        if not (self._unprimed and can_be_previewed(dataset)):
+            return self, dataset
+        seen = any(isinstance(op, Transform) and op._has_seen_dataset for op in earlier)
+        primed = with_fixed_part(self._primed, dataset, earlier, seen=seen)
+        primed._has_seen_dataset = True
+        return primed, dataset
 
     def _primed(self, samples: list[Any]) -> Transform:
         primed = Transform(self._template, self._is_train)
@@ -80,12 +88,12 @@ class Transform(BlockOp):
                 sampler.total_length *= _SETTLED
         return primed
 
-    def _apply_block(self, samples: list[tuple[int, Any]], cursor: Cursor) -> Iterator[Any]:
+    def _apply_block(self, samples: list[tuple[int, Any]], rows: Rows) -> Iterator[Any]:
         # Where the data could not be seen beforehand, the block has to stand for it.
         ready = self._primed([sample for _, sample in samples]) if self._unprimed else self
 
         def entries() -> Iterator[Any]:
-            for cursor.at, sample in samples:
+            for rows.at, sample in samples:
                 yield snapshot(sample)
 
         stream: Iterable[Any] = entries()
@@ -93,7 +101,7 @@ class Transform(BlockOp):
             if _goes_row_by_row(link):
                 stream = link(stream, self._is_train)
             else:
-                stream = _unmarked(link(_marked(stream, cursor), self._is_train), cursor)
+                stream = _unmarked(link(_marked(stream, rows), self._is_train), rows)
         # The windows of a series are views that overlap, and a later step may write to one.
         return map(snapshot, stream)
 
@@ -118,18 +126,18 @@ def _goes_row_by_row(link: Any) -> bool:
     )
 
 
-def _marked(stream: Iterable[Any], cursor: Cursor) -> Iterator[Any]:
+def _marked(stream: Iterable[Any], rows: Rows) -> Iterator[Any]:
     for entry in stream:
-        at = cursor.at
+        at = rows.at
         yield {**entry, _ROW: _Row(at)} if isinstance(entry, dict) else entry
-        cursor.at = at  # The links before this one may have more to give for that row.
+        rows.at = at  # The links before this one may have more to give for that row.
 
 
-def _unmarked(stream: Iterable[Any], cursor: Cursor) -> Iterator[Any]:
+def _unmarked(stream: Iterable[Any], rows: Rows) -> Iterator[Any]:
     for entry in stream:
         if isinstance(entry, dict) and _ROW in entry:
             entry = entry.copy()
             mark = entry.pop(_ROW)
             if type(mark) is _Row:
-                cursor.at = int(mark)
+                rows.at = int(mark)
         yield entry

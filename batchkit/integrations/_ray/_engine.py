@@ -8,10 +8,11 @@ from time import perf_counter
 from typing import Any
 
 from batchkit._core._errors import WorkerError, log
+from batchkit._pipeline._block import Block
+from batchkit._plan._task import Task
 from batchkit._workers._engine import Setup, Ticket
 from batchkit._workers._shipping import Kit, pack
 from batchkit._workers._supervisor import INLINE_ADVICE, Supervisor
-from batchkit._workers._task import Result, Task
 
 from ._actor import Actor
 from ._remote import Remote, load_ray
@@ -61,7 +62,7 @@ class ActorEngine(Supervisor[Actor]):
                 "Call ray.init() before reading from the loader."
             )
         if self._connection is None:
-            packed, _ = pack(Kit(self.setup.job, None, False, {}), same_machine=False)
+            packed, _ = pack(Kit(self.setup.pipeline, None, False, {}), same_machine=False)
             self._kit = self._ray.put(packed)
             self._actor_class = actor_class(self._options)
             self._connection = connection
@@ -96,7 +97,7 @@ class ActorEngine(Supervisor[Actor]):
         own = self._crew[lane % len(self._crew)]
         return usable[lane % len(usable)] if own.late else own
 
-    def _read(self, ticket: Ticket, reply: bytes) -> Result:
+    def _read(self, ticket: Ticket, reply: bytes) -> Block:
         return self._messages.read_result(ticket.task, reply)
 
     def _poll(self, seconds: float) -> None:

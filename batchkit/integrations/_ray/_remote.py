@@ -30,8 +30,8 @@ class Remote:
         if "torch" in sys.modules:
             sys.modules["torch"].set_num_threads(threads)
         threadpool_limits(threads)
-        self._job = kit.job
+        self._pipeline = kit.pipeline
         self._messages = Messages(Classes(in_worker=True, copies=kit.copies), allow_pickle=False)
 
     def answer(self, task: bytes) -> bytes:
-        return self._messages.answer(self._job, task, None)
+        return self._messages.answer(self._pipeline, task, None)

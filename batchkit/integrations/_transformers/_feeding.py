@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from batchkit._loader._loader import Loader
-from batchkit.integrations._loaders import check_loader
+from batchkit.integrations._loaders import door_of
 
 from . import _checkpoints
 from ._batches import Batches, TrackedBatches
@@ -30,7 +30,7 @@ def use_loader(trainer: Any, loader: Loader) -> None:
     the collation. With several processes, give it ``shard="auto"``.
     """
     check_trainer(trainer, "use_loader")
-    check_loader(loader, "use_loader")
+    door_of(loader, "use_loader")
     if trainer.args.auto_find_batch_size:
         raise ValueError(
             "auto_find_batch_size cannot change the batch size of a bk.Loader.\nTurn it off."

@@ -46,8 +46,8 @@ class Maker:
         """For consecutive rows of a source by number."""
         samples = None
         if not self._reads_singly:
-            with Making(KEY, rows, rows[0], 1, tolerance=0) as making:
-                samples = making.read(self._source)
+            with Making(KEY, rows, rows, tolerance=0) as making:
+                samples, _ = making.read(self._source)
             if making.failures:
                 samples = None  # Read singly, the rows before the bad one are kept.
         return self._records(rows, samples)
@@ -85,12 +85,12 @@ class Maker:
     def _encoded(self, encoder: RecordEncoder, row: int, given: list[Any] | None) -> Iterator[Any]:
         if self._seeds:
             seed_globals(derive_key(*KEY, "globals", row))
-        with Making(KEY, [row], row, 1, tolerance=0) as making:
-            samples = making.read(self._source) if given is None else given
-            made = making.transform(samples, self._steps, guard=self._source is not None)
+        with Making(KEY, [row], [row], tolerance=0) as making:
+            samples, ats = making.read(self._source) if given is None else (given, [0])
+            made, _ = making.transform(samples, ats, self._steps, guard=self._source is not None)
         if making.failures:
             raise making.failures[0]
-        for sample in made[0]:
+        for sample in made:
             try:
                 yield encoder.record(sample)
             except SerdeError as error:

@@ -1,0 +1,108 @@
+"""``Door``: all that an integration may know of a loader, or do to it, beyond its public side."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from batchkit._collate._rules import Rules
+from batchkit._plan._position import Point
+from batchkit._plan._shard import Shard
+from batchkit.backends._batcher import Batcher
+from batchkit.backends._choice import get_backend, in_context, resolve
+
+from ._pass import Pass
+from ._settings import Settings
+
+if TYPE_CHECKING:
+    from ._loader import Loader
+
+
+def lightning() -> ModuleType | None:
+    """The integration for Lightning, which reads plain loaders too, if the program uses it."""
+    if "lightning.pytorch" in sys.modules or "pytorch_lightning" in sys.modules:
+        return importlib.import_module("batchkit.integrations._lightning")
+    return None
+
+
+class Door:
+    """Opens passes, which have ``peek``, ``commit`` and ``rewind``, and answers questions."""
+
+    def __init__(self, loader: Loader) -> None:
+        self.loader = loader
+        self._runner = loader._runner
+
+    def open(
+        self,
+        batcher: Batcher | None = None,
+        *,
+        indexed: bool = False,
+        keep: int = 0,
+        moves_on: bool = False,
+    ) -> Pass:
+        """A new pass; see ``Pass`` for the options. By default it has the loader's backend."""
+        if (hooks := lightning()) is not None:
+            hooks.before_pass(self)
+        batcher = batcher or self.batcher()
+        return Pass(self._runner, batcher, indexed=indexed, keep=keep, moves_on=moves_on)
+
+    def batcher(self, kind: type[Batcher] | None = None) -> Batcher:
+        """The loader's backend. One of another ``kind`` is replaced, and its device kept."""
+        loader = self.loader
+        chosen = loader._backend or in_context.get() or loader._made_in
+        if kind is not None and not isinstance(chosen or get_backend(), kind):
+            return resolve(kind.name, loader._device)
+        return loader._backend or resolve(chosen, loader._device)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Unlike the loader's own method, no subclass changes this."""
+        self._runner.tracker.set_epoch(epoch)
+
+    @property
+    def settings(self) -> Settings:
+        return self._runner.settings
+
+    @property
+    def rules(self) -> Rules:
+        return self._runner.pipeline.rules
+
+    @property
+    def rules_decide(self) -> bool:
+        """False if ``collate_fn`` or ``batch_transform`` decides what a batch looks like."""
+        pipeline = self._runner.pipeline
+        return pipeline.collate_fn is None and pipeline.batch_transform is None
+
+    @property
+    def source(self) -> Any:
+        """The rows by number, or None for a stream."""
+        return self._runner.plan.source
+
+    @property
+    def shard(self) -> Shard:
+        return self._runner.shard()
+
+    @property
+    def shuffles(self) -> bool:
+        return bool(self.settings.shuffle_window or self._runner.plan.order._shuffle)
+
+    @property
+    def at(self) -> Point:
+        """After the last batch that was delivered."""
+        return self._runner.tracker.at
+
+    @property
+    def latest(self) -> Point | None:
+        """As ``at``, even if the epoch has been set since; None before any batch."""
+        return self._runner.tracker.latest
+
+    @property
+    def upcoming(self) -> Point:
+        """Where the next pass starts."""
+        return self._runner.tracker.upcoming
+
+    @property
+    def resuming(self) -> bool:
+        """Whether a state was loaded, and its epoch has not been run to its end since."""
+        return self._runner.tracker.resuming

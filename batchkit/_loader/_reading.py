@@ -1,0 +1,143 @@
+"""Steps under way, and their last stretch: from columns to a batch, and on to a device."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Iterable
+from time import perf_counter
+from typing import Any
+
+from batchkit._core._batch import Origin, with_origin
+from batchkit._core._errors import CollateError, name_type
+from batchkit._core._global_random import OwnGlobals
+from batchkit._core._rng import derive_key
+from batchkit._memory._arena import HEAP
+from batchkit._pipeline._block import Block
+from batchkit._pipeline._pipeline import filled
+from batchkit._plan._position import Point
+from batchkit.backends._batcher import Batcher
+from batchkit.sources._making import Making
+
+from ._route import Route, Steps
+from ._steps import steps_from
+
+
+class Reading:
+    """The steps from a point on. It may outlive the pass that opened it."""
+
+    def __init__(
+        self, route: Route, at: Point, skip: int, index_field: str | None, generation: object
+    ) -> None:
+        self.route = route
+        self.generation = generation
+        self.holder: object = None  # Stands for the pass that last drew from it.
+        self._index_field = index_field
+        self._steps: Steps = steps_from(route, at, skip)
+        self._early: collections.deque[Block | Exception] = collections.deque()
+
+    def __iter__(self) -> Reading:
+        return self
+
+    def __next__(self) -> Block:
+        if not self._early:
+            return next(self._steps)
+        early = self._early.popleft()
+        if isinstance(early, Exception):
+            raise early
+        return early
+
+    def take(self, batcher: Batcher) -> Block | None:
+        """The next step, with its batch or its error.
+
+        A batcher that copies in the background is given the batch after it too. That happens
+        below the pass, which alone moves the position, so a state never counts that batch.
+        """
+        block = next(self if self._early else self._steps, None)
+        if block is None:
+            return None
+        if not block.ready:
+            finish(block, self.route, self._index_field)
+        if batcher._sends_ahead:
+            _send(block, batcher)
+            try:
+                if not self._early and (ahead := next(self._steps, None)) is not None:
+                    self._early.append(ahead)
+                    finish(ahead, self.route, self._index_field)
+                    _send(ahead, batcher)
+            except Exception as error:
+                self._early.append(error)
+        return block
+
+    def put_back(self, blocks: Iterable[Block]) -> None:
+        self._early.extendleft(reversed(list(blocks)))
+
+    def close(self) -> None:
+        self._early.clear()
+        self._steps.close()
+
+
+def finish(block: Block, route: Route, index_field: str | None) -> None:
+    """Give a step its numpy batch, with filler and index field, or else its error."""
+    block.ready = True
+    if block.error is not None or not len(block.rows):
+        return
+    pipeline = route.pipeline
+    try:
+        if block.columns is not None:
+            _collate(block, route)
+        if pipeline.pad_to:
+            block.rows = filled(block.rows, pipeline.pad_to)
+        if pipeline.collates_with_user_code:
+            pipeline.check_rows(block)
+        if index_field is not None:
+            block.batch = _with_index(block, index_field)
+    except Exception as error:
+        block.error = error
+
+
+def _collate(block: Block, route: Route) -> None:
+    pipeline, arena, began = route.pipeline, route.engine.setup.arena, perf_counter()
+    if pipeline.collates_with_user_code:
+        key = (pipeline.seed, route.shard.rank, *block.after)
+        with OwnGlobals(derive_key(*key)), Making(key, block.rows[:1].tolist(), [0]):
+            pipeline.collate(block, arena)
+    else:
+        pipeline.collate(block, arena)
+    route.tally.add(block)
+    route.tally.own += perf_counter() - began
+
+
+def _with_index(block: Block, name: str) -> Any:
+    batch, index = block.batch, HEAP.copy(block.rows)
+    index[block.real :] = -1
+    if not isinstance(batch, dict):
+        if isinstance(batch, tuple) and not hasattr(batch, "_fields"):
+            return (*batch, index)
+        raise CollateError(
+            f"index_field needs samples that are mappings or plain tuples, and the batch is a "
+            f"{name_type(type(batch))}.\nUse loader.indexed(), which works for any sample."
+        )
+    if name in batch:
+        raise CollateError(
+            f"index_field is {name!r}, but the samples have that field.\nChoose another name."
+        )
+    return {**batch, name: index}
+
+
+def _send(block: Block, batcher: Batcher) -> None:
+    if block.sent is None and block.error is None and len(block.rows):
+        # If this fails, the copy is tried again at its own step, and fails there.
+        with contextlib.suppress(Exception):
+            block.sent = (type(batcher), batcher.device), batcher._send(block.batch)
+
+
+def delivered(block: Block, batcher: Batcher, epoch: int, step: int) -> Any:
+    """A finished step as the batch that the user gets."""
+    sent, block.sent = block.sent, None
+    # An endless reading outlives its pass, and the next pass may have another backend.
+    if sent is not None and sent[0] == (type(batcher), batcher.device):
+        tensors = sent[1]()
+    else:
+        tensors = batcher._wrap(block.batch)
+    return with_origin(tensors, Origin(block.rows, block.real, epoch, step))

@@ -1,0 +1,70 @@
+"""What is needed to read a loader's blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterator
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from batchkit._core._tensors import Array
+from batchkit._pipeline._block import NO_ROWS, Block
+from batchkit._pipeline._pipeline import Pipeline
+from batchkit._plan._plan import Plan
+from batchkit._plan._shard import Shard
+from batchkit._plan._task import Task
+from batchkit._workers._engine import Engine
+from batchkit.sources._source import Source
+
+from ._stats import Tally
+
+Steps: TypeAlias = Generator[Block, None, None]
+# None stands for the end of a cycle.
+Blocks: TypeAlias = Generator[Block | None, None, None]
+
+_ANNOUNCED_ROWS = 8192
+
+
+class Route(NamedTuple):
+    plan: Plan
+    pipeline: Pipeline
+    engine: Engine
+    shard: Shard
+    tally: Tally
+    again: bool  # What comes before the start has been delivered, and must be the same once more.
+    skips: bool  # Rows are passed over to find the start, whether they were delivered or not.
+    goes_on: bool  # Steps are wanted after the first.
+
+    def run(self, tasks: Iterator[Task | None]) -> Generator[tuple[Task, Block] | None, None, None]:
+        """Each task with its block, in order."""
+        once = self.plan.once
+        # The loop may be steering a sampler, and what is read of a generator cannot be put back.
+        near = once is not None and (self.plan.source is not None or once.one_shot)
+        return self.engine.map(tasks, 2 if near else None)
+
+    def announced(self, tasks: Iterator[Task]) -> Iterator[Task]:
+        """The same tasks, whose rows a source that fetches files hears of well before."""
+        source = self.plan.source
+        if not (self.goes_on and isinstance(source, Source) and hasattr(source, "_expect")):
+            return tasks
+        return _announced(tasks, source._expect, far_ahead=self.plan.order.seeks)
+
+
+def _announced(
+    tasks: Iterator[Task], expect: Callable[[Array], None], *, far_ahead: bool
+) -> Iterator[Task]:
+    expect(NO_ROWS)  # What was announced before will not be read.
+    held: list[Task] = []
+    rows = due = 0
+    for task in tasks:
+        held.append(task)
+        rows += len(task.rows)
+        if not far_ahead or rows >= _ANNOUNCED_ROWS:
+            expect(np.concatenate([task.rows for task in held[due:]]))
+            due = due if far_ahead else len(held)
+            yield from held[:due]
+            del held[:due]
+            rows, due = 0, len(held)
+    if rows:
+        expect(np.concatenate([task.rows for task in held[due:]]))
+    yield from held

@@ -1,0 +1,169 @@
+"""``Tracker``: where a loader is in its stream of batches. Nothing else writes the position."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from batchkit._core._errors import log
+from batchkit._plan._plan import REMEMBERED, Plan
+from batchkit._plan._position import Point
+from batchkit._plan._shard import Shard
+
+from . import _state
+
+Position: TypeAlias = tuple[Point, Point, bool, bool, Point | None, Point | None]
+
+
+class Tracker:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._at = Point(0)
+        self._upcoming = self._at
+        self._pinned = False
+        self._resuming = False
+        # Where the batch size or world size last changed. Earlier steps cannot be found.
+        self._recounted: Point | None = None
+        self._loaded: Point | None = None
+        self._recent: collections.deque[Point] = collections.deque(maxlen=REMEMBERED)
+
+    @property
+    def at(self) -> Point:
+        """After the last batch that was delivered."""
+        return self._at
+
+    @property
+    def upcoming(self) -> Point:
+        """Where the next pass starts."""
+        return self._upcoming
+
+    @property
+    def pinned(self) -> bool:
+        """Whether ``set_epoch`` has asked for the upcoming epoch, even if that is finished."""
+        return self._pinned
+
+    @property
+    def resuming(self) -> bool:
+        """Whether a state was loaded, and its epoch has not been run to its end since."""
+        return self._resuming
+
+    @property
+    def recounted(self) -> Point | None:
+        return self._recounted
+
+    @property
+    def latest(self) -> Point | None:
+        """After the last batch that was delivered, even if the epoch has been set since."""
+        return self._recent[-1] if self._recent else None
+
+    def set_epoch(self, epoch: int) -> None:
+        if self._upcoming.epoch != epoch:
+            loaded = self._loaded if self._resuming else None
+            self._upcoming = loaded if loaded and loaded.epoch == epoch else Point(epoch)
+        self._at, self._pinned = self._upcoming, True
+
+    def begin(self) -> Point:
+        """A pass starts. If that is before the last recount, all steps are counted anew."""
+        start = self._upcoming
+        if self.is_out_of_reach(start.epoch, start.step):
+            self._recounted = self._loaded = None
+            self._recent.clear()
+            self._plan.forget()
+        return start
+
+    def commit(self, at: Point, start: Point | None) -> None:
+        """A batch is delivered. ``start`` is what ``begin`` gave, if this is its pass's first."""
+        if start is not None:
+            self._warn_of_a_look(start)
+            self._leave(start, at)
+        if at.finished:
+            self._resuming = False
+        self._at = at
+        self._recent.append(at)
+
+    def end(self, at: Point, start: Point | None) -> None:
+        """A pass has no further batch. ``start`` is what ``begin`` gave, if it had none at all."""
+        self._resuming = False
+        if start is not None:
+            # A rank with no batch in this epoch must still move on with the others.
+            self._leave(start, at)
+        elif self._at is self.latest:
+            self._at = at._replace(finished=True)
+
+    def run_out(self) -> None:
+        """The loaded epoch turns out to have no batch left."""
+        self._resuming = False
+
+    def _leave(self, start: Point, at: Point) -> None:
+        if self._upcoming is start:
+            self._upcoming, self._pinned = Point(at.epoch + 1), False
+
+    def _warn_of_a_look(self, start: Point) -> None:
+        loaded, at = self._loaded, self._at
+        if loaded is None or not self._resuming or start.epoch != loaded.epoch + 1:
+            return
+        if (at.epoch, at.step) == (loaded.epoch, loaded.step + 1):
+            log.warning(
+                "a state of epoch %d was loaded, and the pass that resumed it was left after one "
+                "batch. This pass starts epoch %d, so the rest of that epoch is skipped.\nTo look "
+                "at a batch without moving the loader, call loader.peek().",
+                loaded.epoch,
+                start.epoch,
+            )
+
+    def position(self) -> Position:
+        """What ``rewind`` takes."""
+        return self._at, self._upcoming, self._pinned, self._resuming, self._recounted, self._loaded
+
+    def rewind(self, position: Position) -> None:
+        """Take back whatever has been committed since ``position``."""
+        self._at, self._upcoming, self._pinned, self._resuming = position[:4]
+        self._recounted, self._loaded = position[4:]
+
+    def save(self, shard: Shard, source: _state.Source, *, untrained: bool) -> dict[str, Any]:
+        """The state. With ``untrained``, the training loop has yet to use the latest batch."""
+        at = self._before(self._recent[-1]) if untrained else self._at
+        if at.mark is None and self._plan.per_epoch is not None:
+            # In an endless stream, an epoch's start needs a position too.
+            mark, skip = self.locate(at.epoch, at.step)
+            at = at._replace(mark=self._plan.after(mark, skip, shard, None) if skip else mark)
+        return _state.write(at, self._recounted, self._plan, shard, source)
+
+    def load(self, state: Mapping[str, Any], shard: Shard, source: _state.Source) -> None:
+        point, self._recounted = _state.read(state, self._plan, shard, source)
+        self._at = self._upcoming = self._loaded = point
+        self._pinned, self._resuming = False, True
+        self._recent.clear()
+        self._plan.forget()
+
+    def _before(self, point: Point) -> Point:
+        known = filter(None, (*reversed(self._recent), self._loaded))
+        earlier = (at for at in known if (at.epoch, at.step) == (point.epoch, point.step - 1))
+        return next(earlier, Point(point.epoch))
+
+    def is_out_of_reach(self, epoch: int, step: int) -> bool:
+        """Whether a step was made before the batch size or the world size changed."""
+        since = self._recounted
+        if since is None or (self._plan.per_epoch is None and epoch > since.epoch):
+            return False
+        return self.distance(since, epoch, step) < 0
+
+    def distance(self, start: Point, epoch: int, step: int) -> int:
+        """How many steps lie between; below 0 if there is no way from the one to the other."""
+        per_epoch = self._plan.per_epoch
+        if per_epoch is None:
+            return step - start.step if epoch == start.epoch else -1
+        return (epoch - start.epoch) * per_epoch + step - start.step
+
+    def locate(self, epoch: int, step: int) -> tuple[Any, int]:
+        """The nearest known mark before a step, and how many steps to pass over from there."""
+        first = Point(epoch if self._plan.per_epoch is None else 0)
+        best = None, self.distance(first, epoch, step)
+        known = (self._recounted, self._loaded, *self._recent) if best[1] else ()
+        for point in known:
+            if point is not None and point.mark is not None:
+                distance = self.distance(point, epoch, step)
+                if 0 <= distance <= best[1] or (point is self._recounted and distance >= 0):
+                    best = point.mark, distance
+        return best

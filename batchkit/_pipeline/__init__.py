@@ -1,0 +1,1 @@
+"""Running one task: reading its rows, the transforms, and then collating or packing."""

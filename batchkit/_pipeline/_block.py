@@ -1,0 +1,65 @@
+"""``Block``: some rows on their way to the training loop."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from batchkit._collate._columns import Columns
+from batchkit._core._errors import BatchkitError
+from batchkit._core._tensors import Array
+
+NO_ROWS = np.empty(0, np.int64)
+
+
+class Failed(NamedTuple):
+    """Stands where a bad row's samples would, so that it surfaces at the step it belongs to."""
+
+    error: BatchkitError
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    """What a task gives, and what a step is made of.
+
+    Its entries are in ``columns`` until they are collated, and then in ``batch``. A list of samples
+    is the plainest kind of columns.
+    """
+
+    rows: Array  # The source row of each entry.
+    columns: Columns | None = None
+    batch: Any = None
+    real: int = 0  # The rows of a batch that are not filler.
+    failures: Sequence[tuple[int, BatchkitError]] = ()  # The bad rows, each with its error.
+    error: BaseException | None = None  # What no max_errors can skip. It follows the entries.
+
+    # Before regrouping.
+    starts: Sequence[int] = ()  # The position in the order of each block of 32 rows in this one,
+    firsts: Sequence[int] = ()  # and the number of its first entry, which may be below 0.
+    read: int = 0  # The rows that the entries were made from.
+    emptied: int = -1  # The last transform that left a row with no samples.
+    length: int | None = None  # Of an Interleave's stream, once its end has been seen.
+    digests: dict[int, str] | None = None  # Of some rows of that stream.
+    unshared: bool = False  # Its arrays were made for it alone, and so may become a batch's.
+
+    # As a step.
+    after: Any = None  # The mark from which to go on after it.
+    last: bool = False  # No step of the epoch can follow.
+    ready: bool = False  # It has its filler and its index field.
+    sent: Any = None  # Where the batch was sent ahead, and the function that receives it there.
+
+    # Seconds.
+    source: float = 0.0
+    transform: float = 0.0
+    collate: float = 0.0
+    transport: float = 0.0
+    ops: Sequence[float] = ()  # Each transform's part, if there are several.
+
+    def place_of(self, entry: int) -> tuple[int, int]:
+        """Where the block of 32 rows starts that an entry is in, and the entry's number there."""
+        block = bisect.bisect_right(self.firsts, entry) - 1
+        return self.starts[block], entry - self.firsts[block]

@@ -1,0 +1,18 @@
+from collections.abc import Callable, Container
+from typing import Any
+
+from batchkit._collate._columns import Empty
+
+class Packer:
+    count: int
+    def __init__(
+        self,
+        room: int,
+        empty: Empty,
+        listed: Container[str],
+        copy: Callable[[Any], Any] | None,
+        to_array: Callable[[Any], Any] | None,
+    ) -> None: ...
+    def add(self, sample: Any) -> None: ...
+    def extend(self, samples: list[Any]) -> None: ...
+    def finish(self) -> tuple[Any, list[Any], list[bool]]: ...

@@ -1,0 +1,145 @@
+"""Packing samples as columns, which travel and are cut into batches with no work for each row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from batchkit._collate import _compiled
+from batchkit._collate._columns import Columns, Empty, Taken
+from batchkit._collate._rules import Pad, Ragged, Rules, Stack
+from batchkit._collate._snapshot import snapshot
+from batchkit._core._errors import BackendError
+from batchkit._core._tensors import Array, as_numpy
+
+_INT64 = np.dtype(np.int64)
+
+
+class _Listing:
+    """Stands in for the kernel's packer: the samples stay a list."""
+
+    def __init__(
+        self,
+        room: int,
+        empty: Empty,
+        listed: Container[str],
+        copy: Callable[[Any], Any] | None,
+        to_array: Callable[[Any], Any] | None,
+    ) -> None:
+        self._samples: list[Any] = []
+        self._copy = copy
+
+    def add(self, sample: Any) -> None:
+        self._samples.append(sample if self._copy is None else self._copy(sample))
+
+    def extend(self, samples: list[Any]) -> None:
+        self._samples += samples if self._copy is None else map(self._copy, samples)
+
+    def finish(self) -> tuple[Any, list[Any], list[bool]]:
+        return None, [self._samples], [False]
+
+
+if TYPE_CHECKING:
+    from ._packer import Packer
+else:
+    try:
+        from ._packer import Packer
+    except ImportError:
+        Packer = _Listing
+
+
+def _as_array(value: Any) -> Array | None:
+    try:
+        return None if isinstance(value, np.ndarray) else as_numpy(value, "")
+    except BackendError:  # Collation reports it, and names the row.
+        return None
+
+
+def stream_packer(
+    room: int, empty: Empty, rules: Rules | None, *, exact: bool = False
+) -> Packer | _Listing:
+    """Takes copies of a stream's samples. With no ``rules``, they must stay as they are.
+
+    ``exact`` packs only what ``samples_of`` restores, for samples that go on to a transform.
+    """
+    if exact:
+        return Packer(room, empty, (), snapshot, None)
+    if rules is None:
+        return _Listing(room, empty, (), snapshot, None)
+    return Packer(room, empty, _listed(rules), snapshot, _as_array)
+
+
+def _listed(rules: Rules) -> list[str]:
+    return [path for path, rule in rules.items() if not isinstance(rule, Stack)] if rules else []
+
+
+def packed(samples: list[Any], empty: Empty, rules: Rules) -> Columns:
+    """Columns that these rules collate as they would the samples."""
+    packer = Packer(len(samples), empty, _listed(rules), None, _as_array)
+    packer.extend(samples)
+    keys, parts, as_python = packer.finish()
+    if rules and keys is not None:
+        for at, key in enumerate(range(keys) if type(keys) is int else keys):
+            if isinstance(rules.get(str(key)), (Pad, Ragged)):
+                parts[at], as_python[at] = _end_to_end(parts[at], empty)
+    return assembled(keys, parts, as_python)
+
+
+def _end_to_end(values: list[Any], empty: Empty) -> tuple[Any, bool]:
+    """Sequences as ``(values, offsets)``, and whether they were lists; or else as they are."""
+    measured = _compiled.kernel.measure(values)
+    if measured is None:
+        return values, False
+    lengths, step_shape, dtype = measured
+    are_lists = type(values[0]) is list
+    # The kernel takes integers among floats for floats, and an empty list has no dtype.
+    if dtype.kind not in "biufc" or (are_lists and (dtype != _INT64 or not lengths.all())):
+        return values, False
+    offsets = empty((len(values) + 1,), _INT64)
+    offsets[0] = 0
+    np.cumsum(lengths, out=offsets[1:])
+    flat = empty((offsets.item(-1), *step_shape), dtype)
+    if not _compiled.kernel.lay(values, lengths, flat, None, False):
+        return values, False
+    return (flat, offsets), are_lists
+
+
+def assembled(keys: Any, parts: list[Any], as_python: list[bool]) -> Columns:
+    """The columns for what a packer's ``finish`` gives."""
+    leaves: list[Any] = [
+        Taken([part], form="python" if python else "numpy")
+        if python or type(part) is tuple
+        else part
+        for part, python in zip(parts, as_python)
+    ]
+    if keys is None:
+        leaf: Columns = leaves[0]
+        return leaf
+    return tuple(leaves) if type(keys) is int else dict(zip(keys, leaves))
+
+
+def taken_apart(columns: Columns) -> tuple[Any, list[Any], list[bool]]:
+    """What ``assembled`` was given, which serde can send."""
+    keys: Any = None
+    leaves: list[Any] = [columns]
+    if isinstance(columns, dict):
+        keys, leaves = list(columns), list(columns.values())
+    elif type(columns) is tuple:
+        keys, leaves = len(columns), list(columns)
+    parts = [leaf.parts[0] if type(leaf) is Taken else leaf for leaf in leaves]
+    return keys, parts, [type(leaf) is Taken and leaf.form == "python" for leaf in leaves]
+
+
+def sliced(columns: Any, start: int, stop: int) -> Any:
+    """The entries from ``start`` to ``stop``. No array is copied."""
+    kind = type(columns)
+    if kind is dict:
+        return {key: sliced(part, start, stop) for key, part in columns.items()}
+    if kind is tuple:
+        return tuple([sliced(part, start, stop) for part in columns])
+    if kind is Taken:
+        which = None if columns.which is None else columns.which[start:stop]
+        return Taken(columns.parts, which, columns.rows[start:stop], columns.form)
+    return columns[start:stop]

@@ -1,0 +1,328 @@
+"""``Pipeline``: the one function that every pool runs for a task."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from batchkit._collate._collation import Collation
+from batchkit._collate._columns import Columns, samples_of
+from batchkit._collate._rules import Rules
+from batchkit._core._batch import Origin
+from batchkit._core._errors import BatchkitError, log, user_failure
+from batchkit._core._global_random import OwnGlobals, seed_globals, this_thread
+from batchkit._core._rng import derive_key
+from batchkit._core._tensors import Array
+from batchkit._memory._arena import Arena
+from batchkit._plan._task import BLOCK, BLOCK_ROWS, LANE, SHARD_BATCH, Places, Task
+from batchkit.sources._epochs import pass_epoch
+from batchkit.sources._making import Making
+from batchkit.sources._read import split
+from batchkit.sources._source import gives_columns, read_columns, runs_user_code
+from batchkit.sources._stream_reader import StreamReader
+from batchkit.transforms._chain import Op
+
+from ._block import NO_ROWS, Block, Failed
+from ._packing import packed
+from ._whole_batch import arrays_in, rows_left, transformed
+
+_OPEN_READINGS = 4
+_ENDED_STREAMS = 256
+_STAND_INS = 1000
+
+
+def filled(rows: Array, size: int) -> Array:
+    """``rows``, with the last repeated as filler up to ``size``."""
+    return rows if len(rows) >= size else np.append(rows, np.full(size - len(rows), rows[-1]))
+
+
+@dataclass(eq=False)
+class Pipeline:
+    """Everything about a loader's tasks that does not change."""
+
+    source: Any  # None for a stream that the loader reads itself.
+    ops: Sequence[Op]
+    rules: Rules
+    collate_fn: Callable[[list[Any]], Any] | None
+    batch_transform: Callable[[Any], Any] | None
+    seed: int
+    pad_to: int
+    max_errors: int
+    epoch: int | None = field(default=None, init=False)
+    _readings: dict[int, dict[Any, StreamReader]] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        ops, self._warned = self.ops, False
+        needs_samples = self.collate_fn is not None or any(map(callable, self.rules.values()))
+        self.collates_with_user_code = needs_samples or self.batch_transform is not None
+        self.runs_user_code = (
+            self.collates_with_user_code
+            or any(op._user_code for op in ops)
+            or (self.source is not None and runs_user_code(self.source))
+        )
+        self.takes_epoch = hasattr(self.source, "set_epoch")
+        # The rules to pack samples for; None if something needs each sample as it was made.
+        self.packing = None if needs_samples or "" in self.rules else self.rules
+        by_row = max((at + 1 for at, op in enumerate(ops) if not op._takes_columns), default=0)
+        self._reads_columns = not (needs_samples or by_row) and gives_columns(self.source)
+        splits = not needs_samples and any(op._prefers_columns for op in ops[by_row:])
+        self._by_row = by_row if splits else len(ops)  # The transforms that get single samples.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "epoch": None, "_readings": {}}
+
+    def global_key(self, task: Task, at: int = 0) -> int:
+        """What the global generators are seeded with, for the task's rows from ``at`` on."""
+        if task.kind == LANE:
+            place = task.places[0] if len(task.places) else task.start
+            return derive_key(self.seed, task.cycle, place, task.payload[1])
+        return derive_key(self.seed, task.cycle, int(task.places[at]), task.rows.item(at))
+
+    def enter_epoch(self, epoch: int) -> None:
+        if not self.takes_epoch or epoch == self.epoch:
+            return
+        try:
+            # Every process must come to the same order, if the source draws one.
+            with OwnGlobals(derive_key(self.seed, epoch, "set_epoch")):
+                pass_epoch(self.source, epoch)
+        except Exception as error:
+            raise user_failure("the source's set_epoch failed", error) from error
+        self.epoch = epoch
+
+    def run(self, task: Task, arena: Arena) -> Block:
+        """The caller has seeded the global generators with ``global_key``, if it may."""
+        block = Block(NO_ROWS)
+        try:
+            self.enter_epoch(task.epoch)
+            if task.kind > SHARD_BATCH:
+                self._blocks(task, block)
+            elif not (self._reads_columns and self._batch_of_columns(task, arena, block)):
+                self._batch_of_samples(task, arena, block)
+        except BatchkitError as error:
+            block.error = error
+        return block
+
+    def pack(self, block: Block, arena: Arena) -> Block:
+        """A block that is to be sent, with its samples as columns where they allow it."""
+        if self.packing is None or block.failures or not len(block.rows):
+            return block
+        assert isinstance(block.columns, list)
+        return dataclasses.replace(block, columns=packed(block.columns, arena.empty, self.packing))
+
+    def collate(self, block: Block, arena: Arena, collation: Collation | None = None) -> None:
+        """Make a block's columns into its batch, with filler and ``batch_transform``."""
+        start, columns, rows = perf_counter(), block.columns, block.rows
+        assert columns is not None
+        block.columns = None
+        if self.pad_to > len(rows):
+            rows = filled(rows, self.pad_to)
+            if collation is None:
+                samples = samples_of(columns)
+                columns = samples + samples[-1:] * (len(rows) - len(samples))
+        collation = collation or Collation(self.rules, arena, rows)
+        if self.collate_fn is not None:
+            batch = collation.by_function(self.collate_fn, samples_of(columns), "collate_fn")
+        elif isinstance(columns, list):
+            batch = collation.of_samples(columns)
+        else:
+            if block.unshared:
+                collation.own(arrays_in(columns))
+            batch = collation.of_columns(columns)
+        collated = perf_counter()
+        block.collate += collated - start
+        if self.batch_transform is not None:
+            origin = Origin(rows.copy(), block.real)
+            batch = transformed(self.batch_transform, batch, origin, collation)
+            seconds = perf_counter() - collated
+            each = block.ops or [block.transform] * len(self.ops)
+            block.ops, block.transform = [*each, seconds], block.transform + seconds
+        block.batch = batch
+
+    def check_rows(self, block: Block) -> None:
+        """Warn once if user code has taken rows out of a batch."""
+        who = "batch_transform" if self.collate_fn is None else "collate_fn"
+        if self._warned or not (self.collate_fn or self.batch_transform):
+            return
+        left = rows_left(block.batch, len(block.rows))
+        if left is not None:
+            self._warned = True
+            log.warning(
+                "%s was given %d rows and its arrays have %d, so the batch's indices no longer "
+                "line up with them.\nTo leave rows out and keep the indices right, use "
+                "bk.transforms.Filter, or let the bad rows raise and pass max_errors=.",
+                who,
+                len(block.rows),
+                left,
+            )
+
+    def names(self) -> list[str]:
+        """Of the transforms, in the order of a block's ``ops``."""
+        return [*map(repr, self.ops), *["batch_transform"] * (self.batch_transform is not None)]
+
+    def _making(self, task: Task, rows: list[int], places: Places) -> Making:
+        return Making((self.seed, task.cycle), rows, places, tolerance=self.max_errors)
+
+    def _batch_of_columns(self, task: Task, arena: Arena, block: Block) -> bool:
+        """False if that fails. Row by row, the bad ones can be named and skipped."""
+        start, rows = perf_counter(), task.rows
+        if self.pad_to > len(rows):
+            if self.ops:  # Filler repeats the last sample, with its draws.
+                return False
+            rows = filled(rows, self.pad_to)
+        collation = Collation(self.rules, arena, rows)
+        columns = read_columns(self.source, rows, collation.empty, None if self.ops else self.rules)
+        if columns is None:
+            return False
+        block.source = perf_counter() - start
+        if not (self.ops or self.batch_transform):
+            self._deliver(task, columns, arena, block, collation)
+            return True
+        with self._making(task, rows.tolist(), task.places) as making:
+            columns = making.transform_columns(columns, self.ops, 0, collation.empty)
+            if columns is not None:
+                block.transform, block.ops = perf_counter() - start - block.source, making.seconds
+                self._deliver(task, columns, arena, block, collation)
+        return columns is not None
+
+    def _deliver(
+        self, task: Task, columns: Columns, arena: Arena, block: Block, collation: Collation | None
+    ) -> None:
+        block.rows, block.columns = task.rows.copy(), columns
+        block.real = 0 if task.filler else len(task.rows)
+        self.collate(block, arena, collation)
+
+    def _batch_of_samples(self, task: Task, arena: Arena, block: Block) -> None:
+        start, rows = perf_counter(), task.rows.tolist()
+        with self._making(task, rows, task.places) as making:
+            samples, ats = making.read(self.source)
+            read = perf_counter()
+            block.source = read - start
+            columns: Columns | None = None
+            collation = None
+            if self.ops:
+                first = self._by_row if self.pad_to <= len(rows) else len(self.ops)
+                samples, ats = making.transform(samples, ats, self.ops, guard=True, stop=first)
+                if first < len(self.ops) and not making.failures:
+                    collation = Collation(self.rules, arena, task.rows)
+                    whole = split(samples)
+                    columns = making.transform_columns(whole, self.ops, first, collation.empty)
+                if first < len(self.ops) and columns is None:
+                    samples, ats = making.transform(
+                        samples, ats, self.ops, guard=False, first=first
+                    )
+                block.transform, block.ops = perf_counter() - read, making.seconds
+            if making.failures:
+                self._without_bad_rows(task, making, samples, ats, arena, block)
+            elif columns is None:
+                self._deliver(task, samples, arena, block, None)
+            else:
+                self._deliver(task, columns, arena, block, collation)
+
+    def _without_bad_rows(
+        self,
+        task: Task,
+        making: Making,
+        samples: list[Any],
+        ats: list[int],
+        arena: Arena,
+        block: Block,
+    ) -> None:
+        failures = [(making.rows[at], error) for at, error in sorted(making.failures.items())]
+        block.failures = failures
+        if len(failures) > self.max_errors:
+            return
+        rows = task.rows[ats]
+        if not samples and task.kind == SHARD_BATCH:
+            samples, rows = self._stand_in(task, failures[0][1])
+        if task.filler:
+            block.failures = ()  # That row is another rank's to skip.
+        if samples:
+            block.rows, block.columns, block.real = rows, samples, 0 if task.filler else len(ats)
+            self.collate(block, arena)
+
+    def _stand_in(self, task: Task, failure: BatchkitError) -> tuple[list[Any], Array]:
+        """Any good row, for a rank whose rows were all skipped: the other ranks take this step."""
+        for row in range(min(len(self.source), self.max_errors + _STAND_INS)):
+            with self._making(task, [row], task.places) as making:
+                samples, _ = making.transform(*making.read(self.source), self.ops, guard=True)
+            if samples:
+                return samples, np.array([row], np.int64)
+        raise failure
+
+    def _blocks(self, task: Task, block: Block) -> None:
+        start, rows = perf_counter(), task.rows.tolist()
+        key: tuple[int, ...] = (self.seed, task.cycle)
+        suffix, given, ended = "", None, None
+        if task.kind == LANE:
+            stream = task.payload[1]
+            key, suffix = (*key, stream), f" of stream {stream}"
+            reader = self._reader(task, key, suffix)
+            given = reader.read(task.start, task.end, task.places)
+            block.digests, rows = reader.take_digests(), rows[: len(given)]
+            if reader.ended:
+                block.length, ended = reader.position, reader.error
+        elif task.kind != BLOCK:
+            given = samples_of(task.payload)
+        block.source = perf_counter() - start
+        entries: list[Any] = []
+        sources: list[int] = []
+        block.columns, block.firsts = entries, (firsts := [])
+        with Making(key, rows, task.places, suffix=suffix) as making:
+            try:
+                for first in range(0, len(rows), BLOCK_ROWS):
+                    if first and self.runs_user_code:
+                        seed_globals(self.global_key(task, first))
+                    samples, ats = self._block(making, first, given, block)
+                    firsts.append(len(entries))
+                    entries += samples
+                    sources += ats
+            finally:
+                # The blocks before an error are still delivered.
+                block.rows, block.read = task.rows.take(sources), len(rows)
+                block.failures = [(rows[at], error) for at, error in making.failures.items()]
+                block.emptied, block.ops = making.emptied, making.seconds
+                block.transform = perf_counter() - start - block.source
+        block.error = ended
+
+    def _block(
+        self, making: Making, first: int, given: list[Any] | None, block: Block
+    ) -> tuple[list[Any], list[int]]:
+        """The entries of 32 rows, and for each its row's place in the task."""
+        failures, stop = len(making.failures), min(first + BLOCK_ROWS, len(making.rows))
+        if given is None:
+            start = perf_counter()
+            samples, ats = making.read(self.source, first, stop)
+            block.source += perf_counter() - start
+        else:
+            samples, ats = given[first:stop], list(range(first, stop))
+        samples, ats = making.transform(samples, ats, self.ops, guard=given is None)
+        if len(making.failures) == failures:
+            return samples, ats
+        bad = {at: Failed(error) for at, error in making.failures.items() if at >= first}
+        good = [entry for entry in zip(ats, samples) if entry[0] not in bad]
+        entries = sorted([*good, *bad.items()], key=lambda entry: entry[0])
+        return [sample for _, sample in entries], [at for at, _ in entries]
+
+    def _reader(self, task: Task, key: tuple[int, ...], suffix: str) -> StreamReader:
+        """The open reader of a stream. After a crash it is a new one, which skips to the block."""
+        reading, stream = task.payload
+        readers = self._readings.setdefault(reading, {})
+        for old in list(self._readings)[:-_OPEN_READINGS]:
+            self._readings.pop(old, None)
+        # While "auto" changes pools, a thread and the loader may both be on one stream.
+        which = stream, this_thread.in_pool
+        reader = readers.get(which)
+        if reader is None or reader.position > task.start:
+            # One that has ended is kept for a while, to answer the tasks that were sent ahead.
+            ended = [name for name, other in list(readers.items()) if other.ended]
+            for name in ended[:-_ENDED_STREAMS]:
+                readers.pop(name, None)
+            opener = functools.partial(self.source._open, stream)
+            reader = readers[which] = StreamReader(opener, key, suffix)
+        return reader

@@ -1,0 +1,71 @@
+"""Noticing that a stream gives other rows when it is read again."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from batchkit._core._errors import log
+
+from ._position import Mark, count_in, malformed
+
+_SAVED_STREAMS = 4
+_SAVED = 8
+_CYCLES = 1024
+
+
+class Digests:
+    """The digests of a few rows of each stream, by cycle, stream and position."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, dict[int, dict[int, str]]] = {}
+        self._warned: set[int] = set()
+
+    def start_afresh(self, cycle: int) -> None:
+        """A cycle is read from its start, so that no row of an earlier reading is relied on."""
+        self._known.pop(cycle, None)
+        self._warned.discard(cycle)
+
+    def note(self, cycle: int, stream: int, found: Mapping[int, str], name: str) -> None:
+        """Remember digests that were just taken, and warn if they are not what they were."""
+        if cycle not in self._known and len(self._known) >= _CYCLES:
+            self.start_afresh(next(iter(self._known)))
+        known = self._known.setdefault(cycle, {}).setdefault(stream, {})
+        changed = [row for row, digest in found.items() if known.get(row, digest) != digest]
+        known.update(found)
+        if changed and cycle not in self._warned:
+            self._warned.add(cycle)
+            log.warning(
+                "row %d of %s is not what it was when it was first read. The loader finds its "
+                "place in a stream by counting rows, so rows may be lost or repeated.\nIf the "
+                "stream shuffles with a generator of its own, turn that off and pass "
+                "shuffle_window=, or seed it from bk.rng(). If it only adds noise, all is well.",
+                min(changed),
+                name,
+            )
+
+    def ended(self, cycle: int, stream: int) -> None:
+        if stream >= _SAVED_STREAMS:
+            self._known.get(cycle, {}).pop(stream, None)
+
+    def before(self, mark: Mark, at_once: int) -> list[list[Any]]:
+        """For a state: rows that are sure to have been read, however far the workers are ahead."""
+        streams = self._known.get(mark.cycle, {})
+        found = [
+            [stream, row, digest]
+            for stream in range(min(at_once, _SAVED_STREAMS))
+            for row, digest in streams.get(stream, {}).items()
+            if row * at_once + stream <= mark.start
+        ]
+        found.sort(key=lambda entry: entry[1::-1])
+        half = _SAVED // 2
+        return found if len(found) <= _SAVED else found[:half] + found[-half:]
+
+    def load(self, cycle: int, saved: Any) -> None:
+        streams: dict[int, dict[int, str]] = {}
+        for entry in saved if isinstance(saved, (list, tuple)) else [saved] * (saved is not None):
+            if not (isinstance(entry, (list, tuple)) and len(entry) == 3 and type(entry[2]) is str):
+                raise malformed("its digest is malformed")
+            stream, row = (count_in("digest", number) for number in entry[:2])
+            streams.setdefault(stream, {})[row] = entry[2]
+        self._known, self._warned = {cycle: streams}, set()

@@ -1,0 +1,85 @@
+"""Opening a user's stream or sampler, which may give its rows only once."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from batchkit._collate._snapshot import snapshot
+from batchkit._core._errors import BatchkitError, SourceError
+from batchkit.sources._epochs import pass_epoch
+from batchkit.sources._interleave import is_one_shot
+
+
+class Once:
+    """Refuses a second pass over a generator, which would be short or empty without a word."""
+
+    def __init__(self, iterable: Iterable[Any], what: str) -> None:
+        self.one_shot = is_one_shot(iterable)
+        self._iterable = iterable
+        self._what = what
+        self._used = False
+        self._had_rows = False
+        self._iterator: Iterator[Any] | None = None
+        self._keeping = False
+        self._kept: list[Any] | None = None
+        self._failure: Exception | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_iterator": None}
+
+    def keep(self, keeping: bool) -> None:
+        """Whether the next pass only looks, so that a generator's rows must be kept for another."""
+        self._keeping = keeping and self.one_shot and (self._kept is not None or not self._used)
+
+    def let_go(self) -> None:
+        """The rows that were kept are being delivered."""
+        self._keeping, self._kept = False, None
+
+    def check(self, error: type[BatchkitError] = SourceError, *, using: bool = True) -> None:
+        if self.one_shot and ((self._used and self._kept is None) or not using):
+            raise self._used_up(error)
+        self._used |= using
+
+    def iterate(self) -> Iterator[Any]:
+        """A pass over a sampler."""
+        kept = self._kept
+        if kept is None:
+            self._iterator = iter(self._iterable)
+        assert self._iterator is not None
+        if kept is None and not self._keeping:
+            return self._iterator
+        self._kept = (kept or []) if self._keeping else None
+        return self._after(list(kept or ()), self._iterator)
+
+    def open(self, epoch: int) -> Iterator[Any]:
+        """A pass over a stream. One that only wraps a generator is found out here."""
+        pass_epoch(self._iterable, epoch)
+        last, iterator = self._iterator, self.iterate()
+        if iterator is last and last is not self._iterable:
+            raise self._used_up(SourceError)
+        first = list(itertools.islice(iterator, 1))
+        if self._had_rows and not first:
+            raise self._used_up(SourceError)
+        self._had_rows = bool(first)
+        return itertools.chain(first, iterator) if first else iter(())
+
+    def _after(self, kept: list[Any], iterator: Iterator[Any]) -> Iterator[Any]:
+        yield from map(snapshot, kept)
+        if self._failure is not None:
+            raise self._failure  # A generator that has raised would now seem to have ended.
+        try:
+            for row in iterator:
+                if self._kept is not None:
+                    self._kept.append(snapshot(row))
+                yield row
+        except Exception as error:
+            self._failure = error
+            raise
+
+    def _used_up(self, error: type[BatchkitError]) -> BatchkitError:
+        return error(
+            f"{self._what} is a one-shot iterator, and cannot be read again for another epoch, "
+            "cycle or replay, or after an error.\nPass an object whose __iter__ starts it afresh."
+        )

@@ -1,0 +1,145 @@
+"""``Plan``: which rows form which task, and what a saved state must say about that."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from ._once import Once
+from ._orders import Order
+from ._position import Point, count_in, malformed
+from ._shard import Shard
+from ._steps import Share, count_steps, shares_of_batches
+from ._task import BATCH, SHARD_BATCH, Task
+
+REMEMBERED = 1024  # Recent steps, which a replay finds without reading from the start.
+
+
+@dataclass(eq=False)
+class Plan:
+    """Rows by number with one-to-one transforms: each step is one task."""
+
+    makes_batches: ClassVar[bool] = True
+
+    order: Order
+    source: Any  # By row number; None for a stream.
+    seed: int
+    batch_size: int
+    drop_last: bool
+    per_epoch: int | None
+    _sampled: dict[tuple[int, int, Shard], Task] = field(default_factory=dict, init=False)
+
+    @property
+    def once(self) -> Once | None:
+        """The guard of the user's iterable that rows come from, if there is one."""
+        return self.order.once
+
+    @property
+    def seeks(self) -> bool:
+        """Whether starting afresh at a later step is better than running on to it."""
+        return self.once is None or not self.once.one_shot
+
+    def count(self, shard: Shard, start: int = 0, epoch: int = 0) -> int | None:
+        """The steps from position ``start`` to the end of the source, if that can be known."""
+        count = self.order.left(len(self.source), epoch, start)
+        if count is None:
+            return None
+        return count_steps(count, self.batch_size, shard, self.drop_last)
+
+    def after(self, mark: Any, steps: int, shard: Shard, epoch: int | None) -> Any:
+        """The mark that many steps after another; None if only reading would find it."""
+        return self.order.after(mark or 0, steps * self.batch_size * shard.world_size, epoch)
+
+    def tasks(self, at: Point, skip: int, shard: Shard, *, again: bool) -> Iterator[Task]:
+        """The tasks from step ``at`` on, which lies ``skip`` steps after ``at.mark``.
+
+        They go to the end of the epoch, or with ``per_epoch`` on through all epochs. ``again``
+        says that what comes before has been delivered, and a sampler must give it once more.
+        """
+        order, per_epoch, length = self.order, self.per_epoch, len(self.source)
+        kind = SHARD_BATCH if shard.even and shard.world_size > 1 else BATCH
+        # A step that ends after this position leaves too few rows for another.
+        latest = float("inf")
+        if order.seeks and per_epoch is None:
+            latest = order.rows(length) - (
+                self.batch_size * shard.world_size if self.drop_last else 1
+            )
+        epoch = cycle = at.epoch
+        for step, share in enumerate(self._shares(at, skip, shard, again), at.step):
+            if per_epoch is not None:
+                # Places go on from cycle to cycle, so they alone tell samples apart.
+                epoch, step, cycle = at.epoch + step // per_epoch, step % per_epoch, 0
+            task = Task(kind, epoch, cycle, *share, share[3] > latest)
+            if not order.seeks:
+                self._sampled[epoch, step, shard] = task
+                if len(self._sampled) > REMEMBERED:
+                    del self._sampled[next(iter(self._sampled))]
+            yield task
+
+    def _shares(self, at: Point, skip: int, shard: Shard, again: bool) -> Iterator[Share]:
+        order, length, start = self.order, len(self.source), at.mark or 0
+        later = self.after(start, skip, shard, None if self.per_epoch else at.epoch)
+        if later is not None:
+            start, skip = later, 0
+        order.step_items = self.batch_size * shard.world_size
+        if self.per_epoch is None:
+            runs = order.runs(length, at.epoch, start, again=again)
+        else:
+            runs = order.cycled(length, start, again=again)
+        if order.of_batches:
+            return itertools.islice(shares_of_batches(runs, start, shard), skip, None)
+        return order.deal(runs, start, self.batch_size, shard, self.drop_last)
+
+    def recall(self, epoch: int, step: int, shard: Shard) -> Task | None:
+        """A recent step's task, so that a sampler need not be run to find it."""
+        return self._sampled.get((epoch, step, shard))
+
+    def forget(self) -> None:
+        """Steps are counted anew, so those that ``recall`` knows no longer hold."""
+        self._sampled.clear()
+
+    def fixed(self, shard: Shard) -> dict[str, Any]:
+        """The part of a state that the order of the rows depends on, and so may not change."""
+        return {
+            "seed": self.seed,
+            "order": self.order.name,
+            "sampler_ranks": self.order.splits_among(shard),
+            "shuffle_window": None,
+            "cycles": self.per_epoch is not None,
+            "tasks": "batches",
+            "shard": None,
+            "version": self.order.version,
+        }
+
+    def steps(self, shard: Shard) -> list[int | None]:
+        """The part that may change, and with it the rows that a step's number stands for."""
+        return [self.batch_size, shard.world_size, self.per_epoch]
+
+    def evidence(self, at: Point, shard: Shard) -> dict[str, Any]:
+        """The part that shows whether what a resume from ``at`` reads again is the same."""
+        # Samplers that split the rows open differently on each rank, and all must save one state.
+        if at.mark is None or self.order.splits_among(shard):
+            return {"opening": None}
+        return {"opening": self.order.openings.get(self._cycle_at(at))}
+
+    def trust(self, at: Point, state: Mapping[str, Any]) -> None:
+        """Take over the ``evidence`` of a state that is being loaded."""
+        if state["opening"] is not None:
+            self.order.openings[self._cycle_at(at)] = count_in("opening", state["opening"])
+
+    def _cycle_at(self, at: Point) -> int:
+        """The pass over the sampler or stream that a resume from ``at`` runs first."""
+        return at.epoch if self.per_epoch is None else 0
+
+    def own_state(self, state: Mapping[str, Any], shard: Shard) -> Mapping[str, Any]:
+        """This rank's state, where another rank's leads to it."""
+        return state
+
+    def read_mark(self, saved: Any) -> Any:
+        mark = count_in("position", saved)
+        bounded = self.order.seeks and not self.order.of_batches and self.per_epoch is None
+        if bounded and mark > self.order.rows(len(self.source)):
+            raise malformed("its position is beyond the last row")
+        return mark
