@@ -42,7 +42,7 @@ def each_row(source: Any, rows: Sequence[int], key: str) -> Iterator[tuple[int, 
         block = rows[start : start + _BLOCK]
         with (
             OwnGlobals(derive_key(key, start)),
-            Making((key,), block, start, 1, tolerance=0) as making,
+            Making((key,), block, range(start, len(rows)), tolerance=0) as making,
         ):
             samples, _ = making.read(source)
         if making.failures:
