@@ -70,7 +70,7 @@ def fuzz_serde():
 def read_rows(source):
     rows = range(min(len(source), MOST_ROWS))
     with contextlib.suppress(bk.BatchkitError):
-        next(iter(Loader(source, len(rows), backend="numpy")))
+        next(iter(Loader(source, len(rows) or 1, backend="numpy")))
     return [source[row] for row in rows]
 
 

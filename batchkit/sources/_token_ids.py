@@ -28,7 +28,7 @@ def token_ids(value: Any, what: str) -> Array:
     if ids is not None and ids.ndim == 1 and ids.dtype.kind in "iu":
         if ids.dtype.name != "uint64":
             return ids
-        if ids.max() <= _LARGEST:
+        if int(ids.max()) <= _LARGEST:
             return ids.astype(np.int64)
     raise SourceError(
         f"{what} is the {name_type(type(value))} {value!r:.60}, where token ids are needed.\n"

@@ -30,7 +30,7 @@ def save(folder: Path, state: dict[str, Any], loader: Loader, args: Any) -> None
 def load(folder: Path, loader: Loader, args: Any) -> None:
     own = args.process_index
     saved = _read(folder, own if _file(folder, own).exists() else 0)
-    state = _read(folder, own)["state"] if saved["processes"] == args.world_size else None
+    state: Any = _read(folder, own)["state"] if saved["processes"] == args.world_size else None
     if state is None:
         states = [_read(folder, rank)["state"] for rank in range(saved["processes"])]
         state = states[0] if all(other == states[0] for other in states) else states

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+import zlib
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -102,7 +103,7 @@ class DocumentTape(Tape):
 
     def parts(self, rows: Array) -> Parts:
         if self._table is not None:
-            return self._table
+            return cast(Parts, self._table)
         wanted = np.unique(self._documents(rows))
         numbers, planned = wanted.tolist(), self.begins[wanted + 1] - self.begins[wanted]
         documents = self._from_columns(wanted)
@@ -125,14 +126,15 @@ class DocumentTape(Tape):
         return [found[self.begins[found + 1] > self.begins[found]] for found in reached]
 
     def fingerprint(self) -> Any:
-        return [fingerprint(self.source), self._field, self.begins]
+        return [fingerprint(self.source), self._field, zlib.crc32(self.begins.data)]
 
     def pieces(self) -> Array | None:
         counts = self._ask("_pieces")
         if counts is None:
             return None
         positions = self.begins[np.append(0, np.cumsum(counts))]
-        return np.diff(self._cut.rows_before(positions, self.begins.item(-1)))
+        firsts: Array = self._cut.rows_before(positions, self.begins.item(-1))
+        return np.diff(firsts)
 
     def stored(self) -> Pieces | None:
         pieces: Pieces | None = self._ask("_stored")

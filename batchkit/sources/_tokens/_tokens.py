@@ -123,7 +123,14 @@ class Tokens(CutSource):
         rows = np.ascontiguousarray(rows, _INT64)
         batch = {name: arena.empty(shape, _INT64) for name in self._fields}
         inputs, targets = batch[self._field], batch[_TARGETS] if len(batch) > 1 else None
-        gather(tape.begins, tape.parts(rows), self._eos, rows, inputs, targets)
+        parts = tape.parts(rows)
+        try:
+            gather(tape.begins, parts, self._eos, rows, inputs, targets)
+        except IndexError as cause:
+            raise SourceError(
+                f"{self!r} cannot be read: {cause}.\n"
+                "The folder of its cached rows is damaged: remove it, and build it again."
+            ) from cause
         if tape.has_uint64 and any(values.min(initial=0) < 0 for values in batch.values()):
             raise SourceError(
                 f"{self!r} has a uint64 token that int64 cannot hold.\n"
