@@ -139,18 +139,23 @@ def _pad_compiled(values: list[Any] | Taken, arena: Arena, rule: Pad) -> tuple[A
     return out, lengths
 
 
-def _pad_numpy(values: list[Any], field: Field, arena: Arena, rule: Pad) -> tuple[Array, Array]:
-    dtype = rule.dtype
-    if dtype is None and all(isinstance(value, (list, tuple)) and not value for value in values):
-        dtype = np.asarray(rule.value).dtype
-    arrays, lengths = _sequences(values, field, dtype)
-    dtype = arrays[0].dtype
+def padded_dtype(values: list[Any], rule: Pad) -> Any:
+    """The dtype to give the rows, or None to leave it to them."""
+    untyped = rule.dtype is None and all(isinstance(v, (list, tuple)) and not v for v in values)
+    return np.asarray(rule.value).dtype if untyped else rule.dtype
+
+
+def checked_padding(rule: Pad, dtype: DType, field: Field) -> Array:
     padding = _padding(rule.value, dtype)
     if padding is None:
         raise field.error(
             f"has dtype {dtype}, which cannot hold the padding value {rule.value!r}",
             "Pass Pad another value, or a dtype= that holds it.",
         )
+    return padding
+
+
+def checked_width(lengths: Array, rule: Pad, field: Field) -> int:
     width = _width(lengths, rule)
     if width is None:
         at = int(lengths.argmax())
@@ -158,6 +163,13 @@ def _pad_numpy(values: list[Any], field: Field, arena: Arena, rule: Pad) -> tupl
             f"has length {lengths[at]} in {field.row(at)}, more than length={rule.length}",
             "Raise the length, or to cut the row, pass Pad truncate=True.",
         )
+    return width
+
+
+def _pad_numpy(values: list[Any], field: Field, arena: Arena, rule: Pad) -> tuple[Array, Array]:
+    arrays, lengths = _sequences(values, field, padded_dtype(values, rule))
+    dtype = arrays[0].dtype
+    padding, width = checked_padding(rule, dtype, field), checked_width(lengths, rule, field)
     out = arena.empty((len(arrays), width, *arrays[0].shape[1:]), dtype)
     left = rule.side == "left"
     if dtype.hasobject or not _compiled.kernel.lay(arrays, lengths, out, padding.tobytes(), left):

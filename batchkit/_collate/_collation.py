@@ -22,9 +22,10 @@ from batchkit._core._tree import (
 )
 from batchkit._memory._arena import Arena
 
-from . import _arrays, _compiled, _kinds
+from . import _arrays, _compiled, _kinds, _missing
 from ._columns import Columns, Kept, Taken, is_plain, samples_of
 from ._field import Field
+from ._pad_axes import pad_axes
 from ._rules import Drop, Keep, Pad, Ragged, Rule, Stack
 from ._snapshot import GUARDED_BYTES, snapshot, with_own_items
 from ._tensor_views import quick_stack
@@ -38,6 +39,7 @@ class Collation:
         self._rules = rules
         self._rows = rows
         self._seen: list[str] = []
+        self._optional = _missing.optional_paths(rules) if rules else []
         self._lent: dict[int, Array] = {}
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Array:
@@ -153,6 +155,9 @@ class Collation:
             path = join(field.path, key)
             if all(having) or isinstance(self._rules.get(path), Drop):
                 continue
+            if kind == _kinds.MAPPING and self._may_lack(path):
+                parts = [part if key in part else {**part, key: None} for part in parts]
+                continue
             at, missing = having.index(True), having.index(False)
             if kind in (_kinds.TUPLE, _kinds.PARTS):
                 what = field.unequal("has length", len(parts[at]), at, len(parts[missing]), missing)
@@ -164,6 +169,9 @@ class Collation:
                 f"Give every sample the same keys, or to leave it out, {inner.passing('Drop()')}",
             )
         return {key: [part[key] for part in parts if key in part] for key in keys}
+
+    def _may_lack(self, path: str) -> bool:
+        return path in self._optional or _missing.leads_to(path, self._optional)
 
     def _container(
         self, like: Any, columns: dict[Any, Any], path: str, each: Callable[[Any, str], Any]
@@ -185,6 +193,9 @@ class Collation:
         self, like: Any, columns: dict[Any, Any], path: str, each: Callable[[Any, str], Any]
     ) -> dict[Any, Any]:
         fixed = type(like) is not dict and (is_namedtuple(like) or is_dataclass(like))
+        if self._optional and isinstance(like, Mapping):
+            absent = _missing.absent_keys(path, columns, self._optional)
+            columns = {**columns, **{key: [None] * len(self._rows) for key in absent}}
         parts: dict[Any, Any] = {}
         beside: dict[Any, Any] = {}
         for key, node in columns.items():
@@ -216,10 +227,16 @@ class Collation:
         self._seen.append(path)
         rule = self._rules.get(path)
         if rule is None:
+            if self._optional and _missing.leads_to(path, self._optional):
+                node = _with_mappings(node)
             return each(node, path), {}
         if type(node) is np.ndarray:
             node = Taken([node])
         values, field = node if type(node) is Taken else samples_of(node), Field(path, self._rows)
+        if isinstance(rule, (Stack, Pad, Ragged)) and rule.missing is not None:
+            values = _missing.filled(values, rule, field)
+        if isinstance(rule, Pad) and rule.axis != 0:
+            return pad_axes(samples_of(values), field, self.arena, rule)
         if isinstance(rule, Pad):
             return _arrays.pad(values, field, self.arena, rule)
         if isinstance(rule, Ragged):
@@ -230,6 +247,13 @@ class Collation:
         if isinstance(rule, (Keep, Drop)):
             return self.adopt(values, path), {}
         return self.by_function(rule, values, f"the function for field {path!r}", path), {}
+
+
+def _with_mappings(node: Any) -> Any:
+    """A column in which None stands for a mapping that lacks every key."""
+    if type(node) in (dict, tuple):
+        return node
+    return [{} if value is None else value for value in samples_of(node)]
 
 
 def _nowhere_to_add(field: Field, added: Mapping[str, Any]) -> CollateError:

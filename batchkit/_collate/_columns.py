@@ -60,6 +60,14 @@ class Taken:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def may_hold_objects(self) -> bool:
+        """False if every row is sure to be numbers or a string, and so none is None."""
+        numbers = [0] if self.which is None else set(self.which.tolist())
+        return any(
+            type(part) is not tuple and (not isinstance(part, np.ndarray) or part.dtype.hasobject)
+            for part in map(self.parts.__getitem__, numbers)
+        )
+
     def stacked(self, empty: Empty) -> Array | None:
         """The rows as one array, if they are numbers or arrays of one dtype and shape."""
         if self.form in ("str", "bytes") or not len(self.rows):

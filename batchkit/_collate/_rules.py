@@ -26,17 +26,56 @@ def _settle_dtype(rule: Stack | Pad) -> None:
         object.__setattr__(rule, "dtype", dtype)
 
 
+def _check_missing(rule: Stack | Pad | Ragged) -> None:
+    if rule.missing is None:
+        return
+    try:
+        value = np.asarray(rule.missing)
+    except ValueError:
+        value = np.array(None)
+    if value.dtype.hasobject:
+        raise TypeError(
+            f"missing must be a number, or a list or array of them, not {rule.missing!r}."
+        )
+    if not value.ndim and not isinstance(rule, Stack):
+        raise TypeError(
+            f"missing stands for a whole row, so {type(rule).__name__} needs a list or an array, "
+            f"not {rule.missing!r}.\nFor a row with no steps, pass missing=[]."
+        )
+
+
+def _settle_axis(rule: Pad) -> None:
+    several = isinstance(rule.axis, (tuple, list))
+    axes = tuple(
+        whole_number("axis", axis, -64) for axis in (rule.axis if several else [rule.axis])
+    )  # type: ignore[union-attr]
+    if not axes or len(set(axes)) < len(axes):
+        raise ValueError(f"axis must name at least one axis, and each once, not {rule.axis!r}.")
+    if rule.time_major and len(axes) > 1:
+        raise ValueError(f"time_major puts one axis first, but axis={axes}. Pass only one.")
+    object.__setattr__(rule, "axis", axes if several else axes[0])
+
+
 @dataclass(frozen=True)
 class Stack:
     """Stack the rows on a new first axis, as ``dtype`` if given.
 
     A cast may round to the nearest float; one that would change a value otherwise is an error.
+    ``missing`` is the value for a row that holds None or lacks the key.
+
+    >>> import batchkit as bk
+    >>> samples = [{"label": 3}, {"label": None}, {}]
+    >>> bk.batchify(samples, fields={"label": bk.Stack(missing=-1)})["label"].tolist()
+    [3, -1, -1]
     """
 
     dtype: Any = None
+    _: KW_ONLY
+    missing: Any = None
 
     def __post_init__(self) -> None:
         _settle_dtype(self)
+        _check_missing(self)
 
 
 @dataclass(frozen=True)
@@ -46,7 +85,17 @@ class Pad:
     The width is ``length``, or else the longest row's, rounded up to ``multiple_of``. With
     ``truncate``, a row longer than ``length`` is cut on that same side. ``mask`` and ``lengths``
     name fields to add beside this one: True where a step is real, and the count of such steps.
-    ``time_major`` puts the padded axis first, in the mask too. ``dtype`` is as for ``Stack``.
+    ``time_major`` puts the padded axis first, in the mask too. ``dtype`` and ``missing`` are
+    as for ``Stack``.
+
+    ``axis`` pads another axis of the sample, or with a tuple several. The mask has those axes.
+
+    >>> import numpy as np
+    >>> import batchkit as bk
+    >>> pictures = [{"x": np.ones((3, 2, 5))}, {"x": np.ones((3, 4, 1))}]
+    >>> batch = bk.batchify(pictures, fields={"x": bk.Pad(axis=(1, 2), mask="real")})
+    >>> tuple(batch["x"].shape), tuple(batch["real"].shape)
+    ((2, 3, 4, 5), (2, 4, 5))
     """
 
     value: Any = 0
@@ -59,9 +108,17 @@ class Pad:
     lengths: str | None = None
     time_major: bool = False
     dtype: Any = None
+    axis: int | tuple[int, ...] = 0
+    missing: Any = None
+
+    @property
+    def _axes(self) -> tuple[int, ...]:
+        return self.axis if isinstance(self.axis, tuple) else (self.axis,)
 
     def __post_init__(self) -> None:
         _settle_dtype(self)
+        _settle_axis(self)
+        _check_missing(self)
         _check_names(mask=self.mask, lengths=self.lengths)
         if self.value is None or np.ndim(self.value):
             raise TypeError(f"Pad's value must be a single number, not {self.value!r}.")
@@ -82,11 +139,15 @@ class Ragged:
     """Lay the rows end to end along their first axis.
 
     ``offsets`` names a field to add, such that row ``i`` is ``offsets[i]:offsets[i + 1]``.
+    ``missing`` is as for ``Stack``.
     """
 
     offsets: str | None = None
+    _: KW_ONLY
+    missing: Any = None
 
     def __post_init__(self) -> None:
+        _check_missing(self)
         _check_names(offsets=self.offsets)
 
 

@@ -124,7 +124,7 @@ def places(door: Door, batch: Any) -> Any:
     def walk(value: Any, route: _Route, path: str, axes: _Axes) -> Any:
         rule = rules.get(path)
         if rule is not None and axes is not None:
-            axes = _axes_of(rule)
+            axes = _axes_of(rule, getattr(value, "ndim", 0))
         # zip(*samples), and so torch's default_collate, gives a column as a tuple.
         zipped = bool(route) and axes is None and type(value) is tuple
         whole = isinstance(rule, Keep) or _has_an_entry_a_row(list(value) if zipped else value)
@@ -157,19 +157,27 @@ def places(door: Door, batch: Any) -> Any:
     return walk(batch, (), "", (_ROWS,) if door.rules_decide else None)
 
 
-def _axes_of(rule: Rule) -> _Axes:
+def _axes_of(rule: Rule, ndim: int) -> _Axes:
     if isinstance(rule, Pad):
-        steps = _FREE if rule.length is None else _FIXED
-        return (steps, _ROWS) if rule.time_major else (_ROWS, steps)
+        padded = {axis % (ndim - 1) if axis < 0 else axis for axis in rule._axes}
+        return _padded(rule, [axis in padded for axis in range(max(padded) + 1)])
     if isinstance(rule, Ragged):
         return (_FREE,)
     return (_ROWS,) if isinstance(rule, (Stack, Drop)) else None
 
 
+def _padded(rule: Pad, is_padded: list[bool]) -> _Axes:
+    """The axes of a padded field or its mask, from which of one sample's axes are padded."""
+    steps = _FREE if rule.length is None else _FIXED
+    if rule.time_major:
+        return steps, _ROWS
+    return _ROWS, *(steps if padded else _FIXED for padded in is_padded)
+
+
 def _added_by(rule: Rule | None) -> dict[str, _Axes]:
     fields: list[tuple[str | None, _Axes]] = []
     if isinstance(rule, Pad):
-        fields = [(rule.mask, _axes_of(rule)), (rule.lengths, (_ROWS,))]
+        fields = [(rule.mask, _padded(rule, [True] * len(rule._axes))), (rule.lengths, (_ROWS,))]
     elif isinstance(rule, Ragged):
         fields = [(rule.offsets, (_FREE,))]
     return {name: axes for name, axes in fields if name is not None}

@@ -9,7 +9,7 @@ import numpy as np
 
 from batchkit._collate._columns import Empty, samples_of
 from batchkit._collate._rules import Rules
-from batchkit._core._errors import SourceError, name_type
+from batchkit._core._errors import SourceError, name_type, require
 from batchkit._core._tensors import Array, as_numpy, owner
 from batchkit._core._tree import join
 from batchkit._memory._arena import SCRATCH
@@ -143,6 +143,24 @@ class Columns(Source):
         if self._user_code:
             return digest(list(self._lengths))
         return digest(self.__getitems__(list(probes(self._length))))
+
+
+class PolarsColumns(Columns):
+    def __init__(self, frame: Any) -> None:
+        require("pyarrow", "Reading the columns of a polars frame", SourceError)
+        # The Arrow form of polars' Object columns is their addresses.
+        super().__init__(
+            {
+                column.name: column.to_list()
+                if str(column.dtype) == "Object"
+                else column.to_arrow()
+                for column in frame.get_columns()
+            }
+        )
+        self._name = type(frame).__name__
+
+    def _fingerprint(self) -> str:
+        return self._name  # As when its rows are read as frames, so that a state serves both ways.
 
 
 def _each(function: Callable[[Any, str], Any], tree: Any, path: str) -> Any:

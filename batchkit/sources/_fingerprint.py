@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextvars
 import hashlib
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from batchkit._core._errors import BatchkitError
@@ -13,6 +15,7 @@ from batchkit.serde._wire import WireEncoder
 from ._source import Source, class_names, own_fingerprint
 
 _PROBES = 8
+_with_folders = contextvars.ContextVar("with_folders", default=False)
 
 
 def digest(parts: Any) -> str:
@@ -36,10 +39,39 @@ def fingerprint(source: Any) -> str:
     names = class_names(source)
     if "datasets.Dataset" in names and len(source):
         # In this format nothing is decoded, and no transform runs.
-        return digest(source.with_format("arrow")[list(probes(len(source)))].to_pylist())
+        probed = source.with_format("arrow")[list(probes(len(source)))].to_pylist()
+        return digest(probed if _with_folders.get() else _without_folder(probed))
     if "torch.Subset" in names:
         rows = [int(source.indices[at]) for at in probes(len(source))]
         return digest([fingerprint(source.dataset), rows])
     if "torch.ConcatDataset" in names:
         return digest([[fingerprint(part), len(part)] for part in source.datasets])
     return type(source).__name__
+
+
+def former_fingerprint(source: Any) -> str:
+    """What older states hold, in which a Hugging Face dataset's files count with their folder."""
+    token = _with_folders.set(True)
+    try:
+        return fingerprint(source)
+    finally:
+        _with_folders.reset(token)
+
+
+def _without_folder(rows: list[Any]) -> list[Any]:
+    """Rows whose pictures, sounds and the like are named from the folder that they share."""
+    files = [file for file in _files_in(rows) if os.path.isabs(file["path"])]
+    if files:
+        folder = os.path.commonpath([os.path.dirname(file["path"]) for file in files])
+        for file in files:
+            file["path"] = os.path.relpath(file["path"], folder)
+    return rows
+
+
+def _files_in(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict) and value.keys() == {"bytes", "path"}:
+        if isinstance(value["path"], str):
+            yield value
+    elif isinstance(value, (dict, list)):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _files_in(part)

@@ -8,15 +8,18 @@ from typing import Any
 
 from batchkit._core._errors import SourceError, name_type
 
-from ._columns import as_columns, refuse_sparse
+from ._columns import PolarsColumns, as_columns, refuse_sparse
 from ._huggingface import HuggingFace
 from ._source import class_names
 
 _STREAMS = {"torch.IterableDataset", "datasets.IterableDataset"}
 
 
-def by_number(dataset: Any) -> Any:
-    """``dataset`` as something to read by row number, or None if it is a stream."""
+def by_number(dataset: Any, *, only_collated: bool = False) -> Any:
+    """``dataset`` as something to read by row number, or None if it is a stream.
+
+    ``only_collated`` says that no code of the user's will see its rows.
+    """
     if isinstance(dataset, (str, bytes, os.PathLike)):
         raise SourceError(
             f"{dataset!r:.200} is a path or a text, not a source of rows.\n"
@@ -31,6 +34,8 @@ def by_number(dataset: Any) -> Any:
         )
     if type(dataset).__name__ == "Dataset" and type(dataset).__module__ == "datasets.arrow_dataset":
         return HuggingFace(dataset)
+    if only_collated and "polars.DataFrame" in names:
+        return PolarsColumns(dataset)
     refuse_sparse(dataset, "the source")
     columns = as_columns(dataset)
     if columns is not None:
