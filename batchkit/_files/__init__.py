@@ -2,10 +2,11 @@
 
 from ._compression import PACKINGS, compression_of, unpacking
 from ._file import File, LocalFile, read_whole
-from ._find import Listing, Paths, entries_of
+from ._find import Listing, Paths, as_given, entries_of
 from ._pieces import SPAN, Decoded, Piece, Pieces, Span
 from ._spool import Spool
-from ._where import Where
+from ._threads import each, undisturbed
+from ._where import Where, default_folder
 
 __all__ = [
     "PACKINGS",
@@ -20,8 +21,12 @@ __all__ = [
     "Span",
     "Spool",
     "Where",
+    "as_given",
     "compression_of",
+    "default_folder",
+    "each",
     "entries_of",
     "read_whole",
+    "undisturbed",
     "unpacking",
 ]

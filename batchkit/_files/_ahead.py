@@ -21,7 +21,7 @@ from batchkit._core._errors import log
 from batchkit._core._tensors import Array
 
 from ._cache import Cache, NoRoom
-from ._threads import AT_ONCE
+from ._threads import AT_ONCE, FETCHER
 
 if TYPE_CHECKING:
     from ._pieces import Piece
@@ -52,6 +52,7 @@ class Ahead:
         self._pieces = pieces
         self._sizes = sizes
         self._budget = min(cache.limit // 8, _MOST_BYTES)
+        self._growth = 1.0  # How much larger than its estimate the last piece came out.
         self._changed = threading.Condition()
         self._wanted: dict[int, _Wanted] = {}
         # A wanted piece goes through these three.
@@ -145,7 +146,7 @@ class Ahead:
         while self._waiting and self._fetching < AT_ONCE and not self._without_room:
             wanted = self._waiting[0]
             unread += self._sizes.item(wanted.number)
-            if len(self._unread) >= (2 if unread > self._budget else _MOST_PIECES):
+            if len(self._unread) >= (2 if unread * self._growth > self._budget else _MOST_PIECES):
                 break
             self._waiting.popleft()
             if wanted.last < self._reached:
@@ -157,7 +158,7 @@ class Ahead:
             self._unread.append(wanted)
             started = True
             if not os.path.exists(self._cache.path(wanted.name)):
-                threading.Thread(target=self._fetch, args=[wanted], daemon=True).start()
+                threading.Thread(None, self._fetch, FETCHER, [wanted], daemon=True).start()
                 wanted.is_fetching = True
                 self._fetching += 1
         return started
@@ -168,7 +169,9 @@ class Ahead:
             while wanted.unpin:
                 with contextlib.suppress(NoRoom), cache.making(wanted.name):
                     if not os.path.exists(cache.path(wanted.name)):
-                        os.close(cache.write(wanted.name, piece.size, piece.fill, early=True))
+                        descriptor = cache.write(wanted.name, piece.size, piece.fill, early=True)
+                        self._growth = max(os.fstat(descriptor).st_size / piece.size, 1)
+                        os.close(descriptor)
                     break
                 with self._changed:
                     self._without_room += 1

@@ -120,7 +120,9 @@ class Cache:
             more = size - os.fstat(descriptor).st_size
             while more:
                 with (locks := self._locks()).alone(_TOTAL):
-                    used = self._used(locks, more, early) if size <= self.limit else None
+                    used = (
+                        self._used(locks, more, size - more, early) if size <= self.limit else None
+                    )
                     if used is not None:
                         _note(locks, used + max(more, 0))
                         os.ftruncate(descriptor, size)
@@ -159,8 +161,8 @@ class Cache:
                 os.unlink(path)
                 _note(locks, _noted(locks) - size)
 
-    def _used(self, locks: Locks, more: int, early: bool) -> int | None:
-        """The bytes in use after making room for ``more``, or None if that cannot be done."""
+    def _used(self, locks: Locks, more: int, own: int, early: bool) -> int | None:
+        """The bytes in use after making room for ``more`` than ``own``, if that can be done."""
         # What comes early leaves some room to the pieces that a reader turns out to need first.
         spare = self.limit // 8 if early else 0
         # The count errs on the high side after a crash, and knows nothing of copied indexes.
@@ -186,6 +188,10 @@ class Cache:
                 found += entry.size
         if early and used + more + spare - found > self.limit:
             return None
+        going = sum(entry.size for entry in indexes[:old_indexes] + pieces)
+        unfinished = used - _COUNT - sum(entry.size for entry in indexes + pieces)
+        if used + more - going > self.limit and unfinished > own:
+            return None  # The others' entries can go once they are whole.
         for number, entry in enumerate([*free, *pinned, *indexes[old_indexes:]]):
             if used + more <= self.limit and (wanted <= 0 or number >= len(free)):
                 break
@@ -232,6 +238,12 @@ class _Sink(io.RawIOBase):
 
     def tell(self) -> int:
         return self._size
+
+    def reserve(self, size: int) -> None:
+        """Correct the estimate before writing. Waiting with no room held, it blocks nobody."""
+        if size > os.fstat(self._descriptor).st_size:
+            self._cache.resize(self._descriptor, 0, early=False)
+        self._cache.resize(self._descriptor, size, early=False)
 
     def write(self, data: Any) -> int:
         view = memoryview(data).cast("B")

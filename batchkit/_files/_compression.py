@@ -29,7 +29,7 @@ def compression_of(path: str, head: bytes) -> str | None:
         except ImportError as cause:
             raise SourceError(
                 f"{path} is compressed with Zstandard, and {_ZSTD} cannot be imported.\n"
-                "To install it: pip install 'batchkit[zstd]'"
+                "To install it: pip install backports.zstd"
             ) from cause
     return name
 

@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
-from batchkit._core._errors import SourceError, log
+from batchkit._core._errors import SourceError, Unavailable, log
 
 from ._file import File, unreadable
 from ._remote import RemoteFile, look
 from ._secrets import shown
-from ._store import Missing, Store, root_of
+from ._store import Store, is_missing, root_of
 from ._threads import each
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -49,6 +49,11 @@ def entries_of(paths: Paths, what: str) -> list[str]:
         )
     plain = [os.path.expanduser(os.fsdecode(entry).removeprefix("file://")) for entry in given]
     return [one for entry in plain for one in _written_out(entry)]
+
+
+def as_given(paths: Paths, what: str) -> list[str]:
+    """The entries in the form of the files' own paths: absolute, and without credentials."""
+    return [shown(e) if is_url(e) else os.path.abspath(e) for e in entries_of(paths, what)]
 
 
 def is_url(entry: str) -> bool:
@@ -118,6 +123,14 @@ def find_remote(
             if not name.endswith("/")
         }
         names = _chosen(found, shown(entry), what, suffixes)
+        splits = list(dict.fromkeys(name.partition("/")[0] for name in names))
+        if "dataset_dict.json" in listed and len(splits) > 1:
+            log.warning(
+                "%r is a saved DatasetDict, and its splits %s are read as one. To read one split, "
+                "pass its folder.",
+                shown(entry),
+                splits,
+            )
         return _described(store, [listed[name] for name in names])
 
     return each(files_of, entries, "Finding files", 32)
@@ -217,9 +230,11 @@ def _list(store: Store, folder: str) -> list[Info]:
 
     try:
         listing = store.ask(store.url(folder), request)
-    except Missing as error:
+    except Unavailable as error:
+        if not (store.is_http and is_missing(error)):
+            raise
         advice = "\nA server that lists no folders needs the files' own URLs, or a range."
-        raise Missing(f"{error}{advice * store.is_http}") from None
+        raise Unavailable(f"{error}{advice}") from None
     # A web page has other links too, and a bucket may have an empty object for the folder itself.
     return [
         info

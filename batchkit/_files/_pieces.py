@@ -6,6 +6,7 @@ import collections
 import contextlib
 import io
 import os
+import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -17,6 +18,7 @@ from batchkit._core._tensors import Array
 from batchkit._memory._shared import map_shared
 
 from ._ahead import Ahead
+from ._cache import Cache
 from ._file import File, LocalFile, read_at, unreadable
 from ._remote import RemoteFile
 from ._spool import Spool
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 SPAN = 1 << 25  # Orders and states depend on this.
 _MOST_MAPPED = 4096  # A process may have about 65,000 mappings.
+_OFTEN = 0.03  # Seconds within which a second use of a piece is not noted.
 
 
 class Span(NamedTuple):
@@ -136,16 +139,28 @@ class Pieces:
         memory = mapped.pop(key, None)
         if memory is None:
             self._drop_evicted()
-            memory = self._map(number)
+            memory = map_file(self._open(number) if cache else _opened(piece.file), piece.file)
         elif cache is not None:
-            with contextlib.suppress(OSError):  # The mapping outlives an evicted entry.
-                os.utime(cache.path(self._name(number)))
+            self._touch(number)
         mapped[key] = memory
         return memory[piece.start : piece.stop] if isinstance(piece, Span) and not cache else memory
 
-    def is_mapped(self, number: int) -> bool:
-        """False once ``view`` has let go of a piece. Whoever keeps a view of it should too."""
-        return self._caches[number] is None or number in self._own.mapped
+    def touch(self, numbers: Array) -> None:
+        """Note the use of pieces whose views are kept. It costs little to do so for each batch."""
+        own, now = self._own, time.monotonic()
+        if own.touched is None:
+            own.touched = np.full(len(self), -np.inf)
+        for number in set(numbers[own.touched[numbers] < now - _OFTEN].tolist()):
+            with contextlib.suppress(KeyError):
+                own.mapped.move_to_end(number)
+                own.touched[number] = now
+                self._touch(number)
+
+    def let_go(self) -> list[int]:
+        """The pieces that were evicted since the last call. Whoever keeps views must drop those."""
+        self._drop_evicted()
+        dropped, self._own.dropped = self._own.dropped, set()
+        return list(dropped)
 
     def need(self, numbers: Iterable[int]) -> None:
         """Fetch side by side those of these pieces that the cache lacks."""
@@ -202,46 +217,26 @@ class Pieces:
             os.close(descriptor)
 
     def _open(self, number: int) -> int:
-        piece, cache, name = self._pieces[number], self._cache, self._name(number)
-        assert cache is not None
-        size = piece.size if piece.is_exact else None
-        descriptor = cache.open(name, size)
-        if descriptor is None:
-            with cache.making(name):
-                descriptor = cache.open(name, size)
-                if descriptor is None:
-                    descriptor = cache.write(name, piece.size, piece.fill)
-        return descriptor
+        assert self._cache is not None
+        return open_cached(self._cache, self._name(number), self._pieces[number])
 
-    def _map(self, number: int) -> Array:
-        file = self._pieces[number].file
-        try:
-            in_cache = self._caches[number]
-            descriptor = self._open(number) if in_cache else os.open(file.path, os.O_RDONLY)
-            try:
-                size = os.fstat(descriptor).st_size
-                buffer = map_shared(descriptor, size, writable=False) if size else b""
-            finally:
-                os.close(descriptor)
-        except OSError as cause:
-            raise unreadable(file.path, cause) from cause
-        memory = np.frombuffer(buffer, np.uint8)
-        memory.flags.writeable = False
-        return memory
+    def _touch(self, number: int) -> None:
+        if cache := self._caches[number]:
+            with contextlib.suppress(OSError):  # The mapping outlives an evicted entry.
+                os.utime(cache.path(self._name(number)))
 
     def _drop_evicted(self) -> None:
         """An evicted entry takes up the disk for as long as it is mapped."""
-        mapped = self._own.mapped
-        with contextlib.suppress(KeyError):
-            while len(mapped) >= _MOST_MAPPED:
-                mapped.popitem(last=False)
-        # The cache evicts in about the order in which they were last read.
-        for number in list(mapped) if self._cache else ():
+        own, kept = self._own, 0
+        for number in list(own.mapped) if self._cache or len(own.mapped) >= _MOST_MAPPED else ():
             cache = self._caches[number]
-            if cache is not None:
-                if os.path.exists(cache.path(self._name(number))):
-                    break
-                mapped.pop(number, None)
+            is_there = cache is None or os.path.exists(cache.path(self._name(number)))
+            if not is_there or len(own.mapped) >= _MOST_MAPPED:
+                own.mapped.pop(number, None)
+                own.dropped.add(number)
+            # The cache evicts in about the order in which they were last read.
+            elif (kept := kept + 1) == 8:
+                break
 
     def _refuse_small_limit(self) -> None:
         if self.limit is None:
@@ -255,14 +250,48 @@ class Pieces:
             )
 
 
+def open_cached(cache: Cache, name: str, piece: Piece) -> int:
+    """A descriptor of a piece's entry, which is made unless some process has done so."""
+    size = piece.size if piece.is_exact else None
+    descriptor = cache.open(name, size)
+    if descriptor is None:
+        with cache.making(name):
+            descriptor = cache.open(name, size)
+            if descriptor is None:
+                descriptor = cache.write(name, piece.size, piece.fill)
+    return descriptor
+
+
+def map_file(descriptor: int, file: File) -> Array:
+    """All the bytes of a descriptor, which is then closed. Errors name ``file``."""
+    try:
+        size = os.fstat(descriptor).st_size
+        memory = np.frombuffer(map_shared(descriptor, size, writable=False) if size else b"", "u1")
+    except OSError as cause:
+        raise unreadable(file.path, cause) from cause
+    finally:
+        os.close(descriptor)
+    memory.flags.writeable = False
+    return memory
+
+
+def _opened(file: File) -> int:
+    try:
+        return os.open(file.path, os.O_RDONLY)
+    except OSError as cause:
+        raise unreadable(file.path, cause) from cause
+
+
 class _Own:
     """What one process knows of the pieces. A pickled one is empty."""
 
-    __slots__ = ("__weakref__", "ahead", "mapped", "names")
+    __slots__ = ("__weakref__", "ahead", "dropped", "mapped", "names", "touched")
 
     def __init__(self) -> None:
         self.names: dict[int, str] = {}
         self.mapped: collections.OrderedDict[int, Array] = collections.OrderedDict()
+        self.dropped: set[int] = set()
+        self.touched: Array | None = None
         self.ahead: Ahead | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import datetime
 from typing import Any, BinaryIO
 
 from batchkit._core._errors import SourceError, Unavailable
 
 from ._file import File
 from ._secrets import address, shown
-from ._store import Missing, Store
+from ._store import Store, is_missing
 from ._threads import each
 
 _CHUNK = 1 << 24  # The most that one request asks for, and so the most that a fault can waste.
@@ -31,6 +32,8 @@ class RemoteFile(File):
         self._store = store
         self._key = key
         self.path = shown(store.url(key))
+        if store.is_http:
+            self.path = self.path.replace("%3D", "=")  # Web pages link to hive partitions so.
         if info.get("size") is None:
             raise SourceError(
                 f"The server does not tell the size of {self.path}, so it cannot be read in "
@@ -64,8 +67,10 @@ class RemoteFile(File):
         key = f"{path.rpartition('/')[0]}/{name}{mark}{query}"
         try:
             return RemoteFile(self._store, key, look(self._store, key))
-        except Missing:
-            return None
+        except Unavailable as error:
+            if is_missing(error):
+                return None
+            raise
 
     def _address(self) -> str:
         return address(self._store.url(self._key))
@@ -120,4 +125,6 @@ def look(store: Store, key: str) -> Mapping[str, Any]:
 
 def _version(info: Mapping[str, Any]) -> str:
     known = {name.lower(): value for name, value in info.items() if value}
-    return next((str(known[name]).strip('"') for name in _VERSIONS if name in known), "")
+    version = next((known[name] for name in _VERSIONS if name in known), "")
+    # A listing may give a time as a number where a look at the one file gives an object.
+    return str(version.timestamp() if isinstance(version, datetime) else version).strip('"')

@@ -20,6 +20,7 @@ T = TypeVar("T")
 PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 12.8)  # Seconds before each further attempt.
 _SILENCE = 60  # Seconds without a byte, after which an HTTP connection counts as dropped.
 _MISUSE = (TypeError, ValueError, ImportError, NotImplementedError, ssl.SSLCertVerificationError)
+_MISSING = " does not exist (404)."
 _jitter = random.SystemRandom()  # The global generator belongs to the user's rows.
 
 # A forked process leaves its parent's clients in here for good. Collecting one would close
@@ -27,15 +28,15 @@ _jitter = random.SystemRandom()  # The global generator belongs to the user's ro
 _clients: dict[tuple[int, str], list[Any]] = {}
 
 
-class Missing(Unavailable):
-    """There is no such file."""
+def is_missing(error: Unavailable) -> bool:
+    return _MISSING in str(error)
 
 
 class Store:
     """The file system that ``url`` is in."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        fsspec = require("fsspec", f"Reading {shown(url)}", SourceError, pip="'batchkit[remote]'")
+        fsspec = require("fsspec", f"Reading {shown(url)}", SourceError, pip="'fsspec[http]'")
         self._url = url
         self._options = options
         self.is_http = url.lower().startswith(("http://", "https://"))
@@ -111,7 +112,7 @@ class Store:
         said = said if status is None else f"status {status}, {said}"
         name = shown(url)
         if status in (404, 410) or (status is None and isinstance(cause, FileNotFoundError)):
-            return Missing(f"{name} does not exist (404).\nCheck the path."), False
+            return Unavailable(f"{name}{_MISSING}\nCheck the path."), False
         no_login = "Credential" in type(cause).__name__
         if status in (401, 403) or isinstance(cause, PermissionError) or no_login:
             return Unavailable(

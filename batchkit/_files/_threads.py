@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from batchkit._core._progress_bar import progress_bar
@@ -14,6 +16,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 AT_ONCE = 16
+FETCHER = "batchkit-fetch"  # The name of a thread that fetches ahead.
 _QUIET = 2.0  # Seconds before a progress bar appears.
 
 
@@ -58,3 +61,52 @@ def each(
     if errors:
         raise errors[min(errors)]
     return [results[number] for number in range(len(items))]
+
+
+# Fetchers run unasked, so the program may fork or end while one is deep in a compiled library. A
+# child would inherit that library's locks as held, and the end of Python would abort the process.
+_quiet = threading.Condition()
+_inside = 0
+_paused = 0
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """While a fetcher is in here, a fork or the end of the program waits for it. Do not nest it."""
+    global _inside
+    if threading.current_thread().name != FETCHER:
+        yield
+        return
+    with _quiet:
+        _quiet.wait_for(lambda: not _paused)
+        _inside += 1
+    try:
+        yield
+    finally:
+        with _quiet:
+            _inside -= 1
+            _quiet.notify_all()
+
+
+def _pause() -> None:
+    global _paused
+    with _quiet:
+        _paused += 1
+        _quiet.wait_for(lambda: not _inside, 30)
+
+
+def _go_on() -> None:
+    global _paused
+    with _quiet:
+        _paused -= 1
+        _quiet.notify_all()
+
+
+def _start_over() -> None:
+    global _quiet, _inside, _paused
+    _quiet, _inside, _paused = threading.Condition(), 0, 0
+
+
+atexit.register(_pause)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_pause, after_in_parent=_go_on, after_in_child=_start_over)

@@ -9,18 +9,18 @@ import os
 import re
 import shutil
 import struct
-import threading
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from batchkit._core._checks import whole_number
 from batchkit._core._errors import SourceError, log, require
+from batchkit._core._tensors import Array
 
 from ._cache import Cache, NoRoom
 from ._file import File, LocalFile
 from ._find import Paths, entries_of, find_local, find_remote, is_url
-from ._pieces import Piece
+from ._pieces import Decoded, Piece, map_file, open_cached
 from ._secrets import shown
 from ._spool import Spool
 from ._threads import AT_ONCE, each
@@ -35,12 +35,7 @@ _MARK = b"batchkit index 1"
 
 
 class Where:
-    """Finds a source's files, and keeps what is made of them in the cache or in a spool.
-
-    It serves the making of a source, which keeps only its files and its ``Pieces``.
-    """
-
-    _lock = threading.Lock()  # Of the class, so that a source can be pickled.
+    """Finds a source's files, and keeps what is made of them in the cache or in a spool."""
 
     def __init__(
         self,
@@ -60,7 +55,7 @@ class Where:
                 raise ValueError(f"cache_dir must be a local folder, not {shown(folder)!r}.")
             self._folder = os.path.abspath(os.path.expanduser(folder))
         self._cache: Cache | None = None
-        self._spool: Spool | None = None
+        self._spools: list[Spool] = []
 
     def find(
         self,
@@ -138,17 +133,24 @@ class Where:
                     os.close(cache.write(name, piece.size, fill, early=True))
         return results[0] if results else read(len)
 
+    def view(self, piece: Decoded) -> Array:
+        """The bytes of something that is no piece of the order, such as a converted column."""
+        cache, name = self.cache_for(piece.file), piece.file.entry(piece.what)
+        if cache is None:
+            return self.spool().view(name, piece.fill)
+        return map_file(open_cached(cache, name, piece), piece.file)
+
     def spool(self) -> Spool:
-        with self._lock:
-            if self._spool is None:
-                self._spool = Spool()
-                if self._limit is not None:
-                    log.warning("cache_limit has no effect on local files without cache_dir.")
-            return self._spool
+        if not self._spools:
+            self._spools.append(spool := Spool())
+            if self._limit is not None and spool is self._spools[0]:
+                log.warning("cache_limit has no effect on local files without cache_dir.")
+            del self._spools[1:]  # Threads that raced all take the first.
+        return self._spools[0]
 
 
 def default_folder() -> str:
-    folders = require("platformdirs", "The cache", SourceError, pip="'batchkit[remote]'")
+    folders = require("platformdirs", "The cache", SourceError)
     return str(folders.user_cache_dir("batchkit"))
 
 

@@ -5,27 +5,25 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
 from batchkit._collate._columns import Columns, Empty, Form, Taken, samples_of
 from batchkit._collate._rules import Rules
-from batchkit._core._checks import row_numbers
 from batchkit._core._errors import SourceError, require
 from batchkit._core._tensors import Array
+from batchkit._files import File, LocalFile, Paths, Where, as_given
 
+from ._arrow_chunks import Chunks, Loaded
 from ._arrow_file import ArrowFile, format_of
 from ._arrow_types import as_read, common_type, with_nulls_typed
 from ._arrow_values import form_of, object_lists
-from ._file import File
 from ._file_rows import FileRows
-from ._shards import Paths, find_shards
-from ._spool import Spool
+from ._shards import find_shards
 from ._table_folders import check_folders, partition_column, partitions_of, warn_of_partitions
-from ._tables import arrow_column, column_names, for_collation, from_offsets, pair_of
+from ._tables import arrow_column, column_names, for_collation, from_offsets
 
 _SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
 _SAMPLED_BYTES = 1 << 25
@@ -34,58 +32,48 @@ _SAMPLE = 1 << 12
 _MOST_MAPPED = 8192
 
 
-class _Loaded:
-    """The chunks that a process has looked into: for each column, a list with an entry a chunk.
-
-    To let go of them, the source takes a new one, so a batch that is being made keeps its own.
-    """
-
-    def __init__(self, columns: int, chunks: int) -> None:
-        self.ready = np.zeros(chunks, bool)
-        self.parts: list[list[Any]] = [[None] * chunks for _ in range(columns)]
-        self.pairs: list[list[Any]] = [[None] * chunks for _ in range(columns)]
-        self.not_arrays: dict[int, Array] = {}  # For a column that has any, which chunks those are.
-        self.mapped: set[ArrowFile] = set()
-
-    def put(self, chunk: int, columns: list[Any]) -> None:
-        for i, column in enumerate(columns):
-            # Another thread may be copying from the part that it put there first.
-            if self.parts[i][chunk] is None:
-                self.parts[i][chunk] = column
-            if not isinstance(column, np.ndarray):
-                self.pairs[i][chunk] = self.pairs[i][chunk] or pair_of(column)
-                if i not in self.not_arrays:
-                    self.not_arrays.setdefault(i, np.zeros_like(self.ready))
-                self.not_arrays[i][chunk] = True
-        self.ready[chunk] = True
-
-
 class Arrow(FileRows):
     """The rows of Parquet, Arrow IPC or Feather files, as dicts.
 
-    ``path`` is a file, a folder, a glob or a list of those. With ``columns``, only those are read,
-    and they may name hive partitions, as ``"year"`` does the folders ``year=2031``.
+    ``path`` is a file, a folder, a glob, a URL or a list of those. With ``columns``, only those
+    are read, and they may name hive partitions, as ``"year"`` does the folders ``year=2031``.
 
     Uncompressed Arrow files are mapped. A row group or a compressed file is decoded once, when a
-    row of it is first read, into a temporary file that forked workers share.
+    row of it is first read, into a temporary file or the cache, which the workers share.
     """
 
-    def __init__(self, path: Paths, *, columns: Iterable[str] | None = None) -> None:
+    def __init__(
+        self,
+        path: Paths,
+        *,
+        columns: Iterable[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_limit: int | str | None = None,
+    ) -> None:
         require("pyarrow", "bk.sources.Arrow", SourceError)
         self._wanted = wanted = None if columns is None else _checked_names(columns)
-        paths = find_shards(path, "Parquet or Arrow", _SUFFIXES, _recognise)
-        entries = [path] if isinstance(path, (str, os.PathLike)) else path
-        given = [os.path.abspath(os.path.expanduser(entry)) for entry in entries]
-        check_folders(set(given), paths)
-        self._files = [ArrowFile(shard, wanted) for shard in paths]
+        where, what = Where(storage_options, cache_dir, cache_limit), "Parquet or Arrow"
+        shards = where.find(
+            path, what, _SUFFIXES, lambda local: find_shards(local, what, _SUFFIXES, _recognise)
+        )
+        paths, given = [shard.path for shard in shards], as_given(path, what)
+        check_folders(set(given), [shard.path for shard in shards if not shard.is_remote])
+
+        def index(shard: File) -> tuple[ArrowFile, Any]:
+            file = ArrowFile(shard, wanted, where)
+            return file, file.index()
+
+        indexed = where.each(index, shards, "Reading footers")
+        self._files = [file for file, _ in indexed]
         found, has = {}, []
-        for shard, file in zip(paths, self._files):
-            schema = file.index()
+        for shard, (file, schema) in zip(paths, indexed):
             # With no values to go by, a writer guesses the types.
             if any(file.lengths):
                 with file.reading():
                     found[shard], has = _column_types(schema, shard, wanted), schema.names
-        super().__init__(paths, [length for file in self._files for length in file.lengths])
+        lengths = [length for file in self._files for length in file.lengths]
+        super().__init__(paths, lengths, [len(file.lengths) for file in self._files])
         if not len(self):
             raise SourceError(
                 f"There are no rows in {self._origin}.\n"
@@ -99,17 +87,16 @@ class Arrow(FileRows):
         }
         self._object_lists = {name: object_lists(kind) for name, kind in types.items()}
         self._forms: list[Form] = [form_of(kind) or "numpy" for kind in types.values()]
-        counts = [len(file.lengths) for file in self._files]
         self._names = list(types)
-        self._first_chunk = np.cumsum([0, *counts])
-        self._file_of = np.repeat(np.arange(len(paths), dtype=np.int64), counts)
+        self._chunks = Chunks(where, self._files)
+        self._file_of = self._chunks.file_of
+        self._is_remote = all(shard.is_remote for shard in shards)
+        self._hold(self._chunks.pieces, self._chunks.piece_lengths)
         if wanted is None:
             warn_of_partitions(given, list(found), self._names)
         self._partitions = {
             name: _partition(name, paths, found, has) for name in wanted or () if name not in types
         }
-        # A key for each chunk, then one for each of its columns.
-        self._spool = Spool(sum(counts) * (1 + len(types)))
         self._digest: str | None = None
         self._forget_chunks()
 
@@ -123,8 +110,11 @@ class Arrow(FileRows):
     def __getitem__(self, row: int) -> dict[str, Any]:
         chunk, place = self._locate(row)
         number = self._file_of[chunk]
-        self._files[number].file.check()
-        loaded = self._loaded if self._loaded.ready[chunk] else self._with(np.array([chunk]))
+        loaded = self._loaded
+        if self._held.limit is None and loaded.ready[chunk]:
+            self._files[number].file.check()
+        else:
+            loaded = self._with(np.array([chunk]))
         sample = {name: self._value(loaded, i, chunk, place) for i, name in enumerate(self._names)}
         sample.update({name: values[number] for name, values in self._partitions.items()})
         return self._in_order(sample)
@@ -136,13 +126,6 @@ class Arrow(FileRows):
                 sample[name] = value
         return samples
 
-    def locate(self, indices: ArrayLike) -> tuple[list[str], NDArray[np.int64]]:
-        """For each of a batch's ``indices``: the path of its file, and its row there."""
-        rows = row_numbers("indices", indices, len(self))
-        numbers = self._file_of[self._locate_all(rows)[0]]
-        paths = [self._files[number].file.path for number in numbers.tolist()]
-        return paths, rows - self._starts[self._first_chunk[numbers]]
-
     def _gives_columns(self) -> bool:
         return True
 
@@ -152,8 +135,6 @@ class Arrow(FileRows):
     def _take(self, rows: Sequence[int] | Array, collated: bool) -> dict[str, Any]:
         chunks, places = self._locate_all(rows)
         numbers = self._file_of[chunks]
-        for number in set(numbers.tolist()) if len(self._files) > 1 else [0]:
-            self._files[number].file.check()
         loaded = self._with(chunks)
         columns: dict[str, Any] = {}
         for i, name in enumerate(self._names):
@@ -178,7 +159,8 @@ class Arrow(FileRows):
             count = max(_SAMPLED_BYTES // _SAMPLE // len(self._files), 8)
             for shard in self._files:
                 digest.update(repr((shard.file.size, shard.lengths)).encode())
-                digest.update(shard.footer() if self._wanted else _sample(shard.file, count))
+                by_footer = self._wanted or shard.file.is_remote
+                digest.update(shard.footer_digest() if by_footer else _sample(shard.file, count))
             if self._wanted:
                 values = [list(map(str, column)) for column in self._partitions.values()]
                 digest.update(ascii((self._wanted, values)).encode())
@@ -186,19 +168,32 @@ class Arrow(FileRows):
         return self._digest
 
     def _forget_chunks(self) -> None:
-        self._loaded = _Loaded(len(self._names), len(self._file_of))
+        self._loaded = Loaded(len(self._names), len(self._file_of))
 
-    def _with(self, chunks: Array) -> _Loaded:
-        """What is loaded, once that includes these chunks."""
+    def _with(self, chunks: Array) -> Loaded:
+        """What is loaded, once that includes these chunks, whose files are checked."""
+        if not self._is_remote:
+            for number in set(self._file_of[chunks].tolist()) if len(self._files) > 1 else [0]:
+                if not self._files[number].file.is_remote:
+                    self._files[number].file.check()
         loaded = self._loaded
+        if self._held.limit is not None:
+            self._held.touch(self._chunks.piece_of[chunks])
         if loaded.ready[chunks].all():
             return loaded
         if len(loaded.mapped) >= _MOST_MAPPED:
             self._forget_chunks()
             for file in list(loaded.mapped):
                 file.close()
-            loaded = self._loaded
-        for chunk in dict.fromkeys(chunks[~loaded.ready[chunks]].tolist()):
+        elif evicted := self._held.let_go():
+            dropped = np.flatnonzero(np.isin(self._chunks.piece_of, evicted))
+            self._loaded = loaded.without(dropped.tolist())
+            for number in set(self._file_of[dropped].tolist()):
+                self._files[number].close()
+        loaded = self._loaded
+        missing = chunks[~loaded.ready[chunks]]
+        self._held.need(self._chunks.piece_of[missing].tolist())
+        for chunk in dict.fromkeys(missing.tolist()):
             file = self._files[self._file_of[chunk]]
             if file.is_mapped:
                 loaded.mapped.add(file)
@@ -206,29 +201,15 @@ class Arrow(FileRows):
         return loaded
 
     def _load(self, chunk: int) -> list[Any]:
-        number = self._file_of[chunk]
-        keys = range(*self._first_chunk[number : number + 2])
-        table, memory = self._files[number].chunk(chunk - keys.start, self._spool, keys)
-        with self._files[number].reading():
+        table, memory = self._chunks.table(chunk)
+        with self._files[self._file_of[chunk]].reading():
             stored = {name: table.column(name) for name in self._names}
             for name, kind in self._partly_null.items():
                 stored[name] = with_nulls_typed(stored[name], kind)
             named = {name: arrow_column(column) for name, column in stored.items()}
-        return [
-            self._shared(named[name], memory, chunk + (i + 1) * len(self._file_of))
-            for i, name in enumerate(self._names)
-        ]
+        return self._chunks.shared(chunk, named, memory)
 
-    def _shared(self, column: Any, memory: Array, key: int) -> Any:
-        """Move a column that had to be converted to disk, or every worker would come to hold it."""
-        if not isinstance(column, np.ndarray) or not column.size:
-            return column
-        if column.flags.c_contiguous and np.may_share_memory(column, memory):
-            return column
-        stored = self._spool.view(key, lambda sink: sink.write(column.ravel().view(np.uint8).data))
-        return stored.view(column.dtype).reshape(column.shape)
-
-    def _value(self, loaded: _Loaded, column: int, chunk: int, place: int) -> Any:
+    def _value(self, loaded: Loaded, column: int, chunk: int, place: int) -> Any:
         values = loaded.parts[column][chunk]
         try:
             value = values[place]
@@ -236,7 +217,7 @@ class Arrow(FileRows):
             raise
         except Exception as cause:  # Those of pyarrow, pandas and pytz have no other common base.
             number = self._file_of[chunk]
-            row = self._starts[chunk] - self._starts[self._first_chunk[number]] + place
+            row = self._starts[chunk] - self._file_starts[number] + place
             raise SourceError(
                 f"{self._files[number].file.path}, row {row}: the value of "
                 f"{self._names[column]!r} cannot be read ({cause}).\n"
@@ -275,7 +256,7 @@ def _partition(name: str, paths: list[str], with_rows: Iterable[str], has: list[
 
 
 def _recognise(path: str) -> bool | None:
-    return True if format_of(File(path)) else None
+    return True if format_of(LocalFile(path)) else None
 
 
 def _column_types(schema: Any, path: str, wanted: list[str] | None) -> dict[str, Any]:

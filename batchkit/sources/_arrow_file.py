@@ -6,19 +6,29 @@ pyarrow's thread pools are never used: a forked worker should not depend on them
 from __future__ import annotations
 
 import contextlib
+import functools
+import hashlib
 import io
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import msgpack
 import numpy as np
 
-from batchkit._core._errors import BatchkitError, SourceError, require
+from batchkit._core._errors import (
+    MACHINE_ADVICE,
+    BatchkitError,
+    SourceError,
+    Unavailable,
+    is_machine_fault,
+    require,
+)
 from batchkit._core._tensors import Array
 from batchkit._core._versions import failing_if_old
+from batchkit._files import Decoded, File, LocalFile, Piece, Pieces, Span, Where, undisturbed
 
-from ._file import File
-from ._spool import Spool
+from ._parquet_ranges import Fetched, decoded_size, fetch_footer, leaves_of, spans_of
 
 _MAGIC = {b"PAR1": "Parquet", b"ARROW1": "Arrow", b"\xff\xff\xff\xff": "Arrow stream"}
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
@@ -26,7 +36,10 @@ _MOST_ROWS = 2**48  # Beyond any real file, and the sum over many still fits in 
 
 
 def format_of(file: File) -> str | None:
-    [head] = file.read([(0, 8)])
+    return _format_in(file.read([(0, 8)])[0])
+
+
+def _format_in(head: bytes) -> str | None:
     return next((name for magic, name in _MAGIC.items() if head.startswith(magic)), None)
 
 
@@ -36,18 +49,27 @@ class ArrowFile:
     With ``columns``, only those of them that the file has are read.
     """
 
-    def __init__(self, path: str, columns: Sequence[str] | None = None) -> None:
-        self.file = File(path)
+    def __init__(
+        self, file: File | str, columns: Sequence[str] | None = None, where: Where | None = None
+    ) -> None:
+        self.file = LocalFile(file) if isinstance(file, str) else file
         self._columns = columns
+        self._where = where or Where()
         self.lengths: list[int] = []
-        self._format = format_of(self.file)
+        self._sizes: list[int] = []  # Of the pieces, once they are decoded.
         self._is_compressed = False
         self._needs_pandas = False
         self._opened: dict[str, Any] = {}
+        self._footer_digest = b""
+        if self.file.is_remote:
+            self._opened["end"] = end = self._remote_end()
+            self._format = "Parquet" if end.endswith(b"PAR1") else _format_in(end)
+        else:
+            self._format = format_of(self.file)
         if self._format is None:
             raise SourceError(
-                f"{path} is not a Parquet or Arrow file: it has {self.file.size} bytes and starts "
-                f"with {self.file.read([(0, 24)])[0]!r}.\n"
+                f"{self.file.path} is not a Parquet or Arrow file: it has {self.file.size} bytes "
+                f"and starts with {self.file.read([(0, 24)])[0]!r}.\n"
                 "Write it as Parquet, Arrow IPC or Feather version 2."
             )
 
@@ -57,21 +79,7 @@ class ArrowFile:
     def index(self) -> Any:
         """Count the rows, and return the schema."""
         with self.reading():
-            if self._format == "Parquet":
-                with self._parquet(None) as parquet:
-                    schema, groups = parquet.schema_arrow, range(parquet.num_row_groups)
-                    self.lengths = [parquet.metadata.row_group(i).num_rows for i in groups]
-                    if sum(self.lengths) != parquet.metadata.num_rows:
-                        raise ValueError("the row counts in its footer disagree")
-            else:
-                memory = self._map()
-                if self._format == "Arrow stream" and memory[-8:].tobytes() != _END_OF_STREAM:
-                    raise EOFError("no end marker, so its writer did not finish")
-                schema, batches = _read_ipc(memory)[0], _read_ipc(memory, self._columns)[1]
-                self.lengths = []
-                for batch in batches:
-                    self.lengths.append(batch.num_rows)
-                    self._is_compressed |= not _lies_in(memory, batch)
+            schema = self._index_parquet() if self._format == "Parquet" else self._index_ipc()
             if min(self.lengths, default=0) < 0 or sum(self.lengths) > _MOST_ROWS:
                 raise ValueError("a row count is impossible")
         if not self._needs_pandas and _has_pandas_types(schema, self._columns):
@@ -79,19 +87,33 @@ class ArrowFile:
             return self.index()
         return schema
 
-    def chunk(self, number: int, spool: Spool, keys: range) -> tuple[Any, Array]:
-        """A table or record batch, and the memory it is in. ``keys`` has one for each chunk."""
+    def pieces(self) -> list[tuple[Piece, range]]:
+        """Each piece, with the chunks that it holds: a row group, or all of an Arrow file."""
+        what = f"Arrow stream of the columns {self._columns!a}"
+        if self._format == "Parquet":
+            fills = [functools.partial(self._decode_group, n) for n in range(len(self.lengths))]
+            return [
+                (Decoded(self.file, f"{what} of group {n}", size, fill, False), range(n, n + 1))
+                for n, (size, fill) in enumerate(zip(self._sizes, fills))
+            ]
+        piece: Piece = Span(self.file, 0, self.file.size)
+        if self._is_compressed:
+            piece = Decoded(self.file, what, self._sizes[0], self._unpack, False)
+        return [(piece, range(len(self.lengths)))]
+
+    def chunk(self, number: int, view: Callable[[], Array]) -> tuple[Any, Array]:
+        """A table or record batch, and the memory it is in. ``view`` gives that of its piece."""
         if self._format == "Parquet":
             import pyarrow as pa
 
+            memory = view()
             with self.reading(f", row group {number}"):
-                memory = spool.view(keys[number], lambda sink: self._decode_group(number, sink))
                 schema, batches = _read_ipc(memory)
                 return pa.Table.from_batches(batches, schema), memory
         opened = self._opened.get("batches")
         if opened is None:
             with self.reading():
-                memory = spool.view(keys[0], self._unpack) if self._is_compressed else self._map()
+                memory = self._map() if self.is_mapped else view()
                 batches = _read_ipc(memory, None if self._is_compressed else self._columns)[1]
                 opened = self._opened.setdefault("batches", (list(batches), memory))
         return opened[0][number], opened[1]
@@ -99,45 +121,124 @@ class ArrowFile:
     @property
     def is_mapped(self) -> bool:
         """Whether its chunks are read in place, from a mapping of its own."""
-        return self._format != "Parquet" and not self._is_compressed
+        return self._format != "Parquet" and not self._is_compressed and not self.file.is_remote
 
     def close(self) -> None:
         """Give up the mapping, once no chunk refers to it any more."""
         self._opened.pop("batches", None)
 
-    def footer(self) -> bytes:
+    def footer_digest(self) -> bytes:
+        if not self._footer_digest:
+            self._footer_digest = self._digest_footer(lambda *span: self.file.read([span])[0])
+        return self._footer_digest
+
+    def _digest_footer(self, read: Callable[[int, int], bytes]) -> bytes:
         """What the file says of itself at its end. A stream has its schema at its start instead."""
         size = self.file.size
         if self._format == "Arrow stream":
-            [head] = self.file.read([(4, 8)])
-            return self.file.read([(0, min(8 + int.from_bytes(head, "little"), size))])[0]
-        tail = 8 if self._format == "Parquet" else 10  # The footer's length, then the magic.
-        [length] = self.file.read([(size - tail, size - tail + 4)])
-        return self.file.read([(max(size - tail - int.from_bytes(length, "little"), 0), size)])[0]
+            return _digest(read(0, min(8 + int.from_bytes(read(4, 8), "little"), size)))
+        end = size - (8 if self._format == "Parquet" else 10)  # Its length and the magic follow.
+        return _digest(read(max(end - int.from_bytes(read(end, end + 4), "little"), 0), size))
+
+    def _remote_end(self) -> bytes:
+        """The footer of a Parquet file, or the first bytes of any other."""
+
+        def fetch() -> bytes:
+            footer = fetch_footer(self.file)
+            return footer if footer.endswith(b"PAR1") else self.file.read([(0, 8)])[0]
+
+        return self._where.index(self.file, "Parquet footer", fetch)
+
+    def _index_parquet(self) -> Any:
+        import pyarrow as pa
+
+        stream = None
+        if self.file.is_remote:
+            footer = self._opened.pop("end", None) or self._remote_end()
+            stream, self._footer_digest = pa.BufferReader(footer), _digest(footer)
+        with self._parquet(stream, None) as parquet:
+            schema, metadata = parquet.schema_arrow, parquet.metadata
+        groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+        self.lengths = [group.num_rows for group in groups]
+        if sum(self.lengths) != metadata.num_rows:
+            raise ValueError("the row counts in its footer disagree")
+        leaves = leaves_of(metadata, self._columns) if self._where.cache_for(self.file) else []
+        self._sizes = [decoded_size(group, leaves) for group in groups]
+        return schema
+
+    def _index_ipc(self) -> Any:
+        if not self.file.is_remote:
+            return self._scan(self._map())
+        import pyarrow as pa
+
+        def download() -> bytes:
+            memory = Pieces(self._where, [Span(self.file, 0, self.file.size)]).view(0)
+            schema = self._scan(memory).serialize().to_pybytes()
+            digest = self._digest_footer(lambda start, stop: memory[start:stop].tobytes())
+            found = [schema, self.lengths, self._sizes, self._is_compressed, digest]
+            return bytes(msgpack.packb(found))
+
+        stored = self._where.index(self.file, f"Arrow index 1 {self._columns!a}", download)
+        schema, self.lengths, self._sizes, *rest = msgpack.unpackb(stored)
+        self._is_compressed, self._footer_digest = rest
+        return pa.ipc.read_schema(pa.py_buffer(schema))
+
+    def _scan(self, memory: Array) -> Any:
+        if self._format == "Arrow stream" and memory[-8:].tobytes() != _END_OF_STREAM:
+            raise EOFError("no end marker, so its writer did not finish")
+        schema, batches = _read_ipc(memory)[0], _read_ipc(memory, self._columns)[1]
+        self.lengths, self._sizes = [], [schema.serialize().size]
+        for batch in batches:
+            self.lengths.append(batch.num_rows)
+            self._sizes[0] += batch.get_total_buffer_size() + 256 * (1 + batch.num_columns)
+            self._is_compressed |= not _lies_in(memory, batch)
+        return schema
 
     def _decode_group(self, number: int, sink: io.RawIOBase) -> None:
+        import pyarrow as pa
+
+        place, stream = f", row group {number}", None
         # Parsing the footer for each row group would take time quadratic in their number.
-        with self._parquet(self._opened.get("footer")) as parquet:
-            if len(self.lengths) > 1:
-                self._opened["footer"] = parquet.metadata
-            table = parquet.read_row_group(number, self._columns, use_threads=False)
-        if table.num_rows != self.lengths[number]:
-            raise EOFError(f"{table.num_rows} rows where the footer says {self.lengths[number]}")
-        _write_ipc(sink, table.schema, table.to_batches())
-        self.file.check()
+        footer = self._opened.get("footer")
+        if self.file.is_remote:
+            footer = _remote_metadata(self)
+            with self.reading(place):
+                spans = spans_of(footer.row_group(number), leaves_of(footer, self._columns))
+            stream = Fetched(self.file, spans)
+        with self.reading(place):
+            with self._parquet(stream, footer) as parquet:
+                if len(self.lengths) > 1 and not self.file.is_remote:
+                    self._opened["footer"] = parquet.metadata
+                table = parquet.read_row_group(number, self._columns, use_threads=False)
+            if table.num_rows != self.lengths[number]:
+                raise EOFError(
+                    f"{table.num_rows} rows where the footer says {self.lengths[number]}"
+                )
+            if hasattr(sink, "reserve"):
+                _write_ipc(counter := pa.MockOutputStream(), table.schema, table.to_batches())
+                sink.reserve(counter.size())
+            _write_ipc(sink, table.schema, table.to_batches())
+        self._check_local()
 
     def _unpack(self, sink: io.RawIOBase) -> None:
-        _write_ipc(sink, *_read_ipc(self._map(), self._columns))
-        self.file.check()
+        whole = self.file.read([(0, self.file.size)])[0] if self.file.is_remote else None
+        with self.reading():
+            memory = self._map() if whole is None else np.frombuffer(whole, np.uint8)
+            _write_ipc(sink, *_read_ipc(memory, self._columns))
+        self._check_local()
+
+    def _check_local(self) -> None:
+        if not self.file.is_remote:  # A remote file is checked after each download.
+            self.file.check()
 
     @contextlib.contextmanager
-    def _parquet(self, footer: Any) -> Iterator[Any]:
+    def _parquet(self, stream: Any, footer: Any) -> Iterator[Any]:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        with pa.OSFile(self.file.path) as stream:
+        with pa.OSFile(self.file.path) if stream is None else stream as opened:
             yield pq.ParquetFile(
-                stream, metadata=footer, pre_buffer=False, page_checksum_verification=True
+                opened, metadata=footer, pre_buffer=False, page_checksum_verification=True
             )
 
     def _map(self) -> Array:
@@ -158,18 +259,36 @@ class ArrowFile:
                 "pandas", f"Reading the periods or intervals in {self.file.path}", SourceError
             )
             pa.array(pd.array([], "period[D]"))
-        self.file.check()
+        self._check_local()
         try:
-            with failing_if_old("pyarrow", SourceError):
+            with failing_if_old("pyarrow", SourceError), undisturbed():
                 yield
         except Exception as cause:  # An extension type parses its metadata, and may raise anything.
             if isinstance(cause, BatchkitError) or type(cause) is MemoryError:
                 raise
             self.file.check()
+            if is_machine_fault(cause):
+                raise Unavailable(
+                    f"{self.file.path}{place} cannot be read ({cause}).\n{MACHINE_ADVICE}"
+                ) from cause
             raise SourceError(
                 f"{self.file.path}{place}: the {self._format} data is damaged or cut short "
                 f"({str(cause).strip()}).\nCopy or write the file again."
             ) from cause
+
+
+@functools.lru_cache(64)
+def _remote_metadata(file: ArrowFile) -> Any:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    footer = file._remote_end()
+    with file.reading():
+        return pq.read_metadata(pa.BufferReader(footer))
+
+
+def _digest(footer: bytes) -> bytes:
+    return hashlib.blake2b(footer, digest_size=16).digest()
 
 
 def _read_ipc(memory: Array, columns: Sequence[str] | None = None) -> tuple[Any, Iterable[Any]]:

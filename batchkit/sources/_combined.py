@@ -87,6 +87,18 @@ class _Combined(Source):
             at = np.flatnonzero(parts == part)
             yield self._parts[part], at, places[at]
 
+    def _expect(self, rows: Rows) -> None:
+        """Tell the sources that fetch files which of their rows come next. No rows end that."""
+        hearing = [p for p in self._parts if isinstance(p, Source) and hasattr(p, "_expect")]
+        if not len(rows):
+            for part in hearing:
+                part._expect(rows)
+        elif hearing:
+            known = set(map(id, hearing))
+            for part, _, own in self._by_source(rows):
+                if id(part) in known:
+                    part._expect(own)
+
     def _gives_columns(self) -> bool:
         return all(map(gives_columns, self._parts))
 

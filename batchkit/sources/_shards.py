@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from batchkit._core._errors import SourceError, log
-from batchkit._files import Paths as Paths
-from batchkit._files import entries_of
+from batchkit._files import Paths, entries_of
 
 from ._text_file import PADDING, TextFile
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from batchkit._core._errors import SourceError, require
 from batchkit._core._tensors import Array
+from batchkit._files import Where
+from batchkit.sources._arrow_chunks import Chunks
 from batchkit.sources._arrow_file import ArrowFile
-from batchkit.sources._spool import Spool
 
 from ._files import is_arrow
 
@@ -29,6 +30,7 @@ class Batches:
         self._files = [ArrowFile(path) for path in paths]
         for file in self._files:
             file.index()
+        self._chunks = Chunks(Where(), self._files)
         self._file_starts = np.cumsum([0, *(sum(file.lengths) for file in self._files)])
         self.starts: Array = np.cumsum([0, *(batch.num_rows for batch in self.all)])
 
@@ -38,12 +40,10 @@ class Batches:
     @functools.cached_property
     def all(self) -> list[Any]:
         """Those that have rows."""
-        counts = [0, *itertools.accumulate(len(file.lengths) for file in self._files)]
-        spool, found = Spool(counts[-1]), []
-        for file, keys in zip(self._files, map(range, counts, counts[1:])):
-            for number in range(len(keys)):
-                chunk, _ = file.chunk(number, spool, keys)
-                found += chunk.to_batches() if hasattr(chunk, "to_batches") else [chunk]
+        found = []
+        for number in range(len(self._chunks.file_of)):
+            chunk, _ = self._chunks.table(number)
+            found += chunk.to_batches() if hasattr(chunk, "to_batches") else [chunk]
         return [batch for batch in found if batch.num_rows]
 
     def place(self, row: int) -> str:

@@ -1,20 +1,27 @@
 import bz2
 import gzip
+import importlib
 import json
 import lzma
 import multiprocessing
 import os
 import pickle
 import random
+import re
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from batchkit._core._errors import SourceError
+from batchkit._files._compression import _ZSTD
 from batchkit.sources._jsonlines import JsonLines
+from batchkit.sources._text_file import TextFile
+from tests.support import run_python
 
 ROWS = [{"id": i, "text": "é\u2028\x85😀" * i, "x": [0.1109, 2**70, None]} for i in range(5)]
 
@@ -65,6 +72,57 @@ def test_files_as_people_save_them_give_the_same_rows(tmp_path, form):
     source = JsonLines(tmp_path)
     assert_rows(source, ROWS)
     assert_rows(pickle.loads(pickle.dumps(source)), ROWS)
+
+
+@pytest.mark.main_env
+def test_zstandard_is_read_in_frames_and_with_a_long_window_and_is_refused_if_cut(tmp_path):
+    zstd = importlib.import_module(_ZSTD)
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 28})
+    data = packer.compress(TEXT.encode()[:70]) + packer.flush() + zstd.compress(TEXT.encode()[70:])
+    write(tmp_path / "a.jsonl.zst", data)
+    assert_rows(JsonLines(tmp_path), ROWS)
+    with pytest.raises(SourceError, match=r"a\.jsonl\.zst, line \d: the file is damaged or cut"):
+        JsonLines(write(tmp_path / "a.jsonl.zst", data[:-2]))
+
+
+def test_zstandard_without_its_library_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, _ZSTD, None)
+    write(tmp_path / "a.jsonl.zst", b"\x28\xb5\x2f\xfd....")
+    with pytest.raises(SourceError, match=r"(?s)a\.jsonl\.zst .*install backports"):
+        JsonLines(tmp_path)
+
+
+@given(
+    st.lists(st.sampled_from([" ", "\t", "\ufeff", "\n", "\r", "1", "\uff21"]), max_size=30),
+    st.integers(1, 9),
+)
+def test_lines_are_found_alike_wherever_the_blocks_of_a_file_end(characters, size):
+    data = "".join(characters).encode()
+    lines = re.finditer(rb"[^\r\n]+", data)
+    expected = [line.start() for line in lines if line[0].decode().strip(" \t\ufeff")]
+    blocks = (data[at : at + size] for at in range(0, len(data), size))
+    found = TextFile(__file__).scan(blocks)
+    assert [start for starts in found for start in starts.tolist()] == expected
+
+
+def test_line_too_large_for_memory_or_too_deep_is_named_and_spoils_no_other(tmp_path):
+    with open(path := tmp_path / "a.jsonl", "wb") as file:
+        file.write(b"[" * 100_000 + b"\n[" + b"[],\t" * 3_000_000 + b"0]\n1\n2")
+        file.truncate(200_000_000)
+    printed = run_python(f"""
+        import resource, psutil, batchkit as bk
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 10**8,) * 2)
+        source = bk.sources.JsonLines({str(path)!r})
+        for row in range(4):
+            try:
+                print(source[row])
+            except bk.SourceError as error:
+                print(str(error).splitlines()[0])
+    """).stdout.splitlines()
+    assert "a.jsonl, line 1: the value is nested too deeply" in printed[0]
+    assert "a.jsonl, line 2: the row has 12000004 bytes, and does not fit" in printed[1]
+    assert printed[2] == "1"
+    assert re.search(r"a\.jsonl, line 4: the row has 18\d{7} bytes", printed[3])
 
 
 def test_values_are_what_the_standard_library_reads(tmp_path):

@@ -1,10 +1,15 @@
+import gzip
+import json
 import multiprocessing
 import os
+import re
 import signal
 import tempfile
+from pathlib import Path
 
 import pytest
 
+import batchkit as bk
 from batchkit._core._errors import SourceError
 from batchkit._files import Spool
 
@@ -35,3 +40,28 @@ def test_unusable_temporary_folder_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
     with pytest.raises(SourceError, match=r"(?s)gone.*Set TMPDIR"):
         Spool()
+
+
+@pytest.mark.parametrize("kind", ["JsonLines", pytest.param("Arrow", marks=pytest.mark.main_env)])
+def test_fresh_workers_share_one_temporary_copy(tmp_path, kind):
+    rows = [{"text": f"{row:1000}"} for row in range(600)]
+    if kind == "Arrow":
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        pq.write_table(pa.Table.from_pylist(rows), tmp_path / "data", row_group_size=100)
+    else:
+        (tmp_path / "data").write_bytes(gzip.compress("\n".join(map(json.dumps, rows)).encode()))
+    source = getattr(bk.sources, kind)(tmp_path / "data")
+    pool = bk.Processes("spawn")
+    with bk.Loader(source, 20, shuffle=True, num_workers=2, pool=pool, backend="numpy") as loader:
+        assert sorted(int(text) for batch in loader for text in batch["text"]) == list(range(600))
+        held = [link for pid in loader.worker_pids for link in Path(f"/proc/{pid}/fd").iterdir()]
+        # Where the system allows it, a temporary file never has a name.
+        unnamed = re.compile(rf"{re.escape(tempfile.gettempdir())}/(#\d+|batchkit-.*) \(deleted\)")
+        copies = {s.st_ino: s.st_size for s in map(os.stat, filter(_links_to(unnamed), held))}
+    assert 600_000 < sum(copies.values()) < 700_000
+
+
+def _links_to(pattern):
+    return lambda link: pattern.fullmatch(os.readlink(link)) and int(link.name) > 2

@@ -10,8 +10,7 @@ import numpy as np
 
 from batchkit._core._dtypes import DType
 from batchkit._core._tensors import Array
-from batchkit._files import SPAN, File, Paths, Pieces, Span, Where
-from batchkit._files._threads import each
+from batchkit._files import SPAN, File, Paths, Pieces, Span, Where, each
 
 from .._fingerprint import probes
 from ._formats import Layout, layout_of

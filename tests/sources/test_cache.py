@@ -1,0 +1,177 @@
+"""The cache of pieces, behind fsspec's file system in memory. Real servers are in tests/cluster."""
+
+import gzip
+import os
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+
+import batchkit as bk
+from tests.servers import size_of
+from tests.support import eventually
+
+PIECE = 10_000  # The bytes of each file, which has ten rows.
+
+
+def text(number):
+    return "".join(f"{row:999}\n" for row in range(10 * number, 10 * number + 10)).encode()
+
+
+@pytest.fixture
+def bucket():
+    import fsspec
+
+    memory, root = fsspec.filesystem("memory"), f"memory://{uuid.uuid4().hex}"
+    for number in range(40):
+        memory.pipe(f"{root}/{number:02}.jsonl", text(number))
+    yield root
+    memory.rm(root, recursive=True)
+
+
+def held(cache):
+    """The number of each file that the cache holds."""
+    try:
+        return {int(path.read_bytes()[:999]) // 10 for path in cache.glob("pieces/*.piece")}
+    except FileNotFoundError:
+        return held(cache)
+
+
+def emptied(cache):
+    for path in cache.glob("pieces/*.piece"):
+        path.unlink()
+
+
+@pytest.mark.main_env
+def test_cache_stays_under_its_limit_and_deletes_only_its_own_files(bucket, tmp_path):
+    (tmp_path / "pieces").mkdir()
+    others = [tmp_path / name for name in ("notes", "pieces/mine.piece", "pieces/a.part")]
+    for path in others:
+        path.touch()
+    source = bk.sources.JsonLines(bucket, cache_dir=tmp_path, cache_limit="50 kB")
+    for row in np.random.default_rng(0).permutation(400)[:60].tolist():
+        assert source[row] == row
+        assert size_of(tmp_path) <= 50_000
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(source.__getitem__, range(0, 400, 7))) == list(range(0, 400, 7))
+    assert source.__getitems__(range(400)) == list(range(400))
+    assert 4 * PIECE < size_of(tmp_path) <= 50_000
+    assert all(path.exists() for path in others)
+    assert len(list(tmp_path.glob("indexes/*"))) == 40
+
+
+@pytest.mark.main_env
+def test_pieces_come_ahead_of_the_reading_and_those_that_have_passed_go(bucket, tmp_path):
+    source = bk.sources.JsonLines(bucket, cache_dir=tmp_path, cache_limit=25 * PIECE)
+    emptied(tmp_path)
+    source._expect(np.arange(400))
+    for number in range(40):
+        ahead = set(range(number, min(number + 3, 40)))
+        assert eventually(lambda ahead=ahead: held(tmp_path) >= ahead)
+        assert max(held(tmp_path)) == max(ahead)
+        assert source[10 * number] == 10 * number
+    assert held(tmp_path) == set(range(16, 40))
+    source._expect(np.arange(0))
+
+
+@pytest.mark.main_env
+def test_rows_are_announced_through_the_sources_that_are_made_of_others(bucket, tmp_path):
+    source = bk.sources.JsonLines(bucket, cache_dir=tmp_path)
+    emptied(tmp_path)
+    joined = bk.sources.Concat([[0] * 5, bk.sources.Subset(source, [70, 390, 200])])
+    mixed = bk.sources.Mix([joined, [0]], [1, 1])
+    mixed._expect(np.flatnonzero(mixed.locate(range(len(mixed)))[1] != 7))
+    assert eventually(lambda: held(tmp_path) == {7, 39})
+    mixed._expect(np.arange(0))
+
+
+@pytest.mark.main_env
+def test_evicted_row_groups_are_unmapped_so_that_they_leave_the_disk(tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    table = pa.table({"x": np.arange(40_000), "odd": np.arange(40_000) % 2 == 1})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=1000)
+    source = bk.sources.Arrow(tmp_path / "a.parquet", cache_dir=tmp_path / "c", cache_limit=60_000)
+    for batch in bk.Loader(source, 500, backend="numpy"):
+        assert (batch["x"] == batch.indices).all() and (batch["odd"] == batch.indices % 2).all()
+        assert size_of(tmp_path / "c") <= 60_000
+    mapped = [m for m in psutil.Process().memory_maps(False) if str(tmp_path / "c") in m.path]
+    assert 0 < len(mapped) <= 24
+
+
+@pytest.mark.main_env
+def test_row_groups_that_far_outgrow_their_footers_figure_do_not_jam_the_cache(tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    table = pa.table({"text": ["x" * 100] * 20_000})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=1000, write_statistics=False)
+    source = bk.sources.Arrow(tmp_path / "a.parquet", cache_dir=tmp_path / "c", cache_limit="400kB")
+    source._expect(np.arange(20_000))
+    for row in range(0, 20_000, 1000):
+        assert source[row] == {"text": "x" * 100}
+    source._expect(np.arange(0))
+
+
+def test_local_files_with_a_cache_are_indexed_and_unpacked_once_for_all_runs(tmp_path):
+    (path := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(text(0)))
+    first = bk.sources.JsonLines(path, cache_dir=tmp_path / "cache")
+    # Blanked behind the source's back: only the cache can give the rows now.
+    status = path.stat()
+    path.write_bytes(bytes(status.st_size))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    again = bk.sources.JsonLines(path, cache_dir=tmp_path / "cache")
+    assert list(again) == list(range(10))
+    assert again.fingerprint() == first.fingerprint()
+    path.write_bytes(gzip.compress(text(1)))
+    assert list(bk.sources.JsonLines(path, cache_dir=tmp_path / "cache")) == list(range(10, 20))
+    with pytest.raises(bk.SourceError, match="has changed"):
+        again[0]
+
+
+def test_entries_that_are_cut_or_damaged_are_made_again(tmp_path, caplog):
+    (path := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(text(0)))
+    source = bk.sources.JsonLines(path, cache_dir=tmp_path / "cache")
+    for entry in tmp_path.glob("cache/*/*.index"), tmp_path.glob("cache/*/*.piece"):
+        for file in entry:
+            file.write_bytes(file.read_bytes()[:-5])
+    assert list(source) == list(range(10))
+    assert list(bk.sources.JsonLines(path, cache_dir=tmp_path / "cache")) == list(range(10))
+    assert "is damaged, and is made again" in caplog.text
+
+
+def test_limit_that_no_piece_fits_is_refused_at_the_start_with_a_figure_that_works(tmp_path):
+    (path := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(text(0)))
+    with pytest.raises(bk.SourceError, match=r"(?s)a\.jsonl\.gz takes 10000 bytes.*least 40000"):
+        bk.sources.JsonLines(path, cache_dir=tmp_path, cache_limit=9999)
+    assert bk.sources.JsonLines(path, cache_dir=tmp_path, cache_limit=40000)[9] == 9
+
+
+@pytest.mark.parametrize(
+    "limit, size", [("50GB", 50 * 10**9), (" 1.5 MiB", 3 << 19), ("2t", 2 * 10**12), (5e4, 50_000)]
+)
+def test_limit_is_bytes_or_text(tmp_path, limit, size):
+    (path := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(text(0)))
+    assert bk.sources.JsonLines(path, cache_dir=tmp_path, cache_limit=limit)._stored().limit == size
+
+
+@pytest.mark.parametrize(
+    "name, value",
+    [
+        *(("cache_limit", limit) for limit in ["lots", "-1GB", 0, True, float("nan")]),
+        ("cache_dir", "s3://bucket/cache"),
+        ("storage_options", "key=secret"),
+    ],
+)
+def test_keyword_that_makes_no_sense_is_refused_by_name(tmp_path, name, value):
+    with pytest.raises((TypeError, ValueError), match=name):
+        bk.sources.Tar(tmp_path, **{name: value})
+
+
+def test_cache_folder_that_cannot_be_used_is_named(tmp_path):
+    (path := tmp_path / "a.jsonl").write_bytes(text(0))
+    with pytest.raises(bk.SourceError, match=r"(?s)cache in .*a\.jsonl cannot.*Set cache_dir"):
+        bk.sources.JsonLines(path, cache_dir=path)
