@@ -60,6 +60,9 @@ class Arena:
         np.copyto(copied, array, casting="unsafe")
         return copied
 
+    def release(self) -> None:
+        """Give back any memory that is kept for reuse."""
+
 
 class Scratch(Arena):
     """Plain numpy memory, for when alignment is of no use."""

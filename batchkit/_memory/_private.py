@@ -16,6 +16,8 @@ from ._lease import Leases
 # malloc reuses smaller blocks by itself; larger ones it maps anew, at a page fault for each 4 kB.
 _WORTH_REUSING = 1 << 16
 _MAX_IDLE = 32
+# After this many fields in a row that are far smaller than the largest buffer, all buffers go.
+_PATIENCE = 512
 
 
 class Buffers(Arena):
@@ -24,15 +26,26 @@ class Buffers(Arena):
     def __init__(self) -> None:
         self._leases = Leases()
         self._idle: dict[int, list[memoryview]] = {}
+        self._largest = self._unneeded = 0
+
+    def release(self) -> None:
+        self._idle, self._largest, self._unneeded = {}, 0, 0
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes < self._largest >> 3:
+            self._unneeded += 1
+            if self._unneeded > _PATIENCE:
+                self.release()
+        else:
+            self._unneeded = 0
         if nbytes < _WORTH_REUSING or dtype.hasobject or self._leases.exhausted():
             return super().empty(shape, dtype)
         # Four sizes to each doubling, so that padded batches of like length share buffers.
         size = round_up(nbytes, 1 << (nbytes.bit_length() - 3))
         if size not in self._idle and len(self._idle) >= _MAX_IDLE:
             self._idle = {}
+        self._largest = max(self._largest, size)
         idle = self._idle.setdefault(size, [])
         try:
             buffer = idle.pop()

@@ -18,6 +18,8 @@ from batchkit._core._tensors import Array
 
 from ._arena import ALIGNMENT, Arena, view
 
+_MAP_FIXED = 0x10  # On Linux and macOS alike.
+
 
 def anonymous_file() -> int:
     """A descriptor of an empty file with no name, so that nothing is left after a SIGKILL."""
@@ -54,6 +56,15 @@ def map_shared(descriptor: int, size: int, *, writable: bool = True) -> Any:
     # At exit, a framework's threads may still be reading.
     weakref.finalize(buffer, libc.munmap, start, size).atexit = False
     return buffer
+
+
+def make_private(buffer: Any, keep: int) -> None:
+    """Turn a mapping of ``map_shared`` into this process's own memory, with its first bytes."""
+    start = ctypes.addressof(buffer)
+    kept = bytes(memoryview(buffer)[:keep])
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_FIXED
+    if _libc().mmap(start, len(buffer), mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0) == start:
+        ctypes.memmove(start, kept, keep)
 
 
 class SharedFile:

@@ -3,30 +3,68 @@
 from __future__ import annotations
 
 import os
+import weakref
+from typing import Any
 
-from ._shared import map_shared
+from batchkit._core._tensors import Array
+
+from ._lease import Leases
+from ._shared import make_private, map_shared
 
 # Each costs the worker a descriptor. Further tasks get their arrays inside the message.
 _MAX_SLOTS = 128
+_SMALL = 1 << 20  # A slot of this size is not worth giving back.
+_IDLE_TRIMS = 4
+_EMPTY = memoryview(b"")
+
+# Each mapping has the attribute `lent`: how many of its bytes are a delivered batch.
+_mappings: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def _stop_sharing() -> None:
+    """A forked child gets batches of its own, as it would of any other memory."""
+    for mapping in list(_mappings.values()):
+        make_private(mapping, mapping.lent)
+    _mappings.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_sharing)
 
 
 class SlotView:
     """One slot, as the loader's process sees it."""
 
-    __slots__ = ("_idle", "memory", "number", "renew")
+    __slots__ = ("_idle", "_mapping", "memory", "number", "renew", "unused")
 
     def __init__(self, number: int, idle: list[SlotView]) -> None:
         self.number = number
-        self.memory = memoryview(b"")
+        self.memory = _EMPTY
         self.renew = False  # Whether the worker must replace the memory before it writes again.
+        self.unused = 0  # For how many trims.
+        self._mapping: Any = None
         self._idle: list[SlotView] | None = idle
 
     def attach(self, descriptor: int) -> None:
         """Map the slot's file, which is new or has grown, and close the descriptor."""
         try:
-            self.memory = memoryview(map_shared(descriptor, os.fstat(descriptor).st_size)).cast("B")
+            mapping = map_shared(descriptor, os.fstat(descriptor).st_size)
         finally:
             os.close(descriptor)
+        mapping.lent = 0
+        _mappings[id(mapping)] = self._mapping = mapping
+        self.memory = memoryview(mapping).cast("B")
+
+    def detach(self) -> None:
+        self.memory, self._mapping, self.renew = _EMPTY, None, True
+
+    def lend(self, used: int, leases: Leases) -> Array:
+        self._mapping.lent = used
+        return leases.lend(self.memory[:used], self._returned)
+
+    def _returned(self, forked: bool) -> None:
+        self._mapping.lent = 0
+        self.free(forked)
 
     def free(self, renew: bool) -> None:
         self.renew = renew
@@ -41,14 +79,31 @@ class Slots:
     def __init__(self) -> None:
         self._all: list[SlotView] = []
         self._idle: list[SlotView] = []
+        self._too_large = float("inf")
 
     def take(self) -> SlotView | None:
         if self._idle:
-            return self._idle.pop()  # The last one used is the likeliest to be in cache.
+            slot = self._idle.pop()  # The last one used is the likeliest to be in cache.
+            slot.unused = 0
+            if len(slot.memory) > self._too_large:
+                slot.detach()
+            return slot
         if len(self._all) == _MAX_SLOTS:
             return None
         self._all.append(SlotView(len(self._all), self._idle))
         return self._all[-1]
+
+    def trim(self, largest: int) -> list[int]:
+        """Let go of memory that results of this size do not need, and say of which idle slots."""
+        self._too_large = 8 * largest + _SMALL
+        dropped = []
+        for slot in list(self._idle):
+            slot.unused += 1
+            size = len(slot.memory)
+            if size > self._too_large or (size > _SMALL and slot.unused > _IDLE_TRIMS):
+                slot.detach()
+                dropped.append(slot.number)
+        return dropped
 
     def close(self) -> None:
         for slot in self._all:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from time import perf_counter
 
@@ -60,7 +60,7 @@ class Auto(Engine):
         # Inline, nothing can time out, and no worker's init has run.
         self._untried = counts if setup.timeout or getattr(pool, "init", None) else [0, *counts]
         self._best = (math.inf, 0)
-        self._doubted = False
+        self._doubted = self._closed = False
         self._try(self._untried.pop(0))
 
     def _try(self, workers: int) -> None:
@@ -101,8 +101,8 @@ class Auto(Engine):
     def _wait(self, ticket: Ticket, or_room: bool) -> bool:
         return not self.workers or self._pooled._wait(ticket, or_room)
 
-    def _hear(self) -> None:
-        self._pooled._hear()
+    def _hear(self, seconds: float = 0) -> None:
+        self._pooled._hear(seconds)
 
     def _room(self) -> int:
         return self._pooled._room()
@@ -127,9 +127,12 @@ class Auto(Engine):
         else:
             self._pooled.cancel(ticket)
         if result is None:
-            with self._pooled.paused():  # Threads may still be at cancelled tasks.
-                if self.settled and not self.workers:
+            if self.settled and not self.workers and not self._closed:
+                with self._pooled.paused():  # Threads may still be at cancelled tasks.
                     self._pooled.close()
+                self._closed = True
+            # The pause costs time of its own, so it ends before a trial's measuring begins.
+            with self._pooled.paused() if self._warming and not self._closed else nullcontext():
                 result = self._inline.run(ticket.task)
         if not self.settled and ticket.number > self._trial:
             self._measure(len(ticket.task.rows) or 1)

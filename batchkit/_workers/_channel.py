@@ -55,6 +55,11 @@ class Channel:
         ours, theirs = socket.socketpair()
         return cls(ours.detach(), blocking=False), theirs.detach()
 
+    def wake_after(self, seconds: float) -> None:
+        """Let a ``receive`` that blocks give None after so long, at no further system call."""
+        limit = struct.pack("@ll", int(seconds), int(seconds % 1 * 1e6))
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
+
     def post(self, data: bytes, descriptor: int | None = None) -> None:
         """Queue a message. The channel closes ``descriptor`` once it is sent."""
         flags = 0 if descriptor is None else _WITH_DESCRIPTOR

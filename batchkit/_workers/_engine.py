@@ -7,16 +7,18 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from batchkit._core._errors import BatchkitError, WorkerError
+from batchkit._core._errors import BatchkitError, WorkerError, log
 from batchkit._core._global_random import OwnGlobals
 from batchkit._memory._arena import Arena
 from batchkit._pipeline._block import Block
 from batchkit._pipeline._pipeline import Pipeline
 from batchkit._plan._task import Task
+
+from ._watch import Watch
 
 if TYPE_CHECKING:
     from batchkit._memory._slots import SlotView
@@ -28,9 +30,10 @@ if TYPE_CHECKING:
 _FEW, _MANY, _MOST = 2, 16, 48
 _QUEUED_SECONDS = 0.02
 # All of that holds only while the tasks and their results fit into this many bytes.
-_BUDGET, _BUDGET_PER_WORKER = 256 << 20, 64 << 20
+_BUDGET, BUDGET_PER_WORKER = 256 << 20, 64 << 20
 _REVIEW_EVERY = 16  # Results.
-_ASK_EVERY = 0.001  # Seconds.
+_ASK_EVERY, _TICK = 0.001, 0.25  # Seconds.
+_STALL_SECONDS = 20.0
 
 ticket_numbers = itertools.count()
 
@@ -41,6 +44,7 @@ class Setup(NamedTuple):
     workers: int
     prefetch: int | None  # Tasks under way for each worker; None leaves that to the engine.
     timeout: float | None
+    dataset: Any = None  # As the user gave it.
 
 
 class Pool(ABC):
@@ -91,6 +95,9 @@ class Engine(ABC):
         self._size = self._recent_size = 0  # Of the largest task of late, with its result.
         self._until_review = _REVIEW_EVERY
         self._reviewed = perf_counter()
+        self._open: dict[Ticket, None] = {}  # Submitted, and neither asked for nor cancelled.
+        self._watch = Watch(setup.pipeline)
+        self._has_stalled = False
         self.workers = setup.workers
 
     @property
@@ -102,8 +109,14 @@ class Engine(ABC):
         self._workers = count
         self._set_depth()
 
-    def start(self) -> None:  # noqa: B027
-        """Called before a pass reads any row. It may be called again, also after ``close``."""
+    def start(self) -> None:
+        """Called before a pass reads any row. It may be called again, also after ``close``.
+
+        If the program has changed the source or a transform, all open tasks are done again.
+        """
+        if news := self._watch.news():
+            log.info("workers start again, since %s has changed", ", ".join(news[:3]))
+            self._start_again()
 
     @abstractmethod
     def submit(self, task: Task, lane: int | None = None) -> Ticket:
@@ -113,6 +126,7 @@ class Engine(ABC):
         """Wait for a task. Each ticket is either asked for or cancelled, once."""
         if ticket.reply is None:
             self._wait(ticket, False)
+        self._open.pop(ticket, None)
         result = self._collect(ticket)
         if ticket.size > self._recent_size:
             self._weigh(ticket.size)
@@ -123,20 +137,27 @@ class Engine(ABC):
 
     def cancel(self, ticket: Ticket) -> None:
         """The ticket's result will not be asked for. This may be called at any time, by the GC."""
+        self._open.pop(ticket, None)
         ticket.cancel()
 
     def flush(self) -> None:  # noqa: B027
         """No more tasks follow for now, so hold none back."""
 
     def paused(self) -> AbstractContextManager[object]:
-        """Inside ``with``, this process may change the source's epoch: no task is using it."""
-        return nullcontext()
+        """Inside ``with``, the loader may read rows or change the source's epoch in this process.
+
+        No task is using the source meanwhile, and workers do not start again for what changes.
+        """
+        return self._watch.ours()
 
     def pids(self) -> list[int]:
         return []
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """End the workers. Open tickets are void."""
+        self._open.clear()
+        self._watch.forget()
+        self.setup.arena.release()
 
     def map(
         self, tasks: Iterator[Task | None], cap: int | None = None
@@ -204,11 +225,56 @@ class Engine(ABC):
         """The result of a ticket that has been waited for."""
 
     def _wait(self, ticket: Ticket, or_room: bool) -> bool:
-        """Wait until the ticket can be collected. ``or_room`` gives False as soon as there is."""
+        """Wait for the ticket. With ``or_room``, give False as soon as a worker has room."""
+        watched, waited = None, 0.0
+        while ticket.reply is None:
+            if (now := self._progress(ticket)) != watched:
+                watched, waited = now, 0.0
+            left = self._patience(ticket) - waited
+            if left <= 0 or (waited >= _STALL_SECONDS and self._is_abandoned(ticket)):
+                self._overdue(ticket, waited)
+                continue
+            if waited >= _STALL_SECONDS and not self._has_stalled:
+                self._has_stalled = True
+                log.warning(
+                    "the loader has waited %.0f s for %s, and goes on waiting.\n%s",
+                    *(waited, ticket.task.describe(), self._explain(ticket)),
+                )
+            began, seconds = perf_counter(), min(left, _TICK)
+            self._hear(seconds)
+            # If that took much longer, the whole job was stopped, and the worker with it.
+            waited += min(perf_counter() - began, seconds + _TICK)
+            if or_room and ticket.reply is None and self._room():
+                return False
         return True
 
-    def _hear(self) -> None:  # noqa: B027
-        """Take in the replies that have come, without waiting."""
+    def _hear(self, seconds: float = 0) -> None:  # noqa: B027
+        """Take in the replies that have come, and wait at most so long for the first."""
+
+    def _progress(self, ticket: Ticket) -> object:
+        """What changes whenever the ticket's worker gets on, which restarts the clock."""
+        return None
+
+    def _patience(self, ticket: Ticket) -> float:
+        return self.setup.timeout or math.inf
+
+    def _is_abandoned(self, ticket: Ticket) -> bool:
+        """Whether the ticket waits behind a task whose result nobody wants."""
+        return False
+
+    def _overdue(self, ticket: Ticket, seconds: float) -> None:
+        raise WorkerError(
+            f"no worker finished {ticket.task.describe()} within timeout={self.setup.timeout} s.\n"
+            f"Look for what blocks there, or raise the timeout.\n{self._explain(ticket)}",
+            ticket.task.rows,
+        )
+
+    def _explain(self, ticket: Ticket) -> str:
+        """Where the ticket's worker is, and what may free it."""
+        return ""
+
+    def _start_again(self) -> None:  # noqa: B027
+        """Do the open tasks again, with the source and the transforms as they are now."""
 
     def _room(self) -> int:
         """How many more tasks are wanted by the workers that are about to run out."""
@@ -236,19 +302,12 @@ class Engine(ABC):
         workers = self._workers
         self.depth = self._limit = workers * self._queued
         if self.setup.prefetch is None and workers:
-            fitting = max(_BUDGET, _BUDGET_PER_WORKER * workers) // (self._size or 1)
+            fitting = max(_BUDGET, BUDGET_PER_WORKER * workers) // (self._size or 1)
             # With fewer than this, a worker would stand idle.
             self._limit = max(min(fitting, workers * _MOST), workers + 1)
             self.depth = min(self.depth, self._limit)
         self._limit = self._limit or 1
         self._reach = min(self._reach, self._limit)
-
-    def _timed_out(self, task: Task, more: str = "") -> WorkerError:
-        return WorkerError(
-            f"no worker finished {task.describe()} within timeout={self.setup.timeout} s.\n"
-            f"Look for what blocks there, or raise the timeout.{more}",
-            task.rows,
-        )
 
 
 class Inline(Engine):
@@ -271,6 +330,9 @@ class Inline(Engine):
             return pipeline.run(task, self.setup.arena)
         with OwnGlobals(pipeline.global_key(task)):
             return pipeline.run(task, self.setup.arena)
+
+    def _wait(self, ticket: Ticket, or_room: bool) -> bool:
+        return True
 
     def _collect(self, ticket: Ticket) -> Block:
         return self.run(ticket.task)

@@ -5,18 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import pickle
 import signal
 import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
+from batchkit._core._errors import WorkerError, log
+from batchkit._memory._arena import round_up
 from batchkit._memory._shared import SharedFile
 
-from . import _shipping, _template
+from . import _settings, _signals, _template
 from ._channel import Channel
-from ._files import read_positions
-from ._shipping import Kit
+from ._descriptors import read_positions
+from ._shipping import Kit, pack
 from ._worker import ONE_THREAD
 
 _BOOT = """\
@@ -26,47 +29,96 @@ from batchkit._workers import _template
 _template.run_and_exit(_template.run_fresh)
 """
 _PATIENCE = 1.0
+# Once one of these is loaded, its threads make its operations hang in a forked child.
+_FORK_UNSAFE = ("jax", "tensorflow", "mxnet")
+# The same holds for these, but many programs use them only to prepare their data.
+_FORK_UNSAFE_IF_USED = ("polars",)
 
 
-def launch_template(kit: Kit, start_method: str | None) -> tuple[Channel, Callable[[], int | None]]:
-    """The channel to a new template, and a function that ends it and gives its exit code."""
-    if start_method is None:
-        unsafe = any(name in sys.modules for name in _template.FORK_UNSAFE)
-        start_method = "fork" if sys.platform == "linux" and not unsafe else "spawn"
-    packed = None if start_method == "fork" else _shipping.pack(kit, same_machine=True)
+def why_fresh(start_method: str | None, names: set[str]) -> str | None:
+    """Why workers should not be forked from this process. ``names`` are what the pipeline refers to."""
+    if start_method is not None:
+        return None if start_method == "fork" else f"start_method is {start_method!r}"
+    if sys.platform != "linux":
+        return "only Linux forks safely"
+    for name in (*_FORK_UNSAFE, *names.intersection(_FORK_UNSAFE_IF_USED)):
+        if name in sys.modules:
+            return f"{name} is loaded, which does not survive a fork"
+    return None
+
+
+def launch_template(
+    kit: Kit, start_method: str | None, names: set[str], stacks: SharedFile
+) -> tuple[Channel, Callable[[], int | None], str | None]:
+    """Give the channel to a new template, a function that ends it, and why it is fresh, if it is.
+
+    Its workers write their stacks to ``stacks`` when they are asked to.
+    """
+    packed = None
+    if why := why_fresh(start_method, names):
+        try:
+            packed = _packed(kit, names)
+        except WorkerError as error:
+            if start_method is not None or sys.platform != "linux":
+                raise
+            log.info("workers are forked although %s, since %s", why, str(error).split("\n")[0])
+            why = None
     channel, theirs = Channel.pair()
-    parent, positions = os.getpid(), read_positions()
-    fresh = None
-    # The child inherits the mask, and so cannot be interrupted before it ignores Ctrl-C.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    program, positions, fresh = os.getpid(), read_positions(), None
+    # The child inherits the mask, and so cannot be ended before it has handlers of its own.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _signals.sent_to_jobs())
     try:
         if packed is not None:
-            fresh = _spawn(theirs, *packed)
+            fresh = _spawn(theirs, stacks.descriptor, *packed)
             pid = fresh.pid
         elif not (pid := _template.fork()):
-            _template.run_and_exit(lambda: _template.run_forked(theirs, parent, kit, positions))
-    except BaseException:
+            arguments = theirs, program, stacks.descriptor, kit, positions, names
+            _template.run_and_exit(functools.partial(_template.run_forked, *arguments))
+    except BaseException as error:
         channel.close()
+        if isinstance(error, OSError):
+            raise WorkerError(_template.cannot_start(error)) from error
         raise
     finally:
         os.close(theirs)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    return channel, functools.partial(_end, channel, pid, fresh)
+    return channel, functools.partial(_end, channel, pid, fresh), why
 
 
-def _spawn(theirs: int, data: bytes, descriptors: list[int]) -> Any:
-    import subprocess
-
+def _packed(kit: Kit, names: set[str]) -> tuple[SharedFile, list[int]]:
+    """A file with all that ``run_fresh`` needs, and the descriptors that it refers to."""
+    try:
+        data, buffers, descriptors = pack(kit, same_machine=True)
+    except WorkerError:
+        if kit.dataset is None or kit.dataset is kit.pipeline.source:
+            raise
+        # A stream is read in this process, so workers can do without it.
+        data, buffers, descriptors = pack(kit._replace(dataset=None), same_machine=True)
     file = SharedFile()
     with file.writing() as sink:
-        sink.write(data)
+        spans = []
+        for piece in (memoryview(data), *(buffer.raw() for buffer in buffers)):
+            start = sink.seek(round_up(sink.tell()))
+            spans.append(slice(start, start + sink.write(piece)))
+        if kit.init is not None and "torch" in sys.modules:
+            names = names | {"torch"}
+        end = sink.tell()
+        pickle.dump((spans, _settings.of_this_process(), _signals.handled_here(), names), sink)
+        sink.write(end.to_bytes(8, "little"))
+    return file, [*descriptors, *_settings.descriptors()]
+
+
+def _spawn(theirs: int, stacks: int, file: SharedFile, descriptors: list[int]) -> Any:
+    import subprocess
+
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     path = [entry for entry in sys.path if isinstance(entry, str)]
-    arguments = [theirs, os.getpid(), file.descriptor, "early", len(path), *path, *sys.argv]
+    arguments = [theirs, os.getpid(), stacks, file.descriptor, len(path), *path, *sys.argv]
     return subprocess.Popen(
-        [sys.executable, "-c", _BOOT, *map(str, arguments)],
+        [sys.executable, *flags, "-c", _BOOT, *map(str, arguments)],
         stdin=subprocess.DEVNULL,
-        pass_fds=[theirs, file.descriptor, *descriptors],
-        env={**os.environ, **ONE_THREAD},
+        pass_fds=[theirs, stacks, file.descriptor, *descriptors],
+        env={**os.environ, **_settings.environment(), **ONE_THREAD},
     )
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import msgpack
 
 from batchkit._core._errors import WorkerError
@@ -10,19 +12,33 @@ from batchkit._memory._slots import Slots
 from ._channel import Channel
 from ._engine import Ticket
 from ._supervisor import Worker
-from ._worker import ORDER, REPLY
+from ._watch import Findings
+from ._worker import FINDINGS, HOLDING, ORDER, REPLY
 
 
 class Link(Worker):
-    """Asks the template for a process, which both of them know by ``key``."""
+    """Asks the template for a process, which both of them know by ``key``.
 
-    def __init__(self, template: Channel, key: int, number: int) -> None:
+    ``hear`` takes what the worker finds out about the pipeline. ``note`` is added if it cannot start.
+    """
+
+    def __init__(
+        self,
+        template: Channel,
+        key: int,
+        number: int,
+        count: int,
+        hear: Callable[[Findings], None],
+        note: str,
+    ) -> None:
         super().__init__()
         self.key = key
         self.channel, theirs = Channel.pair()
         self._template = template
+        self._hear, self._note = hear, note
         self._slots = Slots()
-        template.send(msgpack.packb(["start", key, number]), theirs)
+        self._holding = False
+        template.send(msgpack.packb(["start", key, number, count]), theirs)
 
     def give(self, ticket: Ticket, together: int) -> None:
         ticket.worker = self
@@ -43,19 +59,39 @@ class Link(Worker):
         for data, descriptor in messages:
             if not self.ready:
                 if data:
-                    raise WorkerError(f"a worker could not start:\n{data.decode()}")
+                    raise WorkerError(f"a worker could not start:\n{data.decode()}{self._note}")
                 self.ready = True
+                continue
+            (used,) = REPLY.unpack_from(data)
+            if used < 0:
+                self.beats += 1
+                self._holding |= used == HOLDING
+                if used == FINDINGS:
+                    self._hear(msgpack.unpackb(data[REPLY.size :]))
                 continue
             ticket = self.queue[0]
             if descriptor is not None:
                 assert ticket.slot is not None
                 ticket.slot.attach(descriptor)
-            ticket.size += len(data) + REPLY.unpack_from(data)[0]
+            ticket.size += len(data) + used
             ticket.reply = data
             self.queue.popleft()
             if ticket.cancelled:
                 ticket.cancel()
         return True
+
+    def urge(self) -> None:
+        if self._holding:
+            self._holding = False
+            self.channel.send(ORDER.pack(-1, False))
+
+    def trim(self, largest: int) -> None:
+        """Give back the memory of slots that are out of use, or far larger than is now needed."""
+        numbers = self._slots.trim(largest)
+        for number in numbers:
+            self.channel.post(ORDER.pack(number, True))
+        if numbers:
+            self.channel.flush()
 
     def suspects(self) -> list[Ticket]:
         return [self.queue[0]] if self.ready and self.queue else []

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import mmap
 import os
-from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
@@ -13,39 +12,21 @@ from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 
 
-class MapReferences:
-    """Serves one pickler. The views of a map share one mapping, since each costs a descriptor."""
+def reduce_mapped(array: Array, known: dict[int, Any]) -> tuple[Any, ...] | None:
+    """What pickle needs to map ``array`` again, or None if only a copy has its values.
 
-    def __init__(self) -> None:
-        # Holding the map keeps its id its own.
-        self._files: dict[int, tuple[Array, _MappedFile | None]] = {}
-
-    def reduce(self, array: Array) -> tuple[Any, ...] | None:
-        """What pickle needs to map ``array`` again, or None if only a copy has its values."""
-        root = _root(array)
-        if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and array.size):
-            return None
-        if id(root) not in self._files:
-            self._files[id(root)] = root, _file_of(root)
-        file = self._files[id(root)][1]
-        if file is None:
-            return None
-        start = array.ctypes.data - root.ctypes.data
-        return _view, (file, array.shape, array.dtype, start, array.strides, array.flags.writeable)
-
-
-@dataclass
-class _MappedFile:
-    """Unpickles as the mapped bytes."""
-
-    path: str
-    inode: int
-    mode: str
-    offset: int
-    size: int
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _mapped, astuple(self)
+    ``known`` serves one pickler. The views of a map share one mapping, as each costs a descriptor.
+    """
+    root = _root(array)
+    if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and array.size):
+        return None
+    if id(root) not in known:
+        known[id(root)] = root, _file_of(root)  # Holding the map keeps its id its own.
+    file = known[id(root)][1]
+    if file is None:
+        return None
+    start = array.ctypes.data - root.ctypes.data
+    return _view, (file, array.shape, array.dtype, start, array.strides, array.flags.writeable)
 
 
 def _root(array: Array) -> Any:
@@ -59,7 +40,7 @@ def _root(array: Array) -> Any:
         array = base
 
 
-def _file_of(root: np.memmap[Any, Any]) -> _MappedFile | None:
+def _file_of(root: np.memmap[Any, Any]) -> list[Any] | None:
     # Changes to a copy-on-write map are not in the file.
     if root.mode == "c" or not root.filename or not os.path.exists(root.filename):
         return None
@@ -67,7 +48,7 @@ def _file_of(root: np.memmap[Any, Any]) -> _MappedFile | None:
     if _file_at(root.ctypes.data) not in (path, None):
         return None  # Another file has taken the name.
     mode = "r" if root.mode == "r" else "r+"
-    return _MappedFile(path, os.stat(path).st_ino, mode, root.offset, root.nbytes)
+    return [path, os.stat(path).st_ino, mode, root.offset, root.nbytes]
 
 
 def _file_at(address: int) -> str | None:
@@ -90,7 +71,12 @@ def _mapped(path: str, inode: int, mode: Any, offset: int, size: int) -> Array:
     return np.memmap(path, np.uint8, mode, offset, size)
 
 
-def _view(memory: Array, shape: Any, dtype: Any, start: int, strides: Any, writable: bool) -> Array:
-    array: Array = np.ndarray(shape, dtype, memory, start, strides)
+def _view(
+    file: list[Any], shape: Any, dtype: Any, start: int, strides: Any, writable: bool
+) -> Array:
+    # The views of a map unpickle with the same list, in which the first leaves the mapping.
+    if len(file) > 1:
+        file[:] = [_mapped(*file)]
+    array: Array = np.ndarray(shape, dtype, file[0], start, strides)
     array.flags.writeable = writable
     return array

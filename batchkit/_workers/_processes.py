@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import os
+import re
 import select
 import signal
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -14,17 +18,21 @@ import msgpack
 import numpy as np
 
 from batchkit._core._checks import whole_number
-from batchkit._core._errors import WorkerError
+from batchkit._core._errors import SampleError, WorkerError, log
 from batchkit._memory._lease import Leases
+from batchkit._memory._shared import SharedFile
 from batchkit._pipeline._block import Block
 
 from ._channel import Channel
-from ._engine import Engine, Pool, Setup, Ticket
+from ._engine import BUDGET_PER_WORKER, Engine, Pool, Setup, Ticket
 from ._launch import launch_template
 from ._link import Link
 from ._shipping import Kit
+from ._signals import SHOW_STACK
 from ._supervisor import INLINE_ADVICE, Supervisor
 from ._worker import REPLY
+
+_TRIM_EVERY = 4  # Reviews.
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,9 @@ class _ProcessEngine(Supervisor[Link]):
         self._keys = itertools.count()
         self._template: Channel | None = None
         self._end_template: Callable[[], int | None] = lambda: None
+        self._why_fresh: str | None = None
+        self._stacks: SharedFile | None = None
+        self._reviews = 0
 
     def flush(self) -> None:
         try:
@@ -83,29 +94,86 @@ class _ProcessEngine(Supervisor[Link]):
         if self._template is None:
             if not hasattr(os, "fork"):
                 raise WorkerError("worker processes need Linux or macOS.\nPass pool=bk.Threads().")
-            kit = Kit(self.setup.pipeline, self._pool.init, self._pool.allow_pickle, {})
-            self._template, self._end_template = launch_template(kit, self._pool.start_method)
+            setup, pool = self.setup, self._pool
+            budget = None if setup.prefetch else BUDGET_PER_WORKER
+            dataset = setup.dataset if pool.init else None
+            kit = Kit(setup.pipeline, pool.init, pool.allow_pickle, budget, dataset)
+            names, self._stacks = self._watch.settle().names, SharedFile()
+            self._template, self._end_template, self._why_fresh = launch_template(
+                kit, pool.start_method, names, self._stacks
+            )
+            if self._why_fresh:
+                self._watch.settle()  # Pickling may have run the user's code.
 
     def _disconnect(self) -> None:
-        template, self._template = self._template, None
+        template, self._template, self._stacks = self._template, None, None
         if template is not None:
             self._end_template()
 
     def _launch(self, number: int) -> Link:
         self._connect()
         assert self._template is not None
-        return Link(self._template, next(self._keys), number)
+        hear = functools.partial(self._watch.hear, workers=self.workers)
+        return Link(self._template, next(self._keys), number, self.workers, hear, self._note())
 
     def _is_unreachable(self, error: BaseException) -> bool:
         return isinstance(error, OSError) and error.errno is not None
 
-    def _wait(self, ticket: Ticket, or_room: bool) -> bool:
-        try:
-            # Mostly the reply has come, and one read finds it.
-            ticket.worker.read()  # type: ignore[union-attr]
-        except BaseException as error:
-            self._give_up(error)
-        return ticket.reply is not None or super()._wait(ticket, or_room)
+    def _review(self) -> None:
+        super()._review()
+        self._reviews += 1
+        if not self._reviews % _TRIM_EVERY:
+            try:
+                for link in self._crew:
+                    link.trim(self._size)
+            except BaseException as error:
+                self._give_up(error)
+
+    def _explain(self, ticket: Ticket) -> str:
+        assert ticket.worker is not None
+        pid = ticket.worker.pid
+        where = "No worker has started for it."
+        if pid is not None:
+            where = f"Its worker (pid {pid}) is here:\n{self._stack_of(pid)}"
+        if self._why_fresh:
+            return f"{where}\nIf the code there is slow by nature, all is well.{self._note()}"
+        return (
+            f"{where}\nUnless the code there is slow by nature, it may be waiting for a lock or a "
+            "thread of the program, which a forked worker inherits in a broken state. Then open "
+            "such objects on first use, or pass pool=bk.Processes('spawn') or pool=bk.Threads()."
+        )
+
+    def _stack_of(self, pid: int) -> str:
+        assert self._stacks is not None
+        file = self._stacks.descriptor
+        start = size = os.fstat(file).st_size
+        with contextlib.suppress(OSError):
+            os.kill(pid, SHOW_STACK)
+        for _ in range(20):
+            time.sleep(0.05)
+            before, size = size, os.fstat(file).st_size
+            if start < size == before:
+                break
+        text = os.pread(file, size - start, start).decode(errors="replace")
+        # A forked worker's stack goes on through the program's, as that was at the fork.
+        own = re.sub(r'(?m)^  File ".*_worker.py", line \d+ in serve\n(  .*\n)*', "", text)
+        return own.strip() or "(It does not answer. It may be stopped, or be waiting for a disk.)"
+
+    def _note(self) -> str:
+        if self._why_fresh is None:
+            return ""
+        return (
+            f"\nThe worker is a fresh process, since {self._why_fresh}. So it lacks what the "
+            "program has set in imported modules; set that in pool=bk.Processes(init=...)."
+        )
+
+    def _collect(self, ticket: Ticket) -> Block:
+        result = super()._collect(ticket)
+        if self._why_fresh and (result.error or result.failures):
+            for error in (result.error, *(failure for _, failure in result.failures)):
+                if isinstance(error, SampleError):
+                    error.args = (f"{error}{self._note()}",)
+        return result
 
     def _read(self, ticket: Ticket, reply: bytes) -> Block:
         """The result, whose arrays lease the slot, or are copies if the user keeps many."""
@@ -115,7 +183,7 @@ class _ProcessEngine(Supervisor[Link]):
         if slot is None:
             return read(ticket.task, body)
         if used and not self._leases.exhausted():
-            return read(ticket.task, body, self._leases.lend(slot.memory[:used], slot.free))
+            return read(ticket.task, body, slot.lend(used, self._leases))
         try:
             base = np.frombuffer(slot.memory[:used], np.uint8) if used else None
             return read(ticket.task, body, base, copy=True)
@@ -146,6 +214,8 @@ class _ProcessEngine(Supervisor[Link]):
     def _hear_template(self, template: Channel) -> None:
         for data, _ in template.receive() or []:
             verb, key, value = msgpack.unpackb(data)
+            if verb == "failed":
+                raise WorkerError(value)
             for link in self._crew:
                 if link.key == key and verb == "started":
                     link.pid = value
@@ -155,6 +225,13 @@ class _ProcessEngine(Supervisor[Link]):
             # It takes its workers with it.
             self._template = None
             code = self._end_template()
+            if news := self._watch.news():
+                log.warning(
+                    "the workers' template was lost, and %s has changed since it started. From "
+                    "here on, this pass reads the source as it is now, so rows may be lost or "
+                    "repeated.\nChange a source only between passes.",
+                    news[0],
+                )
             for link in list(self._crew):
                 self._ended(link, code)
 

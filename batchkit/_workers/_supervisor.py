@@ -19,7 +19,6 @@ from ._messages import Messages
 # Starting a worker may mean importing a framework, which `timeout` is not meant to cover.
 _STARTUP_SECONDS = 120.0
 _FALSE_STARTS = 3
-_TICK = 0.25
 INLINE_ADVICE = "To see why, run the same rows with num_workers=0."
 
 
@@ -29,6 +28,7 @@ class Worker(ABC):
     def __init__(self) -> None:
         self.pid: int | None = None
         self.ready = False
+        self.beats = 0  # Signs of life in the middle of a task.
         self.false_starts = 0  # Of the workers whose place it takes.
         self.queue: collections.deque[Ticket] = collections.deque()  # Given and not answered.
 
@@ -40,6 +40,13 @@ class Worker(ABC):
     @abstractmethod
     def give(self, ticket: Ticket, together: int) -> None:
         """Queue a task. It may be held back until ``together`` tasks can be sent at once."""
+
+    def read(self) -> bool:
+        """Take in replies without waiting, where that is cheap. False if there were none."""
+        return False
+
+    def urge(self) -> None:  # noqa: B027
+        """The loader is waiting for this worker."""
 
     @abstractmethod
     def suspects(self) -> list[Ticket]:
@@ -92,16 +99,15 @@ class Supervisor(Engine, Generic[_W]):
     def _is_unreachable(self, error: BaseException) -> bool:
         """Whether the error comes from the pool's way of reaching its workers."""
 
-    def _why_not_ready(self, worker: _W) -> str:
-        return "Look for what blocks in init, or while the source and the transform are unpickled."
-
     def start(self) -> None:
+        super().start()
         self._connect()
 
     def submit(self, task: Task, lane: int | None = None) -> Ticket:
         ticket = Ticket(task, lane, self._messages.write_task(task))
         if ticket.size > self._recent_size:
             self._weigh(ticket.size)
+        self._open[ticket] = None
         try:
             if len(self._crew) != self._workers:
                 self._resize()
@@ -112,19 +118,21 @@ class Supervisor(Engine, Generic[_W]):
         return ticket
 
     def close(self) -> None:
-        for ticket in self._dismiss():
-            ticket.reply = WorkerError(
+        for ticket in list(self._open):
+            ticket.reply = ticket.reply or WorkerError(
                 f"the worker for {ticket.task.describe()} was stopped, by an earlier error or "
                 "from outside.\nAsk for the batch again, and new workers will start.",
                 ticket.task.rows,
             )
+        self._dismiss()
+        super().close()
 
-    def _dismiss(self) -> list[Ticket]:
+    def _dismiss(self) -> None:
         crew, self._crew = self._crew, []
         for worker in crew:
             worker.stop()
+            worker.take_back()
         self._disconnect()
-        return [ticket for worker in crew for ticket in worker.take_back()]
 
     def _give_up(self, error: BaseException) -> NoReturn:
         """After Ctrl-C, say, a message may be half read; new workers are the safe way on."""
@@ -160,9 +168,9 @@ class Supervisor(Engine, Generic[_W]):
         result.transport += perf_counter() - start
         return result
 
-    def _hear(self) -> None:
+    def _hear(self, seconds: float = 0) -> None:
         try:
-            self._poll(0)
+            self._poll(seconds)
         except BaseException as error:
             self._give_up(error)
 
@@ -171,41 +179,49 @@ class Supervisor(Engine, Generic[_W]):
         return sum(self._queued - load for load in loads if load < 2)
 
     def _wait(self, ticket: Ticket, or_room: bool) -> bool:
-        timeout = self.setup.timeout or float("inf")
-        watched, waited = None, 0.0
         try:
-            while ticket.reply is None:
-                worker = cast(_W, ticket.worker)
-                # The clock runs for one task of one worker.
-                now = worker, worker.ready, worker.queue[0]
-                if now != watched:
-                    watched, waited = now, 0.0
-                left = (timeout if worker.ready else max(timeout, _STARTUP_SECONDS)) - waited
-                if left <= 0:
-                    self._overdue(worker, waited)
-                    continue
-                began, seconds = perf_counter(), min(left, _TICK)
-                self._poll(seconds)
-                # If it took much longer, the whole job was stopped, and the worker with it.
-                waited += min(perf_counter() - began, seconds + _TICK)
-                if or_room and ticket.reply is None and self._room():
-                    return False
+            cast(_W, ticket.worker).read()  # Mostly the reply has come, and one read finds it.
+            return ticket.reply is not None or super()._wait(ticket, or_room)
         except BaseException as error:
             self._give_up(error)
-        return True
 
-    def _overdue(self, worker: _W, seconds: float) -> None:
-        """Raise, or replace the worker if what blocks it is a task of an abandoned pass."""
-        blocking = worker.queue[0]
+    def _progress(self, ticket: Ticket) -> object:
+        worker = cast(_W, ticket.worker)
+        worker.urge()
+        return worker, worker.ready, worker.beats, worker.queue[0]
+
+    def _patience(self, ticket: Ticket) -> float:
+        timeout = super()._patience(ticket)
+        return timeout if cast(_W, ticket.worker).ready else max(timeout, _STARTUP_SECONDS)
+
+    def _is_abandoned(self, ticket: Ticket) -> bool:
+        worker = cast(_W, ticket.worker)
+        return worker.ready and worker.queue[0].cancelled
+
+    def _overdue(self, ticket: Ticket, seconds: float) -> None:
+        worker = cast(_W, ticket.worker)
         if not worker.ready:
             raise WorkerError(
-                f"no worker was ready for {blocking.task.describe()} after {seconds:.0f} s.\n"
-                f"{self._why_not_ready(worker)}",
-                blocking.task.rows,
+                f"no worker was ready for {ticket.task.describe()} after {seconds:.0f} s.\n"
+                f"{self._explain(ticket)}",
+                ticket.task.rows,
             )
-        if not blocking.cancelled:
-            raise self._timed_out(blocking.task)
+        if not self._is_abandoned(ticket):
+            super()._overdue(worker.queue[0], seconds)
         self._replace(worker)
+
+    def _start_again(self) -> None:
+        tickets = list(self._open)
+        try:
+            self._dismiss()
+            self._connect()
+            for ticket in tickets:
+                ticket.reply, ticket.slot, ticket.size = None, None, 2 * len(ticket.data)
+            if tickets:
+                self._resize()
+                self._hand_out(tickets)
+        except BaseException as error:
+            self._give_up(error)
 
     def _lost(self, worker: _W, how: str, advice: str, signal: int | None = None) -> None:
         """Replace a worker that has died, and give up on a task that keeps killing them."""

@@ -1,45 +1,62 @@
-"""The life of the template: the process that forks every worker, and sees to their end."""
+"""The life of the template: the process that forks every worker, and sees to their end.
+
+It takes ["start", key, number, count] with a descriptor, and ["kill", key]. It answers
+["started", key, pid], ["failed", key, why] and ["ended", key, exit code].
+"""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import faulthandler
 import gc
+import mmap
+import multiprocessing.popen_fork  # Now, since a forked process may inherit a held import lock.
 import os
+import pickle
 import select
 import signal
 import sys
 import time
 import traceback
 import warnings
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from multiprocessing.process import BaseProcess
+from typing import NoReturn
 
 import msgpack
 
-from batchkit._memory._shared import SharedFile
-
-from . import _shipping
+from . import _descriptors, _settings, _signals
 from ._channel import Channel
-from ._files import read_positions, reopen
-from ._shipping import Kit
-from ._worker import hold_to_one_thread, serve
+from ._shipping import Kit, unpack
+from ._worker import IDLE_SECONDS, hold_to_one_thread, keep_off_the_gpu, serve
 
-# A process that has loaded one of these cannot safely fork.
-FORK_UNSAFE = ("jax", "tensorflow", "mxnet")
 _GRACE = 0.2
 _PR_SET_PDEATHSIG = 1
 
 
-def fork() -> int:
-    flush_streams()
+@contextlib.contextmanager
+def _forking() -> Iterator[None]:
+    _flush_streams()
     with warnings.catch_warnings():
         # Python 3.12 warns of any other thread, and numpy's BLAS always has some.
-        warnings.simplefilter("ignore", DeprecationWarning)
+        warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
+        yield
+
+
+def fork() -> int:
+    with _forking():
         return os.fork()
 
 
-def flush_streams() -> None:
+def cannot_start(error: OSError) -> str:
+    return (
+        f"the system refuses to start another worker: {error}.\nLower num_workers, or raise the "
+        "limit on processes (ulimit -u, or the container's pids limit) or on memory."
+    )
+
+
+def _flush_streams() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
@@ -56,154 +73,154 @@ def run_and_exit(function: Callable[[], object]) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
-        flush_streams()
+        _flush_streams()
         os._exit(code)
 
 
-def run_forked(descriptor: int, parent: int, kit: Kit, positions: dict[int, int]) -> None:
-    reopen(positions)
+def run_forked(
+    descriptor: int, program: int, stacks: int, kit: Kit, positions: dict[int, int], names: set[str]
+) -> None:
+    positions.pop(stacks, None)
+    _descriptors.reopen(positions)
+    inherited = _descriptors.inherit(but={descriptor, stacks})
     gc.freeze()  # Collecting would write to every page that holds one of the parent's objects.
-    _reset_signals()
+    handled = _signals.handled_here()
+    _signals.follow_program(program, handled)
     hold_to_one_thread()
-    _Template(descriptor, parent, lambda: kit).run()
+
+    def load() -> Kit:
+        if kit.init is not None and "torch" in names:
+            _import_torch()
+        keep_off_the_gpu(names)
+        return kit
+
+    _run(descriptor, program, stacks, handled, inherited, load)
 
 
 def run_fresh() -> None:
-    """The arguments are the channel, the loader's pid, the packed kit, "early" or "late", and
+    """The arguments are the channel, the loader's pid, the file for stacks, the packed kit, and
     then the length of the loader's ``sys.path``, that path, and its ``sys.argv``.
+
+    The kit is unpickled in each worker, since user code may start threads or CUDA as it loads, and
+    no fork may follow that. Large arrays stay in the file, where all workers share them.
     """
-    descriptor, parent, file = map(int, sys.argv[1:4])
-    late = sys.argv[4] == "late"
-    guard = _StartOver()
-    del sys.argv[: 6 + int(sys.argv[5])]
-    _reset_signals()
+    descriptor, program, stacks, file, paths = map(int, sys.argv[1:6])
+    del sys.argv[: 6 + paths]
+    packed = memoryview(mmap.mmap(file, 0, access=mmap.ACCESS_COPY))
+    os.close(file)
+    spans, settings, handled, names = pickle.loads(packed[int.from_bytes(packed[-8:], "little") :])
+    _signals.follow_program(program, handled)
 
     def load() -> Kit:
-        kit = _shipping.unpack(packed.view())
+        keep_off_the_gpu(names)
+        _settings.apply(settings)
+        kit = unpack(packed[spans[0]], [packed[span] for span in spans[1:]])
+        if kit.init is not None and "torch" in names:
+            _import_torch()
+        keep_off_the_gpu(set())
         hold_to_one_thread()
         return kit
 
-    packed = SharedFile(file)
-    if late:
-        _Template(descriptor, parent, load).run()
-        return
-    # Unpickled here, the data is shared by all workers. If that would load a framework that does
-    # not survive a fork, or fails, start over and leave it to each worker.
-    sys.meta_path.insert(0, guard)
-    try:
-        kit = load()
-    except Exception:
-        guard.start_over()
-    sys.meta_path.remove(guard)
-    gc.freeze()
-    _Template(descriptor, parent, lambda: kit).run()
+    _run(descriptor, program, stacks, handled, {}, load)
 
 
-class _StartOver:
-    def __init__(self) -> None:
-        at = len(sys.orig_argv) - len(sys.argv) + 4
-        self._command = [sys.executable, *sys.orig_argv[1:at], "late", *sys.orig_argv[at + 1 :]]
-
-    def find_spec(self, name: str, *rest: Any) -> None:
-        if name in FORK_UNSAFE:
-            self.start_over()
-
-    def start_over(self) -> NoReturn:
-        os.execv(sys.executable, self._command)
+def _import_torch() -> None:
+    """``init`` may ask for torch's worker info, which can be set only once torch is loaded."""
+    with contextlib.suppress(ImportError):
+        import torch.utils.data  # noqa: F401
 
 
-def _reset_signals() -> None:
-    signal.set_wakeup_fd(-1)
-    for number in signal.valid_signals():
-        if callable(signal.getsignal(number)):
-            signal.signal(number, signal.SIG_DFL)
-    # Ctrl-C reaches the whole process group, and is for the loader's process to deal with.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+def _run(
+    descriptor: int,
+    program: int,
+    stacks: int,
+    handled: list[int],
+    inherited: _descriptors.Inherited,
+    load: Callable[[], Kit],
+) -> None:
+    positions = _descriptors.read_positions()
+    positions.pop(stacks, None)
+    channel = Channel(descriptor, blocking=True)
+    template, workers = os.getpid(), dict[int, BaseProcess]()
+    filters = warnings.filters[:]
+    wake = os.pipe()
 
+    def let_go() -> None:
+        _descriptors.let_go(inherited, program)
 
-class _Template:
-    """Takes ["start", key, number] with a descriptor, and ["kill", key].
-
-    Answers ["started", key, pid] and ["ended", key, exit code].
-    """
-
-    def __init__(self, descriptor: int, parent: int, get_kit: Callable[[], Kit]) -> None:
-        self._channel = Channel(descriptor, blocking=True)
-        self._parent = parent
-        self._get_kit = get_kit
-        self._keys: dict[int, int] = {}
-        self._wake = os.pipe()
-        self._positions = read_positions()
-
-    def run(self) -> None:
-        os.set_blocking(self._wake[1], False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.set_wakeup_fd(self._wake[1], warn_on_full_buffer=False)
-        poller = select.poll()
-        poller.register(self._channel.descriptor, select.POLLIN)
-        poller.register(self._wake[0], select.POLLIN)
-        try:
-            # The socket shows the loader's end at once, unless a child of its own holds a copy.
-            while not self._channel.ended and os.getppid() == self._parent:
-                for descriptor, _ in poller.poll(250):
-                    if descriptor == self._wake[0]:
-                        os.read(descriptor, 4096)
-                        self._reap()
-                    else:
-                        self._obey()
-        finally:
-            self._end_workers()
-            self._channel.close()
-
-    def _obey(self) -> None:
-        for data, descriptor in self._channel.receive() or []:
-            verb, key, *rest = msgpack.unpackb(data)
-            if verb == "start":
-                assert descriptor is not None
-                self._start(key, rest[0], descriptor)
-            else:
-                for pid in [pid for pid, known in self._keys.items() if known == key]:
-                    os.kill(pid, signal.SIGKILL)
-
-    def _start(self, key: int, number: int, descriptor: int) -> None:
-        template = os.getpid()
-        pid = fork()
-        if not pid:
-            run_and_exit(lambda: self._work(template, number, descriptor))
-        os.close(descriptor)
-        self._keys[pid] = key
-        self._channel.send(msgpack.packb(["started", key, pid]))
-
-    def _work(self, template: int, number: int, descriptor: int) -> None:
-        signal.set_wakeup_fd(-1)
+    def work(descriptor: int, number: int, count: int) -> None:
+        warnings.filters[:] = filters  # type: ignore[index]
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for end in self._wake:
+        _signals.follow_program(program, handled)
+        faulthandler.unregister(_signals.SHOW_STACK)
+        faulthandler.register(_signals.SHOW_STACK, stacks)
+        for end in wake:
             os.close(end)
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
             # A worker that is handed a task then does not push the training loop off its core.
             with contextlib.suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        reopen(self._positions)
+        _descriptors.reopen(positions)
         if os.getppid() == template:
-            with contextlib.closing(Channel(descriptor, blocking=True)) as channel:
-                serve(channel, number, self._get_kit)
+            with contextlib.closing(Channel(descriptor, blocking=True)) as own:
+                serve(own, number, count, load, let_go)
 
-    def _reap(self) -> None:
-        for pid in list(self._keys):
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            if ended:
-                code = os.waitstatus_to_exitcode(status)
-                self._channel.send(msgpack.packb(["ended", self._keys.pop(pid), code]))
+    def start(key: int, descriptor: int, number: int, count: int) -> None:
+        # As a child of multiprocessing, it gets its own end of each of the program's managers,
+        # queues and locks.
+        worker = multiprocessing.get_context("fork").Process(
+            target=work, args=(descriptor, number, count), name=f"batchkit-{number}", daemon=False
+        )
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _signals.sent_to_jobs())
+        try:
+            with _forking():
+                worker.start()
+        except OSError as error:
+            channel.send(msgpack.packb(["failed", key, cannot_start(error)]))
+        else:
+            workers[key] = worker
+            channel.send(msgpack.packb(["started", key, worker.pid]))
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            os.close(descriptor)
 
-    def _end_workers(self) -> None:
+    def reap() -> None:
+        for key, worker in list(workers.items()):
+            if worker.exitcode is not None:
+                channel.send(msgpack.packb(["ended", key, worker.exitcode]))
+                workers.pop(key).close()
+
+    multiprocessing.current_process().daemon = False  # Or it could have no children.
+    os.set_blocking(wake[1], False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(wake[1], warn_on_full_buffer=False)
+    poller = select.poll()
+    poller.register(channel.descriptor, select.POLLIN)
+    poller.register(wake[0], select.POLLIN)
+    try:
+        # The socket shows the loader's end at once, unless a child of its own holds a copy.
+        while not channel.ended and os.getppid() == program:
+            for ready, _ in poller.poll(IDLE_SECONDS * 1000):
+                if ready == wake[0]:
+                    os.read(ready, 4096)
+                    reap()
+                    continue
+                for data, given in channel.receive() or []:
+                    verb, key, *rest = msgpack.unpackb(data)
+                    if given is not None:
+                        start(key, given, *rest)
+                    elif verb == "kill" and key in workers:
+                        workers[key].kill()
+            let_go()
+    finally:
         # An idle worker leaves by itself, and flushes what it has printed.
         deadline = time.monotonic() + _GRACE
-        while self._keys and time.monotonic() < deadline:
+        while workers and time.monotonic() < deadline:
             time.sleep(0.001)
-            self._reap()
-        for pid in self._keys:
-            os.kill(pid, signal.SIGKILL)
-        for pid in self._keys:
-            os.waitpid(pid, 0)
+            reap()
+        for worker in workers.values():
+            worker.kill()
+        for worker in workers.values():
+            worker.join()
+        channel.close()

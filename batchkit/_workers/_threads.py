@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from batchkit._core import _pulse
 from batchkit._core._errors import WorkerError
 from batchkit._core._global_random import this_thread
 from batchkit._pipeline._block import Block
@@ -43,6 +46,12 @@ class _ThreadEngine(Engine):
         self._threads: list[threading.Thread] = []
         self._pausing = False
 
+    def start(self) -> None:
+        # Threads share the source, so only tasks that were begun before this pass can be stale.
+        if self._open:
+            super().start()
+        self._watch.settle()
+
     def submit(self, task: Task, lane: int | None = None) -> Ticket:
         ticket = Ticket(task, lane)
         if task.payload is not None:
@@ -54,15 +63,19 @@ class _ThreadEngine(Engine):
                 thread = threading.Thread(target=self._work, args=args, name=name, daemon=True)
                 thread.start()
                 self._threads.append(thread)
+            self._open[ticket] = None
             self._queue.append(ticket)
             self._work_changed.notify_all()
         return ticket
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        if not self._threads or not self.setup.pipeline.takes_epoch:
+        held = self._held() if self.setup.pipeline.takes_epoch else contextlib.nullcontext()
+        with held, super().paused():
             yield
-            return
+
+    @contextlib.contextmanager
+    def _held(self) -> Iterator[None]:
         with self._task_ended:
             self._pausing = True
             try:
@@ -80,16 +93,41 @@ class _ThreadEngine(Engine):
             self._running, self._threads = {}, []
             self._work_changed.notify_all()
             self._task_ended.notify_all()
+        super().close()
 
     def _wait(self, ticket: Ticket, or_room: bool) -> bool:
-        def ends() -> bool:
-            return ticket.reply is not None or (or_room and self._room() > 0)
-
         with self._task_ended:
-            if not self._task_ended.wait_for(ends, self.setup.timeout):
-                self.close()  # A thread cannot be ended, so others take over from all of them.
-                raise self._timed_out(ticket.task)
-        return ticket.reply is not None
+            return super()._wait(ticket, or_room)
+
+    def _hear(self, seconds: float = 0) -> None:
+        if seconds:
+            self._task_ended.wait(seconds)
+
+    def _progress(self, ticket: Ticket) -> object:
+        return _pulse.count, ticket in self._running.values()
+
+    def _overdue(self, ticket: Ticket, seconds: float) -> None:
+        try:
+            super()._overdue(ticket, seconds)
+        finally:
+            self.close()  # A thread cannot be ended, so others take over from all of them.
+
+    def _explain(self, ticket: Ticket) -> str:
+        numbers = [number for number, other in self._running.items() if other is ticket]
+        frames = sys._current_frames()
+        for thread in [self._threads[number] for number in numbers or self._running]:
+            if thread.ident in frames:
+                stack = "".join(traceback.format_stack(frames[thread.ident])[3:])
+                return f"The thread {thread.name} is here:\n{stack.rstrip()}"
+        return ""
+
+    def _start_again(self) -> None:
+        with self._held():
+            self._queue.clear()
+            for ticket in list(self._open):
+                if ticket not in self._running.values():
+                    ticket.reply = None
+                    self._queue.append(ticket)
 
     def _room(self) -> int:
         return max(self.workers + 1 - len(self._running) - len(self._queue), 0)
@@ -99,6 +137,7 @@ class _ThreadEngine(Engine):
         if isinstance(reply, BaseException):
             raise reply
         assert isinstance(reply, Block)
+        self._watch.after_task()  # What reading changes, such as a cache, is no news.
         return reply
 
     def _next(self, number: int) -> Ticket | None:

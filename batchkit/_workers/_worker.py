@@ -2,23 +2,39 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import importlib
 import os
 import struct
 import sys
+import time
 import traceback
 from collections.abc import Callable
 
+import msgpack
+
+from batchkit._core import _pulse
+from batchkit._core._global_random import seed_globals
+from batchkit._core._rng import derive_key
+from batchkit._core._torch_worker import as_torch_worker
 from batchkit._memory._shared import Slot
 from batchkit.serde._classes import Classes
 
 from ._channel import Channel
 from ._messages import Messages
 from ._shipping import Kit
+from ._watch import Watch
 
 # Before a task: the slot to use or -1, and whether that slot's memory must be replaced first.
+# An order without a task only gives up the slot's memory, or tells a worker to go on.
 ORDER = struct.Struct("=i?")
 # Before a result: how much of the slot it takes. A slot that has grown comes with its descriptor.
 REPLY = struct.Struct("=q")
+# In place of that: the worker is on its way; it waits for word; what `Watch` has found follows.
+BEAT, HOLDING, FINDINGS = -1, -2, -3
+IDLE_SECONDS = 0.25
+_BEAT_SECONDS = 0.05
 ONE_THREAD = dict.fromkeys(
     ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"], "1"
 )
@@ -34,33 +50,90 @@ def hold_to_one_thread() -> None:
     threadpool_limits(1)
 
 
-def serve(channel: Channel, number: int, get_kit: Callable[[], Kit]) -> None:
-    """Answer tasks in order until the loader hangs up.
+def keep_off_the_gpu(names: set[str]) -> None:
+    """JAX and TensorFlow claim most of a GPU's memory at their first op. ``init`` may undo this.
+
+    Hiding the devices from the whole process would also hide them from torch, which uses a GPU
+    only when it is told to.
+    """
+    os.environ.update(JAX_PLATFORMS="cpu", TF_FORCE_GPU_ALLOW_GROWTH="true")
+    if "tensorflow" in names or "tensorflow" in sys.modules:
+        # It refuses once it has run an op.
+        with contextlib.suppress(ImportError, RuntimeError):
+            importlib.import_module("tensorflow").config.set_visible_devices([], "GPU")
+
+
+def _initialise(kit: Kit, number: int, count: int) -> Watch:
+    watch = Watch(kit.pipeline)
+    if kit.init is None:
+        watch.settle()
+        return watch
+    key = derive_key(kit.pipeline.seed, "worker", number)
+    dataset = kit.pipeline.source if kit.dataset is None else kit.dataset
+    with watch.initialising(), as_torch_worker(number, count, key >> 65, dataset):
+        seed_globals(key)
+        kit.init(number)
+    return watch
+
+
+def _send_beats(channel: Channel) -> None:
+    last = 0.0
+
+    def listener() -> None:
+        nonlocal last
+        if (now := time.monotonic()) > last + _BEAT_SECONDS and not channel.ended:
+            last = now
+            channel.send(REPLY.pack(BEAT))
+
+    _pulse.listener = listener
+
+
+def serve(
+    channel: Channel, number: int, count: int, load: Callable[[], Kit], idle: Callable[[], None]
+) -> None:
+    """Answer tasks in order until the loader hangs up, and call ``idle`` while there are none.
 
     The first message is empty once the worker is ready, or else says why it will never be.
     """
     try:
-        kit = get_kit()
-        if kit.init is not None:
-            kit.init(number)
+        kit = load()
+        watch = _initialise(kit, number, count)
     except Exception:
         channel.send(traceback.format_exc().encode(errors="replace"))
         return
     channel.send(b"")
+    channel.wake_after(IDLE_SECONDS)
+    _send_beats(channel)
     messages = Messages(Classes(in_worker=True, copies=kit.copies), allow_pickle=kit.allow_pickle)
     slots: dict[int, Slot] = {}
-    while (orders := channel.receive()) is not None:
-        for order, _ in orders:
+    orders: collections.deque[tuple[bytes, int | None]] = collections.deque()
+    while not channel.ended:
+        if (received := channel.receive()) is None:
+            idle()
+            continue
+        orders += received
+        made = answered = 0
+        while orders:
+            # These tasks may have been given while results were still small.
+            if answered > 1 and kit.budget is not None and made > kit.budget:
+                channel.send(REPLY.pack(HOLDING))
+                break
+            order, _ = orders.popleft()
             slot_number, renew = ORDER.unpack_from(order)
-            task = order[ORDER.size :]
-            if slot_number < 0:
-                channel.send(REPLY.pack(0) + messages.answer(kit.pipeline, task, None))
-                continue
             if renew and slot_number in slots:
                 slots.pop(slot_number).close()
-            slot = slots.get(slot_number) or slots.setdefault(slot_number, Slot())
-            size = slot.size
-            slot.clear()
-            answer = messages.answer(kit.pipeline, task, slot)
-            grown = os.dup(slot.descriptor) if slot.size != size else None
-            channel.send(REPLY.pack(slot.used) + answer, grown)
+            if len(order) == ORDER.size:
+                continue
+            slot = grown = None
+            size = used = 0
+            if slot_number >= 0:
+                slot = slots.get(slot_number) or slots.setdefault(slot_number, Slot())
+                size = slot.size
+                slot.clear()
+            answer = messages.answer(kit.pipeline, order[ORDER.size :], slot)
+            if slot is not None:
+                used, grown = slot.used, os.dup(slot.descriptor) if slot.size != size else None
+            if findings := watch.after_task():
+                channel.post(REPLY.pack(FINDINGS) + msgpack.packb(findings))
+            channel.send(REPLY.pack(used) + answer, grown)
+            made, answered = made + used + len(answer), answered + 1

@@ -155,3 +155,37 @@ def test_large_batches_need_no_dev_shm_and_work_without_memfd(tmp_path):
     """
     for memfd, printed in (("yes", f"{hasattr(os, 'memfd_create')}\n"), ("no", "False\n")):
         assert run_python(program, env={"MEMFD": memfd, "TMPDIR": str(tmp_path)}).stdout == printed
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_the_memory_of_one_large_batch_is_given_back(count):
+    run_python(f"""
+        import numpy as np, psutil, batchkit as bk
+        me = psutil.Process()
+        used = lambda: sum(p.memory_full_info().pss for p in [me, *me.children(recursive=True)])
+        row = lambda i: np.ones(80 << 20 if i in (99, 1300) else 1000, "u1")
+        with bk.Loader(range(1301), transform=row, num_workers={count}) as loader:
+            for step, batch in enumerate(loader):
+                if step == 0:
+                    before = used()
+                elif step == 99:
+                    assert used() > before + 60e6
+                elif step == 1150:
+                    assert used() < before + 30e6, used() - before
+        del batch
+        assert used() < before + 30e6
+    """)
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_a_forked_child_that_writes_to_a_batch_leaves_the_parents_as_it_was(count):
+    run_python(f"""
+        import os, numpy as np, batchkit as bk
+        row = lambda i: np.ones(99_999)
+        (batch,) = bk.Loader([0], transform=row, num_workers={count})
+        if not os.fork():
+            whole = batch.all()
+            batch *= 0
+            os._exit(int(batch.any() or not whole))
+        assert os.wait()[1] == 0 and batch.all()
+    """)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import batchkit as bk
-from batchkit._workers import _engine
-from tests.support import Rows, eventually
+from batchkit._workers import _engine, _processes
+from tests.support import Rows, Stream, eventually
 
 POOLS = pytest.mark.parametrize(
     "pool", [bk.Processes(), bk.Threads()], ids=["processes", "threads"]
@@ -55,7 +55,7 @@ def test_a_slow_loop_is_not_read_far_ahead(tmp_path):
 @POOLS
 def test_large_results_are_not_read_far_ahead(pool, tmp_path, monkeypatch):
     monkeypatch.setattr(_engine, "_BUDGET", 6 << 20)
-    monkeypatch.setattr(_engine, "_BUDGET_PER_WORKER", 0)
+    monkeypatch.setattr(_engine, "BUDGET_PER_WORKER", 0)
 
     def row(i):
         time.sleep(0.3 * (i == 40))
@@ -63,3 +63,25 @@ def test_large_results_are_not_read_far_ahead(pool, tmp_path, monkeypatch):
 
     with bk.Loader(Rows(80, noting(tmp_path, row)), num_workers=2, pool=pool) as loader:
         assert [batch["read"].item() for batch in loader][40] <= 40 + 6
+
+
+def test_a_worker_holds_back_when_results_suddenly_grow(tmp_path, monkeypatch):
+    monkeypatch.setattr(_processes, "BUDGET_PER_WORKER", 2 << 20)
+    monkeypatch.setattr(_engine, "_FEW", 16)
+    source = Rows(16, noting(tmp_path, lambda i: np.full(1 << 20, i, "u1")))
+    with bk.Loader(source, num_workers=1) as loader:
+        batches = iter(loader)
+        next(batches)
+        time.sleep(0.3)
+        assert read_in(tmp_path) < 16
+        assert [batch[0, 0] for batch in batches] == list(range(1, 16))
+
+
+@POOLS
+def test_a_streams_large_samples_count_against_the_budget(pool, monkeypatch):
+    monkeypatch.setattr(_engine, "_BUDGET", 1 << 20)
+    monkeypatch.setattr(_engine, "BUDGET_PER_WORKER", 0)
+    read = []
+    stream = Stream(Rows(640, lambda i: read.append(i) or np.zeros(1 << 15, "u1")))
+    with bk.Loader(stream, 2, transform=abs, num_workers=4, pool=pool) as loader:
+        assert max(len(read) - 2 * step for step, _ in enumerate(loader)) <= (4 + 2) * 32

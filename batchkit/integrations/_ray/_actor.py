@@ -10,6 +10,7 @@ from typing import Any
 
 from batchkit._workers._engine import Ticket
 from batchkit._workers._supervisor import Worker
+from batchkit._workers._watch import Findings
 
 
 class Actor(Worker):
@@ -32,8 +33,9 @@ class Actor(Worker):
         self.queue.append(ticket)
         self._send()
 
-    def receive(self, reply: Any) -> None:
+    def receive(self, reply: Any) -> Findings | None:
         self._calls.popleft()
+        findings: Findings | None = None
         if self.pid is None:
             self.node, self.pid = reply
             self.late = False
@@ -41,9 +43,10 @@ class Actor(Worker):
             self.ready = True
         else:
             ticket = self.queue.popleft()
-            ticket.size += len(reply)
-            ticket.reply = reply
+            ticket.reply, findings = reply
+            ticket.size += len(reply[0])
         self._send()
+        return findings
 
     def suspects(self) -> list[Ticket]:
         return list(itertools.islice(self.queue, len(self._calls) if self.ready else 0))

@@ -53,7 +53,7 @@ class ActorEngine(Supervisor[Actor]):
 
     def _connect(self) -> None:
         connection = self._current_connection()
-        if connection != self._connection:
+        if self._connection not in (None, connection):
             self.close()
         if connection is None:
             # Not a WorkerError, which num_workers="auto" would take as a reason to work inline.
@@ -62,7 +62,8 @@ class ActorEngine(Supervisor[Actor]):
                 "Call ray.init() before reading from the loader."
             )
         if self._connection is None:
-            packed, _ = pack(Kit(self.setup.pipeline, None, False, {}), same_machine=False)
+            packed, _, _ = pack(Kit(self.setup.pipeline), same_machine=False)
+            self._watch.settle()
             self._kit = self._ray.put(packed)
             self._actor_class = actor_class(self._options)
             self._connection = connection
@@ -114,7 +115,8 @@ class ActorEngine(Supervisor[Actor]):
             except ray.exceptions.RayError as error:
                 self._recover(awaited[call], error)
             else:
-                awaited[call].receive(reply)
+                if findings := awaited[call].receive(reply):
+                    self._watch.hear(findings, self.workers)
         self._relieve_late()
 
     def _recover(self, actor: Actor, error: Any) -> None:
@@ -160,5 +162,13 @@ class ActorEngine(Supervisor[Actor]):
             "Add machines, ask for less, or lower num_workers."
         )
 
-    def _why_not_ready(self, worker: Actor) -> str:
-        return self._shortage() if worker.pid is None else super()._why_not_ready(worker)
+    def _explain(self, ticket: Ticket) -> str:
+        actor = ticket.worker
+        assert isinstance(actor, Actor)
+        if actor.pid is None:
+            return self._shortage()
+        doing = "at a task" if actor.ready else "unpickling the source and the transform"
+        return (
+            f"Its actor (pid {actor.pid} on node {actor.node}) is {doing}. To see where, run "
+            "`ray stack` on that machine."
+        )

@@ -9,6 +9,7 @@ from types import ModuleType
 from batchkit._core._errors import WorkerError, require
 from batchkit._workers._messages import Messages
 from batchkit._workers._shipping import unpack
+from batchkit._workers._watch import Findings, Watch
 from batchkit._workers._worker import ONE_THREAD
 from batchkit.serde._classes import Classes
 
@@ -31,7 +32,9 @@ class Remote:
             sys.modules["torch"].set_num_threads(threads)
         threadpool_limits(threads)
         self._pipeline = kit.pipeline
+        self._watch = Watch(kit.pipeline)
+        self._watch.settle()
         self._messages = Messages(Classes(in_worker=True, copies=kit.copies), allow_pickle=False)
 
-    def answer(self, task: bytes) -> bytes:
-        return self._messages.answer(self._pipeline, task, None)
+    def answer(self, task: bytes) -> tuple[bytes, Findings | None]:
+        return self._messages.answer(self._pipeline, task, None), self._watch.after_task()

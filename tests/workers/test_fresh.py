@@ -1,0 +1,80 @@
+"""Workers that start afresh behave as forked ones would, and say what they are."""
+
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import psutil
+import pytest
+
+import batchkit as bk
+from tests.support import Rows, python_command, python_env, run_python
+
+FRESH = {"num_workers": 1, "pool": bk.Processes("spawn")}
+
+
+def test_the_interpreters_flags_and_common_settings_reach_fresh_workers():
+    program = python_command("""
+        import decimal, os, sys, warnings, numpy as np, batchkit as bk
+        sys.setrecursionlimit(4321), np.seterr(divide="raise")
+        decimal.getcontext().prec = 5
+        warnings.filterwarnings("error", "mine")
+
+        def settings(row):
+            try:
+                warnings.warn("mine")
+            except UserWarning:
+                found = sys.getrecursionlimit(), np.geterr(), decimal.Decimal(1) / 3
+                return repr((__debug__, sys.flags.utf8_mode, *found))
+
+        (batch,) = bk.Loader([0], transform=settings, num_workers=1, pool=bk.Processes("spawn"))
+        print(batch[0]), print(settings(0))
+    """)
+    command = [sys.executable, "-O", "-X", "utf8", *program[1:]]
+    fresh, own = subprocess.check_output(command, env=python_env(), text=True).splitlines()
+    assert fresh == own and own.startswith("(False, 1, 4321")
+
+
+def test_an_error_in_a_fresh_worker_says_that_it_is_fresh_and_why():
+    with pytest.raises(bk.SampleError, match=r"(?s)ZeroDivision.*fresh process, since start_m"):
+        list(bk.Loader(Rows(1, lambda row: 1 / row), **FRESH))
+
+
+def test_no_fork_follows_the_unpickling_of_a_source():
+    class Threaded(Rows):
+        def __setstate__(self, state):
+            vars(self).update(state)
+            self.thread = threading.Thread(target=threading.Event().wait, daemon=True)
+            self.thread.start()
+
+        def __getitem__(self, row):
+            return self.thread.is_alive()
+
+    assert [batch.item() for batch in bk.Loader(Threaded(1), **FRESH)] == [True]
+
+
+def test_fresh_workers_share_large_arrays_until_they_write_to_them():
+    data = np.ones(40 << 20, "u1")
+
+    def read(row):
+        data[row] = 2
+        return int(data.sum(dtype="i8"))
+
+    with bk.Loader(Rows(1, read), **FRESH) as loader:
+        (total,) = loader
+        (worker,) = map(psutil.Process, loader.worker_pids)
+        assert total == data.size + 1 and data[0] == 1
+        assert sum(part.anonymous for part in worker.memory_maps()) < data.size
+
+
+def test_jax_and_tensorflow_are_kept_off_the_gpu_unless_init_says_otherwise():
+    run_python("""
+        import os, batchkit as bk
+        os.environ["JAX_PLATFORMS"] = "cuda"
+        asked = lambda row: os.environ["JAX_PLATFORMS"] + os.environ["TF_FORCE_GPU_ALLOW_GROWTH"]
+        undo = lambda number: os.environ.update(JAX_PLATFORMS="cuda")
+        pools = {"cputrue": bk.Processes("spawn"), "cudatrue": bk.Processes(init=undo)}
+        for wanted, pool in pools.items():
+            assert list(bk.Loader([0], transform=asked, num_workers=1, pool=pool)) == [[wanted]]
+    """)
