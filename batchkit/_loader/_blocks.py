@@ -47,8 +47,7 @@ def _from_tasks(route: Route, plan: BlockPlan, mark: Mark) -> Blocks:
 
     def tasks() -> Iterator[Task | None]:
         for first in plan.cycles(mark):
-            with engine.paused():
-                route.pipeline.enter_epoch(first.cycle)
+            engine.enter_epoch(first.cycle)
             if plan.stream is None:
                 singles = plan.blocks(first, route.shard, again=route.again and first is mark)
                 yield from _joined(route.announced(singles), lambda: together)

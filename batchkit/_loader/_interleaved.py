@@ -26,8 +26,7 @@ _readings = itertools.count()
 
 def interleaved(route: Route, plan: BlockPlan, mark: Mark) -> Blocks:
     for first in plan.cycles(mark):
-        with route.engine.paused():
-            route.pipeline.enter_epoch(first.cycle)
+        route.engine.enter_epoch(first.cycle)
         plan.begin_reading(first, skips=route.skips)
         with contextlib.closing(_Turns(route, plan, first).blocks()) as blocks:
             yield from blocks

@@ -74,7 +74,9 @@ class Runner:
         if self._engine is None:
             settings, pipeline = self.settings, self.pipeline
             workers, pool = settings.num_workers, settings.pool or Processes()
-            setup = Setup(pipeline, self._arena, 0, settings.prefetch_factor, settings.timeout)
+            setup = Setup(
+                pipeline, self._arena, 0, settings.prefetch_factor, settings.timeout, self.dataset
+            )
             if workers == 0 or (pipeline.source is None and not pipeline.ops):
                 self._engine = Inline(setup)
             elif workers == "auto":
@@ -149,8 +151,7 @@ class Runner:
         self.engine.start()
 
     def enter_epoch(self, epoch: int) -> None:
-        with self.engine.paused():
-            self.pipeline.enter_epoch(epoch)
+        self.engine.enter_epoch(epoch)
 
     def heed_users_epoch(self) -> None:
         """Take over an epoch that was set on the sampler or the source, and not on the loader."""

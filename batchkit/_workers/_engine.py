@@ -150,6 +150,13 @@ class Engine(ABC):
         """
         return self._watch.ours()
 
+    def enter_epoch(self, epoch: int) -> None:
+        """Tell the source in this process the epoch."""
+        pipeline = self.setup.pipeline
+        if pipeline.takes_epoch and epoch != pipeline.epoch:
+            with self.paused():
+                pipeline.enter_epoch(epoch)
+
     def pids(self) -> list[int]:
         return []
 

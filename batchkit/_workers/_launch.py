@@ -36,7 +36,7 @@ _FORK_UNSAFE_IF_USED = ("polars",)
 
 
 def why_fresh(start_method: str | None, names: set[str]) -> str | None:
-    """Why workers should not be forked from this process. ``names`` are what the pipeline refers to."""
+    """Why workers should not be forked from this process. ``names`` are those of a look."""
     if start_method is not None:
         return None if start_method == "fork" else f"start_method is {start_method!r}"
     if sys.platform != "linux":

@@ -19,7 +19,7 @@ from ._worker import FINDINGS, HOLDING, ORDER, REPLY
 class Link(Worker):
     """Asks the template for a process, which both of them know by ``key``.
 
-    ``hear`` takes what the worker finds out about the pipeline. ``note`` is added if it cannot start.
+    ``hear`` takes what the worker finds out about the source. ``note`` is added if it cannot start.
     """
 
     def __init__(

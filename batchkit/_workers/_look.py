@@ -30,7 +30,7 @@ _PLAIN = frozenset({type(None), bool, int, str, bytes, range})
 # What these hold is shared between processes anyway, or is no part of any row.
 _CLOSED = (
     "_io", "asyncio", "concurrent", "logging", "multiprocessing", "queue", "threading", "tqdm",
-    "weakref", "batchkit._loader", "batchkit._workers",
+    "weakref", "batchkit._files", "batchkit._loader", "batchkit._workers",
 )  # fmt: skip
 _INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")})
 

@@ -14,7 +14,7 @@ from batchkit._core import _pulse
 from batchkit._core._errors import WorkerError
 from batchkit._core._global_random import this_thread
 from batchkit._pipeline._block import Block
-from batchkit._plan._task import Task
+from batchkit._plan._task import SAMPLES, Task
 
 from ._engine import Engine, Pool, Setup, Ticket
 from ._sizes import size_of
@@ -123,11 +123,11 @@ class _ThreadEngine(Engine):
 
     def _start_again(self) -> None:
         with self._held():
-            self._queue.clear()
-            for ticket in list(self._open):
-                if ticket not in self._running.values():
+            for ticket in reversed(list(self._open)):
+                # A transform may have changed a stream's samples in place, so those stay as made.
+                if ticket.reply is not None and ticket.task.kind != SAMPLES:
                     ticket.reply = None
-                    self._queue.append(ticket)
+                    self._queue.appendleft(ticket)
 
     def _room(self) -> int:
         return max(self.workers + 1 - len(self._running) - len(self._queue), 0)

@@ -8,6 +8,7 @@ from typing import Any
 from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import BatchkitError
 from batchkit._core._global_random import OwnGlobals
+from batchkit._core._pulse import beat
 from batchkit._core._rng import derive_key
 
 from ._fingerprint import digest
@@ -48,7 +49,8 @@ class StreamReader:
     def feed(self, start: int, stop: int, wanted: range, add: Callable[[Any], object]) -> None:
         """As ``read``, but each row goes to ``add``, which must copy it."""
         while self.position < start and not self.ended:
-            self._advance(min(start, self.position + _SKIPPED_AT_ONCE), range(0), add)
+            skipped = range(self.position, min(start, self.position + _SKIPPED_AT_ONCE))
+            self._advance(skipped.stop, skipped, lambda sample: beat())
         if not self.ended:
             self._advance(stop, wanted, add)
 

@@ -2,6 +2,7 @@ import ctypes
 import faulthandler
 import os
 import signal
+import time
 
 import psutil
 import pytest
@@ -122,3 +123,18 @@ def test_a_hundred_kills_change_nothing_and_leave_nothing():
         assert (me.children(recursive=True), me.num_fds(), slots()) == ([], descriptors, 0)
         assert me.memory_info().rss < memory + 10e6
     """)
+
+
+def test_the_way_back_to_its_place_in_a_stream_is_not_held_against_a_new_worker():
+    def slow():
+        for row in range(300):
+            time.sleep(0.005)
+            yield row
+
+    with bk.Loader(bk.sources.Interleave([slow]), 10, num_workers=1, timeout=1) as loader:
+        seen = []
+        for batch in loader:
+            seen += batch.tolist()
+            if len(seen) == 220:
+                os.kill(loader.worker_pids[0], signal.SIGKILL)
+    assert seen == list(range(300))
