@@ -9,13 +9,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from batchkit._collate._columns import views_of
+from batchkit._collate._columns import Columns, views_of
 from batchkit._core._checks import whole_number
 from batchkit._core._errors import BatchkitError, require
 from batchkit._core._rng import rng
 from batchkit._core._tensors import Array
-from batchkit.transforms._chain import Op
-from batchkit.transforms._fields import _at, _keys, _replaced
+from batchkit.transforms._chain import Op, Rows
+from batchkit.transforms._fields import Select, _at, _keys, _replaced
 
 from ._boxes import RANDOM_BOX_DRAWS, Box, centred_box, random_box
 from ._hugging_face import undecoded
@@ -84,6 +84,7 @@ class Decode(Op):
         self._flip = flip
         self._mode = mode
         self._levels = _levels(mean, std, CHANNELS[mode])
+        self._dtype = np.dtype("uint8" if self._levels is None else "float32")
         self._channels_first = channels_first
 
     def __repr__(self) -> str:
@@ -99,24 +100,23 @@ class Decode(Op):
             raise ValueError(f"{self._name(sample, value)} {error}") from error.__cause__
         return _put(sample, self._field, out)
 
-    def _on_columns(self, columns: Any, rows: Any) -> Any:
+    def _on_columns(self, columns: Columns, rows: Rows) -> Columns | None:
         if not (isinstance(self._size, tuple) and isinstance(columns, (dict, tuple))):
             return None  # The pictures may come out in different sizes, or there are no columns.
         values = views_of(_get(columns, self._field))
         out = rows.empty((len(values), *self._shape(*self._size)), self._dtype)
         for at, value in enumerate(values):
             self._fill(out[at], self._open(value), functools.partial(rows.rng, at))
-        return _put(columns, self._field, out)
+        decoded: Columns = _put(columns, self._field, out)
+        return decoded
 
     def _bind(self, dataset: Any, earlier: Sequence[Op]) -> tuple[Op, Any]:
-        return self, dataset if earlier else undecoded(dataset, self._field, self._mode)
+        if all(isinstance(op, (Select, Decode)) for op in earlier):  # None looks at our pictures.
+            dataset = undecoded(dataset, self._field, self._mode)
+        return self, dataset
 
     def _open(self, value: Any) -> Picture:
         return _opener()(value, self._mode)
-
-    @property
-    def _dtype(self) -> type[np.generic]:
-        return np.uint8 if self._levels is None else np.float32
 
     def _shape(self, height: int, width: int) -> tuple[int, int, int]:
         channels = CHANNELS[self._mode]

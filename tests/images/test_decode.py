@@ -1,4 +1,5 @@
 import collections
+import doctest
 
 import numpy as np
 import pytest
@@ -145,3 +146,25 @@ def test_pictures_of_different_sizes_can_be_padded():
     rows = [{"x": saved(photo(size=size))} for size in ((20, 40), (40, 60))]
     (batch,) = loader(rows, bk.images.Decode("x", 10), fields={"x": bk.Pad()})
     assert batch["x"].shape == (2, 20, 10, 3)
+
+
+def test_pictures_are_written_straight_into_the_batch():
+    rows = [{"x": saved(small())}] * 16
+    batches = loader(rows, bk.images.Decode("x", 224, crop="center"), 16)
+    written = []
+    resample = bk.images._decode.resample
+
+    def watched(pixels, box, out, levels):
+        written.append(out.ctypes.data)
+        resample(pixels, box, out, levels)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("batchkit.images._decode.resample", watched)
+        (batch,) = batches
+    assert written == [picture.ctypes.data for picture in batch["x"]]
+
+
+def test_the_example_in_the_docstring_runs():
+    (example,) = doctest.DocTestFinder().find(bk.images.Decode, globs={})
+    failed, tried = doctest.DocTestRunner().run(example)
+    assert tried and not failed
