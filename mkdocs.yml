@@ -28,6 +28,7 @@ nav:
       - mxnet.md
       - gluonts.md
   - Fields:
+      - images.md
       - timeseries.md
       - text.md
       - pretraining.md

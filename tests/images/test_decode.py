@@ -143,9 +143,9 @@ def test_a_tuples_picture_is_named_by_its_place(pair):
 
 
 def test_pictures_of_different_sizes_can_be_padded():
-    rows = [{"x": saved(photo(size=size))} for size in ((20, 40), (40, 60))]
-    (batch,) = loader(rows, bk.images.Decode("x", 10), fields={"x": bk.Pad()})
-    assert batch["x"].shape == (2, 20, 10, 3)
+    rows = [{"x": saved(photo(size=size))} for size in ((40, 20), (20, 30))]
+    (batch,) = loader(rows, bk.images.Decode("x", 10), fields={"x": bk.Pad(axis=(0, 1))})
+    assert batch["x"].shape == (2, 15, 20, 3)
 
 
 def test_pictures_are_written_straight_into_the_batch():
