@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 from batchkit._core._errors import log
+from batchkit._core._versions import warn_if_old
 from batchkit._loader._door import Door
 from batchkit._plan._position import Point
 
@@ -48,7 +49,10 @@ def _fit_loop_in(method: str) -> Any:
         if module.startswith(("lightning.pytorch.", "pytorch_lightning.")):
             _check_hooks("lightning.pytorch" if module[0] == "l" else "pytorch_lightning")
         if f"{module}.{frame.f_code.co_name}".endswith(f".loops.{method}"):
-            return frame.f_locals["self"].trainer.fit_loop
+            trainer = frame.f_locals["self"].trainer
+            if trainer.ckpt_path is not None:
+                warn_if_old(module.partition(".")[0], "this resume may train for an extra epoch")
+            return trainer.fit_loop
         frame = frame.f_back
     return None
 

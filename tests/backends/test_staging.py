@@ -12,7 +12,7 @@ import pytest
 
 import batchkit as bk
 from batchkit.backends._staging import Sender
-from tests.support import Rows, everything, run_python
+from tests.support import Rows, Stream, everything, run_python
 
 pytestmark = pytest.mark.backend("torch")
 
@@ -148,6 +148,16 @@ def test_a_loader_gives_the_same_batches_with_one_transfer_each(staged, workers)
     ):
         assert list(map(everything, list(ours))) == list(map(everything, usual))
     assert staged.link.transfers == len(staged.link.sizes) == 11
+    assert threading.current_thread() not in staged.link.threads
+
+
+@pytest.mark.parametrize("source", [list, Stream])
+def test_the_index_field_travels_in_its_batchs_one_transfer(staged, source):
+    rows = source([{"x": i / 2} for i in range(5)])
+    batches = list(bk.Loader(rows, 2, index_field="row", pad_last=True, backend=staged))
+    assert [batch["row"].tolist() for batch in batches] == [[0, 1], [2, 3], [4, -1]]
+    assert all(staged.owns(batch["row"]) for batch in batches)
+    assert (staged.link.transfers, staged.link.sizes) == (3, [128] * 3)
     assert threading.current_thread() not in staged.link.threads
 
 
