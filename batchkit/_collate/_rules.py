@@ -166,6 +166,13 @@ Rules: TypeAlias = Mapping[str, Rule]
 Fields: TypeAlias = Mapping[Any, Rule]
 
 
+def see_only_numbers(rules: Rules | None) -> bool:
+    """Whether a batch under these rules is the same for tensors, arrays and numpy's scalars."""
+    return rules is not None and all(
+        isinstance(r, (Stack, Pad, Ragged, Drop)) for r in rules.values()
+    )
+
+
 def rules_by_path(fields: Fields | None) -> dict[str, Rule]:
     """A user's ``fields``, checked, with every path as text."""
     if fields is None:

@@ -17,7 +17,7 @@ from batchkit._plan._shard import ShardChoice
 from batchkit._workers._engine import Pool
 from batchkit.backends._batcher import Batcher
 from batchkit.backends._choice import in_context, resolve
-from batchkit.sources._fingerprint import fingerprint
+from batchkit.sources._fingerprint import fingerprint, former_fingerprint
 from batchkit.sources._interleave import Interleave, is_one_shot
 from batchkit.sources._recognise import by_number
 from batchkit.sources._source import rotates
@@ -107,7 +107,11 @@ class Loader:
             raise TypeError(
                 f"batch_transform must be a function of a batch, not {batch_transform!r}."
             )
-        source = by_number(dataset)
+        rules = rules_by_path(fields)
+        sees_rows = transform is not None or collate_fn is not None
+        source = by_number(
+            dataset, only_collated=not (sees_rows or any(map(callable, rules.values())))
+        )
         settings = Settings(
             is_stream=source is None,
             one_to_one=all(op._one_to_one for op in steps_of(transform)),
@@ -141,7 +145,7 @@ class Loader:
         pipeline = Pipeline(
             read if in_workers else source,
             ops,
-            rules_by_path(fields),
+            rules,
             collate_fn,
             batch_transform,
             settings.seed,
@@ -245,7 +249,10 @@ class Loader:
         epoch = state.get("epoch") if isinstance(state, Mapping) else None
         if type(epoch) is int and 0 <= epoch < LARGEST and not runner.settings.is_stream:
             runner.enter_epoch(epoch)  # The source's length may depend on it.
-        runner.tracker.load(state, runner.shard(), self._identity())
+        length, own = self._identity()
+        if isinstance(state, Mapping) and isinstance(saved := state.get("source"), str):
+            own = saved if saved == own or saved == former_fingerprint(self._identified) else own
+        runner.tracker.load(state, runner.shard(), (length, own))
         runner.drop_spare()
 
     def replay(self, epoch: int, step: int) -> Any:

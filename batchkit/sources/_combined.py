@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from batchkit._collate._columns import Columns, Empty, take_rows
-from batchkit._collate._rules import Drop, Pad, Ragged, Rules, Stack
+from batchkit._collate._rules import Rules, see_only_numbers
 from batchkit._core._checks import row_numbers, whole_number
 from batchkit._core._errors import SourceError, log
 from batchkit._core._tensors import Array
@@ -27,7 +27,6 @@ from ._source import Source, gives_columns, positions, reads_many, rotates, runs
 
 Rows = NDArray[np.int64]
 
-_OF_NUMBERS = Stack, Pad, Ragged, Drop
 _LOOKED_AT = 1 << 14  # The rows of a Mix by which its pattern is judged.
 
 
@@ -103,12 +102,11 @@ class _Combined(Source):
         return all(map(gives_columns, self._parts))
 
     def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
-        # Under these rules only the numbers count, not whether a row is a tensor or an array.
-        arrays = rules is not None and all(isinstance(r, _OF_NUMBERS) for r in rules.values())
+        inner: Rules | None = {} if see_only_numbers(rules) else None
         which, places = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
         blocks = []
         for number, (source, at, own) in enumerate(self._by_source(rows)):
-            blocks.append(source._lazy_columns(own, SCRATCH.empty, {} if arrays else None))
+            blocks.append(source._lazy_columns(own, SCRATCH.empty, inner))
             which[at], places[at] = number, np.arange(len(at))
         return take_rows(blocks, which, places)
 

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from batchkit._collate._columns import Columns, Empty, Taken, samples_of
-from batchkit._collate._rules import Rules
-from batchkit._core._tensors import Array
-from batchkit._memory._arena import SCRATCH
+from batchkit._collate._columns import Columns, Empty, Form, Taken, samples_of
+from batchkit._collate._rules import Rules, see_only_numbers
+from batchkit._core._tensors import Array, as_numpy
 
 from ._arrow_values import as_pair, dense, form_of, is_plain_number
 from ._fingerprint import fingerprint
 from ._source import Source, positions
+
+# Under "numpy", the dtype of a row depends on whether it is read alone.
+_FORMATS = None, "torch"
 
 
 class HuggingFace(Source):
@@ -38,18 +41,19 @@ class HuggingFace(Source):
         return self.dataset[row]
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
-        if self._plain_table() is None:
+        table = self._plain_table()
+        if table is None or table.has_tensors:
             samples: list[Any] = self.dataset.__getitems__(rows)
             return samples
-        return samples_of(self._lazy_columns(positions(self, rows), SCRATCH.empty, None))
+        return samples_of(table.columns(positions(self, rows)))
 
     def _plain_table(self) -> _Table | None:
         dataset, table = self.dataset, self._table
         form = dataset.format
-        if form["type"] is not None or form["output_all_columns"]:
+        if form["type"] not in _FORMATS or form["format_kwargs"] or form["output_all_columns"]:
             return None
-        if table is None or table.data is not dataset.data or table.wanted != form["columns"]:
-            table = self._table = _Table(dataset, list(form["columns"]))
+        if table is None or table.data is not dataset.data or table.format != form:
+            table = self._table = _Table(dataset)
         return table if table.is_plain else None
 
     def _gives_columns(self) -> bool:
@@ -57,8 +61,8 @@ class HuggingFace(Source):
 
     def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
         table = self._plain_table()
-        if table is None:
-            raise LookupError("the dataset has been given a format, and is read as samples")
+        if table is None or (table.has_tensors and not see_only_numbers(rules)):
+            raise LookupError("the rows must be in the dataset's format, and are read as samples")
         return table.columns(rows)
 
     def _runs_user_code(self) -> bool:
@@ -71,19 +75,23 @@ class HuggingFace(Source):
 class _Table:
     """A dataset's record batches. Each is looked into when a row of it is first read."""
 
-    def __init__(self, dataset: Any, wanted: list[str]) -> None:
+    def __init__(self, dataset: Any) -> None:
         from datasets.features.features import require_decoding
 
-        self.data, self.wanted = dataset.data, wanted
-        self._names = [name for name in dataset.column_names if name in wanted]
+        self.data, self.format = dataset.data, copy.deepcopy(dataset.format)
+        self.has_tensors = self.format["type"] is not None
+        self._names = [name for name in dataset.column_names if name in self.format["columns"]]
         decoded = any(require_decoding(dataset.features[name]) for name in self._names)
-        self.is_plain = bool(self._names) and not decoded
+        self.is_plain = bool(self._names and len(dataset)) and not decoded
         if not self.is_plain:
             return
         table = dataset.data.table.select(self._names)
         self._batches = [batch for batch in table.to_batches() if batch.num_rows]
         self._starts = np.cumsum([0, *map(len, self._batches)], dtype=np.int64)
-        self._forms = [form_of(kind) or "python" for kind in table.schema.types]
+        self._forms: list[Form] = [form_of(kind) or "python" for kind in table.schema.types]
+        if self.has_tensors:
+            forms = _forms_of_tensors(dataset, table.schema)
+            self.is_plain, self._forms = forms is not None, forms or []
         self._parts: list[list[Any]] = [[None] * len(self._batches) for _ in self._names]
         self._ready = np.zeros(len(self._batches), bool)
         mapping = dataset._indices  # What shuffle, select and filter leave; it has no public name.
@@ -102,9 +110,43 @@ class _Table:
         columns: dict[Any, Columns] = {}
         for name, parts, form in zip(self._names, self._parts, self._forms):
             column = Taken(parts, which, rows, form)
+            if self.has_tensors and not _are_numbers(column):
+                raise LookupError("what the format makes of gaps and empty lists is its own affair")
             # Text that cannot be decoded must fail here, where its row can be found and skipped.
             columns[name] = column.values() if form == "str" else column
         return columns
+
+
+def _forms_of_tensors(dataset: Any, schema: Any) -> list[Form] | None:
+    """For each column, the form that collates to the dtype which the format gives it, if all have.
+
+    That dtype has changed between versions of datasets, so the dataset's first row is asked.
+    """
+    import pyarrow as pa
+
+    forms: list[Form] = []
+    stored = [getattr(kind, "value_type", kind) for kind in schema.types]
+    exact = pa.bool_(), pa.float32(), pa.int64()
+    if not all(
+        kind in exact or (pa.types.is_integer(kind) and kind.bit_width < 64) for kind in stored
+    ):
+        return None
+    first = dataset[0]
+    for name, kind in zip(schema.names, stored):
+        given = getattr(as_numpy(first[name], name), "dtype", np.dtype(object))
+        if given == kind.to_pandas_dtype():
+            forms.append("numpy")
+        elif given == np.int64 and pa.types.is_integer(kind):
+            forms.append("python")
+        else:
+            return None
+    return forms
+
+
+def _are_numbers(column: Taken) -> bool:
+    if column.may_hold_objects():
+        return False
+    return type(column.parts[column.which[0]]) is not tuple or column.measure() is not None  # type: ignore[index]
 
 
 def _part(array: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -149,7 +148,6 @@ def _depth(cls: type, names: Sequence[str]) -> int:
     )
 
 
-@functools.lru_cache(256)
 def _is_built_in(cls: type) -> bool:
     """Whether a class is, or extends, one of batchkit's own sources."""
     return any(

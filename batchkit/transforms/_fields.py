@@ -117,7 +117,7 @@ class Cast(Op):
         for path, dtype in self.dtypes.items():
             keys = _keys(columns, path)
             column = _at(columns, keys)
-            cast = cast_column(column, dtype, rows.empty)
+            cast: Columns | None = cast_column(column, dtype, rows.empty)
             if cast is None:
                 cast = [_cast_value(value, path, dtype) for value in samples_of(column)]
             columns = _replaced(columns, keys, cast)

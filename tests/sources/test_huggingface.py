@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import batchkit as bk
+from tests.collate.test_kernel import exactly
 
 pytestmark = pytest.mark.main_env("datasets")
 
@@ -63,7 +64,7 @@ class OwnRows:
 def outcome(source, **options):
     found = []
     try:
-        found += map(repr, bk.Loader(source, 4, backend="numpy", **options))
+        found += map(exactly, bk.Loader(source, 4, backend="numpy", **options))
     except bk.BatchkitError as error:
         found.append(repr(error))
     return found
@@ -80,13 +81,23 @@ def test_batches_and_errors_are_those_of_its_own_rows(dataset, rule):
             assert outcome(source, **options) == outcome(OwnRows(source), **options), name
 
 
+@pytest.mark.parametrize("rule", [None, bk.Pad(0.5), bk.Ragged("at"), bk.Keep()])
+def test_the_torch_format_gives_what_its_own_rows_do(dataset, rule):
+    for name in "int", "huge", "float", "gaps", "flag", "text", "ids", "even", "fixed", "bits":
+        source = dataset.select([9, 10, 11, 12, 0, 1, 2, 3]).with_format("torch", [name])
+        options = {"fields": None if rule is None else {name: rule}}
+        assert outcome(source, **options) == outcome(OwnRows(source), **options), name
+    assert outcome(source, transform=repr) == outcome(OwnRows(source), transform=repr)
+
+
 def test_a_transform_gets_its_own_rows(dataset):
     for source in dataset.shuffle(seed=0), dataset.with_format(None, ["ids", "int"]):
         assert outcome(source, transform=repr) == outcome(OwnRows(source), transform=repr)
 
 
-def test_plain_columns_are_read_without_asking_the_dataset(dataset, datasets, monkeypatch):
-    source = pickle.loads(pickle.dumps(bk.sources.Concat([dataset.select_columns("even")])))
+@pytest.mark.parametrize("form", [None, "torch"])
+def test_plain_columns_are_read_without_asking_the_dataset(dataset, datasets, monkeypatch, form):
+    source = pickle.loads(pickle.dumps(bk.sources.Concat([dataset.with_format(form, ["even"])])))
     monkeypatch.setattr(datasets.Dataset, "_getitem", None)
     (batch,) = bk.Loader(source, 24, backend="numpy")
     assert batch["even"].dtype == np.int64
@@ -107,3 +118,16 @@ def test_the_splits_of_a_saved_dataset_dict_are_not_joined_in_silence(datasets, 
     assert "DatasetDict" not in caplog.text
     assert len(bk.sources.Arrow(tmp_path)) == 2
     assert "DatasetDict, and its splits ['test', 'train']" in caplog.text
+
+
+def test_a_state_still_loads_after_the_pictures_have_moved(datasets, tmp_path):
+    def loader(folder, names=("a/0.png", "b/0.png")):
+        paths = datasets.Dataset.from_dict({"image": [f"{folder}/{name}" for name in names]})
+        return bk.Loader(bk.sources.Concat([paths.cast_column("image", datasets.Image())]))
+
+    state = loader("/data/old").state_dict()
+    loader(tmp_path).load_state_dict(state)
+    with pytest.raises(bk.StateError):
+        loader(tmp_path, ["a/0.png", "b/1.png"]).load_state_dict(state)
+    # What the release that counted the folder saved.
+    loader("/data/old").load_state_dict({**state, "source": "d01e54ad0100d88b"})

@@ -112,3 +112,22 @@ def test_columns_take_no_python_work_for_each_row(chain):
     finally:
         sys.setprofile(None)
     assert len(events) < 2000
+
+
+@pytest.mark.parametrize(
+    ("mix", "loader", "warning"),
+    [
+        ({}, {"shard": bk.Shard(0, 2)}, "rank 1 gets no row of source 0"),
+        ({}, {"shard": bk.Shard(0, 3)}, None),
+        ({}, {"shard": bk.Shard(0, 2), "shuffle": True}, None),
+        ({"shuffle": True}, {"shard": bk.Shard(0, 2)}, None),
+        ({"length": 20}, {"shuffle": True}, "10 neighbouring rows of the 50 in its source 0"),
+        ({"length": 100}, {"shuffle": True}, None),
+        ({"length": 20, "shuffle": True}, {"shuffle": True}, None),
+    ],
+)
+def test_a_mix_that_does_not_mix_gets_one_warning(caplog, mix, loader, warning):
+    batches = bk.Loader(Mix([range(50), range(50)], [1, 1], **mix), 8, **loader)
+    list(batches), list(batches)
+    assert len(caplog.messages) == (warning is not None)
+    assert all(warning in text and "Mix(shuffle=True)" in text for text in caplog.messages)
