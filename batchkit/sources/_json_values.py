@@ -6,6 +6,16 @@ import json
 from typing import Any
 
 import msgspec
+import numpy as np
+
+from batchkit._collate._columns import Taken
+
+try:
+    from . import _json_kernel
+
+    IS_COMPILED = True
+except ImportError:
+    IS_COMPILED = False  # Every row then becomes a sample, which gives the same batches.
 
 _decode = msgspec.json.Decoder().decode
 # What msgspec refuses includes NaN, lone surrogates and byte-order marks, which json reads.
@@ -26,3 +36,25 @@ def quickly(texts: list[bytes]) -> list[Any] | None:
 
 def loads(text: bytes) -> Any:
     return (quickly([text]) or [json.loads(text)])[0]
+
+
+def columns_of(texts: list[bytes]) -> dict[str, Any] | None:
+    """Objects as columns, if they have the same keys and some of those hold lists of integers."""
+    lifted = _json_kernel.lift_integer_lists(texts)
+    if lifted is None:
+        return None
+    rests, values, offsets, is_list = lifted
+    samples = quickly(rests)
+    if not samples or set(map(type, samples)) != {dict}:
+        return None
+    keys, *others = set(map(tuple, samples))
+    if others or len(keys) != len(is_list):  # With fewer keys than fields, a key came twice.
+        return None
+    lists = sum(is_list)
+    rows = iter(np.arange(len(texts) * lists, dtype=np.int64).reshape(-1, lists).T.copy())
+    return {
+        key: Taken([(values, offsets)], None, next(rows), "python")
+        if is_lifted
+        else [sample[key] for sample in samples]
+        for key, is_lifted in zip(keys, is_list)
+    }

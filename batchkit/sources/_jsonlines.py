@@ -8,11 +8,14 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from batchkit._collate._columns import Columns, Empty
+from batchkit._collate._rules import Rules
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 from batchkit._files import PACKINGS, Paths, Where
 
-from ._json_values import quickly
+from ._json_values import IS_COMPILED, columns_of, quickly
+from ._read import split
 from ._records import BLOCK, Records
 from ._shards import find_shards
 from ._text_file import PADDING, LineCounter, TextFile, line_at
@@ -54,12 +57,27 @@ class JsonLines(Records):
         )
         super().__init__(where, files, _JsonFile)
         self._refuse_lone_arrays()
+        self._has_integer_lists = any(notes["has_integer_lists"] for notes in self._notes)
 
     def __getitem__(self, row: int) -> Any:
         return self._get_one(row)
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
-        return self._get(rows)
+        return self._get(rows, self._parse)
+
+    def _gives_columns(self) -> bool:
+        return IS_COMPILED and self._has_integer_lists
+
+    def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
+        return self._get(rows, self._columns)
+
+    def _columns(self, records: list[bytes], rows: Array) -> Columns:
+        columns = columns_of(records)
+        if columns is not None:
+            return columns
+        samples = self._parse(records, rows)
+        is_alike = set(map(type, samples)) == {dict} and len(set(map(tuple, samples))) == 1
+        return split(samples) if is_alike else samples
 
     def _fingerprint(self) -> str:
         return self._digest()
@@ -126,8 +144,10 @@ class _JsonFile(TextFile):
         for starts in super().scan(counted() if self.file.is_remote else blocks):
             rows += len(starts)
             yield starts
+        head = _head(self)
         self.notes = {
-            "starts_with_array": _head(self).lstrip(PADDING).startswith("["),
+            "has_integer_lists": bool(re.search(r'":[ \t]*\[[ \t]*-?\d+[ \t]*[,\]]', head)),
+            "starts_with_array": head.lstrip(PADDING).startswith("["),
             "has_no_blank_lines": counter.line - is_ended == rows,
         }
 

@@ -7,7 +7,7 @@ import hashlib
 import io
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import msgpack
 import numpy as np
@@ -28,6 +28,8 @@ from batchkit._files import (
 
 from ._file_rows import FileRows
 from ._source import positions
+
+R = TypeVar("R")
 
 BLOCK = 1 << 20
 
@@ -111,13 +113,14 @@ class Records(FileRows):
 
     _without_rows = ""
 
-    def _get(self, rows: Sequence[int]) -> list[Any]:
+    def _get(self, rows: Sequence[int] | Array, parse: Callable[[list[bytes], Array], R]) -> R:
+        """What ``parse`` makes of the bytes and the numbers of these rows."""
         numbers = positions(self, rows)
         pieces = self._piece_of(numbers)
         at, offsets = numbers + self._owners[pieces], self._offsets[pieces]
         starts, stops = self._bounds[at] - offsets, self._bounds[at + 1] - offsets
         try:
-            return self._parse(self._held.gather(pieces, starts, stops), numbers)
+            return parse(self._held.gather(pieces, starts, stops), numbers)
         except MemoryError:
             pass
         # Whether it fits depends on the machine, so this must not become a skipped row.
@@ -138,7 +141,7 @@ class Records(FileRows):
             return self._parse(self._held.read(piece, [start], [stop]), [row])[0]
         except MemoryError:
             pass
-        return self._get([row])[0]
+        return self._get([row], self._parse)[0]
 
     def _parse(self, records: list[bytes], rows: Sequence[int] | Array) -> list[Any]:
         raise NotImplementedError

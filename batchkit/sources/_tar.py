@@ -65,7 +65,7 @@ class Tar(Records):
         return sample
 
     def __getitems__(self, rows: Sequence[int]) -> list[dict[str, Any]]:
-        return self._get(rows)
+        return self._get(rows, self._parse)
 
     def _fingerprint(self) -> str:
         return self._digest()
