@@ -31,7 +31,14 @@ cdef extern from *:
             default: WIDEN(int64_t)
         }
     }
+
+    #ifdef __GNUC__
+    #define fetch(address) __builtin_prefetch(address)
+    #else
+    #define fetch(address)
+    #endif
     """
+    void fetch(const char *address) noexcept nogil
     void widen(int64_t *to, const char *source, int64_t count, int64_t kind) noexcept nogil
 
 cdef int64_t[7] SIZES = [1, 1, 2, 2, 4, 4, 8]
@@ -72,6 +79,14 @@ cdef int64_t _part_at(const int64_t[::1] begins, int64_t position) noexcept:
         else:
             high = middle
     return low
+
+
+cdef void _fetch_ahead(Part part, int64_t local, int64_t width) noexcept:
+    """Shuffled rows lie far apart, so the next is on its way while this one is written."""
+    cdef int64_t at, size = SIZES[part.kind]
+    if 0 <= local <= part.count - width:
+        for at in range(0, min(width * size, 4096), 64):
+            fetch(part.tokens + local * size + at)
 
 
 def gather(
@@ -127,6 +142,8 @@ def gather(
             if not 0 <= local <= part.count:
                 raise IndexError(f"part {number} does not have the length that it was given")
             taken = min(width - done, part.count - local)
+            if not done and at + 1 < rows.shape[0] and 0 <= rows[at + 1] <= begins[count] // length:
+                _fetch_ahead(part, rows[at + 1] * length - begins[number], width)
             if taken:
                 part_tokens = part.tokens + local * SIZES[part.kind]
                 widen(first + done, part_tokens, min(taken, length - done), part.kind)

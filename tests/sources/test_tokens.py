@@ -1,3 +1,4 @@
+import doctest
 import pickle
 import tempfile
 from pathlib import Path
@@ -71,11 +72,13 @@ def test_rows_run_on_across_files_and_know_where_they_start(sizes, length, shift
 @pytest.mark.main_env("fsspec")
 @settings(max_examples=40)
 @given(SIZES, LENGTHS, SHIFTS, st.integers(0, 63))
-def test_a_remote_row_needs_only_the_piece_that_it_starts_in(sizes, length, shift, local):
+def test_a_remote_row_needs_only_the_piece_that_it_starts_in(
+    tmp_path_factory, sizes, length, shift, local
+):
     import fsspec
 
-    memory = fsspec.filesystem("memory")
-    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+    memory, folder = fsspec.filesystem("memory"), tmp_path_factory.mktemp("remote")
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_files, "SPAN", 32)
         paths, ids = written(folder, sizes)
         memory.pipe({str(path): path.read_bytes() for path in Path(folder).iterdir()})
@@ -94,7 +97,7 @@ def test_a_remote_row_needs_only_the_piece_that_it_starts_in(sizes, length, shif
             source[row]
             assert asked <= {piece}
         assert_rows(source, rows_of(ids, length, shift))
-        memory.rm(folder, recursive=True)
+        memory.rm(str(folder), recursive=True)
 
 
 DOCUMENTS = st.lists(
@@ -233,9 +236,26 @@ def saved(data, suffix=".bin"):
     ],
 )
 def test_a_file_that_is_not_what_it_is_taken_for_is_named(write, dtype, message, tmp_path):
-    with pytest.raises(bk.SourceError, match=rf"(?s)corpus.*{message}|{message}") as caught:
+    with pytest.raises(bk.SourceError, match=message) as caught:
         list(Tokens(write(tmp_path / "corpus"), 2, dtype=dtype))
     assert "corpus" in str(caught.value)
+
+
+def test_with_a_dtype_no_index_has_to_be_within_reach(tmp_path):
+    (tmp_path / "a.idx").symlink_to(tmp_path / "elsewhere")
+    path = bare(tmp_path / "a", IDS)
+    assert_rows(Tokens(path, 9, dtype="i8"), rows_of(IDS.tolist(), 9))
+    with pytest.raises(bk.SourceError, match=r"a\.idx cannot be read"):
+        Tokens(path, 9)
+
+
+@pytest.mark.parametrize("documented", [Tokens, Cached, bk.text.blocks, bk.text.Packed])
+def test_the_example_in_a_docstring_runs(documented):
+    (example, *_) = doctest.DocTestFinder().find(
+        documented, globs={documented.__name__: documented}
+    )
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
 
 
 def test_a_file_that_changes_is_noticed(tmp_path):

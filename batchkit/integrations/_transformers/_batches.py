@@ -8,8 +8,9 @@ from typing import Any
 
 from batchkit._core._batch import Batch
 from batchkit._core._errors import CollateError, name_type
+from batchkit._loader._door import Door
 from batchkit._loader._loader import Loader
-from batchkit.backends import convert, use_backend
+from batchkit.backends import TorchBatcher
 
 from ._loader import KEY, CarriesRows, Rows
 
@@ -39,9 +40,8 @@ class Batches:
             self._loader.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        with use_backend("torch"):
-            batches = iter(self._loader)
-        for step, batch in enumerate(batches):
+        door = Door(self._loader)
+        for step, batch in enumerate(door.open(door.batcher(TorchBatcher))):
             inputs = self._inputs(batch)
             if not step and (fault := self._packing_fault(batch, inputs)):
                 warnings.warn(
@@ -65,8 +65,7 @@ class Batches:
         for name in _LABELS:
             if name in inputs and "labels" not in inputs:
                 inputs["labels"] = inputs.pop(name)
-        converted: dict[str, Any] = convert(inputs, "torch")
-        return converted
+        return inputs
 
     def _packing_fault(self, batch: Batch, inputs: Mapping[str, Any]) -> str | None:
         positions = inputs.get("position_ids")

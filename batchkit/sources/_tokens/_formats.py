@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from batchkit._core._dtypes import DType
-from batchkit._core._errors import SourceError
+from batchkit._core._errors import SourceError, Unavailable
 from batchkit._files import File
 
 # Gives the bytes of a file from a start to a stop, or to its end.
@@ -61,7 +61,7 @@ def layout_of(file: File, given: DType | None, read: Read) -> Layout:
     mends += [mend for mark, mend in _NOT_TOKENS_BY_START.items() if start.startswith(mark)]
     if mends:
         raise SourceError(f"{file.path} is not a file of tokens.\n{mends[0]}")
-    layout = _npy(file, start) or _llmc(file, start) or _megatron(file, read)
+    layout = _npy(file, start) or _llmc(file, start) or _megatron(file, given, read)
     if layout is None:
         return _bare(file, given)
     if given is not None and given.name != layout.dtype.name:
@@ -132,9 +132,15 @@ def _llmc(file: File, start: bytes) -> Layout | None:
     return Layout(_LLMC_BYTES, count, np.dtype(dtype))
 
 
-def _megatron(file: File, read: Read) -> Layout | None:
+def _megatron(file: File, given: DType | None, read: Read) -> Layout | None:
     name = file.path.rpartition("/")[2]
-    index = file.sibling(name[: -len("bin")] + "idx") if name.endswith(".bin") else None
+    try:
+        index = file.sibling(name[: -len("bin")] + "idx") if name.endswith(".bin") else None
+    except Unavailable:
+        # Behind a signed URL, a store refuses to say whether another file exists.
+        if given is None:
+            raise
+        return None
     if index is None:
         return None
     size = _MEGATRON_HEADER.size
