@@ -32,6 +32,7 @@ cdef extern from *:
 cdef enum:
     AS_STORED = 16
     UNFIT = 17
+    NUMBERS_AT_ONCE = 256
 
 ctypedef fused number_t:
     uint8_t
@@ -206,28 +207,36 @@ cdef inline Py_ssize_t copy_numbers(
     Py_ssize_t first, Py_ssize_t n,
 ) noexcept nogil:
     """Copy rows from `first` on, up to one that is not in a known part, and give its place."""
-    # No prefetching: the fewer instructions a row takes, the more cache misses overlap.
-    cdef Py_ssize_t i
+    cdef const char* starts[NUMBERS_AT_ONCE]
+    cdef Py_ssize_t i, found = NUMBERS_AT_ONCE
     cdef Part only = table[0]
     cdef const Part* part
+    # The time goes to cache misses, and the fewer loads lie between them, the more of them overlap.
     if number == NULL:
         for i in range(first, n):
             if <uint64_t>row[i] >= <uint64_t>only.rows:
                 return i
             memcpy(target + i, only.data + row[i] * only.stride, sizeof(number_t))
         return n
-    for i in range(first, n):
-        if <uint64_t>number[i] >= count:
-            return i
-        part = table + number[i]
-        if <uint64_t>row[i] >= <uint64_t>part.rows:
-            return i
-        memcpy(target + i, part.data + row[i] * part.stride, sizeof(number_t))
-    return n
+    while found == NUMBERS_AT_ONCE:
+        found = 0
+        for i in range(first, min(first + NUMBERS_AT_ONCE, n)):
+            if <uint64_t>number[i] >= count:
+                break
+            part = table + number[i]
+            if <uint64_t>row[i] >= <uint64_t>part.rows:
+                break
+            starts[found] = part.data + row[i] * part.stride
+            BK_PREFETCH(starts[found])
+            found += 1
+        for i in range(found):
+            memcpy(target + first + i, starts[i], sizeof(number_t))
+        first += found
+    return first
 
 
 cdef bint take_numbers(list parts, which, rows, cnp.ndarray out, Py_ssize_t size) except -1:
-    """`take` for rows of 1, 2, 4 or 8 bytes, in one pass, since each costs but a few instructions."""
+    """`take` for rows of 1, 2, 4 or 8 bytes, each of which costs but a few instructions."""
     cdef Py_ssize_t count = len(parts), n = cnp.PyArray_DIM(out, 0), i = 0
     cdef const int64_t* number = NULL
     cdef char* to = cnp.PyArray_BYTES(out)
