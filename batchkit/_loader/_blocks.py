@@ -140,9 +140,8 @@ def _untransformed(route: Route, plan: BlockPlan, mark: Mark) -> Blocks:
             block.firsts = range(-before, count, BLOCK_ROWS)
             block.starts = range(start - before * world, places.stop, BLOCK_ROWS * world)
             delivered += count
-            held = [block]
-            del block, columns  # Or the batch's memory could not be used for the next but one.
-            yield held.pop()
+            del columns  # The batch's memory is free again as soon as the user lets go of it.
+            yield block
         yield None
 
 

@@ -44,9 +44,7 @@ def watched(blocks: Blocks, plan: BlockPlan, ops: Sequence[Op], mark: Mark, worl
                     )
                 drought, rows = drought + block.read, rows + block.read
                 emptied = max(emptied, block.emptied)
-            held = [block]
-            del block
-            yield held.pop()
+            yield block
 
 
 def _is_hopeless(plan: BlockPlan, ops: Sequence[Op], rows: int, seen_all: bool) -> bool:

@@ -25,6 +25,7 @@ def regroup(
 ) -> Steps:
     """Steps of ``batch_size`` entries. ``blocks`` start at ``mark``; None ends a cycle."""
     size, taken = plan.batch_size, mark.taken
+    latest: tuple[Block, int] | None = None  # The last block, and its cycle.
     pieces: list[Block] = []
     count = 0
     failures: list[tuple[int, BatchkitError]] = []
@@ -33,8 +34,15 @@ def regroup(
         if plan.window is not None:
             of_cycle = _windows(of_cycle, first, plan, rank)
         for block in of_cycle:
-            length = len(block.rows)
-            if plan.window is None and len(block.firsts) > 1:
+            length, latest = len(block.rows), (block, first.cycle)
+            if length == size and not (taken or count or failures or block.failures):
+                # A whole batch, as a stream gives it.
+                after = _mark_after(block, size, first.cycle)
+                step, latest = [_step([block], after, failures)], None
+                block.columns, failures = None, []
+                yield step.pop()
+                continue
+            if taken and plan.window is None and len(block.firsts) > 1:
                 taken = min(taken, block.firsts[1])  # A mark counts within 32 rows.
             while taken < length:
                 start, taken = taken, min(taken + size - count, length)
@@ -49,8 +57,10 @@ def regroup(
                         step = [_step([], after, failures)]
                     failures = []
                     yield step.pop()
-            mark, taken = _mark_after(block, None, first.cycle), 0
+            taken = 0
     if (count and not plan.drop_last) or failures:
+        assert latest is not None
+        mark = _mark_after(latest[0], None, latest[1])
         last = _step([] if plan.drop_last else pieces, mark, failures)
         last.last = True
         yield last

@@ -5,6 +5,8 @@ cimport numpy as cnp
 from cpython.dict cimport PyDict_Next
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.object cimport PyObject
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
@@ -112,7 +114,7 @@ cdef class Packer:
         self.put(sample)
 
     def finish(self):
-        """The keys, the columns, and for each whether it holds Python's numbers."""
+        """The keys, the columns, and for each whether it must be restored to Python's numbers."""
         cdef Column column
         cdef list parts = [], forms = []
         if not self.count:
@@ -120,7 +122,8 @@ cdef class Packer:
         for column in self.columns:
             part = column.array if column.values is None else column.values
             parts.append(part if len(part) == self.count else part[: self.count])
-            forms.append(column.is_python())
+            # Collation treats them as it does numpy's.
+            forms.append(self.to_array is None and column.is_python())
         return self.keys, parts, forms
 
     cdef int put(self, sample) except -1:
@@ -157,12 +160,17 @@ cdef class Packer:
             return <tuple>sample if type(sample) is tuple and len(<tuple>sample) == keys else None
         if type(sample) is not dict or len(<dict>sample) != len(<list>keys):
             return None
+        cdef tuple values = PyTuple_New(len(<list>keys))
+        if len(<dict>sample) != len(values):  # Making it may have started the garbage collector.
+            return None
         while PyDict_Next(sample, &position, &key, &value):
             known = (<list>keys)[j]
             if <object>key is not known and not (type(<object>key) is str and <str>key == known):
                 return None
+            Py_INCREF(<object>value)
+            PyTuple_SET_ITEM(values, j, <object>value)
             j += 1
-        return tuple((<dict>sample).values())
+        return values
 
     cdef int begin(self, sample) except -1:
         if type(sample) is dict and sample and all([type(key) is str for key in sample]):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection, Container
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from batchkit._core._errors import BackendError
 from batchkit._core._tensors import Array, as_numpy
 
 _INT64 = np.dtype(np.int64)
+_ARRAY = frozenset({np.ndarray})
 
 
 class _Listing:
@@ -79,41 +80,43 @@ def packed(samples: list[Any], empty: Empty, rules: Rules) -> Columns:
     """Columns that these rules collate as they would the samples."""
     packer = Packer(len(samples), empty, _listed(rules), None, _as_array)
     packer.extend(samples)
-    keys, parts, as_python = packer.finish()
+    keys, parts, _ = packer.finish()
     if rules and keys is not None:
         for at, key in enumerate(range(keys) if type(keys) is int else keys):
             if isinstance(rules.get(str(key)), (Pad, Ragged)):
-                parts[at], as_python[at] = _end_to_end(parts[at], empty)
-    return assembled(keys, parts, as_python)
+                parts[at] = _end_to_end(parts[at], empty)
+    return assembled(keys, parts, [False] * len(parts))
 
 
-def _end_to_end(values: list[Any], empty: Empty) -> tuple[Any, bool]:
-    """Sequences as ``(values, offsets)``, and whether they were lists; or else as they are."""
+def _end_to_end(values: list[Any], empty: Empty) -> Any:
+    """Sequences as ``(values, offsets)``, or else as they are."""
     measured = _compiled.kernel.measure(values)
     if measured is None:
-        return values, False
+        return values
     lengths, step_shape, dtype = measured
     are_lists = type(values[0]) is list
     # The kernel takes integers among floats for floats, and an empty list has no dtype.
     if dtype.kind not in "biufc" or (are_lists and (dtype != _INT64 or not lengths.all())):
-        return values, False
+        return values
     offsets = empty((len(values) + 1,), _INT64)
     offsets[0] = 0
     np.cumsum(lengths, out=offsets[1:])
     flat = empty((offsets.item(-1), *step_shape), dtype)
     if not _compiled.kernel.lay(values, lengths, flat, None, False):
-        return values, False
-    return (flat, offsets), are_lists
+        return values
+    return flat, offsets
 
 
 def assembled(keys: Any, parts: list[Any], as_python: list[bool]) -> Columns:
     """The columns for what a packer's ``finish`` gives."""
-    leaves: list[Any] = [
-        Taken([part], form="python" if python else "numpy")
-        if python or type(part) is tuple
-        else part
-        for part, python in zip(parts, as_python)
-    ]
+    leaves = parts
+    if True in as_python or tuple in map(type, parts):
+        leaves = [
+            Taken([part], form="python" if python else "numpy")
+            if python or type(part) is tuple
+            else part
+            for part, python in zip(parts, as_python)
+        ]
     if keys is None:
         leaf: Columns = leaves[0]
         return leaf
@@ -122,14 +125,24 @@ def assembled(keys: Any, parts: list[Any], as_python: list[bool]) -> Columns:
 
 def taken_apart(columns: Columns) -> tuple[Any, list[Any], list[bool]]:
     """What ``assembled`` was given, which serde can send."""
-    keys: Any = None
-    leaves: list[Any] = [columns]
-    if isinstance(columns, dict):
-        keys, leaves = list(columns), list(columns.values())
-    elif type(columns) is tuple:
-        keys, leaves = len(columns), list(columns)
+    leaves = _leaves(columns)
+    keys = list(columns) if type(columns) is dict else len(leaves) if leaves is columns else None
     parts = [leaf.parts[0] if type(leaf) is Taken else leaf for leaf in leaves]
     return keys, parts, [type(leaf) is Taken and leaf.form == "python" for leaf in leaves]
+
+
+def _leaves(columns: Columns) -> Collection[Any]:
+    if isinstance(columns, dict):
+        return columns.values()
+    return columns if type(columns) is tuple else [columns]
+
+
+def arrays_of(columns: Columns) -> list[Array]:
+    return [leaf for leaf in _leaves(columns) if type(leaf) is np.ndarray]
+
+
+def are_arrays(columns: Columns) -> bool:
+    return _ARRAY.issuperset(map(type, _leaves(columns)))
 
 
 def sliced(columns: Any, start: int, stop: int) -> Any:

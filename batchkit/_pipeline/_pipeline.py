@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -26,11 +27,11 @@ from batchkit.sources._making import Making
 from batchkit.sources._read import split
 from batchkit.sources._source import gives_columns, read_columns, runs_user_code
 from batchkit.sources._stream_reader import StreamReader
-from batchkit.transforms._chain import Op
+from batchkit.transforms._chain import BlockOp, Op
 
 from ._block import NO_ROWS, Block, Failed
-from ._packing import packed
-from ._whole_batch import arrays_in, rows_left, transformed
+from ._packing import are_arrays, arrays_of, packed
+from ._whole_batch import rows_left, transformed
 
 _OPEN_READINGS = 4
 _ENDED_STREAMS = 256
@@ -61,14 +62,15 @@ class Pipeline:
         ops, self._warned = self.ops, False
         needs_samples = self.collate_fn is not None or any(map(callable, self.rules.values()))
         self.collates_with_user_code = needs_samples or self.batch_transform is not None
+        reading_draws = self.source is not None and runs_user_code(self.source)
         self.runs_user_code = (
-            self.collates_with_user_code
-            or any(op._user_code for op in ops)
-            or (self.source is not None and runs_user_code(self.source))
+            self.collates_with_user_code or reading_draws or any(op._user_code for op in ops)
         )
+        self._reseeds_by_row = not (reading_draws or any(isinstance(op, BlockOp) for op in ops))
         self.takes_epoch = hasattr(self.source, "set_epoch")
         # The rules to pack samples for; None if something needs each sample as it was made.
         self.packing = None if needs_samples or "" in self.rules else self.rules
+        self._as_packed = not (self.rules or self.collates_with_user_code)
         by_row = max((at + 1 for at, op in enumerate(ops) if not op._takes_columns), default=0)
         self._reads_columns = not (needs_samples or by_row) and gives_columns(self.source)
         splits = not needs_samples and any(op._prefers_columns for op in ops[by_row:])
@@ -120,6 +122,9 @@ class Pipeline:
         start, columns, rows = perf_counter(), block.columns, block.rows
         assert columns is not None
         block.columns = None
+        if block.unshared and self._as_packed and self.pad_to <= len(rows) and are_arrays(columns):
+            block.batch = columns
+            return
         if self.pad_to > len(rows):
             rows = filled(rows, self.pad_to)
             if collation is None:
@@ -132,7 +137,7 @@ class Pipeline:
             batch = collation.of_samples(columns)
         else:
             if block.unshared:
-                collation.own(arrays_in(columns))
+                collation.own(arrays_of(columns))
             batch = collation.of_columns(columns)
         collated = perf_counter()
         block.collate += collated - start
@@ -271,30 +276,44 @@ class Pipeline:
             given = samples_of(task.payload)
         block.source = perf_counter() - start
         entries: list[Any] = []
-        sources: list[int] = []
-        block.columns, block.firsts = entries, (firsts := [])
+        ats: list[int] = []
+        done = 0
+
+        def reseed(at: int) -> int:
+            first = at - at % BLOCK_ROWS
+            seed_globals(self.global_key(task, first))
+            return first + BLOCK_ROWS
+
+        # The global generators are seeded anew for each 32 rows. Where only transforms of single
+        # samples can draw from them, all the rows are read and transformed in one go.
+        together = self._reseeds_by_row or not self.runs_user_code
+        size = max(len(rows), 1) if together else BLOCK_ROWS
         with Making(key, rows, task.places, suffix=suffix) as making:
+            if together and self.runs_user_code:
+                making.reseeds, making.reseed = BLOCK_ROWS, reseed
             try:
-                for first in range(0, len(rows), BLOCK_ROWS):
-                    if first and self.runs_user_code:
-                        seed_globals(self.global_key(task, first))
-                    samples, ats = self._block(making, first, given, block)
-                    firsts.append(len(entries))
+                for first in range(0, len(rows), size):
+                    if first:
+                        reseed(first)
+                    stop = min(first + size, len(rows))
+                    samples, theirs = self._block(making, first, stop, given, block)
                     entries += samples
-                    sources += ats
+                    ats += theirs
+                    done = stop
             finally:
                 # The blocks before an error are still delivered.
-                block.rows, block.read = task.rows.take(sources), len(rows)
+                block.columns, block.rows, block.read = entries, task.rows.take(ats), done
+                block.firsts = [bisect.bisect_left(ats, at) for at in range(0, done, BLOCK_ROWS)]
                 block.failures = [(rows[at], error) for at, error in making.failures.items()]
                 block.emptied, block.ops = making.emptied, making.seconds
                 block.transform = perf_counter() - start - block.source
         block.error = ended
 
     def _block(
-        self, making: Making, first: int, given: list[Any] | None, block: Block
+        self, making: Making, first: int, stop: int, given: list[Any] | None, block: Block
     ) -> tuple[list[Any], list[int]]:
-        """The entries of 32 rows, and for each its row's place in the task."""
-        failures, stop = len(making.failures), min(first + BLOCK_ROWS, len(making.rows))
+        """The entries of some rows, and for each its row's place in the task."""
+        failures = len(making.failures)
         if given is None:
             start = perf_counter()
             samples, ats = making.read(self.source, first, stop)

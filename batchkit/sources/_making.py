@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -47,8 +48,9 @@ class Making:
     """
 
     __slots__ = (
-        "_generators", "_key", "_outer", "_places", "_suffix", "_tolerance",
-        "at", "emptied", "empty", "failures", "rows", "seconds",
+        "_key", "_outer", "_places", "_suffix", "_tolerance",
+        "at", "emptied", "empty", "failures", "generators", "reseed", "reseeds", "rows",
+        "seconds",
     )  # fmt: skip
 
     def __init__(
@@ -66,11 +68,14 @@ class Making:
         self.seconds: list[float] = []  # For each transform, if there are several.
         self.at: Any = -1  # Below 0, the batch as a whole; None, several rows at once.
         self.empty: Empty = SCRATCH.empty
+        # Before the first row from `reseeds` on, `reseed(at)` is called, and gives the next such row.
+        self.reseeds = sys.maxsize
+        self.reseed: Callable[[int], int]
         self._key = key
         self._places = places
         self._tolerance = tolerance
         self._suffix = suffix
-        self._generators: dict[int, np.random.Generator] = {}
+        self.generators: dict[int, np.random.Generator] = {}
 
     def __enter__(self) -> Making:
         self._outer, _rng.current.provider = _rng.current.provider, self.rng
@@ -83,12 +88,12 @@ class Making:
         """The generator of a row; by default, of the one at hand."""
         if at is None and (at := self.at) is None:
             raise NeedsOneRow
-        generator = self._generators.get(at)
+        generator = self.generators.get(at)
         if generator is None:
             whose, first = ("batch", 0) if at < 0 else ("row", at)
             # With the row in the key, ranks whose own samplers give other rows draw other numbers.
             generator = _rng.generator(*self._key, whose, self._places[first], self.rows[first])
-            self._generators[at] = generator
+            self.generators[at] = generator
         return generator
 
     def read(self, source: Any, first: int = 0, stop: int | None = None) -> loops.Samples:
@@ -128,13 +133,14 @@ class Making:
                 guarded |= guard and op._user_code
                 continue
             if by_row:
-                made = loops.transform_each(self, made, by_row, first, guarded)
+                made = loops.transform_each(self, made, by_row, first, guarded, False)
             start = perf_counter()
             made = self._whole_block(made, op, number)
             self._add_time(number, start)
             by_row, first, guard, guarded = [], number + 1, False, False
         if by_row:
-            made = loops.transform_each(self, made, by_row, first, guarded)
+            last = stop is None or stop == len(ops)
+            made = loops.transform_each(self, made, by_row, first, guarded, last)
         self.at = -1
         return made
 
@@ -144,7 +150,7 @@ class Making:
         """What ``ops[first:]`` make of columns; None if they must go row by row after all."""
         self._start_clocks(ops)
         self.empty = empty
-        drawn = [(at, rng, rng.bit_generator.state) for at, rng in self._generators.items()]
+        drawn = [(at, rng, rng.bit_generator.state) for at, rng in self.generators.items()]
         for number in range(first, len(ops)):
             start = perf_counter()
             try:
@@ -155,9 +161,9 @@ class Making:
                 columns = None
             self._add_time(number, start)
         if columns is None:
-            self._generators = {}
+            self.generators = {}
             for at, rng, state in drawn:
-                self._generators[at], rng.bit_generator.state = rng, state
+                self.generators[at], rng.bit_generator.state = rng, state
         return columns
 
     def _start_clocks(self, ops: Sequence[Op]) -> None:

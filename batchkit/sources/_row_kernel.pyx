@@ -1,2 +1,2 @@
-# cython: language_level=3, annotation_typing=False
+# cython: language_level=3
 include "_row_loops.py"

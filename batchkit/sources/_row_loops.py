@@ -1,20 +1,24 @@
-"""The loops over rows. ``_row_kernel.pyx`` compiles this very file."""
+"""The loops over rows. ``_row_kernel.pyx`` compiles this very file, and its types make it quick."""
 
-import typing as _typing
+from collections.abc import Callable, Iterator
 from time import perf_counter
+from typing import TYPE_CHECKING, Any
 
 from batchkit._collate._snapshot import GUARDED_BYTES, snapshot
-from batchkit.transforms._chain import FILTER, MANY, MAP, returned_none
+from batchkit.transforms._chain import FILTER, MANY, MAP, Op, returned_none
 
-if _typing.TYPE_CHECKING:
-    from batchkit.transforms._chain import Op
+if TYPE_CHECKING:
+    import cython
 
     from ._making import Making
+
+# Samples, and for each the number of its row among those that are being made.
+Samples = tuple[list[Any], list[int]]
 
 _END = object()
 
 
-def read_each(making: "Making", source: _typing.Any, first: int, stop: int) -> "Samples":
+def read_each(making: "Making", source: Any, first: Any, stop: Any) -> Samples:
     """``source[row]`` for the rows from ``first`` to ``stop``, without those that fail."""
     samples = []
     ats = []
@@ -32,48 +36,80 @@ def read_each(making: "Making", source: _typing.Any, first: int, stop: int) -> "
 
 
 def transform_each(
-    making: "Making", given: "Samples", ops: "list[Op]", first: int, guard: bool
-) -> "Samples":
-    """Put each row's samples through ``ops``, of which the first has the number ``first``."""
-    samples = list(given[0])
-    ats = list(given[1])
-    calls = [op._call() for op in ops]
-    seconds = making.seconds
-    timed = len(seconds) > 1
-    made = []
-    made_ats = []
-    count = len(samples)
-    start = 0
-    while start < count:
+    making: "Making", given: Samples, ops: list[Op], first: Any, guard: Any, last: Any
+) -> Samples:
+    """Put each row's samples through ``ops``, of which the first has the number ``first``.
+
+    With ``last``, no op follows them, and so a row's generator can go with the row.
+    """
+    samples: list[Any] = given[0]
+    ats: list[int] = given[1]
+    kinds = [op._call()[0] for op in ops]
+    calls = [op._call()[1] for op in ops]
+    seconds: list[float] = making.seconds
+    generators: dict[int, Any] = making.generators if last else {}
+    timed: cython.bint = len(seconds) > 1
+    guarded: cython.bint = guard
+    made: list[Any] = []
+    made_ats: list[int] = []
+    filtering, many, mapping = FILTER, MANY, MAP
+    emptied: cython.Py_ssize_t = -1
+    reseeds: cython.Py_ssize_t = making.reseeds
+    start: cython.Py_ssize_t = 0
+    number: cython.Py_ssize_t = 0
+    kept: cython.Py_ssize_t = 0
+    row: cython.Py_ssize_t
+    while start < len(samples):
         at = ats[start]
-        stop = start + 1
-        while stop < count and ats[stop] == at:
-            stop += 1
-        results = samples[start:stop]
-        start = stop
+        row = at
+        if row >= reseeds:
+            reseeds = making.reseed(at)
         making.at = at
-        number = first
+        sample = samples[start]
+        several: Any = None  # The row's samples, once it has other than one.
+        start += 1
+        while start < len(ats) and ats[start] == at:
+            several = several or [sample]
+            several.append(samples[start])
+            start += 1
+        number = 0
         try:
-            if guard:
-                results = [_guarded(results[0])]
+            if guarded:
+                sample = _guarded(sample)
             before = perf_counter() if timed else 0.0
-            for kind, call in calls:
-                results = _apply(kind, call, results)
+            while number < len(calls):
+                kind, call = kinds[number], calls[number]
+                if several is not None or kind is many:
+                    several = _apply(kind, call, several or [sample])
+                    kept = len(several)
+                elif kind is filtering:
+                    kept = 1 if call(sample) else 0
+                else:
+                    sample, kept = call(sample), 1
+                    if sample is None and kind is mapping:
+                        raise returned_none()
                 if timed:
                     now = perf_counter()
-                    seconds[number] += now - before
+                    seconds[first + number] += now - before
                     before = now
-                if not results:
-                    making.emptied = max(making.emptied, number)
+                if not kept:
+                    emptied = max(emptied, number)
                     break
                 number += 1
         except Exception as error:
-            if making.fail(error, f"the transform {ops[number - first]!r} on"):
+            if making.fail(error, f"the transform {ops[number]!r} on"):
                 break
-        else:
-            for result in results:
-                made.append(result)
-                made_ats.append(at)
+            kept = 0
+        if generators:
+            generators.pop(at, None)
+        if kept and several is None:
+            made.append(sample)
+            made_ats.append(at)
+        elif kept:
+            made += several
+            made_ats += [at] * kept
+    if emptied >= 0:
+        making.emptied = max(making.emptied, first + emptied)
     return made, made_ats
 
 
@@ -86,7 +122,7 @@ def _guarded(sample: object) -> object:
         ) from None
 
 
-def _apply(kind: object, call: _typing.Any, samples: "list[_typing.Any]") -> "list[_typing.Any]":
+def _apply(kind: object, call: Any, samples: list[Any]) -> list[Any]:
     results = []
     for sample in samples:
         result = call(sample)
@@ -104,26 +140,27 @@ def _apply(kind: object, call: _typing.Any, samples: "list[_typing.Any]") -> "li
 
 def pull(
     making: "Making",
-    iterator: "_typing.Iterator[_typing.Any]",
+    iterator: Iterator[Any],
     span: range,
     wanted: range,
-    add: _typing.Any,
-    note: _typing.Any,
+    add: Callable[[Any], object],
+    note: Callable[[int, Any], object],
 ) -> bool:
     """Read a stream's rows at the positions ``span``, and ``add`` those that are ``wanted``.
 
     The rows at 0 and at the powers of two go to ``note``. ``making.at`` is left at the first row
     that was not read. The result says whether the stream has ended.
     """
-    position = span.start
-    stop = span.stop
-    due = wanted.start if wanted else -1
-    stride = wanted.step
-    noted = 1 << (position - 1).bit_length() if position else 0
+    position: cython.longlong = span.start
+    stop: cython.longlong = span.stop
+    due: cython.longlong = wanted.start if wanted else -1
+    stride: cython.longlong = wanted.step
+    noted: cython.longlong = 1 << (span.start - 1).bit_length() if position else 0
+    end = _END
     while position < stop:
         making.at = position
-        sample = next(iterator, _END)
-        if sample is _END:
+        sample = next(iterator, end)
+        if sample is end:
             return True
         if position == noted:
             note(position, sample)
@@ -134,7 +171,3 @@ def pull(
         position += 1
     making.at = position
     return False
-
-
-# Samples, and for each the number of its row among those that are being made.
-Samples = tuple[list[_typing.Any], list[int]]
