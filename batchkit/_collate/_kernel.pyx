@@ -23,6 +23,8 @@ import numpy as np
 
 cnp.import_array()
 
+include "../_memory/_huge_copy.pxi"
+
 cdef extern from *:
     """
     /* Borrowed references throughout: counting them would dirty pages shared with the parent. */
@@ -62,25 +64,6 @@ cdef extern from *:
     }
     #define BK_DICT_TABLE(o) ((const void *)((PyDictObject *)(o))->ma_keys)
 
-    /* A copy that goes around the cache, and so does not first read what it overwrites. */
-    #if defined(__SSE2__)
-    #include <emmintrin.h>
-    static void bk_stream(char *target, const char *source, size_t size) {
-        size_t at = -(uintptr_t)target % 64;
-        memcpy(target, source, at);
-        for (; at + 64 <= size; at += 64) {
-            for (size_t part = at; part < at + 64; part += 16) {
-                __m128i bytes = _mm_loadu_si128((const __m128i *)(source + part));
-                _mm_stream_si128((__m128i *)(target + part), bytes);
-            }
-        }
-        memcpy(target + at, source + at, size - at);
-        _mm_sfence();
-    }
-    #else
-    #define bk_stream memcpy
-    #endif
-
     static inline int bk_int64(PyObject *o, int64_t *to) {
         int overflow;
     #if PY_VERSION_HEX >= 0x030C0000
@@ -117,7 +100,6 @@ cdef extern from *:
     void BK_PREFETCH(const void*) nogil
     void bk_prefetch_span(const void*, Py_ssize_t) nogil
     const void* BK_DICT_TABLE(PyObject*)
-    void bk_stream(char*, const char*, size_t) nogil
     bint bk_int64(PyObject*, int64_t*)
     PyObject* Py_True
     PyTypeObject PyArray_Type, PyBool_Type, PyDict_Type, PyFloat_Type, PyList_Type, PyLong_Type
@@ -129,8 +111,6 @@ cdef enum:
     ROWS_AT_ONCE = 32
     # Below this, handing the GIL over and waiting to get it back costs more than the copy.
     LARGE_COPY = 1 << 18
-    # A batch of this size would not stay in the cache until it is read.
-    HUGE_COPY = 1 << 23
 
 cdef enum Outcome:
     WRITTEN

@@ -14,12 +14,12 @@ import numpy as np
 
 cnp.import_array()
 
+include "../_memory/_huge_copy.pxi"
+
 cdef dict DTYPES = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(np.float64)}
 DTYPES.update({np.dtype(code).type: np.dtype(code) for code in "?bBhHiIlLqQefdFD"})
 cdef object NDARRAY = np.ndarray
 
-cdef enum:
-    LARGE_COPY = 1 << 18
 cdef int64_t MOST_BYTES = (<int64_t>1) << 32  # To set aside for a column, going by one sample.
 
 
@@ -68,10 +68,8 @@ cdef class Column:
                 if to_array is None:
                     return False
                 (<object>self.array)[at] = given
-            elif self.size < LARGE_COPY:
-                memcpy(target, cnp.PyArray_DATA(given), self.size)
             else:
-                copy_aside(target, cnp.PyArray_BYTES(given), self.size)
+                copy_row(target, cnp.PyArray_BYTES(given), self.size, cnp.PyArray_NBYTES(self.array))
         return True
 
     cdef list entries(self, Py_ssize_t count):
@@ -84,8 +82,10 @@ cdef class Column:
         return self.values is None and (self.kind is int or self.kind is float or self.kind is bool)
 
 
-cdef void copy_aside(char* target, const char* source, Py_ssize_t size) noexcept:
-    with nogil:
+cdef void copy_row(char* target, const char* source, Py_ssize_t size, Py_ssize_t total) noexcept:
+    if size >= 4096 and total >= HUGE_COPY:
+        bk_stream(target, source, size)
+    else:
         memcpy(target, source, size)
 
 

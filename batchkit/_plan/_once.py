@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator
+from types import GeneratorType
 from typing import Any
 
 from batchkit._collate._snapshot import snapshot
@@ -47,17 +48,22 @@ class Once:
         kept = self._kept
         if kept is None:
             self._iterator = iter(self._iterable)
-        assert self._iterator is not None
+        iterator = self._iterator
+        assert iterator is not None
+        if not isinstance(iterator, GeneratorType):
+            # A loop over it would call its __iter__ again, which may start it over.
+            iterator = map(next, itertools.repeat(iterator))
         if kept is None and not self._keeping:
-            return self._iterator
+            return iterator
         self._kept = (kept or []) if self._keeping else None
-        return self._after(list(kept or ()), self._iterator)
+        return self._after(list(kept or ()), iterator)
 
     def open(self, epoch: int) -> Iterator[Any]:
         """A pass over a stream. One that only wraps a generator is found out here."""
         pass_epoch(self._iterable, epoch)
-        last, iterator = self._iterator, self.iterate()
-        if iterator is last and last is not self._iterable:
+        last = None if self._kept is not None else self._iterator
+        iterator = self.iterate()
+        if self._iterator is last and last is not self._iterable:
             raise self._used_up(SourceError)
         first = list(itertools.islice(iterator, 1))
         if self._had_rows and not first:

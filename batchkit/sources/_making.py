@@ -68,7 +68,7 @@ class Making:
         self.seconds: list[float] = []  # For each transform, if there are several.
         self.at: Any = -1  # Below 0, the batch as a whole; None, several rows at once.
         self.empty: Empty = SCRATCH.empty
-        # Before the first row from `reseeds` on, `reseed(at)` is called, and gives the next such row.
+        # At the first row from `reseeds` on, `reseed(at)` is called, and gives the next limit.
         self.reseeds = sys.maxsize
         self.reseed: Callable[[int], int]
         self._key = key

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from batchkit._collate._snapshot import snapshot
+from batchkit._core._dtypes import is_numeric
 from batchkit._core._errors import BatchkitError
 from batchkit._core._global_random import OwnGlobals
 from batchkit._core._pulse import beat
 from batchkit._core._rng import derive_key
+from batchkit._core._tensors import Array, as_numpy
 
 from ._fingerprint import digest
 from ._making import Making, loops, row_failure
 
 _SKIPPED_AT_ONCE = 4096
+_DIGESTED = 256  # About how many values of a field, and how many fields, go into a digest.
 _POSITIONS = range(2**62)
 
 
@@ -76,8 +80,23 @@ class StreamReader:
             self._iterator = self._globals = None
 
     def _note(self, position: int, sample: Any) -> None:
+        fields = list(sample.values()) if isinstance(sample, Mapping) else sample
         # Field by field, so that one which has no digest, such as a picture, hides no other.
-        if isinstance(sample, (dict, tuple)):
-            fields = sample.values() if isinstance(sample, Mapping) else sample
-            sample = list(map(digest, fields))
-        self._digests[position] = digest(sample)[:8]
+        parts = fields[:_DIGESTED] if isinstance(fields, (list, tuple)) else [fields]
+        self._digests[position] = f"{zlib.crc32(b''.join(map(_excerpt, parts))):08x}"
+
+
+def _excerpt(value: Any) -> bytes:
+    """A few bytes that are the same for the same value in any process, and cheap at any size."""
+    if isinstance(value, str):
+        value = value[:: len(value) // _DIGESTED or 1].encode(errors="replace")
+    if isinstance(value, bytes):
+        return value[:: len(value) // _DIGESTED or 1]
+    try:
+        array = as_numpy(value, "")
+    except BatchkitError:
+        return b""
+    if array is None or not is_numeric(array.dtype) or array.dtype.char in "gG":
+        return digest(value).encode()
+    excerpt: Array = array.flat[:: array.size // _DIGESTED or 1]
+    return excerpt.tobytes()
