@@ -27,6 +27,7 @@ DEPEND_ON_NUMPY = (
     "compatibility/test_stored.py*",
     "core/test_random.py*",
     "loader/test_randomness.py*",
+    "pipeline/*",
     "plan/*",
     "serde/test_round_trips.py*",
     "sources/test_columns.py*",
