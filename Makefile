@@ -48,7 +48,7 @@ bench: .venv/main/peers
 	$(MAIN) -m pip install --quiet --requirement requirements/bench.txt
 	touch $@
 
-.venv/%/ready: requirements/%.txt requirements/tests.txt pyproject.toml setup.py $(KERNELS) $(INCLUDED) $(wildcard batchkit/*/*.pxi)
+.venv/%/ready: requirements/%.txt requirements/tests.txt pyproject.toml setup.py $(KERNELS) $(INCLUDED)
 	$(PYTHON) -m venv .venv/$*
 	.venv/$*/bin/python -m pip install --quiet --requirement requirements/$*.txt --editable .
 	.venv/$*/bin/python -m compileall -q batchkit

@@ -1,1 +1,7 @@
 """What every other package stands on: batches, errors, trees, randomness and tensor types."""
+
+# The modules that other packages may import.
+_OFFERS = """
+    _batch _checks _dtypes _errors _global_random _names _progress_bar _pulse _rng _stored_folder
+    _subclasses _tensors _torch_worker _tree _versions
+"""

@@ -1,1 +1,6 @@
 """Which rows form which step."""
+
+# The modules that other packages may import.
+_OFFERS = """
+    _block_plan _by_length _once _orders _permutation _plan _position _sampler _shard _task
+"""

@@ -1,1 +1,4 @@
 """Running a task: inline, on threads or in processes."""
+
+# The modules that other packages may import.
+_OFFERS = "_auto _engine _messages _processes _shipping _supervisor _watch _worker"

@@ -24,3 +24,6 @@ __all__ = [
     "set_backend",
     "use_backend",
 ]
+
+# The modules that other packages may import.
+_OFFERS = "_batcher _choice _functions _mxnet _numpy _tensorflow _torch"

@@ -2,8 +2,8 @@
 
 from batchkit._core._names import publish as _publish
 
-from ._torch_collate import Collate, Indexed
-from ._torch_dataloader import as_dataloader
+from ._torch._collate import Collate, Indexed
+from ._torch._dataloader import as_dataloader
 
 __all__ = ["Collate", "Indexed", "as_dataloader"]
 _publish(globals())

@@ -26,3 +26,9 @@ __all__ = [
     "Tokens",
 ]
 _publish(globals())
+
+# The modules that other packages may import.
+_OFFERS = """
+    _arrow _arrow_chunks _arrow_file _combined _cut _epochs _fingerprint _interleave _jsonlines
+    _making _read _recognise _shards _source _stream_reader _text_file _token_ids _wrapped
+"""

@@ -11,3 +11,6 @@ from ._vocab import Vocab
 
 __all__ = ["Encode", "Packed", "Token", "Vocab", "blocks", "detokenize", "replace_unk", "tokenize"]
 _publish(globals())
+
+# The modules that other packages may import.
+_OFFERS = "_arrays"

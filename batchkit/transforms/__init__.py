@@ -8,3 +8,6 @@ from ._fields import Cast, Rename, Select
 
 __all__ = ["Cast", "Filter", "FlatMap", "Map", "Rename", "Select"]
 _publish(globals())
+
+# The modules that other packages may import.
+_OFFERS = "_chain _fields"

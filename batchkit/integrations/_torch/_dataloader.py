@@ -11,9 +11,9 @@ from batchkit._core._versions import warn_if_old
 from batchkit._loader._door import Door
 from batchkit._loader._loader import Loader
 from batchkit.backends._torch import TorchBatcher
+from batchkit.integrations._loaders import door_of
 
-from ._loaders import door_of
-from ._torch_accelerate import FollowedByAccelerate
+from ._accelerate import FollowedByAccelerate
 
 _data: Any = require("torch.utils.data", "batchkit.integrations.torch")
 

@@ -9,8 +9,7 @@ from typing import Any
 
 from batchkit._core._errors import BackendError, require
 from batchkit._loader._door import Door
-
-from ._loaders import length_of
+from batchkit.integrations._loaders import length_of
 
 
 class _Epoch:

@@ -1,0 +1,1 @@
+"""What ``bk.integrations.torch`` is made of."""
