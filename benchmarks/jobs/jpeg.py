@@ -45,7 +45,7 @@ def write_small(folder: Path) -> None:
 
 
 def write_large(folder: Path) -> None:
-    write_photographs(folder, (1600, 1200), 90, 12 * BATCH)
+    write_photographs(folder, (1600, 1200), 90, 8 * BATCH)
 
 
 def our_files(folder: Path, num_workers: int, cached: bool = False) -> Any:
