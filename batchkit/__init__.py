@@ -16,7 +16,6 @@ from ._core._errors import (
     StateError,
     WorkerError,
 )
-from ._core._names import publish as _publish
 from ._core._rng import rng
 from .backends import (
     Batcher,
@@ -78,7 +77,11 @@ __all__ = [
     "transforms",
     "use_backend",
 ]
-_publish(globals())
+
+# Tracebacks, saved batches and torch's list of safe classes know these by their public names.
+for _class in (Batch, TupleBatch, BatchkitError, *BatchkitError.__subclasses__()):
+    if _class.__name__ in __all__:
+        _class.__module__ = __name__
 
 if _typing.TYPE_CHECKING:
     from . import images, integrations, ops, retrieval, serde, sources, text, timeseries, transforms
@@ -103,7 +106,6 @@ else:
         found = _importlib.import_module(f"{__name__}.{_LATE.get(name, name)}")
         if name in _LATE:
             found = globals()[name] = getattr(found, name)
-            _publish(globals())
         return found
 
     def __dir__() -> list[str]:

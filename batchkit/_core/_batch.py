@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ._errors import BackendError
+from ._errors import BackendError, name_rows
+from ._outline import outline
 from ._tensors import in_field, mover, notice_frameworks
 from ._tree import map_leaves
 
@@ -36,6 +38,18 @@ class _KnowsRows:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _origin=state["_origin"] and Origin(*state["_origin"]))
+
+    @reprlib.recursive_repr()
+    def __repr__(self) -> str:
+        origin, lines = self._origin, [type(self).__name__]
+        if origin is not None:
+            lines[0] += f" of {name_rows(origin.indices[: origin.real].tolist())}" * (
+                origin.real > 0
+            )
+            filler = len(origin.indices) - origin.real
+            lines[0] += f", with {filler} of filler" * (filler > 0)
+            lines[0] += f" (epoch {origin.epoch}, step {origin.step})" * (origin.step is not None)
+        return "\n".join([*lines, *outline(self)])
 
     def _known(self, attribute: str) -> Origin:
         if self._origin is None:

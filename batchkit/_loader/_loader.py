@@ -24,6 +24,7 @@ from batchkit.sources._source import rotates
 from batchkit.transforms._chain import Transform, bound, steps_of
 
 from . import _state
+from ._describe import describe
 from ._door import Door, lightning
 from ._replay import replay
 from ._runner import Runner
@@ -204,11 +205,7 @@ class Loader:
         return count
 
     def __repr__(self) -> str:
-        settings = self._runner.settings
-        return (
-            f"Loader({type(self._dataset).__name__}, batch_size={settings.batch_size}, "
-            f"num_workers={settings.num_workers!r})"
-        )
+        return describe(type(self).__name__, self._runner, self._backend, self._device)
 
     @property
     def dataset(self) -> Any:

@@ -70,7 +70,7 @@ def pack(kit: Kit, *, same_machine: bool) -> tuple[bytes, list[pickle.PickleBuff
                 return reduced
         return usual(value)
 
-    foreign = [f for f in frameworks() if type(f).__module__ != "batchkit"]
+    foreign = [f for f in frameworks() if not type(f).__module__.startswith("batchkit.")]
     file = io.BytesIO()
     pickler = cloudpickle.Pickler(file, protocol=5, buffer_callback=stays_inside)
     usual, pickler.reducer_override = pickler.reducer_override, reduce

@@ -1,7 +1,5 @@
 """gluonts' transformations, loaders and estimators, with workers and any backend."""
 
-from batchkit._core._names import publish as _publish
-
 from ._gluonts._estimator import use_batchkit
 from ._gluonts._functions import (
     InferenceDataLoader,
@@ -21,4 +19,3 @@ __all__ = [
     "batchify",
     "use_batchkit",
 ]
-_publish(globals())

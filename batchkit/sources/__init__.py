@@ -1,7 +1,5 @@
 """Where rows live: files, and sources made of other sources."""
 
-from batchkit._core._names import publish as _publish
-
 from ._arrow import Arrow
 from ._cached import Cached
 from ._combined import Concat, Mix, Subset
@@ -25,7 +23,6 @@ __all__ = [
     "Tar",
     "Tokens",
 ]
-_publish(globals())
 
 # The modules that other packages may import.
 _OFFERS = """

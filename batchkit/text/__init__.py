@@ -1,7 +1,5 @@
 """Text as ids, and the way back to its words."""
 
-from batchkit._core._names import publish as _publish
-
 from ._blocks import blocks
 from ._encode import Encode
 from ._packed import Packed
@@ -10,7 +8,6 @@ from ._tokens import Token, detokenize, tokenize
 from ._vocab import Vocab
 
 __all__ = ["Encode", "Packed", "Token", "Vocab", "blocks", "detokenize", "replace_unk", "tokenize"]
-_publish(globals())
 
 # The modules that other packages may import.
 _OFFERS = "_arrays"

@@ -2,6 +2,7 @@
 
 After adding a public name or argument, run `python -m tests.compatibility.signatures` in the main
 environment and commit signatures.txt. A line that goes or changes there breaks users' programs.
+homes.txt only ever grows: pickles name a class by its module, so each of those must keep working.
 """
 
 import ast
@@ -9,16 +10,19 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import sys
 import textwrap
 from pathlib import Path
 
 import batchkit as bk
 
 PINNED = Path(__file__).with_name("signatures.txt")
+HOMES = PINNED.with_name("homes.txt")
 HEADER = "# To make this again: python -m tests.compatibility.signatures"
 PACKAGE = Path(bk.__file__).parent
 
 
+@functools.cache
 def public_modules():
     """Every module that can be imported without writing an underscore first."""
     files = (path.relative_to(PACKAGE.parent).with_suffix("") for path in PACKAGE.rglob("*.py"))
@@ -40,10 +44,10 @@ def describe(module_name):
             lines.append(f"module {name}")
         elif not inspect.isclass(value := getattr(module, name)):
             lines.append(f"{name}{_parameters(value)}")
-        elif value.__module__ == module_name:
+        elif module is bk or getattr(bk, name, None) is not value:
             lines += _class(name, value)
         else:
-            lines.append(f"{name} is {value.__module__}.{value.__name__}")
+            lines.append(f"{name} is batchkit.{value.__name__}")
     if module is bk:  # Users hold these, though they cannot import them.
         loader = bk.Loader([0])
         lines += _members("Loader.sampler", type(loader.sampler))
@@ -60,13 +64,35 @@ def _is_ours(cls):
     return cls.__module__.partition(".")[0] == "batchkit"
 
 
+def public_classes(module_name):
+    module = importlib.import_module(module_name)
+    names = [name for name in module.__all__ if f"{module_name}.{name}" not in public_modules()]
+    return [value for name in names if inspect.isclass(value := getattr(module, name))]
+
+
+def _is_public(cls):
+    if _is_ours(cls):
+        # Importing a module that is not loaded yet may need a framework.
+        loaded = filter(None, map(sys.modules.get, public_modules()))
+        return any(
+            cls.__name__ in module.__all__ and getattr(module, cls.__name__) is cls
+            for module in loaded
+        )
+    return not any(part.startswith("_") for part in f"{cls.__module__}.{cls.__name__}".split("."))
+
+
+def homes(module_name):
+    """The names under which users' pickles know a module's classes."""
+    return {f"{cls.__module__}:{cls.__name__}" for cls in public_classes(module_name)}
+
+
 def _class(name, cls):
     # A private base may come and go; what users can catch or test for may not.
     bases = [
         base.__name__
         for base in cls.__mro__[1:]
         if base.__module__ not in ("abc", "typing") and base not in (object, BaseException)
-        if not any(part.startswith("_") for part in f"{base.__module__}.{base.__name__}".split("."))
+        if _is_public(base)
     ]
     lines = [f"class {name}({', '.join(bases)})" if bases else f"class {name}"]
     if hasattr(cls, "_fields") and issubclass(cls, tuple):
@@ -132,4 +158,6 @@ def _attributes(cls):
 
 if __name__ == "__main__":
     sections = ["\n".join([f"[{name}]", *describe(name)]) for name in public_modules()]
+    known = set(HOMES.read_text().split()).union(*map(homes, public_modules()))
+    HOMES.write_text("\n".join(sorted(known)) + "\n")
     PINNED.write_text("\n\n".join([HEADER, *sections]) + "\n")

@@ -4,12 +4,21 @@ import ast
 import importlib
 import inspect
 import pickle
+import pkgutil
 import sys
+import typing
 
 import pytest
 
 import batchkit as bk
-from tests.compatibility.signatures import describe, pinned, public_modules
+from tests.compatibility.signatures import (
+    HOMES,
+    describe,
+    homes,
+    pinned,
+    public_classes,
+    public_modules,
+)
 
 # Its classes derive from torch's. Every other module imports its library on first use.
 MARKS = {"batchkit.integrations.torch": pytest.mark.backend("torch")}
@@ -48,11 +57,26 @@ def is_standard(value):
 
 
 @each_module
-def test_a_public_class_is_pickled_under_a_public_name(name):
-    module = importlib.import_module(name)
-    exported = [getattr(module, key) for key in module.__all__ if f"{name}.{key}" not in pinned()]
-    homes = {value.__module__ for value in exported if inspect.isclass(value)}
-    assert homes <= set(pinned())
+def test_the_name_that_pickles_give_a_public_class_is_pinned(name):
+    assert homes(name) <= set(HOMES.read_text().split()), "see tests/compatibility/signatures.py"
+
+
+@pytest.mark.backend("torch")
+def test_every_name_that_a_pickle_may_hold_still_leads_to_its_class():
+    for home in HOMES.read_text().split():
+        assert pkgutil.resolve_name(home).__name__ == home.partition(":")[2]
+
+
+@each_module
+def test_a_public_class_shows_its_source_and_its_types(name):
+    for cls in public_classes(name):
+        typing.get_type_hints(cls)
+        for key, method in vars(cls).items():
+            if inspect.isfunction(method) and (key == "__init__" or not key.startswith("_")):
+                typing.get_type_hints(method)
+        # Batches and errors go by their public names, under which there is no source to find.
+        if not issubclass(cls, (bk.Batch, bk.TupleBatch, bk.BatchkitError)):
+            assert f"class {cls.__name__}" in inspect.getsource(cls)
 
 
 @pytest.mark.parametrize("sample", [{"x": 1}, (1, 2)])
