@@ -22,6 +22,7 @@ import resource
 import signal
 import struct
 import sys
+import tarfile
 import tempfile
 import traceback
 import uuid
@@ -38,6 +39,7 @@ import pyarrow.parquet as pq
 with atheris.instrument_imports(include=["batchkit"]):
     import batchkit as bk
     from batchkit import Loader, retrieval, serde, sources, text, timeseries
+    from batchkit._collate._columns import samples_of
     from batchkit._core._stored_folder import spot_checks
 
 MOST_SECONDS, MOST_BYTES, MOST_ROWS = 2, 1 << 29, 40
@@ -82,7 +84,10 @@ def saved(data, name="input"):
 
 def fuzz_jsonlines():
     def check(data):
-        rows = read_rows(sources.JsonLines(saved(data)))
+        rows = read_rows(source := sources.JsonLines(saved(data)))
+        if source._gives_columns():
+            columns = source._lazy_columns(np.arange(len(rows)), np.empty, None)
+            assert repr(samples_of(columns)) == repr(rows)
         if data.startswith(b'{"') and data.isascii():
             lines = [line for line in re.split(rb"[\r\n]", data) if line.strip(b" \t")]
             assert repr(rows) == repr([json.loads(line.decode()) for line in lines[:MOST_ROWS]])
@@ -90,6 +95,46 @@ def fuzz_jsonlines():
     lines = '{"a": [1, 2.5], "b": "x"}\r\n\n{"a": [3, 4], "b": null}\n'
     seeds = [lines.encode(code) for code in ("utf-8", "utf-8-sig", "utf-16", "utf-32-be")]
     return [*seeds, gzip.compress(seeds[0], mtime=0), b"[1]\n[2]", b'{\n "a": 1\n}'], check
+
+
+def fuzz_tar():
+    def check(data):
+        # Few changes leave a header's checksum right, so that is mended.
+        blocks = [bytearray(data[at : at + 512]) for at in range(0, len(data), 512)]
+        for block in blocks:
+            if block[257:262] == b"ustar":
+                block[148:156] = b"%06o\0 " % (sum(block[:148] + block[156:]) + 256)
+        data = b"".join(blocks)
+        for row in read_rows(sources.Tar(saved(data))):
+            assert data.startswith(b"\x1f\x8b") or row.get("bin", b"") in data
+
+    def archive(form, members):
+        with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=form) as tar:
+            for name, data in members.items():
+                (member := tarfile.TarInfo(name)).size = len(data)
+                tar.addfile(member, io.BytesIO(data))
+            return file.getvalue() + bytes(512)
+
+    np.save(npy := io.BytesIO(), np.ones(2))
+    members = [{"a.bin": b"x", "a.cls": b"1", "b.txt": b"b"}, {"é/" * 60 + "a.json": b"[1]"}]
+    members += [{"a.npy": npy.getvalue(), "a.msgpack": msgpack.packb({"a": [1]})}]
+    forms = tarfile.GNU_FORMAT, tarfile.PAX_FORMAT
+    seeds = [archive(form, some) for form in forms for some in members]
+    return [*seeds, gzip.compress(seeds[0], mtime=0)], check
+
+
+def fuzz_remote():
+    """The same bytes, as a local file and behind a URL, give the same rows."""
+    import fsspec
+
+    def check(data):
+        kind = sources.Arrow if data[:3] in (b"PAR", b"ARR", b"\xff" * 3) else sources.JsonLines
+        kind = sources.Tar if data[257:262] == b"ustar" else kind
+        fsspec.filesystem("memory").pipe("input", data)
+        remote = read_rows(kind("memory://input", cache_dir="cache", cache_limit="1MB"))
+        assert repr(remote) == repr(read_rows(kind(saved(data))))
+
+    return [*fuzz_jsonlines()[0], *fuzz_tar()[0], *fuzz_arrow()[0][:15]], check
 
 
 def arrow_files(table):

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from batchkit._core._checks import whole_number
-from batchkit._core._errors import SourceError, log, require
+from batchkit._core._errors import log
 from batchkit._core._tensors import Array
 
 from ._cache import Cache, NoRoom
@@ -150,8 +150,9 @@ class Where:
 
 
 def default_folder() -> str:
-    folders = require("platformdirs", "The cache", SourceError)
-    return str(folders.user_cache_dir("batchkit"))
+    import platformdirs
+
+    return str(platformdirs.user_cache_dir("batchkit"))
 
 
 def _default_limit(folder: str) -> int:

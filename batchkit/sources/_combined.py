@@ -23,7 +23,7 @@ from . import _mixing
 from ._epochs import pass_epoch
 from ._fingerprint import digest, fingerprint
 from ._recognise import by_number
-from ._source import Source, gives_columns, positions, reads_many, rotates, runs_user_code
+from ._source import Source, gives_columns, positions, reads_many, rotates, runs_user_code, whence
 
 Rows = NDArray[np.int64]
 
@@ -85,6 +85,10 @@ class _Combined(Source):
         for part in dict.fromkeys(parts.tolist()):
             at = np.flatnonzero(parts == part)
             yield self._parts[part], at, places[at]
+
+    def _whence(self, row: int) -> str | None:
+        part, place = self._find(row)
+        return whence(self._parts[part], place)
 
     def _expect(self, rows: Rows) -> None:
         """Tell the sources that fetch files which of their rows come next. No rows end that."""

@@ -42,6 +42,11 @@ class FileRows(Source):
         files = self._file_starts.searchsorted(rows, "right") - 1
         return [self._paths[file] for file in files.tolist()], rows - self._file_starts[files]
 
+    def _whence(self, row: int) -> str | None:
+        """Where a row is stored, for an error about it."""
+        [path], [place] = self.locate([row])
+        return f"row {place} of {path}"
+
     def _hold(self, pieces: Pieces, lengths: Sequence[int] | Array) -> None:
         """Note the pieces that the rows are in, and how many rows each has."""
         self._held = pieces
@@ -56,7 +61,7 @@ class FileRows(Source):
 
     def _expect(self, rows: Array) -> None:
         """These rows will be read next, after those of earlier calls. No rows end the reading."""
-        if hasattr(self, "_held") and self._held.limit is not None:
+        if self._held.limit is not None:
             self._held.expect(self._piece_of(rows))
 
     def _piece_of(self, rows: Array) -> Array:

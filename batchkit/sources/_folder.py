@@ -86,6 +86,9 @@ class Folder(Source):
         rows = row_numbers("indices", indices, len(self))
         return [f"{self._root}/{name}" for name in self._names_of(rows)], np.zeros_like(rows)
 
+    def _whence(self, row: int) -> str | None:
+        return self.locate([row])[0][0]
+
     def _samples(self, rows: Array) -> list[dict[str, Any]]:
         names = self._names_of(rows)
         if self._held is None:

@@ -26,7 +26,7 @@ from batchkit._memory._arena import SCRATCH
 from batchkit.transforms._chain import BlockOp, Op
 
 from ._several_rows import NeedsOneRow, read_several
-from ._source import reads_many
+from ._source import reads_many, whence
 
 if TYPE_CHECKING:
     from . import _row_loops as loops
@@ -48,7 +48,7 @@ class Making:
     """
 
     __slots__ = (
-        "_key", "_outer", "_places", "_suffix", "_tolerance",
+        "_key", "_outer", "_places", "_source", "_suffix", "_tolerance",
         "at", "emptied", "empty", "failures", "generators", "reseed", "reseeds", "rows",
         "seconds",
     )  # fmt: skip
@@ -72,6 +72,7 @@ class Making:
         self.reseeds = sys.maxsize
         self.reseed: Callable[[int], int]
         self._key = key
+        self._source: Any = None
         self._places = places
         self._tolerance = tolerance
         self._suffix = suffix
@@ -99,7 +100,7 @@ class Making:
     def read(self, source: Any, first: int = 0, stop: int | None = None) -> loops.Samples:
         """The samples of ``rows[first:stop]``, without those that fail."""
         stop = len(self.rows) if stop is None else stop
-        samples = None
+        samples, self._source = None, source
         try:
             if type(source) is list:
                 samples = _compiled.kernel.pick(source, self.rows[first:stop])
@@ -197,6 +198,8 @@ class Making:
         """Note that the row at hand is bad. True if that is one too many."""
         row = self.rows[self.at]
         failure = row_failure(error, f"{doing} row {row}{self._suffix}", row)
+        if isinstance(failure, SampleError) and (place := whence(self._source, row)):
+            failure.args = (f"{failure}\nThat row is {place}.",)
         if is_machine_fault(error):
             if not isinstance(error, Unavailable):
                 failure.args = (f"{failure}\n{MACHINE_ADVICE}",)

@@ -217,6 +217,14 @@ def own_fingerprint(source: Source) -> str:
     return text
 
 
+def whence(source: Any, row: int) -> str | None:
+    """The file that a row is stored in, if the source knows of one."""
+    if not isinstance(source, Source) or not hasattr(source, "_whence") or _changes_rows(source):
+        return None
+    found: str | None = source._whence(row)
+    return found
+
+
 def rotates(source: Any) -> bool:
     """Whether a row's number stands for another row in each epoch."""
     return isinstance(source, Source) and source._rotates()

@@ -99,7 +99,7 @@ class Tar(Records):
             if type(cause) is MemoryError:
                 raise
             problem = str(cause)[:200] or repr(cause)
-            raise SourceError(
-                f"{self._place(row)}: {name!r} cannot be decoded ({problem}).\n"
-                "Mend or remove the member, or let the loader skip the row with max_errors."
-            ) from cause
+        raise SourceError(
+            f"{self._place(row)}: {name!r} cannot be decoded ({problem}).\n"
+            "Mend or remove the member, or let the loader skip the row with max_errors."
+        )

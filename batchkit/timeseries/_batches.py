@@ -10,7 +10,7 @@ import numpy as np
 
 from batchkit._core._errors import SourceError, require
 from batchkit._core._tensors import Array
-from batchkit._files import Where
+from batchkit._files import Where, default_folder
 from batchkit.sources._arrow_chunks import Chunks
 from batchkit.sources._arrow_file import ArrowFile
 
@@ -27,10 +27,11 @@ class Batches:
                 "or convert the dataset, as with gluonts.dataset.arrow.ArrowWriter."
             )
         require("pyarrow", "Series.load(mmap=True)", SourceError)
-        self._files = [ArrowFile(path) for path in paths]
+        where = Where(cache_dir=default_folder())
+        self._files = [ArrowFile(path, None, where) for path in paths]
         for file in self._files:
             file.index()
-        self._chunks = Chunks(Where(), self._files)
+        self._chunks = Chunks(where, self._files)
         self._file_starts = np.cumsum([0, *(sum(file.lengths) for file in self._files)])
         self.starts: Array = np.cumsum([0, *(batch.num_rows for batch in self.all)])
 

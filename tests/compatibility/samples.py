@@ -8,8 +8,11 @@ missing. A new version of a format gets a new folder beside version-1.
 import datetime as dt
 import decimal
 import fractions
+import gzip
 import itertools
 import json
+import shutil
+import tempfile
 import uuid
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,6 +24,7 @@ import numpy as np
 import batchkit as bk
 from batchkit.sources import Cached, Concat, Interleave, JsonLines, Mix, Subset
 from batchkit.transforms import Filter, FlatMap
+from tests.shards import tar_bytes
 from tests.support import Rows, Stream, everything
 
 STORED = Path(__file__).with_name("stored") / "version-1"
@@ -300,6 +304,44 @@ def write_trainer_position(path):
     _checkpoints.save(path, running.state_dict(), running, args)
 
 
+def write_remote_files(folder):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    folder.mkdir()
+    rows = [{"__key__": f"k{row}", "cls": row} for row in range(3)]
+    (folder / "a.jsonl").write_text("\n\n".join(map(json.dumps, rows)))
+    members = [(f"k{row}.cls", b"%d" % row) for row in range(3)]
+    (folder / "a.tgz").write_bytes(gzip.compress(tar_bytes(members), mtime=0))
+    table = pa.Table.from_pylist(rows)
+    pq.write_table(table, folder / "a.parquet", row_group_size=2)
+    with pa.ipc.new_file(folder / "a.arrow", table.schema) as file:
+        file.write_table(table, 2)
+
+
+def remote_sources(cache):
+    """Sources of the stored files, behind URLs and with versions that are the same in each run."""
+    import fsspec
+
+    memory = fsspec.filesystem("memory")
+    for path in (STORED / "remote").iterdir():
+        memory.pipe(f"/stored/{path.name}", path.read_bytes())
+        memory.store[f"/stored/{path.name}"].created = dt.datetime(
+            2031, 1, 1, tzinfo=dt.timezone.utc
+        )
+    kinds = {"jsonl": JsonLines, "tgz": bk.sources.Tar}
+    return [
+        kinds.get(suffix, bk.sources.Arrow)(f"memory://stored/a.{suffix}", cache_dir=cache)
+        for suffix in ("jsonl", "tgz", "parquet", "arrow")
+    ]
+
+
+def write_file_indexes(path):
+    with tempfile.TemporaryDirectory() as cache:
+        remote_sources(cache)
+        shutil.copytree(f"{cache}/indexes", path)
+
+
 def write_missing():
     writers = {
         "rows.jsonl": lambda path: path.write_text("".join(f'{{"n": {n}}}\n' for n in range(14))),
@@ -307,6 +349,8 @@ def write_missing():
         "vocab-characters.json": bk.text.Vocab.build(["abba c"], tokenizer=list, pad=None).save,
         "cached": lambda path: Cached(*cached_rows(), path=path),
         "trainer": write_trainer_position,
+        "remote": write_remote_files,
+        "file-indexes": write_file_indexes,
         "index-exact": lambda path: index(TEXT, "exact").save(path),
         "index-ivfpq": lambda path: index(IDS, "ivfpq").save(path),
         "retro-text": lambda path: write_dataset(TEXT, path),

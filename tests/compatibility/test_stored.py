@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import msgpack
 import numpy as np
@@ -142,3 +143,13 @@ def test_a_stored_cache_has_its_samples_and_passes_its_check():
     for row, sample in zip(rows, cached):
         (expected, *_) = samples.cached_rows()[1].function(row)
         assert spelt_out({**sample, "draws": None}) == spelt_out({**expected, "draws": None})
+
+
+@pytest.mark.main_env
+def test_stored_indexes_of_files_are_used_as_they_are(tmp_path):
+    shutil.copytree(STORED / "file-indexes", tmp_path / "indexes")
+    before = {path: path.stat().st_ino for path in tmp_path.glob("indexes/*")}
+    sources = samples.remote_sources(tmp_path)
+    assert {path: path.stat().st_ino for path in tmp_path.glob("*/*")} == before
+    for source in sources:
+        assert list(source) == [{"__key__": f"k{row}", "cls": row} for row in range(3)]

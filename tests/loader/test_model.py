@@ -1,6 +1,7 @@
 """Random pipelines, pools, save points and kills, against a plain single-process reference."""
 
 import contextlib
+import io
 import itertools
 import json
 import os
@@ -13,6 +14,7 @@ import pytest
 import batchkit as bk
 from batchkit._plan._permutation import Permutation
 from batchkit.transforms import Filter, FlatMap, Map
+from tests.shards import tar_bytes
 from tests.support import Rows, Stream, everything, run_python
 
 EPOCHS = 3
@@ -23,12 +25,47 @@ FUNCTIONS = {
 }
 
 
+def parquet_bytes(rows):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    pq.write_table(pa.table({"data": rows}), file := io.BytesIO(), row_group_size=4)
+    return file.getvalue()
+
+
+# For each source of files: a file's extension, and its bytes given its rows.
+FILES = {
+    "JsonLines": ("jsonl", lambda rows: b"".join(b'{"data": %d, "x": [1]}\n' % n for n in rows)),
+    "Tar": ("tar", lambda rows: tar_bytes((f"{row}.data", b"%d" % row) for row in rows)),
+    "Arrow": ("parquet", parquet_bytes),
+    "Folder": ("txt", lambda rows: b"%d" % rows[0]),
+}
+
+
+def written(kind, length, folder, draw):
+    """Writes local or remote files, and gives what makes their source. Its cache is too small."""
+    import fsspec
+
+    extension, to_bytes = FILES[kind]
+    is_packed = kind in ("JsonLines", "Tar") and draw.random() < 0.5
+    path = f"{draw.choice(['', 'memory:/'])}{folder}/data"
+    for rows in chunks(range(length), 1 if kind == "Folder" else draw.randint(8, 30)):
+        name = f"{path}/{rows[0]:03}.{extension}{'.gz' * is_packed}"
+        with fsspec.open(name, "wb", compression="infer") as file:
+            file.write(to_bytes(rows))
+    limit = {"JsonLines": 3000, "Tar": 100_000, "Arrow": 20_000, "Folder": 100}[kind]
+    cached = "://" in path or draw.random() < 0.5
+    where = {"cache_dir": f"{folder}/cache", "cache_limit": limit} if cached else {}
+    return lambda: getattr(bk.sources, kind)(path, **where)
+
+
 class Pipeline:
-    def __init__(self, draw):
-        self.kind = draw.choice(["rows", "rows", "columns", "stream", "interleave"])
+    def __init__(self, draw, folder=None):
+        kinds = list(FILES) if folder else ["rows", "rows", "columns", "stream", "interleave"]
+        self.kind = draw.choice(kinds)
         self.length = draw.choice([draw.randint(12, 20), draw.randint(60, 150)])
         self.steps = draw.sample(list(FUNCTIONS), draw.choice([0, 0, 1, 2]))
-        numbered = self.kind in ("rows", "columns")
+        numbered = self.kind not in ("stream", "interleave")
         self.shuffle = numbered and draw.random() < 0.7
         self.window = draw.choice([None, None, draw.randint(1, 50)])
         self.blocks = not numbered or bool(self.window) or bool({Filter, FlatMap} & set(self.steps))
@@ -38,6 +75,7 @@ class Pipeline:
         self.world = 1 if self.kind == "interleave" else draw.choice([1, 1, 2, 3])
         self.rank = draw.randrange(self.world)
         self.seed = draw.randrange(100)
+        self.files = folder and written(self.kind, self.length, folder, draw)
 
     def loader(self, **pool):
         values = range(self.length)
@@ -46,8 +84,10 @@ class Pipeline:
             "columns": np.arange(self.length),
             "stream": Stream(values),
             "interleave": bk.sources.Interleave([values[start::3] for start in range(3)]),
-        }[self.kind]
+        }.get(self.kind)
         transform = Map(int)
+        if self.files:
+            source, transform = self.files(), Map(lambda row: int(row["data"]))
         for step in self.steps:
             transform += step(FUNCTIONS[step])
         return bk.Loader(
@@ -123,9 +163,9 @@ def any_pool(draw):
     return {"num_workers": count, "pool": pool, "prefetch_factor": draw.choice([1, 2, 8])}
 
 
-def run(seed):
+def run(seed, folder=None):
     draw = random.Random(seed)
-    pipeline = Pipeline(draw)
+    pipeline = Pipeline(draw, folder)
     expected = list(pipeline.reference())
     unbroken = pipeline.loader()
     noise = [batch["noise"].tolist() for _ in range(EPOCHS) for batch in unbroken]
@@ -160,4 +200,14 @@ def test_any_run_equals_the_reference(first):
         for seed in range({first}, {first + 30}):
             print("seed", seed, flush=True)
             run(seed)
+    """)
+
+
+@pytest.mark.main_env
+def test_any_run_on_files_equals_the_reference(tmp_path):
+    run_python(f"""
+        from tests.loader.test_model import run
+        for seed in range(16):
+            print("seed", seed, flush=True)
+            run(seed, f"{tmp_path}/{{seed}}")
     """)

@@ -61,3 +61,15 @@ def test_path_or_pattern_that_gives_no_file_is_refused(tmp_path):
         bk.sources.Folder(make(tmp_path, "a.png"), "*.jpg")
     with pytest.raises(bk.SourceError, match="is not a folder"):
         bk.sources.Folder(tmp_path / "a.png")
+
+
+def test_error_of_a_transform_names_the_file_of_its_row(tmp_path):
+    (make(tmp_path, "pictures/1.jpg") / "a.jsonl").write_text("1\n[]\n")
+    folder, lines = bk.sources.Folder(tmp_path / "pictures"), bk.sources.JsonLines(tmp_path)
+    places = {
+        folder: r".*/pictures/1\.jpg",
+        bk.sources.Concat([[1], lines]): r"row 1 of .*/a\.jsonl",
+    }
+    for source, place in places.items():
+        with pytest.raises(bk.SampleError, match=f"\nThat row is {place}"):
+            list(bk.Loader(source, 3, transform=int, backend="numpy"))
