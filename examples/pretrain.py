@@ -84,6 +84,7 @@ def train(rank, ranks, folder, steps):
         (documents,) = tokens[corpus].locate(rows)
         for path, at in zip(*files[corpus].locate(cached[corpus].locate(documents))):
             print(f"loss {worst:.2f} at step {spike.step}: {os.path.basename(path)}, line {at + 1}")
+    del parallel  # torch can deadlock if this is the last to let go of the process group.
     dist.destroy_process_group()
 
 

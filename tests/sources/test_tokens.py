@@ -1,3 +1,4 @@
+import collections
 import doctest
 import pickle
 import tempfile
@@ -105,13 +106,14 @@ DOCUMENTS = st.lists(
 )
 
 
-@pytest.mark.parametrize("kind", ["list", "bare", "cached"])
+@pytest.mark.parametrize("kind", ["list", "bare", "cached", "subset"])
 @settings(max_examples=30)
 @given(DOCUMENTS, LENGTHS, SHIFTS, st.sampled_from([None, 0, 50_256]))
 def test_documents_are_joined_with_eos_and_can_be_found_again(kind, documents, length, shift, eos):
     with tempfile.TemporaryDirectory() as folder:
         rows = documents if kind == "bare" else [{"input_ids": ids, "n": 1} for ids in documents]
-        rows = Cached(rows, path=folder) if kind == "cached" else rows
+        rows = Cached(rows, path=folder) if kind in ("cached", "subset") else rows
+        rows = bk.sources.Subset(rows, range(len(rows))) if kind == "subset" else rows
         source = Tokens(rows, length, eos=eos, shift=shift)
         ended = [ids + [eos] * (eos is not None) for ids in documents]
         assert_rows(source, rows_of([token for ids in ended for token in ids], length, shift))
@@ -134,6 +136,17 @@ def test_a_parquet_column_is_read_and_a_null_is_named(tmp_path):
     assert_rows(source, [{"ids": row["input_ids"]} for row in rows_of(joined, 8)])
     with pytest.raises(bk.SourceError, match="row 20 of the source is the NoneType"):
         Tokens(bk.sources.Arrow(tmp_path / "null.parquet"), 8, field="ids")
+
+
+@pytest.mark.main_env
+def test_a_hugging_face_dataset_and_a_tokenizers_own_mapping_are_documents(tmp_path):
+    import datasets
+
+    table = datasets.Dataset.from_dict({"input_ids": [part.tolist() for part in np.split(IDS, 4)]})
+    cached = Cached(table, collections.UserDict, path=tmp_path)
+    assert cached._sequences("input_ids") is not None
+    for documents in (table, cached):
+        assert_rows(Tokens(documents, 9), rows_of(IDS.tolist(), 9))
 
 
 def test_over_files_of_documents_a_piece_has_the_rows_that_start_in_it(tmp_path):

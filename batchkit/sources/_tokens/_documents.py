@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from batchkit._collate._columns import Taken
+from batchkit._collate._columns import Taken, views_of
 from batchkit._core._dtypes import native
 from batchkit._core._errors import SourceError
 from batchkit._core._progress_bar import progress_bar
@@ -71,11 +71,12 @@ class DocumentTape(Tape):
         if runs_user_code(self.source) or not gives_columns(self.source):
             return None
         columns = read_columns(self.source, rows, SCRATCH.empty)
-        column = columns.get(self._field) if isinstance(columns, dict) else None
-        if not isinstance(column, Taken) or column.form not in ("numpy", "python"):
+        column = columns.get(self._field) if isinstance(columns, dict) else columns
+        if column is None:
             return None
-        values = Taken(column.parts, column.which, column.rows).values()
-        return map(self._ids, rows.tolist(), values)
+        if isinstance(column, Taken) and column.form == "python":
+            column = Taken(column.parts, column.which, column.rows)
+        return map(self._ids, rows.tolist(), views_of(column))
 
     def _ids(self, row: int, sample: Any) -> Array:
         """A sample that is no mapping is itself the tokens."""
