@@ -16,8 +16,11 @@ def soak():
     return runpy.run_path(SCRIPT)
 
 
-def test_a_short_soak_finds_no_fault():
-    command = [sys.executable, SCRIPT, "0"]
+@pytest.mark.parametrize(
+    "name", ["numpy", pytest.param("torch", marks=pytest.mark.backend("torch"))]
+)
+def test_a_short_soak_finds_no_fault(name):
+    command = [sys.executable, SCRIPT, "0", "--backend", name]
     done = subprocess.run(command, env=python_env(), capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
     assert "8 early breaks" in done.stdout and "workers killed" in done.stdout

@@ -1,9 +1,11 @@
 """Treat several loaders badly for a while, and check that nothing goes wrong or piles up.
 
-    python tools/soak.py 600 --busy 0.25
+    python tools/soak.py 600 --busy 0.25 --backend torch
 
-Three loaders are read in turn. Two live for the whole run: one with batches of changing size, one
-with blocks. The third keeps handing its state to a new loader with another batch size and pool.
+Five loaders are read in turn. Four live for the whole run: one with batches of changing size, one
+with a filter, one on a stream and one on streams that its workers read. The fifth keeps handing
+its state to a new loader with another batch size and pool.
+
 Workers and templates are killed, passes are left early, and batches are kept and written to.
 
 Every byte is checked when it arrives, and again before a kept batch is let go. Memory, descriptors,
@@ -45,15 +47,16 @@ POOLS: list[dict[str, Any]] = [
 ]
 # A loader remembers its last 1,024 steps, so it takes this many rounds to reach its full size.
 WARM_UP = 24
-# What each measure may gain. Idle buffers and slots are bounded, but they come and go.
+# What each measure may gain. Idle buffers and slots are bounded, but they come and go as the
+# loaders look more or less far ahead.
 SLACK = {
     "private kB": 16384,
     "shared kB": 32768,
     "workers' private kB": 4096,
     "objects": 500,
     "descriptors": 0,
-    "workers' descriptors": 16,
-    "slots": 16,
+    "workers' descriptors": 64,
+    "slots": 64,
     "threads": 0,
     "processes": 0,
 }
@@ -87,6 +90,18 @@ class ChangingSizes:
             del rows[:size]
 
 
+class Stream:
+    """The rows, with no way to ask for one by number."""
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(ROWS))
+
+
+def interleaved() -> Any:
+    """Three streams whose turns give the rows in order, so that a row's position is its number."""
+    return bk.sources.Interleave([range(first, ROWS, 3) for first in range(3)], at_once=3)
+
+
 def check(batch: Any, labels: Any) -> None:
     """Compare all of a batch with what its rows, given as (row, draw), must hold."""
     rows = labels[:, 0].tolist()
@@ -105,10 +120,18 @@ def check(batch: Any, labels: Any) -> None:
 class Reader:
     """A loader, and what it must deliver next according to one that is left in peace."""
 
-    def __init__(self, backend: str, size: int, *, filtered: bool = False, **order: Any) -> None:
-        self.backend, self.order = backend, order
+    def __init__(
+        self,
+        backend: str,
+        size: int,
+        source: Any = range(ROWS),
+        *,
+        filtered: bool = False,
+        **order: Any,
+    ) -> None:
+        self.backend, self.source, self.order = backend, source, order
         self.first = [bk.transforms.Filter(lambda row: row % 5 != 0)] * filtered
-        self.reference = bk.Loader(range(ROWS), size, transform=self._chain(label), **order)
+        self.reference = bk.Loader(source, size, transform=self._chain(label), **order)
         self.loader = self._make(size, POOLS[-1])
         self.epoch = -1
         self.begin()
@@ -119,7 +142,7 @@ class Reader:
     def _make(self, size: int, pool: dict[str, Any]) -> bk.Loader:
         options = {"fields": FIELDS, "backend": self.backend, "timeout": 120 if pool else None}
         transform = self._chain(sample)
-        return bk.Loader(range(ROWS), size, transform=transform, **options, **self.order, **pool)
+        return bk.Loader(self.source, size, transform=transform, **options, **self.order, **pool)
 
     def begin(self) -> None:
         """Start a pass, wherever the last one was."""
@@ -157,6 +180,8 @@ class Soak:
         self.lasting = [
             Reader(backend, 1, batch_sampler=ChangingSizes(), seed=seed),
             Reader(backend, 24, filtered=True, shuffle_window=100, seed=seed),
+            Reader(backend, 20, Stream(), shuffle_window=50, seed=seed),
+            Reader(backend, 12, interleaved(), filtered=True, seed=seed),
         ]
         self.changing = Reader(backend, 16, shuffle=True, seed=seed)
         self.kept: list[tuple[Any, Any]] = []

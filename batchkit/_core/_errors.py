@@ -66,7 +66,7 @@ class StateError(BatchkitError):
 _SHORTAGES = ("EMFILE", "ENFILE", "ENOSPC", "EDQUOT", "ENOMEM", "EIO", "ESTALE", "ENETDOWN")
 _MACHINE_CODES = [getattr(errno, name) for name in _SHORTAGES if hasattr(errno, name)]
 MACHINE_ADVICE = (
-    "The machine is at fault, not the row, so max_errors does not skip it. Check its memory, "
+    "The machine is at fault, not the data, so max_errors does not skip it. Check its memory, "
     "its disks (also that of TMPDIR) and its limit of open files (ulimit -n)."
 )
 

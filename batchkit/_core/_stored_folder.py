@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ._errors import SourceError, log
+from ._errors import MACHINE_ADVICE, SourceError, Unavailable, is_machine_fault, log
 from ._tensors import Array
 
 MANIFEST = "manifest.json"
@@ -59,6 +59,8 @@ class StoredFolder:
         self.kind = kind
 
     def damaged(self, name: str, problem: object) -> SourceError:
+        if isinstance(problem, Exception) and is_machine_fault(problem):
+            return Unavailable(f"{self.path / name} cannot be read: {problem}.\n{MACHINE_ADVICE}")
         return SourceError(
             f"{self.path / name} is missing or damaged: {problem}.\n"
             f"Copy the whole folder again, or remove it and {self.kind.remedy}."
@@ -75,6 +77,8 @@ class StoredFolder:
         except FileNotFoundError:
             return None
         except (OSError, ValueError, RecursionError) as cause:
+            if is_machine_fault(cause):
+                raise self.damaged(MANIFEST, cause) from cause
             # The folder may be another program's, so this must not say to remove it.
             raise SourceError(
                 f"{self.path / MANIFEST} cannot be read as that of {self.kind.noun}: {cause}.\n"

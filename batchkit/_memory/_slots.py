@@ -13,8 +13,8 @@ from ._shared import make_private, map_shared
 
 # Each costs the worker a descriptor. Further tasks get their arrays inside the message.
 _MAX_SLOTS = 128
-_SMALL = 1 << 20  # A slot of this size is not worth giving back.
-_IDLE_TRIMS = 4
+_SMALL = 1 << 20  # A slot of this size is never too large.
+_IDLE_TRIMS = 8
 _EMPTY = memoryview(b"")
 
 # Each mapping has the attribute `lent`: how many of its bytes are a delivered batch.
@@ -100,7 +100,7 @@ class Slots:
         for slot in list(self._idle):
             slot.unused += 1
             size = len(slot.memory)
-            if size > self._too_large or (size > _SMALL and slot.unused > _IDLE_TRIMS):
+            if size > self._too_large or (size and slot.unused > _IDLE_TRIMS):
                 slot.detach()
                 dropped.append(slot.number)
         return dropped

@@ -19,6 +19,8 @@ from typing import Any
 
 import numpy as np
 
+from ._maps import root_of
+
 _MOST_OBJECTS = 1000
 _MOST_NAMES = 256  # Of one object.
 # A container of up to _OPENED items is opened wholly, and a longer one at a few places. Up to
@@ -134,10 +136,8 @@ class Look:
     def _checksum(self, array: Any) -> int:
         if not isinstance(array, np.ndarray):
             return 0
-        base: Any = array
-        while isinstance(base, np.ndarray):
-            base = base.base
-        if _is_mapped(base):
+        root = root_of(array)
+        if _is_mapped(root.base) and getattr(root, "mode", None) != "c":
             return 0  # Workers see the same memory, and looking could mean reading a disk.
         array = np.asarray(array)
         self._array_bytes += min(array.nbytes, _ARRAY_BYTES)

@@ -17,7 +17,7 @@ def reduce_mapped(array: Array, known: dict[int, Any]) -> tuple[Any, ...] | None
 
     ``known`` serves one pickler. The views of a map share one mapping, as each costs a descriptor.
     """
-    root = _root(array)
+    root = root_of(array)
     if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and array.size):
         return None
     if id(root) not in known:
@@ -29,7 +29,8 @@ def reduce_mapped(array: Array, known: dict[int, Any]) -> tuple[Any, ...] | None
     return _view, (file, array.shape, array.dtype, start, array.strides, array.flags.writeable)
 
 
-def _root(array: Array) -> Any:
+def root_of(array: Array) -> Any:
+    """The array that ``array`` is a view on, or else itself."""
     while True:
         base = array.base
         if not isinstance(base, np.ndarray):
