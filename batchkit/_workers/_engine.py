@@ -33,7 +33,7 @@ _QUEUED_SECONDS = 0.02
 _BUDGET, BUDGET_PER_WORKER = 256 << 20, 64 << 20
 _REVIEW_EVERY = 16  # Results.
 _ASK_EVERY, _TICK = 0.001, 0.25  # Seconds.
-_STALL_SECONDS = 20.0
+_QUICK_SECONDS, _STALL_SECONDS = 0.004, 20.0
 
 ticket_numbers = itertools.count()
 
@@ -91,6 +91,7 @@ class Engine(ABC):
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self._queued = setup.prefetch or _FEW  # Tasks for each worker.
+        self._quick = False  # Whether the loop takes results so fast that their handling counts.
         self._reach = 0  # How far ahead slow tasks have lately made the engine look.
         self._size = self._recent_size = 0  # Of the largest task of late, with its result.
         self._until_review = _REVIEW_EVERY
@@ -186,8 +187,9 @@ class Engine(ABC):
             if cap is not None:
                 depth = min(depth, cap * self._workers or 1)
             try:
-                # Each task may show that tasks are larger than was thought.
-                while more and len(waiting) < depth and len(waiting) < self._limit:
+                for count in range(len(waiting), depth if more else 0):
+                    if count >= self._limit:  # A task may have proved larger than was thought.
+                        break
                     task = next(tasks)
                     waiting.append(task and self.submit(task))
             except StopIteration:
@@ -214,9 +216,11 @@ class Engine(ABC):
                 done = [head and (head.task, self.result(head))]
                 del head
                 waiting.popleft()
-                top_up(self.depth)
+                count = len(waiting)
+                if count <= self._refill_at or cap is not None:
+                    top_up(self.depth)
                 # A loop that has waited once keeps a stock of results for the next slow task.
-                if len(waiting) < self._reach and more and perf_counter() > asked + _ASK_EVERY:
+                if count < self._reach and more and perf_counter() > asked + _ASK_EVERY:
                     self._hear()
                     top_up(min(self._reach, len(waiting) + self._room()))
                     asked = perf_counter()
@@ -298,12 +302,13 @@ class Engine(ABC):
         before, self._reviewed = self._reviewed, perf_counter()
         self._until_review = _REVIEW_EVERY
         self._size, self._recent_size = max(self._recent_size, self._size // 2), 0
+        pace = (self._reviewed - before) / _REVIEW_EVERY
+        self._quick = pace < _QUICK_SECONDS
         if self.setup.prefetch is None and self._workers:
-            pace = (self._reviewed - before) / _REVIEW_EVERY
             wanted = math.ceil(_QUEUED_SECONDS / (pace * self._workers + 1e-9))
             self._queued = max(min(wanted, _MANY), self._queued * 3 // 4, _FEW)
             self._reach = max(self._reach - 1, 0)
-            self._set_depth()
+        self._set_depth()
 
     def _set_depth(self) -> None:
         workers = self._workers
@@ -315,6 +320,9 @@ class Engine(ABC):
             self.depth = min(self.depth, self._limit)
         self._limit = self._limit or 1
         self._reach = min(self._reach, self._limit)
+        # Quick tasks go to a worker a few at a time, which saves system calls.
+        self._together = max(self.depth // (4 * workers), 1) if self._quick and workers else 1
+        self._refill_at = self.depth - self._together
 
 
 class Inline(Engine):

@@ -40,7 +40,7 @@ class Link(Worker):
         self._holding = False
         template.send(msgpack.packb(["start", key, number, count]), theirs)
 
-    def give(self, ticket: Ticket, together: int) -> None:
+    def give(self, ticket: Ticket, now: bool) -> None:
         ticket.worker = self
         slot = ticket.slot = self._slots.take()
         self.queue.append(ticket)
@@ -48,7 +48,7 @@ class Link(Worker):
         channel.post(
             (ORDER.pack(slot.number, slot.renew) if slot else ORDER.pack(-1, 0)) + ticket.data
         )
-        if len(channel.outbox) >= together:
+        if now:
             channel.flush()
 
     def read(self) -> bool:

@@ -26,7 +26,7 @@ _MOST_NAMES = 256  # Of one object.
 # A container of up to _OPENED items is opened wholly, and a longer one at a few places. Up to
 # _COMPARED items are told apart by identity, and of more than that, _SAMPLED are.
 _OPENED, _FEW, _COMPARED, _SAMPLED = 32, 3, 4096, 1024
-_ARRAY_BYTES, _ALL_ARRAY_BYTES = 1 << 20, 4 << 20
+_ARRAY_BYTES, _ALL_ARRAY_BYTES = 1 << 20, 2 << 20
 
 _PLAIN = frozenset({type(None), bool, int, str, bytes, range})
 # What these hold is shared between processes anyway, or is no part of any row.

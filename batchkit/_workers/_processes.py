@@ -167,28 +167,26 @@ class _ProcessEngine(Supervisor[Link]):
             "program has set in imported modules; set that in pool=bk.Processes(init=...)."
         )
 
-    def _collect(self, ticket: Ticket) -> Block:
-        result = super()._collect(ticket)
-        if self._why_fresh and (result.error or result.failures):
-            for error in (result.error, *(failure for _, failure in result.failures)):
-                if isinstance(error, SampleError):
-                    error.args = (f"{error}{self._note()}",)
-        return result
-
     def _read(self, ticket: Ticket, reply: bytes) -> Block:
         """The result, whose arrays lease the slot, or are copies if the user keeps many."""
         slot, ticket.slot = ticket.slot, None
         (used,) = REPLY.unpack_from(reply)
         read, body = self._messages.read_result, reply[REPLY.size :]
         if slot is None:
-            return read(ticket.task, body)
-        if used and not self._leases.exhausted():
-            return read(ticket.task, body, slot.lend(used, self._leases))
-        try:
-            base = np.frombuffer(slot.memory[:used], np.uint8) if used else None
-            return read(ticket.task, body, base, copy=True)
-        finally:
-            slot.free(False)
+            block = read(ticket.task, body)
+        elif used and not self._leases.exhausted():
+            block = read(ticket.task, body, slot.lend(used, self._leases))
+        else:
+            try:
+                base = np.frombuffer(slot.memory[:used], np.uint8) if used else None
+                block = read(ticket.task, body, base, copy=True)
+            finally:
+                slot.free(False)
+        if self._why_fresh and (block.error or block.failures):
+            for error in (block.error, *(failure for _, failure in block.failures)):
+                if isinstance(error, SampleError):
+                    error.args = (f"{error}{self._note()}",)
+        return block
 
     def _poll(self, seconds: float) -> None:
         template = self._template

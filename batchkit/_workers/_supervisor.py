@@ -19,6 +19,7 @@ from ._messages import Messages
 # Starting a worker may mean importing a framework, which `timeout` is not meant to cover.
 _STARTUP_SECONDS = 120.0
 _FALSE_STARTS = 3
+_MOMENT = 0.001
 INLINE_ADVICE = "To see why, run the same rows with num_workers=0."
 
 
@@ -38,8 +39,8 @@ class Worker(ABC):
         return (len(queue), queue[0].number) if queue else (0, 0)
 
     @abstractmethod
-    def give(self, ticket: Ticket, together: int) -> None:
-        """Queue a task. It may be held back until ``together`` tasks can be sent at once."""
+    def give(self, ticket: Ticket, now: bool) -> None:
+        """Queue a task. Unless ``now``, it may be held back until the next flush or poll."""
 
     def read(self) -> bool:
         """Take in replies without waiting, where that is cheap. False if there were none."""
@@ -77,6 +78,8 @@ class Supervisor(Engine, Generic[_W]):
         self._restarts = restarts
         self._messages = Messages(Classes(in_worker=False), allow_pickle=allow_pickle)
         self._crew: list[_W] = []
+        self._chosen: _W  # The worker that got the last task,
+        self._places = 0  # and how many more it is to get before they are sent.
 
     @abstractmethod
     def _connect(self) -> None:
@@ -109,10 +112,14 @@ class Supervisor(Engine, Generic[_W]):
             self._weigh(ticket.size)
         self._open[ticket] = None
         try:
-            if len(self._crew) != self._workers:
-                self._resize()
-            # Sending tasks a few at a time saves system calls, where enough others are under way.
-            self._choose(lane).give(ticket, self.depth // (4 * self._workers))
+            if self._places and lane is None:
+                self._places -= 1
+            else:
+                if len(self._crew) != self._workers:
+                    self._resize()
+                self._chosen = self._choose(lane)
+                self._places = self._together - 1 if lane is None else 0
+            self._chosen.give(ticket, not self._places)
         except BaseException as error:
             self._give_up(error)
         return ticket
@@ -128,7 +135,7 @@ class Supervisor(Engine, Generic[_W]):
         super().close()
 
     def _dismiss(self) -> None:
-        crew, self._crew = self._crew, []
+        crew, self._crew, self._places = self._crew, [], 0
         for worker in crew:
             worker.stop()
             worker.take_back()
@@ -148,7 +155,7 @@ class Supervisor(Engine, Generic[_W]):
     def _hand_out(self, tickets: Iterable[Ticket]) -> None:
         for ticket in tickets:
             if not ticket.cancelled:
-                self._choose(ticket.lane).give(ticket, 1)
+                self._choose(ticket.lane).give(ticket, True)
 
     def _resize(self) -> None:
         while len(self._crew) < self._workers:
@@ -181,6 +188,8 @@ class Supervisor(Engine, Generic[_W]):
     def _wait(self, ticket: Ticket, or_room: bool) -> bool:
         try:
             cast(_W, ticket.worker).read()  # Mostly the reply has come, and one read finds it.
+            if ticket.reply is None:
+                self._poll(_MOMENT)  # Or it comes before a clock is worth starting.
             return ticket.reply is not None or super()._wait(ticket, or_room)
         except BaseException as error:
             self._give_up(error)
@@ -247,8 +256,9 @@ class Supervisor(Engine, Generic[_W]):
     def _replace(self, worker: _W) -> None:
         number = self._crew.index(worker)
         worker.kill()
+        self._places = 0
         successor = self._crew[number] = self._launch(number)
         successor.false_starts = 0 if worker.ready else worker.false_starts + 1
         for ticket in worker.take_back():
             if not ticket.cancelled:
-                successor.give(ticket, 1)
+                successor.give(ticket, True)

@@ -28,7 +28,7 @@ class Actor(Worker):
     def next_reply(self) -> Any:
         return self._calls[0] if self._calls else None
 
-    def give(self, ticket: Ticket, together: int) -> None:
+    def give(self, ticket: Ticket, now: bool) -> None:
         ticket.worker = self
         self.queue.append(ticket)
         self._send()
