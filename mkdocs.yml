@@ -20,6 +20,7 @@ nav:
       - distributed.md
   - Integrations:
       - torch.md
+      - from-torch.md
       - lightning.md
       - transformers.md
       - tensorflow.md
