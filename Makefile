@@ -10,6 +10,17 @@ BESIDE_MXNET := numpy,torch,tensorflow,mxnet
 PYTEST := -m pytest -q --numprocesses 2 --dist loadfile
 KERNELS := $(wildcard batchkit/*/*.pyx)
 INCLUDED := $(wildcard batchkit/*/*.pxi) batchkit/sources/_row_loops.py
+SOURCES := $(KERNELS) $(INCLUDED) $(shell find batchkit -name '*.py')
+
+# The demo installs only the frameworks that it runs. MXNet needs an environment of its own.
+BACKENDS ?= torch jax
+OTHERS := $(filter-out mxnet,$(BACKENDS))
+WITH_MXNET := $(if $(HAS_MXNET),$(filter mxnet,$(BACKENDS)))
+INSTALL := bin/python -m pip install --quiet --no-compile --disable-pip-version-check
+NEEDS_numpy := numpy
+NEEDS_torch := $(shell grep '^torch' requirements/tests.txt)
+NEEDS_jax := jax
+NEEDS_tensorflow := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),tensorflow-cpu,tensorflow)
 
 .PHONY: test test-main test-mxnet test-cluster lint docs demo bench clean
 
@@ -37,9 +48,28 @@ lint: .venv/main/ready
 docs: .venv/main/ready
 	$(MAIN) -m mkdocs build
 
-demo: .venv/main/ready $(if $(HAS_MXNET),.venv/mxnet/ready)
-	$(MAIN) examples/forecast.py $(DATA) --backend torch tensorflow jax
-	$(if $(HAS_MXNET),$(MXNET) examples/forecast.py $(DATA) --backend mxnet,$(NO_MXNET))
+demo: $(if $(OTHERS),.venv/demo/ready) $(if $(WITH_MXNET),.venv/demo-mxnet/ready)
+	$(if $(OTHERS),.venv/demo/$(INSTALL) $(foreach name,$(OTHERS),$(NEEDS_$(name))))
+	$(if $(OTHERS),.venv/demo/bin/python examples/forecast.py $(DATA) --backend $(OTHERS))
+	$(if $(WITH_MXNET),.venv/demo-mxnet/bin/python examples/forecast.py $(DATA) --backend mxnet)
+	$(if $(filter mxnet,$(BACKENDS)),$(if $(HAS_MXNET),,$(NO_MXNET)))
+	@echo
+	@echo "One pipeline, on two worker processes, trained a model in each of: $(OTHERS) $(WITH_MXNET)"
+	@echo "Equal digests show that they got the same batches, byte for byte. Each batch knew its"
+	@echo "source rows, which led to the windows with the worst loss."
+	@echo "Next, read examples/forecast.py, and take the tutorial in docs/index.md. For other frameworks"
+	@echo "or your own series: make demo BACKENDS='tensorflow mxnet' DATA=series.csv"
+
+# The kernels are compiled while the frameworks are being installed.
+.venv/demo/ready: WANTED = $(foreach name,$(OTHERS),$(NEEDS_$(name)))
+.venv/demo-mxnet/ready: WANTED = mxnet==1.9.1 numpy==1.23.5
+.venv/demo/ready .venv/demo-mxnet/ready: pyproject.toml setup.py $(SOURCES)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip wheel --quiet --no-deps --wheel-dir $(@D)/wheel . & \
+		$(@D)/$(INSTALL) pandas $(WANTED); status=$$?; wait $$! && exit $$status
+	$(@D)/$(INSTALL) --force-reinstall --no-deps $(@D)/wheel/*.whl
+	$(@D)/$(INSTALL) $(@D)/wheel/*.whl
+	touch $@
 
 bench: .venv/main/peers
 	$(MAIN) -m benchmarks $(ARGS)

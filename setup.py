@@ -1,5 +1,6 @@
 """Builds the kernels. Everything else is in pyproject.toml."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from setuptools import Extension, setup
 # Some Pythons are built with -O2, which leaves these loops scalar. A fused multiply-add would round
 # otherwise than the numpy path. No -march: the kernel picks its instructions when it runs.
 VECTORISED = [] if sys.platform == "win32" else ["-O3", "-ffp-contract=off"]
+# Debugging symbols take a third of the time to compile. To have them, set CFLAGS.
+LEAN = [] if sys.platform == "win32" or "CFLAGS" in os.environ else ["-g0"]
 WITH_LOOPS = ("images", "ops", "sources", "timeseries")
 
 kernels = [
@@ -21,7 +24,7 @@ kernels = [
             ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"),
             ("NPY_TARGET_VERSION", "NPY_1_22_API_VERSION"),
         ],
-        extra_compile_args=VECTORISED if source.parent.name in WITH_LOOPS else [],
+        extra_compile_args=LEAN + (VECTORISED if source.parent.name in WITH_LOOPS else []),
     )
     for source in sorted(Path("batchkit").glob("*/*.pyx"))
 ]
@@ -30,4 +33,4 @@ for extension in extensions:
     # Without a compiler the install goes on, and the numpy path takes over.
     extension.optional = True
 
-setup(ext_modules=extensions)
+setup(ext_modules=extensions, options={"build_ext": {"parallel": os.cpu_count()}})
