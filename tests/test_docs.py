@@ -1,5 +1,7 @@
 """The examples in the README and the docs run as they stand."""
 
+import ast
+import doctest
 import re
 
 import pytest
@@ -35,3 +37,22 @@ def test_links_lead_somewhere_and_no_page_names_the_unrelated_package(page):
     targets = re.findall(r"\]\(([\w./-]+\.\w+)(?:#[\w-]+)?\)", text)
     assert [target for target in targets if not (page.parent / target).exists()] == []
     assert not re.search(r"pip install ['\"]?batchkit", text)
+
+
+def docstrings():
+    for path in sorted((ROOT / "batchkit").rglob("*.py")):
+        text = path.read_text()
+        for node in ast.walk(ast.parse(text)) if ">>>" in text else ():
+            if isinstance(node, (ast.ClassDef, ast.FunctionDef)):
+                docstring = ast.get_docstring(node) or ""
+                if ">>>" in docstring:
+                    yield pytest.param(docstring, id=node.name)
+
+
+@pytest.mark.main_env
+@pytest.mark.parametrize("docstring", list(docstrings()))
+def test_the_example_in_a_docstring_runs_as_it_stands(docstring, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example = doctest.DocTestParser().get_doctest(docstring, {"__name__": "example"}, "", "", 0)
+    failed, tried = doctest.DocTestRunner().run(example)
+    assert tried and not failed

@@ -140,6 +140,11 @@ class Ragged:
 
     ``offsets`` names a field to add, such that row ``i`` is ``offsets[i]:offsets[i + 1]``.
     ``missing`` is as for ``Stack``.
+
+    >>> import batchkit as bk
+    >>> batch = bk.batchify([{"ids": [1]}, {"ids": [2, 3]}], fields={"ids": bk.Ragged("offsets")})
+    >>> batch["ids"].tolist(), batch["offsets"].tolist()
+    ([1, 2, 3], [0, 1, 3])
     """
 
     offsets: str | None = None

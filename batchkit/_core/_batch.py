@@ -109,7 +109,16 @@ class _KnowsRows:
 
 
 class Batch(_KnowsRows, dict[Any, Any]):
-    """The batch of mapping samples: a dict of fields. Its rows are attributes, never keys."""
+    """The batch of mapping samples: a dict of fields. Its rows are attributes, never keys.
+
+    >>> import batchkit as bk
+    >>> batch = bk.batchify([{"x": [1, 2]}, {"x": [3, 4]}])
+    >>> batch
+    Batch of rows 0, 1
+      x  numpy int64 (2, 2)
+    >>> batch["x"].tolist(), batch.indices.tolist()
+    ([[1, 2], [3, 4]], [0, 1])
+    """
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -39,6 +39,13 @@ class Loader:
     never change it. Each pass that delivered a batch is followed by a new epoch.
     [The loader's page](loader.md) has its guarantees in full.
 
+    >>> import batchkit as bk
+    >>> rows = [{"x": i, "name": f"row {i}"} for i in range(5)]
+    >>> for batch in bk.Loader(rows, batch_size=3):
+    ...     print(batch["x"], batch["name"][0], batch.indices)
+    [0 1 2] row 0 [0 1 2]
+    [3 4] row 3 [3 4]
+
     Args:
         dataset: Columns, an object with ``__len__`` and ``__getitem__``, or any other iterable,
             which is read as a stream.

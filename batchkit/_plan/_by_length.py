@@ -51,6 +51,12 @@ class ByLength(Ordering):
     without, the longest rows come first. Every epoch has the same number of batches.
 
     It also serves other libraries' loaders, where each pass is a new epoch of seed 0.
+
+    >>> import batchkit as bk
+    >>> rows = [[1], [1, 2, 3], [1], [1, 2, 3]]
+    >>> sampler = bk.ByLength(map(len, rows), batch_size=2, shuffle=False)
+    >>> [batch.shape for batch in bk.Loader(rows, batch_sampler=sampler)]
+    [(2, 3), (2, 1)]
     """
 
     def __init__(

@@ -16,6 +16,10 @@ class Shard:
 
     With ``even``, all ranks take the same number of steps: one that has no row for the last step
     gets filler.
+
+    >>> import batchkit as bk
+    >>> [batch.tolist() for batch in bk.Loader(range(8), 2, shard=bk.Shard(1, 2))]
+    [[1, 3], [5, 7]]
     """
 
     rank: int

@@ -43,6 +43,11 @@ class Processes(Pool):
     and get the code by cloudpickle; None forks where that is safe. ``init(worker_number)`` runs in
     each new worker. A task is redone after at most ``restarts`` crashes. With ``allow_pickle``,
     values of types that serde does not know are pickled.
+
+    >>> import batchkit as bk
+    >>> with bk.Loader(range(4), 2, num_workers=1, pool=bk.Processes("spawn")) as loader:
+    ...     [batch.tolist() for batch in loader]
+    [[0, 1], [2, 3]]
     """
 
     start_method: Literal["fork", "spawn", "forkserver"] | None = None

@@ -26,6 +26,11 @@ class Threads(Pool):
 
     The source and the transform must be safe to call from several threads. The global random
     generators are shared between threads, and so are not seeded: use ``bk.rng()``.
+
+    >>> import batchkit as bk
+    >>> with bk.Loader(range(4), 2, num_workers=8, pool=bk.Threads()) as loader:
+    ...     [batch.tolist() for batch in loader]
+    [[0, 1], [2, 3]]
     """
 
     def _engine(self, setup: Setup) -> Engine:

@@ -40,6 +40,14 @@ class Arrow(FileRows):
 
     Uncompressed Arrow files are mapped. A row group or a compressed file is decoded once, when a
     row of it is first read, into a temporary file or the cache, which the workers share.
+
+    >>> import batchkit as bk
+    >>> import pyarrow as pa, pyarrow.parquet as pq, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     pq.write_table(pa.table({"x": [1, 2], "y": [3, 4]}), f"{folder}/a.parquet")
+    ...     bk.Loader(bk.sources.Arrow(folder, columns=["y"]), 2).peek()
+    Batch of rows 0, 1 (epoch 0, step 0)
+      y  numpy int64 (2,)
     """
 
     def __init__(

@@ -44,6 +44,7 @@ class Cached(Source):
     the folder. Opening makes the first 32 rows again, and a difference is a ``SourceError``. With
     None as the source, the folder is opened unchecked.
 
+    >>> from batchkit.sources import Cached
     >>> cached = Cached(["to be", "or not"], str.split)
     >>> cached[1]
     ['or', 'not']

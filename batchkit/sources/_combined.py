@@ -125,7 +125,12 @@ class _Combined(Source):
 
 
 class Concat(_Combined):
-    """The rows of several sources, one source after another."""
+    """The rows of several sources, one source after another.
+
+    >>> import batchkit as bk
+    >>> list(bk.sources.Concat([["a", "b"], ["c"]]))
+    ['a', 'b', 'c']
+    """
 
     def __init__(self, sources: Iterable[Any]) -> None:
         super().__init__(sources)
@@ -157,7 +162,12 @@ class Concat(_Combined):
 
 
 class Subset(_Combined):
-    """The given rows of a source, in the given order: row numbers, a range, or a bool mask."""
+    """The given rows of a source, in the given order: row numbers, a range, or a bool mask.
+
+    >>> import batchkit as bk
+    >>> list(bk.sources.Subset(["a", "b", "c"], [2, 0]))
+    ['c', 'a']
+    """
 
     def __init__(self, source: Any, indices: ArrayLike | range) -> None:
         super().__init__([source])

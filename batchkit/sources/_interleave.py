@@ -35,6 +35,10 @@ class Interleave:
     A stream is an iterable, or a function that returns one. A loader reads them in its workers,
     each stream in one worker, and the order does not depend on those. With ``at_once``, only that
     many are open at a time, and one that ends is replaced by the next in the list.
+
+    >>> import batchkit as bk
+    >>> list(bk.sources.Interleave([range(3), lambda: iter([10, 11])]))
+    [0, 10, 1, 11, 2]
     """
 
     def __init__(

@@ -19,6 +19,7 @@ def blocks(
 
     It is a generator for use inside a stream. The incomplete last block is left out.
 
+    >>> from batchkit.text import blocks
     >>> [block.tolist() for block in blocks([[1, 2, 3], [4], [5, 6]], 3, eos=0)]
     [[1, 2, 3], [0, 4, 0], [5, 6, 0]]
     """

@@ -46,6 +46,7 @@ class Packed(Source):
     it is cut into segments of ``length`` steps and a rest, and with ``"truncate"`` only its first
     ``length`` steps are kept. An empty sequence has no segment.
 
+    >>> from batchkit.text import Packed
     >>> packed = Packed([[7, 8], [1, 2, 3]], 6, field=None, positions="at", segment_ids=None)
     >>> {name: values.tolist() for name, values in packed[0].items()}
     {'ids': [1, 2, 3, 7, 8, 0], 'at': [0, 1, 2, 0, 1, 0]}

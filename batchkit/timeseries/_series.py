@@ -32,6 +32,7 @@ class Series(Source):
     ``"float64"``. One that is too large for float32 to hold exactly is an error, unless ``dtype``
     is given.
 
+    >>> from batchkit.timeseries import Series
     >>> records = [{"item_id": "north", "start": "2031-02-03", "target": [3, 4, 6]}]
     >>> Series.from_records(records, freq="D")
     Series(freq='D', series=1, steps=3)

@@ -42,6 +42,7 @@ class Windows(CutSource):
     scales the targets by each window's observed past and adds ``loc`` and ``scale``. ``lags`` adds
     ``past_lags``. ``time_features`` may be False, or a list of names such as ``"day_of_week"``.
 
+    >>> from batchkit.timeseries import Series, Windows
     >>> series = Series.from_records([{"target": [2, 6, 8, 4]}], freq=1)
     >>> windows = Windows(series, past=2, future=1, scale="mean")
     >>> windows[0]["past_target"].tolist(), float(windows[0]["scale"])

@@ -105,7 +105,13 @@ class FunctionOp(Op):
 
 
 class Map(FunctionOp):
-    """Replace each sample by ``function(sample)``."""
+    """Replace each sample by ``function(sample)``.
+
+    >>> import batchkit as bk
+    >>> chain = bk.transforms.Map(abs) + (lambda number: number + 1)
+    >>> bk.Loader([-1, 2], 2, transform=chain).peek().tolist()
+    [2, 3]
+    """
 
     def _call(self) -> tuple[str, Callable[[Any], Any]]:
         return MAP, self.function

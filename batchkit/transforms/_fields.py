@@ -42,7 +42,12 @@ def _replaced(sample: Any, keys: list[Any], value: Any) -> Any:
 
 @dataclass(frozen=True, init=False)
 class Select(Op):
-    """Keep only these fields, in this order: ``Select("x", "meta.id")``."""
+    """Keep only these fields, in this order: ``Select("x", "meta.id")``.
+
+    >>> import batchkit as bk
+    >>> list(bk.Loader([{"x": 1, "y": 2}], transform=bk.transforms.Select("y")).peek())
+    ['y']
+    """
 
     paths: tuple[Any, ...]
 
@@ -66,7 +71,12 @@ class Select(Op):
 
 @dataclass(frozen=True, init=False)
 class Rename(Op):
-    """Rename fields where they are: ``Rename({"old": "new"})`` or ``Rename(old="new")``."""
+    """Rename fields where they are: ``Rename({"old": "new"})`` or ``Rename(old="new")``.
+
+    >>> import batchkit as bk
+    >>> list(bk.Loader([{"x": 1}], transform=bk.transforms.Rename(x="input")).peek())
+    ['input']
+    """
 
     names: dict[Any, Any]
 
@@ -97,6 +107,10 @@ class Cast(Op):
     """Make fields numpy values of a dtype: ``Cast({"x": "float32"})`` or ``Cast(x="float32")``.
 
     A cast may round to the nearest float; one that would change a value otherwise is an error.
+
+    >>> import batchkit as bk
+    >>> bk.Loader([{"x": 1}], transform=bk.transforms.Cast(x="float32")).peek()["x"]
+    array([1.], dtype=float32)
     """
 
     dtypes: dict[Any, Any]

@@ -5,6 +5,7 @@ The workers sleep in place of computing, so that a few cores can stand in for a 
 
 import multiprocessing
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from typing import Any
@@ -48,6 +49,7 @@ def _ours(workers: int) -> Any:
 def _theirs(workers: int) -> Any:
     from torch.utils.data import DataLoader
 
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     batches = (range(start, start + BATCH) for start in range(0, len(Waiting()), BATCH))
     # Arrays of this size travel faster pickled than as tensors in shared memory.
     return DataLoader(ByBatch(), None, sampler=batches, collate_fn=dict, num_workers=workers)

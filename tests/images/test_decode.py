@@ -1,5 +1,4 @@
 import collections
-import doctest
 
 import numpy as np
 import pytest
@@ -162,9 +161,3 @@ def test_pictures_are_written_straight_into_the_batch():
         patch.setattr("batchkit.images._decode.resample", watched)
         (batch,) = batches
     assert written == [picture.ctypes.data for picture in batch["x"]]
-
-
-def test_the_example_in_the_docstring_runs():
-    (example,) = doctest.DocTestFinder().find(bk.images.Decode, globs={})
-    failed, tried = doctest.DocTestRunner().run(example)
-    assert tried and not failed

@@ -1,5 +1,4 @@
 import collections
-import doctest
 import pickle
 import tempfile
 from pathlib import Path
@@ -260,15 +259,6 @@ def test_with_a_dtype_no_index_has_to_be_within_reach(tmp_path):
     assert_rows(Tokens(path, 9, dtype="i8"), rows_of(IDS.tolist(), 9))
     with pytest.raises(bk.SourceError, match=r"a\.idx cannot be read"):
         Tokens(path, 9)
-
-
-@pytest.mark.parametrize("documented", [Tokens, Cached, bk.text.blocks, bk.text.Packed])
-def test_the_example_in_a_docstring_runs(documented):
-    (example, *_) = doctest.DocTestFinder().find(
-        documented, globs={documented.__name__: documented}
-    )
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert attempted and not failed
 
 
 def test_a_file_that_changes_is_noticed(tmp_path):

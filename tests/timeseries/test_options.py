@@ -1,6 +1,5 @@
 """Scaling, lags, time features, min_observed, a holdout time, and sampling by series."""
 
-import doctest
 import itertools
 import pickle
 
@@ -208,13 +207,6 @@ def test_each_option_changes_the_fingerprint_and_its_default_does_not():
 def test_a_bad_option_is_refused(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Windows(series_of(np.arange(20)), 3, 2, **options)
-
-
-@pytest.mark.parametrize("documented", [Series, Windows])
-def test_the_examples_in_the_docstrings_run(documented):
-    test = doctest.DocTestParser().get_doctest(documented.__doc__, globals(), "", "", 0)
-    failed, tried = doctest.DocTestRunner().run(test)
-    assert tried > failed == 0
 
 
 def uneven():

@@ -51,6 +51,7 @@ class Tokens(CutSource):
         cache_dir: The folder for what is downloaded.
         cache_limit: Its size in bytes, or as text such as ``"50GB"``.
 
+    >>> from batchkit.sources import Tokens
     >>> tokens = Tokens([[1, 2, 3], [4], [5, 6]], 4, eos=0, shift=True)
     >>> [(row["input_ids"].tolist(), row["targets"].tolist()) for row in tokens]
     [([1, 2, 3, 0], [2, 3, 0, 4]), ([4, 0, 5, 6], [0, 5, 6, 0])]
