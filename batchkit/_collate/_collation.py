@@ -44,7 +44,7 @@ class Collation:
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Array:
         """Memory of the batch: as a column with no rule, ``of_columns`` does not copy it."""
-        array = self.arena.empty(shape, np.dtype(dtype))
+        array = self.arena.empty(shape, dtype if isinstance(dtype, np.dtype) else np.dtype(dtype))
         self._lent[id(array)] = array
         return array
 
@@ -144,8 +144,22 @@ class Collation:
             return self._values(node, path)
         if type(node) is Kept:
             return self.adopt(node.values, path)
+        if type(node) is dict and not self._rules:
+            return self._without_rules(node, path)
         parts = node if type(node) is dict else dict(enumerate(node))
         return self._container(node, parts, path, self._columns)
+
+    def _without_rules(self, columns: dict[Any, Any], path: str) -> dict[Any, Any]:
+        """``_container`` for the usual columns, where a call for each would be much of the time."""
+        lent, empty, batch = self._lent, self.arena.empty, {}
+        for key, node in columns.items():
+            made = None
+            if type(node) is Taken:
+                made = node.stacked(empty)
+            elif id(node) in lent and node.dtype.kind in "biuf" and node.dtype.isnative:
+                made = lent.pop(id(node))
+            batch[key] = self._columns(node, join(path, key)) if made is None else made
+        return batch
 
     def _split(self, values: list[Any], field: Field, kind: str) -> dict[Any, list[Any]]:
         parts: list[Any] = [children(value) for value in values]

@@ -70,12 +70,14 @@ class Taken:
 
     def stacked(self, empty: Empty) -> Array | None:
         """The rows as one array, if they are numbers or arrays of one dtype and shape."""
-        if self.form in ("str", "bytes") or not len(self.rows):
+        if self.form in ("str", "bytes") or not self.rows.size:
             return None
-        first = self.parts[0 if self.which is None else self.which[0]]
+        first = self.parts[0 if self.which is None else self.which.item(0)]
         if type(first) is tuple:
             return self._stacked_pairs(empty)
-        if not isinstance(first, np.ndarray) or _holds_objects(first):
+        if not isinstance(first, np.ndarray):
+            return None
+        if first.dtype.kind not in "biuf" and _holds_objects(first):
             return None
         if self.form == "python":
             if not first.size or _python_dtype(first.dtype) is None:
@@ -239,10 +241,15 @@ def _merged(columns: list[Taken], which: Array, rows: Array) -> Taken:
     form = columns[0].form
     if all(column.whole for column in columns):
         return Taken([column.parts[0] for column in columns], which, rows, form)
+    counts = [len(column.rows) for column in columns]
+    at = np.array([0, *itertools.accumulate(counts)], _INT64)[which] + rows
+    inner = np.concatenate([column.rows for column in columns])[at]
+    if all(column.which is None for column in columns):
+        return Taken([column.parts[0] for column in columns], which, inner, form)
     parts: list[Any] = []
-    numbers, starts = [], [0]
-    for column in columns:
-        first, count = len(parts), len(column)
+    numbers = []
+    for column, count in zip(columns, counts):
+        first = len(parts)
         if column.which is None:
             parts.append(column.parts[0])
             numbers.append(np.full(count, first, _INT64))
@@ -252,7 +259,4 @@ def _merged(columns: list[Taken], which: Array, rows: Array) -> Taken:
         else:  # A source of many files: only the parts that these rows are in.
             parts += map(column.parts.__getitem__, column.which.tolist())
             numbers.append(np.arange(first, first + count, dtype=_INT64))
-        starts.append(starts[-1] + count)
-    at = np.array(starts, _INT64)[which] + rows
-    inner = np.concatenate([column.rows for column in columns])
-    return Taken(parts, np.concatenate(numbers)[at], inner[at], form)
+    return Taken(parts, np.concatenate(numbers)[at], inner, form)

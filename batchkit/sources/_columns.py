@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from batchkit._collate._columns import Empty, samples_of
+from batchkit._collate._columns import Empty, Taken, samples_of
 from batchkit._collate._rules import Rules
 from batchkit._core._errors import SourceError, name_type, require
 from batchkit._core._tensors import Array, as_numpy, owner
@@ -69,6 +69,9 @@ class Columns(Source):
             self._tree: Any = tuple(self._column(c, str(at)) for at, c in enumerate(columns))
         else:
             self._tree = self._column(columns, "")
+        self._is_flat = type(self._tree) is dict and set(map(type, self._tree.values())) == {
+            np.ndarray
+        }
         if not self._lengths:
             raise SourceError("the source has no columns.\nGive it at least one.")
         (first, self._length), *others = self._lengths.items()
@@ -131,6 +134,9 @@ class Columns(Source):
         return not self._user_code
 
     def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Any:
+        if self._is_flat and (rules is not None or not self._frameworks):
+            return {name: Taken([column], None, rows) for name, column in self._tree.items()}
+
         def take(column: Any, path: str) -> Any:
             if rules is None and path in self._frameworks:
                 # A transform gets tensors of the kind that were given.

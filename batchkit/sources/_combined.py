@@ -83,7 +83,7 @@ class _Combined(Source):
         parts, places = self._find_many(rows)
         # In the order of their first rows, which decides the draws of sources that use `random`.
         for part in dict.fromkeys(parts.tolist()):
-            at = np.flatnonzero(parts == part)
+            at = (parts == part).nonzero()[0]
             yield self._parts[part], at, places[at]
 
     def _whence(self, row: int) -> str | None:

@@ -36,9 +36,10 @@ class CutSource(Source):
         return True
 
     def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
-        if rows.min() < 0 or rows.max() >= len(self):
+        if not 0 <= rows.item(rows.view(np.uint64).argmax()) < len(self):
             row_numbers("the rows", rows, len(self))
-        rules = rules or {}
+        if not rules:
+            return self._cut(rows, _Lent(empty))
         if not all(name in self._fields and isinstance(r, Drop) for name, r in rules.items()):
             return {**self._cut(rows, SCRATCH)}
         # A field that is dropped is not cut, but its rule must find a column of that name.

@@ -5,6 +5,8 @@ Saved loader states count places in these orders, so they must never change.
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -15,6 +17,7 @@ from batchkit._core._tensors import Array
 
 _U = np.uint64
 _ROUNDS = 4
+_LONGEST_PATTERN = 1 << 16
 
 # For a source that takes `count` of `total` places: whether it takes each of the given ones, and
 # how many it has taken before that.
@@ -23,7 +26,25 @@ _Choice: TypeAlias = Callable[[int, Array, int, int], tuple[Array, Array]]
 
 def evenly(places: Array, counts: Sequence[int]) -> tuple[Array, Array]:
     """For each place: its source, and how many places that source has had before it."""
+    pattern = _short_pattern(tuple(counts))
+    if pattern is None:
+        return _evenly(places, counts)
+    sources, turns, each_time = pattern
+    times, at = np.divmod(places, len(sources))
+    return sources[at], turns[at] + times * each_time[at]
 
+
+@functools.lru_cache(16)
+def _short_pattern(counts: tuple[int, ...]) -> tuple[Array, Array, Array] | None:
+    """Counts with a common factor repeat one pattern, which is quicker to look up."""
+    reduced = np.array(counts, np.int64) // math.gcd(*counts)
+    if reduced.sum() > _LONGEST_PATTERN:
+        return None
+    sources, turns = _evenly(np.arange(reduced.sum(), dtype=np.int64), reduced.tolist())
+    return sources, turns, reduced[sources]
+
+
+def _evenly(places: Array, counts: Sequence[int]) -> tuple[Array, Array]:
     def choose(source: int, places: Array, count: int, total: int) -> tuple[Array, Array]:
         before, rest = _divided(places, count, total // 2, total)
         return rest >= total - count, before

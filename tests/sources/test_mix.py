@@ -17,7 +17,7 @@ def epoch_of(mix, epoch):
     return mix.locate(np.arange(len(mix)), epoch)
 
 
-@pytest.mark.parametrize("length", [None, 37, 10**17])
+@pytest.mark.parametrize("length", [None, 37, 79 * 6, 10**17])
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_many_rows_are_found_where_single_ones_are(length, shuffle):
     parts = [range(7), [], range(100, 105), range(200, 211)]
