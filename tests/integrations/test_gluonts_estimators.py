@@ -136,3 +136,31 @@ def test_what_cannot_work_is_refused(framework):
     estimator.create_training_data_loader = lambda *args, **kwargs: []
     with pytest.raises(TypeError, match="none of gluonts' loader functions made"):
         use_batchkit(estimator).train(dataset())
+
+
+@pytest.mark.main_env
+@pytest.mark.backend("torch")
+def test_deep_npts_trains_on_batchkit(one_torch_thread):
+    from gluonts.torch.model.deep_npts import DeepNPTSEstimator
+
+    estimator = use_batchkit(DeepNPTSEstimator("M", 3, 6, epochs=2, num_batches_per_epoch=3))
+    made, create = [], estimator.training_data_loader
+    estimator.training_data_loader = lambda *a, **k: made.append(create(*a, **k)) or made[-1]
+    forecast = next(iter(estimator.train(dataset()).predict(dataset())))
+    assert made[0].stats().batches == 6
+    assert np.median(forecast.samples) == pytest.approx(50, rel=0.1)
+
+
+@pytest.mark.backend("mxnet")
+def test_each_member_of_an_ensemble_trains_on_windows_of_its_own():
+    from gluonts.mx import NBEATSEnsembleEstimator, Trainer
+
+    trainer = Trainer(epochs=1, num_batches_per_epoch=2, hybridize=False)
+    small = {"num_stacks": 1, "widths": [4], "num_block_layers": [1], "trainer": trainer}
+    ensemble = use_batchkit(NBEATSEnsembleEstimator("M", 3, [6], ["MAPE"], 2, **small))
+    one, other = (
+        next(iter(make_loader(each, "mxnet", "training"))) for each in ensemble.estimators
+    )
+    assert isinstance(one, bk.Batch)
+    assert one["past_target"].asnumpy().tolist() != other["past_target"].asnumpy().tolist()
+    assert next(iter(ensemble.train(dataset()).predict(dataset()))).mean.shape == (3,)

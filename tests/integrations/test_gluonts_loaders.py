@@ -351,6 +351,8 @@ def test_batchify_equals_that_of_gluonts_torch():
     expected = torch_batchify()(odd_entries())
     assert_same(ours.batchify(odd_entries(), backend="torch"), expected)
     assert_same(ours.batchify(odd_entries(), device=torch.device("cpu")), expected)
+    assert_same(ours.batchify(odd_entries(), "cpu"), expected)
+    assert type(ours.batchify([{"x": np.ones(1)}], "cpu", backend="numpy")["x"]) is np.ndarray
     assert ours.batchify(odd_entries()).indices.tolist() == [0, 1, 2]
 
 

@@ -16,7 +16,9 @@ from ._loader import GluonLoader, check_options
 from ._stacking import by_function
 
 _E = TypeVar("_E")
-_TRAINING, _VALIDATION = "create_training_data_loader", "create_validation_data_loader"
+# The second is DeepNPTS's, which does not validate.
+_TRAINING = ("create_training_data_loader", "training_data_loader")
+_VALIDATION = "create_validation_data_loader"
 # Validation reads every row once, in turn, whatever training does.
 _TRAINING_ONLY = ("shuffle", "sampler", "drop_last", "pad_last", "shard")
 
@@ -31,12 +33,18 @@ def use_batchkit(estimator: _E, **loader_options: Any) -> _E:
     """
     gluonts("transform")
     check_options(loader_options)
-    if isinstance(estimator, type) or not all(
-        hasattr(estimator, name) for name in (_TRAINING, _VALIDATION, "train_model")
-    ):
+    if members := getattr(estimator, "estimators", None):
+        # With one seed, an ensemble's members would all train on the same windows.
+        for seed, member in enumerate(members, loader_options.get("seed", 0)):
+            use_batchkit(member, **{**loader_options, "seed": seed})
+        return estimator
+    training = [name for name in _TRAINING if hasattr(estimator, name)]
+    if isinstance(estimator, type) or not training or not hasattr(estimator, "train_model"):
         raise TypeError(
-            f"use_batchkit takes an estimator that has {_TRAINING}, as those of gluonts.torch and "
-            f"gluonts.mx do, not a {name_type(type(estimator))}."
+            f"use_batchkit takes an estimator that has {_TRAINING[0]}, as the neural ones of "
+            f"gluonts.torch and gluonts.mx do. A {name_type(type(estimator))} makes no training "
+            "loader that could be replaced.\nPass an instance of such an estimator, or use this "
+            "one without use_batchkit."
         )
 
     def own(name: str) -> Any:
@@ -44,13 +52,10 @@ def use_batchkit(estimator: _E, **loader_options: Any) -> _E:
         return method.own if isinstance(method, (_Creating, _Closing)) else method
 
     shared = {name: value for name, value in loader_options.items() if name not in _TRAINING_ONLY}
-    vars(estimator).update(
-        {
-            _TRAINING: _Creating(own(_TRAINING), loader_options),
-            _VALIDATION: _Creating(own(_VALIDATION), shared),
-            "train_model": _Closing(own("train_model")),
-        }
-    )
+    for name, options in {training[0]: loader_options, _VALIDATION: shared}.items():
+        if hasattr(estimator, name):
+            vars(estimator)[name] = _Creating(own(name), options)
+    vars(estimator)["train_model"] = _Closing(own("train_model"))
     return estimator
 
 

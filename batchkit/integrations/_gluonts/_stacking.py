@@ -78,6 +78,8 @@ def _batchify(
         raise ValueError("ctx and device are two names for one argument.\nPass one of them.")
     device = device if ctx is None else ctx
     library = type(device).__module__.partition(".")[0]
+    if isinstance(device, str) and backend is None and resolve(in_force).name == "numpy":
+        library = "torch"  # As gluonts' predictors name torch's device. numpy has none to choose.
     batcher = resolve(backend or (library if library in ("mxnet", "torch") else in_force), device)
     if dtype is None and batcher.name == "mxnet":
         dtype = np.float32
