@@ -2,7 +2,7 @@
 
     python examples/forecast.py [CSV] --backend torch tensorflow jax
 
-The CSV holds one series a row, its id first, like the files of the M4 competition.
+The CSV holds one series a row, its id first, like the files of the M4 competition. Needs pandas.
 """
 
 import argparse

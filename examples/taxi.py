@@ -7,11 +7,8 @@ with several rows a day for at least ten weeks. Needs pandas.
 """
 
 import argparse
-import codecs
-import io
 import re
 import sys
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -19,29 +16,27 @@ import pandas as pd
 import batchkit as bk
 from batchkit.timeseries import Series, Windows
 
-HEADER = re.compile(
-    r"^(?!#)(?=.*\btimestamp\b)(?=.*\bvalue\b).*?([,;\t|])", re.IGNORECASE | re.MULTILINE
-)
 COUNT = r"\+?\d+(\.00?|(\.\d+)?[eE]\+?\d+)?"
 
 
 def read_counts(path: str) -> pd.DataFrame:
-    data = Path(path).read_bytes()
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = "\n".join(data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace").splitlines())
-    header = HEADER.search(text)
-    if header is None:
-        raise ValueError("no line names the columns. Start the CSV with timestamp,value.")
-    table = io.StringIO(text[header.start() :])
-    frame = pd.read_csv(table, sep=header[1], dtype=str, comment="#", skipinitialspace=True)
+    form = "Save it as CSV in UTF-8, with commas, and with timestamp,value as its first line."
+    try:
+        frame = pd.read_csv(path, dtype=str, na_filter=False, skip_blank_lines=False)
+    except ValueError as error:
+        raise ValueError(f"{str(error).strip()}. {form}") from None
     frame = frame.rename(columns=lambda name: name.strip().lower())
+    if not {"timestamp", "value"} <= set(frame.columns) or frame.index.dtype == object:
+        raise ValueError(f"the first line does not name the columns of the others. {form}")
     frame = frame[["timestamp", "value"]].apply(lambda column: column.str.strip())
-    frame = frame.mask(frame.isin(["", "-"])).dropna(how="all")
-    frame = frame[frame["timestamp"].str.lower() != "timestamp"]
+    frame = frame.mask(frame.isin(["", "NA", "NaN"])).dropna(how="all")
     # Counts are whole, so a mark before three digits, as in 10.844, would be misread.
     odd = frame["value"][~frame["value"].fillna("0").str.fullmatch(COUNT)]
     if len(odd):
-        raise ValueError(f"{odd.iloc[0]!r} is not a count. Write whole numbers in digits alone.")
+        raise ValueError(
+            f"line {odd.index[0] + 2}: {odd.iloc[0]!r} is not a count. Write whole numbers in "
+            "digits alone, and leave the cell empty where there is none."
+        )
     return frame.astype({"value": float})
 
 

@@ -85,9 +85,7 @@ def test_forecast_says_when_all_series_are_too_short(tmp_path):
         b"A,1.5,,3\nB,4,5,",
         b'"V1","V2","V3","V4"\n"A","1.5","","3"\n"B","4","5",""\n',
         b"id,1,2,3\nA,1.5,NA,3\nB,4,5\n",
-        b"Hourly load, 2031\n\nid,a,b,c\nA, 1.5, , 3\n,,,\nid,a,b,c\nB, 4, 5\n",
-        b"\xef\xbb\xbfA;1,5;;3\r\nB;4;5;\r\n",
-        "A\t1.5\t\t3\r\nB\t4\t5\t\r\n".encode("utf-16"),
+        b"\xef\xbb\xbfid,a,b,c\r\n\r\nA, 1.5, , 3\r\n,,,\r\nB, 4, 5\r\n",
     ],
 )
 def test_series_are_read_however_the_file_was_saved(tmp_path, data):
@@ -100,13 +98,14 @@ def test_series_are_read_however_the_file_was_saved(tmp_path, data):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"", "no series found"),
+        (b"id,a,b\n", "no series found"),
+        (b"A,5,#DIV/0!\n", "line 1, column 3: cannot read '#DIV/0!'"),
         (b"A,5,6\nB,7,x\n", "line 2, column 3: cannot read 'x'"),
         (b'A,"1,234",6\n', "line 1, column 2: cannot read '1,234'"),
-        (b"A;1.234;6\n", "line 1, column 2: cannot read '1.234'"),
+        (b"A;1.234;6\n", "with commas"),
         (b"A,5,6\nA,7,8\n", "line 2: the first cell, 'A', must be an id of its own"),
         (b"A,5,6\nTotal,5,6\n", "line 2: 'Total' is not a series"),
-        (b"PK\3\4\0\0", "not a text file"),
+        ("A,5,6\n".encode("utf-16"), "in UTF-8"),
     ],
 )
 def test_a_bad_series_file_is_refused_with_the_place_and_cause(tmp_path, data, message):

@@ -1,4 +1,5 @@
 import re
+import runpy
 import subprocess
 import sys
 
@@ -26,31 +27,62 @@ def counts():
 
 def test_taxi_names_the_odd_day_however_the_file_was_saved(tmp_path):
     counts().to_csv(tmp_path / "plain.csv", index=False)
-    other = counts()[["value", "timestamp"]][::-1].to_csv(index=False, sep=";")
-    (tmp_path / "other.csv").write_text("Passengers\n\n" + other, "utf-16")
+    other = counts()[["value", "timestamp"]][::-1].to_csv(index=False, lineterminator="\r\n")
+    (tmp_path / "other.csv").write_bytes(f"{other}\r\n".title().encode("utf-8-sig"))
     plain, other = (example("taxi.py", tmp_path / name) for name in ("plain.csv", "other.csv"))
     assert re.search(r"worst: the day from (\S+)", plain.stdout)[1] == "2031-03-14"
     assert "forecast 35 days" in plain.stdout
     assert other.stdout == plain.stdout
 
 
-def test_taxi_refuses_a_count_that_could_be_a_fraction(tmp_path):
-    (tmp_path / "counts.csv").write_text("timestamp,value\n2031-01-06 00:00,10.844\n")
-    result = example("taxi.py", tmp_path / "counts.csv")
-    assert result.returncode == 1
-    assert "counts.csv: '10.844' is not a count" in result.stderr
-    assert "Traceback" not in result.stderr
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        *(
+            (f"timestamp,value\n\n2031-01-06,{cell}\n", f"line 3: '{cell}' is not a count")
+            for cell in ("10.844", "#DIV/0!", "#N/A")
+        ),
+        ("timestamp;value\n2031-01-06;1\n", "with commas"),
+        ("timestamp,value\n2031-01-06,10,844\n", "does not name the columns"),
+    ],
+)
+def test_taxi_refuses_what_it_could_misread(tmp_path, text, message):
+    (tmp_path / "counts.csv").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        runpy.run_path(ROOT / "examples/taxi.py")["read_counts"](tmp_path / "counts.csv")
+
+
+def rising_days(folder):
+    """Each day is 1 higher than the one before, so repeating the last has a MASE of exactly 1."""
+    hours = np.arange(30 * 24 + 6)
+    day = np.round(100 + 50 * np.sin(hours * np.pi / 12))
+    table = pd.DataFrame({f"H{n}": n * day + hours // 24 for n in range(1, 9)}).T
+    table.iloc[:, :-6].to_csv(folder / "train.csv", header=False)
+    table.iloc[:, -6:].to_csv(folder / "test.csv", header=False)
+    return folder / "train.csv", folder / "test.csv"
+
+
+@pytest.mark.main_env
+def test_long_frame_beats_the_last_day_and_draws_its_forecasts(tmp_path):
+    plot = tmp_path / "plot.png"
+    result = example("long_frame.py", *rising_days(tmp_path), "--steps", 40, "--plot", plot)
+    assert result.returncode == 0, result.stderr
+    naive, model = map(float, re.findall(r"MASE (\S+)", result.stdout))
+    assert naive == 1 > 2 * model
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.main_env
+def test_mixed_frequencies_learns_the_season_of_each_dataset():
+    result = example("mixed_frequencies.py", "--steps", 60)
+    assert result.returncode == 0, result.stderr
+    scores = re.findall(r"freq='(\w+)'.* error (\S+), of the past's mean (\S+)", result.stdout)
+    assert [freq for freq, ours, flat in scores if 2 * float(ours) < float(flat)] == ["h", "D", "M"]
 
 
 @pytest.mark.main_env
 def test_deepar_learns_from_both_loaders_and_draws_a_forecast(tmp_path):
-    # Each day is 1 higher than the one before, so repeating the last has a MASE of exactly 1.
-    hours = np.arange(30 * 24 + 6)
-    day = np.round(100 + 50 * np.sin(hours * np.pi / 12))
-    table = pd.DataFrame({f"H{n}": n * day + hours // 24 for n in range(1, 9)}).T
-    table.iloc[:, :-6].to_csv(tmp_path / "train.csv", header=False)
-    table.iloc[:, -6:].to_csv(tmp_path / "test.csv", header=False)
-    files, plot = (tmp_path / "train.csv", tmp_path / "test.csv"), tmp_path / "plot.png"
+    files, plot = rising_days(tmp_path), tmp_path / "plot.png"
     result = example("deepar.py", *files, "--steps", 80, "--plot", plot)
     assert result.returncode == 0, result.stderr
     assert re.search(r"the last day again +MASE +1.000", result.stdout)
