@@ -73,8 +73,7 @@ def pack_frame(
         parts = []
         for name in names:
             if is_wide:
-                who = dict.fromkeys(["name", "name_at"], lambda _, name=name: name_series(name))
-                grid = grid._replace(**who)
+                grid = _of_one_series(grid, name)
             parts.append(reading.values(_column(frame, name), field, grid))
         table = np.concatenate(parts) if is_wide else np.stack(parts, axis=1)
         tables[field] = _constant(table, names, line, ids) if field in STATIC else table
@@ -220,8 +219,12 @@ def _grid(line: Timeline, items: Array, ids: Sequence[Any], field: str, lengths:
         firsts,
         size,
         name=lambda row: name_series(ids[items[row]]),
-        name_at=lambda place: name_series(ids[firsts.searchsorted(place, "right") - 1]),
+        name_at=lambda place: name_series(ids[int(firsts.searchsorted(place, "right")) - 1]),
     )
+
+
+def _of_one_series(grid: Grid, item_id: Any) -> Grid:
+    return grid._replace(name=lambda row: name_series(item_id))
 
 
 def _constant(rows: Array, names: Sequence[Any], line: Timeline, ids: Sequence[Any]) -> Array:

@@ -46,8 +46,8 @@ class Layout:
 
     def summary(self, packed: Packed) -> dict[str, Any]:
         """For the fingerprint. Stored states hold digests that lack these options' defaults."""
-        defaults = {"holdout_from": None, "scale": None, "lags": (), "min_observed": 0}
-        defaults["time_features"] = default_features(packed.freq)
+        defaults: dict[str, Any] = {"holdout_from": None, "scale": None, "min_observed": 0}
+        defaults |= {"lags": (), "time_features": default_features(packed.freq)}
         return {
             name: value
             for name, value in dataclasses.asdict(self).items()

@@ -107,13 +107,12 @@ def _offsets(column: Any, name: str, refusal: Refusal) -> Array:
     if column.null_count:
         absent = column.is_null().to_numpy(zero_copy_only=False)
         _refuse(absent, refusal, f"has no {name}.\nGive all series the same fields.")
-    offsets: Array
     if hasattr(column.type, "list_size"):
         offsets = (np.arange(len(column) + 1) + column.offset) * column.type.list_size
     else:
         offsets = column.offsets.to_numpy().astype(np.int64)
     _refuse(np.diff(offsets) < 0, refusal, f"has damaged {name}.\nCopy or write the file again.")
-    return offsets
+    return np.asarray(offsets)
 
 
 def _one_width(widths: Array, name: str, refusal: Refusal) -> int:

@@ -87,7 +87,7 @@ def _weights(ids: Sequence[Any], given: Any) -> Array:
                 "Give a weight for every item id, or a list in the order of item_ids."
             )
         given = [given[item_id] for item_id in ids]
-    weights = np.asarray(given)
+    weights: Array = np.asarray(given)
     if weights.shape != (len(ids),) or weights.dtype.kind not in "biuf":
         raise ValueError(
             f"weights must have a number for each of the {len(ids):,} series, not {given!r:.80}."
