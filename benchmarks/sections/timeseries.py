@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import by_hand
+from .. import by_hand, series_on_disk
 from ..fresh import Fresh
 from ..race import Contender, Pace, Result, _run, touch
 from ..report import Report
@@ -92,10 +92,10 @@ def transformed(records: Sequence[Sample], batch_size: int, **settings: Any) -> 
         yield from by_hand.epochs(loader)
 
 
-def _windows(records: Sequence[Sample]) -> Any:
+def _windows(records: Sequence[Sample], **options: Any) -> Any:
     from batchkit.timeseries import Series, Windows
 
-    return Windows(Series.from_records(records, "h"), PAST, FUTURE, min_past=0)
+    return Windows(Series.from_records(records, "h"), PAST, FUTURE, min_past=0, **options)
 
 
 def native(records: Sequence[Sample], batch_size: int, **settings: Any) -> Batches:
@@ -113,9 +113,47 @@ def native(records: Sequence[Sample], batch_size: int, **settings: Any) -> Batch
         yield from by_hand.epochs(loader)
 
 
-def check(batches: Iterable[Mapping[str, Any]], records: Sequence[Sample], size: int) -> None:
+def by_series(records: Sequence[Sample], batch_size: int, **options: Any) -> Batches:
+    import batchkit as bk
+
+    windows = _windows(records, **options)
+    sampler = windows.sampler(len(windows) // batch_size * batch_size)
+    fields = {"past_is_pad": bk.Drop()}
+    with bk.Loader(windows, batch_size, sampler=sampler, fields=fields, backend="torch") as loader:
+        yield from by_hand.epochs(loader)
+
+
+def neuralforecast(records: Sequence[Sample], batch_size: int) -> Batches:
+    """What its models do in `training_step` before they run the network.
+
+    It is quickest at its default of 1,024 windows from 32 series, so those are handed out in parts.
+    """
+    import pandas as pd
+    import torch
+    from neuralforecast.models import MLP
+    from neuralforecast.tsdataset import TimeSeriesDataModule, TimeSeriesDataset
+
+    torch.set_num_threads(1)
+    targets = {item: pd.Series(record["target"]) for item, record in enumerate(records)}
+    frame = pd.concat(targets, names=["unique_id", "ds"]).reset_index(name="y")
+    model = MLP(FUTURE, PAST, hidden_size=1, scaler_type="standard", start_padding_enabled=True)
+    model.val_size = model.test_size = 0
+    data = TimeSeriesDataModule(TimeSeriesDataset.from_df(frame)[0], batch_size=model.batch_size)
+    for batch in by_hand.epochs(data.train_dataloader()):
+        every, static, static_cols, usable, _, columns = model._create_windows(batch, "train")
+        drawn = torch.randperm(len(usable))[: model.windows_batch_size]
+        windows = model._sample_windows(every, static, static_cols, columns, drawn, usable)
+        parts = model._parse_windows(batch, model._normalization(windows, batch["y_idx"]))[:4]
+        names = "past_target", "past_observed_values", "future_target", "future_observed_values"
+        for first in range(0, len(drawn) - batch_size + 1, batch_size):
+            yield {name: part[first : first + batch_size] for name, part in zip(names, parts)}
+
+
+def check(
+    batches: Iterable[Mapping[str, Any]], records: Sequence[Sample], size: int, **options: Any
+) -> None:
     """Require full batches of the dataset's windows, equal in fields, dtypes, shapes and values."""
-    windows = _windows(records)
+    windows = _windows(records, **options)
     firsts = np.cumsum([0, *(len(record["target"]) - FUTURE + 1 for record in records)])
     for batch in batches:
         found = {name: np.asarray(value) for name, value in batch.items()}
@@ -135,7 +173,7 @@ def _checked(
     start: Callable[..., Batches], records: Sequence[Sample], batch_size: int, **settings: Any
 ) -> Batches:
     with closing(start(records, batch_size, **settings)) as batches:
-        check(islice(batches, CHECKED_BATCHES), records, batch_size)
+        check(islice(batches, CHECKED_BATCHES), records, batch_size, scale=settings.get("scale"))
         yield from batches
 
 
@@ -157,7 +195,7 @@ def _race(contenders: Sequence[Contender], pace: Pace) -> list[Result]:
 
 def _contender(name: str, start: Callable[..., Batches], **settings: Any) -> Contender:
     needs = ("batchkit", "pandas", "torch")
-    if start is not native:
+    if start not in (native, by_series):
         needs += ("lightning", "gluonts.torch")
     ahead = 2 * settings.get("num_workers", 0)
     return Contender(name, partial(_checked, start), settings, needs, ahead)
@@ -166,9 +204,19 @@ def _contender(name: str, start: Callable[..., Batches], **settings: Any) -> Con
 CONTENDERS = [
     _contender("batchkit Windows, inline", native),
     _contender("batchkit Windows, 2 workers", native, num_workers=2),
+    _contender("batchkit Windows, scaled and by series", by_series, scale="mean"),
     _contender("batchkit Transform, 2 workers", transformed, num_workers=2),
     _contender("gluonts, cached", gluonts_loader, cache_data=True),
     _contender("gluonts, uncached", gluonts_loader, cache_data=False),
+]
+TARGETS_ALONE = [
+    Contender(
+        "batchkit Windows, inline",
+        by_series,
+        {"scale": "standard", "time_features": False},
+        ("batchkit", "pandas", "torch"),
+    ),
+    Contender("neuralforecast", neuralforecast, needs=("neuralforecast",)),
 ]
 
 
@@ -184,9 +232,19 @@ def run(report: Report, options: Options) -> None:
     )
     # Longer, so that a round holds many of the slowest loader's batches.
     results = _race(CONTENDERS, replace(options.pace, seconds=3 * options.pace.seconds))
-    inline, _, on_workers, cached, uncached = results
+    inline, _, scaled, on_workers, cached, uncached = results
     report.text(f"### {DEEPAR.name}: {DEEPAR.about}")
     report.results(results, baseline=cached)
     report.at_least("DeepAR batches: Windows, inline / gluonts, cached", 30, inline, cached)
     what = "DeepAR batches: Transform, 2 workers / gluonts, uncached"
     report.at_least(what, 1.5, on_workers, uncached)
+    report.at_least("DeepAR batches: scaled and by series / plain Windows", 0.7, scaled, inline)
+    report.at_least("DeepAR batches: scaled and by series / gluonts, cached", 30, scaled, cached)
+
+    report.text("### The same series: standardised targets and their masks, drawn by series")
+    if all(contender.installed() for contender in TARGETS_ALONE):
+        results = _race(TARGETS_ALONE, replace(options.pace, seconds=3 * options.pace.seconds))
+        report.results(results, baseline=results[1])
+    else:
+        report.text("This comparison needs neuralforecast.")
+    series_on_disk.run(report, files=1 if options.quick else 20)

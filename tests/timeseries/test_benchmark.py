@@ -16,6 +16,7 @@ RECORDS = [record | {"feat_static_cat": [item]} for item, record in enumerate(RE
     ("start", "settings"),
     [
         (timeseries.native, {}),
+        (timeseries.by_series, {"scale": "mean"}),
         (timeseries.transformed, {}),
         (timeseries.gluonts_loader, {"cache_data": True}),
         (timeseries.gluonts_loader, {"cache_data": False}),
@@ -24,7 +25,7 @@ RECORDS = [record | {"feat_static_cat": [item]} for item, record in enumerate(RE
 def test_every_contender_passes_the_check(start, settings):
     with closing(start(RECORDS, 4, **settings)) as batches:
         found = list(islice(batches, 5))
-    timeseries.check(found, RECORDS, 4)
+    timeseries.check(found, RECORDS, 4, scale=settings.get("scale"))
     assert [batch["past_time_feat"].shape for batch in found] == [(4, 768, 5)] * 5
 
 
