@@ -15,6 +15,7 @@ nav:
       - loader.md
       - sources.md
       - files.md
+      - remote.md
       - workers.md
       - resume.md
       - distributed.md

@@ -15,6 +15,7 @@ import faulthandler
 import gzip
 import io
 import json
+import logging
 import os
 import random
 import re
@@ -98,6 +99,8 @@ def fuzz_jsonlines():
 
 
 def fuzz_tar():
+    logging.disable()  # Most changes of a name get a warning.
+
     def check(data):
         # Few changes leave a header's checksum right, so that is mended.
         blocks = [bytearray(data[at : at + 512]) for at in range(0, len(data), 512)]

@@ -20,7 +20,7 @@ from ._records import Content
 _HEADER = 512
 _ZEROS = bytes(_HEADER)
 _MOST_METADATA = 1 << 20
-_FILES = frozenset(b"0\07")
+_FILES = frozenset(b"07\0")
 _NO_DATA = frozenset(b"3456DVg")  # Devices, folders, a volume's label, and global settings.
 _LINKS = frozenset(b"12")
 
@@ -59,7 +59,9 @@ def members(read: Read, verify: bool) -> Iterator[tuple[str, int, int, int]]:
             if size > _MOST_METADATA:
                 raise Damaged(f"a header of {size} bytes at byte {at - _HEADER}")
             text = read(at, size)
-            long |= _pax(text) if kind in b"xX" else {b"path" * (kind == 76): text.rstrip(b"\0")}
+            long |= (
+                _pax(text) if kind in b"xX" else {b"path" * (kind == ord("L")): text.rstrip(b"\0")}
+            )
             at += -size % _HEADER + size
             continue
         raw = header[:100].partition(b"\0")[0]
@@ -68,7 +70,7 @@ def members(read: Read, verify: bool) -> Iterator[tuple[str, int, int, int]]:
         if long:
             raw = long.get(b"path", raw)
             size = _decimal(long[b"size"]) if b"size" in long else size
-            kind = 83 if any(key.startswith(b"GNU.sparse") for key in long) else kind
+            kind = ord("S") if any(key.startswith(b"GNU.sparse") for key in long) else kind
             long = {}
         name = raw.decode(errors="surrogateescape")
         if kind in _FILES:

@@ -167,3 +167,14 @@ def test_files_are_chosen_by_name_and_rows_are_located(tmp_path, caplog):
     for path, fault in {"{08..11}.tar": "11.tar", "{9..1}": "0 files", "n*": "notes.txt"}.items():
         with pytest.raises(bk.SourceError, match=fault):
             bk.sources.Tar(tmp_path / path)
+
+
+def test_oldest_format_and_sizes_in_extended_headers_are_read(tmp_path):
+    for name, data in MEMBERS:
+        (tmp_path / name).write_bytes(data)
+    subprocess.run(["tar", "--format=v7", "-cf", "a.tar", *dict(MEMBERS)], cwd=tmp_path, check=True)
+    assert list(bk.sources.Tar(tmp_path)) == ROWS
+    member = tarfile.TarInfo("a.bin")
+    member.pax_headers = {"size": "3"}
+    data = member.tobuf(tarfile.PAX_FORMAT) + b"abc".ljust(1536, b"\0")
+    assert list(bk.sources.Tar(shard(tmp_path, data))) == [{"__key__": "a", "bin": b"abc"}]
