@@ -14,7 +14,7 @@ from batchkit._collate._columns import Columns
 from batchkit._core._errors import BatchkitError
 from batchkit._memory._arena import SCRATCH
 from batchkit._pipeline._block import Block
-from batchkit._pipeline._packing import assembled, stream_packer
+from batchkit._pipeline._packing import arrays_of, assembled, stream_packer
 from batchkit._plan._block_plan import BlockPlan, in_cycle
 from batchkit._plan._position import Mark
 from batchkit._plan._task import BLOCK_ROWS, SAMPLES, Task, joined
@@ -28,6 +28,7 @@ from ._route import Blocks, Route
 _TASK_SECONDS = 0.003
 _MOST_BLOCKS = 32
 _MOST_STREAM_ROWS = 1 << 16
+_TINY_BATCH = 1 << 16  # Bytes.
 
 
 def blocks_from(route: Route, plan: BlockPlan, mark: Mark) -> Blocks:
@@ -121,14 +122,19 @@ def _untransformed(route: Route, plan: BlockPlan, mark: Mark) -> Blocks:
     arena = route.engine.setup.arena if plan.window is None else SCRATCH
     # Counted from the mark. The samples that were taken after it are read again.
     delivered = -min(mark.taken, BLOCK_ROWS)
+    row_bytes = _TINY_BATCH
 
     def wanted_rows() -> int:
         if plan.window is not None:
             return min(max(min(size, plan.window), BLOCK_ROWS), _MOST_STREAM_ROWS)
-        return min(size - (delivered % size if delivered > 0 else delivered), _MOST_STREAM_ROWS)
+        rest = size - (delivered % size if delivered > 0 else delivered)
+        # A second copy of a tiny batch costs less than reading it by itself does.
+        more = (BLOCK_ROWS - 1) // size * size if row_bytes * size < _TINY_BATCH else 0
+        return min(rest + more, _MOST_STREAM_ROWS)
 
     def read(reader: StreamReader, start: int, wanted: range) -> Columns:
-        packer = stream_packer(len(wanted), arena.empty, route.pipeline.packing)
+        rules = route.pipeline.packing if row_bytes * size >= _TINY_BATCH else None
+        packer = stream_packer(len(wanted), arena.empty, rules)
         reader.feed(start, start + len(wanted) * world, wanted, packer.add)
         return assembled(*packer.finish())
 
@@ -140,6 +146,8 @@ def _untransformed(route: Route, plan: BlockPlan, mark: Mark) -> Blocks:
             block.firsts = range(-before, count, BLOCK_ROWS)
             block.starts = range(start - before * world, places.stop, BLOCK_ROWS * world)
             delivered += count
+            if size < BLOCK_ROWS:
+                row_bytes = sum(array.nbytes for array in arrays_of(columns)) // count
             del columns  # The batch's memory is free again as soon as the user lets go of it.
             yield block
         yield None

@@ -20,6 +20,8 @@ from ._runner import Runner
 from ._steps import is_step
 from ._tracker import Position
 
+_new = tuple.__new__  # Three times as quick as calling a named tuple's class.
+
 
 class Pass:
     """The iterator. After an error or Ctrl-C, ``next`` tries the same step again.
@@ -153,7 +155,8 @@ class Pass:
             has_batch = len(block.rows) > 0
             step = at.step + (has_batch or is_step(reading.route, block))
             last = block.last or step == runner.plan.per_epoch
-            after = Point(at.epoch, step, block.after, last, at.skipped + len(block.failures))
+            skipped = at.skipped + len(block.failures)
+            after = _new(Point, (at.epoch, step, block.after, last, skipped))
             if has_batch:
                 self._pending = block, delivered(block, self._batcher, at.epoch, at.step), after
                 self.first = self.first or after
@@ -168,11 +171,12 @@ class Pass:
         if block.failures or self._unreported or self._start is not None:
             self._unreported += block.failures
             self._report()
-        self._advance(after)
+        self._at = self._advance(after) if after.finished else after
         runner.tracker.commit(after, self._start)
         self._start, self._may_move_on = None, False
-        runner.tally.batches += 1
-        runner.tally.rows += block.real
+        tally = runner.tally
+        tally.batches += 1
+        tally.rows += block.real
         if self._keep >= 0:
             self._keep -= 1
             if self._keep < 0:

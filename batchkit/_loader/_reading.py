@@ -33,6 +33,10 @@ class Reading:
         self.generation = generation
         self.holder: object = None  # Stands for the pass that last drew from it.
         self._index_field = index_field
+        pipeline = route.pipeline
+        self._adds_more = (
+            index_field is not None or pipeline.pad_to or pipeline.collates_with_user_code
+        )
         self._steps: Steps = steps_from(route, at, skip)
         self._early: collections.deque[Block | Exception] = collections.deque()
 
@@ -56,7 +60,7 @@ class Reading:
         block = next(self if self._early else self._steps, None)
         if block is None:
             return None
-        if not block.ready:
+        if not block.ready and (self._adds_more or block.columns is not None):
             finish(block, self.route, self._index_field)
         if batcher._sends_ahead:
             _send(block, batcher)
@@ -140,4 +144,4 @@ def delivered(block: Block, batcher: Batcher, epoch: int, step: int) -> Any:
         tensors = sent[1]()
     else:
         tensors = batcher._wrap(block.batch)
-    return with_origin(tensors, Origin(block.rows, block.real, epoch, step))
+    return with_origin(tensors, tuple.__new__(Origin, (block.rows, block.real, epoch, step)))

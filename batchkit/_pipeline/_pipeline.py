@@ -101,7 +101,8 @@ class Pipeline:
         """The caller has seeded the global generators with ``global_key``, if it may."""
         block = Block(NO_ROWS)
         try:
-            self.enter_epoch(task.epoch)
+            if self.takes_epoch:
+                self.enter_epoch(task.epoch)
             if task.kind > SHARD_BATCH:
                 self._blocks(task, block)
             elif not (self._reads_columns and self._batch_of_columns(task, arena, block)):

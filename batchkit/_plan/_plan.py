@@ -71,7 +71,7 @@ class Plan:
             if per_epoch is not None:
                 # Places go on from cycle to cycle, so they alone tell samples apart.
                 epoch, step, cycle = at.epoch + step // per_epoch, step % per_epoch, 0
-            task = Task(kind, epoch, cycle, *share, share[3] > latest)
+            task = tuple.__new__(Task, (kind, epoch, cycle, *share, share[3] > latest, None))
             if not order.seeks:
                 self._sampled[epoch, step, shard] = task
                 if len(self._sampled) > REMEMBERED:

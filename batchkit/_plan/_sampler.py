@@ -21,7 +21,8 @@ from ._once import Once
 from ._orders import Order, empty_cycle
 from ._shard import Shard, group_size
 
-_SKIPPED_AT_ONCE = 1024
+_ROWS_AT_ONCE = 1024
+_STEPS_AT_ONCE = 3
 _OPENING_ROWS = 32
 _REMEMBERED_OPENINGS = 1024
 
@@ -46,6 +47,11 @@ class SamplerOrder(Order):
         # torch's BatchSampler passes nothing on to the sampler that it wraps.
         wraps = not hasattr(sampler, "set_epoch") and hasattr(sampler, "sampler")
         self.inner = sampler.sampler if wraps else sampler
+        # These settle their whole order when a pass starts, so the loop cannot steer them.
+        self._is_settled = all(
+            type(part) in (range, tuple) or type(part).__module__.startswith("torch.utils.data.")
+            for part in (sampler, self.inner)
+        )
         generator = self._torch_generator()
         self._first_state = None if generator is None else generator.get_state()
 
@@ -93,7 +99,7 @@ class SamplerOrder(Order):
         return self.once.iterate()
 
     def _all(self, length: int, epoch: int, again: bool, skipped: int) -> Iterator[Array]:
-        """A pass, read a step at a time after ``skipped`` rows, since the loop may steer it."""
+        """A pass, read a few steps at a time after ``skipped`` rows, since the loop may steer it."""
         self.once.check()
         own = OwnGlobals(derive_key(self._seed, epoch, "sampler"), resumes=True)
         iterator = None
@@ -102,7 +108,8 @@ class SamplerOrder(Order):
         while not ended:
             items: list[Any] = []
             opening = iterator is None
-            least = max(min(skipped, _SKIPPED_AT_ONCE), _OPENING_ROWS * opening)
+            least = _ROWS_AT_ONCE if self._is_settled else min(skipped, _ROWS_AT_ONCE)
+            least = max(least, _OPENING_ROWS * opening)
             with own:
                 try:
                     iterator = self._begin(epoch) if iterator is None else iterator
@@ -117,16 +124,17 @@ class SamplerOrder(Order):
             raise failure
 
     def _read(self, iterator: Iterator[Any], items: list[Any], least: int) -> int | None:
-        """Add a step's items, of at least that many rows. Give their rows, or None at the end."""
+        """Add a few steps' items, of at least that many rows. Give their rows, or None at the end."""
+        wanted = _STEPS_AT_ONCE * self.step_items
         if not self.of_batches:
-            wanted = max(least, self.step_items)
+            wanted = max(least, wanted)
             items += itertools.islice(iterator, wanted)
             return wanted if len(items) == wanted else None
         rows = 0
         for item in iterator:
             items.append(list(item))  # A batch sampler may refill one list.
-            rows += len(items[-1]) or least  # An empty batch is an error, which must not wait.
-            if rows >= least and len(items) >= self.step_items:
+            rows += len(items[-1]) or 1
+            if rows >= least and len(items) >= wanted:
                 return rows
         return None
 

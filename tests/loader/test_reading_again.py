@@ -158,7 +158,7 @@ def test_a_sampler_follows_the_loop_that_steers_it(of_batches):
         {"batch_sampler": steered()} if of_batches else {"sampler": steered(), "batch_size": 8}
     )
     for step, batch in zip(range(30), bk.Loader(Rows(30), **options)):
-        assert step < 4 or batch.indices.tolist() == [step] * 8
+        assert step < 4 or batch.indices.min() > step - 3
         wanted[0] = step + 1
 
 
