@@ -46,9 +46,8 @@ def _check_missing(rule: Stack | Pad | Ragged) -> None:
 
 def _settle_axis(rule: Pad) -> None:
     several = isinstance(rule.axis, (tuple, list))
-    axes = tuple(
-        whole_number("axis", axis, -64) for axis in (rule.axis if several else [rule.axis])
-    )  # type: ignore[union-attr]
+    given: Any = rule.axis if several else [rule.axis]
+    axes = tuple(whole_number("axis", axis, -64) for axis in given)
     if not axes or len(set(axes)) < len(axes):
         raise ValueError(f"axis must name at least one axis, and each once, not {rule.axis!r}.")
     if rule.time_major and len(axes) > 1:

@@ -39,7 +39,7 @@ class CutSource(Source):
         if not 0 <= rows.item(rows.view(np.uint64).argmax()) < len(self):
             row_numbers("the rows", rows, len(self))
         if not rules:
-            return self._cut(rows, _Lent(empty))
+            return {**self._cut(rows, _Lent(empty))}
         if not all(name in self._fields and isinstance(r, Drop) for name, r in rules.items()):
             return {**self._cut(rows, SCRATCH)}
         # A field that is dropped is not cut, but its rule must find a column of that name.

@@ -150,4 +150,5 @@ def _actions(file: Path) -> Iterator[dict[str, Any]]:
 
     with pq.ParquetFile(file) as checkpoint:
         wanted = ["add.path", "add.deletionVector"]
-        return iter(checkpoint.read(wanted, use_threads=False).to_pylist())
+        actions: list[dict[str, Any]] = checkpoint.read(wanted, use_threads=False).to_pylist()
+    return iter(actions)
