@@ -41,7 +41,7 @@ class Batches:
     @functools.cached_property
     def all(self) -> list[Any]:
         """Those that have rows."""
-        found = []
+        found: list[Any] = []
         for number in range(len(self._chunks.file_of)):
             chunk, _ = self._chunks.table(number)
             found += chunk.to_batches() if hasattr(chunk, "to_batches") else [chunk]

@@ -73,8 +73,8 @@ def _bits(positions: Array, key: np.uint64) -> Array:
     mixed: Array = positions * _U(0x9E3779B97F4A7C15) + key
     mixed = (mixed ^ mixed >> _U(30)) * _U(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ mixed >> _U(27)) * _U(0x94D049BB133111EB)
-    mixed ^= mixed >> _U(31)
-    return mixed
+    last: Array = mixed ^ mixed >> _U(31)
+    return last
 
 
 def _weights(ids: Sequence[Any], given: Any) -> Array:

@@ -111,8 +111,8 @@ def _parsed(cells: list[Any], where: Where) -> list[Any]:
             except (TypeError, ValueError):
                 raise SourceError(
                     f"{where(at)} holds {cell!r:.80}, which is not a number.\nGive plain numbers, "
-                    "and NaN or None for missing ones. Labels can be the categorical features of "
-                    "a DataFrame."
+                    "and NaN or None for missing ones. A DataFrame's categorical feature may "
+                    "instead hold only text, or have the dtype 'category'."
                 ) from None
     return numbers
 
