@@ -63,7 +63,7 @@ class Ahead:
         self._runs: collections.deque[int] = collections.deque([0], maxlen=4)
         self._reached = 0
         self._fetching = self._without_room = 0
-        self._is_watching = False
+        self._is_watching = self._is_stopped = False
 
     def expect(self, numbers: Array) -> None:
         if not len(numbers):
@@ -74,6 +74,8 @@ class Ahead:
         order = order[self._sizes[distinct[order]] > 0]
         now = time.time() - _TICK
         with self._changed:
+            if self._is_stopped:
+                self._clear()
             places = [(ends[order] + self._announced).tolist() for ends in (firsts, lasts)]
             for number, first, last in zip(distinct[order].tolist(), *places):
                 if number in self._wanted:
@@ -89,21 +91,22 @@ class Ahead:
             self._changed.notify_all()
 
     def stop(self) -> None:
-        if self.pid != os.getpid():
-            return
-        with self._changed:
-            for wanted in list(self._wanted.values()):
-                self._let_go(wanted)
-            self._waiting.clear()
-            self._unread.clear()
-            self._being_read = []
-            self._changed.notify_all()
+        """This takes no lock, since the garbage collector may call it on any thread."""
+        self._is_stopped = True
+
+    def _clear(self) -> None:
+        self._is_stopped = False
+        for wanted in list(self._wanted.values()):
+            self._let_go(wanted)
+        self._waiting.clear()
+        self._unread.clear()
+        self._being_read = []
 
     def _watch(self) -> None:
         moved, announced = time.monotonic(), -1
         with self._changed:
             try:
-                while self._wanted:
+                while self._wanted and not self._is_stopped:
                     if self._follow() | self._start_more() or announced != self._announced:
                         moved, announced = time.monotonic(), self._announced
                     idle = time.monotonic() - moved
@@ -113,7 +116,7 @@ class Ahead:
             except Exception as error:  # The readers will meet it too, and report it.
                 log.debug("Fetching ahead has stopped: %s", error)
             finally:
-                self.stop()
+                self._clear()
                 self._is_watching = False
 
     def _follow(self) -> bool:

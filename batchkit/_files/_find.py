@@ -111,7 +111,8 @@ def find_remote(
         literal = len(list(itertools.takewhile(lambda part: not glob.has_magic(part), parts)))
         if literal == len(parts) and not entry.endswith("/"):
             info = look(store, key)
-            if info["type"] != "directory":
+            is_page = info.get("mimetype") == "text/html" and "." not in parts[-1]
+            if info["type"] != "directory" and not is_page:
                 return [RemoteFile(store, key, info)]
         pattern = parts[literal:]
         root = "/".join(parts[:literal])

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from batchkit._memory._private import Buffers
+from batchkit._pipeline._block import NO_ROWS
 from batchkit._pipeline._pipeline import Pipeline
 from batchkit._plan._plan import Plan
 from batchkit._plan._position import Point
@@ -20,6 +21,7 @@ from batchkit._workers._processes import Processes
 from batchkit.backends._batcher import Batcher
 from batchkit.sources._combined import warn_of_mixes
 from batchkit.sources._epochs import users_epoch
+from batchkit.sources._source import Source
 
 from ._reading import Reading
 from ._route import Route
@@ -178,6 +180,8 @@ class Runner:
         self._spare = None
         if self._engine is not None:
             _close(self._engine, self._pid)
+        if isinstance(source := self.plan.source, Source) and hasattr(source, "_expect"):
+            source._expect(NO_ROWS)  # It may be fetching files for rows that will not be read.
 
 
 def _close(engine: Engine, pid: int) -> None:

@@ -170,6 +170,7 @@ def test_remote_table_that_is_cut_or_out_of_reach_is_an_error_that_tells_which(
 def test_folders_globs_ranges_and_lists_of_urls_choose_files_by_name(server, tmp_path):
     counts = {
         "tar/": 24,
+        "tgz": 4,
         "t*/0[01].*": 4,
         "**/03.tar*": 2,
         "tar/{08..11}.tar": 4,

@@ -2,7 +2,9 @@
 
 import gzip
 import os
+import threading
 import uuid
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -74,6 +76,36 @@ def test_pieces_come_ahead_of_the_reading_and_those_that_have_passed_go(bucket, 
         assert source[10 * number] == 10 * number
     assert held(tmp_path) == set(range(16, 40))
     source._expect(np.arange(0))
+
+
+@pytest.mark.main_env
+def test_loader_fetches_ahead_until_it_is_closed_and_keeps_its_workers(bucket, tmp_path):
+    source = bk.sources.JsonLines(bucket, cache_dir=tmp_path, cache_limit=25 * PIECE)
+    emptied(tmp_path)
+    others = set(threading.enumerate())
+    with bk.Loader(source, 5, num_workers=1, prefetch_factor=1, backend="numpy") as loader:
+        first = next(iter(loader))
+        assert first.tolist() == [0, 1, 2, 3, 4]
+        assert eventually(lambda: held(tmp_path) == {0, 1, 2, 3})
+        workers = loader.worker_pids
+        assert [sum(map(len, loader)) for _ in range(2)] == [400, 400]
+        assert loader.worker_pids == workers
+        batches = iter(loader)
+        next(batches)
+    assert eventually(lambda: all("ahead" not in t.name for t in {*threading.enumerate()} - others))
+
+
+@pytest.mark.main_env
+def test_files_in_an_archive_are_read_by_a_chained_url(bucket, tmp_path):
+    import fsspec
+
+    with fsspec.open(f"{bucket}/all.zip", "wb") as file, zipfile.ZipFile(file, "w") as archive:
+        for number in range(3):
+            archive.writestr(f"in/{number}.jsonl", text(number))
+    source = bk.sources.JsonLines(f"zip://in/*.jsonl::{bucket}/all.zip", cache_dir=tmp_path)
+    emptied(tmp_path)
+    assert list(source) == list(range(30))
+    assert source.locate([29])[0] == [f"zip://in/2.jsonl::{bucket}/all.zip"]
 
 
 @pytest.mark.main_env
