@@ -57,7 +57,16 @@ class Collation:
 
     def of_columns(self, columns: Columns) -> Any:
         """The batch that ``of_samples`` would make of ``samples_of(columns)``."""
-        return self._whole(columns, self._columns)
+        rules = self._rules
+        if not (rules and type(columns) is dict and _only_drop_keys(rules, columns)):
+            return self._whole(columns, self._columns)
+        # What is left has no rules, and so takes the quicker way.
+        self._rules = {}
+        try:
+            kept = {key: node for key, node in columns.items() if key not in rules}
+            return self._whole(kept, self._columns)
+        finally:
+            self._rules = rules
 
     def by_function(
         self, function: Callable[[list[Any]], Any], values: list[Any], name: str, path: str = ""
@@ -268,6 +277,14 @@ def _with_mappings(node: Any) -> Any:
     if type(node) in (dict, tuple):
         return node
     return [{} if value is None else value for value in samples_of(node)]
+
+
+def _only_drop_keys(rules: Mapping[str, Any], columns: dict[Any, Any]) -> bool:
+    """Whether every rule drops a key of ``columns``, and could name nothing else."""
+    return len(rules) < len(columns) and all(
+        isinstance(rule, Drop) and path.isidentifier() and path in columns
+        for path, rule in rules.items()
+    )
 
 
 def _nowhere_to_add(field: Field, added: Mapping[str, Any]) -> CollateError:
