@@ -35,11 +35,10 @@ def compression_of(path: str, head: bytes) -> str | None:
 
 
 def unpacking(raw: BinaryIO, compression: str) -> io.BufferedIOBase:
-    stream: io.BufferedIOBase
+    module = importlib.import_module(_ZSTD if compression == "Zstandard" else compression)
+    more = {}
     if compression == "Zstandard":
-        zstd = importlib.import_module(_ZSTD)
         # Corpora are often written with zstd --long=31, which the default window refuses.
-        stream = zstd.open(raw, options={zstd.DecompressionParameter.window_log_max: 31})
-    else:
-        stream = importlib.import_module(compression).open(raw)
+        more["options"] = {module.DecompressionParameter.window_log_max: 31}
+    stream: io.BufferedIOBase = module.open(raw, **more)
     return stream

@@ -6,13 +6,14 @@ import contextlib
 import hashlib
 import io
 import os
+import shutil
 import stat
 import struct
 import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -75,6 +76,13 @@ class Spool:
                     self._append(name, fill)
                     self._catch_up()
         return self._known[name]
+
+    def stage(self, key: object, fill: Callable[[io.RawIOBase], object]) -> tuple[int, int]:
+        """As ``fetch``, by way of a file of its own, so that ``fill`` holds up no other thread."""
+        with _disk_errors(), tempfile.TemporaryFile(prefix="batchkit-") as file:
+            fill(cast(io.RawIOBase, file))
+            file.seek(0)
+            return self.fetch(key, lambda sink: shutil.copyfileobj(file, sink, 1 << 20))
 
     def view(self, key: object, fill: Callable[[io.RawIOBase], object]) -> Array:
         """The bytes of a piece, mapped."""

@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import struct
+import threading
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -28,6 +29,7 @@ from ._threads import AT_ONCE, each
 R = TypeVar("R")
 
 _DEFAULT_LIMIT = 50 * 10**9
+_STAGED = 1 << 29
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgtp])(i?))?b?\s*", re.IGNORECASE)
 # An index is this mark, a CRC-32 of the rest, and what its source made of the file.
 _INDEX = struct.Struct("<16sI")
@@ -126,7 +128,10 @@ class Where:
                 raise NoRoom
 
         if cache is None:
-            self.spool().fetch(name, fill)
+            # Threads that index side by side would take turns at the end of the spool. A large
+            # file still does, rather than take twice its room.
+            is_one_of_many = threading.current_thread().daemon and piece.file.size < _STAGED
+            (self.spool().stage if is_one_of_many else self.spool().fetch)(name, fill)
         else:
             with contextlib.suppress(NoRoom), cache.making(name):
                 if not os.path.exists(cache.path(name)):
