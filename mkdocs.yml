@@ -1,43 +1,79 @@
 site_name: batchkit
 strict: true
-theme: readthedocs
+theme:
+  name: material
+  font: false  # The site fetches nothing from the network.
+  features:
+    - content.code.copy
+    - navigation.footer
+    - navigation.sections
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+      toggle: {icon: material/weather-night, name: Switch to dark}
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+      toggle: {icon: material/weather-sunny, name: Switch to light}
+extra_css: [assets/manual.css]
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 3}
 validation:
   omitted_files: warn
   absolute_links: warn
   unrecognized_links: warn
   anchors: warn
 nav:
-  - Getting started: index.md
-  - Batches:
-      - backends.md
-      - collation.md
-  - Loading:
-      - loader.md
-      - sources.md
-      - files.md
-      - remote.md
-      - workers.md
-      - resume.md
-      - distributed.md
-  - Integrations:
-      - torch.md
-      - from-torch.md
-      - lightning.md
-      - transformers.md
-      - tensorflow.md
-      - keras.md
-      - jax.md
-      - mxnet.md
-      - gluonts.md
-  - Fields:
-      - images.md
-      - timeseries.md
-      - text.md
-      - pretraining.md
-      - retrieval.md
-      - ops.md
+  - Start:
+      - Tutorial: index.md
+      - concepts.md
+  - Recipes:
+      - recipes/images.md
+      - recipes/detection-audio.md
+      - Pre-training: recipes/pretraining.md
+      - recipes/chat.md
+      - recipes/recommender.md
+      - recipes/forecasting.md
+      - recipes/class-weights.md
+      - recipes/remote.md
+      - recipes/loss-spike.md
+      - recipes/slow-loader.md
+      - recipes/own-source.md
+  - Moving:
+      - From torch's DataLoader: from-torch.md
+      - From Hugging Face datasets: moving/datasets.md
+      - From webdataset: moving/webdataset.md
+      - From gluonts: moving/gluonts.md
   - Reference:
-      - serde.md
+      - Loading:
+          - loader.md
+          - sources.md
+          - files.md
+          - remote.md
+          - workers.md
+          - resume.md
+          - distributed.md
+      - Batches:
+          - collation.md
+          - backends.md
+          - serde.md
+          - ops.md
+      - Kinds of data:
+          - images.md
+          - text.md
+          - Token files and cached rows: pretraining.md
+          - timeseries.md
+          - retrieval.md
+      - Integrations:
+          - torch.md
+          - lightning.md
+          - transformers.md
+          - tensorflow.md
+          - keras.md
+          - jax.md
+          - mxnet.md
+          - gluonts.md
       - performance.md
       - architecture.md
       - api.md
@@ -48,6 +84,7 @@ plugins:
         python:
           paths: [.]
           options:
+            extensions: [tools/fence_examples.py]
             filters: ["!^_"]
             heading_level: 2
             inherited_members: true

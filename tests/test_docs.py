@@ -3,12 +3,23 @@
 import ast
 import doctest
 import re
+import subprocess
+import sys
+from contextlib import ExitStack
+from functools import cache
 
 import pytest
 
-from tests.support import ROOT, run_python
+from tests.support import ROOT, python_env
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# What is imported once for all pages. The last is what torch's optimisers import on first use.
+COMMON = ("numpy", "pandas")
+WITH_TORCH = (*COMMON, "torch", "torch._dynamo")
+
+
+def name(page):
+    return str(page.relative_to(ROOT)).removeprefix("docs/")
 
 
 def blocks(page):
@@ -20,18 +31,51 @@ def programs():
     for page in PAGES:
         ordinary = [block for block in blocks(page) if not block.startswith("# needs")]
         if ordinary:
-            yield pytest.param("\n".join(ordinary), id=page.name, marks=pytest.mark.main_env)
+            yield pytest.param("\n".join(ordinary), id=name(page), marks=pytest.mark.main_env)
         for block in blocks(page):
             if block.startswith("# needs mxnet"):
-                yield pytest.param(block, id=page.name, marks=pytest.mark.backend("mxnet"))
+                yield pytest.param(block, id=name(page), marks=pytest.mark.backend("mxnet"))
+
+
+@pytest.fixture(scope="module")
+def run_page():
+    """Runs a program in a folder, and gives its exit status and its output."""
+
+    @cache
+    def server(modules):
+        command = [sys.executable, ROOT / "tests/page_server.py", *modules]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        process = stack.enter_context(
+            subprocess.Popen(command, env=python_env(), text=True, **pipes)
+        )
+        stack.callback(process.kill)
+        return process
+
+    def run(program, folder):
+        # A page that needs no framework must work with none loaded.
+        needs_torch = re.search(r"\b(torch|transformers|lightning)\b", program)
+        process = server(WITH_TORCH if needs_torch else COMMON)
+        (folder / "page.py").write_text(program)
+        print(folder, file=process.stdin, flush=True)
+        return int(process.stdout.readline()), (folder / "output.txt").read_text()
+
+    with ExitStack() as stack:
+        yield run
 
 
 @pytest.mark.parametrize("program", list(programs()))
-def test_the_examples_of_a_page_run(program, tmp_path):
-    assert run_python(program, cwd=tmp_path).returncode == 0
+def test_the_examples_of_a_page_run(program, run_page, tmp_path):
+    status, output = run_page(program, tmp_path)
+    assert status == 0, output
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
+def test_a_page_that_fails_is_noticed_and_leaves_nothing_to_the_next(run_page, tmp_path):
+    status, output = run_page("import numpy\nnumpy.mark = 1\nassert False, 'wrong'", tmp_path)
+    assert status == 1 and "AssertionError: wrong" in output
+    assert run_page("import numpy\nprint(hasattr(numpy, 'mark'))", tmp_path) == (0, "False\n")
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=name)
 def test_links_lead_somewhere_and_no_page_names_the_unrelated_package(page):
     text = page.read_text()
     targets = re.findall(r"\]\(([\w./-]+\.\w+)(?:#[\w-]+)?\)", text)
