@@ -65,11 +65,11 @@ class Source:
         if not _is_built_in(type(self)):
             raise Misuse(f"{type(self).__name__} must define read(self, rows, empty).")
         numbers = positions(self, rows)
-        columns: Mapping[Any, Any] | tuple[Any, ...]
-        if len(numbers) and gives_columns(self):
-            columns = as_plain_columns(self._lazy_columns(numbers, empty, None), empty)
-        else:
-            columns = split([self[row] for row in numbers.tolist()])
+        columns: Mapping[Any, Any] | tuple[Any, ...] = (
+            as_plain_columns(self._lazy_columns(numbers, empty, None), empty)
+            if len(numbers) and gives_columns(self)
+            else split([self[row] for row in numbers.tolist()])
+        )
         return columns
 
     def fingerprint(self) -> str:
