@@ -65,7 +65,7 @@ class Ticket:
         self.task = task
         self.lane = lane
         self.number = next(ticket_numbers)
-        self.data = data  # The task as it travels to another process.
+        self.data = data  # The task as it travels to another process, until it is sent.
         self.size = 2 * len(data)  # The bytes that the task and, once known, its result take.
         self.worker: Worker | None = None
         self.slot: SlotView | None = None

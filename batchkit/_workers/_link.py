@@ -48,6 +48,7 @@ class Link(Worker):
         channel.post(
             (ORDER.pack(slot.number, slot.renew) if slot else ORDER.pack(-1, 0)) + ticket.data
         )
+        ticket.data = b""  # It may be large, and can be made again if this worker is lost.
         if now:
             channel.flush()
 

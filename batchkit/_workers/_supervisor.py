@@ -154,8 +154,13 @@ class Supervisor(Engine, Generic[_W]):
 
     def _hand_out(self, tickets: Iterable[Ticket]) -> None:
         for ticket in tickets:
-            if not ticket.cancelled:
-                self._choose(ticket.lane).give(ticket, True)
+            self._give_again(ticket, self._choose(ticket.lane))
+
+    def _give_again(self, ticket: Ticket, worker: _W) -> None:
+        if not ticket.cancelled:
+            ticket.data = ticket.data or self._messages.write_task(ticket.task)
+            ticket.size = 2 * len(ticket.data)
+            worker.give(ticket, True)
 
     def _resize(self) -> None:
         while len(self._crew) < self._workers:
@@ -225,7 +230,7 @@ class Supervisor(Engine, Generic[_W]):
             self._dismiss()
             self._connect()
             for ticket in tickets:
-                ticket.reply, ticket.slot, ticket.size = None, None, 2 * len(ticket.data)
+                ticket.reply = ticket.slot = None
             if tickets:
                 self._resize()
                 self._hand_out(tickets)
@@ -260,5 +265,4 @@ class Supervisor(Engine, Generic[_W]):
         successor = self._crew[number] = self._launch(number)
         successor.false_starts = 0 if worker.ready else worker.false_starts + 1
         for ticket in worker.take_back():
-            if not ticket.cancelled:
-                successor.give(ticket, True)
+            self._give_again(ticket, successor)

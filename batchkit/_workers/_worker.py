@@ -112,6 +112,7 @@ def serve(
             idle()
             continue
         orders += received
+        received.clear()  # A task may be large, and must go as soon as it is done.
         made = answered = 0
         while orders:
             # These tasks may have been given while results were still small.
@@ -122,7 +123,8 @@ def serve(
             slot_number, renew = ORDER.unpack_from(order)
             if renew and slot_number in slots:
                 slots.pop(slot_number).close()
-            if len(order) == ORDER.size:
+            order = order[ORDER.size :]
+            if not order:
                 continue
             slot = grown = None
             size = used = 0
@@ -130,7 +132,8 @@ def serve(
                 slot = slots.get(slot_number) or slots.setdefault(slot_number, Slot())
                 size = slot.size
                 slot.clear()
-            answer = messages.answer(kit.pipeline, order[ORDER.size :], slot)
+            answer = messages.answer(kit.pipeline, order, slot)
+            del order
             if slot is not None:
                 used, grown = slot.used, os.dup(slot.descriptor) if slot.size != size else None
             if findings := watch.after_task():

@@ -124,6 +124,14 @@ def test_memory_maps_and_cached_rows_are_copied_to_the_actors(tmp_path):
     assert batch["x"].tolist() == batch["i"].tolist() == [*range(6)]
 
 
+def test_actors_see_a_change_to_the_source_in_the_next_pass():
+    source = Rows(2, lambda i: i)
+    with on_actors(source, 2) as loader:
+        assert next(iter(loader)).tolist() == [0, 1]
+        source.function = lambda i: -i
+        assert next(iter(loader)).tolist() == [0, -1]
+
+
 def test_source_is_pickled_once_for_all_actors_and_epochs():
     times = []
 
