@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import faulthandler
 import gc
+import importlib
 import mmap
 import multiprocessing.popen_fork  # Now, since a forked process may inherit a held import lock.
 import os
@@ -110,6 +111,8 @@ def run_fresh() -> None:
     os.close(file)
     spans, settings, handled, names = pickle.loads(packed[int.from_bytes(packed[-8:], "little") :])
     _signals.follow_program(program, handled)
+    for library in ("cloudpickle", "numpy.random", "threadpoolctl"):  # Once, for all workers.
+        importlib.import_module(library)
 
     def load() -> Kit:
         keep_off_the_gpu(names)
