@@ -25,23 +25,28 @@ class Once:
         self._iterator: Iterator[Any] | None = None
         self._keeping = False
         self._kept: list[Any] | None = None
+        self._is_new_reading = False  # Kept rows start a reading, and never its later cycles.
         self._failure: Exception | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_iterator": None}
+        # After the kept rows, a copy goes on with its own copy of the iterator.
+        return {**vars(self), "_iterator": None if self._kept is None else self._iterator}
 
     def keep(self, keeping: bool) -> None:
         """Whether the next pass only looks, so that a generator's rows must be kept for another."""
         self._keeping = keeping and self.one_shot and (self._kept is not None or not self._used)
+        self._is_new_reading = True
 
     def let_go(self) -> None:
         """The rows that were kept are being delivered."""
         self._keeping, self._kept = False, None
 
     def check(self, error: type[BatchkitError] = SourceError, *, using: bool = True) -> None:
-        if self.one_shot and ((self._used and self._kept is None) or not using):
+        has_rows = not self._used or (self._kept is not None and self._is_new_reading)
+        if self.one_shot and not (has_rows and using):
             raise self._used_up(error)
-        self._used |= using
+        if using:
+            self._used, self._is_new_reading = True, False
 
     def iterate(self) -> Iterator[Any]:
         """A pass over a sampler."""
@@ -82,6 +87,9 @@ class Once:
                 yield row
         except Exception as error:
             self._failure = error
+            raise
+        except KeyboardInterrupt:
+            self._failure = self._used_up(SourceError)
             raise
 
     def _used_up(self, error: type[BatchkitError]) -> BatchkitError:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 
 import numpy as np
 import pytest
@@ -102,6 +103,34 @@ def test_a_generator_that_fails_under_the_look_fails_in_the_pass_too():
     for read in (loader.peek, lambda: list(loader)):
         with pytest.raises(bk.SampleError, match="gone"):
             read()
+
+
+def test_a_generator_that_ctrl_c_ended_under_the_look_does_not_give_a_short_pass():
+    def interrupted():
+        yield from range(3)
+        raise KeyboardInterrupt
+
+    loader = bk.Loader(interrupted(), 4)
+    with pytest.raises(KeyboardInterrupt):
+        loader.peek()
+    with pytest.raises(bk.SourceError, match="one-shot"):
+        list(loader)
+
+
+def test_the_rows_that_a_look_kept_are_not_given_again_as_a_second_cycle():
+    loader = bk.Loader(iter(range(3)), 4, batches_per_epoch=1)
+    for read in (loader.peek, lambda: list(loader)):
+        with pytest.raises(bk.SourceError, match="one-shot"):
+            read()
+
+
+@pytest.mark.parametrize("is_sampler", [False, True])
+def test_a_loader_that_is_pickled_after_a_look_has_all_its_rows(is_sampler):
+    rows = iter(range(100))
+    loader = bk.Loader(range(100), 10, sampler=rows) if is_sampler else bk.Loader(rows, 10)
+    loader.peek()
+    for each in (pickle.loads(pickle.dumps(loader)), loader):
+        assert np.concatenate(list(each)).tolist() == list(range(100))
 
 
 def test_a_look_in_the_middle_of_a_pass_shows_the_next_epoch_and_leaves_the_pass_whole():
