@@ -41,7 +41,7 @@ nav:
       - recipes/slow-loader.md
       - recipes/own-source.md
   - Moving:
-      - From torch's DataLoader: from-torch.md
+      - From torch's DataLoader: moving/torch.md
       - From Hugging Face datasets: moving/datasets.md
       - From webdataset: moving/webdataset.md
       - From gluonts: moving/gluonts.md
