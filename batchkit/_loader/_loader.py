@@ -191,7 +191,7 @@ class Loader:
                 ) from None
             finally:
                 # Rows by number are read again, so that the pass sees the source as it is by then.
-                batches.rewind(reuse=runner.plan.once is not None or bool(runner.plan.per_epoch))
+                batches.rewind(reuse=runner.plan.once is not None)
 
     def __len__(self) -> int:
         """This rank's steps in an epoch. ``TypeError`` where that cannot be known."""

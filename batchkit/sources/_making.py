@@ -25,6 +25,7 @@ from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
 from batchkit.transforms._chain import BlockOp, Op
 
+from ._read import is_misuse
 from ._several_rows import NeedsOneRow, read_several
 from ._source import reads_many, whence
 
@@ -196,6 +197,8 @@ class Making:
 
     def fail(self, error: Exception, doing: str) -> bool:
         """Note that the row at hand is bad. True if that is one too many."""
+        if is_misuse(error):
+            raise error
         row = self.rows[self.at]
         failure = row_failure(error, f"{doing} row {row}{self._suffix}", row)
         if isinstance(failure, SampleError) and (place := whence(self._source, row)):

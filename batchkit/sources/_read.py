@@ -16,10 +16,16 @@ from batchkit._core._tensors import Array, as_numpy
 from batchkit._core._tree import is_namedtuple, join
 
 _FORM = "Return a dict or a tuple of columns, each an array or a list with one entry a row."
+_TUPLE = "A tuple stands for several columns. Return the values of one column as a list."
 
 
 class Misuse(SourceError):
     """A fault of ``read`` itself and of no row, so that reading the rows singly would not help."""
+
+
+def is_misuse(error: BaseException) -> bool:
+    """Whether this is the plain ``SourceError`` that a user gets for a ``Misuse``."""
+    return type(error) is SourceError and isinstance(error.__context__, Misuse)
 
 
 def checked_read(read: Callable[..., Any], name: str, rows: Array, empty: Empty) -> Columns:
@@ -42,7 +48,12 @@ def checked_read(read: Callable[..., Any], name: str, rows: Array, empty: Empty)
         if isinstance(given, Mapping) and given:
             return {key: column(part, join(path, key)) for key, part in given.items()}
         if type(given) is tuple and given:
-            return tuple(column(part, join(path, at)) for at, part in enumerate(given))
+            try:
+                return tuple(column(part, join(path, at)) for at, part in enumerate(given))
+            except Misuse as error:
+                if path and len(given) == len(rows):
+                    raise Misuse(f"{what} a tuple.\n{_TUPLE}") from error
+                raise
         try:
             values = list(given) if isinstance(given, list) else as_numpy(given, path)
         except BackendError as error:

@@ -26,7 +26,11 @@ def read_several(source: Any, rows: list[int]) -> list[Any] | None:
     if found is None or len(found) < len(rows):
         return None
     if len(found) == len(rows):
-        return None if _is_square(found) and _are_fields(source, rows, found) else list(found)
+        if _is_square(found) and not _are_records(found):
+            return None if _are_fields(source, rows, found) else list(found)
+        if id(source) not in _gives_fields:
+            _remember(source, False)
+        return list(found)
     if _are_fields(source, rows, found):
         return None
     raise SourceError(
@@ -57,8 +61,22 @@ def _is_square(found: list[Any]) -> bool:
         return False
 
 
+def _are_records(found: list[Any]) -> bool:
+    """Whether each item holds the same unlike things, as pairs of a picture and a label do."""
+    if len(found) < 2 or not all(isinstance(item, (tuple, list)) for item in found):
+        return False
+    first, *others = (
+        [(type(x), getattr(x, "ndim", None), str(getattr(x, "dtype", ""))) for x in item]
+        for item in found
+    )
+    return len(set(first)) > 1 and all(kinds == first for kinds in others)
+
+
 def _are_fields(source: Any, rows: list[int], found: list[Any]) -> bool:
-    """Whether the result is like ``[xs, ys]``, which has the same length for twice the rows."""
+    """Whether the result is like ``[xs, ys]``, which has the same length for twice the rows.
+
+    This is the last resort, since a source with a generator of its own draws for that reading too.
+    """
     if isinstance(source, Source) and len(found) == len(rows):
         return False
     verdict = _gives_fields.get(id(source))
@@ -68,7 +86,11 @@ def _are_fields(source: Any, rows: list[int], found: list[Any]) -> bool:
         if twice is None:
             return len(found) != len(rows)
         verdict = len(twice) == len(found)
-        with contextlib.suppress(TypeError):
-            weakref.finalize(source, _gives_fields.pop, id(source), None)
-            _gives_fields[id(source)] = verdict
+        _remember(source, verdict)
     return verdict
+
+
+def _remember(source: Any, gives_fields: bool) -> None:
+    with contextlib.suppress(TypeError):  # Without a weak reference, its id may pass to another.
+        weakref.finalize(source, _gives_fields.pop, id(source), None)
+        _gives_fields[id(source)] = gives_fields

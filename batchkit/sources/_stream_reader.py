@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -80,10 +81,16 @@ class StreamReader:
             self._iterator = self._globals = None
 
     def _note(self, position: int, sample: Any) -> None:
-        fields = list(sample.values()) if isinstance(sample, Mapping) else sample
+        fields = _held_values(sample) if isinstance(sample, Mapping) else sample
         # Field by field, so that one which has no digest, such as a picture, hides no other.
         parts = fields[:_DIGESTED] if isinstance(fields, (list, tuple)) else [fields]
         self._digests[position] = f"{zlib.crc32(b''.join(map(_excerpt, parts))):08x}"
+
+
+def _held_values(sample: Mapping[Any, Any]) -> list[Any]:
+    """Asked for its values, a mapping may load, draw or fail for a field that nobody reads."""
+    held = sample.data if isinstance(sample, UserDict) else sample
+    return list(dict.values(held)) if isinstance(held, dict) else []
 
 
 def _excerpt(value: Any) -> bytes:

@@ -155,11 +155,12 @@ def test_a_look_in_the_middle_of_a_pass_shows_the_next_epoch_and_leaves_the_pass
 def test_the_look_uses_the_workers_and_the_pass_sees_the_source_as_it_is_by_then():
     with bk.Loader(Rows(8, lambda i: os.getpid()), 4, num_workers=1) as loader:
         assert set(loader.peek().tolist()) == set(loader.worker_pids)
-    rows = [1, 2]
-    loader = bk.Loader(rows, 2)
-    loader.peek()
-    rows[0] = 5
-    assert next(iter(loader)).tolist() == [5, 2]
+    for more in ({}, {"batches_per_epoch": 2}):
+        rows = [1, 2]
+        loader = bk.Loader(rows, 2, **more)
+        loader.peek()
+        rows[0] = 5
+        assert next(iter(loader)).tolist() == [5, 2]
 
 
 def test_an_empty_pass_has_nothing_to_look_at_and_does_not_move_the_epoch():

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import tracemalloc
+from collections.abc import Mapping
 
 import numpy as np
 import pytest
@@ -179,3 +180,20 @@ def test_an_iterator_that_starts_over_in_its_iter_gives_each_row_once():
 def test_a_sampler_of_pairs_gets_an_error_that_shows_a_way():
     with pytest.raises(bk.SourceError, match=r"not \(0, 224\)(.|\n)*dataset\[keys\[i\]\]"):
         list(bk.Loader(Rows(4), 2, sampler=[(0, 224), (1, 224)]))
+
+
+def test_the_check_does_not_load_a_field_that_the_transform_leaves_alone():
+    class Lazy(Mapping):
+        def __len__(self):
+            return 2
+
+        def __iter__(self):
+            return iter(["id", "video"])
+
+        def __getitem__(self, key):
+            if key == "video":
+                raise OSError("no decoder")
+            return 7
+
+    (batch,) = bk.Loader(iter([Lazy()] * 3), 3, transform=only_id)
+    assert batch["id"].tolist() == [7] * 3

@@ -24,6 +24,19 @@ def test_a_list_of_fields_is_read_singly_at_any_batch_size(size):
     assert [row for xs, ys in batches for row in zip(xs, ys)] == [(i, -i) for i in range(8)]
 
 
+@pytest.mark.parametrize(("size", "function"), [(2, lambda i: (i, "a")), (4, lambda i: (i, i))])
+def test_a_source_that_plainly_gives_samples_is_asked_for_each_row_once(size, function):
+    asked = []
+
+    class Counting(Rows):
+        def __getitems__(self, rows):
+            asked.extend(rows)
+            return list(map(self.function, rows))
+
+    list(bk.Loader(Counting(10, function), size))
+    assert asked == list(range(10))
+
+
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("more", [{}, {"num_workers": 1}, {"shuffle_window": 2}])
 def test_more_samples_than_rows_is_an_error_that_points_to_flat_map(size, more):

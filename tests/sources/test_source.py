@@ -86,6 +86,7 @@ def test_a_read_that_raises_is_repeated_by_rows_to_find_the_bad_one():
         (lambda rows, empty: rows, "a numpy.ndarray.\nReturn a dict or a tuple"),
         (lambda rows, empty: None, "returned None"),
         (lambda rows, empty: {}, "no columns"),
+        (lambda rows, empty: {"x": tuple(map(str, rows))}, r"'x', a tuple.\n.*as a list"),
         (lambda rows, empty: {"x": bk.rng().random(len(rows))}, r"bk.rng\(\).*\n.*transform"),
     ],
 )
@@ -93,6 +94,19 @@ def test_a_read_that_raises_is_repeated_by_rows_to_find_the_bad_one():
 def test_a_misused_read_is_named(read, message, options):
     with pytest.raises(bk.SourceError, match=f"Reads.read .*{message}|Reads.read {message}"):
         batches(Reads(read), **options)
+
+
+@pytest.mark.parametrize("options", [{"transform": dict}, {"shuffle_window": 2, "num_workers": 1}])
+def test_max_errors_does_not_skip_the_rows_of_a_misused_read(options):
+    class Drawing(Source):
+        def __len__(self):
+            return 4
+
+        def read(self, rows, empty):
+            return {"x": bk.rng().random(len(rows))}
+
+    with pytest.raises(bk.SourceError, match=r"called bk.rng"):
+        batches(Drawing(), max_errors=9, **options)
 
 
 def test_a_read_that_is_wrong_only_for_whole_batches_is_not_hidden():
