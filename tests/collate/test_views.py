@@ -109,7 +109,7 @@ def test_tensors_give_what_converting_each_gives(monkeypatch, exchange, rule):
         [np.float32(1), np.float32(2)],
     ],
 )
-def test_no_python_runs_for_each_row(value, rule):
+def test_no_python_runs_for_each_row(value, rule, pytestconfig):
     def calls(count):
         events, samples = [], [(value, np.int16(1))] * count
         sys.setprofile(lambda frame, event, argument: events.append(event))
@@ -120,4 +120,4 @@ def test_no_python_runs_for_each_row(value, rule):
         return len(events)
 
     calls(1)
-    assert calls(200) < calls(2) + 100
+    assert (calls(200) < calls(2) + 100) == ("kernels" not in pytestconfig.getoption("--without"))

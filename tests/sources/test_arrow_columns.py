@@ -177,7 +177,7 @@ def test_more_files_than_may_be_mapped_are_read(pa, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("in_memory", [False, True])
-def test_lists_and_strings_take_no_python_work_for_each_row(pa, tmp_path, in_memory):
+def test_lists_and_strings_take_no_python_work_for_each_row(pa, tmp_path, in_memory, pytestconfig):
     ids = [[row] * (row % 5) for row in range(2000)]
     columns = {"ids": pa.array(ids, pa.list_(pa.int32())), "text": list(map(str, ids))}
     path = write(pa, tmp_path / "0.parquet", columns)
@@ -190,7 +190,7 @@ def test_lists_and_strings_take_no_python_work_for_each_row(pa, tmp_path, in_mem
         (batch,) = loader
     finally:
         sys.setprofile(None)
-    assert len(events) < 2000
+    assert len(events) < 2000 or "kernels" in pytestconfig.getoption("--without")
     assert batch["ids"].dtype == np.int32
     assert batch["ids"].tolist() == [row + [-1] * (4 - len(row)) for row in ids]
     assert batch["text"] == columns["text"]

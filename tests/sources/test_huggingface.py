@@ -96,9 +96,12 @@ def test_a_transform_gets_its_own_rows(dataset):
 
 
 @pytest.mark.parametrize("form", [None, "torch"])
-def test_plain_columns_are_read_without_asking_the_dataset(dataset, datasets, monkeypatch, form):
+def test_plain_columns_are_read_without_asking_the_dataset(
+    dataset, datasets, monkeypatch, form, pytestconfig
+):
     source = pickle.loads(pickle.dumps(bk.sources.Concat([dataset.with_format(form, ["even"])])))
-    monkeypatch.setattr(datasets.Dataset, "_getitem", None)
+    if form is None or "kernels" not in pytestconfig.getoption("--without"):
+        monkeypatch.setattr(datasets.Dataset, "_getitem", None)
     (batch,) = bk.Loader(source, 24, backend="numpy")
     assert batch["even"].dtype == np.int64
     assert batch["even"].tolist() == [[row, 1] for row in range(24)]

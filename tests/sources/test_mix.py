@@ -102,7 +102,7 @@ def test_columns_give_the_batches_and_errors_of_their_rows(chain, fields):
 
 
 @pytest.mark.parametrize("chain", CHAINS[:3])
-def test_columns_take_no_python_work_for_each_row(chain):
+def test_columns_take_no_python_work_for_each_row(chain, pytestconfig):
     loader = bk.Loader(combined(table(0)), 1000, transform=chain, backend="numpy")
     list(loader)
     events = []
@@ -111,7 +111,7 @@ def test_columns_take_no_python_work_for_each_row(chain):
         list(loader)
     finally:
         sys.setprofile(None)
-    assert len(events) < 2000
+    assert len(events) < 2000 or "kernels" in pytestconfig.getoption("--without")
 
 
 @pytest.mark.parametrize(
