@@ -1,6 +1,8 @@
 """The measurements of shards.py that need a server. This runs under tools/loopback-only."""
 
+import gc
 import importlib.util
+import itertools
 import json
 import os
 import shutil
@@ -73,17 +75,19 @@ def first_epochs(side: Side) -> Generator[Any, None, None]:
     """From making the source to its last batch, with nothing in the cache but tar's indexes."""
     for module in side.needs:
         importlib.import_module(module)
-    with tempfile.TemporaryDirectory() as cache:
-        settings = {k: cache if k == "cache_dir" else v for k, v in side.settings.items()}
-        while True:
-            for path in Path(cache).iterdir():
-                if path.name != "indexes" or side.start is not our_shards:
-                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+    # An earlier round's cache is left alone, since the threads of a peer may still be using it.
+    with tempfile.TemporaryDirectory() as caches:
+        for number in itertools.count():
+            os.mkdir(cache := f"{caches}/{number}")
+            if number and side.start is our_shards:
+                shutil.copytree(f"{caches}/0/indexes", f"{cache}/indexes")
+            settings = {k: cache if k == "cache_dir" else v for k, v in side.settings.items()}
             start = time.perf_counter()
             loader = side.start(**settings)
             delivered = epoch(loader)
             seconds = time.perf_counter() - start
             del loader
+            gc.collect()  # Ends its workers.
             yield delivered, seconds
 
 
@@ -171,7 +175,7 @@ def against_litdata(name: str, folder: Path, rounds: int) -> Result:
         groups = {
             "batchkit, first epoch on S3": sides(our_shards, ("s3fs",), server.url(), **where),
             "litdata, first epoch on S3": sides(
-                their_chunks, ("litdata",), server.url("chunks"), workers=(2, 4), **theirs
+                their_chunks, ("litdata",), server.url("chunks"), workers=(2,), **theirs
             ),
         }
         local["rows"] += race(name, groups, first_epochs, None, rounds)["rows"]
