@@ -33,7 +33,7 @@ def main() -> None:
         choices=[workload.name for workload in WORKLOADS],
         help="only this workload in collate, loader and tuning; may be repeated",
     )
-    parser.add_argument("--chart", metavar="FILE", help="draw the loader section into this image")
+    parser.add_argument("--chart", metavar="FILE", help="draw the jobs into this image")
     args = parser.parse_intermixed_args()
     if unknown := [name for name in args.sections if name not in SECTIONS]:
         parser.error(f"unknown section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")

@@ -1,27 +1,27 @@
-"""The README's chart: each library's fastest setting with two worker processes."""
+"""The README's chart: batchkit's speed on each job, as a ratio to a peer at its best."""
 
-from collections.abc import Mapping, Sequence
-
-from .race import Result
+from collections.abc import Mapping
 
 
-def draw(panels: Mapping[str, Sequence[Result]], path: str) -> None:
+def draw(ratios: Mapping[tuple[str, str], float], path: str) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(3.2 * len(panels), 2.2), layout="constrained")
-    figure.suptitle("Batches a second, with two worker processes", fontsize=11)
-    for axes, (title, results) in zip(
-        figure.subplots(1, len(panels), squeeze=False)[0], panels.items()
-    ):
-        best: dict[str, float] = {}
-        for result in results:
-            library = result.contender.name.partition(",")[0]
-            best[library] = max(best.get(library, 0), result.rate)
-        colours = ["#1f6feb" if library == "batchkit" else "#9aa4ae" for library in best]
-        axes.bar_label(
-            axes.barh(list(best), best.values(), color=colours), fmt="{:,.0f}", padding=3
-        )
-        axes.set(title=title, xticks=[], xlim=(0, 1.3 * max(best.values())))
-        axes.invert_yaxis()
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure = Figure(figsize=(8, 0.8 + 0.27 * len(ratios)), layout="constrained")
+    figure.suptitle("Rows a second with default settings, as a ratio to the peer's best", size=11)
+    axes = figure.subplots()
+    ranked = sorted(ratios.items(), key=lambda item: item[1])
+    bars = axes.barh(
+        [f"{job}, against {peer}" for (job, peer), _ in ranked],
+        [ratio - 1 for _, ratio in ranked],
+        left=1,
+        color=["#1f6feb" if ratio >= 1 else "#9aa4ae" for _, ratio in ranked],
+    )
+    labels = [f"{ratio:.{1 if ratio < 10 else 0}f}\N{MULTIPLICATION SIGN}" for _, ratio in ranked]
+    axes.bar_label(bars, labels, padding=3, size=9)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xscale="log", xlim=(min(ranked[0][1], 1) / 2, ranked[-1][1] * 2))
+    axes.margins(y=0.02)
+    axes.tick_params(left=False, labelsize=9)
+    axes.xaxis.set_visible(False)
+    axes.spines[:].set_visible(False)
     figure.savefig(path, dpi=110)

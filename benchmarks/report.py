@@ -19,7 +19,7 @@ LIBRARIES = (
 class Report:
     def __init__(self) -> None:
         self.targets: list[tuple[str, str, str, str]] = []
-        self.charted: dict[str, list[Result]] = {}
+        self.charted: dict[tuple[str, str], float] = {}  # For a job and a peer, the ratio.
 
     def text(self, text: str) -> None:
         print(text, end="\n\n", flush=True)

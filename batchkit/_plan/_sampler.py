@@ -99,7 +99,7 @@ class SamplerOrder(Order):
         return self.once.iterate()
 
     def _all(self, length: int, epoch: int, again: bool, skipped: int) -> Iterator[Array]:
-        """A pass, read a few steps at a time after ``skipped`` rows, since the loop may steer it."""
+        """A pass. After ``skipped`` rows it reads a few steps at a time: the loop may steer it."""
         self.once.check()
         own = OwnGlobals(derive_key(self._seed, epoch, "sampler"), resumes=True)
         iterator = None
@@ -124,7 +124,7 @@ class SamplerOrder(Order):
             raise failure
 
     def _read(self, iterator: Iterator[Any], items: list[Any], least: int) -> int | None:
-        """Add a few steps' items, of at least that many rows. Give their rows, or None at the end."""
+        """Add a few steps' items, with ``least`` rows or more. Count the rows; None at the end."""
         wanted = _STEPS_AT_ONCE * self.step_items
         if not self.of_batches:
             wanted = max(least, wanted)

@@ -44,6 +44,8 @@ def _show_race(report: Report, job: Job, groups: list[list[Timing]]) -> None:
     ]
     report.table(["", "rows/s", "range", "CPU µs/row", "our best to this"], rows)
     for peer, timing in zip(job.peers, theirs):
+        ratio = best.rate / timing.rate if best and timing else None
+        if ratio and timing.side.name != best.side.name:
+            report.charted[job.name, peer.name] = ratio
         if peer.goal is not None:
-            ratio = best.rate / timing.rate if best and timing else None
             report.ratio(f"{job.name}: batchkit / {peer.name}", peer.goal, ratio)

@@ -64,7 +64,6 @@ def run(report: Report, options: Options) -> None:
         report.results(results, baseline=rival or results[0])
         if workload.name in LEADS:
             two = fastest(results, [WORKERS, DEEP])
-            report.charted[workload.name] = [two, *(r for r in results if r.contender in peers)]
             what = f"load {workload.name}: "
             report.at_least(what + "2 workers / fastest multiprocess peer", 8, two, rival)
             lead = LEADS[workload.name]
