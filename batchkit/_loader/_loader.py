@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -21,6 +21,7 @@ from batchkit.sources._fingerprint import fingerprint, former_fingerprint
 from batchkit.sources._interleave import Interleave, is_one_shot
 from batchkit.sources._recognise import by_number
 from batchkit.sources._source import rotates
+from batchkit.sources._streams import Streams, warn_of_idle_workers
 from batchkit.transforms._chain import Transform, bound, steps_of
 
 from . import _state
@@ -149,7 +150,10 @@ class Loader:
         self._identified = dataset if source is None else source  # What a state is checked against.
         if read is not dataset:
             source = by_number(read)
-        in_workers = type(read) is Interleave and not is_one_shot(read)
+        interleaved = type(read) is Interleave and not is_one_shot(read)
+        in_workers = interleaved or isinstance(read, Streams)
+        if source is None and not ops and settings.num_workers not in (0, "auto"):
+            warn_of_idle_workers(read)
         pipeline = Pipeline(
             read if in_workers else source,
             ops,
@@ -160,7 +164,7 @@ class Loader:
             settings.batch_size if pad_last else 0,
             settings.max_errors,
         )
-        plan = settings.plan(source, read, read._at_once if in_workers else 1)
+        plan = settings.plan(source, read, read._at_once if interleaved else 1)
         self._dataset = dataset
         self._runner = Runner(settings, plan, pipeline, dataset)
         self._backend = None if backend is None else resolve(backend, device)
@@ -247,9 +251,15 @@ class Loader:
         untrained = hooks is not None and hooks.holds_a_batch(Door(self))
         return runner.tracker.save(runner.shard(), self._identity(), untrained=untrained)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a saved position, or raise ``StateError``."""
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Make the next pass go on from a saved position, or raise ``StateError``.
+
+        ``state`` may be a list of the states of all ranks, which ``Streams`` needs to go on with
+        another world size.
+        """
         runner = self._runner
+        if not isinstance(state, Mapping):
+            state = _state.among(state, runner.plan, runner.shard())
         epoch = state.get("epoch") if isinstance(state, Mapping) else None
         if type(epoch) is int and 0 <= epoch < LARGEST and not runner.settings.is_stream:
             runner.enter_epoch(epoch)  # The source's length may depend on it.

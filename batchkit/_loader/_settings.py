@@ -9,12 +9,14 @@ from typing import Any, Literal
 from batchkit._core._checks import whole_number
 from batchkit._plan._block_plan import BlockPlan
 from batchkit._plan._by_length import ByLength
+from batchkit._plan._lane_plan import LanePlan
 from batchkit._plan._once import Once
 from batchkit._plan._orders import Order, Ordering
 from batchkit._plan._plan import Plan
 from batchkit._plan._sampler import SamplerOrder
 from batchkit._plan._shard import Shard, ShardChoice
 from batchkit._workers._engine import Pool
+from batchkit.sources._streams import Streams
 
 
 @dataclass
@@ -61,6 +63,11 @@ class Settings:
         elif sampler is not None:
             order = SamplerOrder(self.seed, sampler, of_batches=of_batches)
         common = order, source, self.seed, self.batch_size, self.drop_last, self.batches_per_epoch
+        if isinstance(dataset, Streams):
+            plan = LanePlan(*common, window=self.shuffle_window, streams=dataset)
+            if isinstance(self.shard, Shard):
+                plan.lanes_of(self.shard)  # Too many ranks are refused at once.
+            return plan
         if not self.in_blocks:
             return Plan(*common)
         return BlockPlan(

@@ -18,7 +18,7 @@ _MENDS = {
     "source": "If these are the same rows in another form, set state['source'] = None.",
     "rows": "Resume on the same data, or start an epoch afresh with set_epoch.",
     "shard": "With a stream, Filter, FlatMap or shuffle_window, each rank needs its own state, "
-    "and the world size cannot change.",
+    "and the world size cannot change. Only bk.sources.Streams can go on with another.",
     "sampler_ranks": "To change the number of ranks, use shard='auto' in place of the sampler.",
     "cycles": "Pass batches_per_epoch to both loaders or to neither.",
     "tasks": "Use the same kind of source and transform.",
@@ -51,6 +51,15 @@ def _fixed(plan: Plan, shard: Shard, source: Source) -> dict[str, Any]:
     return {"rows": source[0], "source": source[1], **plan.fixed(shard)}
 
 
+def among(states: Any, plan: Plan, shard: Shard) -> Mapping[str, Any]:
+    """This rank's state, from a list of those that all ranks saved."""
+    if not isinstance(states, (list, tuple)) or not states:
+        raise malformed("it has no version")
+    for state in states:
+        _check_form(state, plan.fixed(shard))
+    return plan.among(states, shard)
+
+
 def read(state: Any, plan: Plan, shard: Shard, source: Source) -> tuple[Point, Point | None]:
     """The point that a state stands for, and the one from which its steps are counted."""
     state = _matching(state, plan, shard, source)
@@ -75,7 +84,7 @@ def read(state: Any, plan: Plan, shard: Shard, source: Source) -> tuple[Point, P
     return point, recounted
 
 
-def _matching(state: Any, plan: Plan, shard: Shard, source: Source) -> Mapping[str, Any]:
+def _check_form(state: Any, fixed: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping) or "version" not in state:
         raise malformed("it has no version")
     if state["version"] not in range(1, NEWEST + 1):
@@ -83,10 +92,14 @@ def _matching(state: Any, plan: Plan, shard: Shard, source: Source) -> Mapping[s
             f"the state has version {shown(state['version'])}, and this batchkit reads up to "
             f"version {NEWEST}.\nUpgrade batchkit."
         )
-    fixed = _fixed(plan, shard, source)
     for key in (*fixed, *_MOVING):
         if key not in state:
             raise malformed(f"it has no {key!r}")
+
+
+def _matching(state: Any, plan: Plan, shard: Shard, source: Source) -> Mapping[str, Any]:
+    fixed = _fixed(plan, shard, source)
+    _check_form(state, fixed)
     own = plan.own_state(state, shard)
     for key, value in fixed.items():
         if plain(own[key]) != value and not (key == "source" and own[key] is None):

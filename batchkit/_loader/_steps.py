@@ -9,10 +9,12 @@ from collections.abc import Iterator
 
 from batchkit._pipeline._block import Block
 from batchkit._plan._block_plan import BlockPlan
+from batchkit._plan._lane_plan import LanePlan
 from batchkit._plan._position import Point
 from batchkit._plan._task import Task
 
 from ._blocks import blocks_from
+from ._lanes import lane_steps
 from ._regroup import regroup
 from ._route import Route, Steps
 
@@ -30,6 +32,11 @@ def steps_from(route: Route, at: Point, skip: int) -> Steps:
         with contextlib.closing(route.run(route.announced(tasks))) as done:
             # A loop's variable would hold on to each block, and so to its slot.
             yield from itertools.starmap(functools.partial(as_step, route), filter(None, done))
+        return
+    if isinstance(plan, LanePlan):
+        with contextlib.closing(lane_steps(route, plan, at)) as steps:
+            pass_over(route, steps, skip)
+            yield from steps
         return
     mark = plan.mark_at(at)
     with contextlib.closing(blocks_from(route, plan, mark)) as blocks:

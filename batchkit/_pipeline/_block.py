@@ -45,6 +45,7 @@ class Block:
     length: int | None = None  # Of an Interleave's stream, once its end has been seen.
     digests: dict[int, str] | None = None  # Of some rows of that stream.
     unshared: bool = False  # Its arrays were made for it alone, and so may become a batch's.
+    note: bytes = b""  # What a lane of Streams reports beside its batch.
 
     # As a step.
     after: Any = None  # The mark from which to go on after it.

@@ -21,7 +21,7 @@ from batchkit._core._global_random import OwnGlobals, seed_globals, this_thread
 from batchkit._core._rng import derive_key
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import Arena
-from batchkit._plan._task import BLOCK, BLOCK_ROWS, LANE, SHARD_BATCH, Places, Task
+from batchkit._plan._task import BLOCK, BLOCK_ROWS, LANE, LANE_BATCH, SHARD_BATCH, Places, Task
 from batchkit.sources._epochs import pass_epoch
 from batchkit.sources._making import Making
 from batchkit.sources._read import split
@@ -30,6 +30,7 @@ from batchkit.sources._stream_reader import StreamReader
 from batchkit.transforms._chain import BlockOp, Op
 
 from ._block import NO_ROWS, Block, Failed
+from ._lane import Lane, run_lane
 from ._packing import are_arrays, arrays_of, packed
 from ._whole_batch import rows_left, transformed
 
@@ -57,6 +58,7 @@ class Pipeline:
     max_errors: int
     epoch: int | None = field(default=None, init=False)
     _readings: dict[int, dict[Any, StreamReader]] = field(default_factory=dict, init=False)
+    lanes: dict[tuple[int, int], dict[int, Lane]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         ops, self._warned = self.ops, False
@@ -77,10 +79,12 @@ class Pipeline:
         self._by_row = by_row if splits else len(ops)  # The transforms that get single samples.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "epoch": None, "_readings": {}}
+        return {**vars(self), "epoch": None, "_readings": {}, "lanes": {}}
 
     def global_key(self, task: Task, at: int = 0) -> int:
         """What the global generators are seeded with, for the task's rows from ``at`` on."""
+        if task.kind == LANE_BATCH:
+            return 0  # The lane seeds them itself, by its own position.
         if task.kind == LANE:
             place = task.places[0] if len(task.places) else task.start
             return derive_key(self.seed, task.cycle, place, task.payload[1])
@@ -103,7 +107,9 @@ class Pipeline:
         try:
             if self.takes_epoch:
                 self.enter_epoch(task.epoch)
-            if task.kind > SHARD_BATCH:
+            if task.kind == LANE_BATCH:
+                run_lane(self, task, arena, block)
+            elif task.kind > SHARD_BATCH:
                 self._blocks(task, block)
             elif not (self._reads_columns and self._batch_of_columns(task, arena, block)):
                 self._batch_of_samples(task, arena, block)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from batchkit._core._errors import StateError
+
 from ._once import Once
 from ._orders import Order
-from ._position import Point, count_in, malformed
+from ._position import Point, count_in, malformed, plain
 from ._shard import Shard
 from ._steps import Share, count_steps, shares_of_batches
 from ._task import BATCH, SHARD_BATCH, Task
@@ -136,6 +138,19 @@ class Plan:
     def own_state(self, state: Mapping[str, Any], shard: Shard) -> Mapping[str, Any]:
         """This rank's state, where another rank's leads to it."""
         return state
+
+    def among(self, states: Sequence[Mapping[str, Any]], shard: Shard) -> Mapping[str, Any]:
+        """The state to load, of those that all ranks saved."""
+        for state in states:
+            if plain(state["shard"]) == [shard.rank, shard.world_size]:
+                return state
+        first = states[0]
+        if first["shard"] is None and any(state != first for state in states):
+            raise StateError(
+                "the states differ, though ranks that share rows by number all save the same one "
+                "at the same step.\nPass the states of one checkpoint, or this rank's own alone."
+            )
+        return first
 
     def read_mark(self, saved: Any) -> Any:
         mark = count_in("position", saved)

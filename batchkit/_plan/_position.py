@@ -35,7 +35,7 @@ class Point(NamedTuple):
 
 def plain(value: Any) -> Any:
     """A value as JSON gives it back."""
-    return list(value) if isinstance(value, tuple) else value
+    return list(map(plain, value)) if isinstance(value, tuple) else value
 
 
 def shown(value: Any) -> str:

@@ -25,14 +25,15 @@ from batchkit._memory._shared import Slot
 from batchkit._pipeline._block import NO_ROWS, Block, Failed
 from batchkit._pipeline._packing import assembled, taken_apart
 from batchkit._pipeline._pipeline import Pipeline
-from batchkit._plan._task import SAMPLES, SHARD_BATCH, Places, Task
+from batchkit._plan._task import LANE_BATCH, SAMPLES, SHARD_BATCH, Places, Task
 from batchkit.serde._classes import Classes
 from batchkit.serde._wire import WireDecoder, WireEncoder
 
 # kind, epoch, cycle, start, end, filler, rows, and the places' first and step, or 0 if they follow.
 _TASK = struct.Struct("=9q")
-# Four times, whether the block is a batch of the task's own rows, and how many more times follow.
-_BLOCK = struct.Struct("=4d?H")
+# Four times, whether the block is a batch and no more, how many more times follow, and the length
+# of the note after those.
+_BLOCK = struct.Struct("=4d?HI")
 _ERRORS: dict[str, type[BatchkitError]] = {
     error.__name__: error for error in (*BatchkitError.__subclasses__(), Unavailable)
 }
@@ -89,7 +90,7 @@ class Messages:
             block = pipeline.run(task, slot or SCRATCH)
             start = perf_counter()
             try:
-                is_batch = task.kind <= SHARD_BATCH
+                is_batch = task.kind <= SHARD_BATCH or task.kind == LANE_BATCH
                 sent = block if is_batch else pipeline.pack(block, slot or SCRATCH)
                 return self._write_block(sent, is_batch and len(sent.rows) > 0, start)
             except SerdeError as error:
@@ -124,13 +125,13 @@ class Messages:
             body = self._encoder.dumps(parts)
         times = block.source, block.transform, block.collate, perf_counter() - start
         ops = struct.pack(f"={len(block.ops)}d", *block.ops) if block.ops else b""
-        return _BLOCK.pack(*times, usual, len(block.ops)) + ops + body
+        return _BLOCK.pack(*times, usual, len(block.ops), len(block.note)) + ops + block.note + body
 
     def read_result(
         self, task: Task, data: bytes, base: Array | None = None, *, copy: bool = False
     ) -> Block:
-        source, transform, collate, transport, usual, ops = _BLOCK.unpack_from(data)
-        body = _BLOCK.size + 8 * ops
+        source, transform, collate, transport, usual, ops, note = _BLOCK.unpack_from(data)
+        body = _BLOCK.size + 8 * ops + note
         if usual and base is not None:
             value = self._decoder.read_batch(data[body:], base, copy=copy)
         else:
@@ -138,6 +139,8 @@ class Messages:
         block = Block(task.rows.copy(), None, value, len(task.rows)) if usual else _block(*value)
         block.source, block.transform = source, transform
         block.collate, block.transport = collate, transport
+        if note:
+            block.note = data[body - note : body]
         if ops:
             block.ops = struct.unpack_from(f"={ops}d", data, _BLOCK.size)
         return block

@@ -7,6 +7,7 @@ from ._folder import Folder
 from ._interleave import Interleave
 from ._jsonlines import JsonLines
 from ._source import Source
+from ._streams import Streams
 from ._tar import Tar
 from ._tokens import Tokens
 
@@ -19,6 +20,7 @@ __all__ = [
     "JsonLines",
     "Mix",
     "Source",
+    "Streams",
     "Subset",
     "Tar",
     "Tokens",
@@ -27,5 +29,6 @@ __all__ = [
 # The modules that other packages may import.
 _OFFERS = """
     _arrow _arrow_chunks _arrow_file _combined _cut _epochs _fingerprint _interleave _jsonlines
-    _making _read _recognise _shards _source _stream_reader _text_file _token_ids _wrapped
+    _lane_rows _making _read _recognise _shards _source _stream_reader _streams _text_file
+    _token_ids _wrapped
 """

@@ -1,0 +1,296 @@
+"""A lane of ``Streams`` in its worker: it reads, transforms, shuffles and collates batches."""
+
+from __future__ import annotations
+
+import os
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgpack
+import numpy as np
+
+from batchkit._core._errors import BatchkitError, SampleError, SourceError
+from batchkit._core._global_random import seed_globals
+from batchkit._core._pulse import beat
+from batchkit._core._rng import derive_key
+from batchkit._memory._arena import SCRATCH, Arena
+from batchkit._plan._lane_plan import CYCLE, PLACE, LaneMark
+from batchkit._plan._permutation import Permutation
+from batchkit._plan._task import BLOCK_ROWS, Task
+from batchkit.sources._lane_rows import EMPTY_CYCLES, OPENING_ROWS, LaneRows, read_differently
+from batchkit.sources._making import Making
+
+from ._block import NO_ROWS, Block, Failed
+from ._packing import assembled, stream_packer
+
+if TYPE_CHECKING:
+    from ._pipeline import Pipeline
+
+_OPEN_READINGS = 4
+_REPORT_ROWS = 4096  # A lane whose rows leave no sample says so this often.
+
+
+class Request(NamedTuple):
+    """The payload of a task for result ``task.end``. ``mark`` is before result ``task.start``."""
+
+    reading: int
+    lane: int
+    mark: LaneMark
+    batch_size: int
+    window: int | None
+    drop_last: bool
+    cycles: bool
+    neighbour: int | None  # Another rank's lane, whose first rows this one's must not be.
+
+
+class Report(NamedTuple):
+    """What a lane says beside each batch. It travels as the block's ``note``."""
+
+    rows: bytes
+    before: LaneMark
+    after: LaneMark
+    ended: bool
+    had_samples: bool  # Even if they were bad, or too few for drop_last.
+    openings: tuple[tuple[int, int, str], ...]  # Each is a corpus, a lane and how it opened.
+
+    @classmethod
+    def of(cls, block: Block) -> Report:
+        return cls(*msgpack.unpackb(block.note, use_list=False))
+
+
+def run_lane(pipeline: Pipeline, task: Task, arena: Arena, block: Block) -> None:
+    """A lane stays open between tasks. After a crash it is opened at the task's mark."""
+    request = Request(*task.payload)
+    # A forked worker must not read on in files that its parent has open.
+    readings, name = pipeline.lanes, (os.getpid(), request.reading)
+    lanes = readings[name] = readings.pop(name, {})
+    for old in list(readings)[:-_OPEN_READINGS]:
+        readings.pop(old, None)
+    # It is taken out, since two threads may be on one lane while "auto" changes pools.
+    lane = lanes.pop(request.lane, None)
+    if lane is None or not task.start <= lane.number <= task.end:
+        lane = Lane(pipeline.source, pipeline.seed, request, task.start)
+    try:
+        while lane.number < task.end:
+            lane.take(pipeline, SCRATCH, Block(NO_ROWS))
+            beat()
+        lane.take(pipeline, arena, block)
+    except BatchkitError:
+        lanes[request.lane] = lane
+        raise
+    lanes[request.lane] = lane
+    if not block.real:
+        return
+    if not pipeline.collates_with_user_code:
+        pipeline.collate(block, arena)
+        return
+    key = (pipeline.seed, "lane", *lane.mark)
+    seed_globals(derive_key(*key))
+    with Making(key, block.rows[:1].tolist(), [0]):
+        pipeline.collate(block, arena)
+
+
+class Lane:
+    """Each result is a function of the mark before it alone.
+
+    Rows are read and transformed a block at a time. Their samples form runs, each a shuffled window
+    or else the rest of a block, and batches are cut from the runs.
+    """
+
+    def __init__(self, streams: Any, seed: int, request: Request, number: int) -> None:
+        self.number = number  # Of its next result.
+        self.mark = mark = tuple(request.mark)
+        self._streams, self._seed, self._request = streams, seed, request
+        self._rows = LaneRows(streams, request.lane, seed, mark[PLACE:])
+        self._error: BatchkitError | None = None
+        # The block's place, its indices with their samples, and how many of them are in runs.
+        self._place = mark[PLACE:]
+        self._block: list[tuple[int, Any]] = []
+        self._offset = 0
+        # The same for the run, which starts at an offset in a block.
+        self._run_start = (0, self._place)
+        self._run: list[tuple[int, Any]] = []
+        self._taken = 0
+        self._due_offset, self._due_taken = mark[1:PLACE]  # For the first block and the first run.
+        self._compares = any(corpus.split_by == "workers" for corpus in streams._corpora)
+
+    def take(self, pipeline: Pipeline, arena: Arena, block: Block) -> None:
+        """Put the next batch's rows in ``block``. It gets none at the end, or if there is news."""
+        if self._error is not None:
+            raise self._error  # Tasks that were sent ahead need not read it all again.
+        request, rows, began = self._request, self._rows, perf_counter()
+        try:
+            openings = self._neighbours_openings() if self.number == 0 else []
+            direct = self._is_direct(pipeline)
+            indices = self._pack(pipeline, arena, block) if direct else self._cut(pipeline, block)
+        except BatchkitError as error:
+            self._error = error
+            raise
+        drained = self._taken == len(self._run) and self._offset == len(self._block)
+        if drained and rows.exhausted and request.cycles:
+            rows.next_cycle()
+        short = request.drop_last and len(indices) < request.batch_size
+        if not indices or short or len(block.failures) > pipeline.max_errors:
+            block.columns = None
+        else:
+            block.rows, block.real = np.array(indices, np.int64), len(indices)
+        for corpus, cursor in enumerate(rows.cursors):
+            if cursor.opening is not None:
+                openings.append((corpus, request.lane, cursor.opening))
+                cursor.opening = None
+        before, self.mark, self.number = self.mark, self._mark(), self.number + 1
+        news = drained and rows.exhausted, bool(indices or block.failures), openings
+        block.note = msgpack.packb((block.rows.tobytes(), before, self.mark, *news))
+        block.source = perf_counter() - began - block.transform
+
+    def _mark(self) -> LaneMark:
+        lane = self._request.lane
+        if self._taken < len(self._run):
+            offset, place = self._run_start
+            if self._request.window is None:
+                return (lane, offset + self._taken, 0, *place)
+            return (lane, offset, self._taken, *place)
+        if self._offset < len(self._block):
+            return (lane, self._offset, 0, *self._place)
+        return (lane, 0, 0, *self._rows.place())
+
+    def _is_direct(self, pipeline: Pipeline) -> bool:
+        """Whether the rows can be copied from the stream straight into the batch."""
+        request = self._request
+        held = self._taken < len(self._run) or self._due_offset or self._due_taken
+        opens = self._compares and not self._rows.count and request.batch_size < OPENING_ROWS
+        return not (pipeline.ops or request.window or self._streams._shares or held or opens)
+
+    def _pack(self, pipeline: Pipeline, arena: Arena, block: Block) -> list[int]:
+        size = self._request.batch_size
+        packer = stream_packer(size, arena.empty, pipeline.packing)
+        indices: list[int] = []
+        while len(indices) < size and self._goes_on(indices):
+            indices += self._rows.feed(size - len(indices), packer.add)
+        block.columns, block.unshared = assembled(*packer.finish()), True
+        return indices
+
+    def _cut(self, pipeline: Pipeline, block: Block) -> list[int]:
+        size = self._request.batch_size
+        indices: list[int] = []
+        samples: list[Any] = []
+        failures: list[tuple[int, BatchkitError]] = []
+        while len(indices) < size and len(failures) <= pipeline.max_errors:
+            if self._taken == len(self._run):
+                if self._offset == len(self._block) and not self._goes_on(indices):
+                    break
+                self._next_run(pipeline, block, size - len(indices))
+                if not (self._run or indices or self._rows.count % _REPORT_ROWS):
+                    break
+            entries = self._run[self._taken : self._taken + size - len(indices)]
+            self._taken += len(entries)
+            for index, sample in entries:
+                if type(sample) is Failed:
+                    failures.append((index, sample.error))
+                else:
+                    indices.append(index)
+                    samples.append(sample)
+        block.columns, block.failures = samples, failures
+        return indices
+
+    def _goes_on(self, indices: list[int]) -> bool:
+        """A batch that has been begun is filled from the next cycle, if there is one."""
+        rows = self._rows
+        if not rows.exhausted:
+            return True
+        if not (indices and self._request.cycles):
+            return False
+        if rows.cursors[0].cycle > self.mark[CYCLE] + EMPTY_CYCLES * len(indices):
+            raise SourceError(
+                f"lane {self._request.lane} has given no sample in {EMPTY_CYCLES} passes over its "
+                "streams.\nCheck that each stream starts afresh when it is opened again."
+            )
+        rows.next_cycle()
+        return True
+
+    def _next_run(self, pipeline: Pipeline, block: Block, wanted: int) -> None:
+        """It is empty if the next block leaves no sample."""
+        window, rows = self._request.window, self._rows
+        run: list[tuple[int, Any]] = []
+        while True:
+            if self._offset == len(self._block):
+                if rows.exhausted:
+                    break
+                # Blocks key the global generators and the windows, so then they have one size.
+                exact = self._streams._shares and rows.count and not (pipeline.ops or window)
+                size = wanted if exact and not self._due_offset else BLOCK_ROWS
+                self._next_block(pipeline, block, size)
+            if not run:
+                self._run_start = self._offset, self._place
+            stop = len(self._block) if window is None else self._offset + window - len(run)
+            run += (entries := self._block[self._offset : stop])
+            self._offset += len(entries)
+            if window is None or len(run) in (0, window):
+                break
+        if window is not None and run:
+            offset, place = self._run_start
+            key = (self._seed, self._request.lane, offset, *place[:2], "window")
+            run = [run[at] for at in Permutation(len(run), *key)(np.arange(len(run))).tolist()]
+        self._run, self._taken, self._due_taken = run, self._due_taken, 0
+        if self._taken > len(run):
+            raise self._fewer_samples()
+
+    def _next_block(self, pipeline: Pipeline, block: Block, size: int) -> None:
+        self._place = self._rows.place()
+        indices, cycles, samples = self._rows.read(size)
+        block.read += len(indices)
+        if pipeline.ops and indices:
+            self._block = self._transformed(pipeline, block, indices, cycles, samples)
+        else:
+            self._block = list(zip(indices, samples))
+        beat()
+        self._offset, self._due_offset = self._due_offset, 0
+        if self._offset > len(self._block):
+            self._rows.read(1)  # If the stream has failed, this raises the true cause.
+            raise self._fewer_samples()
+
+    def _transformed(
+        self,
+        pipeline: Pipeline,
+        block: Block,
+        indices: list[int],
+        cycles: list[int],
+        samples: list[Any],
+    ) -> list[tuple[int, Any]]:
+        began = perf_counter()
+        seed_globals(derive_key(self._seed, "lane", cycles[0], indices[0]))
+        with Making((self._seed, "lane"), indices, cycles) as making:
+            ats = list(range(len(samples)))
+            samples, ats = making.transform(samples, ats, pipeline.ops, guard=False)
+        block.emptied = max(block.emptied, making.emptied)
+        block.ops = [sum(pair) for pair in zip(making.seconds, block.ops)] or making.seconds
+        if making.failures:
+            good = [entry for entry in zip(ats, samples) if entry[0] not in making.failures]
+            bad = [(at, self._failed(error, indices[at])) for at, error in making.failures.items()]
+            entries = [(indices[at], x) for at, x in sorted(good + bad, key=lambda entry: entry[0])]
+        else:
+            entries = list(zip(map(indices.__getitem__, ats), samples))
+        block.transform += perf_counter() - began
+        return entries
+
+    def _failed(self, error: BatchkitError, index: int) -> Failed:
+        if isinstance(error, SampleError):
+            position, stream = divmod(index, self._streams._count)
+            error.args = (f"{error}\nThat row is at position {position} of stream {stream}.",)
+        return Failed(error)
+
+    def _fewer_samples(self) -> BatchkitError:
+        return read_differently(f"lane {self._request.lane} gives fewer samples than it did before")
+
+    def _neighbours_openings(self) -> list[tuple[int, int, str]]:
+        """A rank that has only this lane must look at another, to have one to compare it with."""
+        lane, streams = self._request.neighbour, self._streams
+        if lane is None or not self._compares or self.mark[PLACE]:
+            return []
+        found = []
+        rows = LaneRows(streams, lane, self._seed, self.mark[PLACE:])
+        for number, (corpus, cursor) in enumerate(zip(streams._corpora, rows.cursors)):
+            if corpus.split_by == "workers":
+                cursor.feed(OPENING_ROWS, id)
+                found += [(number, lane, cursor.opening)] if cursor.opening else []
+        return found

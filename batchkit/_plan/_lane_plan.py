@@ -1,0 +1,162 @@
+"""The plan for ``Streams``.
+
+Its mark is a pair: the lane whose turn it is, and a mark for each of the rank's lanes. A lane's
+mark is a tuple of counts: its number; how many samples to pass over after its place, and how many
+of the shuffled window that starts there; and then the place, which ``LaneRows`` describes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from batchkit._core._errors import StateError, log
+from batchkit.sources._streams import Streams
+
+from ._block_plan import BlockPlan
+from ._position import Point, count_in, malformed, plain, shown
+from ._shard import Shard
+
+LaneMark: TypeAlias = tuple[int, ...]
+PLACE, CYCLE = 3, 4  # Where these are in a lane's mark.
+_OWN = ("shard", "position", "origin", "skipped", "finished", "step")  # May differ between ranks.
+
+
+@dataclass(eq=False)
+class LanePlan(BlockPlan):
+    """A task is a lane's next batch. Only the lane knows where that ends, so it gives the mark."""
+
+    streams: Streams = field(kw_only=True)
+    _warned: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        self.order.name, self.order.version = self.streams._order_name(), 2
+        self.order._shuffle = self.streams._shuffle
+        if self.streams._shares is not None and self.per_epoch is None:
+            raise ValueError(
+                "Streams with weights has no end.\nPass batches_per_epoch= to the loader."
+            )
+
+    def lanes_of(self, shard: Shard) -> range:
+        """A rank's lanes, without those that never get a stream."""
+        streams, world = self.streams, shard.world_size
+        used = min(streams._lanes, streams._count)
+        if world > streams._lanes:
+            raise ValueError(
+                f"Streams has {streams._lanes} lanes, which cannot be split between {world} ranks."
+                f"\nPass lanes={world} or a multiple of it."
+            )
+        if world > used and self.per_epoch:
+            raise ValueError(
+                f"Streams has {used} streams, which cannot be split between {world} ranks.\n"
+                f"Split the data into at least {world} streams."
+            )
+        if used % world and not self._warned:
+            self._warned = True
+            log.warning(
+                "the %d lanes of Streams that have a stream do not divide among %d ranks, so lanes "
+                "advance unevenly: those of a rank that has fewer are read faster.\nFor an even "
+                "pace, choose lanes= as a multiple of the world size, and have as many streams.",
+                used,
+                world,
+            )
+        return range(shard.rank, used, world)
+
+    def marks_at(self, at: Point, shard: Shard) -> tuple[int, tuple[LaneMark, ...]]:
+        lanes = self.lanes_of(shard)
+        if at.mark is not None:
+            turn, marks = at.mark
+            return turn, marks
+        start = self.streams._start(0 if self.per_epoch else at.epoch)
+        return 0, tuple((lane, 0, 0, *start) for lane in lanes)
+
+    def fixed(self, shard: Shard) -> dict[str, Any]:
+        return {**super().fixed(shard), "tasks": "lanes"}
+
+    def evidence(self, at: Point, shard: Shard) -> dict[str, Any]:
+        return {"opening": None}  # The checksums are in the marks.
+
+    def trust(self, at: Point, state: Mapping[str, Any]) -> None:
+        if at.mark and not self.per_epoch and any(mark[CYCLE] != at.epoch for mark in at.mark[1]):
+            raise malformed("its position is in another epoch")
+
+    def read_mark(self, saved: Any) -> Any:
+        size = PLACE + len(self.streams._start(0))
+        if not (_has(saved, 2) and _has(saved[1]) and all(_has(mark, size) for mark in saved[1])):
+            raise malformed("its position is malformed")
+        marks = tuple(tuple(count_in("position", part) for part in mark) for mark in saved[1])
+        return count_in("position", saved[0]), marks
+
+    def own_state(self, state: Mapping[str, Any], shard: Shard) -> Mapping[str, Any]:
+        if (state["tasks"], state["order"]) != ("lanes", self.order.name):
+            return state  # The check of the fixed part names the difference.
+        own = [shard.rank, shard.world_size]
+        if plain(state["shard"]) == [0, 1] != own:
+            return self.among([state], shard)
+        state = super().own_state(state, shard)
+        if plain(state["shard"]) != own:
+            raise StateError(
+                f"the state was saved with shard={shown(state['shard'])}, but this loader has "
+                f"shard={own}, and a state knows only its own rank's lanes.\nPass the states of "
+                "all ranks, as in load_state_dict([state_0, state_1])."
+            )
+        self._marks_in(state["position"], shard)
+        if _has(state["origin"], 3):
+            self._marks_in(state["origin"][2], shard)
+        return state
+
+    def among(self, states: Sequence[Mapping[str, Any]], shard: Shard) -> Mapping[str, Any]:
+        first, world = states[0], len(states)
+        if (first["tasks"], first["order"]) != ("lanes", self.order.name):
+            return first
+        ranks = [plain(state["shard"]) for state in states]
+        if any([rank, world] not in ranks for rank in range(world)):
+            raise StateError(
+                f"the states are those of the shards {shown(ranks)}, so rows would be lost or "
+                "repeated.\nPass one state of each rank of the run that saved them."
+            )
+        # Without batches_per_epoch, the ranks need not be in step.
+        for key in (*(key for key in first if key not in _OWN), *["step"] * bool(self.per_epoch)):
+            if any(plain(state.get(key)) != plain(first[key]) for state in states):
+                raise StateError(
+                    f"the states differ in {shown(key)}, so they are not of one checkpoint.\n"
+                    "Pass the states that all ranks saved at the same step."
+                )
+        if world == shard.world_size:
+            return states[ranks.index([shard.rank, world])]
+        start = Point(count_in("epoch", first["epoch"]))
+        step = max(count_in("step", state["step"]) for state in states)
+        marks: dict[int, LaneMark] = {}
+        for state, (rank, _) in zip(states, ranks):
+            then = Shard(count_in("shard", rank), world)
+            saved = self._marks_in(state["position"], then)
+            if saved is None and (state["step"] or (self.per_epoch and start.epoch)):
+                raise StateError(
+                    f"rank {rank}'s state was saved before that rank had read as far as its step, "
+                    "so only the same world size leads there.\nResume with that, or from states "
+                    "that were saved after a batch."
+                )
+            marks.update((mark[0], mark) for mark in saved or self.marks_at(start, then)[1])
+        return {
+            **first,
+            "shard": [shard.rank, shard.world_size],
+            "position": (0, [marks[lane] for lane in self.lanes_of(shard)]),
+            "origin": None,
+            "skipped": max(count_in("skipped", state["skipped"]) for state in states),
+            "finished": all(state["finished"] is True for state in states),
+            "step": step,
+        }
+
+    def _marks_in(self, position: Any, shard: Shard) -> tuple[LaneMark, ...] | None:
+        if position is None:
+            return None
+        marks: tuple[LaneMark, ...] = self.read_mark(position)[1]
+        used = min(self.streams._lanes, self.streams._count)
+        if [mark[0] for mark in marks] != list(range(shard.rank, used, shard.world_size)):
+            raise malformed("its position is not that of its rank's lanes")
+        return marks
+
+
+def _has(value: Any, length: int | None = None) -> bool:
+    return isinstance(value, (list, tuple)) and length in (None, len(value))

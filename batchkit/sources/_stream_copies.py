@@ -1,0 +1,80 @@
+"""Copies of stream objects, so that lanes in one process do not disturb each other."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ._source import class_names
+
+_OPENED = 1000  # The items of a longer container are shared.
+_COPIED_BYTES = 1 << 20
+_GENERATORS = {"numpy.Generator", "numpy.RandomState", "torch.Generator"}
+
+
+def own_copy(stream: Any) -> Any:
+    """The stream, or a copy if reading it or telling it the epoch may change it."""
+    if not (
+        isinstance(stream, Iterator) or hasattr(stream, "set_epoch") or is_iterable_dataset(stream)
+    ):
+        return stream
+    return _object(stream, {})
+
+
+def is_iterable_dataset(value: Any) -> bool:
+    return not class_names(value).isdisjoint({"torch.IterableDataset", "datasets.IterableDataset"})
+
+
+def _object(stream: Any, made: dict[int, Any]) -> Any:
+    if "datasets.IterableDataset" in class_names(stream):
+        # A plain copy would keep its epoch in memory that all processes share.
+        whole = stream.shard(1, 0)
+        whole.set_epoch(stream.epoch)
+        return whole
+    if not hasattr(stream, "__dict__"):
+        return copy.copy(stream)
+    # As in a forked worker, no __getstate__ has a say.
+    twin = made[id(stream)] = (
+        object.__new__(type(stream)) if _is_plain(stream) else copy.copy(stream)
+    )
+    vars(twin).update({name: _part(value, made) for name, value in vars(stream).items()})
+    return twin
+
+
+def _is_plain(stream: Any) -> bool:
+    """Whether all that an object holds is in its ``__dict__``."""
+    return all(
+        cls is object or ("__new__" not in vars(cls) and not vars(cls).get("__slots__"))
+        for cls in type(stream).__mro__
+    )
+
+
+def _part(value: Any, made: dict[int, Any]) -> Any:
+    """An attribute, copied if ``__iter__`` may well shuffle it, use it up or draw from it."""
+    kind = type(value)
+    if id(value) in made:
+        return made[id(value)]
+    twin = value
+    if kind in (list, dict, set, collections.deque):
+        twin = made[id(value)] = value.copy()
+        if kind in (list, dict) and len(value) <= _OPENED:
+            for key in range(len(value)) if kind is list else value:
+                twin[key] = _part(value[key], made)
+    elif kind is tuple and len(value) <= _OPENED:
+        twin = tuple(_part(item, made) for item in value)
+    elif kind is np.ndarray:
+        is_order = value.ndim == 1 and value.dtype.kind in "iuOU" and value.base is None
+        if value.flags.writeable and (value.nbytes <= _COPIED_BYTES or is_order):
+            twin = value.copy("K")
+    elif kind.__module__ != "builtins":
+        if kind is random.Random or not _GENERATORS.isdisjoint(class_names(value)):
+            twin = copy.deepcopy(value)
+        elif is_iterable_dataset(value):
+            twin = _object(value, made)
+    made[id(value)] = twin
+    return twin

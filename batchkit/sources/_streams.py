@@ -1,0 +1,170 @@
+"""``Streams``: streams that are split between workers and ranks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from batchkit._core._checks import row_numbers, whole_number
+from batchkit._core._errors import SourceError, log
+
+from ._interleave import is_one_shot, take_turns
+from ._lane_rows import Corpus, LaneRows
+from ._source import class_names
+from ._stream_copies import is_iterable_dataset
+
+_PATTERN = 1 << 20  # The rows after which the pattern of a weighted mix repeats.
+_FORMS = "a list of streams, a Hugging Face IterableDataset or a torch IterableDataset"
+
+
+class Streams:
+    """Streams that are dealt to lanes, so that each rank and each worker reads only its own.
+
+    A lane reads its streams one after another and makes whole batches, and a loader takes batches
+    from its lanes in turn. [The page on streams](streams.md) has the details.
+
+    >>> import batchkit as bk
+    >>> source = bk.sources.Streams([range(3), range(10, 14)], lanes=2)
+    >>> [batch.tolist() for batch in bk.Loader(source, batch_size=2, backend="numpy")]
+    [[0, 1], [10, 11], [2], [12, 13]]
+
+    Args:
+        streams: A list of iterables or of functions that give one; a Hugging Face
+            ``IterableDataset``, whose shards are the streams; or a torch ``IterableDataset``, which
+            is run once for each lane, with ``get_worker_info()`` naming the lane.
+        lanes: How many streams are read side by side, by all ranks together. The batches depend on
+            this number, and never on the workers.
+        weights: With these, each entry of ``streams`` is a corpus in one of those forms, and every
+            lane mixes their rows in proportion, without end.
+        shuffle: Deal the streams to the lanes anew in each epoch.
+    """
+
+    def __init__(
+        self,
+        streams: Iterable[Any],
+        *,
+        lanes: int = 8,
+        weights: Iterable[float] | None = None,
+        shuffle: bool = False,
+    ) -> None:
+        if shuffle not in (False, True):
+            raise TypeError(f"Streams' shuffle must be True or False, not {shuffle!r}.")
+        self._lanes, self._shuffle = whole_number("lanes", lanes, 1), bool(shuffle)
+        self._corpora: list[Corpus] = []
+        self._count = 0
+        if weights is not None and not isinstance(streams, (list, tuple)):
+            raise TypeError(
+                f"with weights, Streams takes a list of corpora, not {streams!r:.200}.\n"
+                f"Each corpus is {_FORMS}."
+            )
+        for number, given in enumerate([streams] if weights is None else streams):
+            name = "Streams" if weights is None else f"corpus {number} of Streams"
+            self._corpora.append(corpus := _corpus(given, name, self._count, self._lanes))
+            self._count += corpus.size
+        self._shares = None if weights is None else _shares(weights, len(self._corpora))
+        for corpus, share in zip(self._corpora, self._shares or ()):
+            if share and corpus.size < self._lanes:
+                raise SourceError(
+                    f"{corpus.name} has {corpus.size} streams, so it cannot be mixed into each of "
+                    f"the {self._lanes} lanes.\nSplit it into more streams, or pass "
+                    f"lanes={corpus.size}."
+                )
+
+    def locate(self, indices: ArrayLike) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """For each of a batch's ``indices``: the number of its stream, and its position there.
+
+        With ``weights``, the streams are numbered on through the corpora.
+        """
+        positions, streams = np.divmod(row_numbers("indices", indices, 2**63 - 1), self._count)
+        return streams, positions
+
+    def __iter__(self) -> Iterator[Any]:
+        """One row of each lane in turn, for use outside a loader."""
+        lanes = range(min(self._lanes, self._count))
+        return take_turns(
+            (iter(LaneRows(self, lane, 0, self._start(0))) for lane in lanes), len(lanes)
+        )
+
+    def __repr__(self) -> str:
+        return f"Streams(streams={self._count}, lanes={self._lanes})"
+
+    def _start(self, cycle: int) -> tuple[int, ...]:
+        """The place of any lane before its first row."""
+        return (0, *(cycle, 0, 0, 0) * len(self._corpora))
+
+    def _order_name(self) -> str:
+        """All that the dealing and the mixing depend on."""
+        sizes = "+".join(str(corpus.size) for corpus in self._corpora)
+        mixed = f", mixed {':'.join(map(str, self._shares))}" if self._shares else ""
+        return f"{sizes} streams in {self._lanes} lanes{', shuffled' * self._shuffle}{mixed}"
+
+
+def warn_of_idle_workers(stream: Any) -> None:
+    """For a stream that the loader's own process reads, and that leaves its workers no work."""
+    if is_iterable_dataset(stream):
+        log.warning(
+            "the loader's workers will stay idle: it reads the %s in its own process, so that "
+            "workers change no batch, and has no transform to give them.\nTo read it in the "
+            "workers, as torch's DataLoader does, pass bk.sources.Streams(dataset).",
+            type(stream).__name__,
+        )
+
+
+def _corpus(given: Any, name: str, first: int, lanes: int) -> Corpus:
+    names = class_names(given)
+    if "datasets.IterableDataset" in names:
+        if getattr(given, "_distributed", None):
+            raise SourceError(
+                f"the dataset in {name} has been split between ranks already, so rows would be "
+                "lost.\nLeave out split_dataset_by_node, and give the loader shard='auto'."
+            )
+        # The name was n_shards before datasets 3.1.
+        return Corpus(
+            given, name, first, getattr(given, "num_shards", 0) or given.n_shards, "shards"
+        )
+    if "torch.IterableDataset" in names:
+        return Corpus(given, name, first, lanes, "workers")
+    if "datasets.Dataset" in names:
+        raise TypeError(
+            f"{name} was given a Hugging Face Dataset, which has rows by number.\nGive it to the "
+            "loader as it is, or pass dataset.to_iterable_dataset(num_shards=64)."
+        )
+    if isinstance(given, (str, bytes, Mapping)) or not isinstance(given, Iterable):
+        raise TypeError(f"{name} must be {_FORMS}, not {given!r:.200}.")
+    streams = []
+    for number, stream in enumerate(given):
+        readable = (
+            callable(stream) or hasattr(stream, "__getitem__") or isinstance(stream, Iterable)
+        )
+        if isinstance(stream, (str, bytes)) or not readable:
+            raise TypeError(
+                f"stream {number} of {name} is {stream!r:.200}, not an iterable of rows or a "
+                "function that returns one.\nFor files, pass a function for each, as in "
+                "[functools.partial(read, path) for path in paths]."
+            )
+        if is_one_shot(stream):
+            raise TypeError(
+                f"stream {number} of {name} is a one-shot iterator, which could not be read again "
+                "for another epoch or a resume.\nPass the function that makes it, as in "
+                "functools.partial(read, path) for read(path)."
+            )
+        streams.append(stream)
+    if not streams:
+        raise SourceError(f"{name} has no stream.\nCheck what the list is made from.")
+    return Corpus(streams, name, first, len(streams), "list")
+
+
+def _shares(weights: Iterable[float], corpora: int) -> list[int]:
+    """Each corpus's rows in the pattern."""
+    given = [float(weight) for weight in weights]
+    if len(given) != corpora:
+        raise ValueError(f"there are {corpora} corpora but {len(given)} weights.")
+    if not (all(0 <= weight < math.inf for weight in given) and any(given)):
+        raise ValueError(f"weights must be finite, not negative and not all 0: {given}.")
+    scaled = [weight / max(given) for weight in given]
+    total = math.fsum(scaled)
+    return [max(round(weight / total * _PATTERN), int(weight > 0)) for weight in scaled]

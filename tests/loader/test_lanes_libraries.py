@@ -1,0 +1,190 @@
+"""Streams of Hugging Face and torch iterable datasets."""
+
+import itertools
+import json
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import batchkit as bk
+from batchkit.sources import Streams
+
+pytestmark = pytest.mark.main_env
+
+
+def load(source, batch_size=4, **options):
+    return bk.Loader(source, batch_size, backend="numpy", **options)
+
+
+def values(batches):
+    return [row for batch in batches for row in batch["row"].tolist()]
+
+
+def torch_dataset(rows, **attributes):
+    """``rows(dataset, worker)`` gives the numbers."""
+    from torch.utils.data import IterableDataset, get_worker_info
+
+    class Numbers(IterableDataset):
+        def __iter__(self):
+            return ({"row": row} for row in rows(self, get_worker_info()))
+
+    dataset = Numbers()
+    vars(dataset).update(attributes)
+    return dataset
+
+
+def by_worker(dataset, worker):
+    return range(worker.id, 100, worker.num_workers)
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """120 rows in 6 Parquet files, streamed."""
+    import datasets
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    paths = [str(tmp_path / f"{n}.parquet") for n in range(6)]
+    for n, path in enumerate(paths):
+        parquet.write_table(pa.table({"row": range(20 * n, 20 * n + 20)}), path)
+    return datasets.IterableDataset.from_parquet(paths, cache_dir=str(tmp_path / "cache"))
+
+
+def test_a_torch_dataset_gives_the_batches_of_a_dataloader_with_a_worker_for_each_lane(any_pool):
+    from torch.utils.data import DataLoader, get_worker_info
+
+    dataset = torch_dataset(by_worker)
+    with load(Streams(dataset, lanes=2), 8, **any_pool) as loader:
+        assert values(loader) == values(DataLoader(dataset, 8, num_workers=2))
+    assert get_worker_info() is None
+
+
+def test_get_worker_info_names_the_lane_among_all_ranks_whenever_a_row_is_read(any_pool):
+    from torch.utils.data import get_worker_info
+
+    def rows(dataset, _):
+        for _ in range(6):
+            info = get_worker_info()
+            assert info.dataset is dataset
+            yield [info.id, info.num_workers, info.seed - info.id]
+
+    source = Streams(torch_dataset(rows), lanes=4)
+    with load(source, 3, shard=bk.Shard(1, 2, even=False), **any_pool) as loader:
+        first, second = np.array(values(loader)), np.array(values(loader))
+    assert first[:, :2].tolist() == ([[1, 4]] * 3 + [[3, 4]] * 3) * 2
+    assert len(set(first[:, 2])) == 1 and first[0, 2] != second[0, 2]
+
+
+def test_each_lane_has_its_own_copy_of_a_torch_dataset(any_pool):
+    def rows(dataset, worker):
+        dataset.rng.shuffle(dataset.files)
+        dataset.own = dataset.files[worker.id :: worker.num_workers]
+        while dataset.own:
+            yield dataset.own.pop()
+
+    dataset = torch_dataset(rows, files=list(range(200)), rng=random.Random(0))
+    with load(Streams(dataset, lanes=4), **any_pool) as loader:
+        assert sorted(values(loader)) == dataset.files == list(range(200))
+
+
+@pytest.mark.parametrize("batch_size", [1, 64])
+@pytest.mark.parametrize("world", [1, 4])
+@pytest.mark.parametrize("rows", [5, 100])
+def test_lanes_that_open_with_identical_rows_are_an_error(batch_size, world, rows, workers):
+    source = Streams(torch_dataset(lambda *_: range(rows)), lanes=4)
+    with (
+        load(source, batch_size, shard=bk.Shard(0, world, even=False), **workers) as loader,
+        pytest.raises(bk.SourceError, match=r"lanes . and . .* Numbers does not split itself"),
+    ):
+        list(itertools.islice(loader, 2))
+
+
+def test_a_torch_dataset_may_leave_lanes_without_rows():
+    dataset = torch_dataset(lambda _, worker: range(4) if worker.id == 5 else ())
+    assert values(load(Streams(dataset), batches_per_epoch=3)) == [0, 1, 2, 3] * 3
+
+
+def test_a_hugging_face_stream_is_split_by_its_shards(hub, tmp_path, workers):
+    source = Streams(hub.map(lambda row: {"row": -row["row"]}), lanes=2)
+    for other in (1, 3, 5):
+        (tmp_path / f"{other}.parquet").unlink()
+    with load(source, shard=bk.Shard(0, 2, even=False), **workers) as loader:
+        batches = list(loader)
+    assert values(batches) == [-row for row in range(120) if row // 20 % 2 == 0]
+    assert [part.tolist() for part in source.locate(batches[-1].indices[-1:])] == [[4], [19]]
+
+
+def test_a_hugging_face_stream_with_a_shuffle_buffer_resumes_with_every_row_once(hub, workers):
+    def rank(number, world):
+        source = Streams(hub.shuffle(seed=1, buffer_size=9), lanes=6, shuffle=True)
+        loader = load(source, shard=bk.Shard(number, world, even=False), **workers)
+        loader.set_epoch(2)
+        return loader
+
+    seen, states = [], []
+    for number in range(2):
+        with rank(number, 2) as loader:
+            seen += values(itertools.islice(loader, 5))
+            states.append(loader.state_dict())
+    for number in range(3):
+        with rank(number, 3) as loader:
+            loader.load_state_dict(json.loads(json.dumps(states)))
+            loader.set_epoch(2)
+            seen += values(loader)
+    assert sorted(seen) == list(range(120)) != seen
+
+
+def test_a_hugging_face_shuffle_hears_the_epoch(hub):
+    loader = load(Streams(hub.shuffle(seed=1, buffer_size=9), lanes=1))
+    first, second = values(loader), values(loader)
+    assert first != second and sorted(first) == sorted(second)
+
+
+def test_corpora_of_all_three_forms_are_mixed(hub, any_pool):
+    listed = [[{"row": 1000 + n}] for n in range(2)]
+    negative = torch_dataset(lambda _, worker: range(-1 - worker.id, -999, -worker.num_workers))
+    source = Streams([hub, negative, listed], lanes=2, weights=[2, 1, 1])
+    with load(source, 8, batches_per_epoch=30, **any_pool) as loader:
+        rows = values(loader)
+    assert sorted(row for row in rows if row < 1000) == list(range(-60, 120))
+
+
+def test_a_hugging_face_stream_that_is_split_by_rank_already_is_refused(hub):
+    from datasets.distributed import split_dataset_by_node
+
+    with pytest.raises(bk.SourceError, match="split_dataset_by_node"):
+        Streams(split_dataset_by_node(hub, 0, 2))
+
+
+def test_a_plain_iterable_dataset_whose_workers_would_stay_idle_gets_a_warning(hub, caplog):
+    dataset = torch_dataset(lambda *_: range(3))
+    load(dataset)
+    load(dataset, num_workers=2, transform=dict)
+    load(Streams(dataset), num_workers=2)
+    assert not caplog.records
+    for given, name in ((dataset, "Numbers"), (hub, "IterableDataset")):
+        load(given, num_workers=2)
+        assert name in caplog.messages[-1] and "bk.sources.Streams(" in caplog.messages[-1]
+
+
+@pytest.mark.parametrize(("then", "now"), [(1, 2), (2, 4), (4, 1), (2, 2)])
+def test_a_trainers_checkpoint_resumes_on_another_number_of_processes(tmp_path, then, now):
+    from batchkit.integrations._transformers import _checkpoints
+
+    def processes(world):
+        source = Streams([[{"row": 100 * n + row} for row in range(99)] for n in range(4)], lanes=4)
+        for rank in range(world):
+            args = {"world_size": world, "process_index": rank, "gradient_accumulation_steps": 1}
+            loader = load(source, shard=bk.Shard(rank, world), batches_per_epoch=8)
+            yield loader, SimpleNamespace(**args)
+
+    seen = []
+    for loader, args in processes(then):
+        seen += values(itertools.islice(loader, 4))
+        _checkpoints.save(tmp_path, loader.state_dict(), loader, args)
+    for loader, args in processes(now):
+        _checkpoints.load(tmp_path, loader, args)
+        seen += values(loader)
+    assert sorted(seen) == [100 * n + row for n in range(4) for row in range(4 * (then + now))]
