@@ -24,6 +24,7 @@ from batchkit._core._rng import derive_key
 from batchkit._core._torch_worker import as_torch_worker
 
 from ._columns import as_columns
+from ._dataset_shards import one_shard
 from ._mixing import evenly
 from ._row_checksum import checksum
 from ._stream_copies import own_copy
@@ -218,7 +219,7 @@ class _Reader(StreamReader):
 
         def rows() -> Iterator[Any]:
             if corpus.split_by == "shards":
-                stream = corpus.given.shard(corpus.size, number)
+                stream = one_shard(corpus.given, corpus.size, number)
             else:
                 stream = own if by_workers else own_copy(corpus.given[number])
             return itertools.filterfalse(last.append, _opened(stream, seed, cycle))

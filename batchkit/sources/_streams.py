@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from batchkit._core._checks import row_numbers, whole_number
 from batchkit._core._errors import SourceError, log
 
+from ._dataset_shards import count_shards
 from ._interleave import is_one_shot, take_turns
 from ._lane_rows import Corpus, LaneRows
 from ._source import class_names
@@ -117,15 +118,7 @@ def warn_of_idle_workers(stream: Any) -> None:
 def _corpus(given: Any, name: str, first: int, lanes: int) -> Corpus:
     names = class_names(given)
     if "datasets.IterableDataset" in names:
-        if getattr(given, "_distributed", None):
-            raise SourceError(
-                f"the dataset in {name} has been split between ranks already, so rows would be "
-                "lost.\nLeave out split_dataset_by_node, and give the loader shard='auto'."
-            )
-        # The name was n_shards before datasets 3.1.
-        return Corpus(
-            given, name, first, getattr(given, "num_shards", 0) or given.n_shards, "shards"
-        )
+        return Corpus(given, name, first, count_shards(given, name), "shards")
     if "torch.IterableDataset" in names:
         return Corpus(given, name, first, lanes, "workers")
     if "datasets.Dataset" in names:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -140,6 +141,31 @@ def test_a_hugging_face_shuffle_hears_the_epoch(hub):
     loader = load(Streams(hub.shuffle(seed=1, buffer_size=9), lanes=1))
     first, second = values(loader), values(loader)
     assert first != second and sorted(first) == sorted(second)
+
+
+def test_a_shuffled_shard_gives_its_own_rows_without_the_threads_that_datasets_waits_for(
+    hub, monkeypatch
+):
+    monkeypatch.setattr("datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN", 0)
+    before = set(threading.enumerate())
+
+    def alone(row):
+        started = set(threading.enumerate()) - before
+        return {"threads": sum("Executor" in thread.name for thread in started)}
+
+    shuffled = hub.shuffle(seed=1, buffer_size=9).map(alone)
+    (batch,) = load(Streams(shuffled, lanes=1), 120)
+    assert not batch["threads"].any()
+    assert values([batch]) == [row["row"] for n in range(6) for row in shuffled.shard(6, n)]
+
+
+def test_skip_and_take_get_a_warning_where_splitting_changes_their_rows(hub, caplog):
+    Streams(hub.shard(6, 0).skip(3))
+    assert not caplog.records
+    for dataset in (hub.skip(6).map(dict), hub.take(6)):
+        caplog.clear()
+        assert sorted(values(load(Streams(dataset)))) != [row["row"] for row in dataset]
+        assert "skip() or take()" in caplog.text
 
 
 def test_corpora_of_all_three_forms_are_mixed(hub, any_pool):
