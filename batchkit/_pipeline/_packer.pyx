@@ -83,7 +83,8 @@ cdef class Column:
 
 
 cdef void copy_row(char* target, const char* source, Py_ssize_t size, Py_ssize_t total) noexcept:
-    if size >= 4096 and total >= HUGE_COPY:
+    # A stream's batch is read next by this very thread, so the cache is of use for longer.
+    if size >= 4096 and total >= 2 * HUGE_COPY:
         bk_stream(target, source, size)
     else:
         memcpy(target, source, size)
