@@ -37,6 +37,7 @@ __all__ = [
     "Batch",
     "Batcher",
     "BatchkitError",
+    "ByFile",
     "ByLength",
     "CollateError",
     "Drop",
@@ -86,6 +87,7 @@ for _class in (Batch, TupleBatch, BatchkitError, *BatchkitError.__subclasses__()
 if _typing.TYPE_CHECKING:
     from . import images, integrations, ops, retrieval, serde, sources, text, timeseries, transforms
     from ._loader._loader import Loader
+    from ._plan._by_file import ByFile
     from ._plan._by_length import ByLength
     from ._plan._shard import Shard
     from ._workers._processes import Processes
@@ -93,6 +95,7 @@ if _typing.TYPE_CHECKING:
 else:
     # These, and the packages in __all__, are imported on first use.
     _LATE = {
+        "ByFile": "_plan._by_file",
         "ByLength": "_plan._by_length",
         "Loader": "_loader._loader",
         "Processes": "_workers._processes",

@@ -83,6 +83,7 @@ class Pieces:
         self._spool: Spool | None = None
         self._cache = next(filter(None, self._caches), None)
         self.limit = self._cache.limit if self._cache else None
+        self.folder = self._cache.folder if self._cache else None
         self.stored: Array = np.array(
             [piece.size if cache else 0 for piece, cache in zip(pieces, self._caches)], np.int64
         )

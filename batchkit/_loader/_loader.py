@@ -12,6 +12,7 @@ from batchkit._collate._rules import Fields, rules_by_path
 from batchkit._core._checks import whole_number
 from batchkit._core._errors import SourceError
 from batchkit._pipeline._pipeline import Pipeline
+from batchkit._plan._by_file import ByFile
 from batchkit._plan._position import LARGEST
 from batchkit._plan._shard import ShardChoice
 from batchkit._workers._engine import Pool
@@ -51,7 +52,8 @@ class Loader:
         dataset: Columns, an object with ``__len__`` and ``__getitem__``, or any other iterable,
             which is read as a stream.
         batch_size: Rows in a batch, on each rank.
-        shuffle: Permute all rows anew in each epoch. Not for streams.
+        shuffle: Permute all rows anew in each epoch, or with a ``ByFile`` read a few files at a
+            time. Not for streams.
         shuffle_window: Permute each run of this many samples.
         seed: Decides the order and all randomness. Global seeds do not.
         sampler: An iterable of row numbers.
@@ -83,7 +85,7 @@ class Loader:
         dataset: Any,
         batch_size: int = 1,
         *,
-        shuffle: bool = False,
+        shuffle: bool | ByFile = False,
         shuffle_window: int | None = None,
         seed: int = 0,
         sampler: Iterable[int] | None = None,

@@ -15,6 +15,7 @@ from batchkit._pipeline._pipeline import Pipeline
 from batchkit._plan._plan import Plan
 from batchkit._plan._position import Point
 from batchkit._plan._shard import Shard, resolve_shard
+from batchkit._plan._task import BLOCK_ROWS
 from batchkit._workers._auto import Auto
 from batchkit._workers._engine import Engine, Inline, Setup
 from batchkit._workers._processes import Processes
@@ -93,9 +94,11 @@ class Runner:
         plan, shard = self.plan, self.shard()
         if shard.world_size > 1:
             batcher._check_sharded(self.pipeline.rules)
+        if not self._has_begun:
+            plan.order.check(shard, plan.batch_size if plan.makes_batches else BLOCK_ROWS)
         self._prepare(point.epoch)
-        if not (self._has_begun or self.settings.has_sampler):
-            shuffled = self.settings.shuffle is True
+        shuffled = self.settings.shuffle
+        if not (self._has_begun or self.settings.has_sampler) and isinstance(shuffled, bool):
             warn_of_mixes(plan.source, shuffled=shuffled, world_size=shard.world_size)
         self._has_begun = True
         spare, self._spare = self._spare, None

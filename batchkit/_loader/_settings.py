@@ -8,7 +8,9 @@ from typing import Any, Literal
 
 from batchkit._core._checks import whole_number
 from batchkit._plan._block_plan import BlockPlan
+from batchkit._plan._by_file import ByFile
 from batchkit._plan._by_length import ByLength
+from batchkit._plan._cache_needs import refuse_full_shuffle
 from batchkit._plan._lane_plan import LanePlan
 from batchkit._plan._once import Once
 from batchkit._plan._orders import Order, Ordering
@@ -24,7 +26,7 @@ class Settings:
     is_stream: bool
     one_to_one: bool
     batch_size: int
-    shuffle: bool
+    shuffle: bool | ByFile
     shuffle_window: int | None
     seed: int
     sampler: Iterable[Any] | None
@@ -57,11 +59,15 @@ class Settings:
         """``source`` has the rows by number; if it is None, ``dataset`` is a stream."""
         of_batches = self.sampler is None
         sampler = self.batch_sampler if of_batches else self.sampler
-        order = Order(self.seed, self.shuffle)
-        if isinstance(sampler, Ordering):
+        order = Order(self.seed, bool(self.shuffle))
+        if isinstance(self.shuffle, ByFile):
+            order = self.shuffle._order(self.seed, source)
+        elif isinstance(sampler, Ordering):
             order = sampler._order(self.seed, source)
         elif sampler is not None:
             order = SamplerOrder(self.seed, sampler, of_batches=of_batches)
+        else:
+            refuse_full_shuffle(source, shuffled=self.shuffle)
         common = order, source, self.seed, self.batch_size, self.drop_last, self.batches_per_epoch
         if isinstance(dataset, Streams):
             plan = LanePlan(*common, window=self.shuffle_window, streams=dataset)
@@ -88,7 +94,13 @@ class Settings:
         for name in ("shuffle_window", "batches_per_epoch", "prefetch_factor"):
             if getattr(self, name) is not None:
                 setattr(self, name, whole_number(name, getattr(self, name), 1))
-        for name in ("shuffle", "drop_last", "pad_last"):
+        if not isinstance(self.shuffle, ByFile):
+            if self.shuffle not in (None, False, True):
+                raise TypeError(
+                    f"shuffle must be True or False, or like bk.ByFile(), not {self.shuffle!r}."
+                )
+            self.shuffle = bool(self.shuffle)
+        for name in ("drop_last", "pad_last"):
             if getattr(self, name) not in (None, False, True):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}.")
             setattr(self, name, bool(getattr(self, name)))
@@ -113,16 +125,19 @@ class Settings:
 
     def _check_together(self) -> None:
         batches = self.batch_sampler is not None
+        shuffle = f"shuffle={self.shuffle}"
         decided = "The batch_sampler alone decides what is in a batch."
         for given, first, second, mend in (
-            (self.is_stream and self.shuffle, "shuffle=True", "a stream, which has no row numbers",
+            (self.is_stream and self.shuffle, shuffle, "a stream, which has no row numbers",
              "To shuffle it a window at a time, pass shuffle_window=1000 or so."),
             (self.is_stream and self.has_sampler, "a sampler", "a stream, which has no row numbers",
              "Leave the sampler out, or wrap the stream in bk.sources.Cached."),
-            (self.shuffle and self.has_sampler, "shuffle=True", "a sampler",
+            (self.shuffle and self.has_sampler, shuffle, "a sampler",
              "The sampler decides the order: leave one out."),
             (isinstance(self.sampler, ByLength), "sampler=", "ByLength, which gives whole batches",
              "Pass it as batch_sampler=."),
+            (ByFile in (type(self.sampler), type(self.batch_sampler)), "ByFile", "sampler= or "
+             "batch_sampler=", "Pass it as shuffle=."),
             (batches and self.sampler is not None, "sampler", "batch_sampler", decided),
             (batches and self.batch_size != 1, "batch_size", "batch_sampler", decided),
             (batches and self.drop_last, "drop_last", "batch_sampler", decided),

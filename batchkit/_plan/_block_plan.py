@@ -58,10 +58,10 @@ class BlockPlan(Plan):
 
     def blocks(self, mark: Mark, shard: Shard, *, again: bool) -> Iterator[Task]:
         """A task for each block of rows by number, from ``mark`` to the end of its cycle."""
-        order, cycle = self.order, mark.cycle
-        order.step_items = BLOCK_ROWS * shard.world_size
-        runs = order.runs(len(self.source), cycle, mark.start, again=again)
-        for share in order.deal(runs, mark.start, BLOCK_ROWS, in_cycle(shard, cycle), False):
+        length, cycle, shard = len(self.source), mark.cycle, in_cycle(shard, mark.cycle)
+        for share in self.order.deal(
+            length, cycle, mark.start, BLOCK_ROWS, shard, drop_last=False, again=again
+        ):
             yield Task(BLOCK, cycle, cycle, *share)
 
     def begin_reading(self, mark: Mark, *, skips: bool) -> None:

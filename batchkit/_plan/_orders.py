@@ -14,7 +14,7 @@ from batchkit._core._tensors import Array
 from ._once import Once
 from ._permutation import Permutation
 from ._shard import Shard
-from ._steps import Share, shares
+from ._steps import Share, shares, shares_of_batches
 
 _RUN = 8192
 
@@ -53,10 +53,28 @@ class Order:
         """Among how many ranks the order itself splits the rows, if it may."""
         return None
 
+    def check(self, shard: Shard, size: int) -> None:
+        """Refuse, or warn of, what would go badly if each rank took ``size`` rows at a time."""
+
     def deal(
-        self, runs: Iterator[Array], start: int, size: int, shard: Shard, drop_last: bool
+        self,
+        length: int,
+        epoch: int | None,
+        start: int,
+        size: int,
+        shard: Shard,
+        *,
+        drop_last: bool,
+        again: bool,
     ) -> Iterator[Share]:
-        """A rank's ``size`` rows of each step."""
+        """A rank's ``size`` rows of each step of ``epoch``, or with None of the endless cycles."""
+        self.step_items = size * shard.world_size
+        if epoch is None:
+            runs = self.cycled(length, start, again=again)
+        else:
+            runs = self.runs(length, epoch, start, again=again)
+        if self.of_batches:
+            return shares_of_batches(runs, start, shard)
         return shares(runs, start, size, shard, drop_last)
 
     def after(self, start: int, items: int, epoch: int | None) -> int | None:

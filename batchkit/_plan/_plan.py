@@ -13,7 +13,7 @@ from ._once import Once
 from ._orders import Order
 from ._position import Point, count_in, malformed, plain
 from ._shard import Shard
-from ._steps import Share, count_steps, shares_of_batches
+from ._steps import Share, count_steps
 from ._task import BATCH, SHARD_BATCH, Task
 
 REMEMBERED = 1024  # Recent steps, which a replay finds without reading from the start.
@@ -82,17 +82,14 @@ class Plan:
 
     def _shares(self, at: Point, skip: int, shard: Shard, again: bool) -> Iterator[Share]:
         order, length, start = self.order, len(self.source), at.mark or 0
-        later = self.after(start, skip, shard, None if self.per_epoch else at.epoch)
+        epoch = None if self.per_epoch else at.epoch
+        later = self.after(start, skip, shard, epoch)
         if later is not None:
             start, skip = later, 0
-        order.step_items = self.batch_size * shard.world_size
-        if self.per_epoch is None:
-            runs = order.runs(length, at.epoch, start, again=again)
-        else:
-            runs = order.cycled(length, start, again=again)
-        if order.of_batches:
-            return itertools.islice(shares_of_batches(runs, start, shard), skip, None)
-        return order.deal(runs, start, self.batch_size, shard, self.drop_last)
+        shares = order.deal(
+            length, epoch, start, self.batch_size, shard, drop_last=self.drop_last, again=again
+        )
+        return itertools.islice(shares, skip, None) if order.of_batches else shares
 
     def recall(self, epoch: int, step: int, shard: Shard) -> Task | None:
         """A recent step's task, so that a sampler need not be run to find it."""

@@ -57,6 +57,12 @@ def group_size() -> int:
     return (_process_group() or WHOLE).world_size
 
 
+def ranks_on_machine() -> int | None:
+    """How many ranks share this machine, if a launcher such as torchrun has said so."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return (int(ranks) or None) if ranks.isdecimal() else None
+
+
 def _process_group() -> Shard | None:
     torch = sys.modules.get("torch.distributed")
     if torch is not None and torch.is_available() and torch.is_initialized():

@@ -10,6 +10,7 @@ from time import perf_counter
 
 from batchkit._core._errors import SerdeError, WorkerError, log
 from batchkit._pipeline._block import Block
+from batchkit._plan._shard import ranks_on_machine
 from batchkit._plan._task import Task
 
 from ._engine import Engine, Inline, Pool, Setup, Ticket, ticket_numbers
@@ -36,8 +37,7 @@ def cpu_quota(root: Path = Path("/")) -> int:
             if all(word.isdigit() for word in words):
                 limits.append(math.ceil(int(words[0]) / int(words[1])))
     # torchrun starts this many loaders on the machine.
-    sharers = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(1, min(limits) // max(int(sharers) if sharers.isdigit() else 1, 1))
+    return max(1, min(limits) // (ranks_on_machine() or 1))
 
 
 def _text(path: Path) -> str:

@@ -52,6 +52,18 @@ def _evenly(places: Array, counts: Sequence[int]) -> tuple[Array, Array]:
     return _deal(places, counts, range(len(counts)), choose)
 
 
+def places_in_evenly(sources: Array, turns: Array, counts: Sequence[int]) -> Array:
+    """The reverse of ``evenly``: the place at which each source has that turn."""
+    places, total = turns.copy(), 0
+    for source, count in reversed(list(enumerate(counts))):
+        total += count
+        if 0 < count < total:
+            own, later = sources == source, sources > source
+            places[own] = _divided(places[own], total, total - total // 2 - 1, count)[0]
+            places[later] = _divided(places[later], total, total // 2, total - count)[0]
+    return places
+
+
 def scattered(places: Array, counts: Sequence[int], *key: int) -> tuple[Array, Array]:
     """As ``evenly``, but each source takes a drawn place from each of its even stretches.
 
@@ -61,7 +73,7 @@ def scattered(places: Array, counts: Sequence[int], *key: int) -> tuple[Array, A
     def choose(source: int, places: Array, count: int, total: int) -> tuple[Array, Array]:
         stretch = _divided(places, count, count - 1, total)[0]
         start, rest = _divided(stretch, total, 0, count)
-        drawn = _hashed(stretch.view(_U) + _key(*key, "mix", source)) >> _U(1)
+        drawn = hashed(stretch.view(_U) + _key(*key, "mix", source)) >> _U(1)
         chosen = start + drawn.view(np.int64) % ((rest + total) // count)
         return places == chosen, stretch + (places > chosen)
 
@@ -102,15 +114,15 @@ def _permuted(places: Array, lengths: Array, keys: Array) -> Array:
     high = (lengths.view(_U) + wide - _U(1)) // wide
     row, column = np.divmod(places.view(_U), wide)
     for number in range(_ROUNDS):
-        keys = _hashed(keys + _U(number + 1))
-        row = (row + (_hashed(column + keys) >> _U(1))) % high
-        column = (column + (_hashed(row - keys) >> _U(1))) % wide
+        keys = hashed(keys + _U(number + 1))
+        row = (row + (hashed(column + keys) >> _U(1))) % high
+        column = (column + (hashed(row - keys) >> _U(1))) % wide
     return (row * wide + column).view(np.int64)
 
 
 def shuffled(places: Array, lengths: Array, sources: Array, cycles: Array, *key: int) -> Array:
     """The row at each place of its source, in the order that the source has for that cycle."""
-    keys = _hashed(_hashed(sources.view(_U) + _key(*key, "cycle")) + cycles.view(_U))
+    keys = hashed(hashed(sources.view(_U) + _key(*key, "cycle")) + cycles.view(_U))
     rows = _permuted(places, lengths, keys)
     # The network permutes a slightly larger range; what lands beyond the end goes again.
     while len(beyond := np.flatnonzero(rows >= lengths)):
@@ -122,7 +134,7 @@ def _key(*parts: int | str) -> np.uint64:
     return _U(derive_key(*parts) >> 64)
 
 
-def _hashed(values: Array) -> Array:
+def hashed(values: Array) -> Array:
     mixed: Array = (values ^ values >> _U(30)) * _U(0xBF58476D1CE4E5B9)
     mixed ^= mixed >> _U(27)
     mixed *= _U(0x94D049BB133111EB)

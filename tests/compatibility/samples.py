@@ -156,6 +156,7 @@ SEQUENCES = [list(range(100 * row, 100 * row + length)) for row, length in enume
 PADDED = {"batch_size": 1, "fields": {"sample": bk.Pad(-1)}}
 SHUFFLED = {"shuffle": True}
 CYCLED = {"batches_per_epoch": 4}
+BY_FILE = {"shuffle": bk.ByFile(6, lanes=3)}
 SECOND_RANK = {"shard": bk.Shard(1, 3)}
 
 
@@ -168,6 +169,12 @@ def by_series():
     source = windows()
     sampler = source.sampler(17, [1, 3])
     return source, {"sampler": sampler, "transform": lambda w: drawn(w["past_target"])}
+
+
+def in_files():
+    """Fourteen pieces, of one to five rows."""
+    lines = JsonLines(STORED / "rows.jsonl")
+    return Concat([Subset(lines, range(row, min(row + 5, 14))) for row in range(14)])
 
 
 def by_length(**limit):
@@ -201,6 +208,13 @@ LOADERS = {
     "json-lines": lambda: (JsonLines(STORED / "rows.jsonl"), SHUFFLED),
     "windows": lambda: (windows(), {**SHUFFLED, "transform": lambda w: drawn(w["past_target"])}),
     "by-series": by_series,
+    "by-file": lambda: (in_files(), {**BY_FILE, **SECOND_RANK}),
+    "by-file-cycled": lambda: (in_files(), {**BY_FILE, **CYCLED, "batch_size": 7}),
+    "by-file-mix": lambda: (
+        Mix([in_files(), [{"n": -1}, {"n": -2}]], [3, 1]),
+        {**BY_FILE, **SECOND_RANK, "batch_size": 5},
+    ),
+    "by-file-blocks": lambda: (in_files(), {**BY_FILE, "batch_size": 17, "shuffle_window": 5}),
     "retro": lambda: (
         bk.retrieval.RetroDataset(STORED / "retro-text"),
         {**SHUFFLED, "transform": lambda row: drawn(row["src"])},
@@ -219,7 +233,7 @@ LOADERS = {
 }
 
 
-VERSION_2 = {"by-series"}
+VERSION_2 = {"by-series", "by-file", "by-file-cycled", "by-file-mix", "by-file-blocks"}
 
 
 def state_file(kind):

@@ -14,6 +14,7 @@ import pytest
 import batchkit as bk
 from batchkit._plan._permutation import Permutation
 from batchkit.transforms import Filter, FlatMap, Map
+from tests.plan.pieces import InPieces
 from tests.shards import tar_bytes
 from tests.support import Rows, Stream, everything, run_python
 
@@ -42,8 +43,11 @@ FILES = {
 }
 
 
-def written(kind, length, folder, draw):
-    """Writes local or remote files, and gives what makes their source. Its cache is too small."""
+def written(kind, length, folder, draw, shuffled):
+    """Writes local or remote files, and gives what makes their source.
+
+    Its cache is too small for all of them, unless the loader would refuse that.
+    """
     import fsspec
 
     extension, to_bytes = FILES[kind]
@@ -54,6 +58,7 @@ def written(kind, length, folder, draw):
         with fsspec.open(name, "wb", compression="infer") as file:
             file.write(to_bytes(rows))
     limit = {"JsonLines": 3000, "Tar": 100_000, "Arrow": 20_000, "Folder": 100}[kind]
+    limit *= 20 if shuffled and kind != "Folder" else 1
     cached = "://" in path or draw.random() < 0.5
     where = {"cache_dir": f"{folder}/cache", "cache_limit": limit} if cached else {}
     return lambda: getattr(bk.sources, kind)(path, **where)
@@ -61,12 +66,14 @@ def written(kind, length, folder, draw):
 
 class Pipeline:
     def __init__(self, draw, folder=None):
-        kinds = list(FILES) if folder else ["rows", "rows", "columns", "stream", "interleave"]
-        self.kind = draw.choice(kinds)
+        kinds = ["rows", "rows", "columns", "pieces", "pieces", "stream", "interleave"]
+        self.kind = draw.choice(list(FILES) if folder else kinds)
         self.length = draw.choice([draw.randint(12, 20), draw.randint(60, 150)])
         self.steps = draw.sample(list(FUNCTIONS), draw.choice([0, 0, 1, 2]))
         numbered = self.kind not in ("stream", "interleave")
         self.shuffle = numbered and draw.random() < 0.7
+        if self.kind == "pieces" or (folder and draw.random() < 0.5):
+            self.shuffle = bk.ByFile(draw.randint(1, 9), draw.randint(1, 8))
         self.window = draw.choice([None, None, draw.randint(1, 50)])
         self.blocks = not numbered or bool(self.window) or bool({Filter, FlatMap} & set(self.steps))
         self.size = draw.randint(2, 11)
@@ -75,23 +82,27 @@ class Pipeline:
         self.world = 1 if self.kind == "interleave" else draw.choice([1, 1, 2, 3])
         self.rank = draw.randrange(self.world)
         self.seed = draw.randrange(100)
-        self.files = folder and written(self.kind, self.length, folder, draw)
+        self.files = folder and written(self.kind, self.length, folder, draw, self.shuffle)
 
-    def loader(self, **pool):
+    def source(self):
         values = range(self.length)
-        source = {
+        if self.files:
+            return self.files()
+        return {
+            "pieces": InPieces([len(rows) for rows in chunks(values, 7)]),
             "rows": Rows(self.length, int),
             "columns": np.arange(self.length),
             "stream": Stream(values),
             "interleave": bk.sources.Interleave([values[start::3] for start in range(3)]),
-        }.get(self.kind)
-        transform = Map(int)
-        if self.files:
-            source, transform = self.files(), Map(lambda row: int(row["data"]))
+        }[self.kind]
+
+    def loader(self, **pool):
+        field = "data" if self.files else "row"
+        transform = Map(lambda row: int(row[field] if isinstance(row, dict) else row))
         for step in self.steps:
             transform += step(FUNCTIONS[step])
         return bk.Loader(
-            source,
+            self.source(),
             self.size,
             transform=transform + (lambda value: {"value": value, "noise": bk.rng().random()}),
             shuffle=self.shuffle,
@@ -104,8 +115,21 @@ class Pipeline:
         )
 
     def order(self, cycle):
-        rows = np.arange(self.length)
-        return (Permutation(self.length, self.seed, cycle)(rows) if self.shuffle else rows).tolist()
+        """Each row of a cycle, with its lane."""
+        rows, lanes = np.arange(self.length), 1
+        if isinstance(self.shuffle, bk.ByFile):
+            # tests/plan checks the order itself. Here it is the dealing of it that counts.
+            order, lanes = self.shuffle._order(self.seed, self.source()), self.shuffle.lanes
+            rows = np.concatenate(list(order.runs(self.length, cycle, 0)))
+        elif self.shuffle:
+            rows = Permutation(self.length, self.seed, cycle)(rows)
+        return [(row, position % lanes) for position, row in enumerate(rows.tolist())]
+
+    def share(self, step, rank):
+        if not isinstance(self.shuffle, bk.ByFile):
+            return [row for row, _ in step[rank :: self.world]]
+        rows = [row for row, _ in sorted(step, key=lambda pair: pair[1])]
+        return np.array_split(rows, self.world)[rank].tolist()
 
     def samples(self, rows):
         pairs = [(row, row) for row in rows]
@@ -120,7 +144,8 @@ class Pipeline:
         return pairs
 
     def cycle_of_blocks(self, cycle):
-        pairs = self.samples(self.order(cycle)[(self.rank + cycle) % self.world :: self.world])
+        rank, steps = (self.rank + cycle) % self.world, chunks(self.order(cycle), 32 * self.world)
+        pairs = self.samples([row for step in steps for row in self.share(step, rank)])
         for number, window in enumerate(chunks(pairs, self.window or 1)):
             order = Permutation(len(window), self.seed, cycle, self.rank, number, "window")
             yield from (window[at] for at in order(np.arange(len(window))))
@@ -133,7 +158,7 @@ class Pipeline:
             return (step for step in steps if len(step) == self.size or not self.drop_last)
         width = self.size * self.world
         steps = chunks(itertools.chain.from_iterable(map(self.order, cycles)), width)
-        own = (s[self.rank :: self.world] for s in steps if len(s) == width or not self.drop_last)
+        own = (self.share(s, self.rank) for s in steps if len(s) == width or not self.drop_last)
         return (self.samples(rows) for rows in own if rows)
 
     def reference(self):

@@ -131,8 +131,10 @@ class DocumentTape(Tape):
 
     def pieces(self) -> Array | None:
         counts = self._ask("_pieces")
-        if counts is None:
-            return None
+        return None if counts is None else self.rows_among(counts)
+
+    def rows_among(self, counts: Array) -> Array:
+        """How many rows start in each run of documents, which have these lengths."""
         positions = self.begins[np.append(0, np.cumsum(counts))]
         firsts: Array = self._cut.rows_before(positions, self.begins.item(-1))
         return np.diff(firsts)

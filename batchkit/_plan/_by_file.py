@@ -1,0 +1,236 @@
+"""``ByFile``: a shuffle that reads a few pieces of files at a time.
+
+Saved loader states count positions in this order, so it must never change.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, final
+
+import numpy as np
+
+from batchkit._core._checks import whole_number
+from batchkit._core._errors import SourceError, log, name_type
+from batchkit._core._tensors import Array
+from batchkit.sources._combined import Mix
+from batchkit.sources._piece_map import PieceMap, family, parts_of, piece_map
+
+from ._cache_needs import refuse_small_cache
+from ._lanes import MixShuffle, Shuffle, lanes_in_mix, shuffle_of
+from ._orders import Order, Ordering, empty_cycle
+from ._shard import Shard, ranks_on_machine
+from ._steps import Share
+
+_MOST_LANES = 1 << 16
+_STEPS_TRIED = 32  # The steps by which the lanes that a machine reads are counted.
+# Steps are worked out together, up to this many rows of one rank and of all ranks.
+_OWN_ROWS = 8192
+_ALL_ROWS = 1 << 18
+
+
+@final
+@dataclass(frozen=True)
+class ByFile(Ordering):
+    """A ``shuffle`` for files that are remote, compressed or too large for memory.
+
+    It reads about ``at_once`` pieces at a time, where a piece is a Parquet row group, a whole
+    compressed file, or 32 MiB of any other. The pieces are permuted and dealt to ``lanes`` lanes,
+    and each rank reads its own lanes, so that a piece is downloaded by one machine, once an epoch.
+    The order does not depend on the number of ranks.
+
+    Args:
+        at_once: More pieces mix the rows better, and need a larger cache.
+        lanes: Best a multiple of the number of machines, and a divisor of the global batch size.
+
+    >>> import pathlib, tempfile
+    >>> import batchkit as bk
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     for part in range(4):
+    ...         _ = pathlib.Path(folder, f"{part}.jsonl").write_text(f'{{"part": {part}}}\\n' * 50)
+    ...     loader = bk.Loader(bk.sources.JsonLines(folder), 50, shuffle=bk.ByFile(1, lanes=1))
+    ...     parts = [part for batch in loader for part in batch["part"].tolist()]
+    >>> len(parts), len(set(parts[:20])) <= 2
+    (200, True)
+    """
+
+    at_once: int = 32
+    lanes: int = 8
+
+    def __post_init__(self) -> None:
+        for name in ("at_once", "lanes"):
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
+        if self.lanes > _MOST_LANES:
+            raise ValueError(f"lanes must be at most {_MOST_LANES}, not {self.lanes}.")
+
+    def _order(self, seed: int, source: Any) -> Order:
+        return _ByFileOrder(self, seed, source)
+
+
+class _ByFileOrder(Order):
+    version = 2
+
+    def __init__(self, choice: ByFile, seed: int, source: Any) -> None:
+        super().__init__(seed, True)
+        _refuse_mixes(source)
+        self._choice, self._source = choice, source
+        self._parts = parts_of(source) if isinstance(source, Mix) else [source]
+        self._lengths: list[int] = []
+        self._maps: list[PieceMap | None] = []
+        maps = list(filter(None, self._piece_maps()))
+        if not maps:
+            raise SourceError(
+                f"ByFile shuffles the pieces of files, and the rows of this "
+                f"{name_type(type(source))} lie in none that it knows of.\nPass shuffle=True. "
+                "ByFile is for Arrow, JsonLines, Tar, Folder and Tokens of bk.sources, also inside "
+                "Concat, Subset and Mix. Tokens over a Subset needs its rows in rising order."
+            )
+        # The same rows in other row groups have another order, which a state must not pass for.
+        counts = np.concatenate([own.counts[own.counts > 1] for own in maps]).astype("<i8")
+        pieces = f"{zlib.crc32(counts.tobytes()):08x}"
+        self.name = f"ByFile(at_once={choice.at_once}, lanes={choice.lanes}, pieces={pieces})"
+
+    def _piece_maps(self) -> list[PieceMap | None]:
+        """For the source, or each of a Mix. One that is no file may change its length."""
+        lengths = [len(member) for member in family(self._source)]
+        if lengths != self._lengths:
+            self._maps, self._lengths = [piece_map(part) for part in self._parts], lengths
+        return self._maps
+
+    def check(self, shard: Shard, size: int) -> None:
+        at_once, lanes, world = self._choice.at_once, self._choice.lanes, shard.world_size
+        together = ranks_on_machine()
+        machines = -(-world // (together or 1))
+        maps, source = self._piece_maps(), self._source
+        read = itertools.compress(maps, source._counts) if isinstance(source, Mix) else maps
+        own_lanes = _most_lanes(lanes, size * world, size * (together or 1))
+        refuse_small_cache(list(filter(None, read)), at_once, lanes, own_lanes)
+        if isinstance(source, Mix):
+            _warn_of_stretches(source)
+        if machines > lanes:
+            log.warning(
+                "ByFile has %d lanes for %s, so machines share lanes, and each piece is read by "
+                "several of them.\nPass bk.ByFile(at_once=%d, lanes=%d).%s",
+                lanes,
+                f"{machines} machines" if together else f"{world} ranks",
+                max(at_once * machines // lanes, machines),
+                machines,
+                "" if together else " If ranks share machines, set LOCAL_WORLD_SIZE to say so.",
+            )
+
+    def _shuffle_of(self, epoch: int) -> Shuffle:
+        source, maps = self._source, self._piece_maps()
+        shape = self._choice.at_once, self._choice.lanes
+        if not isinstance(source, Mix):
+            assert maps[0] is not None
+            return shuffle_of(maps[0], *shape, self._seed, epoch)
+        lengths, counts = [len(part) for part in self._parts], source._counts
+        firsts = [c * epoch * source._goes_on % (n or 1) for c, n in zip(counts, lengths)]
+        return MixShuffle(list(zip(lengths, maps)), counts, firsts, *shape, self._seed, epoch)
+
+    def runs(self, length: int, epoch: int, start: int, *, again: bool = False) -> Iterator[Array]:
+        shuffle = self._shuffle_of(epoch)
+        for first in range(start, length, _OWN_ROWS):
+            yield shuffle(np.arange(first, min(first + _OWN_ROWS, length), dtype=np.int64))
+
+    def deal(
+        self,
+        length: int,
+        epoch: int | None,
+        start: int,
+        size: int,
+        shard: Shard,
+        *,
+        drop_last: bool,
+        again: bool,
+    ) -> Iterator[Share]:
+        """Each step is sorted by lane, and only this rank's run of it is looked up."""
+        rank, world, width = shard.rank, shard.world_size, size * shard.world_size
+        if epoch is not None:
+            shuffle = self._shuffle_of(epoch)
+        elif length:
+            shuffle = functools.partial(_cycled, functools.lru_cache(2)(self._shuffle_of), length)
+        else:
+            raise empty_cycle("the source")
+        most = max(min(_OWN_ROWS // size, min(_ALL_ROWS, length) // width), 1)
+        while steps := most if epoch is None else min(most, (length - start) // width):
+            places = self._by_lane(start, steps, width)[:, rank * size : (rank + 1) * size].copy()
+            for rows, own in zip(shuffle(places.ravel()).reshape(steps, size), places):
+                yield rows, own, start, start + width, False
+                start += width
+        if drop_last or start >= length:
+            return
+        own = np.array_split(self._by_lane(start, 1, length - start)[0], world)[rank]
+        if len(own):
+            yield shuffle(own), own, start, length, False
+        elif shard.even:
+            yield shuffle(np.array([start], np.int64)), range(start, start + 1), start, length, True
+
+    def _by_lane(self, start: int, steps: int, width: int) -> Array:
+        """The places of some steps, a step a line, each sorted by lane."""
+        places, lanes = np.arange(start, start + steps * width, dtype=np.int64), self._choice.lanes
+        if isinstance(self._source, Mix):
+            values = lanes_in_mix(places, self._source._counts, lanes)
+        else:
+            # numpy sorts 16-bit numbers in linear time.
+            values = (places % len(self._source) % lanes).astype(np.uint16)
+        by_lane: Array = values.reshape(steps, width).argsort(kind="stable") + places[::width, None]
+        return by_lane
+
+
+def _cycled(shuffle_of: Callable[[int], Shuffle], length: int, places: Array) -> Array:
+    cycles, rows = np.divmod(places, length)
+    for cycle in np.unique(cycles).tolist():
+        own = cycles == cycle
+        rows[own] = shuffle_of(cycle)(rows[own])
+    shuffled: Array = rows
+    return shuffled
+
+
+def _most_lanes(lanes: int, width: int, taken: int) -> int:
+    """The most lanes that any machine reads, if each takes ``taken`` rows of a step's ``width``.
+
+    Unless the lanes divide a step evenly, a machine's run covers other lanes from step to step.
+    """
+    each, more = divmod(width, lanes)
+    starts = np.arange(min(lanes, _STEPS_TRIED))[:, None] * more
+    counts = each + ((np.arange(lanes) - starts) % lanes < more)
+    ends, machines = counts.cumsum(1), -(-width // taken)
+    firsts = np.where(counts, (ends - counts) // taken, machines).min(0)
+    lasts = np.where(counts, (ends - 1) // taken, -1).max(0)
+    seen = firsts <= lasts
+    come, go = (np.bincount(at[seen], minlength=machines + 1) for at in (firsts, lasts + 1))
+    return int((come - go).cumsum().max())
+
+
+def _warn_of_stretches(mix: Mix) -> None:
+    for number, (part, count) in enumerate(zip(mix._parts, mix._counts)):
+        if mix._goes_on and 0 < count < len(part):
+            log.warning(
+                "Each epoch of this Mix holds %d neighbouring rows of the %d in its source %d, and "
+                "ByFile shuffles only those.\nTo draw from all its files, leave out the Mix's "
+                "length, and give the loader batches_per_epoch.",
+                count,
+                len(part),
+                number,
+            )
+            return
+
+
+def _refuse_mixes(source: Any) -> None:
+    for member in family(source):
+        if isinstance(member, Mix) and member._shuffle:
+            raise ValueError(
+                "ByFile cannot be used with Mix(shuffle=True), which reads from all files at "
+                "once.\nLeave out the Mix's shuffle: ByFile shuffles each of its sources."
+            )
+        if isinstance(member, Mix) and member is not source:
+            raise ValueError(
+                f"ByFile cannot be used with a Mix inside a {type(source).__name__}, since it "
+                "could not keep the Mix's pattern.\nGive the loader one Mix of all the sources, "
+                "with any Concat, Subset or Tokens inside it."
+            )

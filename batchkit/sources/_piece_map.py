@@ -1,0 +1,155 @@
+"""Which piece of which file holds a source's rows, also through the sources that wrap others."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchkit._core._tensors import Array
+from batchkit._files import Pieces
+
+from ._combined import Concat, Subset, _Combined
+from ._source import Source
+from ._tokens._documents import DocumentTape
+from ._tokens._tokens import Tokens
+
+
+class PieceMap:
+    """``counts`` has a source's rows in each piece. ``rows`` lists them piece after piece.
+
+    ``stores`` has the sets of stored pieces, each with the number here of its first one.
+    """
+
+    in_turn = True  # Whether the rows' own order is piece after piece.
+
+    def __init__(self, counts: Array, stores: Sequence[tuple[int, Pieces]] = ()) -> None:
+        self.counts = counts
+        self.stores = stores
+        self.starts = np.concatenate([[0], np.cumsum(counts)]).astype(np.int64, copy=False)
+
+    def rows(self, ats: Array) -> Array:
+        """The rows at these places of the list."""
+        return ats
+
+    def piece_of(self, rows: Array) -> Array:
+        pieces: Array = self.starts.searchsorted(rows, "right") - 1
+        return pieces
+
+    def only(self, chosen: range | Array) -> PieceMap:
+        """The map of a source whose rows are these."""
+        if isinstance(chosen, range):
+            if self.in_turn and chosen.step > 0:
+                before = np.clip(-((chosen.start - self.starts) // chosen.step), 0, len(chosen))
+                return PieceMap(np.diff(before), self.stores)
+            chosen = np.arange(chosen.start, chosen.stop, chosen.step, dtype=np.int64)
+        if self.in_turn and (chosen[1:] >= chosen[:-1]).all():
+            return PieceMap(np.diff(chosen.searchsorted(self.starts)), self.stores)
+        return _Scattered(self.piece_of(chosen), self)
+
+
+class _Scattered(PieceMap):
+    in_turn = False
+
+    def __init__(self, pieces: Array, whole: PieceMap) -> None:
+        super().__init__(np.bincount(pieces, minlength=len(whole.counts)), whole.stores)
+        self._pieces = pieces
+        self._rows = pieces.argsort(kind="stable")
+
+    def rows(self, ats: Array) -> Array:
+        rows: Array = self._rows[ats]
+        return rows
+
+    def piece_of(self, rows: Array) -> Array:
+        pieces: Array = self._pieces[rows]
+        return pieces
+
+
+class _Joined(PieceMap):
+    def __init__(self, parts: Sequence[PieceMap]) -> None:
+        firsts = np.cumsum([0, *(len(part.counts) for part in parts)]).tolist()
+        stores = [(first + at, held) for first, p in zip(firsts, parts) for at, held in p.stores]
+        super().__init__(np.concatenate([part.counts for part in parts]), stores)
+        self._scattered = [(first, part) for first, part in zip(firsts, parts) if not part.in_turn]
+        self.in_turn = not self._scattered
+
+    def rows(self, ats: Array) -> Array:
+        rows = ats.copy()
+        for first, part, inside, own in self._split(ats):
+            rows[inside] = self.starts[first] + part.rows(own)
+        return rows
+
+    def piece_of(self, rows: Array) -> Array:
+        pieces = super().piece_of(rows)
+        for first, part, inside, own in self._split(rows):
+            pieces[inside] = first + part.piece_of(own)
+        return pieces
+
+    def _split(self, numbers: Array) -> Iterator[tuple[int, PieceMap, Array, Array]]:
+        for first, part in self._scattered:
+            own = numbers - self.starts[first]
+            inside = (own >= 0) & (own < part.starts[-1])
+            yield first, part, inside, own[inside]
+
+
+def piece_map(source: Any) -> PieceMap | None:
+    """None if the rows lie in no files, or are a ``Mix``'s.
+
+    In a ``Concat`` of files and other sources, the others are cut into pieces like the files'.
+    """
+    if isinstance(source, Subset):
+        whole = piece_map(source._parts[0])
+        return whole and whole.only(source._rows)
+    if isinstance(source, Concat):
+        maps = [piece_map(part) for part in source._parts]
+        if not any(maps):
+            return None
+        counts = np.concatenate([own.counts for own in maps if own])
+        usual = max(int(counts.sum() // max(np.count_nonzero(counts), 1)), 1)
+        return _Joined([own or _cut(len(part), usual) for own, part in zip(maps, source._parts)])
+    if tape := _documents(source):
+        inner = piece_map(tape.source)
+        if inner is None or not inner.in_turn:
+            return None  # A row that joins documents from many pieces lies in none.
+        return PieceMap(tape.rows_among(inner.counts), inner.stores)
+    counts = _ask(source, "_pieces")
+    if counts is None:
+        return None
+    held = stored(source)
+    return PieceMap(counts, [] if held is None else [(0, held)])
+
+
+def _cut(length: int, size: int) -> PieceMap:
+    return PieceMap(np.diff(np.arange(0, length, size, dtype=np.int64), append=length))
+
+
+def parts_of(source: Any) -> Sequence[Any]:
+    """The sources that this one reads its rows from."""
+    if tape := _documents(source):
+        return [tape.source]
+    return source._parts if isinstance(source, _Combined) else ()
+
+
+def family(source: Any) -> Iterator[Any]:
+    """A source, and all that it is made of."""
+    yield source
+    for part in parts_of(source):
+        yield from family(part)
+
+
+def stored(source: Any) -> Pieces | None:
+    """The stored pieces of a source that reads files itself."""
+    held: Pieces | None = None if parts_of(source) else _ask(source, "_stored")
+    return held
+
+
+def _documents(source: Any) -> DocumentTape | None:
+    is_over_documents = isinstance(source, Tokens) and isinstance(source._tape, DocumentTape)
+    return source._tape if is_over_documents else None
+
+
+def _ask(source: Any, method: str) -> Any:
+    # A user's source may well have an attribute of that name, so only a method counts.
+    found = getattr(type(source), method, None) if isinstance(source, Source) else None
+    return found(source) if callable(found) else None
