@@ -86,7 +86,11 @@ class _KnowsRows:
         return self._known("step").step
 
     def to(self: _B, *args: Any, **kwargs: Any) -> _B:
-        """A batch on another device, or with its floats cast: ``to(device, dtype)``, or either."""
+        """A batch on another device, or with its floats cast: ``to(device, dtype)``, or either.
+
+        A pinned torch tensor is copied to a GPU without blocking, unless you pass
+        ``non_blocking=False``.
+        """
 
         def move(value: Any, path: str) -> Any:
             framework = mover(value)

@@ -52,6 +52,10 @@ class ByLength(Ordering):
 
     It also serves other libraries' loaders, where each pass is a new epoch of seed 0.
 
+    To vary the batches, rows are sorted as if each were up to 10% longer, at random. With
+    ``max_tokens`` that is 5%, and batches leave that room. ``max_tokens`` also gives the ranks more
+    even work. Each rank sorts all lengths at the start of an epoch, and holds 16 bytes a row.
+
     >>> import batchkit as bk
     >>> rows = [[1], [1, 2, 3], [1], [1, 2, 3]]
     >>> sampler = bk.ByLength(map(len, rows), batch_size=2, shuffle=False)

@@ -44,6 +44,29 @@ class Processes(Pool):
     each new worker. A task is redone after at most ``restarts`` crashes. With ``allow_pickle``,
     values of types that serde does not know are pickled.
 
+    Every worker is forked from one template process, which is made before any row is read. So a
+    worker that replaces another starts from the same data. With None, a source that cannot be
+    pickled is forked on Linux in any case. Inside ``init``, torch's ``get_worker_info()`` describes
+    the worker. While rows are read, it gives None.
+
+    A fresh worker unpickles the source and your functions itself, so they may start threads or
+    CUDA. Workers share one copy of large arrays, and memory maps and ``Cached`` go by reference.
+    Set anything in ``init`` but these, which a fresh worker takes from your process:
+
+    - the environment, the interpreter's flags and serde's registrations;
+    - the recursion limit, the locale, the root logger's level, the filters for built-in warnings,
+      and the defaults of ``decimal``, ``csv``, ``socket`` and ``tempfile``;
+    - ``np.seterr``, torch's default dtype, matmul precision and deterministic mode, JAX's 64-bit
+      mode, and Pillow's ``MAX_IMAGE_PIXELS`` and ``LOAD_TRUNCATED_IMAGES``.
+
+    A forked worker inherits your open files. Those that are open only for writing keep their shared
+    position, so workers can write to one log. On Linux, when your program closes such a file, a
+    pipe, a socket or a deleted file, idle workers let go of it within a second.
+
+    ``multiprocessing``'s managers, queues, locks, values and shared memory work in workers, and so
+    do shared torch tensors. For fresh workers, make them with
+    ``multiprocessing.get_context("spawn")``.
+
     >>> import batchkit as bk
     >>> with bk.Loader(range(4), 2, num_workers=1, pool=bk.Processes("spawn")) as loader:
     ...     [batch.tolist() for batch in loader]

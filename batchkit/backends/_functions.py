@@ -34,6 +34,9 @@ def convert(tree: Any, backend: str | Batcher | None = None, *, device: Any = No
     """``tree`` with every array or tensor, of any framework, as one of ``backend``.
 
     numpy and torch share memory where they can. Gradients do not follow.
+
+    Mappings other than a batch become dicts. Sparse and ragged tensors, and arrays with anything
+    masked, have no plain numpy form and are refused. MXNet's sparse arrays are made dense.
     """
     batcher = resolve(backend, device)
 

@@ -32,6 +32,20 @@ _SPARE = 4 / 3
 class Decode(Op):
     """Replace a field by its picture: decoded, cropped, resized, flipped and normalised.
 
+    Resizing uses Pillow's antialiased bilinear filter, on each channel by itself. A JPEG file is
+    first decoded at a half, a quarter or an eighth of its size, if that leaves the result's own
+    size for a random crop, or a third more each way otherwise. A centre crop is within 3 of 255
+    levels of Pillow's, on average. A mode without alpha drops the alpha channel without blending,
+    and colour profiles are ignored.
+
+    JPEG files may be baseline or progressive, of 8 bits, in grey, colour or CMYK. A rare chroma
+    subsampling, such as 4:1:0, is refused. Of 16 bits in a PNG file or an array, the upper 8 are
+    kept. Of an animation or a file with several pages, the first picture is taken.
+
+    A cut file is refused wherever the crop lies. JPEG files have no checksum, so changed bytes are
+    found only if they stop the decoder before the crop's last row. A picture of more than 120
+    million pixels is refused from its header, and so is a JPEG file of more than 500 scans.
+
     >>> import batchkit as bk, numpy as np
     >>> rows = [{"image": np.zeros((30, 40 + n, 3), np.uint8), "label": n} for n in range(4)]
     >>> decode = bk.images.Decode("image", 16, crop="random", flip=True, channels_first=True)

@@ -23,6 +23,9 @@ def as_dataset(loader: Loader, *, indices: bool = False) -> Any:
 
     With ``indices=True`` an element is ``(indices, batch)``, as in ``loader.indexed()``. The first
     batch is read now, for the element spec, and is kept for the first iteration.
+
+    So a generator loses no row, but it can feed only this one dataset. Mappings and dataclasses
+    become dicts, and so does a namedtuple from which a field is dropped.
     """
     tf = require("tensorflow", "tensorflow.as_dataset")
     door = door_of(loader, "as_dataset")

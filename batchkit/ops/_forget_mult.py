@@ -28,6 +28,28 @@ def forget_mult(
     ``lengths`` has an integer for each row of a batch that is padded on the right. Past its length
     a row's state is carried unchanged, so ``h[-1]`` holds each row's last state. With ``reverse``,
     each row runs from its last step to its first, and its last state is in ``h[0]``.
+
+    Padding may hold anything, and its gradient is zero. ``f``, ``x`` and ``h0`` share one dtype,
+    and nothing is broadcast. float16 and bfloat16 are computed in float32. numpy arrays beside a
+    framework's tensors are constants. Keep ``lengths`` on the host, where it is checked. If it is
+    traced and the kernel does not run, a length out of range counts as the nearest in range.
+
+    On the CPU, the kernel uses further threads once each gets 4 MB of ``x``, within the process's
+    CPUs, ``OMP_NUM_THREADS`` and ``torch.get_num_threads()``. It does not run in every case:
+
+    - torch runs it eagerly and under ``torch.compile``, where ``fullgraph=True`` needs every array
+      to be a tensor. ``torch.func``, forward mode, second derivatives, ``torch.export`` and
+      ``torch.jit.trace`` use torch's own operations.
+    - JAX runs it from version 0.6.1 on, also under ``jit``, ``vmap`` and ``checkpoint``. Second
+      derivatives, arrays on a mesh and ``shard_map`` use JAX's own operations. ``jax.jvp`` and
+      ``jax.export`` are errors where the kernel would run.
+    - TensorFlow runs it eagerly and in a ``tf.function`` where no GPU is visible. Second
+      derivatives, ``jit_compile=True`` and a SavedModel use TensorFlow's own operations, step by
+      step if the number of steps is unknown. ``ForwardAccumulator`` is an error where the kernel
+      would run. So is calling, from a function with ``jit_compile=True``, a ``tf.function`` that
+      was traced with the kernel.
+    - MXNet runs it for ``mx.nd`` and ``mx.np``. Second derivatives on a CPU and ``hybridize()`` are
+      errors. The backward pass runs in the background, so a fork or an exit first waits for it.
     """
     if not isinstance(reverse, (bool, np.bool_)):
         raise TypeError(f"reverse must be True or False, not {reverse!r:.80}.")

@@ -34,6 +34,14 @@ def vjp(
     It returns a tuple with the gradient of each input, in that input's framework and dtype, or
     None for what is not an array of floats. The parameters of a torch or MXNet model collect
     theirs as usual; pass TensorFlow's variables and JAX's parameters as inputs.
+
+    An input that the outputs do not depend on gets None, or zeros from JAX. An ``fn`` through which
+    no gradient can pass is a ``BackendError``, but JAX gives zeros for a constant or a
+    ``stop_gradient``, and so does MXNet for a ``BlockGrad``. Complex numbers are refused, and JAX
+    computes float64 in float32 unless ``jax_enable_x64`` is set.
+
+    ``backprop`` keeps the graph alive and may be called again, but only once through
+    ``torch.compile``.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function or a model, not {name_type(type(fn))}.")

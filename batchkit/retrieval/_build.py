@@ -44,6 +44,10 @@ def build_dataset(
 
     The same call continues a build that was interrupted, to the same result, and only opens one
     that is finished. If the folder was begun with other arguments, it raises ``StateError``.
+
+    The skips keep samples from lining up with the index's chunks. Overlap is also found if
+    ``corpus`` is a part of the index's corpus, contains it, or shares a chunk or more with its
+    start or its end. Work is saved after about every 4,096 chunks.
     """
     if not isinstance(index, ChunkIndex):
         raise TypeError(

@@ -16,6 +16,10 @@ def dumps(value: Any) -> bytes:
     """Encode a value as one msgpack document, the same whichever framework held its arrays.
 
     A type that is neither [built in](serde.md#the-format) nor registered is a ``SerdeError``.
+
+    A value that appears twice is written twice, and one that contains itself is refused. The limits
+    are 100 levels of nesting, 8 levels of records within records, 32 axes of an array, and 2**32 -
+    1 bytes or items in one array, string, list or dict.
     """
     return Encoder().dumps(value)
 
@@ -24,6 +28,15 @@ def loads(data: bytes | bytearray | memoryview, backend: str | Batcher | None = 
     """Decode what ``dumps`` wrote, with arrays as ``backend``'s tensors.
 
     It builds only built-in and registered types, and never imports or runs what the bytes name.
+
+    The arrays share no memory with the bytes. pandas and ``ml_dtypes`` are imported when their
+    values are met.
+
+    Every size is checked against the bytes that are there, so the memory needed is proportional to
+    the input. That is about twice the input for arrays, and 150 times for nothing but empty dicts,
+    so bound the length of what you accept. Python takes quadratic time over keys with equal hashes,
+    so a dict or a set may have at most 1,024 of them. For the same reason, an integer in such a key
+    may have at most 64 KiB if a ``Decimal`` has the same hash.
     """
     notice_frameworks()
     return Decoder(resolve(backend)).loads(data)

@@ -41,6 +41,16 @@ class Arrow(FileRows):
     Uncompressed Arrow files are mapped. A row group or a compressed file is decoded once, when a
     row of it is first read, into a temporary file or the cache, which the workers share.
 
+    A partition's values are int64 if all of them are plain integers, and otherwise text.
+    ``__HIVE_DEFAULT_PARTITION__`` is None.
+
+    Files may differ in the order of their columns, in dictionary encoding and in the ``large_``
+    variants of a type. The type ``null``, which pandas writes for a column of None, matches any
+    type, and the schema of a file with no rows is ignored.
+
+    The fingerprint covers the files' sizes and row counts, and about 32 MiB spread over them. With
+    ``columns`` or a URL, it covers the footers in place of those 32 MiB.
+
     >>> import batchkit as bk
     >>> import pyarrow as pa, pyarrow.parquet as pq, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:

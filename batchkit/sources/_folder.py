@@ -27,6 +27,10 @@ class Folder(Source):
     the file's first-level subfolder in the sorted list ``classes``; without subfolders, there is
     none. ``pattern``, such as ``"*.jpg"``, chooses the files whatever their case.
 
+    The pattern is matched against a file's name, or against its relative path if the pattern has a
+    slash. Its ``*`` also matches slashes. Rows are sorted by path, and the fingerprint covers the
+    paths and labels, but not the content.
+
     >>> import pathlib, tempfile
     >>> import batchkit as bk
     >>> with tempfile.TemporaryDirectory() as folder:

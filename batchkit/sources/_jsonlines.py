@@ -33,6 +33,11 @@ class JsonLines(Records):
     where its lines start; a line is parsed when its row is asked for. Files may be compressed with
     gzip, bzip2, xz or Zstandard, and are then unpacked once, into a temporary file or the cache.
 
+    Lines are parsed by msgspec, and by ``json`` where msgspec refuses them, as it does NaN. Lists
+    of integers are quickest when all lines have the same keys in the same order and there is no
+    transform. A line that does not fit in memory is an error that ``max_errors`` never skips. A
+    file with no rows is allowed if another has some. The fingerprint covers all of the content.
+
     >>> import pathlib, tempfile
     >>> import batchkit as bk
     >>> with tempfile.TemporaryDirectory() as folder:

@@ -37,6 +37,9 @@ def replace_unk(
     source) to be averaged over the heads. With ``time_major``, ``output`` is (target, batch),
     ``mask`` (source, batch) and ``attention`` (target, batch, source). ``attention_axes`` names any
     other order by the axes' initials, such as ``"bts"``. All may be tensors of any backend.
+
+    torch's ``MultiheadAttention`` gives ``"bts"`` even for time-major inputs. With a subword
+    tokenizer, what is copied is one piece's text, and not its whole word.
     """
     if not isinstance(vocab, Vocab):
         raise TypeError(

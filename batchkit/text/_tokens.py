@@ -41,6 +41,9 @@ def tokenize(text: str, tokenizer: Any = None) -> list[Token]:
 
     A text in which the tokenizer finds nothing, such as ``" "``, is held by one empty token. Its
     ``piece`` is None, and it gets no id.
+
+    Of a spaCy pipeline, only the tokenizer runs. A Hugging Face tokenizer never cuts, pads or adds
+    tokens here. Both refuse lone surrogates, so they see U+FFFD in their place.
     """
     if not isinstance(text, str):
         raise TypeError(f"tokenize takes one str, not a {name_type(type(text))}.")

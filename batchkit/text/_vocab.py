@@ -31,6 +31,10 @@ class Vocab:
 
     ``vocab[token]`` is a token's id. That of an unknown one is ``unk_id``, or without it a
     ``KeyError``. ``len``, ``in`` and iteration go by the tokens.
+
+    A token that spells a special one gets its id, so with ``str.split``, ``</s>`` in a text is the
+    end token. The default tokenizer splits it into signs, and so does a Hugging Face tokenizer that
+    was loaded with ``split_special_tokens=True``.
     """
 
     def __init__(
@@ -115,7 +119,11 @@ class Vocab:
 
     @classmethod
     def from_tokenizer(cls, tokenizer: Any) -> Vocab:
-        """A Hugging Face tokenizer's own tokens and ids. BERT's [CLS] is ``bos``, [SEP] ``eos``."""
+        """A Hugging Face tokenizer's own tokens and ids. BERT's [CLS] is ``bos``, [SEP] ``eos``.
+
+        A bare ``tokenizers.Tokenizer`` does not say which tokens start and end a text. To get them,
+        pass the tokenizer that ``transformers.AutoTokenizer`` gives.
+        """
         backend = hugging_face_backend(tokenizer)
         if backend is None:
             raise TypeError(

@@ -54,6 +54,15 @@ class Series(Source):
         """From mappings with ``start``, ``target`` and any of ``item_id`` and gluonts' features.
 
         With ``freq=1`` the series have no dates, and ``start`` is an integer, by default 0.
+
+        ``start`` is a timestamp, a ``pd.Period``, or text with the year first or the month by name.
+        As in gluonts, business days that start on a weekend start on the Monday after. ``target``
+        is (steps,) or (dimensions, steps), where NaN, None and ``"NaN"`` are unobserved. Static
+        features are (features,), and the others (features, steps). For prediction,
+        ``feat_dynamic_*`` go on after the target, by the same number of steps in all series.
+
+        All series must have the same features, and other fields are ignored. Values are read by
+        position. The default ``item_id`` is the record's position.
         """
         if isinstance(records, (Mapping, str, os.PathLike)) or class_names(records) & FRAMES:
             raise TypeError(
@@ -120,6 +129,10 @@ class Series(Source):
 
         Without ``freq``, the dataset's ``metadata.json`` or the files' column ``freq`` gives it.
         With ``mmap``, the values stay in the files, which must be Arrow or Parquet.
+
+        Such files must not change while they are in use. Loading reads float64 and integer values
+        once, to check their precision. The fingerprint covers only a few values, and so differs
+        from that of the same series in memory.
         """
         place = Path(path).expanduser()
         files = find_files(place)

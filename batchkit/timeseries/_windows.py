@@ -162,6 +162,13 @@ class Windows(CutSource):
         ``forecasts`` is (rows, future[, dimensions]), or with ``quantiles``
         (rows, samples, future[, dimensions]). The frame is of the kind that the series came from,
         and has its id and time columns, ``cutoff``, and ``forecast`` or a column for each quantile.
+
+        A multivariate target has those columns for each dimension, as in ``forecast_sold``. Series
+        from records or files give a pandas frame whose times are periods.
+
+        Times for which the source had no row follow the pattern of the series' last rows, such as
+        Fridays or month ends. Text with a UTC offset keeps the offset of the row before it, since
+        an offset does not say when the clocks change.
         """
         items, points = self._find(indices)
         return forecast_frame(

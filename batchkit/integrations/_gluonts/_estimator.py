@@ -30,6 +30,11 @@ def use_batchkit(estimator: _E, **loader_options: Any) -> _E:
 
     It keeps its own transformations, samplers and stacking, and its predictors are plain gluonts.
     ``loader_options`` are ``bk.Loader``'s, such as ``num_workers`` and ``seed``.
+
+    ``shuffle``, ``sampler``, ``drop_last``, ``pad_last`` and ``shard`` apply to training alone, and
+    the options of a second call replace those of the first. The estimator's own loaders must come
+    from ``as_stacked_batches``, ``TrainDataLoader`` or ``ValidationDataLoader``. Each member of an
+    ensemble gets the next seed, so that they train on different windows.
     """
     gluonts("transform")
     check_options(loader_options)

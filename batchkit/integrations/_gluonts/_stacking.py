@@ -52,6 +52,11 @@ def batchify(
 
     Arrays are stacked, lists and tuples are transposed, and any other field is a list. As there,
     ``dtype`` is float32 by default on MXNet, and elsewhere each field keeps its own.
+
+    An ``mx.Context`` or a ``torch.device`` implies its backend. A device given as text is torch's,
+    unless you pass ``backend`` or another framework's is in force. ``variable_length`` pads the
+    first axis with zeros. In a loader, pass ``stack_fn=functools.partial(batchify,
+    variable_length=True)``.
     """
     entries = list(data)
     if not entries:

@@ -28,6 +28,13 @@ class Transform(BlockOp):
 
     Each block of rows goes through a fresh copy of ``t`` as one iterator, so the results do not
     depend on the workers. Samplers that keep a running mean are primed when the loader is made.
+
+    A block has 32 rows in a loader, 256 in ``Cached``, and one in a ``Cached`` with a path. A
+    transformation with a ``__call__`` of its own sees one extra key in each entry, which tells the
+    row of what it yields. Join gluonts' transformations inside, as in ``Transform(a + b)``.
+
+    Samplers are primed with 1,024 rows. Those come from all over rows by number, and from the first
+    4,096 rows of an iterable that has a length. In any other stream, each block primes its own.
     """
 
     _has_seen_dataset = False

@@ -26,6 +26,11 @@ class ToParquet:
 
     There is a table row for each row of each record, and ``pyarrow.parquet.read_table(folder)``
     reads them all. Every file is complete once it appears, and none is ever overwritten.
+
+    The columns are the record's fields, with ``row`` for ``indices``. A resumed run writes the
+    steps after its checkpoint again. A file lacks the fields that were None, and pyarrow takes a
+    folder's columns from its first file, so give a prediction without labels a folder of its own.
+    If you call this from a callback of your own, pass ``flush()`` on too.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:

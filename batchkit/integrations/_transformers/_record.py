@@ -13,7 +13,12 @@ Phase = Literal["train", "eval", "predict"]
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Record:
-    """One micro-batch in one process. Arrays are numpy copies with one entry a row."""
+    """One micro-batch in one process. Arrays are numpy copies with one entry a row.
+
+    16-bit floats become float32. ``loss`` includes filler, and for a model that takes
+    ``num_items_in_batch`` it is the micro-batch's share of the step. ``start_logits`` and
+    ``end_logits`` are stacked on a last axis of ``logits``.
+    """
 
     phase: Phase
     """``"train"``, ``"eval"`` or ``"predict"``."""

@@ -33,6 +33,22 @@ def track_rows(trainer: Any, callback: Callable[[Record], object], embeddings: A
     ``embeddings`` is a module of the model, or its name in ``model.named_modules()``. If the
     callback has a ``flush()``, that is called before the model is saved and when training, an
     evaluation or a prediction ends.
+
+    The classes of the Trainer and of its ``callback_handler`` become subclasses of what they were.
+    Loaders that you get from the Trainer yourself make no records.
+
+    - If a step calls the model or the module several times, the first call counts. With
+      ``predict_with_generate``, the pass with labels counts.
+    - A subclass must call ``model(...)`` and not ``model.forward(...)``, or ``logits`` is None. An
+      ``evaluate`` or ``predict`` of its own makes records only through ``evaluation_loop``.
+    - ``dispatch_batches`` is refused, and so is ``embeddings`` with ``torch_compile`` or with
+      several GPUs in one process.
+    - Filler is found for the samplers of transformers and accelerate, and for torch's
+      ``DistributedSampler``. Repeats that a sampler of your own adds count as valid.
+    - With ``dataloader_persistent_workers``, the Trainer keeps its first evaluation loader, so
+      ``evaluate(other)`` reads the first dataset again. Use ``predict`` there.
+    - With ``group_by_length`` and several processes, the Trainer itself can repeat some rows and
+      miss others after the first epoch. The records show the rows that were really used.
     """
     check_trainer(trainer, "track_rows")
     if not callable(callback) or isinstance(callback, type):

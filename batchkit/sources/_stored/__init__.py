@@ -1,4 +1,4 @@
-"""The folder of ``Cached(path=)``. docs/pretraining.md describes its format."""
+"""The folder of ``Cached(path=)``. docs/formats.md describes its format."""
 
 from ._build import open_or_build
 from ._maker import KEY
