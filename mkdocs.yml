@@ -62,7 +62,7 @@ nav:
       - Kinds of data:
           - images.md
           - text.md
-          - Token files and cached rows: pretraining.md
+          - pretraining.md
           - timeseries.md
           - retrieval.md
       - Integrations:
@@ -75,6 +75,7 @@ nav:
           - mxnet.md
           - gluonts.md
       - performance.md
+      - formats.md
       - architecture.md
       - api.md
 plugins:
