@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
+import contextlib
 import io
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -18,14 +20,31 @@ from ._json_values import loads
 from ._records import Records
 from ._tar_file import Damaged, TarFile, Unsupported, members, split_name
 
+try:
+    from . import _tar_kernel
+
+    IS_COMPILED = True
+except ImportError:
+    IS_COMPILED = False
+
 _SUFFIXES = (*(f".tar{packing}" for packing in PACKINGS), ".tgz", ".tbz2", ".txz", ".tzst")
+
+
+def _text(data: bytes) -> str:
+    return data.removeprefix(codecs.BOM_UTF8).decode()
+
+
 _DECODERS: dict[str, Callable[[bytes], Any]] = {
-    "txt": lambda data: data.decode("utf-8-sig"),
-    "cls": lambda data: int(data.decode("utf-8-sig")),
+    "txt": _text,
+    "cls": lambda data: int(_text(data)),
     "json": loads,
     "npy": lambda data: np.lib.format.read_array(io.BytesIO(data), allow_pickle=False),
     "msgpack": lambda data: msgpack.unpackb(data, strict_map_key=False),
 }
+
+
+def _decoder_of(field: str) -> Callable[[bytes], Any] | None:
+    return _DECODERS.get(field.rpartition(".")[2])
 
 
 class Tar(Records):
@@ -78,7 +97,11 @@ class Tar(Records):
         return self._digest()
 
     def _parse(self, records: list[bytes], rows: Sequence[int] | Array) -> list[Any]:
-        return list(map(self._sample, records, rows))
+        made: list[dict[str, Any] | None] = [None] * len(records)
+        if IS_COMPILED:
+            with contextlib.suppress(Exception):  # `_sample` meets it again, and names the member.
+                made = _tar_kernel.samples(records, _decoder_of)
+        return [one or self._sample(record, row) for one, record, row in zip(made, records, rows)]
 
     def _sample(self, record: bytes, row: int) -> dict[str, Any]:
         sample: dict[str, Any] = {}
@@ -87,7 +110,7 @@ class Tar(Records):
                 if parts := split_name(name):
                     sample["__key__"], field = parts
                     data = record[at : at + size]
-                    decode = _DECODERS.get(field.rpartition(".")[2])
+                    decode = _decoder_of(field)
                     sample[field] = self._decoded(decode, data, name, row) if decode else data
             if not sample:
                 raise Damaged("no member is there")
