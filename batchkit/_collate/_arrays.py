@@ -37,12 +37,9 @@ def _stack(values: list[Any], field: Field, arena: Arena, dtype: Any) -> Array:
     shape = arrays[0].shape
     for at, array in enumerate(arrays):
         if array.shape != shape:
-            paddable = bool(shape and array.shape) and (
-                shape[1:] == array.shape[1:] or (0,) in (shape, array.shape)
-            )
             raise field.error(
                 field.unequal("has shape", shape, 0, array.shape, at),
-                f"To pad it, {field.passing('Pad()')}" if paddable else field.unlike_rows,
+                field.unlike_shapes([array.shape for array in arrays]),
             )
     out = _compiled.kernel.stack(arrays, arena.empty)
     if out is None:
@@ -76,7 +73,8 @@ def _sequences(values: list[Any], field: Field, dtype: Any) -> tuple[list[Array]
             arrays[at] = array.reshape((0, *shape[1:]))
         elif array.shape[1:] != shape[1:]:
             what = field.unequal("has shape", shape, model, array.shape, at)
-            raise field.error(what, f"Only the first axis may differ. {field.keep}")
+            advice = field.unlike_shapes([array.shape for array in arrays])
+            raise field.error(what, f"Only the first axis may differ. {advice}")
     return arrays, np.array([len(array) for array in arrays], np.int64)
 
 

@@ -186,10 +186,12 @@ class Collation:
                 what = field.unequal("has length", len(parts[at]), at, len(parts[missing]), missing)
                 raise field.error(what, field.keep)
             inner = Field(path, self._rows)
+            fill = f" {inner.fill}" if _kinds.is_numbers(parts[at][key]) else ""
             raise inner.error(
                 f"is in row {self._rows[at]} but not in row {self._rows[missing]}, "
                 f"which has the keys {list(parts[missing])}",
-                f"Give every sample the same keys, or to leave it out, {inner.passing('Drop()')}",
+                f"Give every sample the same keys, or to leave it out, {inner.passing('Drop()')}"
+                + fill,
             )
         return {key: [part[key] for part in parts if key in part] for key in keys}
 

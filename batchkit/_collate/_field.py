@@ -30,15 +30,29 @@ class Field(NamedTuple):
     def passing(self, rule: str) -> str:
         return f"pass fields={{{self.path!r}: bk.{rule}}}."
 
-    @property
-    def unlike_rows(self) -> str:
-        """The way out where rows differ in a shape that no padding can mend."""
+    def unlike_shapes(self, shapes: Sequence[tuple[int, ...]]) -> str:
+        """The way out for rows that differ in shape. An empty list fits any number of axes."""
+        full = set(shapes) - {(0,)}
+        if () in full or len(set(map(len, full))) > 1:
+            return self.keep
+        axes = tuple(at for at, sizes in enumerate(zip(*full)) if len(set(sizes)) > 1)
+        if axes in ((), (0,)):
+            return f"To pad it, {self.passing('Pad()')}"
         if self.path.endswith(("past_time_feat", "future_time_feat")):
             return (
                 "To mix Windows of different frequencies, give them all the same time_features=, "
                 "such as False or ['day_of_year', 'age'], and as many dynamic features."
             )
-        return self.keep
+        rule = f"Pad(axis={axes if len(axes) > 1 else axes[0]})"
+        return f"To pad it, {self.passing(rule)} {self.keep}"
+
+    @property
+    def fill(self) -> str:
+        """The way out for a row that has no value."""
+        return (
+            f"To fill the gaps, {self.passing('Stack(missing=0)')} For rows of several lengths, "
+            "use bk.Pad(missing=[])."
+        )
 
     @property
     def keep(self) -> str:

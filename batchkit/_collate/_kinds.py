@@ -35,8 +35,15 @@ def common_kind(values: list[Any], field: Field) -> str:
             kind == EMPTY and kinds[model] in (NUMBERS, OBJECT, PARTS)
         ):
             one, other = _describe(values[model], kinds[model]), _describe(values[at], kind)
-            raise field.error(field.unequal("holds", one, model, other, at), field.keep)
+            advice = (
+                f"{field.fill} {field.keep}" if {one, other} == {NUMBERS, "None"} else field.keep
+            )
+            raise field.error(field.unequal("holds", one, model, other, at), advice)
     return kinds[model]
+
+
+def is_numbers(value: Any) -> bool:
+    return _kind(value) in (NUMBERS, EMPTY)
 
 
 def _kind(value: Any) -> str:

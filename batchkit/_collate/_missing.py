@@ -87,6 +87,6 @@ def _in_dtype_of(like: Array, stand_in: Any) -> Any:
     if hasattr(stand_in, "dtype") or not (is_numeric(given.dtype) and is_numeric(like.dtype)):
         return stand_in
     if not given.size:
-        return np.empty((0, *like.shape[1:]), like.dtype)
+        return np.empty(given.shape, like.dtype)
     result, changed = cast(given, like.dtype, rounding=True)
     return stand_in if changed is not None else result if result.ndim else result[()]

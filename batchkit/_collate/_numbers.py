@@ -101,7 +101,7 @@ def _as_array(value: Any, field: Field, at: int, wanted: DType | None) -> tuple[
         return np.asarray(value), True
     raise field.error(
         f"holds a {name_type(type(value))} in {field.row(at)}, where numbers are needed",
-        field.keep,
+        f"{field.fill} {field.keep}" if value is None else field.keep,
     )
 
 

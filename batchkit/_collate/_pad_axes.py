@@ -69,11 +69,13 @@ def _rows(values: list[Any], field: Field, rule: Pad) -> tuple[list[Array], list
             f"has shape {shape} in {field.row(model)}, which does not fit axis={rule.axis}",
             "Pad's axes are those of one sample, counted from 0, and each may be named once.",
         )
+    shapes = [array.shape for array in arrays]
     fixed = [0 if axis in axes else size for axis, size in enumerate(shape)]
     for at, array in enumerate(arrays):
         if array.shape == (0,):
             arrays[at] = array.reshape(fixed)
         elif [0 if axis in axes else size for axis, size in enumerate(array.shape)] != fixed:
             what = field.unequal("has shape", shape, model, array.shape, at)
-            raise field.error(what, f"Only axis={rule.axis} may differ. {field.keep}")
+            advice = field.unlike_shapes(shapes)
+            raise field.error(what, f"Only axis={rule.axis} may differ. {advice}")
     return arrays, axes

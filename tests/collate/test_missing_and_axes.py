@@ -160,3 +160,35 @@ def test_frameworks_are_told_which_axes_vary(rule, shapes):
     assert [
         column.shape for column in columns_of(places(Door(loader), batch), batch).values()
     ] == shapes
+
+
+@pytest.mark.parametrize("axis", [0, 1, (1, 2)])
+def test_an_empty_list_stands_for_a_missing_row_on_any_axes(axis):
+    rows = [{"x": None}, {"x": np.ones((3, 2, 4), "uint8")}]
+    batch = bk.batchify(rows, "numpy", fields={"x": bk.Pad(axis=axis, missing=[], mask="real")})
+    assert (batch["x"].dtype, batch["x"].shape) == ("uint8", (2, 3, 2, 4))
+    assert batch["x"].sum((1, 2, 3)).tolist() == [0, 24]
+    assert batch["real"][1].all() and not batch["real"][0].any()
+
+
+@pytest.mark.parametrize(
+    "values, rule, advice",
+    [
+        ([np.ones((2, 3)), np.ones((4, 3)), []], None, "Pad()"),
+        ([np.ones((2, 3)), np.ones((2, 4))], None, "Pad(axis=1)"),
+        ([np.ones((2, 3, 3)), np.ones((4, 3, 3)), np.ones((2, 1, 3))], None, "Pad(axis=(0, 1))"),
+        ([np.ones((2, 3)), np.ones((4, 1))], bk.Pad(), "Pad(axis=(0, 1))"),
+        ([np.ones((2, 3)), np.ones((4, 1))], bk.Pad(axis=1), "Pad(axis=(0, 1))"),
+        ([np.ones((2, 3)), np.ones(2)], None, "Keep()"),
+        ([1, None], None, "Stack(missing=0)"),
+        ([None, None], bk.Stack(), "Stack(missing=0)"),
+        ([[1], None], bk.Pad(), "Pad(missing=[])"),
+        ([1, ...], None, "Stack(missing=0)"),
+    ],
+)
+def test_the_error_for_unlike_rows_names_a_rule_that_collates_them(values, rule, advice):
+    rows = [{} if value is ... else {"x": value} for value in values]
+    with pytest.raises(bk.CollateError) as error:
+        bk.batchify(rows, "numpy", fields=rule and {"x": rule})
+    assert f"bk.{advice}" in str(error.value)
+    assert len(bk.batchify(rows, "numpy", fields={"x": eval(f"bk.{advice}")})["x"]) == len(rows)
