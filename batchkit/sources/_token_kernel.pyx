@@ -1,5 +1,9 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True
-"""`_tokens._gather.with_numpy`, compiled. Every index is checked before its use."""
+"""`_tokens._gather.with_numpy`, compiled. Every index is checked before its use.
+
+Shuffled rows lie far apart, so most of the time would go to waiting for their tokens. The copies
+are therefore listed first, and each one's tokens are fetched while the one before it is written.
+"""
 
 cimport numpy as cnp
 from libc.stdint cimport int64_t
@@ -20,7 +24,13 @@ cdef extern from *:
         } \
         break;
 
-    static void widen(int64_t *to, const char *from, int64_t count, int64_t kind) {
+    /* glibc chooses between the two versions when the module is loaded. */
+    #if defined(__x86_64__) && defined(__GLIBC__) && defined(__has_attribute)
+    #if __has_attribute(target_clones)
+    __attribute__((target_clones("avx2", "default")))
+    #endif
+    #endif
+    static void widen(int64_t *__restrict to, const char *from, int64_t count, int64_t kind) {
         switch (kind) {  /* In the order of KINDS. */
             case 0: WIDEN(uint8_t)
             case 1: WIDEN(int8_t)
@@ -43,10 +53,21 @@ cdef extern from *:
 
 cdef int64_t[7] SIZES = [1, 1, 2, 2, 4, 4, 8]
 
+cdef enum:
+    MOST_COPIES = 256  # A longer list is written out, and started again.
+    TOKENS_AT_ONCE = 128
+    CACHE_LINE = 64
+
 cdef struct Part:
     const char *tokens
     int64_t count
     int64_t kind
+
+cdef struct Copy:
+    Part source
+    int64_t *inputs  # The start of the row.
+    int64_t *targets  # Likewise, or NULL.
+    int64_t column  # Where in the row's inputs the first token goes.
 
 
 cdef int64_t *_matrix(cnp.ndarray out, int64_t rows, int64_t length) except? NULL:
@@ -71,22 +92,35 @@ cdef Part _of_array(cnp.ndarray array) except *:
 
 cdef int64_t _part_at(const int64_t[::1] begins, int64_t position) noexcept:
     """The last part that begins at or before ``position``."""
-    cdef int64_t low = 0, high = begins.shape[0], middle
-    while high - low > 1:
-        middle = (low + high) // 2
-        if begins[middle] <= position:
-            low = middle
-        else:
-            high = middle
-    return low
+    cdef int64_t found = 0, remaining = begins.shape[0], half
+    while remaining > 1:
+        half = remaining // 2
+        found += half * (begins[found + half] <= position)  # A branch would be mispredicted.
+        remaining -= half
+    return found
 
 
-cdef void _fetch_ahead(Part part, int64_t local, int64_t width) noexcept:
-    """Shuffled rows lie far apart, so the next is on its way while this one is written."""
-    cdef int64_t at, size = SIZES[part.kind]
-    if 0 <= local <= part.count - width:
-        for at in range(0, min(width * size, 4096), 64):
-            fetch(part.tokens + local * size + at)
+cdef void _write(const Copy *copies, int64_t count, int64_t length) noexcept nogil:
+    cdef Copy copy
+    cdef Part ahead
+    cdef const char *tokens
+    cdef int64_t at, start, fetched, size, taken, column, skip
+    for at in range(count):
+        copy, ahead = copies[at], copies[min(at + 1, count - 1)].source
+        size, start, fetched = SIZES[copy.source.kind], 0, 0
+        while start < copy.source.count:
+            # A few lines at a time, since asking for many at once stalls the processor.
+            while fetched < min(start + TOKENS_AT_ONCE, ahead.count) * SIZES[ahead.kind]:
+                fetch(ahead.tokens + fetched)
+                fetched += CACHE_LINE
+            tokens, column = copy.source.tokens + start * size, copy.column + start
+            taken = min(TOKENS_AT_ONCE, copy.source.count - start)
+            widen(copy.inputs + column, tokens, min(taken, length - column), copy.source.kind)
+            if copy.targets:
+                skip = column == 0  # The first token of a row is not among its targets.
+                tokens += skip * size
+                widen(copy.targets + column + skip - 1, tokens, taken - skip, copy.source.kind)
+            start += taken
 
 
 def gather(
@@ -101,15 +135,16 @@ def gather(
         raise ValueError("there is nothing to gather")
     cdef int64_t length = inputs.shape[1], count = begins.shape[0] - 1
     cdef int64_t width = length + (targets is not None)
-    cdef int64_t *first = _matrix(inputs, rows.shape[0], length)
-    cdef int64_t *second = NULL if targets is None else _matrix(targets, rows.shape[0], length)
+    cdef int64_t *input_row = _matrix(inputs, rows.shape[0], length)
+    cdef int64_t *target_row = NULL if targets is None else _matrix(targets, rows.shape[0], length)
     cdef const unsigned char[::1] data
     cdef const int64_t[:] offsets, lengths, kinds
     cdef bint in_table = isinstance(parts, tuple)
-    cdef dict opened = {}
-    cdef Part part
-    cdef const char *part_tokens
-    cdef int64_t at, number, position, done, local, taken, offset, skip, known = -1
+    cdef dict opened = {}  # It keeps alive the arrays that the copies point into.
+    cdef Part part = Part(NULL, 0, 0)
+    cdef Copy copies[MOST_COPIES]
+    cdef Copy *copy
+    cdef int64_t at, number, position, done, local, offset, listed = 0, known = -1
     if in_table:
         data, offsets, lengths, kinds = parts
         if not offsets.shape[0] == lengths.shape[0] == kinds.shape[0] == count:
@@ -141,24 +176,23 @@ def gather(
             local = position + done - begins[number]
             if not 0 <= local <= part.count:
                 raise IndexError(f"part {number} does not have the length that it was given")
-            taken = min(width - done, part.count - local)
-            if not done and at + 1 < rows.shape[0] and 0 <= rows[at + 1] <= begins[count] // length:
-                _fetch_ahead(part, rows[at + 1] * length - begins[number], width)
-            if taken:
-                part_tokens = part.tokens + local * SIZES[part.kind]
-                widen(first + done, part_tokens, min(taken, length - done), part.kind)
-                if second:
-                    skip = done == 0
-                    part_tokens += skip * SIZES[part.kind]
-                    widen(second + done + skip - 1, part_tokens, taken - skip, part.kind)
-                done += taken
+            if listed == MOST_COPIES:
+                _write(copies, listed, length)
+                listed = 0
+            copy = &copies[listed]
+            copy.source.tokens, copy.source.kind = part.tokens + local * SIZES[part.kind], part.kind
+            copy.source.count = min(width - done, part.count - local)
+            copy.inputs, copy.targets, copy.column = input_row, target_row, done
+            listed += 1
+            done += copy.source.count
             if eos >= 0 and done < width:
                 if done < length:
-                    first[done] = eos
-                if second and done:
-                    second[done - 1] = eos
+                    input_row[done] = eos
+                if target_row and done:
+                    target_row[done - 1] = eos
                 done += 1
             number += 1
-        first += length
-        if second:
-            second += length
+        input_row += length
+        if target_row:
+            target_row += length
+    _write(copies, listed, length)

@@ -30,6 +30,17 @@ def test_the_kernel_equals_numpy_for_every_dtype_and_alignment(parts, length, sh
         assert gathered(_token_kernel.gather, begins, form, eos, rows, length, shift) == expected
 
 
+@pytest.mark.parametrize("length", [127, 128, 129, 700])
+@pytest.mark.parametrize("size", [1, 3000])
+def test_long_rows_and_rows_of_many_parts_come_out_whole(length, size):
+    tokens = np.arange(3000, dtype="u2")
+    begins, parts = np.arange(0, 3001, size), tokens.reshape(-1, size).__getitem__
+    rows = np.array([3, 0, 2])
+    wanted = rows[:, None] * length + np.arange(length)
+    found = gathered(_token_kernel.gather, begins, parts, -1, rows, length, True)
+    assert found == (wanted.tolist(), (wanted + 1).tolist())
+
+
 @pytest.mark.parametrize(
     ("part", "row"),
     [
