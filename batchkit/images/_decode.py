@@ -23,9 +23,9 @@ from ._orientation import as_stored
 from ._picture import CHANNELS, MOST_PIXELS, BadPicture, Picture, check_size
 from ._resample import resample
 
-# Decoding at a reduced scale aliases, so this much of the shrinking is left to the filter. With
-# none left, a picture of gravel is up to 5 levels from Pillow's on average, and with this 2.5. That
-# matters for a test set, but not beside the noise that a random crop is meant to add.
+# Decoding a JPEG file at a reduced scale aliases, so the resizing filter is left to shrink by at
+# least this factor. That halves the mean difference from Pillow's result, which for a picture of
+# gravel is otherwise 5 levels. Random crops do without it: they are meant to add noise.
 _SPARE = 4 / 3
 
 
@@ -125,7 +125,8 @@ class Decode(Op):
         return decoded
 
     def _bind(self, dataset: Any, earlier: Sequence[Op]) -> tuple[Op, Any]:
-        if all(isinstance(op, (Select, Decode)) for op in earlier):  # None looks at our pictures.
+        # Any other op before this one may expect the Pillow images that Hugging Face gives.
+        if all(isinstance(op, (Select, Decode)) for op in earlier):
             dataset = undecoded(dataset, self._field, self._mode)
         return self, dataset
 
@@ -150,7 +151,7 @@ class Decode(Op):
         height, width, crop = picture.height, picture.width, self._crop
         if self._channels_first:
             out = out.transpose(1, 2, 0)
-        draws = []
+        draws = []  # Those of the box, and then one for the flip.
         if self._flip or crop == "random":
             draws = generator().random(RANDOM_BOX_DRAWS + 1).tolist()
         if crop is None:

@@ -17,8 +17,6 @@ from ._boxes import Box
 from ._orientation import read_orientation, upright
 from ._picture import CHANNELS, BadPicture, broken, check_size
 
-SIGNATURE = b"\xff\xd8\xff"
-
 _END = b"\xff\xd9"
 _SCAN, _JFIF, _EXIF, _ADOBE = 0xDA, 0xE0, 0xE1, 0xEE
 _PLAIN_JFIF = b"\xff\xe0\0\x10JFIF\0\1\1\0\0\1\0\1\0\0"
@@ -35,6 +33,13 @@ _REDUCTIONS = (8, 4, 2)
 _ROWS_AT_ONCE = 16
 _COLORSPACES = {"L": "GRAY", "RGB": "RGB", "RGBA": "RGBA"}
 _UNWRITTEN = b"not yet decoded"
+# The components' sampling factors that simplejpeg reads: 4:4:4, 4:2:2, 4:2:0, 4:4:0 and 4:1:1. A
+# fourth component is black ink, which must be sampled as the first is.
+_USUAL_FACTORS = {
+    bytes([first, 0x11, 0x11, first][:components])
+    for first in (0x11, 0x21, 0x22, 0x12, 0x41)
+    for components in (1, 3, 4)
+}
 
 
 class Jpeg:
@@ -47,6 +52,8 @@ class Jpeg:
         self._kind = self._header[self._frame - 3]
         frame = struct.unpack_from(">BHHB", self._header, self._frame)
         bits, self._rows, self._columns, self._components = frame
+        factors = self._header[self._frame + 7 :: 3][: self._components]
+        self.has_usual_subsampling = bytes(factors) in _USUAL_FACTORS
         self.height, self.width = upright(self._rows, self._columns, self.orientation)
         check_size(self.height, self.width)
         if bits != 8:
@@ -80,11 +87,6 @@ class Jpeg:
         try:
             _decode(data, out, "CMYK" if is_ink else _COLORSPACES[self._mode], shrinks=shrink > 1)
         except ValueError as error:
-            if "subsampling" in str(error):
-                raise BadPicture(
-                    "is a JPEG file with a rare chroma subsampling, which TurboJPEG does not "
-                    "read.\nSave it again, as with PIL.Image.open(path).convert('RGB').save(path)."
-                ) from None
             raise broken("JPEG", error) from None
         if is_ink:  # Files hold the inks inverted, as Adobe's programs began to write them.
             inks = Image.frombytes("CMYK", (width, height), out, "raw", "CMYK;I")
@@ -103,6 +105,7 @@ def _decode(data: bytearray, out: Array, colorspace: str, shrinks: bool) -> None
         min_width=out.shape[1],
         buffer=out,
     )
+    # A mark in the last pixels shows whether a decoding that raised has got as far as them.
     end = out.data.cast("B")[-len(_UNWRITTEN) :]
     end[:] = _UNWRITTEN[: len(end)]
     try:

@@ -16,12 +16,13 @@ from batchkit._core._tensors import Array
 
 from ._boxes import Box
 from ._hugging_face import file_bytes
-from ._jpeg import SIGNATURE, Jpeg
+from ._jpeg import Jpeg
 from ._orientation import read_orientation, upright
 from ._picture import CHANNELS, MOST_PIXELS, BadPicture, Picture, broken, check_size
 
-# The formats that Pillow decodes, by their first bytes. WebP's follow a RIFF header.
+# The formats by their first bytes. WebP's follow a RIFF header.
 _FORMATS = {
+    b"\xff\xd8\xff": "JPEG",
     b"\x89PNG": "PNG",
     b"GIF8": "GIF",
     b"II*\0": "TIFF",
@@ -66,15 +67,10 @@ def open_picture(value: Any, mode: str) -> Picture:
 
 
 def _from_file(data: bytes, mode: str) -> Picture:
-    if data.startswith(SIGNATURE):
-        return Jpeg(data, mode)
-    kind = "WebP" if data[8:12] == b"WEBP" else _FORMATS.get(data[:4]) or _FORMATS.get(data[:2])
-    if kind is None:
-        found = f"it starts with {data[:16]!r}" if data else "it is empty"
-        raise BadPicture(
-            f"is not a JPEG, PNG, WebP, GIF, BMP or TIFF file: {found}.\n"
-            "Convert it or leave it out."
-        )
+    kind = _format_of(data)
+    # The header chooses the decoder, so that a file gives the same pixels in every run.
+    if kind == "JPEG" and (jpeg := Jpeg(data, mode)).has_usual_subsampling:
+        return jpeg
     with _pillows_errors(kind):
         image = Image.open(io.BytesIO(data), formats=[kind])
         check_size(image.height, image.width)
@@ -83,6 +79,18 @@ def _from_file(data: bytes, mode: str) -> Picture:
             image.verify()
             image = Image.open(io.BytesIO(data), formats=[kind])
         return _from_pillow(image, mode)
+
+
+def _format_of(data: bytes) -> str:
+    for start, kind in _FORMATS.items():
+        if data.startswith(start):
+            return kind
+    if data[8:12] == b"WEBP":
+        return "WebP"
+    found = f"it starts with {data[:16]!r}" if data else "it is empty"
+    raise BadPicture(
+        f"is not a JPEG, PNG, WebP, GIF, BMP or TIFF file: {found}.\nConvert it or leave it out."
+    )
 
 
 @contextlib.contextmanager

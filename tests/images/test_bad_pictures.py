@@ -25,13 +25,15 @@ def with_frame(offset, replacement):
     return bytes(data)
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "progressive", "thumbnail", "PNG", "WEBP", "BMP"])
+@pytest.mark.parametrize("kind", ["JPEG", "progressive", "thumbnail", "inks", "PNG", "WEBP", "BMP"])
 def test_a_cut_file_is_refused_even_if_the_crop_lies_before_the_cut(kind, monkeypatch):
     options = {
         "progressive": {"progressive": True},
         "thumbnail": {"exif": b"Exif\0\0" + saved(photo(size=(16, 16)))},
+        "inks": {"subsampling": 2},
     }
-    data = saved(small(), "JPEG", **options[kind]) if kind in options else saved(small(), kind)
+    image = small().convert("CMYK" if kind == "inks" else "RGB")
+    data = saved(image, "JPEG", **options[kind]) if kind in options else saved(image, kind)
     if kind != "BMP":  # Some libraries set this for the whole program.
         monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)
     for length in [*range(13, len(data) - 20, len(data) // 15), len(data) - 20]:
@@ -74,9 +76,8 @@ def test_what_is_no_picture_is_named_for_what_it_is(value, words):
     assert words in refused(value)
 
 
-def test_jpeg_files_beyond_the_decoder_are_not_called_broken():
+def test_a_jpeg_file_of_twelve_bits_is_not_called_broken():
     assert "12 bits" in refused(with_frame(0, b"\x0c"))
-    assert "rare chroma subsampling" in refused(with_frame(7, b"\x42"))
 
 
 def test_a_progressive_file_of_endless_scans_is_refused():

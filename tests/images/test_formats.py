@@ -1,4 +1,5 @@
 import io
+import math
 
 import numpy as np
 import pytest
@@ -23,6 +24,28 @@ def with_black_ink():
     return Image.merge("CMYK", [*small().convert("CMYK").split()[:3], black])
 
 
+def sampled(factors):
+    """A JPEG file of 15 by 11 plain blocks, with sampling factors that Pillow does not write.
+
+    Each Huffman table has one code, the bit 0. That of the DC table says that four bits of a
+    difference follow, and that of the AC table ends the block.
+    """
+    across, down = divmod(factors, 16)
+    rng = np.random.default_rng(0)
+    blocks = math.ceil(15 / across) * math.ceil(11 / down) * (across * down + 2)
+    bits = np.pad(rng.integers(2, size=(blocks, 4)), [(0, 0), (1, 1)])
+    segments = {
+        0xDB: bytes([0, *[4] * 64]),
+        0xC4: bytes([0, 1, *[0] * 15, 4, 0x10, 1, *[0] * 15, 0]),
+        0xC0: bytes([8, 0, 88, 0, 120, 3, 1, factors, 0, 2, 0x11, 0, 3, 0x11, 0]),
+        0xDA: bytes([3, 1, 0, 2, 0, 3, 0, 0, 63, 0]),
+    }
+    header = b"".join(
+        bytes([255, mark, 0, len(body) + 2]) + body for mark, body in segments.items()
+    )
+    return b"\xff\xd8" + header + np.packbits(bits).tobytes() + b"\xff\xd9"
+
+
 def exif(orientation, order="<"):
     from PIL import Image
 
@@ -41,6 +64,11 @@ FILES = {
     "grey JPEG": lambda: saved(small().convert("L")),
     "RGB JPEG": lambda: saved(small(), keep_rgb=True),
     "CMYK": lambda: saved(with_black_ink()),
+    "CMYK with only one ink at full size": lambda: saved(with_black_ink(), subsampling=2),
+    "4:1:0": lambda: sampled(0x42),
+    "4:1:1": lambda: sampled(0x41),
+    "4:4:0": lambda: sampled(0x12),
+    "a third of the colour's width": lambda: sampled(0x31),
     "two pictures": lambda: saved(small(), "MPO", save_all=True, append_images=[photo()]),
     "a trailer": lambda: saved(small()) + b"a video, as phones add one",
     "junk before the end": lambda: saved(small())[:-2] + bytes(20) + b"\xff\xd9",
