@@ -68,10 +68,16 @@ def feature_names(time_features: Any, freq: Frequency) -> tuple[str, ...]:
 
 
 def time_tracks(packed: Packed, names: Sequence[str], lengths: Array) -> list[Track]:
-    return [
+    tracks = [
         _age(packed, lengths) if is_age else _calendar(packed, list(group), lengths)
         for is_age, group in itertools.groupby(names, AGE.__eq__)
     ]
+    if len(tracks) < 2 or np.ptp(packed.starts):
+        return tracks
+    # Where all series start together, a time has one age. One table is quicker to cut than two.
+    table = packed.new_table(int(lengths.max()), len(names))
+    np.concatenate([track.table for track in tracks], axis=1, out=table)
+    return [tracks[0]._replace(table=table)]
 
 
 def _calendar(packed: Packed, names: list[str], lengths: Array) -> Track:

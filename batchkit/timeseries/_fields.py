@@ -22,45 +22,49 @@ _INT64 = np.dtype(np.int64)
 
 
 @dataclass(frozen=True)
+class StaticField:
+    """``table`` has a row for each series, or else a single row that serves them all."""
+
+    table: Array
+
+    def gather(self, items: Array, points: Array, arena: Arena) -> Array:
+        out = arena.empty((len(items), self.table.shape[1]), self.table.dtype)
+        return self.table.take(items, 0, out, "clip")
+
+
 class Field:
-    """The tracks in memory lie side by side, and a stored one after them."""
+    """``steps`` steps of some tracks, side by side, that begin ``offset`` steps after the split.
 
-    tracks: tuple[Track, ...]
-    stored: StoredTrack | None
-    dtype: DType
-    offset: int | None  # From the split to the first step; None for a static field.
-    steps: int
-    shape: tuple[int, ...]
+    Only the last track may be a stored one. With ``flat``, a step is one value and has no axis.
+    """
 
-    @classmethod
-    def over_time(
-        cls,
-        given: Sequence[Track | StoredTrack],
+    def __init__(
+        self,
+        tracks: Sequence[Track | StoredTrack],
         dtype: DType,
         offset: int,
         steps: int,
         flat: bool = False,
-    ) -> Field:
-        """With ``flat``, a step is one value and has no axis of its own."""
-        tracks = [track for track in given if isinstance(track, Track)]
-        stored = given[-1] if isinstance(given[-1], StoredTrack) else None
-        width = sum(track.table.shape[1] for track in tracks) + (stored.width if stored else 0)
-        if stored and tracks:
+    ) -> None:
+        self.dtype, self.steps, self._offset = dtype, steps, offset
+        self._stored = stored = tracks[-1] if isinstance(tracks[-1], StoredTrack) else None
+        self._tracks = tuple(track for track in tracks if isinstance(track, Track))
+        self.width = sum(track.table.shape[1] for track in self._tracks)
+        if stored:
+            self.width += stored.width
+        if stored and self._tracks:
+            # The kernel fills whole steps, so an empty track keeps the stored one's columns free.
             none = np.zeros(len(stored.places), _INT64)
-            tracks.append(Track(np.empty((0, stored.width), dtype), none, none))
-        return cls(
-            tuple(tracks), stored, dtype, offset, steps, (steps,) if flat else (steps, width)
-        )
+            self._tracks += (Track(np.empty((0, stored.width), dtype), none, none),)
+        self._shape = (steps,) if flat else (steps, self.width)
 
     def gather(self, items: Array, points: Array, arena: Arena) -> Array:
-        out = arena.empty((len(items), *self.shape), self.dtype)
-        if len(items):
-            points = np.zeros_like(points) if self.offset is None else points
-            steps = out.reshape(len(items), self.steps, -1)
-            if self.tracks:
-                _cut.cut(self.tracks, items, points, self.offset or 0, steps)
-            if self.stored:
-                self.stored.fill(items, points, self.offset or 0, steps[:, :, -self.stored.width :])
+        out = arena.empty((len(items), *self._shape), self.dtype)
+        steps = out if out.ndim == 3 else out[..., None]
+        if self._tracks:
+            _cut.cut(self._tracks, items, points, self._offset, steps)
+        if self._stored:
+            self._stored.fill(items, points, self._offset, steps[:, :, -self._stored.width :])
         return out
 
 
@@ -70,18 +74,20 @@ class Fields(Collection[str]):
     def __init__(self, packed: Packed, layout: Layout) -> None:
         hidden = layout.hidden(packed)
         _check_features_reach(packed, layout, hidden)
-        self._layout, self._target_shape = layout, packed.target_shape
-        self._width = packed.target_shape[0] if packed.target_shape else 1
-        targets = [packed.track(name, hidden) for name in ("target", "observed_values")]
-        self._plain = _plain_fields(packed, layout, *targets)
-        self._names = [*self._plain]
+        self._layout, self._dtype, self._target_shape = layout, packed.dtype, packed.target_shape
+        tracks = {name: packed.track(name, hidden) for name in ("target", "observed_values")}
+        self._first: dict[str, Field | StaticField] = {**_static_fields(packed)}
+        for name, track in tracks.items():
+            self._first |= _both_sides(name, [track], packed.dtype, layout, not packed.target_shape)
+        self._features = _features_over_time(packed, layout)
+        self._names = [*self._first, *self._features]
         if layout.lags:
             # Any lag beyond the longest series reads only padding.
             lags = np.array([min(lag, int(packed.lengths.max())) for lag in layout.lags], _INT64)
             furthest, nearest = int(lags.max()), int(lags.min())
             self._lag_starts = furthest - lags
             span = -layout.past - furthest, layout.past + furthest - nearest
-            self._history = [Field.over_time([track], packed.dtype, *span) for track in targets]
+            self._history = {name: Field([tracks[name]], packed.dtype, *span) for name in tracks}
             self._names.append("past_lags")
         if layout.scale:
             self._names += ["loc", "scale"]
@@ -98,77 +104,103 @@ class Fields(Collection[str]):
     def cut(
         self, items: Array, points: Array, arena: Arena, without: Collection[str] = ()
     ) -> dict[str, Array]:
-        batch = {
-            name: field.gather(items, points, arena)
-            for name, field in self._plain.items()
-            if name not in without
-        }
-
-        def steps(name: str) -> Array:
-            field = self._plain[name]
-            values = batch[name] if name in batch else field.gather(items, points, SCRATCH)
-            return values.reshape(len(items), field.steps, self._width)
-
-        dtype = self._plain["past_target"].dtype
-        scaled: dict[str, Array] = {}
-        if self._layout.scale:
-            for name in ("loc", "scale"):
-                memory = SCRATCH if name in without else arena
-                scaled[name] = memory.empty((len(items), *self._target_shape), dtype)
-            loc, scale = (each.reshape(len(items), self._width) for each in scaled.values())
-            past = steps("past_target"), steps("past_observed_values")
-            _scaling.measure(*past, self._layout.scale == "standard", loc, scale)
-            if "past_target" in batch:
-                _scaling.rescale(*past, loc, scale)
-            if "future_target" in batch:
-                future = steps("future_target"), steps("future_observed_values")
-                _scaling.rescale(*future, loc, scale)
+        batch = {}
+        for name, field in self._first.items():
+            if name not in without:
+                batch[name] = field.gather(items, points, arena)
+        # The targets are scaled now, before the features push them out of the processor's cache.
+        scales = self._scale(batch, items, points, arena, without) if self._layout.scale else {}
+        for name, field in self._features.items():
+            if name not in without:
+                batch[name] = field.gather(items, points, arena)
         if self._layout.lags and "past_lags" not in without:
-            history = self._history[0].gather(items, points, SCRATCH)
-            if scaled:
-                observed = self._history[1].gather(items, points, SCRATCH)
-                _scaling.rescale(history, observed, loc, scale)
-            shape = len(items), self._layout.past, len(self._lag_starts)
-            lags = batch["past_lags"] = arena.empty((*shape, *self._target_shape), dtype)
-            _scaling.lag(history, self._lag_starts, lags.reshape(*shape, self._width))
-        batch.update({name: each for name, each in scaled.items() if name not in without})
+            batch["past_lags"] = self._lags(scales, items, points, arena)
+        for name, values in scales.items():
+            if name not in without:
+                batch[name] = values
         return batch
 
+    def _scale(
+        self,
+        batch: dict[str, Array],
+        items: Array,
+        points: Array,
+        arena: Arena,
+        without: Collection[str],
+    ) -> dict[str, Array]:
+        """Scale the targets in ``batch``. Returns the fields ``loc`` and ``scale``."""
 
-def _plain_fields(
-    packed: Packed, layout: Layout, target: Track | StoredTrack, observed: Track | StoredTrack
+        def steps(name: str) -> Array:
+            values = batch.get(name)
+            if values is None:
+                values = self._first[name].gather(items, points, SCRATCH)
+            return self._by_dimension(values)
+
+        shape = len(items), *self._target_shape
+        loc = (SCRATCH if "loc" in without else arena).empty(shape, self._dtype)
+        scale = (SCRATCH if "scale" in without else arena).empty(shape, self._dtype)
+        past = steps("past_target"), steps("past_observed_values")
+        both = self._by_dimension(loc), self._by_dimension(scale)
+        _scaling.measure(*past, self._layout.scale == "standard", *both)
+        if "past_target" in batch:
+            _scaling.rescale(*past, *both)
+        if "future_target" in batch:
+            _scaling.rescale(steps("future_target"), steps("future_observed_values"), *both)
+        return {"loc": loc, "scale": scale}
+
+    def _lags(self, scales: dict[str, Array], items: Array, points: Array, arena: Arena) -> Array:
+        history = self._history["target"].gather(items, points, SCRATCH)
+        if scales:
+            observed = self._history["observed_values"].gather(items, points, SCRATCH)
+            _scaling.rescale(history, observed, *map(self._by_dimension, scales.values()))
+        shape = len(items), self._layout.past, len(self._lag_starts)
+        lags = arena.empty((*shape, *self._target_shape), self._dtype)
+        _scaling.lag(history, self._lag_starts, self._by_dimension(lags))
+        return lags
+
+    def _by_dimension(self, values: Array) -> Array:
+        """A view with a last axis for the target's dimensions, even if there is only one."""
+        return values if self._target_shape else values[..., None]
+
+
+def _static_fields(packed: Packed) -> dict[str, StaticField]:
+    # A model such as DeepAR takes both, whether or not the data has them.
+    return {
+        name: StaticField(packed.tables.get(name, np.zeros((1, 1), dtype)))
+        for name, dtype in {"feat_static_cat": _INT64, "feat_static_real": packed.dtype}.items()
+    }
+
+
+def _both_sides(
+    name: str,
+    tracks: Sequence[Track | StoredTrack],
+    dtype: DType,
+    layout: Layout,
+    flat: bool = False,
 ) -> dict[str, Field]:
-    past, count = layout.past, len(packed.ids)
-    # np.zeros takes no memory while it is only read, which counts with millions of series.
-    zeros, ones = np.zeros(count, _INT64), np.ones(count, _INT64)
-    fields = {}
-    # A model such as DeepAR takes both static fields, whether or not the data has them.
-    for name, dtype in {"feat_static_cat": _INT64, "feat_static_real": packed.dtype}.items():
-        track = Track(np.zeros((1, 1), dtype), zeros, ones)
-        if packed.has(name):
-            track = Track(packed.tables[name], np.arange(count, dtype=_INT64), ones)
-        fields[name] = Field((track,), None, dtype, None, 1, track.table.shape[1:])
+    return {
+        f"past_{name}": Field(tracks, dtype, -layout.past, layout.past, flat),
+        f"future_{name}": Field(tracks, dtype, layout.lead_time, layout.future, flat),
+    }
 
-    def add(name: str, tracks: list[Track | StoredTrack], dtype: DType, flat: bool = False) -> None:
-        future = layout.lead_time, layout.future
-        fields[f"past_{name}"] = Field.over_time(tracks, dtype, -past, past, flat)
-        fields[f"future_{name}"] = Field.over_time(tracks, dtype, *future, flat)
 
-    add("target", [target], packed.dtype, flat=not packed.target_shape)
-    add("observed_values", [observed], packed.dtype, flat=not packed.target_shape)
+def _features_over_time(packed: Packed, layout: Layout) -> dict[str, Field]:
+    past, count, fields = layout.past, len(packed.ids), {}
     spans = packed.lengths + layout.reach if layout.mode == "predict" else packed.lengths
     times: list[Track | StoredTrack] = [*time_tracks(packed, layout.time_features, spans)]
     if packed.has("feat_dynamic_real"):
         times.append(packed.track("feat_dynamic_real"))
     if times:
-        add("time_feat", times, packed.dtype)
+        fields |= _both_sides("time_feat", times, packed.dtype, layout)
     if packed.has(name := "feat_dynamic_cat"):
-        add(name, [packed.track(name)], _INT64)
+        fields |= _both_sides(name, [packed.track(name)], _INT64, layout)
     if packed.has(PAST_ONLY):
-        fields[PAST_ONLY] = Field.over_time([packed.track(PAST_ONLY)], packed.dtype, -past, past)
-    # Read from the split on, `past` ones run out just where the series begins in the window.
-    padding = Track(np.ones((past, 1), packed.dtype), zeros, ones * past)
-    fields["past_is_pad"] = Field.over_time([padding], packed.dtype, 0, past, flat=True)
+        fields[PAST_ONLY] = Field([packed.track(PAST_ONLY)], packed.dtype, -past, past)
+    # This track has `past` ones, and is read from the split on. So a split that has `k` steps
+    # before it gets `past - k` ones, which is the number of padded steps.
+    ones = np.ones((past, 1), packed.dtype)
+    padding = Track(ones, np.zeros(count, _INT64), np.full(count, past, _INT64))
+    fields["past_is_pad"] = Field([padding], packed.dtype, 0, past, flat=True)
     return fields
 
 

@@ -11,11 +11,23 @@ from libc.string cimport memcpy, memset
 
 cnp.import_array()
 
+# The loops that scale are compiled twice, and the processor that runs them picks one.
+cdef extern from *:
+    """
+    #if defined(__GNUC__) && !defined(_WIN32) && (defined(__x86_64__) || defined(__i386__))
+    static void batchkit_scale_avx2(void *) __attribute__((target("avx2"), flatten));
+    #define batchkit_has_avx2() __builtin_cpu_supports("avx2")
+    #else
+    #define batchkit_has_avx2() 0
+    #endif
+    """
+    bint batchkit_has_avx2() nogil
+
 cdef enum:
     MOST_TRACKS = 4
-    LANES = 8  # As in `_scaling`, where sums are taken in the same order.
+    LANES = 16  # Partial sums. `_scaling` keeps as many, so that both round alike.
 
-# As in `_cut`.
+# The forms in which stored values are read, as `_cut` numbers them.
 cdef enum:
     AS_STORED
     ZEROED
@@ -309,18 +321,57 @@ cdef inline void _convert(real *to, stored *values, Run run) noexcept nogil:
             to[step * run.stride] = value == value
 
 
-cdef tuple _scaled_shape(values, observed, loc, scale):
+cdef enum:
+    MEASURE_MEAN
+    MEASURE_STANDARD
+    RESCALE
+
+# The arguments of `measure` or `rescale`, checked.
+cdef struct Scaling:
+    int action
+    bint is_double
+    void *values
+    void *observed
+    void *loc
+    void *scale
+    int64_t windows
+    int64_t steps
+    int64_t width
+
+
+def measure(values, observed, bint standard, loc, scale):
+    _written(loc)
+    _written(scale)
+    _scale(MEASURE_STANDARD if standard else MEASURE_MEAN, values, observed, loc, scale)
+
+
+def rescale(values, observed, loc, scale):
+    _written(values)
+    _scale(RESCALE, values, observed, loc, scale)
+
+
+cdef int _scale(int action, values, observed, loc, scale) except -1:
     cdef cnp.ndarray first = _plain(values, 3)
     if cnp.PyArray_TYPE(first) not in (cnp.NPY_FLOAT, cnp.NPY_DOUBLE):
         raise TypeError("expected float32 or float64")
-    shape = (cnp.PyArray_DIM(first, 0), cnp.PyArray_DIM(first, 1), cnp.PyArray_DIM(first, 2))
     if not (
         _is_like(_plain(observed, 3), first, 1)
         and _is_like(_plain(loc, 2), first, 2)
         and _is_like(_plain(scale, 2), first, 2)
     ):
         raise ValueError("the arrays differ in shape or dtype")
-    return shape
+    cdef Scaling job
+    job.action, job.is_double = action, cnp.PyArray_TYPE(first) == cnp.NPY_DOUBLE
+    job.values, job.observed = cnp.PyArray_DATA(first), cnp.PyArray_DATA(observed)
+    job.loc, job.scale = cnp.PyArray_DATA(loc), cnp.PyArray_DATA(scale)
+    job.windows, job.steps = cnp.PyArray_DIM(first, 0), cnp.PyArray_DIM(first, 1)
+    job.width = cnp.PyArray_DIM(first, 2)
+    with nogil:
+        if batchkit_has_avx2():
+            _run_avx2(&job)
+        else:
+            _run(&job)
+    return 0
 
 
 cdef bint _is_like(cnp.ndarray array, cnp.ndarray model, int every):
@@ -338,53 +389,45 @@ cdef char *_written(cnp.ndarray array) except? NULL:
     return cnp.PyArray_BYTES(array)
 
 
-def measure(values, observed, bint standard, loc, scale):
-    cdef int64_t windows, steps, width
-    windows, steps, width = _scaled_shape(values, observed, loc, scale)
-    cdef char *x = cnp.PyArray_BYTES(values)
-    cdef char *seen = cnp.PyArray_BYTES(observed)
-    cdef char *m = _written(loc)
-    cdef char *s = _written(scale)
-    cdef bint single = cnp.PyArray_TYPE(values) == cnp.NPY_FLOAT
-    with nogil:
-        if single:
-            _measure(
-                <float *>x, <float *>seen, <float *>m, <float *>s, windows, steps, width, standard
-            )
-        else:
-            _measure(
-                <double *>x, <double *>seen, <double *>m, <double *>s, windows, steps, width,
-                standard,
-            )
+cdef void _run_avx2 "batchkit_scale_avx2"(void *job) noexcept nogil:
+    _run(<Scaling *>job)
 
 
+cdef inline void _run(Scaling *job) noexcept nogil:
+    if job.action == RESCALE and job.is_double:
+        _rescale(job, <double *>job.values)
+    elif job.action == RESCALE:
+        _rescale(job, <float *>job.values)
+    elif job.is_double:
+        _measure(job, <double *>job.values)
+    else:
+        _measure(job, <float *>job.values)
+
+
+# What is summed for each observed value: its absolute value, its distance from a centre, or the
+# square of that distance.
 cdef enum:
     SIZE
     DISTANCE
     SQUARE
 
 
-cdef void _measure(
-    real *values,
-    real *observed,
-    real *loc,
-    real *scale,
-    int64_t windows,
-    int64_t steps,
-    int64_t width,
-    bint standard,
-) noexcept nogil:
+cdef inline void _measure(Scaling *job, real *values) noexcept nogil:
+    cdef real *observed = <real *>job.observed
+    cdef real *loc = <real *>job.loc
+    cdef real *scale = <real *>job.scale
+    cdef int64_t steps = job.steps, width = job.width
     cdef int64_t window, column, step
     cdef double count, mean, spread
     cdef real *x
     cdef real *seen
     cdef real rounded
-    for window in range(windows):
+    for window in range(job.windows):
         for column in range(width):
             x = values + window * steps * width + column
             seen = observed + window * steps * width + column
             count, mean = _sum(seen, seen, steps, width, SIZE, 0), 0
-            if standard:
+            if job.action == MEASURE_STANDARD:
                 step = 0
                 while step < steps and seen[step * width] == 0:
                     step += 1
@@ -437,27 +480,13 @@ cdef inline double _term(double x, double seen, int term, double centre) noexcep
     return x * x if term == SQUARE else x
 
 
-def rescale(values, observed, loc, scale):
-    cdef int64_t windows, steps, width
-    windows, steps, width = _scaled_shape(values, observed, loc, scale)
-    cdef char *x = _written(values)
-    cdef char *seen = cnp.PyArray_BYTES(observed)
-    cdef char *m = cnp.PyArray_BYTES(loc)
-    cdef char *s = cnp.PyArray_BYTES(scale)
-    cdef bint single = cnp.PyArray_TYPE(values) == cnp.NPY_FLOAT
-    with nogil:
-        if single:
-            _rescale(<float *>x, <float *>seen, <float *>m, <float *>s, windows, steps, width)
-        else:
-            _rescale(<double *>x, <double *>seen, <double *>m, <double *>s, windows, steps, width)
-
-
-cdef void _rescale(
-    real *x, real *seen, real *loc, real *scale, int64_t windows, int64_t steps, int64_t width
-) noexcept nogil:
-    cdef int64_t window, step, at
+cdef inline void _rescale(Scaling *job, real *x) noexcept nogil:
+    cdef real *seen = <real *>job.observed
+    cdef real *loc = <real *>job.loc
+    cdef real *scale = <real *>job.scale
+    cdef int64_t steps = job.steps, width = job.width, window, step, at
     cdef real shift, by
-    for window in range(windows):
+    for window in range(job.windows):
         if width == 1:
             shift, by = loc[0], scale[0]
             for step in range(steps):

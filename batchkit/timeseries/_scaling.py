@@ -10,7 +10,7 @@ import numpy as np
 
 from batchkit._core._tensors import Array
 
-_LANES = 8
+_LANES = 16
 
 
 def measure_with_numpy(

@@ -47,7 +47,7 @@ class Splits:
 
     def find(self, rows: Array) -> tuple[Array, Array]:
         """The series of each row, and the first step after its past."""
-        runs = self._rows.searchsorted(rows, "right").astype(np.int64, copy=False) - 1
+        runs = self._rows[1:].searchsorted(rows, "right").astype(np.int64, copy=False)
         points = self._points[runs] + (rows - self._rows[runs]) * self._stride
         return runs if self._items is None else self._items[runs], points
 
@@ -64,9 +64,9 @@ def _observed_runs(
     tile = min(max(past, 256) // stride + 1, int(counts.max()))
     starts = np.arange(tile) * stride
     track = packed.track("observed_values")
-    field = Field.over_time([track], packed.dtype, -past, past + int(starts[-1]))
+    field = Field([track], packed.dtype, -past, past + int(starts[-1]))
     ends = np.cumsum(-(-counts // tile))
-    at_once = max(_VALUES_AT_ONCE // (field.steps * field.shape[1]), 1)
+    at_once = max(_VALUES_AT_ONCE // (field.steps * field.width), 1)
     runs = []
     for first in range(0, ends[-1], at_once):
         tiles = np.arange(first, min(first + at_once, ends[-1]))
