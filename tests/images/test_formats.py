@@ -35,7 +35,7 @@ def sampled(factors):
     blocks = math.ceil(15 / across) * math.ceil(11 / down) * (across * down + 2)
     bits = np.pad(rng.integers(2, size=(blocks, 4)), [(0, 0), (1, 1)])
     segments = {
-        0xDB: bytes([0, *[4] * 64]),
+        0xDB: bytes([0, *[1] * 64]),
         0xC4: bytes([0, 1, *[0] * 15, 4, 0x10, 1, *[0] * 15, 0]),
         0xC0: bytes([8, 0, 88, 0, 120, 3, 1, factors, 0, 2, 0x11, 0, 3, 0x11, 0]),
         0xDA: bytes([3, 1, 0, 2, 0, 3, 0, 0, 63, 0]),
