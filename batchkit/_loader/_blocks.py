@@ -1,30 +1,38 @@
-"""A source as blocks of transformed samples."""
+"""A source as blocks of transformed samples.
+
+Without workers, user code runs on exactly those blocks of 32 rows that the next batch needs. The
+code may hold a random generator, or be steered by the loop, and so its later results would show
+any row that was made early.
+"""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
-from batchkit._collate._columns import Columns
 from batchkit._core._errors import BatchkitError
-from batchkit._memory._arena import SCRATCH
+from batchkit._memory._arena import SCRATCH, round_up
 from batchkit._pipeline._block import Block
 from batchkit._pipeline._packing import arrays_of, assembled, stream_packer
 from batchkit._plan._block_plan import BlockPlan, in_cycle
 from batchkit._plan._position import Mark
+from batchkit._plan._shard import Shard
 from batchkit._plan._task import BLOCK_ROWS, SAMPLES, Task, joined
 from batchkit.sources._stream_reader import StreamReader
+from batchkit.transforms._chain import MANY
 
 from ._idle import watched
 from ._interleaved import interleaved
 from ._route import Blocks, Route
 
-# Cheap blocks go several to a task, until that takes this long.
+# For workers, cheap blocks go several to a task, until that takes this long.
 _TASK_SECONDS = 0.003
 _MOST_BLOCKS = 32
 _MOST_STREAM_ROWS = 1 << 16
@@ -42,44 +50,72 @@ def blocks_from(route: Route, plan: BlockPlan, mark: Mark) -> Blocks:
     return watched(blocks, plan, route.pipeline.ops, mark, route.shard.world_size)
 
 
+def _entries_at(plan: BlockPlan, mark: Mark) -> int:
+    """Where the count of entries starts: below 0, by those that a resume passes over."""
+    return -(mark.offset if plan.window else min(mark.taken, BLOCK_ROWS))
+
+
+def _lacking(plan: BlockPlan, entries: int) -> int:
+    """How many more entries complete the shuffle window, or without one the batch."""
+    whole = plan.window or plan.batch_size
+    return whole - (entries % whole if entries > 0 else entries)
+
+
 def _from_tasks(route: Route, plan: BlockPlan, mark: Mark) -> Blocks:
-    engine, width = route.engine, BLOCK_ROWS * route.shard.world_size
-    together = 1
+    engine, pipeline = route.engine, route.pipeline
+    width, entries = BLOCK_ROWS * route.shard.world_size, _entries_at(plan, mark)
+    for_workers = 1
+    # A row may give any number of entries, or a stream may share a generator with its transforms.
+    singly = any(op._call()[0] is MANY or (op._user_code and plan.stream) for op in pipeline.ops)
+
+    def together() -> int:
+        """How many blocks the next task is to have."""
+        if engine.workers:
+            return for_workers
+        return 1 if singly else min(-(-_lacking(plan, entries) // BLOCK_ROWS), _MOST_BLOCKS)
 
     def tasks() -> Iterator[Task | None]:
         for first in plan.cycles(mark):
             engine.enter_epoch(first.cycle)
             if plan.stream is None:
                 singles = plan.blocks(first, route.shard, again=route.again and first is mark)
-                yield from _joined(route.announced(singles), lambda: together)
+                yield from _joined(route.announced(singles), together)
             else:
-                yield from _stream_tasks(route, plan, first, lambda: together)
+                yield from _stream_tasks(route, plan, first, together)
             yield None
 
     with contextlib.closing(route.run(tasks())) as done:
         for pair in done:
             if pair is None:
+                entries = 0 if plan.window else entries  # Unlike a batch, it ends with the cycle.
                 yield None
                 continue
             task, block = pair
             route.tally.add(block)
             if block.firsts:
-                seconds = (block.source + block.transform + block.transport) / len(block.firsts)
-                fitting = int(_TASK_SECONDS / (seconds or 1e-9))
-                together = max(1, min(fitting, 4 * together, _most_blocks(route, plan)))
+                # A bad row has a place in a window, but none in a batch.
+                entries += len(block.rows) - (0 if plan.window else len(block.failures))
+                if engine.workers:
+                    for_workers = min(_fitting(block), 4 * for_workers, _most_blocks(plan))
                 block.starts = range(task.start, task.start + len(block.firsts) * width, width)
                 yield block
             if block.error is not None:
                 raise block.error
 
 
-def _most_blocks(route: Route, plan: BlockPlan) -> int:
-    if route.engine.workers and plan.once is None:
+def _fitting(block: Block) -> int:
+    """How many blocks of 32 rows like these a worker makes in ``_TASK_SECONDS``."""
+    seconds = (block.source + block.transform + block.transport) / len(block.firsts)
+    return max(int(_TASK_SECONDS / (seconds or 1e-9)), 1)
+
+
+def _most_blocks(plan: BlockPlan) -> int:
+    if plan.once is None:
         return _MOST_BLOCKS
-    if route.engine.workers and plan.stream is not None:
+    if plan.stream is not None:
         return 1  # A sample that cannot be sent must not hold back the blocks before it.
-    # Nothing is gained here by reading far ahead of the loop, which may be steering a sampler.
-    return min(-(-plan.batch_size // BLOCK_ROWS) * (1 if plan.once else 2), _MOST_BLOCKS)
+    # The loop may be steering the sampler, so a task takes the rows of about one batch from it.
+    return min(-(-plan.batch_size // BLOCK_ROWS), _MOST_BLOCKS)
 
 
 def _joined(tasks: Iterator[Task], together: Callable[[], int]) -> Iterator[Task]:
@@ -100,82 +136,108 @@ def _stream_tasks(
     route: Route, plan: BlockPlan, mark: Mark, together: Callable[[], int]
 ) -> Iterator[Task]:
     """The loader's process reads the stream, and the workers transform its samples."""
-
-    def read(reader: StreamReader, start: int, wanted: range) -> Columns:
+    cycle, start = mark.cycle, mark.start
+    reader, shard = _open_stream(route, plan, mark), in_cycle(route.shard, cycle)
+    while not reader.ended:
+        count = together() * BLOCK_ROWS
         # Packing pays only for samples that travel.
-        exact = route.engine.workers > 0
-        packer = stream_packer(len(wanted), SCRATCH.empty, None, exact=exact)
-        reader.feed(start, start + len(wanted) * wanted.step, wanted, packer.add)
-        return assembled(*packer.finish())
-
-    for start, places, columns in _stretches(
-        route, plan, mark, lambda: together() * BLOCK_ROWS, read
-    ):
-        rows = np.arange(places.start, places.stop, places.step, dtype=np.int64)
-        cycle = mark.cycle
-        yield Task(SAMPLES, cycle, cycle, rows, places, start, places.stop, payload=columns)
+        packer = stream_packer(count, SCRATCH.empty, None, exact=route.engine.workers > 0)
+        if places := _read(route, plan, cycle, shard, reader, start, count, packer.add):
+            rows = np.arange(places.start, places.stop, places.step, dtype=np.int64)
+            made = [assembled(*packer.finish())]
+            del packer  # No variable here may hold on to the samples, which can be large.
+            yield Task(SAMPLES, cycle, cycle, rows, places, start, places.stop, payload=made.pop())
+        start += count * shard.world_size
+    _check_end(plan, mark, reader)
 
 
 def _untransformed(route: Route, plan: BlockPlan, mark: Mark) -> Blocks:
     """A stream with no transform. Where a block can be a whole batch, it is the only copy."""
     size, world = plan.batch_size, route.shard.world_size
     arena = route.engine.setup.arena if plan.window is None else SCRATCH
-    # Counted from the mark. The samples that were taken after it are read again.
-    delivered = -min(mark.taken, BLOCK_ROWS)
-    row_bytes = _TINY_BATCH
-
-    def wanted_rows() -> int:
-        if plan.window is not None:
-            return min(max(min(size, plan.window), BLOCK_ROWS), _MOST_STREAM_ROWS)
-        rest = size - (delivered % size if delivered > 0 else delivered)
-        # A second copy of a tiny batch costs less than reading it by itself does.
-        more = (BLOCK_ROWS - 1) // size * size if row_bytes * size < _TINY_BATCH else 0
-        return min(rest + more, _MOST_STREAM_ROWS)
-
-    def read(reader: StreamReader, start: int, wanted: range) -> Columns:
-        rules = route.pipeline.packing if row_bytes * size >= _TINY_BATCH else None
-        packer = stream_packer(len(wanted), arena.empty, rules)
-        reader.feed(start, start + len(wanted) * world, wanted, packer.add)
-        return assembled(*packer.finish())
-
+    entries = _entries_at(plan, mark)
+    # A second copy of a tiny batch costs less than packing it by itself does.
+    tiny = False
     for first in plan.cycles(mark):
-        for start, places, columns in _stretches(route, plan, first, wanted_rows, read):
-            count, before = len(places), (start - first.start) // world % BLOCK_ROWS
-            rows = np.arange(places.start, places.stop, world, dtype=np.int64)
-            block = Block(rows, columns, read=count, unshared=plan.window is None)
-            block.firsts = range(-before, count, BLOCK_ROWS)
-            block.starts = range(start - before * world, places.stop, BLOCK_ROWS * world)
-            delivered += count
-            if size < BLOCK_ROWS:
-                row_bytes = sum(array.nbytes for array in arrays_of(columns)) // count
-            del columns  # The batch's memory is free again as soon as the user lets go of it.
-            yield block
+        cycle = first.cycle
+        reader, shard = _open_stream(route, plan, first), in_cycle(route.shard, cycle)
+        # Counts of this rank's rows since `first`. The packer is for those from `begin` to `end`.
+        read = begin = end = 0
+        ready: collections.deque[Block] = collections.deque()
+        while not reader.ended:
+            if read == end:
+                begin, end = end, end + min(_lacking(plan, entries), _MOST_STREAM_ROWS)
+                end = round_up(end, BLOCK_ROWS) if tiny or plan.window else end
+                rules = None if tiny else route.pipeline.packing
+                packer = stream_packer(end - begin, arena.empty, rules)
+            # While a batch is ready, reading goes on only to the end of the 32 rows.
+            stop = min(end, round_up(read, BLOCK_ROWS)) if ready else end
+            start = first.start + read * world
+            read += len(_read(route, plan, cycle, shard, reader, start, stop - read, packer.add))
+            if read == end or (reader.ended and read > begin):
+                ready.append(_stream_block(plan, first, shard, begin, read, packer.finish()))
+                del packer  # The batch's memory is free again as soon as the user lets go of it.
+                entries += read - begin
+                if size < BLOCK_ROWS:
+                    tiny = _row_bytes(ready[-1]) * size < _TINY_BATCH
+            while ready and (reader.ended or not read % BLOCK_ROWS):
+                yield ready.popleft()
+        _check_end(plan, first, reader)
+        entries = 0 if plan.window else entries
         yield None
 
 
-def _stretches(
-    route: Route,
+def _stream_block(
     plan: BlockPlan,
     mark: Mark,
-    rows: Callable[[], int],
-    read: Callable[[StreamReader, int, range], Columns],
-) -> Iterator[tuple[int, range, Columns]]:
-    """One pass over a stream, ``rows()`` of this rank's at a time: the start, places and rows."""
-    stream, cycle = plan.stream, mark.cycle
-    assert stream is not None
-    stream.check()
-    shard, start = in_cycle(route.shard, cycle), mark.start
-    reader = StreamReader(functools.partial(stream.open, cycle), (plan.seed, cycle))
+    shard: Shard,
+    begin: int,
+    end: int,
+    packed: tuple[Any, list[Any], list[bool]],
+) -> Block:
+    """The block of this rank's rows from ``begin`` to ``end``, which are counted from ``mark``."""
+    world, before = shard.world_size, begin % BLOCK_ROWS
+    start, stop = mark.start + begin * world, mark.start + end * world
+    rows = np.arange(start + shard.rank, stop, world, dtype=np.int64)
+    block = Block(rows, assembled(*packed), read=len(rows), unshared=plan.window is None)
+    block.firsts = range(-before, len(rows), BLOCK_ROWS)
+    block.starts = range(start - before * world, stop, BLOCK_ROWS * world)
+    return block
+
+
+def _row_bytes(block: Block) -> int:
+    assert block.columns is not None
+    return sum(array.nbytes for array in arrays_of(block.columns)) // len(block.rows)
+
+
+def _open_stream(route: Route, plan: BlockPlan, mark: Mark) -> StreamReader:
+    assert plan.stream is not None
+    plan.stream.check()
     plan.begin_reading(mark, skips=route.skips)
-    while not reader.ended:
-        began, stop = perf_counter(), start + rows() * shard.world_size
-        columns = [read(reader, start, range(start + shard.rank, stop, shard.world_size))]
-        route.tally.add_own(source=perf_counter() - began)
-        if digests := reader.take_digests():
-            plan.digests.note(cycle, 0, digests, "the stream")
-        if places := range(start + shard.rank, reader.position, shard.world_size):
-            yield start, places, columns.pop()
-        start = stop
+    return StreamReader(functools.partial(plan.stream.open, mark.cycle), (plan.seed, mark.cycle))
+
+
+def _read(
+    route: Route,
+    plan: BlockPlan,
+    cycle: int,
+    shard: Shard,
+    reader: StreamReader,
+    start: int,
+    count: int,
+    add: Callable[[Any], object],
+) -> range:
+    """Pass this rank's next ``count`` rows from ``start`` to ``add``, and give their places."""
+    began, world = perf_counter(), shard.world_size
+    first, stop = start + shard.rank, start + count * world
+    reader.feed(start, stop, range(first, stop, world), add)
+    route.tally.add_own(source=perf_counter() - began)
+    if digests := reader.take_digests():
+        plan.digests.note(cycle, 0, digests, "the stream")
+    return range(first, reader.position, world)
+
+
+def _check_end(plan: BlockPlan, mark: Mark, reader: StreamReader) -> None:
     if reader.error is not None:
         raise reader.error
     plan.check_length(mark, reader.position)
