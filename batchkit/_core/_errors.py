@@ -71,12 +71,13 @@ MACHINE_ADVICE = (
 )
 
 
-def is_machine_fault(error: BaseException) -> bool:
+def is_machine_fault(error: BaseException, earlier: BaseException | None = None) -> bool:
     """Whether memory, descriptors, a disk or the network failed, and the data may well be good.
 
     Call it where the error is caught, since it also looks at the state of the process.
+    ``earlier`` is an error that the program was already handling, and so is no cause of this one.
     """
-    seen: list[BaseException] = []
+    seen = [earlier]
     cause: BaseException | None = error
     while cause is not None and not any(cause is known for known in seen):
         if isinstance(cause, (Unavailable, MemoryError)):

@@ -49,7 +49,7 @@ class Making:
     """
 
     __slots__ = (
-        "_key", "_outer", "_places", "_source", "_suffix", "_tolerance",
+        "_handled", "_key", "_outer", "_places", "_source", "_suffix", "_tolerance",
         "at", "emptied", "empty", "failures", "generators", "reseed", "reseeds", "rows",
         "seconds",
     )  # fmt: skip
@@ -72,6 +72,7 @@ class Making:
         # At the first row from `reseeds` on, `reseed(at)` is called, and gives the next limit.
         self.reseeds = sys.maxsize
         self.reseed: Callable[[int], int]
+        self._handled = sys.exc_info()[1]  # The loop may run inside an `except` of the program.
         self._key = key
         self._source: Any = None
         self._places = places
@@ -203,7 +204,7 @@ class Making:
         failure = row_failure(error, f"{doing} row {row}{self._suffix}", row)
         if isinstance(failure, SampleError) and (place := whence(self._source, row)):
             failure.args = (f"{failure}\nThat row is {place}.",)
-        if is_machine_fault(error):
+        if is_machine_fault(error, self._handled):
             if not isinstance(error, Unavailable):
                 failure.args = (f"{failure}\n{MACHINE_ADVICE}",)
             raise failure

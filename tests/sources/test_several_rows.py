@@ -70,3 +70,13 @@ def test_a_fault_of_the_machine_is_no_bad_row(fault, more):
             with pytest.raises(bk.SampleError, match="The machine is at fault"):
                 list(loader)
             assert not loader.skipped
+
+
+@pytest.mark.parametrize("more", [{}, {"num_workers": 1}, {"shuffle_window": 2}])
+def test_a_fault_that_the_program_is_handling_is_not_blamed_on_a_row(more):
+    try:
+        raise MemoryError
+    except MemoryError:
+        with bk.Loader([1, 0], transform=lambda row: 1 / row, max_errors=1, **more) as loader:
+            assert [batch.tolist() for batch in loader] == [[1.0]]
+            assert loader.skipped == [1]
