@@ -51,6 +51,7 @@ nav:
           - sources.md
           - files.md
           - remote.md
+          - streams.md
           - workers.md
           - resume.md
           - distributed.md

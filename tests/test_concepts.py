@@ -35,6 +35,7 @@ KINDS = {
     },
     "**A stream**": lambda: {"dataset": Stream()},
     "**[`Interleave`]": lambda: {"dataset": bk.sources.Interleave(streams(8))},
+    "**[`Streams`]": lambda: {"dataset": bk.sources.Streams(streams(32), lanes=4)},
 }
 
 
