@@ -1,6 +1,6 @@
 """Pre-train a tiny GPT on a mix of two corpora, on 2 ranks and then on 3, and trace a loss spike.
 
-The corpora are made up, and one line of them is noise. Run: python examples/pretrain.py
+One line of the made-up corpora is noise. Pass a tokenizer.json, or GPT-2's is downloaded.
 """
 
 import gzip
@@ -8,19 +8,21 @@ import itertools
 import json
 import os
 import random
+import sys
 import tempfile
 
-import tokenizers
 import torch
 import torch.distributed as dist
-from torch.nn.functional import cross_entropy
+from tokenizers import Tokenizer
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import batchkit as bk
 from batchkit.sources import Cached, JsonLines, Mix, Tokens
 
 LENGTH, ROWS_A_STEP, WEIGHTS = 16, 12, {"stories": 3, "sums": 1}
-tokenizer = tokenizers.Tokenizer.from_pretrained("openai-community/gpt2")
+GPT2 = "openai-community/gpt2"
+tokenizer = Tokenizer.from_file(sys.argv[1]) if sys.argv[1:] else Tokenizer.from_pretrained(GPT2)
+VOCABULARY, EOS = tokenizer.get_vocab_size(), tokenizer.token_to_id("<|endoftext|>")
 
 
 def write_corpora(folder):
@@ -31,7 +33,7 @@ def write_corpora(folder):
         sums = [f"{n} plus 1 is {n + 1}." for n in draw.choices(range(5), k=160)]
         texts = stories if name == "stories" else sums
         if (name, part) == ("stories", 1):
-            texts[344] = tokenizer.decode(draw.sample(range(1000, 50_000), 3 * LENGTH))
+            texts[344] = tokenizer.decode(draw.sample(range(VOCABULARY), 3 * LENGTH))
         with gzip.open(f"{folder}/{name}-{part}.jsonl.gz", "wt") as file:
             file.writelines(json.dumps({"text": text}) + "\n" for text in texts)
 
@@ -41,9 +43,8 @@ def tokenise(row):
 
 
 def row_losses(model, batch):
-    logits = model(batch["input_ids"]).logits
-    losses = cross_entropy(logits.flatten(0, 1), batch["targets"].flatten(), reduction="none")
-    return losses.view(-1, LENGTH).mean(1)
+    scores = model(batch["input_ids"]).logits.log_softmax(2)
+    return -scores.gather(2, batch["targets"][..., None]).mean((1, 2))
 
 
 def train(rank, ranks, folder, steps):
@@ -52,13 +53,14 @@ def train(rank, ranks, folder, steps):
     # The first rank to get here tokenises. The others, and every later run, open its folders.
     files = [JsonLines(f"{folder}/{name}-*.jsonl.gz") for name in WEIGHTS]
     cached = [Cached(f, tokenise, path=f"{folder}/{name}") for f, name in zip(files, WEIGHTS)]
-    tokens = [Tokens(documents, LENGTH, eos=50_256, shift=True) for documents in cached]
+    tokens = [Tokens(documents, LENGTH, eos=EOS, shift=True) for documents in cached]
     mix = Mix(tokens, WEIGHTS.values())
     size = ROWS_A_STEP // ranks
     loader = bk.Loader(mix, size, shuffle=True, drop_last=True, shard="auto", backend="torch")
 
     torch.manual_seed(0)
-    model = GPT2LMHeadModel(GPT2Config(n_positions=LENGTH, n_embd=16, n_layer=1, n_head=2))
+    tiny = {"n_embd": 16, "n_layer": 1, "n_head": 2, "bos_token_id": EOS, "eos_token_id": EOS}
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=VOCABULARY, n_positions=LENGTH, **tiny))
     optimizer = torch.optim.Adam(model.parameters(), 0.04)
     parts, saved = {"model": model, "optimizer": optimizer, "loader": loader}, f"{folder}/saved.pt"
     for name, state in (torch.load(saved) if os.path.exists(saved) else {}).items():
@@ -89,9 +91,9 @@ def train(rank, ranks, folder, steps):
 
 
 if __name__ == "__main__":
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # All the ranks are on this machine.
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     with tempfile.TemporaryDirectory() as temporary:
         write_corpora(temporary)
-        for count, most in [(2, 25), (3, None)]:
-            arguments = count, temporary, most
+        for count, most_steps in [(2, 25), (3, None)]:
+            arguments = count, temporary, most_steps
             torch.multiprocessing.start_processes(train, arguments, count, start_method="fork")

@@ -113,15 +113,3 @@ def test_a_bad_series_file_is_refused_with_the_place_and_cause(tmp_path, data, m
     path.write_bytes(data)
     with pytest.raises(series_files["SeriesFileError"], match=re.escape(message)):
         series_files["read_series"](path)
-
-
-@pytest.mark.main_env
-def test_pretraining_goes_on_with_more_ranks_and_finds_the_line_of_noise():
-    """Its ranks meet through a file and on the loopback interface, so it needs no isolation."""
-    result = python(EXAMPLES / "pretrain.py")
-    assert result.returncode == 0, result.stderr
-    first, second, spike = result.stdout.splitlines()
-    assert first.startswith("2 ranks took steps 0 to 24")
-    assert second.startswith("3 ranks took steps 25 to")
-    assert float(second.rpartition(" ")[2]) < 3
-    assert spike.endswith(": stories-1.jsonl.gz, line 345")

@@ -21,11 +21,13 @@ import batchkit as bk
 from batchkit._files import _store
 from tests.servers import SECRET, Server, size_of
 from tests.shards import tar_bytes
+from tests.sources.token_files import llmc, megatron, npy, rows_of
 from tests.support import eventually, everything, python_command, python_env, run_python
 
 pytestmark = pytest.mark.cluster
 
 FILES, ROWS = 24, 20
+TOKENS = np.arange(60_000, dtype="u2")
 
 
 def payload(row):
@@ -66,6 +68,9 @@ def write_data(folder):
     pa.feather.write_feather(table(60), folder / "tables/2.feather", "zstd", chunksize=20)
     with pa.ipc.new_stream(folder / "tables/3.arrows", table(1).schema) as stream:
         stream.write_table(table(70), 20)
+    (folder / "tokens").mkdir()
+    for number, (write, ids) in enumerate(zip([npy, llmc, megatron], np.split(TOKENS, 3))):
+        write(folder / f"tokens/{number}", ids)
     for stray in "tar/_SUCCESS", "tar/README.md", "pets/.hidden":
         (folder / stray).write_text("words")
 
@@ -137,6 +142,25 @@ def test_remote_tables_give_the_local_batches_and_a_second_run_downloads_nothing
     assert remote._pieces().tolist() == local._pieces().tolist()
     assert not columns or remote.fingerprint() == local.fingerprint()
     assert server.counts()["bytes"] == 0
+
+
+def test_remote_tokens_run_on_across_files_and_a_second_run_downloads_nothing(server, tmp_path):
+    expected = rows_of(TOKENS.tolist(), 999, shift=True)
+    for workers in 2, 0:
+        server.reset()
+        source = bk.sources.Tokens(server.url("tokens/"), 999, shift=True, **server.where(tmp_path))
+        order = bk.ByFile() if workers else True
+        with bk.Loader(source, 7, shuffle=order, num_workers=workers, backend="numpy") as loader:
+            found = {
+                row: {name: values[at].tolist() for name, values in batch.items()}
+                for batch in loader
+                for at, row in enumerate(batch.indices.tolist())
+            }
+        assert found == dict(enumerate(expected))
+        assert server.counts()["bytes"] <= (1.2 * TOKENS.nbytes if workers else 0)
+    local = bk.sources.Tokens(server.folder / "tokens", 999, shift=True)
+    assert source.fingerprint() == local.fingerprint()
+    assert source.locate([59])[0] == [server.url("tokens/2.bin")]
 
 
 def test_ten_of_a_hundred_columns_download_little_more_than_a_tenth(server, tmp_path):
