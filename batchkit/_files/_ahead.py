@@ -51,7 +51,6 @@ class Ahead:
         self._cache = cache
         self._pieces = pieces
         self._sizes = sizes
-        self._budget = min(cache.limit // 8, _MOST_BYTES)
         self._growth = 1.0  # How much larger than its estimate the last piece came out.
         self._changed = threading.Condition()
         self._wanted: dict[int, _Wanted] = {}
@@ -124,7 +123,7 @@ class Ahead:
         before = self._reached, len(self._unread)
         # The loader announces a run only when it has come to the one before.
         self._reached = max(self._reached, self._runs[0])
-        while self._unread and self._is_read(self._unread[0]):
+        for _ in range(self._count_read()):
             self._being_read.append(self._unread.popleft())
             self._reached = max(self._reached, self._being_read[-1].first)
         if before == (self._reached, len(self._unread)):
@@ -135,13 +134,22 @@ class Ahead:
         self._being_read = [wanted for wanted in self._being_read if wanted.unpin]
         return True
 
-    def _is_read(self, wanted: _Wanted) -> bool:
-        if wanted.first < self._reached:
-            return True
-        try:
-            return os.stat(self._cache.path(wanted.name)).st_mtime >= wanted.since
-        except FileNotFoundError:
-            return not wanted.is_fetching  # It failed or was evicted, and is left to its reader.
+    def _count_read(self) -> int:
+        """How many of the unread pieces the readers have come to since the last look."""
+        count = 0
+        for at, wanted in enumerate(self._unread, 1):
+            try:
+                if wanted.first >= self._reached and (
+                    os.stat(self._cache.path(wanted.name)).st_mtime < wanted.since
+                ):
+                    break
+                count = at
+            except FileNotFoundError:
+                # One that failed or was evicted is left to its reader. Taking it for read would
+                # unpin the pieces that are being read, in favour of ever later ones.
+                if wanted.is_fetching:
+                    break
+        return count
 
     def _start_more(self) -> bool:
         started = False
@@ -149,7 +157,7 @@ class Ahead:
         while self._waiting and self._fetching < AT_ONCE and not self._without_room:
             wanted = self._waiting[0]
             unread += self._sizes.item(wanted.number)
-            if len(self._unread) >= (2 if unread * self._growth > self._budget else _MOST_PIECES):
+            if len(self._unread) >= self._most_unread(unread * self._growth):
                 break
             self._waiting.popleft()
             if wanted.last < self._reached:
@@ -165,6 +173,13 @@ class Ahead:
                 wanted.is_fetching = True
                 self._fetching += 1
         return started
+
+    def _most_unread(self, size: float) -> int:
+        """How many pieces may be ahead of the readers, if they take this many bytes together."""
+        if size > self._cache.limit // 8:
+            return 2
+        # A window of ByFile needs several pieces at the same moment, however large they are.
+        return AT_ONCE if size > _MOST_BYTES else _MOST_PIECES
 
     def _fetch(self, wanted: _Wanted) -> None:
         cache, piece, pause = self._cache, self._pieces[wanted.number], 0.01

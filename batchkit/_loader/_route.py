@@ -22,7 +22,11 @@ Steps: TypeAlias = Generator[Block, None, None]
 # None stands for the end of a cycle.
 Blocks: TypeAlias = Generator[Block | None, None, None]
 
-_ANNOUNCED_ROWS = 8192
+# Rows are announced in runs, one run before they are read. The first runs are short, for a quick
+# start. Later ones grow until they hold enough tasks for a download to end in time.
+_FIRST_ROWS = 8192
+_MOST_ROWS = 1 << 18
+_ENOUGH_TASKS = 256
 
 
 class Route(NamedTuple):
@@ -55,12 +59,14 @@ def _announced(
 ) -> Iterator[Task]:
     expect(NO_ROWS)  # What was announced before will not be read.
     held: list[Task] = []
-    rows = due = 0
+    rows, due, run = 0, 0, _FIRST_ROWS
     for task in tasks:
         held.append(task)
         rows += len(task.rows)
-        if not far_ahead or rows >= _ANNOUNCED_ROWS:
+        if not far_ahead or rows >= run:
             expect(np.concatenate([task.rows for task in held[due:]]))
+            if due and len(held) - due < _ENOUGH_TASKS:
+                run = min(2 * run, _MOST_ROWS)
             due = due if far_ahead else len(held)
             yield from held[:due]
             del held[:due]

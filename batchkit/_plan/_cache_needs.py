@@ -65,8 +65,10 @@ def refuse_small_cache(maps: Sequence[PieceMap], at_once: int, lanes: int, own_l
 
     The figure depends on neither the rank nor the epoch, so all ranks refuse, and at the start.
     """
-    # A window's two ends lie inside pieces.
-    live = own_lanes * (-(-at_once // lanes) + 1)
+    window = -(-at_once // lanes)
+    live = own_lanes * (window + 1)  # A window's two ends lie inside pieces.
+    # Even with few pieces, there must be room for a lane's next window and two pieces beyond it.
+    room = max(1 / _LIVE_SHARE, (live + window + 3) / live)
     needed: dict[_Cache, int] = collections.Counter()
     for pieces in maps:
         by_cache = collections.defaultdict(list)
@@ -75,7 +77,7 @@ def refuse_small_cache(maps: Sequence[PieceMap], at_once: int, lanes: int, own_l
         for cache, found in by_cache.items():
             if len(sizes := np.sort(np.concatenate(found))):
                 likely = (live - 1) * sizes.mean() + sizes[-1]
-                needed[cache] += math.ceil(min(likely, sizes[-live:].sum()) / _LIVE_SHARE)
+                needed[cache] += math.ceil(min(likely, sizes[-live:].sum()) * room)
     for cache in _over(pair for pieces in maps for pair in _sizes(pieces, pieces.counts > 0)):
         if needed[cache] > cache[1]:
             raise SourceError(
