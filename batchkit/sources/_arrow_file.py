@@ -32,6 +32,7 @@ from ._parquet_ranges import Fetched, decoded_size, fetch_footer, leaves_of, spa
 
 _MAGIC = {b"PAR1": "Parquet", b"ARROW1": "Arrow", b"\xff\xff\xff\xff": "Arrow stream"}
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+_PART_BYTES = 1 << 22
 _MOST_ROWS = 2**48  # Beyond any real file, and the sum over many still fits in int64.
 
 
@@ -46,12 +47,19 @@ def _format_in(head: bytes) -> str | None:
 class ArrowFile:
     """A chunk is a row group or a record batch; ``lengths`` has the rows in each.
 
-    With ``columns``, only those of them that the file has are read.
+    With ``columns``, only those of them that the file has are read. With ``in_parts``, a row group
+    is decoded into several small record batches, so that it need not fit in memory.
     """
 
     def __init__(
-        self, file: File | str, columns: Sequence[str] | None = None, where: Where | None = None
+        self,
+        file: File | str,
+        columns: Sequence[str] | None = None,
+        where: Where | None = None,
+        *,
+        in_parts: bool = False,
     ) -> None:
+        self._in_parts = in_parts
         self.file = LocalFile(file) if isinstance(file, str) else file
         self._columns = columns
         self._where = where or Where()
@@ -91,6 +99,7 @@ class ArrowFile:
         """Each piece, with the chunks that it holds: a row group, or all of an Arrow file."""
         what = f"Arrow stream of the columns {self._columns!a}"
         if self._format == "Parquet":
+            what += ", in parts," if self._in_parts else ""
             fills = [functools.partial(self._decode_group, n) for n in range(len(self.lengths))]
             return [
                 (Decoded(self.file, f"{what} of group {n}", size, fill, False), range(n, n + 1))
@@ -195,8 +204,6 @@ class ArrowFile:
         return schema
 
     def _decode_group(self, number: int, sink: io.RawIOBase) -> None:
-        import pyarrow as pa
-
         place, stream = f", row group {number}", None
         # Parsing the footer for each row group would take time quadratic in their number.
         footer = self._opened.get("footer")
@@ -209,16 +216,26 @@ class ArrowFile:
             with self._parquet(stream, footer) as parquet:
                 if len(self.lengths) > 1 and not self.file.is_remote:
                     self._opened["footer"] = parquet.metadata
-                table = parquet.read_row_group(number, self._columns, use_threads=False)
-            if table.num_rows != self.lengths[number]:
-                raise EOFError(
-                    f"{table.num_rows} rows where the footer says {self.lengths[number]}"
-                )
-            if hasattr(sink, "reserve"):
-                _write_ipc(counter := pa.MockOutputStream(), table.schema, table.to_batches())
-                sink.reserve(counter.size())
-            _write_ipc(sink, table.schema, table.to_batches())
+                write = self._write_in_parts if self._in_parts else self._write_whole
+                rows = write(parquet, number, sink)
+            if rows != self.lengths[number]:
+                raise EOFError(f"{rows} rows where the footer says {self.lengths[number]}")
         self._check_local()
+
+    def _write_whole(self, parquet: Any, number: int, sink: io.RawIOBase) -> int:
+        import pyarrow as pa
+
+        table = parquet.read_row_group(number, self._columns, use_threads=False)
+        if hasattr(sink, "reserve"):
+            _write_ipc(counter := pa.MockOutputStream(), table.schema, table.to_batches())
+            sink.reserve(counter.size())
+        return _write_ipc(sink, table.schema, table.to_batches())
+
+    def _write_in_parts(self, parquet: Any, number: int, sink: io.RawIOBase) -> int:
+        rows = max(self.lengths[number] * _PART_BYTES // max(self._sizes[number], _PART_BYTES), 1)
+        parts = parquet.iter_batches(rows, [number], self._columns, use_threads=False)
+        schema = parquet.read_row_groups([], self._columns, use_threads=False).schema
+        return _write_ipc(sink, schema, parts)
 
     def _unpack(self, sink: io.RawIOBase) -> None:
         whole = self.file.read([(0, self.file.size)])[0] if self.file.is_remote else None
@@ -238,7 +255,11 @@ class ArrowFile:
 
         with pa.OSFile(self.file.path) if stream is None else stream as opened:
             yield pq.ParquetFile(
-                opened, metadata=footer, pre_buffer=False, page_checksum_verification=True
+                opened,
+                metadata=footer,
+                buffer_size=_PART_BYTES if self._in_parts else 0,
+                pre_buffer=False,
+                page_checksum_verification=True,
             )
 
     def _map(self) -> Array:
@@ -321,13 +342,16 @@ def _validated(batch: Any) -> Any:
     return batch
 
 
-def _write_ipc(sink: io.RawIOBase, schema: Any, batches: Iterable[Any]) -> None:
+def _write_ipc(sink: io.RawIOBase, schema: Any, batches: Iterable[Any]) -> int:
+    """Returns the number of rows."""
     import pyarrow as pa
 
-    options = pa.ipc.IpcWriteOptions(use_threads=False, allow_64bit=True)
+    rows, options = 0, pa.ipc.IpcWriteOptions(use_threads=False, allow_64bit=True)
     with pa.ipc.new_stream(sink, schema.remove_metadata(), options=options) as writer:
         for batch in batches:
             writer.write_batch(batch)
+            rows += batch.num_rows
+    return rows
 
 
 def _lies_in(memory: Array, batch: Any) -> bool:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from batchkit._core._errors import SourceError, require
 from batchkit._core._tensors import Array
-from batchkit._files import Where, default_folder
+from batchkit._files import Decoded, Where, default_folder
 from batchkit.sources._arrow_chunks import Chunks
 from batchkit.sources._arrow_file import ArrowFile
 
+from ._chronos import HEAD, TIMES, gluonts_names
 from ._files import is_arrow
+from ._lists import is_list
 
 
 class Batches:
@@ -26,26 +29,35 @@ class Batches:
                 f"{path} is not an Arrow or Parquet file, so it cannot be mapped.\nLeave mmap out, "
                 "or convert the dataset, as with gluonts.dataset.arrow.ArrowWriter."
             )
-        require("pyarrow", "Series.load(mmap=True)", SourceError)
+        pa = require("pyarrow", "Series.load(mmap=True)", SourceError)
         where = Where(cache_dir=default_folder())
-        self._files = [ArrowFile(path, None, where) for path in paths]
+        self._files = [ArrowFile(path, None, where, in_parts=True) for path in paths]
         for file in self._files:
             file.index()
-        self._chunks = Chunks(where, self._files)
+        self._chunks = Chunks(_with_room(where, self._files), self._files)
         self._file_starts = np.cumsum([0, *(sum(file.lengths) for file in self._files)])
         self.starts: Array = np.cumsum([0, *(batch.num_rows for batch in self.all)])
+        if not self.all:
+            raise SourceError(f"{paths[0]} has no series.\nGive at least one record.")
+        # Otherwise pyarrow keeps the memory in which it decoded the files.
+        pa.default_memory_pool().release_unused()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "all"}
 
     @functools.cached_property
     def all(self) -> list[Any]:
-        """Those that have rows."""
+        """The batches that have rows, with gluonts' names for their columns."""
         found: list[Any] = []
         for number in range(len(self._chunks.file_of)):
             chunk, _ = self._chunks.table(number)
             found += chunk.to_batches() if hasattr(chunk, "to_batches") else [chunk]
-        return [batch for batch in found if batch.num_rows]
+        return [_renamed(batch) for batch in found if batch.num_rows]
+
+    def first_times(self) -> Iterator[Any]:
+        for batch in itertools.takewhile(has_times, self.all):
+            for row in batch[TIMES]:
+                yield row.values[:HEAD].to_pylist() if row.is_valid else []
 
     def place(self, row: int) -> str:
         number = int(self._file_starts.searchsorted(row, "right")) - 1
@@ -55,3 +67,31 @@ class Batches:
         """Raise if a file with any of these rows has changed: its mapping would change with it."""
         for after in set(self._file_starts.searchsorted(rows, "right").tolist()):
             self._files[after - 1].file.check()
+
+
+def has(batch: Any, name: str) -> bool:
+    return name in batch.schema.names and batch[name].null_count < batch.num_rows
+
+
+def has_times(batch: Any) -> bool:
+    """Whether the batch has the layout of Chronos' datasets."""
+    return not has(batch, "start") and has(batch, TIMES) and is_list(batch[TIMES])
+
+
+def _renamed(batch: Any) -> Any:
+    if not has_times(batch):
+        return batch
+    lists = [field.name for field in batch.schema if is_list(field)]
+    return batch.rename_columns(gluonts_names(batch.schema.names, lists))
+
+
+def _with_room(where: Where, files: list[ArrowFile]) -> Where:
+    """A cache with room for all the decoded files.
+
+    They are all mapped at once, so evicting one would free no disk, and each worker would have to
+    decode a copy of its own.
+    """
+    pieces = [piece for file in files for piece, _ in file.pieces() if isinstance(piece, Decoded)]
+    needed = 2 * sum(piece.size for piece in pieces)  # The sizes are estimates.
+    cache = where.cache_for(files[0].file)
+    return Where(None, cache.folder, needed) if cache and needed > cache.limit else where

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
@@ -16,9 +17,11 @@ from batchkit.sources import _arrow, _jsonlines
 from batchkit.sources._arrow_file import ArrowFile
 from batchkit.sources._shards import find_shards
 
+from ._chronos import HEAD, TIMES, frequency_of, record_has_times
 from ._frequency import Frequency
 
 _SPLITS = ("train", "test")
+# gluonts flattens an array, and keeps its shape in a column whose name has this ending.
 SHAPE = "._np_shape"
 _TABLE = re.compile(r"\.(csv|tsv|xlsx?)(\.\w+)?$", re.IGNORECASE)
 
@@ -71,7 +74,8 @@ def _is_empty(file: str) -> bool:
     return not any(shard.lengths)
 
 
-def stated_frequency(path: Path, files: list[str]) -> Frequency:
+def find_frequency(path: Path, files: list[str], times: Iterator[Any]) -> Frequency:
+    """``times`` has each series' first times, if the files list them. It is the last resort."""
     folder = Path(os.path.abspath(path if path.is_dir() else path.parent))
     places = [folder, folder.parent] if folder.name in _SPLITS else [folder]
     for file in (place / "metadata.json" for place in places):
@@ -90,12 +94,13 @@ def stated_frequency(path: Path, files: list[str]) -> Frequency:
             f"{path} has series of the frequencies {sorted(map(str, named))}.\n"
             "Keep each frequency in files of its own, and load them one by one."
         )
-    if not named:
+    found = named.pop() if named else frequency_of(times)
+    if found is None:
         raise SourceError(
-            f"the frequency of {path} is unknown, since it has no metadata.json.\n"
-            "Pass freq, such as freq='h'."
+            f"the frequency of {path} is unknown: it has no metadata.json, and its rows do not "
+            "show one.\nPass freq, such as freq='h'."
         )
-    return named.pop()
+    return found
 
 
 def _frequency_column(file: str) -> set[Any]:
@@ -123,6 +128,10 @@ class Records:
             problem = re.sub(r", or let the loader skip .* max_errors", "", str(error))
             problem = problem.replace("Give the loader", "Give Series.from_records")
             raise SourceError(problem) from error.__cause__
+
+    def first_times(self) -> Iterator[Any]:
+        for record in itertools.takewhile(record_has_times, self):
+            yield record[TIMES][:HEAD]
 
     def _read(self, file: str) -> Iterator[Any]:
         flattened = is_arrow(file)

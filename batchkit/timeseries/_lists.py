@@ -72,14 +72,14 @@ def lists(batch: Any, name: str, refusal: Refusal) -> Lists:
             0,
             f"has {name} of type {column.type}.\nWrite it as lists of numbers, or leave mmap out.",
         )
-    offsets = _offsets(column, name, refusal)
+    offsets = offsets_of(column, name, refusal)
     firsts, sizes = offsets[:-1], np.diff(offsets)
     if nested:
         width = _one_width(sizes, name, refusal)
         if not width:
             return Lists(firsts, sizes, 0)
         runs = inner.slice(offsets[0], offsets[-1] - offsets[0])
-        offsets = _offsets(runs, name, lambda run, problem: refusal(run // width, problem))
+        offsets = offsets_of(runs, name, lambda run, problem: refusal(run // width, problem))
         steps = np.diff(offsets).reshape(-1, width)
         _refuse(
             (steps != steps[:, :1]).any(axis=1),
@@ -90,9 +90,8 @@ def lists(batch: Any, name: str, refusal: Refusal) -> Lists:
         return Lists(offsets[:-1:width], steps[:, 0], width)
     if name + SHAPE not in batch.schema.names:
         return Lists(firsts, sizes, None)
-    # gluonts flattens an array, and keeps its shape in a column beside it.
     shapes = batch[name + SHAPE]
-    axes = _one_width(np.diff(_offsets(shapes, name + SHAPE, refusal)), name + SHAPE, refusal)
+    axes = _one_width(np.diff(offsets_of(shapes, name + SHAPE, refusal)), name + SHAPE, refusal)
     shapes = shapes.flatten().to_numpy(zero_copy_only=False).reshape(len(sizes), axes)
     _refuse(
         (shapes.prod(axis=1) != sizes) | (shapes < 0).any(axis=1) | (axes not in (1, 2)),
@@ -103,7 +102,7 @@ def lists(batch: Any, name: str, refusal: Refusal) -> Lists:
     return Lists(firsts, shapes[:, -1].astype(np.int64), width_or_none)
 
 
-def _offsets(column: Any, name: str, refusal: Refusal) -> Array:
+def offsets_of(column: Any, name: str, refusal: Refusal) -> Array:
     if column.null_count:
         absent = column.is_null().to_numpy(zero_copy_only=False)
         _refuse(absent, refusal, f"has no {name}.\nGive all series the same fields.")

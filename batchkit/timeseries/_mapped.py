@@ -17,11 +17,12 @@ from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 from batchkit.sources._fingerprint import probes
 
-from ._batches import Batches
+from ._batches import Batches, has, has_times
+from ._chronos import TIMES, wrong_count, wrong_end
 from ._cut import AS_STORED, OBSERVED, ZEROED, Piece, StoredTrack
 from ._files import SHAPE
 from ._frequency import Frequency, pandas
-from ._lists import Lists, is_list, leaves, lists, piece, plain, unlike
+from ._lists import Lists, is_list, leaves, lists, offsets_of, piece, plain, unlike
 from ._packed import KNOWN_AHEAD, PAST_ONLY, STATIC, Packed, name_series
 from ._records import check_names, like_ids, refuse_change_of_clocks, warn_of_positions
 from ._values import WHOLE_IN_FLOAT32, categories, reals
@@ -63,10 +64,8 @@ class Mapped(Packed):
 
     ids: Ids
 
-    def __init__(self, paths: list[str], freq: Frequency, dtype: DType | None) -> None:
-        self._batches = batches = Batches(paths)
-        if not batches.all:
-            raise SourceError(f"{paths[0]} has no series.\nGive at least one record.")
+    def __init__(self, batches: Batches, freq: Frequency, dtype: DType | None) -> None:
+        self._batches = batches
         self.freq, self.ids = freq, Ids(batches, np.arange(batches.starts[-1]))
         self.dtype = np.dtype(np.float32) if dtype is None else dtype
         self._check_names()
@@ -171,9 +170,10 @@ class Mapped(Packed):
         named, unnamed = False, []
         for number, batch in enumerate(self._batches.all):
             names = [name for name in batch.schema.names if not name.endswith(SHAPE)]
-            check_names(names, functools.partial(_has, batch), self.freq, self._who(number, 0))
-            named |= _has(batch, "item_id")
-            if not _has(batch, "item_id") or batch["item_id"].null_count:
+            given = [name for name in names if has(batch, name)] + ["start"] * has_times(batch)
+            check_names(names, given, self.freq, self._who(number, 0))
+            named |= has(batch, "item_id")
+            if not has(batch, "item_id") or batch["item_id"].null_count:
                 unnamed.append((number, names))
         for number, names in unnamed[:1]:
             rows = range(*self._batches.starts[number : number + 2])
@@ -184,7 +184,7 @@ class Mapped(Packed):
         places = np.empty((len(self.ids), 4), np.int64)
         for number, batch in enumerate(self._batches.all):
             found = Lists(places[:0, 0], places[:0, 0], 0)
-            if _has(batch, name):
+            if has(batch, name):
                 found = lists(batch, name, functools.partial(self._refusal, number))
             if name != "target" and found.width is None:
                 # As in a record, a feature with one axis is one feature, and an empty one none.
@@ -214,30 +214,49 @@ class Mapped(Packed):
         return ahead
 
     def _starts(self, number: int) -> Array:
-        batch, freq = self._batches.all[number], self.freq
-        if not _has(batch, "start"):
+        batch = self._batches.all[number]
+        lengths = self.lengths[self._batches.starts[number] :][: batch.num_rows]
+        if has(batch, "start"):
+            return self._ordinals(number, batch["start"], lengths + self.ahead)
+        if not has_times(batch):
             return np.zeros(batch.num_rows, np.int64)
+        refusal = functools.partial(self._refusal, number)
+        offsets = offsets_of(batch[TIMES], TIMES, refusal)
+        counts = np.diff(offsets)
+        if (wrong := (counts != lengths) | (counts == 0)).any():
+            at = int(wrong.argmax())
+            raise refusal(at, wrong_count(counts[at], lengths[at]))
+        firsts, lasts = (batch[TIMES].values.take(at) for at in (offsets[:-1], offsets[1:] - 1))
+        starts = self._ordinals(number, firsts, lengths + self.ahead)
+        ends = self._ordinals(number, lasts, np.ones_like(lengths))
+        if (wrong := ends != starts + (lengths - 1) * self.freq.multiple).any():
+            at = int(wrong.argmax())
+            raise refusal(at, wrong_end(firsts[at], lasts[at], lengths[at], self.freq))
+        return starts
+
+    def _ordinals(self, number: int, times: Any, steps: Array) -> Array:
+        """Of a time for each row of a record batch. The clocks must not change for ``steps``."""
+        freq = self.freq
         with pandas() as pd:
-            given = pd.Index(batch["start"].to_pandas())
+            given = pd.Index(times.to_pandas())
             is_plain = isinstance(given, pd.DatetimeIndex) and given.tz is None
             if is_plain and not given.hasnans and freq.unit not in ("B", ""):
                 return np.array(given.to_period(freq.base).asi8)
             codes, distinct = given.factorize(use_na_sentinel=False)
-            longest = pd.Series(self.lengths[self._batches.starts[number] :][: len(codes)])
-            rows = longest.groupby(codes).idxmax()
+            longest = pd.Series(steps).groupby(codes).idxmax()
         ordinals = []
-        for start, at in zip(distinct, rows):
+        for time, at in zip(distinct, longest):
             who = self._who(number, at)
-            ordinals.append(freq.ordinal(start, who))
-            refuse_change_of_clocks(start, longest[at] + self.ahead, freq, who)
-        starts: Array = np.array(ordinals, np.int64)[codes]
-        return starts
+            ordinals.append(freq.ordinal(time, who))
+            refuse_change_of_clocks(time, steps[at], freq, who)
+        found: Array = np.array(ordinals, np.int64)[codes]
+        return found
 
     def _read_static(self, name: str, dtype: DType | None) -> None:
         parts: list[Array] = []
         for number, batch in enumerate(self._batches.all):
             values, widths = np.empty(0), np.zeros(batch.num_rows, np.int64)
-            if _has(batch, name):
+            if has(batch, name):
                 column, widths = plain(batch[name]), widths + 1
                 if is_list(column):
                     found = lists(batch, name, functools.partial(self._refusal, number))
@@ -284,7 +303,3 @@ class Mapped(Packed):
                     or np.fmin.reduce(part) <= -WHOLE_IN_FLOAT32
                 ):
                     reals(part, dtype, where)
-
-
-def _has(batch: Any, name: str) -> bool:
-    return name in batch.schema.names and batch[name].null_count < batch.num_rows

@@ -13,6 +13,7 @@ from batchkit._core._dtypes import DType
 from batchkit._core._errors import SourceError, name_type
 from batchkit._core._tensors import Array
 
+from ._chronos import TIMES, record_has_times, renamed_record, wrong_count, wrong_end
 from ._frequency import WITHIN_DAYS, Frequency, pandas
 from ._packed import FEATURES, KNOWN_AHEAD, PAST_ONLY, STATIC, Packed, name_series
 from ._values import categories, reals
@@ -42,6 +43,8 @@ def pack_records(
     unnamed: dict[int, list[Any]] = {}
     for number, record in enumerate(records):
         try:
+            if record_has_times(record):
+                record = renamed_record(record)
             entries.append(_entry(record, number, freq, dtype))
             if record.get("item_id") is None:
                 unnamed[number] = like_ids(record)
@@ -83,9 +86,10 @@ def warn_of_positions(
         )
 
 
-def check_names(names: list[Any], given: Callable[[str], bool], freq: Frequency, who: str) -> None:
+def check_names(names: list[Any], given: list[Any], freq: Frequency, who: str) -> None:
+    """``given`` are those of the fields ``names`` that have a value."""
     for name in ("start", "target") if freq.is_dated else ("target",):
-        if not given(name):
+        if name not in given:
             raise SourceError(
                 f"{who} has no {name!r}; its fields are {names}.\nGive each series a 'start' and a "
                 "'target'. For series without dates, pass freq=1. For a table with a row for each "
@@ -108,7 +112,9 @@ def _entry(record: Any, number: int, freq: Frequency, dtype: DType | None) -> _E
     item_id = number if record.get("item_id") is None else record["item_id"]
     item_id = item_id.item() if isinstance(item_id, (np.number, np.str_)) else item_id
     who = name_series(item_id)
-    check_names(list(record), lambda name: record.get(name) is not None, freq, who)
+    has_times = record_has_times(record)
+    given = [name for name, value in record.items() if value is not None] + ["start"] * has_times
+    check_names(list(record), given, freq, who)
     fields = {"target": _field(record["target"], "target", who, dtype)}
     for name in FEATURES:
         if record.get(name) is not None:
@@ -124,11 +130,26 @@ def _entry(record: Any, number: int, freq: Frequency, dtype: DType | None) -> _E
                 f"{who} has {len(fields[name])} steps of {name} but {other} has {wanted}.\n"
                 "Give a feature the shape (features, steps), with a value for every step."
             )
-    start = freq.ordinal(record.get("start"), who)
-    refuse_change_of_clocks(record.get("start"), reach, freq, who)
+    if has_times:
+        start = _start_of_times(record[TIMES], length, reach, freq, who)
+    else:
+        start = freq.ordinal(record.get("start"), who)
+        refuse_change_of_clocks(record.get("start"), reach, freq, who)
     for name in (name for name in fields if name not in STATIC):
         _refuse_other_times(record[name], start, freq, f"{name} of {who}")
     return _Entry(item_id, who, start, fields, reach - length)
+
+
+def _start_of_times(times: Any, length: int, reach: int, freq: Frequency, who: str) -> int:
+    if not 0 < len(times) == length:
+        raise SourceError(f"{who} {wrong_count(len(times), length)}")
+    by_position = getattr(times, "iloc", times)
+    first, last = by_position[0], by_position[-1]
+    start = freq.ordinal(first, who)
+    refuse_change_of_clocks(first, reach, freq, who)
+    if freq.ordinal(last, who) != start + (length - 1) * freq.multiple:
+        raise SourceError(f"{who} {wrong_end(first, last, length, freq)}")
+    return start
 
 
 def refuse_change_of_clocks(start: Any, steps: int, freq: Frequency, who: str) -> None:

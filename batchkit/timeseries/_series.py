@@ -14,8 +14,9 @@ from batchkit._core._checks import whole_number
 from batchkit._core._errors import SourceError
 from batchkit.sources._source import Source, class_names
 
+from ._batches import Batches
 from ._cells import Reading
-from ._files import Records, find_files, stated_frequency
+from ._files import Records, find_files, find_frequency
 from ._frames import Roles, pack_frame
 from ._frequency import Frequency
 from ._libraries import FRAMES
@@ -128,6 +129,8 @@ class Series(Source):
         """From a gluonts dataset: its folder (for ``train``), a part's folder, or a file.
 
         Without ``freq``, the dataset's ``metadata.json`` or the files' column ``freq`` gives it.
+        As in Chronos' datasets, a row may have a list ``timestamp`` in place of ``start``; then
+        ``id`` is its id, and the times show the frequency.
         With ``mmap``, the values stay in the files, which must be Arrow or Parquet.
 
         Such files must not change while they are in use. Loading reads float64 and integer values
@@ -136,11 +139,14 @@ class Series(Source):
         """
         place = Path(path).expanduser()
         files = find_files(place)
-        step = stated_frequency(place, files) if freq is None else Frequency.parse(freq)
-        if mmap:
-            return cls(Mapped(files, step, float_type(dtype)))
-        records = Records(files)
-        return cls(pack_records(records, step, float_type(dtype), records.place))
+        rows = Batches(files) if mmap else Records(files)
+        if freq is None:
+            step = find_frequency(place, files, rows.first_times())
+        else:
+            step = Frequency.parse(freq)
+        if isinstance(rows, Batches):
+            return cls(Mapped(rows, step, float_type(dtype)))
+        return cls(pack_records(rows, step, float_type(dtype), rows.place))
 
     @property
     def freq(self) -> str:

@@ -100,6 +100,66 @@ def test_the_layout_of_gift_eval_gives_its_own_frequency(tmp_path):
     assert_same(tmp_path)
 
 
+def chronos(times, values="target", **more):
+    rows = [times[:9], times[2:], times[1:7]]
+    targets = [np.arange(len(row), dtype="f4") + 1 for row in rows]
+    return {"id": list("abc"), "timestamp": rows, values: targets, **more}
+
+
+def times_of(freq, start="2031-01-01", **options):
+    return list(pd.date_range(start, periods=12, freq=freq, **options))
+
+
+@pytest.mark.parametrize(
+    ("times", "freq", "start"),
+    [
+        (times_of("30min"), "30min", "2031-01-01 01:00"),
+        (times_of("B"), "B", "2031-01-03"),
+        (times_of("ME"), "M", "2031-03"),
+        (times_of("D", "2031-03-25", tz="Europe/Berlin"), "D", "2031-03-27"),
+        ([time.date() for time in times_of("W-FRI")], "W-FRI", "2031-01-11/2031-01-17"),
+        ([str(time) for time in times_of("h")], "h", "2031-01-01 02:00"),
+        (list(range(5, 17)), "1", "7"),
+    ],
+    ids=["half hours", "business days", "month ends", "a zone", "dates", "text", "integers"],
+)
+def test_the_layout_of_chronos_gives_its_ids_starts_and_frequency(tmp_path, times, freq, start):
+    path = write(tmp_path / "data.arrow", chronos(times, "power", item_id=["x"] * 3))
+    series = Series.load(path, mmap=True)
+    assert (series.freq, series.item_ids) == (freq, ["a", "b", "c"])
+    assert (str(series[1]["start"]), series[1]["target"].tolist()) == (start, [*range(1, 11)])
+    assert_same(path)
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        (chronos(times_of("D")[:10] + times_of("D")[11:]), "row 1: series 'b' has 9 times from"),
+        (chronos(times_of("h")), "row 0: series 'a' .* not steps of 'D'"),
+        (chronos(times_of("D")) | {"target": [[1]] * 3}, "9 values of 'timestamp' but 1 steps"),
+        (chronos(times_of("D"), "wind", rain=[[1]] * 3), "has no 'target'.*'wind', 'rain'"),
+    ],
+    ids=["a gap", "another frequency", "too few values", "several lists"],
+)
+def test_times_that_do_not_fit_the_values_are_refused(tmp_path, columns, message, mmap):
+    with pytest.raises(bk.SourceError, match=message):
+        Series.load(write(tmp_path / "data.arrow", columns), "D", mmap=mmap)
+
+
+def test_a_row_group_is_decoded_in_parts_into_a_cache_with_room_for_all(tmp_path, monkeypatch):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    monkeypatch.setattr("batchkit.sources._arrow_file._PART_BYTES", 1000)
+    monkeypatch.setattr("batchkit._files._where._DEFAULT_LIMIT", 5000)
+    target = list(np.arange(6000, dtype="f4").reshape(60, 100))
+    pq.write_table(pa.table({"target": target}), tmp_path / "data.parquet", row_group_size=30)
+    batches = Series.load(tmp_path, 1, mmap=True)._packed._batches.all
+    assert max(batch.nbytes for batch in batches) < 1000
+    assert_same(tmp_path, 1)
+
+
 def test_files_without_dates_are_mapped(tmp_path):
     assert_same(write(tmp_path / "data.arrow", {"target": [[1.0, 2, 3, 4, 5]] * 3}), 1)
 
