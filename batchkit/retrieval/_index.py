@@ -29,6 +29,12 @@ class ChunkIndex:
     """The chunks of a corpus, indexed by their embeddings. Make one with ``build`` or ``load``.
 
     ``len(index)`` counts the chunks. Chunk ``i`` starts at offset ``i * chunk_len``.
+
+    >>> from batchkit.retrieval import ChunkIndex
+    >>> index = ChunkIndex.build("red fox old owl big cat ", chunk_len=4, progress=False)
+    >>> offsets, distances = index.search(["owl "], neighbors=1)
+    >>> offsets.tolist()
+    [[12]]
     """
 
     _contents: Contents

@@ -31,6 +31,11 @@ class Encode(Op):
     its place, or with ``to`` are added beside it under that name. ``bos`` and ``eos`` put the
     vocabulary's start and end tokens around them. With ``max_length``, which counts those two, the
     rest of a longer text is left out.
+
+    >>> from batchkit.text import Encode, Vocab
+    >>> encode = Encode(Vocab(["be", "to"]), to="ids", tokenizer=str.split)
+    >>> encode({"text": "to be"})
+    {'text': 'to be', 'ids': array([1, 0])}
     """
 
     _user_code = True  # A tokenizer may be.

@@ -35,6 +35,11 @@ class Vocab:
     A token that spells a special one gets its id, so with ``str.split``, ``</s>`` in a text is the
     end token. The default tokenizer splits it into signs, and so does a Hugging Face tokenizer that
     was loaded with ``split_special_tokens=True``.
+
+    >>> from batchkit.text import Vocab
+    >>> vocab = Vocab.build(["to be or not to be"], min_count=2)
+    >>> vocab.decode(vocab.encode(["not", "to", "be"]))
+    ['<unk>', 'to', 'be']
     """
 
     def __init__(
