@@ -5,6 +5,7 @@ import json
 import statistics
 import tempfile
 import time
+import tracemalloc
 from collections.abc import Callable, Generator
 from contextlib import closing
 from importlib.util import find_spec
@@ -22,6 +23,8 @@ from . import Options
 
 BATCH_SIZE = 64
 HUGE = 10**10
+TOKEN_FILES = 250
+ROW_TOKENS = 16
 
 
 class Numbers:
@@ -87,6 +90,46 @@ def _first_batch(resume: bool) -> Generator[tuple[float, float], None, None]:
     yield seconds, megabytes
 
 
+def _write_tokens(folder: Path, rows: int) -> None:
+    """Sparse files, which take no room on the disk and hold only zeros."""
+    folder.mkdir()
+    for number in range(TOKEN_FILES):
+        with open(folder / f"{number:03}.bin", "wb") as file:
+            file.truncate(rows // TOKEN_FILES * ROW_TOKENS * 2)
+
+
+def _by_file_starts(
+    folder: Path, rows: int, resume: bool
+) -> Generator[tuple[float, float], None, None]:
+    import batchkit as bk
+
+    step = rows // BATCH_SIZE // 2 if resume else 0
+
+    def to_first_batch() -> float:
+        start = time.perf_counter()
+        source = bk.sources.Tokens(folder / "*.bin", ROW_TOKENS, dtype="uint16")
+        with bk.Loader(source, BATCH_SIZE, shuffle=bk.ByFile()) as loader:
+            if resume:
+                middle = {"step": step, "position": step * BATCH_SIZE}
+                loader.load_state_dict({**loader.state_dict(), **middle})
+            batch = next(iter(loader))
+            touch(batch)
+            seconds = time.perf_counter() - start
+            again = loader.replay(0, step).indices
+        if (len(source), batch.step) != (rows, step) or not np.array_equal(batch.indices, again):
+            raise same_data.DifferentData(f"the loader did not start at step {step} of {rows} rows")
+        return seconds
+
+    while True:
+        seconds = to_first_batch()
+        # Tracing slows the loader down, so memory has a run of its own.
+        tracemalloc.start()
+        to_first_batch()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        yield seconds, peak / 1e6
+
+
 def _tenfold(report: Report, options: Options, folder: Path) -> None:
     sources: list[tuple[str, str | None, str, Callable[[Path, int], None] | None]] = [
         ("rows by number", None, "", None),
@@ -131,8 +174,32 @@ def _huge(report: Report) -> None:
     report.table(["10^10 rows, shuffled", "seconds", "MB, whole process"], lines)
 
 
+def _by_file(report: Report, options: Options, folder: Path) -> None:
+    sizes = 10**6, 10**9
+    for rows in sizes:
+        _write_tokens(folder / str(rows), rows)
+    lines = []
+    for name, resume in [("first batch", False), ("resume in the middle", True)]:
+        arguments = [(name, _by_file_starts, folder / str(rows), rows, resume) for rows in sizes]
+        with closing(Fresh(*arguments[0])) as small, closing(Fresh(*arguments[1])) as large:
+            # The first round pays for imports.
+            _, *rounds = [(next(small), next(large)) for _ in range(options.pace.rounds + 1)]
+        fewer, more = np.median(rounds, axis=0)
+        lines.append((name, *(f"{s:.4f} s, {mb:.2f} MB" for s, mb in (fewer, more))))
+        for what, ratio in zip(("time", "memory"), (more / fewer).tolist()):
+            title = f"ByFile, {name}: {what} for 1,000x the rows"
+            report.target(title, "<= 1.25x", f"{ratio:.2f}x", ratio <= 1.25)
+    report.text(
+        f"Opening {TOKEN_FILES} local token files, and reading one batch in ByFile's order. Memory "
+        "is the most that Python and numpy hold at once. The smaller source has one piece in "
+        "each file, and the larger has four."
+    )
+    report.table(["ByFile", "10^6 rows", "10^9 rows"], lines)
+
+
 def run(report: Report, options: Options) -> None:
     report.text("## Scaling")
     with tempfile.TemporaryDirectory() as folder:
         _tenfold(report, options, Path(folder))
+        _by_file(report, options, Path(folder))
     _huge(report)
