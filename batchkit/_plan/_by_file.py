@@ -15,7 +15,7 @@ from typing import Any, final
 import numpy as np
 
 from batchkit._core._checks import whole_number
-from batchkit._core._errors import SourceError, log, name_type
+from batchkit._core._errors import SourceError, log
 from batchkit._core._tensors import Array
 from batchkit.sources._combined import Mix
 from batchkit.sources._piece_map import PieceMap, family, parts_of, piece_map
@@ -85,7 +85,7 @@ class _ByFileOrder(Order):
         if not maps:
             raise SourceError(
                 f"ByFile shuffles the pieces of files, and the rows of this "
-                f"{name_type(type(source))} lie in none that it knows of.\nPass shuffle=True. "
+                f"{type(source).__name__} lie in none that it knows of.\nPass shuffle=True. "
                 "ByFile is for Arrow, JsonLines, Tar, Folder and Tokens of bk.sources, also inside "
                 "Concat, Subset and Mix. Tokens over a Subset needs its rows in rising order."
             )
