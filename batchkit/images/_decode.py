@@ -86,6 +86,11 @@ class Decode(Op):
         channels_first: bool = False,
     ) -> None:
         _opener()
+        if not isinstance(field, (str, int)):
+            raise TypeError(
+                f"field must be one field's name, or its place in a tuple, not {field!r}.\n"
+                "Use one Decode for each field. Give bare pictures a name, as in {'image': data}."
+            )
         if mode not in CHANNELS:
             raise ValueError(f"mode must be 'RGB', 'RGBA' or 'L', not {mode!r}.")
         if not isinstance(flip, (bool, np.bool_)):
@@ -206,13 +211,14 @@ def _checked_size(size: Any, crop: Any) -> int | tuple[int, int] | None:
         if crop is not None:
             raise ValueError(f"crop={crop!r} needs a size, as in Decode(field, 224, crop=...).")
         return None
-    sides = list(size) if isinstance(size, (tuple, list)) else [size, size]
+    is_side = np.ndim(size) == 0
+    sides = [size, size] if is_side else list(size)
     if len(sides) != 2:
         raise ValueError(f"size must be a side or (height, width), not {size!r}.")
     height, width = (whole_number("size", side, 1) for side in sides)
     if height * width > MOST_PIXELS:
         raise ValueError(f"size={size!r} is beyond the limit of {MOST_PIXELS:,} pixels.")
-    return height if crop is None and not isinstance(size, (tuple, list)) else (height, width)
+    return height if crop is None and is_side else (height, width)
 
 
 def _checked_crop(crop: Any) -> Literal["random"] | float | None:

@@ -122,6 +122,7 @@ def test_a_broken_picture_is_a_bad_row_that_names_its_file(key, num_workers):
     ("options", "words"),
     [
         ({"crop": "center"}, "needs a size"),
+        ({"field": ["left", "right"]}, "one Decode for each field"),
         ({"size": 0}, "size must be at least 1"),
         ({"size": 22.4}, "size must be an integer"),
         ({"size": (1, 2, 3)}, "(height, width)"),
@@ -138,7 +139,7 @@ def test_a_broken_picture_is_a_bad_row_that_names_its_file(key, num_workers):
 )
 def test_wrong_arguments_are_refused_at_once(options, words):
     with pytest.raises((TypeError, ValueError), match=re.escape(words)):
-        bk.images.Decode("image", **options)
+        bk.images.Decode(**{"field": "image", **options})
 
 
 def test_a_missing_field_is_named():
