@@ -30,8 +30,9 @@ def save(folder: Path, state: dict[str, Any], loader: Loader, args: Any) -> None
 def load(folder: Path, loader: Loader, args: Any) -> None:
     own = args.process_index
     saved = _read(folder, own if _file(folder, own).exists() else 0)
-    state: Any = _read(folder, own)["state"] if saved["processes"] == args.world_size else None
-    if state is None:
+    if saved["processes"] == args.world_size:
+        state = _read(folder, own)["state"]  # On several machines, it may be the only one here.
+    else:
         states = [_read(folder, rank)["state"] for rank in range(saved["processes"])]
         state = states[0] if all(other == states[0] for other in states) else states
     # The Trainer works out its place in the epoch from these two, and would end it early or late.

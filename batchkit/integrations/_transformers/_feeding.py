@@ -48,7 +48,7 @@ class _Feeder:
     def __init__(self, loader: Loader) -> None:
         self.loader = loader
         self._training = self._resumed = False
-        # The last optimizer step that batches were fetched after, and the state before them.
+        # At the last fetch of batches: the count of optimizer steps, and the loader's state.
         self._before: tuple[int, dict[str, Any]] | None = None
 
     def train(self, trainer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -87,8 +87,9 @@ class _Feeder:
 
         step = trainer.state.global_step
         if self._training and Path(output_dir or "").name == f"{PREFIX_CHECKPOINT_DIR}-{step}":
-            fetched_after, state = self._before or (None, {})
-            state = state if fetched_after == step else self.loader.state_dict()
+            fetched_at, state = self._before or (None, {})
+            if fetched_at != step:  # The optimizer has used all the batches that were fetched.
+                state = self.loader.state_dict()
             _checkpoints.save(Path(output_dir), state, self.loader, trainer.args)
         return call(output_dir, *args, **kwargs)
 
