@@ -69,13 +69,13 @@ class Cached(Source):
                 "Cached(None, path=...) opens a folder as it is, and applies no transform.\n"
                 "Give the source too, or give the transform to the loader."
             )
-        steps, source = bound(transform, source)
+        ops, source = bound(transform, source)
         numbered = None if unchecked else by_number(source)
         self._samples: _InMemory | StoredSamples
         if path is None:
-            self._samples = _InMemory(source, numbered, steps)
+            self._samples = _InMemory(source, numbered, ops)
         else:
-            self._samples = open_or_build(path, source, numbered, steps, workers)
+            self._samples = open_or_build(path, source, numbered, ops, workers)
         self._length = len(self._samples)
 
     def __len__(self) -> int:
@@ -108,7 +108,7 @@ class Cached(Source):
 
 
 class _InMemory:
-    def __init__(self, source: Any, numbered: Any, steps: Sequence[Op]) -> None:
+    def __init__(self, source: Any, numbered: Any, ops: Sequence[Op]) -> None:
         self._classes = ClassList()
         encoder = WireEncoder(self._classes, allow_pickle=True)
         ends, rows = array.array("q", [0]), array.array("q")
@@ -116,7 +116,7 @@ class _InMemory:
         with self._file.writing() as sink, OwnGlobals(derive_key(*KEY)):
             for making, samples, ats in _blocks(source, numbered):
                 with making:
-                    made, ats = making.transform(samples, ats, steps, guard=numbered is not None)
+                    made, ats = making.transform(samples, ats, ops, guard=numbered is not None)
                 if making.failures:
                     raise making.failures[min(making.failures)]
                 for row, sample in zip(map(making.rows.__getitem__, ats), made):
@@ -129,7 +129,7 @@ class _InMemory:
             sink.write(ends)
             sink.write(rows)
         self._length = len(rows)
-        self._digest = digest([fingerprint(source if numbered is None else numbered), len(steps)])
+        self._digest = digest([fingerprint(source if numbered is None else numbered), len(ops)])
         self._attach()
 
     def _attach(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,12 @@ def token_ids(value: Any, what: str) -> Array:
             return ids
         if int(ids.max()) <= _LARGEST:
             return ids.astype(np.int64)
+    advice = (
+        "Give only the field that holds them, such as row['input_ids']."
+        if isinstance(value, Mapping)
+        else "Tokenise the text first, and give each document as one list or array of integers."
+    )
     raise SourceError(
         f"{what} is the {name_type(type(value))} {value!r:.60}, where token ids are needed.\n"
-        "Tokenise the text first, and give each document as one list or array of integers."
+        + advice
     )

@@ -59,6 +59,12 @@ def test_workers_do_not_change_what_is_stored(source, tmp_path, capfd):
     assert [one["draws"][0] for one in cached] == [one["draws"][0] for one in in_memory]
 
 
+def test_a_filter_may_leave_a_worker_no_rows_without_a_warning(tmp_path, caplog, capfd):
+    cached = Cached(range(40), Filter(lambda row: row > 37), path=tmp_path, num_workers=1)
+    assert list(cached) == [38, 39]
+    assert "collate_fn" not in caplog.text + capfd.readouterr().err
+
+
 @pytest.mark.parametrize("pool", [None, bk.Processes("spawn")])
 def test_a_later_run_makes_only_32_rows_again_and_gives_the_same_batches(pool, tmp_path):
     made = []

@@ -161,6 +161,22 @@ def test_an_array_is_its_tokens(array):
     assert_rows(Tokens(array, 6), rows_of(array.ravel().tolist(), 6))
 
 
+def test_a_list_or_a_tensor_is_its_tokens(backend):
+    (tensor,) = bk.Loader(IDS.astype("i4"), len(IDS), backend=backend)
+    for tokens in (IDS.tolist(), tensor):
+        assert_rows(Tokens(tokens, 6), rows_of(IDS.tolist(), 6))
+
+
+def test_a_folder_of_cached_rows_is_not_read_as_bare_tokens(tmp_path):
+    Cached([{"input_ids": IDS}], path=tmp_path)
+    with pytest.raises(bk.SourceError, match=r"pass bk\.sources\.Cached\(None, path="):
+        Tokens(tmp_path, 6, dtype="u2")
+    assert_rows(Tokens(Cached(None, path=tmp_path), 6), rows_of(IDS.tolist(), 6))
+    (tmp_path / "manifest.json").write_text('{"written by": "another program"}')
+    path = bare(tmp_path / "samples", IDS)
+    assert_rows(Tokens(path, 6, dtype="i8"), rows_of(IDS.tolist(), 6))
+
+
 @pytest.mark.parametrize("pool", [None, bk.Processes("spawn")])
 def test_workers_give_the_same_rows(pool, tmp_path):
     documents = [{"input_ids": part} for part in np.split(IDS, 10)]
@@ -282,6 +298,7 @@ def test_a_document_whose_length_changes_is_noticed():
     [
         ([{"text": "a"}], {}, bk.SourceError, r"(?s)no field 'input_ids', only \['text'\].*field="),
         ([{"text": "a"}], {"field": "text"}, bk.SourceError, "Tokenise the text first"),
+        ([{"input_ids": {"a": [1]}}], {}, bk.SourceError, "only the field that holds them"),
         (Stream([[1]]), {}, bk.SourceError, "Cached"),
         (Mix([[[1]]], [1], length=3), {}, bk.SourceError, "fixed rows"),
         (Rows(3, lambda row: [1 // (2 - row)]), {}, bk.SampleError, "reading row 2"),

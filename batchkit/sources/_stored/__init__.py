@@ -2,6 +2,6 @@
 
 from ._build import open_or_build
 from ._maker import KEY
-from ._samples import StoredSamples
+from ._samples import FORMAT, INDEX, SAMPLES, StoredSamples
 
-__all__ = ["KEY", "StoredSamples", "open_or_build"]
+__all__ = ["FORMAT", "INDEX", "KEY", "SAMPLES", "StoredSamples", "open_or_build"]

@@ -26,13 +26,13 @@ _ITEM_ROWS = 4
 
 
 def open_or_build(
-    path: str | os.PathLike[str], source: Any, numbered: Any, steps: Sequence[Op], workers: int
+    path: str | os.PathLike[str], source: Any, numbered: Any, ops: Sequence[Op], workers: int
 ) -> StoredSamples:
     """``numbered`` is ``source`` by row number, or None. With no source, nothing is checked."""
     folder = StoredFolder(path, FORMAT)
     if source is None:
         return StoredSamples(folder, folder.complete_manifest())
-    rows = _Rows(source, numbered, steps)
+    rows = _Rows(source, numbered, ops)
     manifest = folder.manifest()
     # A complete folder is never written again, so it needs no lock and may be read-only.
     if manifest is None or not manifest["complete"]:
@@ -100,9 +100,9 @@ def _check(stored: StoredSamples, rows: _Rows) -> None:
 class _Rows:
     """The rows to be cached. A stream is read once, so rows must be asked for in rising order."""
 
-    def __init__(self, source: Any, numbered: Any, steps: Sequence[Op]) -> None:
+    def __init__(self, source: Any, numbered: Any, ops: Sequence[Op]) -> None:
         self._numbered = numbered
-        self._maker = Maker(numbered, steps)
+        self._maker = Maker(numbered, ops)
         self._reader = StreamReader(lambda: iter(source), KEY)
         self._source = source
         self.length = None if numbered is None else len(numbered)

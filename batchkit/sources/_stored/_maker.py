@@ -18,7 +18,7 @@ from .._making import Making
 from .._source import runs_user_code
 from ._record import RecordEncoder
 
-KEY = ("cached",)
+KEY = ("cached",)  # With a row's number, this seeds the row's random draws.
 _ABSENT = (0, -1, 0)
 
 
@@ -26,7 +26,7 @@ class Records(NamedTuple):
     """What the source's rows before ``stop`` became. With an ``error``, row ``stop`` failed."""
 
     data: Array
-    starts: Array
+    edges: Array  # Where in ``data`` each record starts, and then where the last one ends.
     source_rows: Array
     places: dict[str, Array]  # For each field, a Place a record; the length is -1 if it has none.
     stop: int
@@ -36,11 +36,11 @@ class Records(NamedTuple):
 class Maker:
     """A row's records depend on the row alone, so neither workers nor interruptions change them."""
 
-    def __init__(self, source: Any, steps: Sequence[Op]) -> None:
+    def __init__(self, source: Any, ops: Sequence[Op]) -> None:
         self._source = source  # None for a stream, whose samples are handed over.
-        self._steps = steps
+        self._ops = ops
         self._reads_singly = source is not None and runs_user_code(source)
-        self._seeds = self._reads_singly or any(step._user_code for step in steps)
+        self._seeds_globals = self._reads_singly or any(op._user_code for op in ops)
 
     def of_rows(self, rows: Sequence[int]) -> Records:
         """For consecutive rows of a source by number."""
@@ -49,7 +49,7 @@ class Maker:
             with Making(KEY, rows, rows, tolerance=0) as making:
                 samples, _ = making.read(self._source)
             if making.failures:
-                samples = None  # Read singly, the rows before the bad one are kept.
+                samples = None  # Read them again one by one, to keep those before the bad row.
         return self._records(rows, samples)
 
     def of_samples(self, part: tuple[int, list[Any]]) -> Records:
@@ -62,7 +62,7 @@ class Maker:
         records, places, source_rows = [], [], []
         stop, error = rows[0], None
         try:
-            with OwnGlobals() if self._seeds else contextlib.nullcontext():
+            with OwnGlobals() if self._seeds_globals else contextlib.nullcontext():
                 for at, row in enumerate(rows):
                     given = None if samples is None else samples[at : at + 1]
                     for record, found in list(self._encoded(encoder, row, given)):
@@ -75,7 +75,7 @@ class Maker:
         names = {name for found in places for name in found}
         return Records(
             np.frombuffer(b"".join(records), np.uint8),
-            np.cumsum([0, *map(len, records)])[:-1],
+            np.cumsum([0, *map(len, records)]),
             np.array(source_rows, np.int64),
             {name: np.array([found.get(name, _ABSENT) for found in places]) for name in names},
             stop,
@@ -83,11 +83,11 @@ class Maker:
         )
 
     def _encoded(self, encoder: RecordEncoder, row: int, given: list[Any] | None) -> Iterator[Any]:
-        if self._seeds:
+        if self._seeds_globals:
             seed_globals(derive_key(*KEY, "globals", row))
         with Making(KEY, [row], [row], tolerance=0) as making:
             samples, ats = making.read(self._source) if given is None else (given, [0])
-            made, _ = making.transform(samples, ats, self._steps, guard=self._source is not None)
+            made, _ = making.transform(samples, ats, self._ops, guard=self._source is not None)
         if making.failures:
             raise making.failures[0]
         for sample in made:

@@ -111,7 +111,7 @@ class StoredSamples:
 
 
 def _column(values: list[Any]) -> Columns:
-    """Nobody who asks the column for its values gets a view of the file."""
+    """The read-only views of the file are wrapped or copied, so that none reaches user code."""
     views = [type(value) is np.ndarray and not value.flags.writeable for value in values]
     if all(views):
         which = np.arange(len(values), dtype=np.int64)

@@ -46,12 +46,12 @@ class Writer:
             self._save()
 
     def add(self, records: Records) -> None:
-        manifest, count = dict(self.manifest), len(records.starts)
+        manifest, count = dict(self.manifest), len(records.source_rows)
         if not manifest["rows"]:
             of_first = sorted(name for name, places in records.places.items() if places[0, 1] >= 0)
             manifest["sequences"] = of_first[:_MOST_SEQUENCES]
         index = np.full((count, index_width(manifest)), -1, NUMBER)
-        index[:, START] = records.starts + manifest["bytes"]
+        index[:, START] = records.edges[:-1] + manifest["bytes"]
         index[:, SOURCE_ROW] = records.source_rows
         for number, name in enumerate(manifest["sequences"]):
             if name in records.places:
@@ -63,7 +63,8 @@ class Writer:
         manifest["rows"] += count
         manifest["bytes"] += len(records.data)
         manifest["source_rows"] = records.stop
-        self.manifest = manifest  # At once and last, since Ctrl-C may come between any two lines.
+        # Ctrl-C may come between any two lines, so the counts change last, and all together.
+        self.manifest = manifest
         if time.monotonic() - self._saved > _SAVE_SECONDS:
             self._save()
 

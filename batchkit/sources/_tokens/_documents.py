@@ -24,7 +24,7 @@ from .._source import Source, gives_columns, read_columns, runs_user_code
 from .._token_ids import token_ids
 from .._wrapped import each_row, read_rows
 from ._gather import Parts, Table
-from ._tape import Cut, Tape
+from ._tape import RowShape, Tape
 
 _BLOCK = 1024
 _QUICK_ROWS = 100_000  # The lengths of fewer rows are read without a progress bar.
@@ -33,9 +33,9 @@ _QUICK_ROWS = 100_000  # The lengths of fewer rows are read without a progress b
 class DocumentTape(Tape):
     """Each row of the source is a part."""
 
-    def __init__(self, source: Any, field: str, ends: bool, cut: Cut) -> None:
+    def __init__(self, source: Any, field: str, ends: bool, shape: RowShape) -> None:
         """With ``ends``, one more token follows each row."""
-        self.source, self._field, self._ends, self._cut = source, field, ends, cut
+        self.source, self._field, self._ends, self._shape = source, field, ends, shape
         table = self._table
         lengths = self._read_lengths() if table is None else table.lengths
         self.begins = np.zeros(len(lengths) + 1, np.int64)
@@ -91,9 +91,9 @@ class DocumentTape(Tape):
 
     def _spans(self, rows: Array) -> tuple[Array, Array]:
         """For each row, its first document, and how many it reaches into."""
-        positions = rows * self._cut.length
+        positions = rows * self._shape.length
         firsts = self.begins.searchsorted(positions, "right") - 1
-        return firsts, self.begins.searchsorted(positions + self._cut.width) - firsts
+        return firsts, self.begins.searchsorted(positions + self._shape.width) - firsts
 
     def _documents(self, rows: Array) -> Array:
         """The documents of each row, one row after another."""
@@ -136,7 +136,7 @@ class DocumentTape(Tape):
     def rows_among(self, counts: Array) -> Array:
         """How many rows start in each run of documents, which have these lengths."""
         positions = self.begins[np.append(0, np.cumsum(counts))]
-        firsts: Array = self._cut.rows_before(positions, self.begins.item(-1))
+        firsts: Array = self._shape.rows_before(positions, self.begins.item(-1))
         return np.diff(firsts)
 
     def stored(self) -> Pieces | None:

@@ -15,7 +15,7 @@ from batchkit._files import SPAN, File, Paths, Pieces, Span, Where, each
 from .._fingerprint import probes
 from ._formats import Layout, layout_of
 from ._gather import Parts
-from ._tape import PROBED_TOKENS, Cut, Tape, as_read
+from ._tape import PROBED_TOKENS, RowShape, Tape, as_read
 
 
 class _TokenFile(NamedTuple):
@@ -45,16 +45,16 @@ class FileTape(Tape):
     an earlier file began. It is kept in memory, so that no row needs a second piece to be fetched.
     """
 
-    def __init__(self, paths: Paths, dtype: DType | None, cut: Cut, where: Where) -> None:
+    def __init__(self, paths: Paths, dtype: DType | None, shape: RowShape, where: Where) -> None:
         files = where.find(paths, "token", (".bin", ".npy"))
-        self._cut, self._read = cut, functools.partial(_read_once, where)
+        self._shape, self._read = shape, functools.partial(_read_once, where)
         layouts = where.each(lambda file: layout_of(file, dtype, self._read), files, "Indexing")
         self._firsts = np.cumsum([0, *(layout.length for layout in layouts)], dtype=np.int64)
         self._files = list(map(_TokenFile, files, layouts, self._firsts.tolist()))
         starts = [self._piece_starts(one) for one in self._files]
         self._piece_edges = np.unique(np.concatenate(starts))
         spans = [
-            one.span(row * cut.length, (stop - 1) * cut.length + cut.width)
+            one.span(row * shape.length, (stop - 1) * shape.length + shape.width)
             for one, rows in zip(self._files, starts)
             for row, stop in itertools.pairwise(rows)
         ]
@@ -69,10 +69,10 @@ class FileTape(Tape):
         edges = np.arange(0, one.file.size, SPAN, dtype=np.int64)
         tokens = np.maximum(-((layout.start - edges) // layout.dtype.itemsize), 0)
         positions = one.first + np.append(tokens, layout.length)
-        return sorted(set(self._cut.rows_before(positions, self._firsts.item(-1)).tolist()))
+        return sorted(set(self._shape.rows_before(positions, self._firsts.item(-1)).tolist()))
 
     def _lay_out(self, starts: list[list[int]], where: Where) -> list[_Part]:
-        length, width = self._cut
+        length, width = self._shape
         remote = [one for one in self._files if one.file.is_remote and one.layout.length]
         ends = [one.first + -one.first % length + width - length for one in remote]
         spans = [one.span(one.first, end) for one, end in zip(remote, ends)]
@@ -109,7 +109,7 @@ class FileTape(Tape):
         return self._piece_edges.searchsorted(rows, "right") - 1
 
     def locate(self, rows: Array) -> tuple[list[str], Array]:
-        positions = rows * self._cut.length
+        positions = rows * self._shape.length
         numbers = self._firsts.searchsorted(positions, "right") - 1
         paths = [self._files[number].file.path for number in numbers.tolist()]
         return paths, positions - self._firsts[numbers]

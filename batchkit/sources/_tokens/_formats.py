@@ -12,7 +12,10 @@ import numpy as np
 
 from batchkit._core._dtypes import DType
 from batchkit._core._errors import SourceError, Unavailable
+from batchkit._core._stored_folder import MANIFEST
 from batchkit._files import File
+
+from .._stored import FORMAT, INDEX, SAMPLES
 
 # Gives the bytes of a file from a start to a stop, or to its end.
 Read: TypeAlias = Callable[[File, int, int], bytes]
@@ -59,6 +62,8 @@ def layout_of(file: File, given: DType | None, read: Read) -> Layout:
     start = read(file, 0, _START_BYTES)
     mends = [mend for end, mend in _NOT_TOKENS.items() if file.path.lower().endswith(end)]
     mends += [mend for mark, mend in _NOT_TOKENS_BY_START.items() if start.startswith(mark)]
+    if _is_of_cached_rows(file, read):
+        mends.append("It holds cached rows: pass bk.sources.Cached(None, path=folder) instead.")
     if mends:
         raise SourceError(f"{file.path} is not a file of tokens.\n{mends[0]}")
     layout = _npy(file, start) or _llmc(file, start) or _megatron(file, given, read)
@@ -75,6 +80,17 @@ def layout_of(file: File, given: DType | None, read: Read) -> Layout:
             f"{file.size}.\nIt was cut short or added to: copy or write it again."
         )
     return layout
+
+
+def _is_of_cached_rows(file: File, read: Read) -> bool:
+    """The files of ``Cached(path=)`` end in .bin too."""
+    if not file.path.endswith((SAMPLES, INDEX)):
+        return False
+    try:
+        manifest = file.sibling(MANIFEST)
+    except Unavailable:
+        return False
+    return manifest is not None and FORMAT.name.encode() in read(manifest, 0, _START_BYTES)
 
 
 def _bare(file: File, dtype: DType | None) -> Layout:

@@ -17,7 +17,7 @@ from ._gather import Parts
 PROBED_TOKENS = 16
 
 
-class Cut(NamedTuple):
+class RowShape(NamedTuple):
     """Row ``i`` needs the ``width`` tokens from ``i * length`` on."""
 
     length: int
@@ -63,8 +63,8 @@ class Tape(abc.ABC):
 class ArrayTape(Tape):
     """One array or memory map of tokens."""
 
-    def __init__(self, array: Array, cut: Cut) -> None:
-        self._tokens, self._cut = array, cut
+    def __init__(self, array: Array, shape: RowShape) -> None:
+        self._tokens, self._shape = array, shape
         if not array.dtype.isnative or not self._tokens.flags.c_contiguous:
             self._tokens = self._tokens.astype(native(array.dtype))
         self.begins = np.array([0, array.size], np.int64)
@@ -77,7 +77,7 @@ class ArrayTape(Tape):
         return f"{len(self._tokens)} tokens"
 
     def locate(self, rows: Array) -> Array:
-        return rows * self._cut.length
+        return rows * self._shape.length
 
     def fingerprint(self) -> Any:
         tokens = self._tokens

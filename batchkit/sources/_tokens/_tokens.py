@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import numbers
 import os
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from batchkit._core._checks import row_numbers, whole_number
 from batchkit._core._dtypes import DType
 from batchkit._core._errors import SourceError
-from batchkit._core._tensors import Array
+from batchkit._core._tensors import Array, as_numpy
 from batchkit._files import Pieces, Where
 from batchkit._memory._arena import Arena
 
@@ -21,11 +22,12 @@ from .._cut import CutSource
 from .._epochs import pass_epoch
 from .._fingerprint import digest
 from .._source import runs_user_code
+from .._token_ids import token_ids
 from .._wrapped import numbered
 from ._documents import DocumentTape
 from ._files import FileTape
 from ._gather import NO_EOS, gather
-from ._tape import ArrayTape, Cut, Tape
+from ._tape import ArrayTape, RowShape, Tape
 
 _INT64 = np.dtype(np.int64)
 _TARGETS = "targets"
@@ -39,8 +41,9 @@ class Tokens(CutSource):
 
     Args:
         tokens: Files, as a path, folder, glob, URL or list: bare ``.bin`` files, ``.npy``, or those
-            of llm.c or Megatron. Or an array of tokens. Or any source by row number, whose rows are
-            documents; it is read once for their lengths, unless it is a ``Cached`` with a path.
+            of llm.c or Megatron. Or one array, tensor or list of tokens. Or any source by row
+            number, whose rows are documents; it is read once for their lengths, unless it is a
+            ``Cached`` with a path.
         length: The tokens in a row, which are int64.
         dtype: That of bare files. The other formats state their own.
         field: The name of the rows' field, and of the field that is read from a source.
@@ -77,9 +80,9 @@ class Tokens(CutSource):
             raise ValueError(f"shift adds a field {_TARGETS!r} itself.\nChoose another field.")
         self._field, self._fields = field, (field, _TARGETS) if shift else (field,)
         self._eos = NO_EOS if eos is None else whole_number("eos", eos)
-        cut = self._shape = Cut(length, length + bool(shift))
-        is_files, is_array = _is_paths(tokens), _is_flat(tokens)
-        if eos is not None and (is_files or is_array):
+        shape = self._shape = RowShape(length, length + bool(shift))
+        is_files, flat = _is_paths(tokens), _flat(tokens)
+        if eos is not None and (is_files or flat is not None):
             raise ValueError(
                 "eos goes after each row of a source, but files and arrays of tokens are read as "
                 "they are.\nLeave eos out: whatever wrote them has put it between the documents."
@@ -94,15 +97,15 @@ class Tokens(CutSource):
         self._tape: Tape
         if is_files:
             place = Where(storage_options, cache_dir, cache_limit)
-            self._tape = FileTape(tokens, _token_dtype(dtype), cut, place)
-        elif is_array:
-            self._tape = ArrayTape(tokens, cut)
+            self._tape = FileTape(tokens, _token_dtype(dtype), shape, place)
+        elif flat is not None:
+            self._tape = ArrayTape(flat, shape)
         else:
-            self._tape = DocumentTape(numbered(tokens, "Tokens"), field, eos is not None, cut)
+            self._tape = DocumentTape(numbered(tokens, "Tokens"), field, eos is not None, shape)
             if hasattr(self._tape.source, "set_epoch"):
-                # Only then: a loader cannot read ahead into the next epoch of a source that has it.
+                # Set only where needed: this method keeps a loader from reading an epoch ahead.
                 self.set_epoch = functools.partial(pass_epoch, self._tape.source)
-        self._length = cut.rows_in(self._tape.begins.item(-1))
+        self._length = shape.rows_in(self._tape.begins.item(-1))
 
     def __len__(self) -> int:
         return self._length
@@ -161,8 +164,13 @@ def _is_paths(tokens: Any) -> bool:
     return isinstance(first, (str, bytes, os.PathLike))
 
 
-def _is_flat(tokens: Any) -> bool:
-    return isinstance(tokens, np.ndarray) and tokens.ndim == 1 and tokens.dtype.kind in "iu"
+def _flat(tokens: Any) -> Array | None:
+    """``tokens`` as an array, if they are one run of ids and not files or documents."""
+    if isinstance(tokens, (list, tuple, range)):
+        is_flat = len(tokens) > 0 and isinstance(tokens[0], numbers.Integral)
+        return token_ids(tokens, "tokens") if is_flat else None
+    array = tokens if isinstance(tokens, np.ndarray) else as_numpy(tokens, "")
+    return array if array is not None and array.ndim == 1 and array.dtype.kind in "iu" else None
 
 
 def _token_dtype(given: DTypeLike | None) -> DType | None:
