@@ -1,5 +1,6 @@
 site_name: batchkit
 strict: true
+use_directory_urls: false  # So the links also work where site/ is opened from the disk.
 theme:
   name: material
   font: false  # The site fetches nothing from the network.
