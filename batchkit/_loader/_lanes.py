@@ -5,12 +5,14 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import os
 
 import numpy as np
 
 from batchkit._core._errors import SourceError
 from batchkit._pipeline._block import NO_ROWS, Block
-from batchkit._pipeline._lane import Report, Request
+from batchkit._pipeline._lane import Report, Request, read_note
+from batchkit._pipeline._packing import sliced
 from batchkit._plan._lane_plan import CYCLE, PLACE, LanePlan
 from batchkit._plan._position import Mark, Point
 from batchkit._plan._task import LANE_BATCH, Task
@@ -21,12 +23,16 @@ from ._idle import watched
 from ._route import Blocks, Route, Steps
 
 _readings = itertools.count()
+_live: set[int] = set()  # Workers keep the lanes of these readings open, and of no others.
+# Quick batches of a lane travel several to a task, within all of these limits.
+_TOGETHER, _TASK_SECONDS, _TASK_BYTES, _ALL_LANES_BYTES = 8, 0.002, 1 << 20, 32 << 20
 _DEALS = 64  # After so many shuffled cycles, a rank is taken to have had every stream.
 
 
 def lane_steps(route: Route, plan: LanePlan, at: Point) -> Steps:
     """The steps from ``at.mark`` on, and blocks that only report bad rows."""
     world = route.shard.world_size
+    plan.warn_of_idle_workers(route.engine.setup.workers, route.shard)
     passes = _DEALS if world > 1 and plan.per_epoch and plan.streams._shuffle else world
     begun = Mark(0, int(at.mark is not None))
     blocks = watched(_Turns(route, plan, at).blocks(), plan, route.pipeline.ops, begun, passes)
@@ -51,14 +57,16 @@ class _Turns:
         self._turn, marks = plan.marks_at(at, route.shard)
         self._marks = list(marks)
         self._numbers = [0] * len(marks)  # Of each lane's next result.
+        self._ahead = [0] * len(marks)  # Its results from there on that have been asked for.
         self._waiting = [collections.deque[Ticket]() for _ in marks]
+        self._ready = [collections.deque[tuple[Block, Report]]() for _ in marks]
         self._open = set(range(len(marks)))
         self._due = collections.deque[int]()  # The lanes of this cycle, the next one first.
-        self._planned = 0  # So many of the coming turns have their task.
         self._undelivered = False  # Whether the last result had samples but no batch.
-        self._openings: dict[tuple[int, int], str] = {}
+        self._openings: dict[tuple[int, int], int] = {}  # The lane, by corpus and opening.
 
     def blocks(self) -> Blocks:
+        _live.add(self._reading)
         try:
             while self._open:
                 cycle = min(map(self._cycle, self._open))
@@ -71,6 +79,8 @@ class _Turns:
                         yield Block(np.zeros(1, np.int64))  # For `watched`: there were some.
                 yield None
         finally:
+            _live.discard(self._reading)
+            self._route.pipeline.lanes.pop((os.getpid(), self._reading), None)
             for at in range(len(self._waiting)):
                 self._cancel(at)
 
@@ -78,80 +88,112 @@ class _Turns:
         return self._marks[at][CYCLE] if self._plan.streams._shares is None else 0
 
     def _take(self) -> Block:
-        route, at = self._route, self._due[0]
-        self._top_up(route.engine.depth or 1)
-        block = route.engine.result(self._waiting[at][0])
-        self._waiting[at].popleft()
-        route.tally.add(block)
-        if not block.note:
-            raise block.error or AssertionError("a lane gives a report or an error")
-        report, cycle, lane = Report.of(block), self._cycle(at), self._marks[at][0]
+        at = self._due[0]
+        if not self._ready[at]:
+            self._fetch(at)
+        block, report = self._ready[at].popleft()
+        cycle, lane = self._cycle(at), self._marks[at][0]
         if report.before != self._marks[at]:
             raise read_differently(f"lane {lane} gave other rows when another worker took it over")
         for opening in report.openings:
             self._compare(*opening)
         self._marks[at] = report.after
         self._numbers[at] += 1
+        self._ahead[at] -= 1
         self._undelivered = report.had_samples and not report.rows
+        if report.rows:
+            self._turn = lane + 1
         if report.ended:
             self._open.remove(at)
             self._cancel(at)
-        if report.rows:
-            self._turn = lane + 1
         if report.ended or self._cycle(at) != cycle:
             self._due.popleft()
-            self._planned = 0
         elif report.rows:
             self._due.rotate(-1)
-            self._planned -= 1
-        else:
-            self._planned = 0
-        self._top_up(route.engine.depth)
         block.rows = np.frombuffer(report.rows, np.int64).copy()
         block.real, block.last = len(block.rows), not self._open
         block.after = self._turn, tuple(self._marks)
         return block
 
-    def _top_up(self, depth: int) -> None:
-        """Send the tasks of the next ``depth`` turns, as those will be if no lane ends."""
-        engine, afresh = self._route.engine, not self._planned
-        while self._due and self._planned < depth:
-            ahead, turn = divmod(self._planned, len(self._due))
-            at = self._due[turn]
-            if len(self._waiting[at]) <= ahead:
-                self._waiting[at].append(engine.submit(self._task(at, ahead), at))
-            self._planned += 1
-        if afresh:
-            engine.flush()
+    def _fetch(self, at: int) -> None:
+        """Wait for the lane's next task, and keep each of its results."""
+        engine, waiting = self._route.engine, self._waiting[at]
+        if not waiting:
+            self._submit(at)
+            self._top_up()
+        block = engine.result(waiting[0])
+        waiting.popleft()
+        self._route.tally.add(block)
+        if not block.note:
+            raise block.error or AssertionError("a lane gives a report or an error")
+        reports, size = read_note(block)
+        if block.batch is not None or block.columns is not None:
+            self._plan.together = self._fitting(size, block.source / len(reports))
+        if not reports[-1].ended:  # Else the other lanes are likely to be near their ends too.
+            self._top_up()
+        if len(reports) == 1:
+            self._ready[at].append((block, reports[0]))
+            return
+        start = 0
+        for report in reports:
+            part, stop = Block(NO_ROWS), start + len(report.rows) // 8
+            if report.rows and block.columns is not None:
+                part.columns = sliced(block.columns, start, stop)
+            elif report.rows:
+                part.batch = sliced(block.batch, start, stop)
+            self._ready[at].append((part, report))
+            start = stop
 
-    def _task(self, at: int, ahead: int) -> Task:
+    def _fitting(self, size: int, seconds: float) -> int:
+        """How many batches a task should make, if each takes that many bytes and seconds."""
+        setup = self._route.engine.setup
+        if not (size and setup.workers) or setup.prefetch:
+            return 1
+        room = min(_TASK_BYTES, _ALL_LANES_BYTES // len(self._marks)) // size
+        return max(min(_TOGETHER, room, int(_TASK_SECONDS / (seconds + 1e-9))), 1)
+
+    def _top_up(self) -> None:
+        """Send tasks for the coming turns, as those will be if no lane ends."""
+        engine, due = self._route.engine, self._due
+        # The lanes' tasks come due one right after the other, so each lane should have one.
+        depth = max(engine.depth // self._plan.together, min(engine.depth, len(due)))
+        for _ in range(depth - sum(len(self._waiting[at]) for at in due)):
+            self._submit(min(due, key=self._ahead.__getitem__))
+
+    def _submit(self, at: int) -> None:
         plan, mark, number = self._plan, self._marks[at], self._numbers[at]
         lanes = plan.streams._lanes
         alone = len(self._marks) == 1 < lanes and not mark[PLACE]
         request = Request(
             self._reading,
+            tuple(sorted(_live)),
             mark[0],
             mark,
+            1 if any(mark[1:PLACE]) else plan.together,
             plan.batch_size,
             plan.window,
             plan.drop_last,
             plan.per_epoch is not None,
             (mark[0] + 1) % lanes if alone else None,
         )
-        return Task(LANE_BATCH, 0, 0, NO_ROWS, range(0), number, number + ahead, payload=[*request])
+        end = number + self._ahead[at]
+        task = Task(LANE_BATCH, 0, 0, NO_ROWS, range(0), number, end, payload=request.payload())
+        self._waiting[at].append(self._route.engine.submit(task, at))
+        self._ahead[at] += request.count
 
     def _cancel(self, at: int) -> None:
         while self._waiting[at]:
             self._route.engine.cancel(self._waiting[at].pop())
 
-    def _compare(self, corpus: int, lane: int, opening: str) -> None:
-        for (other_corpus, other), known in self._openings.items():
-            if (other_corpus, known) == (corpus, opening) and other != lane:
-                name = type(self._plan.streams._corpora[corpus].given).__name__
-                raise SourceError(
-                    f"lanes {other} and {lane} of Streams open with the same rows, so {name} does "
-                    "not split itself between workers, and every row would be repeated.\nIn its "
-                    "__iter__, give only the share that torch's get_worker_info() names, by its id "
-                    "and num_workers. Do not split it by rank, since Streams does that."
-                )
-        self._openings[corpus, lane] = opening
+    def _compare(self, corpus: int, lane: int, opening: int) -> None:
+        other = self._openings.setdefault((corpus, opening), lane)
+        if other != lane:
+            name = type(self._plan.streams._corpora[corpus].given).__name__
+            raise SourceError(
+                f"lanes {other} and {lane} of Streams open with the same rows, so {name} does not "
+                "split itself between workers, and every row would be repeated.\nIn its __iter__, "
+                "give only the share that torch's get_worker_info() names, by its id and "
+                "num_workers. Do not split it by rank, since Streams does that."
+            )
+        if len(self._openings) > 2 * self._plan.streams._count:  # Each cycle brings new ones.
+            del self._openings[next(iter(self._openings))]

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import struct
+from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgpack
 import numpy as np
 
+from batchkit._collate._columns import samples_of
 from batchkit._core._errors import BatchkitError, SampleError, SourceError
 from batchkit._core._global_random import seed_globals
 from batchkit._core._pulse import beat
@@ -21,51 +24,53 @@ from batchkit.sources._lane_rows import EMPTY_CYCLES, OPENING_ROWS, LaneRows, re
 from batchkit.sources._making import Making
 
 from ._block import NO_ROWS, Block, Failed
-from ._packing import assembled, stream_packer
+from ._packing import are_arrays, arrays_of, assembled, sliced, stream_packer
 
 if TYPE_CHECKING:
     from ._pipeline import Pipeline
 
-_OPEN_READINGS = 4
 _REPORT_ROWS = 4096  # A lane whose rows leave no sample says so this often.
 
 
 class Request(NamedTuple):
-    """The payload of a task for result ``task.end``. ``mark`` is before result ``task.start``."""
+    """For ``count`` results from number ``task.end`` on. ``mark`` is at ``task.start``."""
 
     reading: int
+    live: tuple[int, ...]  # The readings that the loader's process has not given up.
     lane: int
     mark: LaneMark
+    count: int  # Above 1 only for a lane whose batches are the rows as they were packed.
     batch_size: int
     window: int | None
     drop_last: bool
     cycles: bool
     neighbour: int | None  # Another rank's lane, whose first rows this one's must not be.
 
+    def payload(self) -> list[Any]:
+        return [msgpack.packb(self), self.lane]
+
 
 class Report(NamedTuple):
-    """What a lane says beside each batch. It travels as the block's ``note``."""
+    """What a lane says of each result, which is a batch or only news."""
 
     rows: bytes
     before: LaneMark
     after: LaneMark
     ended: bool
     had_samples: bool  # Even if they were bad, or too few for drop_last.
-    openings: tuple[tuple[int, int, str], ...]  # Each is a corpus, a lane and how it opened.
+    openings: tuple[tuple[int, int, int], ...]  # Each is a corpus, a lane and how it opened.
 
-    @classmethod
-    def of(cls, block: Block) -> Report:
-        return cls(*msgpack.unpackb(block.note, use_list=False))
+
+def read_note(block: Block) -> tuple[list[Report], int]:
+    """A block's reports, and the bytes of one batch if several could have been packed as one."""
+    reports, size = msgpack.unpackb(block.note, use_list=False)
+    return list(map(Report._make, reports)), size
 
 
 def run_lane(pipeline: Pipeline, task: Task, arena: Arena, block: Block) -> None:
     """A lane stays open between tasks. After a crash it is opened at the task's mark."""
-    request = Request(*task.payload)
-    # A forked worker must not read on in files that its parent has open.
-    readings, name = pipeline.lanes, (os.getpid(), request.reading)
-    lanes = readings[name] = readings.pop(name, {})
-    for old in list(readings)[:-_OPEN_READINGS]:
-        readings.pop(old, None)
+    request = Request._make(msgpack.unpackb(task.payload[0], use_list=False))
+    lanes = _open_lanes(pipeline, request)
     # It is taken out, since two threads may be on one lane while "auto" changes pools.
     lane = lanes.pop(request.lane, None)
     if lane is None or not task.start <= lane.number <= task.end:
@@ -74,20 +79,51 @@ def run_lane(pipeline: Pipeline, task: Task, arena: Arena, block: Block) -> None
         while lane.number < task.end:
             lane.take(pipeline, SCRATCH, Block(NO_ROWS))
             beat()
-        lane.take(pipeline, arena, block)
+        began = perf_counter()
+        if request.count > 1:
+            reports = lane.take_several(pipeline, arena, block, request.count)
+        else:
+            reports = [lane.take(pipeline, arena, block)]
     except BatchkitError:
         lanes[request.lane] = lane
         raise
     lanes[request.lane] = lane
-    if not block.real:
-        return
+    block.source = perf_counter() - began - block.transform
+    columns, size = block.columns, 0
+    try:
+        if block.real:
+            _collate(pipeline, lane, arena, block)
+            if block.batch is columns and block.unshared and lane.stays_direct(pipeline):
+                size = sum(array[: request.batch_size].nbytes for array in arrays_of(block.batch))
+    finally:
+        block.note = msgpack.packb((reports, size))
+
+
+def _open_lanes(pipeline: Pipeline, request: Request) -> dict[int, Lane]:
+    """Those of the request's reading. Lanes of readings that were given up are let go."""
+    # A forked worker must neither read on in files that its parent has open, nor close them.
+    readings, own = pipeline.lanes, os.getpid()
+    for pid, reading in list(readings):
+        if pid == own and reading < request.live[-1] and reading not in request.live:
+            readings.pop((pid, reading), None)
+    return readings.setdefault((own, request.reading), {})
+
+
+def _collate(pipeline: Pipeline, lane: Lane, arena: Arena, block: Block) -> None:
     if not pipeline.collates_with_user_code:
         pipeline.collate(block, arena)
         return
-    key = (pipeline.seed, "lane", *lane.mark)
+    key = (pipeline.seed, "lane", *lane.mark[: CYCLE + 1])
     seed_globals(derive_key(*key))
     with Making(key, block.rows[:1].tolist(), [0]):
         pipeline.collate(block, arena)
+
+
+def _give_rows(block: Block, rows: bytes) -> None:
+    block.rows = np.frombuffer(rows, np.int64)
+    block.real = len(block.rows)
+    if not rows:
+        block.columns = None
 
 
 class Lane:
@@ -113,35 +149,76 @@ class Lane:
         self._taken = 0
         self._due_offset, self._due_taken = mark[1:PLACE]  # For the first block and the first run.
         self._compares = any(corpus.split_by == "workers" for corpus in streams._corpora)
+        # Its first batch would end before there are enough rows to compare, so it reads a block.
+        self._opens_early = self._compares and request.batch_size < OPENING_ROWS
 
-    def take(self, pipeline: Pipeline, arena: Arena, block: Block) -> None:
+    def take(self, pipeline: Pipeline, arena: Arena, block: Block) -> Report:
         """Put the next batch's rows in ``block``. It gets none at the end, or if there is news."""
         if self._error is not None:
             raise self._error  # Tasks that were sent ahead need not read it all again.
-        request, rows, began = self._request, self._rows, perf_counter()
         try:
-            openings = self._neighbours_openings() if self.number == 0 else []
-            direct = self._is_direct(pipeline)
-            indices = self._pack(pipeline, arena, block) if direct else self._cut(pipeline, block)
+            if self._is_direct(pipeline):
+                packer = stream_packer(self._request.batch_size, arena.empty, pipeline.packing)
+                indices = self._fill(packer.add)
+                block.columns, block.unshared = assembled(*packer.finish()), True
+            else:
+                indices = self._cut(pipeline, block)
+            report = self._report(indices, len(block.failures), pipeline.max_errors)
         except BatchkitError as error:
             self._error = error
             raise
+        _give_rows(block, report.rows)
+        return report
+
+    def take_several(
+        self, pipeline: Pipeline, arena: Arena, block: Block, count: int
+    ) -> list[Report]:
+        """Pack small batches end to end, so that they share the cost of a message.
+
+        There are fewer only at the lane's end, or if the next task raises an error.
+        """
+        if self._error is not None:
+            raise self._error
+        packer = stream_packer(count * self._request.batch_size, arena.empty, pipeline.packing)
+        reports: list[Report] = []
+        try:
+            while len(reports) < count and not (reports and reports[-1].ended):
+                reports.append(self._report(self._fill(packer.add), 0, 0))
+        except BatchkitError as error:
+            self._error = error
+            if not reports:
+                raise
+        columns = block.columns = assembled(*packer.finish())
+        _give_rows(block, b"".join([report.rows for report in reports]))
+        if block.real and are_arrays(columns):
+            block.columns, block.unshared = sliced(columns, 0, block.real), True
+        elif block.real:
+            # The rows differ in layout, so the loader must collate each batch by itself.
+            block.columns, block.real = samples_of(columns)[: block.real], 0
+        return reports
+
+    def stays_direct(self, pipeline: Pipeline) -> bool:
+        """Whether this lane's further batches can be packed several at a time."""
+        return not (pipeline.pad_to or self._opens_early)
+
+    def _report(self, indices: list[int], failures: int, max_errors: int) -> Report:
+        """Move on to the next result."""
+        request, rows = self._request, self._rows
+        openings = self._neighbours_openings() if self.number == 0 else []
         drained = self._taken == len(self._run) and self._offset == len(self._block)
-        if drained and rows.exhausted and request.cycles:
-            rows.next_cycle()
-        short = request.drop_last and len(indices) < request.batch_size
-        if not indices or short or len(block.failures) > pipeline.max_errors:
-            block.columns = None
-        else:
-            block.rows, block.real = np.array(indices, np.int64), len(indices)
+        if drained:
+            self._run, self._block, self._taken, self._offset = [], [], 0, 0
+            if request.cycles and rows.exhausted:
+                rows.next_cycle()
         for corpus, cursor in enumerate(rows.cursors):
             if cursor.opening is not None:
                 openings.append((corpus, request.lane, cursor.opening))
                 cursor.opening = None
+        dropped = failures > max_errors or (request.drop_last and len(indices) < request.batch_size)
+        given = b"" if dropped else struct.pack(f"={len(indices)}q", *indices)
         before, self.mark, self.number = self.mark, self._mark(), self.number + 1
-        news = drained and rows.exhausted, bool(indices or block.failures), openings
-        block.note = msgpack.packb((block.rows.tobytes(), before, self.mark, *news))
-        block.source = perf_counter() - began - block.transform
+        ended, had_samples = drained and rows.exhausted, bool(indices or failures)
+        return Report(given, before, self.mark, ended, had_samples, tuple(openings))
 
     def _mark(self) -> LaneMark:
         lane = self._request.lane
@@ -158,16 +235,15 @@ class Lane:
         """Whether the rows can be copied from the stream straight into the batch."""
         request = self._request
         held = self._taken < len(self._run) or self._due_offset or self._due_taken
-        opens = self._compares and not self._rows.count and request.batch_size < OPENING_ROWS
+        opens = self._opens_early and not self._rows.count
         return not (pipeline.ops or request.window or self._streams._shares or held or opens)
 
-    def _pack(self, pipeline: Pipeline, arena: Arena, block: Block) -> list[int]:
+    def _fill(self, add: Callable[[Any], object]) -> list[int]:
+        """Give the rows of one batch to ``add``, and return their indices."""
         size = self._request.batch_size
-        packer = stream_packer(size, arena.empty, pipeline.packing)
         indices: list[int] = []
         while len(indices) < size and self._goes_on(indices):
-            indices += self._rows.feed(size - len(indices), packer.add)
-        block.columns, block.unshared = assembled(*packer.finish()), True
+            indices += self._rows.feed(size - len(indices), add)
         return indices
 
     def _cut(self, pipeline: Pipeline, block: Block) -> list[int]:
@@ -282,7 +358,7 @@ class Lane:
     def _fewer_samples(self) -> BatchkitError:
         return read_differently(f"lane {self._request.lane} gives fewer samples than it did before")
 
-    def _neighbours_openings(self) -> list[tuple[int, int, str]]:
+    def _neighbours_openings(self) -> list[tuple[int, int, int]]:
         """A rank that has only this lane must look at another, to have one to compare it with."""
         lane, streams = self._request.neighbour, self._streams
         if lane is None or not self._compares or self.mark[PLACE]:
@@ -292,5 +368,5 @@ class Lane:
         for number, (corpus, cursor) in enumerate(zip(streams._corpora, rows.cursors)):
             if corpus.split_by == "workers":
                 cursor.feed(OPENING_ROWS, id)
-                found += [(number, lane, cursor.opening)] if cursor.opening else []
+                found += [(number, lane, cursor.opening)] if cursor.opening is not None else []
         return found

@@ -28,7 +28,9 @@ class LanePlan(BlockPlan):
     """A task is a lane's next batch. Only the lane knows where that ends, so it gives the mark."""
 
     streams: Streams = field(kw_only=True)
+    together: int = field(default=1, init=False)  # Batches in a task. It changes none of them.
     _warned: bool = field(default=False, init=False)
+    _warned_of_workers: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         self.order.name, self.order.version = self.streams._order_name(), 2
@@ -62,6 +64,17 @@ class LanePlan(BlockPlan):
                 world,
             )
         return range(shard.rank, used, world)
+
+    def warn_of_idle_workers(self, workers: int, shard: Shard) -> None:
+        lanes = len(self.lanes_of(shard))
+        if workers > lanes > 0 and not self._warned_of_workers:
+            self._warned_of_workers = True
+            log.warning(
+                "%d of the loader's %d workers will stay idle, since a lane is read by one worker "
+                "and this rank has %d lane(s) with a stream.\nTo use them all, give Streams at "
+                "least %d streams and pass lanes=%d.",
+                *(workers - lanes, workers, lanes, *[workers * shard.world_size] * 2),
+            )
 
     def marks_at(self, at: Point, shard: Shard) -> tuple[int, tuple[LaneMark, ...]]:
         lanes = self.lanes_of(shard)

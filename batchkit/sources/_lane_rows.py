@@ -105,7 +105,7 @@ class Cursor:
         self, streams: Streams, corpus: Corpus, lane: int, seed: int, place: Sequence[int]
     ) -> None:
         self.cycle, self._turn, self._position, self._check = place
-        self.opening: str | None = None  # Stands for the first rows that a torch dataset gave.
+        self.opening: int | None = None  # Stands for the first rows that a torch dataset gave.
         self._streams, self._corpus, self._lane, self._seed = streams, corpus, lane, seed
         self._dealt = self._deal()
         self._reader: _Reader | None = None
@@ -135,7 +135,7 @@ class Cursor:
             reader.feed(start, stop, range(start, stop), add)
             indices += range(start * step + stream, reader.position * step + stream, step)
             if self._corpus.split_by == "workers" and start < OPENING_ROWS:
-                self.opening = reader.opening(self.cycle) or self.opening
+                self.opening = reader.opening(self.cycle)
             if reader.ended and reader.error is None:
                 self._turn, self._position, self._check, self._reader = self._turn + 1, 0, 0, None
                 beat()
@@ -208,7 +208,9 @@ class _Reader(StreamReader):
         by_workers = corpus.split_by == "workers"
         own = own_copy(corpus.given) if by_workers else None
         self._last = last = collections.deque[Any](maxlen=1)
-        self._noted: list[int] = []
+        self._noted = 0
+        first_rows: list[int] = []
+        self._first_rows = first_rows
         self._worker: tuple[int, int, int, Any] | None = None
         # As in torch, the seeds of all lanes differ from one base by their numbers.
         base = derive_key(seed, cycle, corpus.first, "worker") >> 66
@@ -222,27 +224,37 @@ class _Reader(StreamReader):
                 stream = one_shard(corpus.given, corpus.size, number)
             else:
                 stream = own if by_workers else own_copy(corpus.given[number])
-            return itertools.filterfalse(last.append, _opened(stream, seed, cycle))
+            seen = itertools.filterfalse(last.append, _opened(stream, seed, cycle))
+            if not by_workers:
+                return seen
+            rest = itertools.islice(seen, None)  # Once it has ended, it asks the stream no more.
+            return itertools.chain(_noting(rest, first_rows), rest)
 
         stream = corpus.first + number
         super().__init__(rows, (seed, cycle, stream), f" of stream {stream}")
 
     def check(self) -> int:
-        crc = zlib.crc32(repr(self._noted).encode())
-        return checksum(self._last[0], crc) if self._last else 0
+        return checksum(self._last[0], self._noted) if self._last else 0
 
-    def opening(self, cycle: int) -> str | None:
-        """None until enough rows have been read, and if their checksums tell nothing."""
-        noted = self._noted[: (OPENING_ROWS - 1).bit_length() + 1]
-        known = self.ended or self.position >= OPENING_ROWS
-        return f"{cycle} {noted}" if known and len(set(noted)) > 1 else None
+    def opening(self, cycle: int) -> int | None:
+        """None until enough rows have been read, and if lanes could well share them by chance."""
+        rows = self._first_rows
+        known = self.ended or len(rows) == OPENING_ROWS
+        varied = len(set(rows)) > max(len(rows) // 2, 1)
+        return zlib.crc32(repr((cycle, rows)).encode()) if known and varied else None
 
     def _advance(self, stop: int, wanted: range, add: Callable[[Any], object]) -> None:
         with as_torch_worker(*self._worker) if self._worker else contextlib.nullcontext():
             super()._advance(stop, wanted, add)
 
     def _note(self, position: int, sample: Any) -> None:
-        self._noted.append(checksum(sample))
+        self._noted = checksum(sample, self._noted)
+
+
+def _noting(rows: Iterator[Any], checksums: list[int]) -> Iterator[Any]:
+    for row in itertools.islice(rows, OPENING_ROWS):
+        checksums.append(checksum(row, pictures=True))
+        yield row
 
 
 def _opened(stream: Any, seed: int, cycle: int) -> Iterable[Any]:

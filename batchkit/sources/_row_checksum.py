@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -11,14 +10,21 @@ import numpy as np
 
 from batchkit._core._errors import BackendError
 from batchkit._core._tensors import as_numpy
+from batchkit._core._tree import children, is_dataclass
+
+from ._source import class_names
+from ._stream_reader import _held_values
 
 _VALUES = 1024  # Of an array or a text, about so many count.
-_PARTS = 16  # Of a list.
+_PARTS = 16  # Of a list or a tuple.
 _DEPTH = 4
 
 
-def checksum(value: Any, crc: int = 0, depth: int = _DEPTH) -> int:
-    """Values that have no form that is the same in every run, such as pictures, do not count."""
+def checksum(value: Any, crc: int = 0, depth: int = _DEPTH, *, pictures: bool = False) -> int:
+    """Values that have no form that is the same in every run do not count.
+
+    Pillow's pictures count only on request, since looking at one decodes it.
+    """
     if isinstance(value, np.ndarray):
         if value.dtype.kind not in "biufcmMSU":
             return crc
@@ -30,15 +36,20 @@ def checksum(value: Any, crc: int = 0, depth: int = _DEPTH) -> int:
     if isinstance(value, (str, bytes)):
         text = value[:: len(value) // _VALUES | 1]
         return zlib.crc32(text.encode(errors="replace") if isinstance(text, str) else text, crc)
-    if isinstance(value, (dict, tuple, list, Mapping)):
-        parts = value.values() if isinstance(value, Mapping) else value
-        if isinstance(value, list):
-            parts = value[:: len(value) // _PARTS | 1]
-        for part in itertools.islice(parts, _VALUES if depth else 0):
-            crc = checksum(part, crc, depth - 1)
+    if isinstance(value, (list, tuple)):
+        for part in value[:: len(value) // _PARTS | 1] if depth else ():
+            crc = checksum(part, crc, depth - 1, pictures=pictures)
         return crc
+    if isinstance(value, (dict, Mapping)) or is_dataclass(value):
+        fields: Any = value if type(value) is dict else children(value)
+        # A sum, since keys that come from a set have another order in each run.
+        parts = _held_values(fields)[:_VALUES] if depth else ()
+        total = sum([checksum(part, crc, depth - 1, pictures=pictures) for part in parts])
+        return zlib.crc32(total.to_bytes(8, "little"), crc)
     try:
-        array = np.asarray(value) if isinstance(value, np.generic) else as_numpy(value, "")
-    except BackendError:
+        if isinstance(value, np.generic) or (pictures and "PIL.Image" in class_names(value)):
+            return checksum(np.asarray(value), crc)
+        array = as_numpy(value, "")
+    except (BackendError, OSError, ValueError):  # A damaged picture is its transform's to report.
         return crc
     return crc if array is None else checksum(array, crc)

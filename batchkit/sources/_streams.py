@@ -12,10 +12,11 @@ from numpy.typing import ArrayLike, NDArray
 from batchkit._core._checks import row_numbers, whole_number
 from batchkit._core._errors import SourceError, log
 
+from ._columns import as_columns
 from ._dataset_shards import count_shards
 from ._interleave import is_one_shot, take_turns
 from ._lane_rows import Corpus, LaneRows
-from ._source import class_names
+from ._source import Source, class_names
 from ._stream_copies import is_iterable_dataset
 
 _PATTERN = 1 << 20  # The rows after which the pattern of a weighted mix repeats.
@@ -126,6 +127,15 @@ def _corpus(given: Any, name: str, first: int, lanes: int) -> Corpus:
             f"{name} was given a Hugging Face Dataset, which has rows by number.\nGive it to the "
             "loader as it is, or pass dataset.to_iterable_dataset(num_shards=64)."
         )
+    if isinstance(given, Source) or "torch.Dataset" in names:
+        raise TypeError(
+            f"{name} was given a {type(given).__name__}, which has rows by number.\nGive it to "
+            "the loader as it is, which splits it between workers and ranks."
+        )
+    if isinstance(given, (set, frozenset)):
+        raise TypeError(
+            f"{name} was given a set, whose order differs between ranks and runs.\nPass a list."
+        )
     if isinstance(given, (str, bytes, Mapping)) or not isinstance(given, Iterable):
         raise TypeError(f"{name} must be {_FORMS}, not {given!r:.200}.")
     streams = []
@@ -139,6 +149,11 @@ def _corpus(given: Any, name: str, first: int, lanes: int) -> Corpus:
                 "function that returns one.\nFor files, pass a function for each, as in "
                 "[functools.partial(read, path) for path in paths]."
             )
+        if isinstance(stream, Mapping) and not _holds_columns(stream):
+            raise TypeError(
+                f"stream {number} of {name} is {stream!r:.200}, which looks like one row.\n"
+                "Each entry is a whole stream of rows. For a single stream, pass [stream]."
+            )
         if is_one_shot(stream):
             raise TypeError(
                 f"stream {number} of {name} is a one-shot iterator, which could not be read again "
@@ -149,6 +164,13 @@ def _corpus(given: Any, name: str, first: int, lanes: int) -> Corpus:
     if not streams:
         raise SourceError(f"{name} has no stream.\nCheck what the list is made from.")
     return Corpus(streams, name, first, len(streams), "list")
+
+
+def _holds_columns(mapping: Mapping[Any, Any]) -> bool:
+    try:
+        return as_columns(mapping) is not None
+    except (SourceError, TypeError):
+        return False
 
 
 def _shares(weights: Iterable[float], corpora: int) -> list[int]:

@@ -1,12 +1,15 @@
 """Streams under a loader: what is read where, and what happens when something goes wrong."""
 
 import collections
+import dataclasses
 import functools
+import gc
 import itertools
 import json
 import os
 import random
 import signal
+import tempfile
 import time
 
 import numpy as np
@@ -179,6 +182,67 @@ def test_a_killed_worker_loses_and_repeats_no_row(options):
     assert values(batches) == values(load(source, **options))
 
 
+@pytest.mark.parametrize("options", [{}, {"drop_last": True}, {"batches_per_epoch": 400}])
+def test_quick_batches_that_travel_together_have_their_own_rows_dtypes_and_states(options):
+    def rows(first):
+        for row in range(1001):
+            dtype, fraction = "f4" if 600 <= row < 604 else "i2", 0.5 if row == 802 else 0
+            yield {"row": first + row + fraction, "x": np.full(2, row, dtype)}
+
+    def run(**workers):
+        source = Streams([functools.partial(rows, first) for first in (0, 2000, 4000)], lanes=2)
+        with load(source, **options, **workers) as loader:
+            kept = [(batch, loader.state_dict()) for _ in range(2) for batch in loader]
+        return [(everything(b), b["row"].dtype, b["x"].dtype, state) for b, state in kept]
+
+    assert run(num_workers=2) == run()
+
+
+@pytest.mark.parametrize("fault", [bk.SampleError, bk.CollateError])
+def test_an_error_among_quick_batches_comes_at_its_own_step(fault):
+    def rows():
+        yield from (np.full(2, row) for row in range(1006))
+        yield np.zeros(3 if fault is bk.CollateError else -1)
+        yield np.zeros(2)
+
+    seen = []
+    with load(Streams([rows]), num_workers=1) as loader, pytest.raises(fault, match="row 1006"):
+        seen += (batch[:, 0].tolist() for batch in loader)
+    assert seen == np.arange(1004).reshape(-1, 4).tolist()
+
+
+def test_the_streams_of_a_pass_that_was_left_are_closed(tmp_path, any_pool):
+    def read():
+        with tempfile.NamedTemporaryFile(dir=tmp_path):
+            yield from itertools.count()
+
+    with load(Streams([read] * 2, lanes=2), **any_pool) as loader:
+        for _ in range(4):
+            list(itertools.islice(loader, 4))
+            gc.collect()
+        assert len(list(tmp_path.iterdir())) <= 2
+
+
+def test_workers_that_have_no_lane_get_one_warning(caplog):
+    for streams, warnings in ((2, 0), (1, 1)):
+        with load(Streams(numbered(streams, 4)), num_workers=2, pool=bk.Threads()) as loader:
+            list(loader), list(loader)
+        assert caplog.text.count("1 of the loader's 2 workers will stay idle") == warnings
+
+
+def test_a_resume_checks_the_fields_of_a_dataclass_and_not_the_order_of_keys():
+    def resumed(before, now):
+        loader, other = (load(Streams([[row] * 8])) for row in (before, now))
+        next(iter(loader))
+        other.load_state_dict(loader.state_dict())
+        return len(list(other))
+
+    assert resumed({"a": 1, "b": 2}, {"b": 2, "a": 1}) == 1
+    row = dataclasses.make_dataclass("Row", ["a"])
+    with pytest.raises(bk.StateError, match="gives others"):
+        resumed(row(1), row(2))
+
+
 def shuffling():
     return random.Random().sample(range(400), 400)
 
@@ -313,6 +377,9 @@ def test_outside_a_loader_the_lanes_give_a_row_each_in_turn():
         (lambda: Streams("a.jsonl"), TypeError, "must be a list of streams"),
         (lambda: Streams(["a.jsonl"]), TypeError, "functools.partial"),
         (lambda: Streams([iter([1])]), TypeError, "one-shot"),
+        (lambda: Streams([{"text": "a"}]), TypeError, "looks like one row"),
+        (lambda: Streams(bk.sources.Concat([[[1]]])), TypeError, "rows by number"),
+        (lambda: Streams({range(2), range(3)}), TypeError, "Pass a list"),
         (lambda: Streams([]), bk.SourceError, "no stream"),
         (lambda: Streams([[1]], lanes=0), ValueError, "lanes"),
         (lambda: Streams([[[1]]], weights=[1, 2]), ValueError, "1 corpora but 2 weights"),

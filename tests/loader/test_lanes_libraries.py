@@ -102,6 +102,36 @@ def test_lanes_that_open_with_identical_rows_are_an_error(batch_size, world, row
         list(itertools.islice(loader, 2))
 
 
+def test_lanes_whose_rows_agree_only_in_their_labels_are_not_taken_for_the_same():
+    from PIL import Image
+
+    def pictures(numbers):
+        return ((Image.new("L", (2, 2), n), at % 2) for at, n in enumerate(numbers))
+
+    def read(rows):
+        source = Streams(torch_dataset(rows), lanes=2)
+        return values(load(source, transform=lambda row: {"row": row["row"][1]}))
+
+    assert len(read(lambda *both: pictures(by_worker(*both)))) == 100
+    assert len(read(lambda *_: ((object(), at % 2) for at in range(50)))) == 100
+    with pytest.raises(bk.SourceError, match="does not split itself"):
+        read(lambda *_: pictures(range(50)))
+
+
+def test_a_torch_dataset_that_is_its_own_iterator_is_started_once_in_each_lane():
+    from torch.utils.data import IterableDataset, get_worker_info
+
+    class Numbers(IterableDataset):
+        def __iter__(self):
+            self.rows = iter(by_worker(self, get_worker_info()))
+            return self
+
+        def __next__(self):
+            return {"row": next(self.rows)}
+
+    assert sorted(values(load(Streams(Numbers(), lanes=2)))) == list(range(100))
+
+
 def test_a_torch_dataset_may_leave_lanes_without_rows():
     dataset = torch_dataset(lambda _, worker: range(4) if worker.id == 5 else ())
     assert values(load(Streams(dataset), batches_per_epoch=3)) == [0, 1, 2, 3] * 3
