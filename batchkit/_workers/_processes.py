@@ -45,13 +45,13 @@ class Processes(Pool):
     values of types that serde does not know are pickled.
 
     Every worker is forked from one template process, which is made before any row is read. So a
-    worker that replaces another starts from the same data. With None, a source that cannot be
-    pickled is forked on Linux in any case. Inside ``init``, torch's ``get_worker_info()`` describes
-    the worker. While rows are read, it gives None.
+    worker that replaces another starts from the same data. On Linux, the default start method
+    also forks if the source cannot be pickled. Inside ``init``, torch's ``get_worker_info()``
+    describes the worker. While rows are read, it gives None.
 
     A fresh worker unpickles the source and your functions itself, so they may start threads or
     CUDA. Workers share one copy of large arrays, and memory maps and ``Cached`` go by reference.
-    Set anything in ``init`` but these, which a fresh worker takes from your process:
+    A fresh worker takes these settings from your process, so set any others in ``init``:
 
     - the environment, the interpreter's flags and serde's registrations;
     - the recursion limit, the locale, the root logger's level, the filters for built-in warnings,
