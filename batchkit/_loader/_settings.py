@@ -125,6 +125,7 @@ class Settings:
 
     def _check_together(self) -> None:
         batches = self.batch_sampler is not None
+        samplers: tuple[object, ...] = self.sampler, self.batch_sampler
         shuffle = f"shuffle={self.shuffle}"
         decided = "The batch_sampler alone decides what is in a batch."
         for given, first, second, mend in (
@@ -136,8 +137,8 @@ class Settings:
              "The sampler decides the order: leave one out."),
             (isinstance(self.sampler, ByLength), "sampler=", "ByLength, which gives whole batches",
              "Pass it as batch_sampler=."),
-            (ByFile in (type(self.sampler), type(self.batch_sampler)), "ByFile", "sampler= or "
-             "batch_sampler=", "Pass it as shuffle=."),
+            (any(isinstance(given, ByFile) for given in samplers), "ByFile",
+             "sampler= or batch_sampler=", "Pass it as shuffle=."),
             (batches and self.sampler is not None, "sampler", "batch_sampler", decided),
             (batches and self.batch_size != 1, "batch_size", "batch_sampler", decided),
             (batches and self.drop_last, "drop_last", "batch_sampler", decided),

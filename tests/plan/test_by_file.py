@@ -10,8 +10,6 @@ import tracemalloc
 import zlib
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 import batchkit as bk
@@ -261,8 +259,12 @@ def test_pieces_are_found_through_concat_and_subset(wrap):
     assert sum(len(np.unique(pieces)) for pieces in shares) <= 258
 
 
+@pytest.mark.main_env
 @pytest.mark.parametrize("over", ["files", "documents", "combined documents"])
 def test_pieces_are_found_through_tokens(tmp_path, over):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     for number in range(24):
         tokens = np.full((40, 10), number, np.uint16)
         tokens.tofile(tmp_path / f"{number:02}.bin")
