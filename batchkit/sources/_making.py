@@ -62,6 +62,7 @@ class Making:
         *,
         tolerance: float = float("inf"),
         suffix: str = "",
+        source: Any = None,
     ) -> None:
         self.rows = rows
         self.failures: dict[int, BatchkitError] = {}
@@ -74,7 +75,7 @@ class Making:
         self.reseed: Callable[[int], int]
         self._handled = sys.exc_info()[1]  # The loop may run inside an `except` of the program.
         self._key = key
-        self._source: Any = None
+        self._source = source  # It tells errors which file a row is from. `read` also sets it.
         self._places = places
         self._tolerance = tolerance
         self._suffix = suffix

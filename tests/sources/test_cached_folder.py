@@ -109,6 +109,15 @@ def test_a_build_goes_on_at_the_row_that_failed(make_source, workers, tmp_path):
     assert files(tmp_path / "a") == files(tmp_path / "whole")
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_row_that_fails_is_traced_to_its_file(workers, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "a"}\n')
+    (tmp_path / "b.jsonl").write_text('{"text": "b"}\n{}\n')
+    lines = bk.sources.JsonLines(tmp_path / "*.jsonl")
+    with pytest.raises(bk.SampleError, match=r"(?s)row 1 of \S*b\.jsonl.*before this one are kept"):
+        Cached(lines, lambda row: row["text"], path=tmp_path / "cached", num_workers=workers)
+
+
 def test_a_stream_that_fails_or_ends_early_is_not_taken_for_complete(tmp_path):
     def stream():
         yield from range(100)

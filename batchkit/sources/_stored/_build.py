@@ -23,6 +23,10 @@ _CHECKED_ROWS = 32
 _TASK_ROWS = 64
 # A loader puts 32 items of a stream in a task, and each item holds this many of our rows.
 _ITEM_ROWS = 4
+_AFTER_A_BAD_ROW = (
+    "Cached has no max_errors. The rows before this one are kept, and a later call with the same "
+    "source goes on from it."
+)
 
 
 def open_or_build(
@@ -64,6 +68,7 @@ def _build(
             advance(records.stop - done)
             done = records.stop
             if records.error is not None:
+                records.error.args = (f"{records.error}\n{_AFTER_A_BAD_ROW}",)
                 raise records.error
         writer.finish()
     return StoredSamples(folder, writer.manifest)

@@ -85,7 +85,7 @@ class Maker:
     def _encoded(self, encoder: RecordEncoder, row: int, given: list[Any] | None) -> Iterator[Any]:
         if self._seeds_globals:
             seed_globals(derive_key(*KEY, "globals", row))
-        with Making(KEY, [row], [row], tolerance=0) as making:
+        with Making(KEY, [row], [row], tolerance=0, source=self._source) as making:
             samples, ats = making.read(self._source) if given is None else (given, [0])
             made, _ = making.transform(samples, ats, self._ops, guard=self._source is not None)
         if making.failures:
