@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from batchkit._memory._private import Buffers
@@ -178,7 +179,11 @@ class Runner:
             if before is not None:
                 self.enter_epoch(before)
 
-    def close(self) -> None:
+    def close(self, at_exit: Callable[[], bool] = sys.is_finalizing) -> None:
+        # An open generator may leave its `with` block while Python shuts down. The workers have
+        # ended by then, modules are being emptied, and a lock may be held by a thread that is gone.
+        if at_exit():
+            return
         self.generation = object()
         self._spare = None
         if self._engine is not None:

@@ -208,3 +208,19 @@ def test_a_loader_works_inside_a_daemon_thread_and_inside_another_loaders_worker
         pids = loader.worker_pids
         assert [batch.tolist() for batch in loader] == [[3, 6]] and loader.worker_pids == pids
     """)
+
+
+@pytest.mark.parametrize("pool", ["Processes", "Threads"])
+def test_a_generator_may_close_its_loader_while_python_shuts_down(pool):
+    done = run_python(f"""
+        import builtins, batchkit as bk
+        from batchkit._loader import _runner
+
+        def batches():
+            with bk.Loader(range(99), 2, num_workers=2, pool=bk.{pool}()) as loader:
+                yield from loader
+
+        builtins.kept, _runner.kept = batches(), batches()
+        next(kept), next(_runner.kept)
+    """)
+    assert done.stderr == ""
