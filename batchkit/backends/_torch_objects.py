@@ -16,9 +16,9 @@ from batchkit._core._tree import children, map_leaves
 def as_subclass(tensor: Any, subclass: Subclass) -> Any:
     if subclass.cls is None:
         warnings.warn(
-            f"a {subclass.name} from a worker arrives as a plain tensor, without its attributes.\n"
-            "To keep it, pass pool=bk.Processes(allow_pickle=True), and give it only attributes "
-            "that can be pickled.",
+            f"a {subclass.name} that is sent to or from a worker arrives as a plain tensor, "
+            "without its attributes.\nTo keep it, pass pool=bk.Processes(allow_pickle=True), and "
+            "give it only attributes that can be pickled.",
             stacklevel=2,
         )
         return tensor

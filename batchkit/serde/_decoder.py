@@ -125,7 +125,7 @@ class Decoder:
             if kind not in _values.BUILDERS:
                 raise ValueError("this batchkit has no such kind of value; a newer one may")
             return _values.BUILDERS[kind](*self.items(node[1:], path, depth))
-        except (BatchkitError, MemoryError):
+        except (BatchkitError, MemoryError, Warning):  # A filter may make a warning an error.
             raise
         except Exception as error:
             raise SerdeError(

@@ -67,22 +67,25 @@ class WireEncoder(Encoder):
             encoded = [_IN_SLOT, self._describe(dtype, path), array.shape, self.slot.place(array)]
         if id(array) not in subclasses:
             return encoded
-        subclass = subclasses[id(array)]
-        return [tag("subclass"), subclass.name, self._pickled_subclass(subclass), encoded]
+        return self._with_subclass(subclasses[id(array)], encoded)
 
-    def _pickled_subclass(self, subclass: Subclass | None) -> list[Any] | None:
-        if subclass is not None and self._allow_pickle:
+    def _with_subclass(self, subclass: Subclass, encoded: list[Any]) -> list[Any]:
+        """A subclass that is not pickled still sends its name, for the other end's warning."""
+        pickled = None
+        if self._allow_pickle:
             with contextlib.suppress(Exception):
-                return [tag("pickle"), *self._pickled((subclass.cls, subclass.attributes))]
-        return None
+                pickled = [tag("pickle"), *self._pickled((subclass.cls, subclass.attributes))]
+        return [tag("subclass"), subclass.name, pickled, encoded]
 
     def tensor(self, tensor: Any, encoded: list[Any]) -> list[Any]:
         # User code at the other end must get what it would get without workers.
         framework: Any = owner(tensor)
         if isinstance(tensor, np.ndarray):
             return encoded
-        if self._allow_pickle and (pickled := self._pickled_subclass(subclass_of(tensor))):
-            encoded = [tag("subclass"), "", pickled, encoded]
+        # Saved states hold digests of these bytes, which were made without the subclass.
+        is_digested = isinstance(self._classes, ClassList) and not self._allow_pickle
+        if not is_digested and (subclass := subclass_of(tensor)) is not None:
+            encoded = self._with_subclass(subclass, encoded)
         return [tag("tensor"), self._classes.refer(type(framework)), encoded]
 
     def other(self, value: Any, path: str, depth: int) -> Any:

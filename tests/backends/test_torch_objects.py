@@ -191,7 +191,7 @@ def test_a_subclass_that_cannot_come_from_a_worker_gets_a_warning(
     torch, boxes, allow_pickle, canvas
 ):
     options = {"num_workers": 1, "pool": bk.Processes("fork", allow_pickle=allow_pickle)}
-    with pytest.warns(UserWarning, match=r"(?s)Boxes from a worker.*allow_pickle=True"):
+    with pytest.warns(UserWarning, match=r"(?s)Boxes that is sent.*allow_pickle=True"):
         (batch,) = bk.Loader(
             [1, 2],
             2,
@@ -208,3 +208,13 @@ def test_on_another_backend_a_subclass_is_a_plain_array_without_a_word(boxes, op
         warnings.filterwarnings("error", ".*Boxes")
         (batch,) = bk.Loader([1, 2], 2, collate_fn=boxes.make, **options)
     assert (type(batch), batch.tolist()) == (np.ndarray, [1, 2])
+
+
+def test_a_subclass_among_single_samples_gets_the_warning_in_both_directions(boxes):
+    options = {"num_workers": 1, "pool": bk.Processes("fork"), "collate_fn": len}
+    with pytest.warns(UserWarning, match="Boxes that is sent"):
+        list(bk.Loader(Stream([1]), transform=lambda row: boxes.make([row]), **options))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*Boxes")  # The worker warns, and so fails.
+        with pytest.raises(bk.WorkerError, match="Boxes that is sent"):
+            list(bk.Loader(Stream([boxes.make([1])]), transform=len, **options))
