@@ -66,5 +66,9 @@ class _Link:
     def mark(self) -> Callable[[], object]:
         event = torch.cuda.Event(blocking=True)  # The default spins while it waits.
         event.record(torch.cuda.current_stream(self._device))
-        wait: Callable[[], object] = event.synchronize
+
+        def wait() -> None:
+            with torch.cuda.device(self._device):  # It runs on the same thread as `pinned`.
+                event.synchronize()
+
         return wait
