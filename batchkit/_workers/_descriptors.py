@@ -1,11 +1,13 @@
-"""What a forked process does about the descriptors that it inherits. All of it needs Linux."""
+"""The files that a forked process inherits. Finding their descriptors needs Linux."""
 
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import socket
 import stat
+from collections.abc import Iterable
 
 _OWN = "/proc/self/fd"
 
@@ -41,6 +43,15 @@ def _flags(descriptor: int) -> int:
 def _is_only_written(descriptor: int) -> bool:
     """Whether several writers need their shared position, so as not to overwrite each other."""
     return _flags(descriptor) & (os.O_ACCMODE | os.O_APPEND) == os.O_WRONLY
+
+
+def flush(files: Iterable[io.IOBase]) -> None:
+    """Write out what the program has buffered, or each worker would write its own copy of that."""
+    for file in files:
+        with contextlib.suppress(OSError, ValueError):  # It is closed, or has no descriptor.
+            # Flushing a pipe could block.
+            if stat.S_ISREG(os.fstat(file.fileno()).st_mode) and file.writable():
+                file.flush()
 
 
 def read_positions() -> dict[int, int]:

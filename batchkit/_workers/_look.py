@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import io
 import itertools
 import mmap
 import os
@@ -13,8 +14,9 @@ import random
 import sys
 import sysconfig
 import types
+import weakref
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,7 +33,7 @@ _ARRAY_BYTES, _ALL_ARRAY_BYTES = 1 << 20, 2 << 20
 _PLAIN = frozenset({type(None), bool, int, str, bytes, range})
 # What these hold is shared between processes anyway, or is no part of any row.
 _CLOSED = (
-    "_io", "asyncio", "concurrent", "logging", "multiprocessing", "queue", "threading", "tqdm",
+    "asyncio", "concurrent", "logging", "multiprocessing", "queue", "threading", "tqdm",
     "weakref", "batchkit._files", "batchkit._loader", "batchkit._workers",
 )  # fmt: skip
 _INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")})
@@ -43,11 +45,16 @@ class Look:
     It follows attributes and items, and in the user's own code also classes, closures and globals.
     ``generators`` are the random generators that it found, by path. ``names`` are the libraries
     whose objects it found, and the names that the user's code mentions outside ``__init__``.
+    ``files`` are the file objects that it found.
+
+    A mark is a small value that stands for an attribute or an item, and differs once that changes.
     """
 
     def __init__(self, roots: Mapping[str, object]) -> None:
         self.generators: dict[str, object] = {}
         self.names: set[str] = set()
+        self.files: weakref.WeakSet[io.IOBase] = weakref.WeakSet()
+        self._marked_by_id: dict[str, weakref.ref[object]] = {}
         self._marks: dict[str, dict[str, object]] = {}
         self._array_bytes = 0
         waiting = collections.deque(roots.items())
@@ -70,19 +77,26 @@ class Look:
                     else:
                         mark = id(part)
                         waiting.append((path + name, part))
+                        if compared and kind.__weakrefoffset__ and not _resents_weak_refs(kind):
+                            self._marked_by_id[path + name] = weakref.ref(part)
                     if compared:
                         marks[name] = kind.__name__, mark
                 self._marks[path] = marks
 
     def changes(self, since: Look) -> set[str]:
         """The paths at which this look differs from an earlier one."""
-        paths: set[str] = set()
+        # The id of an object that has gone often passes to the one that replaces it.
+        paths = {path for path, found in since._marked_by_id.items() if found() is None}
         for path, marks in self._marks.items():
             before = since._marks.get(path, marks)
             if before != marks:
                 names = marks.keys() | before.keys()
                 paths.update(path + name for name in names if marks.get(name) != before.get(name))
         return paths
+
+    def state_of(self, generator_path: str) -> object:
+        """A hash of the generator's state."""
+        return self._marks[generator_path][".state"]
 
     def _open(self, path: str, value: Any) -> tuple[dict[str, object], Iterable[tuple[str, Any]]]:
         """Marks that stand for what the value holds, and the parts to look at, with their names."""
@@ -103,12 +117,16 @@ class Look:
             return {"": value.is_shared() or value._version}, ()
         if library == "pandas" and kind.__name__.endswith("BlockManager"):
             return {"": tuple(self._checksum(block.values) for block in value.blocks)}, ()
-        if kind is types.ModuleType:
+        if module == "_io":
+            self.files.add(value)
+        elif kind is types.ModuleType:
             self.names.add(value.__name__.partition(".")[0])
         elif kind is types.FunctionType:
             return {}, self._of_function(value)
         elif kind is types.MethodType:
             return {}, ((".__self__", value.__self__), (".__func__", value.__func__))
+        elif kind is property:
+            return {}, ((".fget", value.fget),)
         elif kind is functools.partial:
             return {}, ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
         elif issubclass(kind, type):
@@ -127,9 +145,14 @@ class Look:
         if _is_users(str(function.__module__)):
             from cloudpickle.cloudpickle import _extract_code_globals
 
-            self.names.update(name.partition(".")[0] for name in code.co_names)
+            mentioned = list(_names_in(code))
+            self.names.update(name.partition(".")[0] for name in (*mentioned, *found))
             known = function.__globals__
             found |= {name: known[name] for name in _extract_code_globals(code) if name in known}
+            for name, value in list(found.items()):
+                if type(value) is types.ModuleType and _is_users(value.__name__):
+                    held = vars(value)  # As in `config.SIZE`.
+                    found |= {f"{name}.{key}": held[key] for key in mentioned if key in held}
             found["__defaults__"] = function.__defaults__
         return [(f".{name}", value) for name, value in found.items()]
 
@@ -145,6 +168,19 @@ class Look:
             # An odd step does not keep to one column of a table.
             array = array.flat[:: array.size // _SAMPLED | 1]
         return zlib.crc32(array.tobytes())
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    """The globals, attributes and imports that a function and the functions inside it mention."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if type(constant) is types.CodeType:
+            yield from _names_in(constant)
+
+
+def _resents_weak_refs(kind: type) -> bool:
+    """numpy would refuse to resize such an array, and torch to swap such a parameter."""
+    return issubclass(kind, np.ndarray) or kind.__name__ == "Parameter"
 
 
 def _is_mapped(base: object) -> bool:
@@ -220,9 +256,9 @@ def _generator_state(value: Any) -> int | None:
     ):
         if value is np.random.mtrand._rand:
             return None
-        return hash(pickle.dumps(value._bit_generator.state))
+        return zlib.crc32(pickle.dumps(value._bit_generator.state))
     if torch is not None and kind is torch.Generator and value is not torch.default_generator:
-        return hash(value.get_state().numpy().tobytes())
+        return zlib.crc32(value.get_state().numpy().tobytes())
     return None
 
 

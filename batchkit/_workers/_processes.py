@@ -23,6 +23,7 @@ from batchkit._memory._lease import Leases
 from batchkit._memory._shared import SharedFile
 from batchkit._pipeline._block import Block
 
+from . import _descriptors
 from ._channel import Channel
 from ._engine import BUDGET_PER_WORKER, Engine, Pool, Setup, Ticket
 from ._launch import launch_template
@@ -126,9 +127,10 @@ class _ProcessEngine(Supervisor[Link]):
             budget = None if setup.prefetch else BUDGET_PER_WORKER
             dataset = setup.dataset if pool.init else None
             kit = Kit(setup.pipeline, pool.init, pool.allow_pickle, budget, dataset)
-            names, self._stacks = self._watch.settle().names, SharedFile()
+            look, self._stacks = self._watch.settle(), SharedFile()
+            _descriptors.flush(look.files)
             self._template, self._end_template, self._why_fresh = launch_template(
-                kit, pool.start_method, names, self._stacks
+                kit, pool.start_method, look.names, self._stacks
             )
             if self._why_fresh:
                 self._watch.settle()  # Pickling may have run the user's code.

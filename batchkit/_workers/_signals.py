@@ -21,15 +21,17 @@ def sent_to_jobs() -> list[int]:
 
 
 def follow_program(program: int, handled: list[int]) -> None:
-    """Ignore a signal if the program handles it when it comes, and otherwise end as it does.
+    """Ignore a signal that the program handles, and otherwise end as the program does.
 
-    The program's own handler must not run here: it may save a checkpoint, say.
+    ``handled`` are the signals that it handled when the template was made. They stay ignored,
+    since a handler may remove itself before this process has looked. The program's own handler
+    must not run here: it may save a checkpoint, say.
     """
     own = os.getpid()
 
     def on_signal(number: int, frame: object) -> None:
         # A child of the user's code inherits this handler, and must be able to be ended.
-        if os.getpid() != own or not _outlives(program, number, number in handled):
+        if os.getpid() != own or not (number in handled or _handles_now(program, number)):
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
@@ -48,9 +50,8 @@ def follow_program(program: int, handled: list[int]) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
-def _outlives(program: int, number: int, at_the_start: bool) -> bool:
+def _handles_now(program: int, number: int) -> bool:
     with contextlib.suppress(OSError), open(f"/proc/{program}/status", "rb") as status:
         masks = [line.split()[1] for line in status if line.startswith((b"SigCgt", b"SigIgn"))]
-        if masks:
-            return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
-    return at_the_start
+        return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+    return False

@@ -10,8 +10,9 @@ from batchkit._pipeline._pipeline import Pipeline
 
 from ._look import Look
 
-# What a worker found: the paths that reading rows changes, and the held generators it draws from.
-Findings = tuple[list[str], list[str]]
+# What a worker found: the paths that reading rows changes, and the held generators that it draws
+# from. Each of those comes as its path, a hash of its state, and whether the user's code seeds it.
+Findings = tuple[list[str], list[tuple[str, object, bool]]]
 _SEEDING = frozenset({"seed", "manual_seed"})
 
 
@@ -28,6 +29,7 @@ class Watch:
         self._pending: set[str] = set()
         self._by_reading: set[str] = set()
         self._by_epoch: set[str] = set()
+        self._states_heard: set[tuple[str, object]] = set()
         self._warned = False
         self._tasks = 0
 
@@ -52,10 +54,13 @@ class Watch:
             # The program has called set_epoch itself, as workers will.
             own |= self._by_epoch | {path for path in changed if path.endswith("epoch")}
         within = tuple(path + mark for path in own for mark in ".[")
-        return sorted(path for path in changed - own if not path.startswith(within))
+        news = sorted(path for path in changed - own if not path.startswith(within))
+        if news:
+            self._states_heard.clear()  # New workers may be given the same rows.
+        return news
 
     def forget(self) -> None:
-        self.look, self._pending = None, set()
+        self.look, self._pending, self._states_heard = None, set(), set()
 
     @contextlib.contextmanager
     def ours(self) -> Iterator[None]:
@@ -77,19 +82,20 @@ class Watch:
         changed = self._changes() - self._by_reading
         self._by_reading |= changed
         look = self.look or before
-        # Code that seeds its generator, or replaces it, has taken care of its draws.
         drawn = [
-            path
-            for path, generator in look.generators.items()
+            (path, look.state_of(path), _seems_seeded(path, before, look))
+            for path in look.generators
             if f"{path}.state" in changed
-            and before.generators.get(path) is generator
-            and _SEEDING.isdisjoint(look.names)
         ]
         return (sorted(changed), drawn) if changed else None
 
     def hear(self, findings: Findings, workers: int) -> None:
-        changed, drawn = findings
+        changed, generators = findings
         self._by_reading.update(changed)
+        # Two workers that have come to the same state have made the same draws, seeded or not.
+        heard = self._states_heard
+        drawn = [path for path, state, seeded in generators if not seeded or (path, state) in heard]
+        heard.update((path, state) for path, state, _ in generators)
         if drawn and workers > 1 and not self._warned:
             self._warned = True
             warnings.warn(
@@ -101,10 +107,6 @@ class Watch:
                 stacklevel=2,
             )
 
-    def _changes(self) -> set[str]:
-        before = self.look
-        return set() if before is None else self.settle().changes(before)
-
     @contextlib.contextmanager
     def initialising(self) -> Iterator[None]:
         """In a worker: generators that ``init`` seeds differ between workers, and need no word."""
@@ -112,3 +114,15 @@ class Watch:
         yield
         look = self.settle()
         self._by_reading = {f"{path}.state" for path in look.generators} & look.changes(before)
+
+    def _changes(self) -> set[str]:
+        before = self.look
+        return set() if before is None else self.settle().changes(before)
+
+
+def _seems_seeded(path: str, before: Look, after: Look) -> bool:
+    """Whether a task replaced the generator, or the user's code names it and seeds something."""
+    if before.generators.get(path) is not after.generators[path]:
+        return True
+    is_named = path.endswith("]") or path.rpartition(".")[2] in after.names
+    return is_named and not _SEEDING.isdisjoint(after.names)

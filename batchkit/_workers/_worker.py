@@ -31,8 +31,10 @@ from ._watch import Watch
 ORDER = struct.Struct("=i?")
 # Before a result: how much of the slot it takes. A slot that has grown comes with its descriptor.
 REPLY = struct.Struct("=q")
-# In place of that: the worker is on its way; it waits for word; what `Watch` has found follows.
-BEAT, HOLDING, FINDINGS = -1, -2, -3
+# In place of a size, a reply may start with one of these.
+BEAT = -1  # The task is making progress.
+HOLDING = -2  # The worker has used up its budget of bytes, and waits for the next order.
+FINDINGS = -3  # What `Watch` has found follows.
 IDLE_SECONDS = 0.25
 _BEAT_SECONDS = 0.05
 ONE_THREAD = dict.fromkeys(
@@ -57,6 +59,8 @@ def keep_off_the_gpu(names: set[str]) -> None:
     only when it is told to.
     """
     os.environ.update(JAX_PLATFORMS="cpu", TF_FORCE_GPU_ALLOW_GROWTH="true")
+    if "jax" in sys.modules:  # It read the variable when it was imported.
+        sys.modules["jax"].config.update("jax_platforms", "cpu")
     if "tensorflow" in names or "tensorflow" in sys.modules:
         # It refuses once it has run an op.
         with contextlib.suppress(ImportError, RuntimeError):
@@ -113,7 +117,7 @@ def serve(
             continue
         orders += received
         received.clear()  # A task may be large, and must go as soon as it is done.
-        made = answered = 0
+        made = answered = 0  # Since the last order: bytes of results, and tasks.
         while orders:
             # These tasks may have been given while results were still small.
             if answered > 1 and kit.budget is not None and made > kit.budget:

@@ -15,7 +15,9 @@ from tests.support import Rows, plain
 
 FORKED = {"num_workers": 2, "pool": bk.Processes("fork")}
 pytestmark = pytest.mark.filterwarnings("ignore:os.fork")
-SHIFT = 0
+SHIFT = STEP = 0
+config = types.ModuleType("config")
+config.SIZE = 1
 
 
 class Dataset:
@@ -31,9 +33,20 @@ class Dataset:
     def __len__(self):
         return 8
 
+    @property
+    def step(self):
+        return STEP
+
     def __getitem__(self, row):
-        parts = self.mosaic, self.order[row], self.labels[row], self.options["crop"].size
-        return [*parts, self.factor, (self.augment or abs)(row), SHIFT, len(self.options)]
+        parts = self.mosaic, self.order[row], self.labels[row], self.options["crop"].size, self.step
+        return [
+            *parts,
+            config.SIZE,
+            self.factor,
+            (self.augment or abs)(row),
+            SHIFT,
+            len(self.options),
+        ]
 
 
 CHANGES = {
@@ -45,6 +58,8 @@ CHANGES = {
     "None to a function": lambda data, patch: setattr(data, "augment", lambda row: -row),
     "the class": lambda data, patch: patch.setattr(Dataset, "factor", 3),
     "a global": lambda data, patch: patch.setitem(globals(), "SHIFT", 4),
+    "a global in a property": lambda data, patch: patch.setitem(globals(), "STEP", 4),
+    "a module's attribute": lambda data, patch: patch.setattr(config, "SIZE", 2),
 }
 
 
@@ -118,6 +133,15 @@ def test_a_look_at_ten_million_rows_is_small_and_sees_them_shuffled():
     assert "source" in Look({"source": rows}).changes(first)
 
 
+def test_a_look_sees_an_object_that_has_the_id_of_the_one_that_it_replaces():
+    data = Dataset()
+    data.augment = lambda row: row
+    first = Look({"source": data})
+    data.augment = None
+    data.augment = lambda row: -row
+    assert Look({"source": data}).changes(first) == {"source.augment"}
+
+
 def test_a_look_runs_no_code_of_what_it_looks_at():
     touched = []
 
@@ -153,6 +177,43 @@ def test_a_held_generator_gets_one_warning_that_names_it(make):
     with pytest.warns(UserWarning, match=r"(?s)transform.*\.generator: .*bk\.rng\(\)") as caught:
         list(bk.Loader(range(16), transform=Noise(make(0)), **FORKED))
     assert len([one for one in caught if one.category is UserWarning]) == 1
+
+
+class SeededOnce(Noise):
+    def reset(self):
+        self.generator.seed(0)
+
+
+class SeededForEachEpoch(Rows):
+    generator = None
+
+    def set_epoch(self, epoch):
+        self.generator = random.Random(epoch)
+
+    def __getitem__(self, row):
+        return self.generator.random()
+
+
+class Library:
+    """Draws as often as its row says, so that no two workers come to one state."""
+
+    def __call__(self, row):
+        return self.generator.sample(range(99), row)[:0]
+
+    __module__ = __call__.__module__ = "numpy"
+
+
+@pytest.mark.parametrize("case", ["once", "for each epoch", "another generator"])
+def test_a_generator_that_is_seeded_but_not_for_each_row_gets_the_warning(case):
+    library = Library()
+    library.generator = random.Random(0)
+    source, transform = {
+        "once": (range(16), SeededOnce(random.Random(0))),
+        "for each epoch": (SeededForEachEpoch(16), None),
+        "another generator": (range(16), lambda row: random.seed(row) or len(library(row))),
+    }[case]
+    with pytest.warns(UserWarning, match=r"\.generator: each worker draws"):
+        list(bk.Loader(source, 4, transform=transform, **FORKED))
 
 
 def replaced(noise, row):

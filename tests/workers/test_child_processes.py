@@ -97,6 +97,14 @@ def test_workers_that_write_to_one_log_do_not_overwrite_each_other(tmp_path):
     assert sorted((tmp_path / "log").read_bytes()) == list(range(100))
 
 
+def test_what_the_program_has_buffered_is_written_once(tmp_path):
+    with open(tmp_path / "rows", "a+b") as file:
+        file.write(bytes(range(20)))
+        source = Rows(20, lambda row: file.seek(row) * 0 + file.read(1)[0])
+        assert rows_of(bk.Loader(source, 5, **FORKED)) == list(range(20))
+    assert (tmp_path / "rows").read_bytes() == bytes(range(20))
+
+
 def test_an_idle_loader_holds_nothing_that_the_program_has_closed(tmp_path):
     def can_lock():
         with open(tmp_path / "lock") as again:
@@ -134,13 +142,14 @@ def test_workers_outlive_the_signals_that_the_program_handles(method):
         f"""
         import os, signal, time, numpy as np, batchkit as bk
         signal.signal(signal.SIGUSR1, lambda *_: print("saving"))
+        signal.signal(signal.SIGHUP, lambda number, _: signal.signal(number, signal.SIG_DFL))
         rows = list(range(1000))
         loader = bk.Loader(rows, 10, num_workers=2, pool=bk.Processes({method!r}))
         batches = iter(loader)
         seen, pids = [next(batches), next(batches)], loader.worker_pids
         signal.signal(signal.SIGTERM, lambda *_: print("ending soon"))
         rows.reverse()
-        for number in (signal.SIGUSR1, signal.SIGTERM):
+        for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGHUP):
             os.killpg(0, number)
             time.sleep(0.1)
         assert np.concatenate([*seen, *batches]).tolist() == list(range(1000))
