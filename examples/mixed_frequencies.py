@@ -3,8 +3,8 @@
     python examples/mixed_frequencies.py [DATASET ...]
 
 A dataset is an Arrow or Parquet file, or a folder of them, with a univariate series in each row, as
-gluonts, Chronos and GIFT-Eval keep them. Its frequency is in its metadata.json or its column freq;
-or else write DATASET=FREQ. Without any, three are made up. Needs pandas, pyarrow and torch.
+gluonts, Chronos and GIFT-Eval keep them. If its files do not show its frequency, write
+DATASET=FREQ. Without any dataset, three are made up. Needs pandas, pyarrow and torch.
 """
 
 import argparse

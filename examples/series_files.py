@@ -1,9 +1,12 @@
 """Series for the examples: read from a CSV file with one series a row, or made up."""
 
+import re
+
 import numpy as np
 import pandas as pd
 
 MISSING = ["", "na", "n/a", "nan", "null"]
+ID_HEADING = re.compile(r"|(.*[ _])?(id|name|series)", re.IGNORECASE)
 
 
 class SeriesFileError(Exception):
@@ -24,7 +27,10 @@ def synthetic_series() -> dict[str, np.ndarray]:
 
 def read_series(path: str) -> dict[str, np.ndarray]:
     """Map each id to its values. Gaps become NaN, and empty cells at a row's end are dropped."""
-    form = "Save it as CSV in UTF-8, with commas and no title: an id and its values in each row."
+    form = (
+        "Save it as CSV in UTF-8, with commas and no title: an id and its values in each row, and "
+        "empty cells to fill up the shorter rows."
+    )
     try:
         table = pd.read_csv(path, header=None, dtype=str, na_filter=False, skip_blank_lines=False)
     except OSError as error:
@@ -43,7 +49,7 @@ def read_series(path: str) -> dict[str, np.ndarray]:
         is_number = np.isfinite(pd.to_numeric(cells, errors="coerce"))
         is_bad = ~is_number & ~np.isin(np.char.lower(cells), MISSING)
         counts_up = cells in ([str(first + at) for at in range(len(cells))] for first in (0, 1))
-        if line == 1 and (is_bad.all() or counts_up):
+        if line == 1 and (is_bad.all() or ID_HEADING.fullmatch(name) or counts_up):
             continue  # The header names or numbers the columns.
         if not name or name in series:
             raise SeriesFileError(f"{where}: the first cell, {name!r}, must be an id of its own.")

@@ -74,6 +74,10 @@ class Reading:
         else:
             cells = reals(column.to_numpy(), self._dtype, where)
             present = ~np.isnan(cells)
+            if isinstance(constant, str):
+                raise ValueError(
+                    f"fill[{column.name!r}] must be a number or 'ffill', not {constant!r}."
+                )
             if constant is not None:
                 [constant] = reals([constant], self._dtype, lambda _: f"fill[{column.name!r}]")
         # A feature's gap is zero, like padding: a NaN would pass through a model into its loss.
@@ -98,12 +102,13 @@ class Reading:
     def _warn_of_gaps(self, name: Any, known: Array, name_at: Callable[[int], str]) -> None:
         labels = self.labels.get(name)
         meaning = f", which is that of {labels[0]!r}" if labels else ""
-        own = "'missing'" if labels is not None else "n"
+        advice = f"fill={{{name!r}: 'missing'}}"
+        if labels is None:
+            advice = f"fill={{{name!r}: n}} with an integer n that the column does not use"
         warnings.warn(
             f"column {name!r} has no value at {(~known).sum():,} of its steps, the first in "
             f"{name_at(int(known.argmin()))}. They get the code 0{meaning}.\nTo give them a code "
-            f"of their own, pass fill={{{name!r}: {own}}}"
-            + ("." if labels is not None else " with an integer n that the column does not use."),
+            f"of their own, pass {advice}.",
             stacklevel=5,
         )
 

@@ -72,10 +72,10 @@ class Fields(Collection[str]):
     """The names of a window's fields, and the means to cut them."""
 
     def __init__(self, packed: Packed, layout: Layout) -> None:
-        hidden = layout.hidden(packed)
-        _check_features_reach(packed, layout, hidden)
+        held_out = layout.held_out(packed)
+        _check_features_reach(packed, layout, held_out)
         self._layout, self._dtype, self._target_shape = layout, packed.dtype, packed.target_shape
-        tracks = {name: packed.track(name, hidden) for name in ("target", "observed_values")}
+        tracks = {name: packed.track(name, held_out) for name in ("target", "observed_values")}
         self._first: dict[str, Field | StaticField] = {**_static_fields(packed)}
         for name, track in tracks.items():
             self._first |= _both_sides(name, [track], packed.dtype, layout, not packed.target_shape)
@@ -204,13 +204,13 @@ def _features_over_time(packed: Packed, layout: Layout) -> dict[str, Field]:
     return fields
 
 
-def _check_features_reach(packed: Packed, layout: Layout, hidden: int | Array) -> None:
+def _check_features_reach(packed: Packed, layout: Layout, held_out: int | Array) -> None:
     name = next(filter(packed.has, KNOWN_AHEAD), None)
     predicts = layout.mode == "predict"
-    needed = layout.reach - (int(np.min(hidden)) if predicts else 0)
+    needed = layout.reach - (int(np.min(held_out)) if predicts else 0)
     # A few steps too many serve no forecast, so they more likely mean a shifted feature.
     if name is not None and packed.ahead < needed and (predicts or packed.ahead):
-        item = int(np.argmin(hidden))
+        item = int(np.argmin(held_out))
         length = int(packed.lengths[item])
         raise SourceError(
             f"{name_series(packed.ids[item])} has {length} points and {length + packed.ahead} "

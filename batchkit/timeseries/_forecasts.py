@@ -59,7 +59,9 @@ def forecast_frame(
         else:
             frame, time_name = origin.keys.take(items[windows]), origin.time_name
         frame = frame.reset_index(drop=True)
-        like = {**{name: name for name in frame.columns}, time_name: time_name, "cutoff": time_name}
+        like = {name: name for name in frame.columns}
+        if packed.freq.is_dated:  # Integer times have their type already, or a wider one at need.
+            like |= {time_name: time_name, "cutoff": time_name}
         added = [
             (time_name, times(items[windows], steps)),
             ("cutoff", times(items, points - 1)[windows]),

@@ -62,6 +62,9 @@ def pack_frame(
         items, ids = _items(frame, item_id, target)
     used = dict.fromkeys(name for names in columns.values() for name in names)
     reading.check_fill(used)
+    levels = [name for name in frame.index.names if name not in _listed(item_id)]
+    if timestamp is None and frame.index.nlevels > len(levels) == 1:
+        timestamp = levels[0]  # The index has the ids, and one more level.
     times = _times(frame, timestamp, None if item_id is None else items, used)
     line = Timeline(times, items, ids, freq, end)
     if item_id is None and not is_wide:
@@ -147,7 +150,7 @@ def _times(frame: Any, timestamp: Any, items: Array | None, used: Mapping[Any, N
         return _column(frame, timestamp)
     if frame.index.inferred_type != "integer":
         return frame.index
-    # Row numbers are steps only in a frame that has no times: else timestamp was forgotten.
+    # If a column holds times, timestamp was forgotten, and the row numbers are not the steps.
     for name, column in frame.head(1).items():
         cell = column.iloc[0]
         is_time = hasattr(cell, "year") or (isinstance(cell, str) and _LIKE_A_TIME.match(cell))
@@ -184,13 +187,16 @@ def _target_lengths(line: Timeline, ids: Sequence[Any], future_length: int) -> A
 def _warn_of_lost_targets(
     frame: Any, names: Sequence[Any], line: Timeline, ids: Sequence[Any], future_length: int
 ) -> None:
-    """Targets in the future rows of all series are meant to be ignored; in those of some, not."""
+    """Warn if only some series have targets in their last ``future_length`` rows.
+
+    Those series probably lack their future rows. If all have targets there, they are placeholders.
+    """
     late = line.steps >= (line.lengths - future_length)[line.items]
     loses = np.zeros(len(ids), bool)
     for name in names:
         loses[line.items[late][_column(frame, name).notna().to_numpy()[line.order[late]]]] = True
     if loses.all():
-        # Future rows may hold a placeholder, and then only an early end gives a series away.
+        # A series without future rows then shows only by ending that much earlier than most.
         ends = line.starts + line.lengths * line.freq.multiple
         loses = ends == ends.max() - future_length * line.freq.multiple
         loses &= (ends == ends.max()).sum() >= (~loses).sum()

@@ -36,16 +36,19 @@ class Layout:
     def reach(self) -> int:
         return self.lead_time + self.future
 
-    def hidden(self, packed: Packed) -> int | Array:
+    def held_out(self, packed: Packed) -> int | Array:
         """How many points at the end of each series are held out."""
         if self.holdout_from is None:
             return self.holdout
         kept = (self.holdout_from - packed.starts) // packed.freq.multiple
-        hidden: Array = packed.lengths - np.clip(kept, 0, packed.lengths)
-        return hidden
+        held_out: Array = packed.lengths - np.clip(kept, 0, packed.lengths)
+        return held_out
 
     def summary(self, packed: Packed) -> dict[str, Any]:
-        """For the fingerprint. Stored states hold digests that lack these options' defaults."""
+        """What the fingerprint covers.
+
+        Some options count only if they are used, so that states saved before they existed resume.
+        """
         defaults: dict[str, Any] = {"holdout_from": None, "scale": None, "min_observed": 0}
         defaults |= {"lags": (), "time_features": default_features(packed.freq)}
         return {

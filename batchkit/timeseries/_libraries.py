@@ -31,7 +31,7 @@ class Library(NamedTuple):
             return require("polars", "to_dataframe", SourceError).from_arrow(table).cast(types)
         for name, wanted in types.items():
             column = table[name]
-            if pa.types.is_dictionary(wanted):
+            if pa.types.is_dictionary(wanted) and not wanted.ordered:
                 column = column.cast(wanted.value_type).dictionary_encode()
             table = table.set_column(table.column_names.index(name), name, column.cast(wanted))
         return table
@@ -58,8 +58,9 @@ def to_pandas(frame: Any, needed: Sequence[Any] | None) -> tuple[Any, Library]:
         frame = frame.select(list(dict.fromkeys(needed)))
     columns = []
     for column in frame.columns:
-        # A dictionary is in the order in which values were met, so its codes mean nothing.
-        if pa.types.is_dictionary(column.type):
+        # Unless it is ordered, as polars' Enum is, a dictionary has its values in the order in
+        # which they were met, so its codes mean nothing.
+        if pa.types.is_dictionary(column.type) and not column.type.ordered:
             column = column.cast(column.type.value_type)
         columns.append(column)
     return pa.table(columns, frame.schema.names).to_pandas(date_as_object=False), library

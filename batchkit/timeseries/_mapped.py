@@ -1,4 +1,4 @@
-"""Series that stay in their Arrow files. Only what there is one of for each series is read."""
+"""Series whose values stay in their Arrow files. Memory holds a few numbers for each series."""
 
 from __future__ import annotations
 
@@ -136,7 +136,7 @@ class Mapped(Packed):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Of the values, it covers only the ends of a few series, so as not to read the files."""
+        """It covers the last values of only a few series, so that the files need not be read."""
         ids = hashlib.blake2b()
         for item_id in self.ids:
             ids.update(f"{str(item_id)!r}".encode())
@@ -181,6 +181,7 @@ class Mapped(Packed):
             warn_of_positions(row, like_ids(names), named, stacklevel=5)
 
     def _find(self, name: str) -> None:
+        """Note where each series has this field, in the form of a ``StoredTrack``'s ``places``."""
         places = np.empty((len(self.ids), 4), np.int64)
         for number, batch in enumerate(self._batches.all):
             found = Lists(places[:0, 0], places[:0, 0], 0)

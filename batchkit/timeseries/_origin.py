@@ -18,7 +18,8 @@ from ._libraries import Library
 from ._packed import first_rows
 from ._timeline import Timeline
 
-# So many of a series' last rows decide its later times, so that one moved by a holiday does not.
+# A time that the frame lacks is the median of what this many of the series' last rows suggest, so
+# a single row that a holiday moved does not shift it.
 _LAST_ROWS = 5
 _MONTHS = {"M": 1, "Q": 3, "Y": 12}
 _NUMPY_UNITS = {"us": "us", "ms": "ms", "s": "s", "min": "m", "h": "h", "D": "D", "W": "W"}

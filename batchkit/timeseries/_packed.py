@@ -78,7 +78,7 @@ class Packed:
         return name in self.tables
 
     def track(self, name: str, holdout: int | Array = 0) -> Track | StoredTrack:
-        """A field over time. Of one that is not known ahead, ``holdout`` steps are hidden."""
+        """A field over time. Unless it is known ahead, it lacks the last ``holdout`` steps."""
         if name in KNOWN_AHEAD:
             lengths = self.lengths + self.ahead
             return Track(self.tables[name], first_rows(lengths), lengths)

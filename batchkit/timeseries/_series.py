@@ -167,8 +167,12 @@ class Series(Source):
         """The series with these ids, in this order."""
         if isinstance(item_ids, str) or not isinstance(item_ids, Iterable):
             raise TypeError(f"item_ids must be a list of ids. Write select([{item_ids!r}]).")
-        # An id is no key for records, so several series may have it.
-        found: dict[Any, list[int]] = {item_id: [] for item_id in item_ids}
+        # Several records may have the same id, and then all of them are selected.
+        found: dict[Any, list[int]] = {
+            # JSON gives back a tuple of several id columns as a list.
+            tuple(item_id) if isinstance(item_id, list) else item_id: []
+            for item_id in item_ids
+        }
         for item, item_id in enumerate(self._packed.ids):
             if item_id in found:
                 found[item_id].append(item)

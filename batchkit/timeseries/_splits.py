@@ -25,7 +25,7 @@ class Splits:
     """
 
     def __init__(self, packed: Packed, layout: Layout) -> None:
-        after = layout.hidden(packed) + (0 if layout.mode == "predict" else layout.reach)
+        after = layout.held_out(packed) + (0 if layout.mode == "predict" else layout.reach)
         last = packed.lengths - after
         counts = np.maximum((last - layout.min_past) // layout.stride + 1, 0)
         if layout.windows is not None:
@@ -101,7 +101,7 @@ def _report_short(packed: Packed, layout: Layout, counts: Array, after: Array) -
         f"needed for {'a window' if wanted == 1 else f'{wanted} windows'}"
     )
     if layout.holdout_from is not None:
-        problem += f", with the {np.asarray(layout.hidden(packed))[item]} that are held out"
+        problem += f", with the {np.asarray(layout.held_out(packed))[item]} that are held out"
     if len(short) > 1:
         problem += f"; {len(short):,} of the {len(counts):,} series are too short"
     advice = "Leave such series out, or ask for less."

@@ -18,7 +18,8 @@ from ._packed import name_series
 
 _DAY = 86_400_000_000
 _MICROSECONDS = {"D": _DAY, "h": _DAY // 24, "min": 60_000_000, "s": 1_000_000, "ms": 1000, "us": 1}
-# Beyond both of these, a gap is a mistyped time, and filling it could exhaust memory.
+# If filling the gaps would take more steps than both of these limits allow, a time is taken to be
+# mistyped, since the steps could exhaust memory.
 _MANY_STEPS, _STEPS_FOR_A_ROW = 10_000_000, 1000
 _LONG_GAP = 50
 
@@ -76,7 +77,9 @@ class Timeline:
 
     def _end_at(self, end: Any, latest: int) -> None:
         if not (isinstance(end, str) and end == "global"):
-            latest = self.freq.argument("end", end, self.zone, backwards=True)
+            latest = self.freq.argument(
+                "end, unless it is 'global',", end, self.zone, backwards=True
+            )
         self.lengths = (latest - self.starts) // self.freq.multiple + 1
         kept = self.steps < self.lengths[self.items]
         self._refuse(
@@ -133,7 +136,8 @@ class Timeline:
     def _integer_step(self, numbers: Array) -> Frequency:
         # As steps, 20310131 and 20310201 would be 70 apart.
         low, high, ends = int(numbers.min()), int(numbers.max()), numbers % 100
-        if low > 10_000 and low // 100 < high // 100 and ends.min() > 0 and ends.max() <= 53:
+        has_year = low > 10_000 and 1800 <= int(str(low)[:4]) <= 2200
+        if has_year and low // 100 < high // 100 and ends.min() > 0 and ends.max() <= 53:
             raise SourceError(
                 f"the times are integers from {low} to {high}, which look like dates.\nConvert "
                 "them, as with pd.to_datetime(times, format='%Y%m%d'), or pass freq=1 if they "

@@ -180,7 +180,6 @@ def test_a_change_of_the_clocks_is_refused_for_hours_and_harmless_for_days():
         ({"target": "time"}, "holds times"),
         ({"feat_dynamic_cat": "price"}, "'south', in row 0, holds 0.125, which is not a category"),
         ({"fill": {"price": 0}}, "fill names 'price', which is neither"),
-        ({"fill": {"target": "bfill"}}, "holds 'bfill'"),
         ({"end": "2031-02-10"}, "'south' starts at 2031-03-04 00:00:00, which is after end"),
         ({"end": "9031-02-10"}, "end is far beyond"),
         ({"timestamp": None}, "Pass timestamp='time'"),

@@ -52,6 +52,15 @@ def test_taxi_refuses_what_it_could_misread(tmp_path, text, message):
         runpy.run_path(ROOT / "examples/taxi.py")["read_counts"](tmp_path / "counts.csv")
 
 
+@pytest.mark.parametrize("header", ["", "series_id,2001,2002,2003\n", ",0,1,2\n", "0,1,2,3\n"])
+def test_a_header_of_numbers_is_told_from_a_first_series(tmp_path, header):
+    (tmp_path / "series.csv").write_text(f"{header}grid,5,2,3\n")
+    series = runpy.run_path(ROOT / "examples/series_files.py")["read_series"](
+        tmp_path / "series.csv"
+    )
+    assert {name: values.tolist() for name, values in series.items()} == {"grid": [5, 2, 3]}
+
+
 def rising_days(folder):
     """Each day is 1 higher than the one before, so repeating the last has a MASE of exactly 1."""
     hours = np.arange(30 * 24 + 6)

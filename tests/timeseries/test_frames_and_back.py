@@ -52,6 +52,7 @@ TIMES = {
     "text": times_of("2031-01-31", "ME").strftime("%Y-%m-%d"),
     "text with a clock": times_of("2031-01-01 20:30", "h").strftime("%Y-%m-%dT%H:%M:%S.000Z"),
     "text with offsets": BERLIN.map(str),
+    "Unix times": 1_700_000_001 + 3600 * np.arange(14),
     "integers": np.arange(10, 80, 5, dtype=np.int32),
 }
 
@@ -130,6 +131,7 @@ def test_polars_and_arrow_give_the_same_series_and_get_their_own_kind_back(libra
     series = Series.from_dataframe(theirs, **options)
     np.testing.assert_equal(list(series), list(Series.from_dataframe(frame, **options)))
     assert series.item_ids == [("north", 3), ("south", 3)]
+    assert series.select([["south", 3]]).item_ids == [("south", 3)]
     found, keys = perfect(Windows(series, 4, 3, mode="backtest")), ["shop", "floor", "time"]
     assert (type(found), found.select(keys).schema) == (type(theirs), theirs.select(keys).schema)
     if isinstance(found, pa.Table):
@@ -137,6 +139,27 @@ def test_polars_and_arrow_give_the_same_series_and_get_their_own_kind_back(libra
     joined = found.join(theirs, keys)
     assert len(joined) == len(found) == 18
     assert joined["forecast"].to_list() == joined["y"].to_list()
+
+
+@pytest.mark.main_env("pyarrow", "polars")
+@pytest.mark.parametrize("library", ["polars", "arrow"])
+def test_an_enum_keeps_its_codes_and_times_may_outgrow_their_integers(library):
+    import polars as pl
+
+    shops = pl.Enum(["west", "south", "north"])
+    frame = pl.from_pandas(frame_of(np.arange(250, 256))).cast({"shop": shops, "time": pl.UInt8})
+    frame = frame if library == "polars" else frame.to_arrow()
+    series = Series.from_dataframe(frame, **NAMES, feat_static_cat="shop")
+    assert series.categories == {"shop": ["west", "south", "north"]}
+    found = perfect(Windows(series, 2, 1, mode="predict"))
+    assert found.select(["shop"]).schema == frame.select(["shop"]).schema
+    assert pl.DataFrame(found).rows() == [("south", 256, 255, 0), ("north", 256, 255, 0)]
+
+
+def test_an_index_of_ids_and_times_needs_no_names():
+    frame = frame_of(TIMES["Fridays"]).set_axis(["item_id", "time", "target"], axis=1)
+    series = Series.from_dataframe(frame.set_index(["item_id", "time"]))
+    np.testing.assert_equal(list(series), list(Series.from_dataframe(frame, timestamp="time")))
 
 
 def test_series_need_no_dates():
@@ -180,6 +203,11 @@ def test_fill_and_end_complete_sparse_sales(end, days):
     )
     assert north.tolist() == [[3, 1.5, 1], *[[0, 1.5, 2]] * 2, *[[0, 2.5, 2]] * 2][:days]
     assert south.tolist() == [[7, 0, 0], [8, 4, 1], [0, 4, 2], [0, 4, 2]][: days - 1]
+
+
+def test_an_unknown_way_to_fill_is_refused():
+    with pytest.raises(ValueError, match="a number or 'ffill', not 'bfill'"):
+        Series.from_dataframe(sales(), **SPARSE, fill={"price": "bfill"})
 
 
 @pytest.mark.parametrize("dtype", [object, "category", "string"])
