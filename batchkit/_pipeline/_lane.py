@@ -17,11 +17,12 @@ from batchkit._core._global_random import seed_globals
 from batchkit._core._pulse import beat
 from batchkit._core._rng import derive_key
 from batchkit._memory._arena import SCRATCH, Arena
-from batchkit._plan._lane_plan import CYCLE, PLACE, LaneMark
+from batchkit._plan._lane_plan import CHECK, CYCLE, PLACE, LaneMark
 from batchkit._plan._permutation import Permutation
 from batchkit._plan._task import BLOCK_ROWS, Task
 from batchkit.sources._lane_rows import EMPTY_CYCLES, OPENING_ROWS, LaneRows, read_differently
 from batchkit.sources._making import Making
+from batchkit.sources._row_checksum import checksum
 
 from ._block import NO_ROWS, Block, Failed
 from ._packing import are_arrays, arrays_of, assembled, sliced, stream_packer
@@ -113,7 +114,7 @@ def _collate(pipeline: Pipeline, lane: Lane, arena: Arena, block: Block) -> None
     if not pipeline.collates_with_user_code:
         pipeline.collate(block, arena)
         return
-    key = (pipeline.seed, "lane", *lane.mark[: CYCLE + 1])
+    key = (pipeline.seed, "lane", *lane.mark[:CHECK], *lane.mark[PLACE : CYCLE + 1])
     seed_globals(derive_key(*key))
     with Making(key, block.rows[:1].tolist(), [0]):
         pipeline.collate(block, arena)
@@ -147,7 +148,10 @@ class Lane:
         self._run_start = (0, self._place)
         self._run: list[tuple[int, Any]] = []
         self._taken = 0
-        self._due_offset, self._due_taken = mark[1:PLACE]  # For the first block and the first run.
+        # Checksums of the block's first row, and of the first rows of all the run's blocks.
+        self._block_check = self._run_check = 0
+        # What the mark says of the first block and the first run.
+        self._due_offset, self._due_taken, self._due_check = mark[1:PLACE]
         self._compares = any(corpus.split_by == "workers" for corpus in streams._corpora)
         # Its first batch would end before there are enough rows to compare, so it reads a block.
         self._opens_early = self._compares and request.batch_size < OPENING_ROWS
@@ -225,11 +229,11 @@ class Lane:
         if self._taken < len(self._run):
             offset, place = self._run_start
             if self._request.window is None:
-                return (lane, offset + self._taken, 0, *place)
-            return (lane, offset, self._taken, *place)
+                return (lane, offset + self._taken, 0, self._run_check, *place)
+            return (lane, offset, self._taken, self._run_check, *place)
         if self._offset < len(self._block):
-            return (lane, self._offset, 0, *self._place)
-        return (lane, 0, 0, *self._rows.place())
+            return (lane, self._offset, 0, self._block_check, *self._place)
+        return (lane, 0, 0, 0, *self._rows.place())
 
     def _is_direct(self, pipeline: Pipeline) -> bool:
         """Whether the rows can be copied from the stream straight into the batch."""
@@ -297,7 +301,9 @@ class Lane:
                 size = wanted if exact and not self._due_offset else BLOCK_ROWS
                 self._next_block(pipeline, block, size)
             if not run:
-                self._run_start = self._offset, self._place
+                self._run_start, self._run_check = (self._offset, self._place), self._block_check
+            else:
+                self._run_check = checksum(self._block_check, self._run_check)
             stop = len(self._block) if window is None else self._offset + window - len(run)
             run += (entries := self._block[self._offset : stop])
             self._offset += len(entries)
@@ -308,22 +314,24 @@ class Lane:
             key = (self._seed, self._request.lane, offset, *place[:2], "window")
             run = [run[at] for at in Permutation(len(run), *key)(np.arange(len(run))).tolist()]
         self._run, self._taken, self._due_taken = run, self._due_taken, 0
-        if self._taken > len(run):
-            raise self._fewer_samples()
+        if self._taken and (self._taken > len(run) or self._run_check != self._due_check):
+            raise self._other_samples()
 
     def _next_block(self, pipeline: Pipeline, block: Block, size: int) -> None:
         self._place = self._rows.place()
         indices, cycles, samples = self._rows.read(size)
         block.read += len(indices)
+        self._block_check = checksum(samples[0]) if samples else 0
         if pipeline.ops and indices:
             self._block = self._transformed(pipeline, block, indices, cycles, samples)
         else:
             self._block = list(zip(indices, samples))
         beat()
         self._offset, self._due_offset = self._due_offset, 0
-        if self._offset > len(self._block):
+        differs = self._offset and not self._due_taken and self._block_check != self._due_check
+        if differs or self._offset > len(self._block):
             self._rows.read(1)  # If the stream has failed, this raises the true cause.
-            raise self._fewer_samples()
+            raise self._other_samples()
 
     def _transformed(
         self,
@@ -355,8 +363,8 @@ class Lane:
             error.args = (f"{error}\nThat row is at position {position} of stream {stream}.",)
         return Failed(error)
 
-    def _fewer_samples(self) -> BatchkitError:
-        return read_differently(f"lane {self._request.lane} gives fewer samples than it did before")
+    def _other_samples(self) -> BatchkitError:
+        return read_differently(f"lane {self._request.lane} gives other samples than it did before")
 
     def _neighbours_openings(self) -> list[tuple[int, int, int]]:
         """A rank that has only this lane must look at another, to have one to compare it with."""

@@ -1,8 +1,9 @@
 """The plan for ``Streams``.
 
 Its mark is a pair: the lane whose turn it is, and a mark for each of the rank's lanes. A lane's
-mark is a tuple of counts: its number; how many samples to pass over after its place, and how many
-of the shuffled window that starts there; and then the place, which ``LaneRows`` describes.
+mark is a tuple of counts: its number; how many samples to pass over after its place, how many of
+the shuffled window that starts there, and a checksum of some rows that those come from; and then
+the place, which ``LaneRows`` describes.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from ._position import Point, count_in, malformed, plain, shown
 from ._shard import Shard
 
 LaneMark: TypeAlias = tuple[int, ...]
-PLACE, CYCLE = 3, 4  # Where these are in a lane's mark.
+CHECK, PLACE, CYCLE = 3, 4, 5  # Where these are in a lane's mark.
 _OWN = ("shard", "position", "origin", "skipped", "finished", "step")  # May differ between ranks.
 
 
@@ -82,7 +83,7 @@ class LanePlan(BlockPlan):
             turn, marks = at.mark
             return turn, marks
         start = self.streams._start(0 if self.per_epoch else at.epoch)
-        return 0, tuple((lane, 0, 0, *start) for lane in lanes)
+        return 0, tuple((lane, 0, 0, 0, *start) for lane in lanes)
 
     def fixed(self, shard: Shard) -> dict[str, Any]:
         return {**super().fixed(shard), "tasks": "lanes"}

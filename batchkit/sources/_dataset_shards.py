@@ -11,6 +11,9 @@ from typing import Any
 
 from batchkit._core._errors import SourceError, log
 
+_COUNTING = {"SkipExamplesIterable", "TakeExamplesIterable"}
+_UNEVEN = {"first_exhausted", "all_exhausted"}
+
 
 def count_shards(dataset: Any, name: str) -> int:
     """Also says what would go wrong if the dataset were split."""
@@ -23,12 +26,19 @@ def count_shards(dataset: Any, name: str) -> int:
     count: int = dataset.num_shards if hasattr(dataset, "num_shards") else dataset.n_shards
     if not count:
         raise SourceError(f"the dataset in {name} has no shard.\nCheck what it is made from.")
-    stages = {type(stage).__name__ for stage in _stages(dataset._ex_iterable)}
-    if count > 1 and stages & {"SkipExamplesIterable", "TakeExamplesIterable"}:
+    stages = list(_stages(dataset._ex_iterable)) if count > 1 else []
+    if {type(stage).__name__ for stage in stages} & _COUNTING:
         log.warning(
             "the dataset in %s uses skip() or take(), which datasets spreads over the shards once "
             "they are split. They then choose other rows than the first, so rows that were held "
             "out may be trained on.\nHold out whole files, or use filter().",
+            name,
+        )
+    if {getattr(stage, "stopping_strategy", None) for stage in stages} & _UNEVEN:
+        log.warning(
+            "the dataset in %s comes from interleave_datasets, whose stopping_strategy applies to "
+            "each shard once they are split, so more rows may be left out or repeated.\nTo mix "
+            "corpora, pass Streams([first, second], weights=[...]).",
             name,
         )
     return count

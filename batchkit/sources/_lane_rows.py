@@ -260,6 +260,8 @@ def _noting(rows: Iterator[Any], checksums: list[int]) -> Iterator[Any]:
 def _opened(stream: Any, seed: int, cycle: int) -> Iterable[Any]:
     if callable(stream) and not isinstance(stream, Iterable):
         stream = stream()
+        if isinstance(stream, (str, bytes)):
+            raise TypeError(f"the function must return an iterable of rows, not {stream!r:.200}")
     if callable(set_epoch := getattr(stream, "set_epoch", None)):
         # Every lane must come to the same order, if the stream draws one.
         with OwnGlobals(derive_key(seed, cycle, "set_epoch")):

@@ -92,7 +92,9 @@ class Streams:
         )
 
     def __repr__(self) -> str:
-        return f"Streams(streams={self._count}, lanes={self._lanes})"
+        shares = [round(share / _PATTERN, 4) for share in self._shares or ()]
+        options = f", weights={shares}" * bool(shares) + ", shuffle=True" * self._shuffle
+        return f"Streams(streams={self._count}, lanes={self._lanes}{options})"
 
     def _start(self, cycle: int) -> tuple[int, ...]:
         """The place of any lane before its first row."""
@@ -137,7 +139,8 @@ def _corpus(given: Any, name: str, first: int, lanes: int) -> Corpus:
             f"{name} was given a set, whose order differs between ranks and runs.\nPass a list."
         )
     if isinstance(given, (str, bytes, Mapping)) or not isinstance(given, Iterable):
-        raise TypeError(f"{name} must be {_FORMS}, not {given!r:.200}.")
+        single = "\nPut a single stream in a list of its own." * callable(given)
+        raise TypeError(f"{name} must be {_FORMS}, not {given!r:.200}.{single}")
     streams = []
     for number, stream in enumerate(given):
         readable = (
@@ -175,6 +178,8 @@ def _holds_columns(mapping: Mapping[Any, Any]) -> bool:
 
 def _shares(weights: Iterable[float], corpora: int) -> list[int]:
     """Each corpus's rows in the pattern."""
+    if isinstance(weights, (str, Mapping)) or not isinstance(weights, Iterable):
+        raise TypeError(f"weights must be a list of numbers, one for each corpus: {weights!r}.")
     given = [float(weight) for weight in weights]
     if len(given) != corpora:
         raise ValueError(f"there are {corpora} corpora but {len(given)} weights.")

@@ -273,6 +273,24 @@ def test_a_difference_in_what_a_resume_skips_is_an_error(now, how, workers):
             next(iter(resumed))
 
 
+@pytest.mark.parametrize(
+    ("options", "changed"),
+    [({"transform": int}, 0), ({"shuffle_window": 4}, 0), ({"shuffle_window": 90}, 40)],
+)
+def test_a_difference_within_the_open_block_or_window_is_an_error(options, changed):
+    loader = load(Streams([range(100)]), **options)
+    next(iter(loader))
+    resumed = load(Streams([[*range(changed), *range(changed + 1, 101)]]), **options)
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.raises(bk.StateError, match="lane 0 gives other samples"):
+        next(iter(resumed))
+
+
+def test_a_function_that_returns_a_path_is_not_read_as_letters():
+    with pytest.raises(bk.SampleError, match=r"iterable of rows, not 'a\.txt'"):
+        list(load(Streams([lambda: "a.txt"])))
+
+
 def test_skipping_to_a_place_does_not_count_against_the_timeout():
     def slow():
         for row in range(300):
@@ -380,6 +398,8 @@ def test_outside_a_loader_the_lanes_give_a_row_each_in_turn():
         (lambda: Streams([{"text": "a"}]), TypeError, "looks like one row"),
         (lambda: Streams(bk.sources.Concat([[[1]]])), TypeError, "rows by number"),
         (lambda: Streams({range(2), range(3)}), TypeError, "Pass a list"),
+        (lambda: Streams([list], weights=[1]), TypeError, "a list of its own"),
+        (lambda: Streams([[[1]]], weights={0: 1}), TypeError, "list of numbers"),
         (lambda: Streams([]), bk.SourceError, "no stream"),
         (lambda: Streams([[1]], lanes=0), ValueError, "lanes"),
         (lambda: Streams([[[1]]], weights=[1, 2]), ValueError, "1 corpora but 2 weights"),

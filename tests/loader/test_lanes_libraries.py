@@ -198,6 +198,36 @@ def test_skip_and_take_get_a_warning_where_splitting_changes_their_rows(hub, cap
         assert "skip() or take()" in caplog.text
 
 
+def test_interleaved_datasets_get_a_warning_that_names_weights(hub, caplog):
+    from datasets import interleave_datasets
+
+    Streams(interleave_datasets([hub, hub], stopping_strategy="all_exhausted_without_replacement"))
+    assert "weights=" not in caplog.text
+    Streams(interleave_datasets([hub, hub], [0.9, 0.1], seed=0))
+    assert "weights=" in caplog.text
+
+
+def test_a_webdataset_resumes_if_its_shuffle_is_seeded_and_else_is_refused(tmp_path):
+    import webdataset
+
+    for shard in range(4):
+        with webdataset.TarWriter(str(tmp_path / f"{shard}.tar")) as tar:
+            for row in range(30 * shard, 30 * shard + 30):
+                tar.write({"__key__": str(row), "cls": row})
+
+    def resumed(**seed):
+        dataset = webdataset.WebDataset(f"{tmp_path}/{{0..3}}.tar", shardshuffle=False)
+        dataset = dataset.shuffle(100, **seed).decode().rename(row="cls")
+        loader = load(Streams(dataset, lanes=4))
+        seen = values(itertools.islice(loader, 9))
+        loader.load_state_dict(loader.state_dict())
+        return seen + values(loader)
+
+    assert sorted(rows := resumed(seed=1)) == list(range(120)) != rows
+    with pytest.raises(bk.StateError, match="seed its generator"):
+        resumed()
+
+
 def test_corpora_of_all_three_forms_are_mixed(hub, any_pool):
     listed = [[{"row": 1000 + n}] for n in range(2)]
     negative = torch_dataset(lambda _, worker: range(-1 - worker.id, -999, -worker.num_workers))
