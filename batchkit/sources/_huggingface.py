@@ -125,7 +125,8 @@ def _forms_of_tensors(dataset: Any, schema: Any) -> list[Form] | None:
     import pyarrow as pa
 
     forms: list[Form] = []
-    stored = [getattr(kind, "value_type", kind) for kind in schema.types]
+    lists = pa.ListType, pa.LargeListType, pa.FixedSizeListType
+    stored = [kind.value_type if isinstance(kind, lists) else kind for kind in schema.types]
     exact = pa.bool_(), pa.float32(), pa.int64()
     if not all(
         kind in exact or (pa.types.is_integer(kind) and kind.bit_width < 64) for kind in stored

@@ -134,3 +134,11 @@ def test_a_state_still_loads_after_the_pictures_have_moved(datasets, tmp_path):
         loader(tmp_path, ["a/0.png", "b/1.png"]).load_state_dict(state)
     # What the release that counted the folder saved.
     loader("/data/old").load_state_dict({**state, "source": "d01e54ad0100d88b"})
+
+
+@pytest.mark.parametrize("shape", [(1, 2), (None, 2)])
+def test_an_array_feature_is_read_in_the_torch_format(datasets, shape):
+    boxes = [[[1, 2]], [[3, 4]]]
+    features = datasets.Features({"box": datasets.Array2D(shape, "int64")})
+    source = datasets.Dataset.from_dict({"box": boxes}, features).with_format("torch")
+    assert [batch["box"].tolist() for batch in bk.Loader(source, 2)] == [boxes]
