@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
 
 from batchkit._collate._columns import Columns, Empty, Taken
+from batchkit._collate._snapshot import snapshot
 from batchkit._core import _rng
 from batchkit._core._dtypes import as_dtype, native
 from batchkit._core._errors import BackendError, SourceError, name_type
@@ -28,14 +30,21 @@ def is_misuse(error: BaseException) -> bool:
     return type(error) is SourceError and isinstance(error.__context__, Misuse)
 
 
-def checked_read(read: Callable[..., Any], name: str, rows: Array, empty: Empty) -> Columns:
-    """What a user's ``read`` gives, sharing no array or list of rows with the user's source."""
-    lent: dict[int, Array] = {}
+def checked_read(
+    read: Callable[..., Any], name: str, rows: Array, empty: Empty, *, collated: bool
+) -> Columns:
+    """What a user's ``read`` gives, in a form that its next call cannot change.
+
+    ``collated`` says that collation follows at once, and so will copy the arrays in lists.
+    """
+    views: list[Array] = []
+    lent: dict[int, Array] = {}  # By the id of the view that the user got.
 
     def lend(shape: Any, dtype: Any) -> Array:
         array = _any_empty(empty, shape, dtype)
-        lent[id(array)] = array
-        return array
+        views.append(array.view())
+        lent[id(views[-1])] = array
+        return views[-1]
 
     def refuse() -> NoReturn:
         raise Misuse(
@@ -65,8 +74,10 @@ def checked_read(read: Callable[..., Any], name: str, rows: Array, empty: Empty)
                 f"{what} {len(values)} entries for {len(rows)} rows.\n"
                 "Give every column one entry for each of the rows, in their order, repeats too."
             )
-        if isinstance(values, list) or lent.pop(id(values), None) is not None:
-            return values
+        if isinstance(values, list):
+            return values if collated else [snapshot(value, sys.maxsize) for value in values]
+        if (own := lent.pop(id(values), None)) is not None and _is_unchanged(values, own):
+            return own
         copied = empty(values.shape, native(values.dtype))
         copied[...] = values
         return copied
@@ -76,7 +87,14 @@ def checked_read(read: Callable[..., Any], name: str, rows: Array, empty: Empty)
         made = read(rows.copy(), lend)
     finally:
         _rng.current.provider = outer
+        for view in views:
+            view.setflags(False)  # If `read` has kept it, a later call would overwrite this batch.
     return column(made, "")
+
+
+def _is_unchanged(view: Array, array: Array) -> bool:
+    """numpy lets a user assign to an array's ``shape`` and ``dtype``."""
+    return view.shape == array.shape and view.dtype == array.dtype
 
 
 def _any_empty(empty: Empty, shape: Any, dtype: Any) -> Array:

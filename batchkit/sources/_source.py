@@ -59,8 +59,8 @@ class Source:
         """These rows, as a mapping or a tuple of columns: arrays or lists with one entry a row.
 
         ``rows`` may be in any order, and may repeat. ``empty(shape, dtype)`` gives memory of the
-        batch itself, so an array that it made is not copied again. If ``read`` raises, the loader
-        reads the rows singly to find the bad one.
+        batch itself, so an array that it made is not copied again, and is read-only once ``read``
+        has returned. If ``read`` raises, the loader reads the rows singly to find the bad one.
         """
         if not _is_built_in(type(self)):
             raise Misuse(f"{type(self).__name__} must define read(self, rows, empty).")
@@ -110,7 +110,8 @@ class Source:
 
     def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
         """At least one row as columns, which may be lazy. ``read_columns`` has the arguments."""
-        return checked_read(self.read, type(self).__name__, positions(self, rows), empty)
+        name, rows = type(self).__name__, positions(self, rows)
+        return checked_read(self.read, name, rows, empty, collated=rules is not None)
 
 
 # These are functions, since a user's subclass may well have attributes of the same names.

@@ -170,3 +170,31 @@ def test_a_sparse_matrix_is_refused_with_a_way_that_works(name):
             bk.Loader(source)
     source = Reads(lambda rows, empty: {"x": matrix.tocsr()[rows].toarray()}, 3)
     assert plain(batches(source)) == [{"x": np.eye(3).tolist()}]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}])
+def test_memory_that_read_keeps_cannot_overwrite_an_earlier_batch(options):
+    kept = []
+
+    def reuses(rows, empty):
+        kept.append(empty(len(rows), "int64"))
+        kept[0][:] = rows
+        return {"x": kept[0]}
+
+    with bk.Loader(Reads(reuses), 3, backend="numpy", **options) as loader:
+        first = next(steps := iter(loader))
+        with pytest.raises(bk.SampleError, match="read-only"):
+            next(steps)
+    assert first["x"].tolist() == [0, 1, 2]
+    assert first["x"].flags.writeable
+
+
+def test_arrays_in_a_list_may_be_views_on_a_buffer_that_read_refills():
+    buffer = np.zeros((32, 1), np.int64)
+
+    def refills(rows, empty):
+        buffer[: len(rows), 0] = rows
+        return {"x": list(buffer[: len(rows)])}
+
+    for batch in batches(Reads(refills, 70), shuffle_window=70):
+        assert batch["x"].ravel().tolist() == batch.indices.tolist()
