@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -28,6 +29,7 @@ from batchkit.transforms._chain import Transform, bound, steps_of
 from . import _state
 from ._describe import describe
 from ._door import Door, lightning
+from ._pass import Pass
 from ._replay import replay
 from ._runner import Runner
 from ._settings import Settings
@@ -175,11 +177,11 @@ class Loader:
         self._fingerprint: tuple[int | None, str] | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        return Door(self).open()
+        return _only_next(Door(self).open())
 
     def indexed(self) -> Iterator[tuple[NDArray[np.int64], Any]]:
         """A pass that yields ``(indices, batch)``, for samples of any type."""
-        return Door(self).open(indexed=True)
+        return _only_next(Door(self).open(indexed=True))
 
     def peek(self) -> Any:
         """The batch that a pass would start with. Nothing moves, and no row is used up."""
@@ -301,6 +303,11 @@ class Loader:
         if self._fingerprint is None or self._fingerprint[0] != length:
             self._fingerprint = length, fingerprint(source)
         return self._fingerprint
+
+
+def _only_next(batches: Pass) -> Iterator[Any]:
+    """A pass without the methods for integrations. Unlike a generator, it goes on after errors."""
+    return map(next, itertools.repeat(batches))
 
 
 class _EpochHandle:

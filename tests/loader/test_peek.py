@@ -182,3 +182,9 @@ def test_looking_with_next_after_a_resume_gets_a_warning_that_names_peek(caplog)
     next(iter(careless))
     assert next(iter(careless)).epoch == 1
     assert "rest of that epoch is skipped" in caplog.text and "peek()" in caplog.text
+
+
+def test_the_iterator_offers_no_way_to_move_the_loader_but_next():
+    loader = bk.Loader(range(4), 2)
+    for batches in (iter(loader), loader.indexed()):
+        assert not [name for name in dir(batches) if not name.startswith("_")]
