@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from batchkit._plan._plan import Plan
 from batchkit._plan._shard import Shard
 from batchkit._plan._task import Task
 from batchkit._workers._engine import Engine
-from batchkit.sources._source import Source
+from batchkit.sources._piece_map import uses_cache
 
 from ._stats import Tally
 
@@ -48,8 +48,8 @@ class Route(NamedTuple):
 
     def announced(self, tasks: Iterator[Task]) -> Iterator[Task]:
         """The same tasks, whose rows a source that fetches files hears of well before."""
-        source = self.plan.source
-        if not (self.goes_on and isinstance(source, Source) and hasattr(source, "_expect")):
+        source: Any = self.plan.source
+        if not (self.goes_on and uses_cache(source) and hasattr(source, "_expect")):
             return tasks
         return _announced(tasks, source._expect, far_ahead=self.plan.order.seeks)
 

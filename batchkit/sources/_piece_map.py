@@ -144,6 +144,11 @@ def stored(source: Any) -> Pieces | None:
     return held
 
 
+def uses_cache(source: Any) -> bool:
+    """Whether any of the rows are read from a cache, which can then be filled ahead."""
+    return any(held and held.limit is not None for held in map(stored, family(source)))
+
+
 def _documents(source: Any) -> DocumentTape | None:
     is_over_documents = isinstance(source, Tokens) and isinstance(source._tape, DocumentTape)
     return source._tape if is_over_documents else None

@@ -79,8 +79,12 @@ def test_pieces_come_ahead_of_the_reading_and_those_that_have_passed_go(bucket, 
 
 
 @pytest.mark.main_env
-def test_loader_fetches_ahead_until_it_is_closed_and_keeps_its_workers(bucket, tmp_path):
-    source = bk.sources.JsonLines(bucket, cache_dir=tmp_path, cache_limit=25 * PIECE)
+def test_loader_fetches_ahead_until_it_is_closed_and_keeps_its_workers(tmp_path):
+    # The file system in memory would be empty in a worker that is not forked.
+    for number in range(40):
+        (tmp_path / f"{number:02}.jsonl").write_bytes(text(number))
+    url = f"local://{tmp_path}/*.jsonl"
+    source = bk.sources.JsonLines(url, cache_dir=tmp_path, cache_limit=25 * PIECE)
     emptied(tmp_path)
     others = set(threading.enumerate())
     with bk.Loader(source, 5, num_workers=1, prefetch_factor=1, backend="numpy") as loader:
@@ -207,3 +211,16 @@ def test_cache_folder_that_cannot_be_used_is_named(tmp_path):
     (path := tmp_path / "a.jsonl").write_bytes(text(0))
     with pytest.raises(bk.SourceError, match=r"(?s)cache in .*a\.jsonl cannot.*Set cache_dir"):
         bk.sources.JsonLines(path, cache_dir=path)
+
+
+@pytest.mark.parametrize("has_cache", [False, True])
+def test_rows_are_announced_only_to_a_source_that_has_a_cache(tmp_path, has_cache):
+    class Listening(bk.sources.Concat):
+        def _expect(self, rows):
+            heard.extend(rows.tolist())
+
+    heard = []
+    (path := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(text(0)))
+    lines = bk.sources.JsonLines(path, cache_dir=tmp_path / "cache" if has_cache else None)
+    assert len(list(bk.Loader(Listening([lines, [1, 2]]), 4, backend="numpy"))) == 3
+    assert heard == list(range(12 * has_cache))
