@@ -154,19 +154,17 @@ class Columns(Source):
 class PolarsColumns(Columns):
     def __init__(self, frame: Any) -> None:
         require("pyarrow", "Reading the columns of a polars frame", SourceError)
-        # The Arrow form of polars' Object columns is their addresses.
-        super().__init__(
-            {
-                column.name: column.to_list()
-                if str(column.dtype) == "Object"
-                else column.to_arrow()
-                for column in frame.get_columns()
-            }
-        )
+        super().__init__({column.name: _from_polars(column) for column in frame.get_columns()})
         self._name = type(frame).__name__
 
     def _fingerprint(self) -> str:
         return self._name  # As when its rows are read as frames, so that a state serves both ways.
+
+
+def _from_polars(column: Any) -> Any:
+    # Arrow has no integers of 128 bits, and would hold the addresses of objects.
+    has_arrow_form = str(column.dtype) != "Object" and "Int128" not in str(column.dtype)
+    return column.to_arrow() if has_arrow_form else column.to_list()
 
 
 def _each(function: Callable[[Any, str], Any], tree: Any, path: str) -> Any:

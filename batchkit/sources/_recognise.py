@@ -23,7 +23,7 @@ def by_number(dataset: Any, *, only_collated: bool = False) -> Any:
     if isinstance(dataset, (str, bytes, os.PathLike)):
         raise SourceError(
             f"{dataset!r:.200} is a path or a text, not a source of rows.\n"
-            "To read files, pass bk.sources.JsonLines(path) or bk.sources.Arrow(path)."
+            "To read files, pass bk.sources.JsonLines(path), or Arrow, Tar or Folder likewise."
         )
     names = class_names(dataset)
     if names & _STREAMS:
@@ -34,6 +34,8 @@ def by_number(dataset: Any, *, only_collated: bool = False) -> Any:
         )
     if type(dataset).__name__ == "Dataset" and type(dataset).__module__ == "datasets.arrow_dataset":
         return HuggingFace(dataset)
+    if "polars.LazyFrame" in names:
+        raise SourceError("a polars LazyFrame has no rows yet.\nPass frame.collect().")
     if only_collated and "polars.DataFrame" in names:
         return PolarsColumns(dataset)
     refuse_sparse(dataset, "the source")

@@ -50,3 +50,12 @@ def test_code_that_sees_the_rows_gets_frames_and_states_serve_both_ways(frame):
         loader = bk.Loader(frame, 3, **options)
         loader.load_state_dict(state)
         assert list(loader) == [["é", "", "c"]]
+
+
+def test_wide_integers_are_read_and_a_lazy_frame_is_refused(frame):
+    import polars as pl
+
+    wide = frame.select(pl.col("x").fill_null(3).cast(pl.Int128))
+    assert bk.Loader(wide, 3, backend="numpy").peek()["x"].tolist() == [1, 2, 3]
+    with pytest.raises(bk.SourceError, match=r"frame\.collect\(\)"):
+        bk.Loader(wide.lazy(), 3)
