@@ -2,13 +2,14 @@
 
 from ._compression import PACKINGS, compression_of, unpacking
 from ._file import File, LocalFile, read_whole
-from ._find import Listing, Paths, as_given, entries_of
+from ._find import CACHE_OF_DATASETS, Listing, Paths, as_given, entries_of
 from ._pieces import SPAN, Decoded, Piece, Pieces, Span
 from ._spool import Spool
 from ._threads import each, undisturbed
 from ._where import Where, default_folder
 
 __all__ = [
+    "CACHE_OF_DATASETS",
     "PACKINGS",
     "SPAN",
     "Decoded",

@@ -22,6 +22,7 @@ from ._locks import Locks, locks_in
 _FOLDERS = {"piece": "pieces", "index": "indexes"}
 _OURS = re.compile(r"([0-9a-f]{40})\.(piece|index)(\.part)?")
 _TOTAL = 0  # The lock of the count of bytes in use, which is kept in the file of the locks.
+_COUNT = 8  # The bytes that the count takes.
 _PATIENCE = 600  # Seconds to wait for room that only unfinished entries take up.
 
 
@@ -55,10 +56,8 @@ class Cache:
         if size is not None and os.fstat(descriptor).st_size != size:
             os.close(descriptor)
             return None
-        try:
+        with contextlib.suppress(OSError):  # A cache that cannot be written to is still read.
             os.utime(descriptor)
-        except OSError:
-            return descriptor  # A cache that cannot be written to still serves what it has.
         return descriptor
 
     @contextlib.contextmanager
@@ -89,7 +88,8 @@ class Cache:
             self._remove(path, f"{path}.part")
             descriptor = os.open(f"{path}.part", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
         try:
-            sink = _Sink(self, descriptor, may_push=not early or size > 0)
+            # With no estimate of its size, an early entry is still early as it grows.
+            sink = _Sink(self, descriptor, early=early and not size)
             self.resize(descriptor, min(size, self.limit), early=early)
             fill(sink)
             with self.errors():
@@ -227,10 +227,10 @@ class Cache:
 class _Sink(io.RawIOBase):
     """An unfinished entry, which takes more room if it outgrows what it has."""
 
-    def __init__(self, cache: Cache, descriptor: int, may_push: bool) -> None:
+    def __init__(self, cache: Cache, descriptor: int, *, early: bool) -> None:
         self._cache = cache
         self._descriptor = descriptor
-        self._may_push = may_push
+        self._early = early
         self._size = 0
 
     def writable(self) -> bool:
@@ -251,13 +251,10 @@ class _Sink(io.RawIOBase):
         with self._cache.errors():
             if end > os.fstat(self._descriptor).st_size:
                 room = max(end, min(end + end // 8, self._cache.limit // 2))
-                self._cache.resize(self._descriptor, room, early=not self._may_push)
+                self._cache.resize(self._descriptor, room, early=self._early)
             while self._size < end:
                 self._size += os.pwrite(self._descriptor, view[self._size - end :], self._size)
         return len(view)
-
-
-_COUNT = 8
 
 
 def _noted(locks: Locks) -> int:

@@ -6,6 +6,7 @@ import fnmatch
 import functools
 import glob
 import itertools
+import logging
 import math
 import os
 import re
@@ -27,6 +28,10 @@ Info: TypeAlias = Mapping[str, Any]
 _URL = re.compile(r"([a-z][a-z0-9+]*::)*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _RANGE = re.compile(r"\{(\d{1,18})\.\.(\d{1,18})\}")
 _MOST_IN_A_RANGE = 10**6
+_URL_AS_PATH = re.compile(r"[a-z][a-z0-9+]+:/(?!/)", re.IGNORECASE)  # pathlib joins the slashes.
+CACHE_OF_DATASETS = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
+# What Windows and macOS add to folders and to zip archives, and hide from their own users.
+_OF_THE_SYSTEM = frozenset({"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "icon\r"})
 
 
 def entries_of(paths: Paths, what: str) -> list[str]:
@@ -40,15 +45,16 @@ def entries_of(paths: Paths, what: str) -> list[str]:
     if not isinstance(given, Sequence) or not all(
         isinstance(entry, (str, os.PathLike)) for entry in given
     ):
+        is_unordered = isinstance(given, (Iterator, set, frozenset))
         raise TypeError(
             f"path must be a file, a folder, a glob or a list of those, not {shown(repr(paths))}."
+            + ("\nTo give the files an order, pass sorted(...)." if is_unordered else "")
         )
     if not given or not all(os.fspath(entry) for entry in given):
         raise SourceError(
             f"The path {shown(repr(paths))} is empty.\nName at least one {what} file."
         )
-    plain = [os.path.expanduser(os.fsdecode(entry).removeprefix("file://")) for entry in given]
-    return [one for entry in plain for one in _written_out(entry)]
+    return [one for entry in given for one in _written_out(_plain(os.fsdecode(entry)))]
 
 
 def as_given(paths: Paths, what: str) -> list[str]:
@@ -58,6 +64,25 @@ def as_given(paths: Paths, what: str) -> list[str]:
 
 def is_url(entry: str) -> bool:
     return bool(_URL.match(entry)) and not os.path.exists(entry)
+
+
+def _plain(entry: str) -> str:
+    """A path or a URL. These errors do not quote it, since it may hold credentials."""
+    if entry.startswith("file://"):
+        path = entry.removeprefix("file://")
+        entry = path if os.path.exists(path) else unquote(path)
+    elif not os.path.exists(entry.partition("/")[0]):
+        if entry.startswith("pipe:"):
+            raise SourceError(
+                "A path starts with 'pipe:', but what a command prints cannot be read by row "
+                "number.\nGive the URL itself, and any credentials in storage_options."
+            )
+        if scheme := _URL_AS_PATH.match(entry):
+            raise SourceError(
+                f"A path starts with {scheme[0]!r}, as a URL does once pathlib has joined its two "
+                "slashes.\nGive the URL as a str."
+            )
+    return os.path.expanduser(entry)
 
 
 def _written_out(entry: str) -> list[str]:
@@ -85,12 +110,12 @@ def find_local(entry: str, what: str, suffixes: tuple[str, ...]) -> list[str]:
     if not matches:
         raise SourceError(f"No file matches {entry!r} (from {os.getcwd()}).\nCheck the path.")
     found: dict[str, bool] = {}
-    spelled = set(entry.split("/"))
+    spelled, is_hidden = set(entry.split("/")), _hiding(entry, suffixes)
     for match in matches:
-        if any(_is_hidden(part) for part in set(match.split("/")) - spelled):
+        if any(map(is_hidden, set(match.split("/")) - spelled)):
             continue
         if os.path.isdir(match):
-            for name in _walk_local(match, _is_hidden, ()):
+            for name in _walk_local(match, is_hidden, ()):
                 found.setdefault(os.path.abspath(os.path.join(match, name)), False)
         else:
             found[os.path.abspath(match)] = _spells_extension(entry)
@@ -116,7 +141,7 @@ def find_remote(
                 return [RemoteFile(store, key, info)]
         pattern = parts[literal:]
         root = "/".join(parts[:literal])
-        listed = _walk_remote(store, root, _is_hidden, pattern)
+        listed = _walk_remote(store, root, _hiding(shown(entry), suffixes), pattern)
         trusted = _spells_extension(entry) and bool(pattern)
         found = {
             name: trusted and fnmatch.fnmatchcase(name.rpartition("/")[2], pattern[-1])
@@ -151,15 +176,20 @@ class Listing:
                 "Give the folder that they are in, or join sources with bk.sources.Concat."
             )
         self.is_remote = is_url(entry)
+        if "*" in shown(entry) and not os.path.isdir(entry):
+            raise SourceError(
+                f"{shown(entry)!r} is a glob, not a folder.\n"
+                "Give the folder, and choose its files with pattern=, as in pattern='*.jpg'."
+            )
         if self.is_remote:
             self.root = shown(entry).rstrip("/")
             self._store = Store(entry, options)
             key = self._store.key(entry).rstrip("/")
-            self._listed = _walk_remote(self._store, key, _has_leading_dot, [])
+            self._listed = _walk_remote(self._store, key, _is_hidden, [])
             self.names = sorted(self._listed, key=_parts)
         elif os.path.isdir(entry):
             self.root = os.path.abspath(entry)
-            self.names = sorted(_walk_local(entry, _has_leading_dot, ()), key=_parts)
+            self.names = sorted(_walk_local(entry, _is_hidden, ()), key=_parts)
         else:
             raise SourceError(f"{entry!r} is not a folder (from {os.getcwd()}).\nCheck the path.")
 
@@ -207,7 +237,7 @@ def _walk_remote(
                 last = unquote(last) if store.is_http else last
                 if last == "_delta_log" and is_hidden(last):
                     _refuse_delta_table(store.url(root))
-                if is_hidden(last) and last not in pattern:
+                if last not in pattern and is_hidden(last):
                     continue
                 parts, is_folder = [*folder.split("/")[:-1], last], info["type"] == "directory"
                 if _matches(parts, pattern, is_folder):
@@ -267,6 +297,8 @@ def _chosen(found: dict[str, bool], entry: str, what: str, suffixes: tuple[str, 
     """Of files that are noted with whether a glob spells their extension, those to read."""
     names = sorted((name for name in found if not name.endswith("/")), key=_parts)
     chosen = [name for name in names if found[name] or name.lower().endswith(suffixes)]
+    if not chosen and glob.has_magic(entry):  # Hive and Athena give their files no extension.
+        chosen = [name for name in names if "." not in os.path.basename(name)]
     left = sorted(os.path.basename(name) for name in set(names) - set(chosen))
     if not chosen:
         raise SourceError(
@@ -275,9 +307,32 @@ def _chosen(found: dict[str, bool], entry: str, what: str, suffixes: tuple[str, 
             "name, give its own path."
         )
     if left:
-        level = 30 if any(suffix in name.lower() for name in left for suffix in suffixes) else 20
+        like_data = any(suffix in name.lower() for name in left for suffix in suffixes)
+        level = logging.WARNING if like_data else logging.INFO
         log.log(level, "Left out of %r as not %s: %s.", entry, what, ", ".join(left[:8]))
+    if doubts := ", ".join(map(os.path.basename, _doubtful(chosen, suffixes)[:8])):
+        log.warning(
+            "Among the files of %r, these look like copies of others or like notes about them, "
+            "but are read as rows: %s. To leave them out, give a glob that matches only the rest.",
+            entry,
+            doubts,
+        )
     return chosen
+
+
+def _doubtful(names: list[str], suffixes: tuple[str, ...]) -> list[str]:
+    """Such as ``a.tar.gz`` beside ``a.tar``, or ``dataset_info.json`` beside ``a.jsonl``."""
+    has_lines = any(re.search(r"\.(jsonl|ndjson)", name) for name in names)
+    has_caches_only = all(CACHE_OF_DATASETS.fullmatch(os.path.basename(name)) for name in names)
+    stems: dict[str, str] = {}
+    found = []
+    for name in names:
+        suffix = next((suffix for suffix in suffixes if name.lower().endswith(suffix)), "")
+        is_copy = stems.setdefault(name[: len(name) - len(suffix)], name) != name
+        is_cache = not has_caches_only and CACHE_OF_DATASETS.fullmatch(os.path.basename(name))
+        if is_copy or is_cache or (has_lines and suffix == ".json"):
+            found.append(name)
+    return found
 
 
 def _spells_extension(pattern: str) -> bool:
@@ -285,11 +340,19 @@ def _spells_extension(pattern: str) -> bool:
 
 
 def _is_hidden(name: str) -> bool:
-    return name.startswith((".", "_"))
+    return name.startswith(".") or name.lower() in _OF_THE_SYSTEM
 
 
-def _has_leading_dot(name: str) -> bool:
-    return name.startswith(".")
+def _hiding(entry: str, suffixes: tuple[str, ...]) -> Callable[[str], bool]:
+    """Among shards, a leading "_" hides a name too, as it does Spark's ``_SUCCESS``."""
+
+    @functools.cache  # So that each name gets one warning.
+    def is_hidden(name: str) -> bool:
+        if name.startswith("_") and (name.lower().endswith(suffixes) or "=" in name):
+            log.warning("Left out of %r as hidden by its leading '_': %s.", entry, name)
+        return name.startswith("_") or _is_hidden(name)
+
+    return is_hidden
 
 
 def _parts(name: str) -> list[str]:

@@ -32,8 +32,6 @@ class RemoteFile(File):
         self._store = store
         self._key = key
         self.path = shown(store.url(key))
-        if store.is_http:
-            self.path = self.path.replace("%3D", "=")  # Web pages link to hive partitions so.
         if info.get("size") is None:
             raise SourceError(
                 f"The server does not tell the size of {self.path}, so it cannot be read in "

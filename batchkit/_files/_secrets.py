@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 _USER = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY = re.compile(r"(https?://[^\s?]*)\?([^\s'\"]*)", re.IGNORECASE)
+_QUERY = re.compile(r"(https?://[^\n?]*)\?([^\s'\"]*)", re.IGNORECASE)
 # The parameters with which Amazon, Google, Azure and others sign a URL. They differ in each run.
 _SIGNING = re.compile(
     r"x-(amz|goog)-.*|.*(signature|token|secret|password|credential|accesskeyid|accessid)"

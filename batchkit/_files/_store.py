@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import os
 import random
 import ssl
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -25,7 +27,7 @@ _jitter = random.SystemRandom()  # The global generator belongs to the user's ro
 
 # A forked process leaves its parent's clients in here for good. Collecting one would close
 # connections that the parent still uses.
-_clients: dict[tuple[int, str], list[Any]] = {}
+_clients: dict[tuple[int, str], tuple[threading.Lock, list[Any]]] = {}
 
 
 def is_missing(error: Unavailable) -> bool:
@@ -69,21 +71,19 @@ class Store:
             # Raised out here, it has no link to the library's error, which may hold credentials.
             if not may_pass or attempt > len(PAUSES):
                 raise error
-            log.log(20 if attempt < 4 else 30, "%s Trying again.", str(error).partition("\n")[0])
+            level = logging.INFO if attempt < 4 else logging.WARNING
+            log.log(level, "%s Trying again.", str(error).partition("\n")[0])
             time.sleep(PAUSES[attempt - 1] * _jitter.uniform(0.5, 1.5))
         raise AssertionError("the loop does not end")
 
     @contextlib.contextmanager
     def _client(self) -> Iterator[Any]:
-        idle = _clients.setdefault((os.getpid(), self._token), [])
-        try:
-            client = idle.pop()
-        except IndexError:
-            client = self._connect()
-        # An asynchronous client serves any number of threads. Another may have one connection.
-        shared = client.async_impl
-        if shared:
-            idle.append(client)
+        lock, idle = _clients.setdefault((os.getpid(), self._token), (threading.Lock(), []))
+        with lock:  # A client is slow to make, so threads that start together wait for the first.
+            client = idle.pop() if idle else self._connect()
+            # An asynchronous client serves any number of threads. Another may have one connection.
+            if shared := client.async_impl:
+                idle.append(client)
         try:
             yield client
         finally:

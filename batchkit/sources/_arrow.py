@@ -296,7 +296,8 @@ def _common_types(files: dict[str, dict[str, Any]]) -> dict[str, Any]:
                     raise SourceError(
                         f"Column {name!r} is {files[earlier].get(name, 'missing')} in {earlier} "
                         f"but {types.get(name, 'missing')} in {path}.\n"
-                        "Write the files with one schema, or make a source of each."
+                        "Write the files with one schema, make a source of each, or leave the "
+                        "column out with columns=."
                     )
             kinds[path] = kind
         common[name] = functools.reduce(common_type, kinds.values())

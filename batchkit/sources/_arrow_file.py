@@ -28,6 +28,7 @@ from batchkit._core._tensors import Array
 from batchkit._core._versions import failing_if_old
 from batchkit._files import Decoded, File, LocalFile, Piece, Pieces, Span, Where, undisturbed
 
+from ._other_formats import HEAD, refuse_other_format
 from ._parquet_ranges import Fetched, decoded_size, fetch_footer, leaves_of, spans_of
 
 _MAGIC = {b"PAR1": "Parquet", b"ARROW1": "Arrow", b"\xff\xff\xff\xff": "Arrow stream"}
@@ -75,9 +76,11 @@ class ArrowFile:
         else:
             self._format = format_of(self.file)
         if self._format is None:
+            [head] = self.file.read([(0, HEAD)])
+            refuse_other_format(self.file.path, head)
             raise SourceError(
                 f"{self.file.path} is not a Parquet or Arrow file: it has {self.file.size} bytes "
-                f"and starts with {self.file.read([(0, 24)])[0]!r}.\n"
+                f"and starts with {head[:24]!r}.\n"
                 "Write it as Parquet, Arrow IPC or Feather version 2."
             )
 

@@ -27,6 +27,7 @@ from batchkit._files import (
 )
 
 from ._file_rows import FileRows
+from ._other_formats import HEAD
 from ._source import positions
 
 R = TypeVar("R")
@@ -43,7 +44,7 @@ class Content:
         self.file = file
         self.open = file.opener()
         with self.open() as stream:
-            self.magic = stream.read(512)
+            self.magic = stream.read(HEAD)
         self.compression = self._compression()
         self.is_plain = self.compression is None
         self.size = self.checksum = 0
@@ -86,6 +87,10 @@ class Index(NamedTuple):
 
 
 class Records(FileRows):
+    """A subclass gives the ``Content`` that finds the rows, and ``_parse``."""
+
+    _without_rows: ClassVar[str]  # Why files may have no rows, for the error.
+
     def __init__(self, where: Where, files: list[File], content: type[Content]) -> None:
         self._files = files
         indexes = where.each(functools.partial(_index, where, content), files, "Indexing")
@@ -110,8 +115,6 @@ class Records(FileRows):
         self._owners = np.array(owners, np.int64)
         self._offsets = np.array([getattr(piece, "start", 0) for piece in pieces], np.int64)
         self._bounds = np.concatenate([index.bounds for index in indexes])
-
-    _without_rows = ""
 
     def _get(self, rows: Sequence[int] | Array, parse: Callable[[list[bytes], Array], R]) -> R:
         """What ``parse`` makes of the bytes and the numbers of these rows."""

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from batchkit._core._errors import SourceError, log
-from batchkit._files import Paths, entries_of
+from batchkit._files import CACHE_OF_DATASETS, Paths, entries_of
 
 from ._text_file import PADDING, TextFile
 
@@ -26,7 +26,6 @@ _METADATA = re.compile(
     r"(readme|licen[cs]e|notice|changelog|citation)(\.(txt|rst|cff|json))?"
     r"|(dataset_infos?|dataset_dict|state|meta|metadata|config|manifest|schema|stats|info)\.json"
 )
-_CACHE = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
 _LEFTOVER = re.compile(
     r"(~|^#.*#|\.((bak|old|backup)\d*|orig|save|sw[op]|te?mp|part|partial|filepart|(cr)?download"
     r"|incomplete|inprogress|log))$"
@@ -100,8 +99,9 @@ class _Search:
         is_folder = os.path.isdir(self._path)
         matches = [self._path] if is_folder else sorted(self._glob())
         if not matches:
-            advice = "Copy the files to this machine." if "://" in self._path else "Check the path."
-            raise SourceError(f"No file matches {self._path!r} (from {os.getcwd()}).\n{advice}")
+            raise SourceError(
+                f"No file matches {self._path!r} (from {os.getcwd()}).\nCheck the path."
+            )
         self._matches = set(map(Path, matches))
         visited: set[str] = set()
         return sorted({Path(file) for match in matches for file in self._walk(match, visited)})
@@ -145,7 +145,7 @@ class _Search:
 
     def _may_be_data(self, file: Path) -> bool:
         name = _bare(file)
-        if _CACHE.fullmatch(file.name) and not self._spelling(file).startswith("cache"):
+        if CACHE_OF_DATASETS.fullmatch(file.name) and not self._spelling(file).startswith("cache"):
             self._leave(file, "a cache of Hugging Face datasets", warn=False)
         elif self._is_asked_for(file):
             return True

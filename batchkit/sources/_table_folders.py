@@ -22,7 +22,10 @@ _DELTA_ENTRY = re.compile(r"(\d{20})\.(json|checkpoint\..*parquet)")
 
 def partitions_of(path: str) -> dict[str, str | None]:
     """The values in folder names such as ``year=2031``."""
-    pairs = (folder.partition("=") for folder in path.split("/")[:-1])
+    folders = path.split("/")[:-1]
+    if path.lower().startswith(("http://", "https://")):
+        folders = list(map(unquote, folders))  # A URL escapes the folder's name once more.
+    pairs = (folder.partition("=") for folder in folders)
     return {
         unquote(key): None if value == _NO_VALUE else unquote(value)
         for key, equals, value in pairs

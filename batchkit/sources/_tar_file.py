@@ -15,13 +15,15 @@ import numpy as np
 from batchkit._core._errors import SourceError, log
 from batchkit._core._tensors import Array
 
+from ._other_formats import refuse_other_format
 from ._records import Content
 
 _HEADER = 512
 _ZEROS = bytes(_HEADER)
 _MOST_METADATA = 1 << 20
 _FILES = frozenset(b"07\0")
-_NO_DATA = frozenset(b"3456DVg")  # Devices, folders, a volume's label, and global settings.
+_NO_DATA = frozenset(b"3456")  # Devices, folders and pipes.
+_SKIPPED = frozenset(b"DVg")  # A folder's listing, a volume's label, and global settings.
 _LINKS = frozenset(b"12")
 
 # Gives up to so many bytes from an offset. The offsets never go back.
@@ -44,11 +46,11 @@ def members(read: Read, verify: bool) -> Iterator[tuple[str, int, int, int]]:
     """
     at = first = 0
     is_ended = False
-    long: dict[bytes, bytes] = {}
+    extended: dict[bytes, bytes] = {}  # What earlier headers say about the next member.
     while len(header := read(at, _HEADER)) == _HEADER:
         at += _HEADER
         if is_ended := header == _ZEROS:
-            if long:
+            if at - _HEADER > first:
                 raise Damaged(f"a member is missing at byte {at - _HEADER}")
             first = at
             continue
@@ -59,32 +61,33 @@ def members(read: Read, verify: bool) -> Iterator[tuple[str, int, int, int]]:
             if size > _MOST_METADATA:
                 raise Damaged(f"a header of {size} bytes at byte {at - _HEADER}")
             text = read(at, size)
-            long |= (
-                _pax(text) if kind in b"xX" else {b"path" * (kind == ord("L")): text.rstrip(b"\0")}
-            )
-            at += -size % _HEADER + size
+            if kind in b"xX":
+                extended |= _pax(text)
+            elif kind == ord("L"):  # GNU's long name. "K" is the long target of a link.
+                extended[b"path"] = text.rstrip(b"\0")
+            at += _padded(size)
             continue
         raw = header[:100].partition(b"\0")[0]
         if header[345] and header[257:263] == b"ustar\0":
             raw = header[345:500].partition(b"\0")[0] + b"/" + raw
-        if long:
-            raw = long.get(b"path", raw)
-            size = _decimal(long[b"size"]) if b"size" in long else size
-            kind = ord("S") if any(key.startswith(b"GNU.sparse") for key in long) else kind
-            long = {}
+        if extended:
+            raw = extended.get(b"path", raw)
+            size = _decimal(extended[b"size"]) if b"size" in extended else size
+            kind = ord("S") if any(key.startswith(b"GNU.sparse") for key in extended) else kind
+            extended = {}
         name = raw.decode(errors="surrogateescape")
         if kind in _FILES:
             if not name.endswith("/"):
                 yield name, first, at, size
         elif kind in _NO_DATA:
-            size *= kind in b"DVg"
+            size = 0
         elif kind in _LINKS:
             size = 0
             if split_name(name):
                 raise Unsupported(f"{name!r} is a link")
-        else:
+        elif kind not in _SKIPPED:
             raise Unsupported(f"{name!r} is sparse, or of the unknown type {chr(kind)!r}")
-        first = at = at + -size % _HEADER + size
+        first = at = at + _padded(size)
     if verify and (header.strip(b"\0") or not is_ended):
         raise Damaged("it has no end marker")
 
@@ -108,6 +111,10 @@ def split_name(name: str) -> tuple[str, str] | None:
     return name[:dot], name[dot + 1 :].lower()
 
 
+def _padded(size: int) -> int:
+    return size + -size % _HEADER
+
+
 def _number(field: bytes) -> int:
     if field[:1] == b"\x80":
         return int.from_bytes(field[1:], "big")
@@ -125,7 +132,8 @@ def _decimal(digits: bytes) -> int:
 
 def _pax(text: bytes) -> dict[bytes, bytes]:
     """Records such as ``12 path=a.b``, each of which starts with its own length."""
-    found, at = {b"": b""}, 0
+    found: dict[bytes, bytes] = {}
+    at = 0
     if b" path=" in text or b" size=" in text or b" GNU.sparse" in text:
         while at < len(text) and text[at]:
             digits = text[at : at + 21].partition(b" ")[0]
@@ -161,22 +169,24 @@ class TarFile(Content):
         try:
             for name, first, at, size in members(read, verify=True):
                 if (parts := split_name(name)) is None:
-                    unnamed += [name] * (not name.rpartition("/")[2].startswith("."))
+                    if not name.rpartition("/")[2].startswith("."):
+                        unnamed.append(name)
                     continue
                 if parts[0] != key or parts[1] in fields:
                     self._refuse_scattered(key, fields, seen)
                     key, fields = parts[0], set()
                     starts.append(first)
                 fields.add(parts[1])
-                summary = f"{name} {size}".encode(errors="surrogateescape") + read(
-                    at, min(size, 512)
-                )
-                self.checksum = zlib.crc32(summary, self.checksum)
+                about = f"{name} {size}".encode(errors="surrogateescape")
+                self.checksum = zlib.crc32(about + read(at, min(size, 512)), self.checksum)
+                # A download keeps its bytes until it hears where rows start.
                 if starts and at - given > 1 << 20:
                     yield np.array(starts)
                     starts, given = [], at
         except Damaged as cause:
             self.file.check()
+            if b"ustar" not in self.magic:
+                refuse_other_format(self.file.path, self.magic)
             if key is None and "at byte 0" in str(cause):
                 raise SourceError(
                     f"{self.file.path} is not a tar file: it starts with {self.magic[:24]!r}.\n"

@@ -15,19 +15,13 @@ from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 from batchkit._files import File, LocalFile, unpacking
 
+from ._other_formats import refuse_other_format
 from ._records import BLOCK, Content
 
 # Joining files with cat leaves byte-order marks at the starts of lines.
 PADDING = " \t\r\n\ufeff"
 _BLANKS = re.compile(rb"[ \t]*(?:\xef\xbb\xbf[ \t]*)*")
 _BLANK_LINE = re.compile(rb"(?:[ \t]|\xef\xbb\xbf)*(?:[\r\n]|\Z)")
-_FOREIGN = {
-    b"PK\3\4": "is a zip archive.\nUnpack it",
-    b"PAR1": "is a Parquet file.\nRead it with bk.sources.Arrow",
-    b"ARROW1": "is an Arrow file.\nRead it with bk.sources.Arrow",
-    b"\xff\xff\xff\xff": "is an Arrow file.\nRead it with bk.sources.Arrow",
-    b"version https://git-lfs": "is a Git LFS pointer.\nTo fetch the data: git lfs pull",
-}
 
 
 class TextFile(Content):
@@ -38,9 +32,7 @@ class TextFile(Content):
 
     def __init__(self, file: File | str) -> None:
         super().__init__(LocalFile(file) if isinstance(file, str) else file)
-        for mark, problem in _FOREIGN.items():
-            if self.magic.startswith(mark):
-                raise SourceError(f"{self.file.path} {problem}.")
+        refuse_other_format(self.file.path, self.magic)
         self._encoding = json.detect_encoding(next(super().blocks(4), b""))
         self.is_plain = self.is_plain and self._encoding.startswith("utf-8")
 

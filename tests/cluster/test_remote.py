@@ -408,3 +408,19 @@ def test_url_without_cache_dir_uses_the_users_cache_folder_from_fresh_workers(se
     """
     run_python(program, env={"XDG_CACHE_HOME": str(tmp_path)})
     assert len(list(tmp_path.glob("batchkit/pieces/*.piece"))) == 4
+
+
+@web_only
+def test_url_with_a_space_shows_no_credentials(server, tmp_path):
+    with pytest.raises(bk.SourceError, match=r"no such\.tar does not exist") as error:
+        bk.sources.Tar(server.url(f"no such.tar?sig={SECRET}"), **server.where(tmp_path))
+    assert SECRET not in str(error.value)
+
+
+def test_partitions_have_their_local_values_however_a_url_escapes_them(server, tmp_path):
+    kinds = pa.table({"x": [0, 1], "kind": ["a/b 100%", "é"]})
+    pq.write_to_dataset(kinds, server.folder / f"kinds-{server.port}", ["kind"])
+    server.publish()
+    url = server.url(f"kinds-{server.port}/")
+    source = bk.sources.Arrow(url, columns=["x", "kind"], **server.where(tmp_path))
+    assert {row["x"]: row["kind"] for row in source} == {0: "a/b 100%", 1: "é"}

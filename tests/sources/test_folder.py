@@ -73,3 +73,12 @@ def test_error_of_a_transform_names_the_file_of_its_row(tmp_path):
     for source, place in places.items():
         with pytest.raises(bk.SampleError, match=f"\nThat row is {place}"):
             list(bk.Loader(source, 3, transform=int, backend="numpy"))
+
+
+def test_what_windows_and_macos_add_gives_no_row_and_shifts_no_label(tmp_path, caplog):
+    added = "dog/Thumbs.db", "desktop.ini", "__MACOSX/cat/._1.jpg", "cat/Icon\r"
+    source = bk.sources.Folder(make(tmp_path, "cat/1.jpg", "dog/1.jpg", *added))
+    assert [(row["path"], row["label"]) for row in source] == [("cat/1.jpg", 0), ("dog/1.jpg", 1)]
+    assert not caplog.records
+    with pytest.raises(bk.SourceError, match="pattern="):
+        bk.sources.Folder(tmp_path / "*/*.jpg")

@@ -126,8 +126,8 @@ def test_damaged_header_and_other_content_are_refused_by_name(tmp_path):
     damaged = tar_bytes(MEMBERS).replace(b"k3.cls", b"k4.cls")
     with pytest.raises(bk.SourceError, match=r"a\.tar: .*no valid header at byte"):
         bk.sources.Tar(shard(tmp_path, damaged))
-    with pytest.raises(bk.SourceError, match=r"a\.tar is not a tar file.*<html>"):
-        bk.sources.Tar(shard(tmp_path, b"<html>" * 100))
+    with pytest.raises(bk.SourceError, match=r"a\.tar is not a tar file.*words"):
+        bk.sources.Tar(shard(tmp_path, b"words " * 100))
     with pytest.raises(bk.SourceError, match=r"a\.tar: .*reading gzip"):
         bk.sources.Tar(shard(tmp_path, gzip.compress(tar_bytes(MEMBERS))[:-3]))
 
