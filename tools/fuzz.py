@@ -313,8 +313,11 @@ def fuzz_state():
             return
         loader = Loader(**arguments, backend="numpy")
         loader.load_state_dict(state)
+        state = loader.state_dict() if isinstance(state, list) else state
         far = re.search(r"\d{4}", repr([state["epoch"], state["position"], state["origin"]]))
-        if far and state["cycles"] and (state["tasks"] == "blocks" or "sampler" in arguments):
+        lost = state["tasks"] == "lanes" and state["position"] is None
+        rereads = state["tasks"] == "blocks" or "sampler" in arguments or lost
+        if far and state["cycles"] and rereads:
             return  # The only way there is to read all that comes before.
         for _ in range(2):
             for step, batch in enumerate(loader):
@@ -322,8 +325,11 @@ def fuzz_state():
             json.dumps(loader.state_dict())
 
     rows = {"dataset": list(range(20)), "batch_size": 3}
+    quarters = [range(first, 20, 4) for first in range(4)]
     kinds = [
         rows,
+        {**rows, "dataset": sources.Streams(quarters, lanes=2)},
+        {**rows, "dataset": sources.Streams(quarters, lanes=2, shuffle=True), "shuffle_window": 4},
         {**rows, "shuffle": True, "shard": bk.Shard(1, 2)},
         {**rows, "sampler": range(20)},
         {**rows, "shuffle": True, "transform": bk.transforms.Filter(bool)},
@@ -331,11 +337,18 @@ def fuzz_state():
         {"dataset": rows["dataset"], "batch_sampler": bk.ByLength(range(1, 21), max_tokens=40)},
     ]
     kinds += [{**kind, "batches_per_epoch": 4} for kind in kinds]
+    mixed = sources.Streams([quarters, quarters[:2]], lanes=2, weights=[2, 1])
+    kinds.append({**rows, "dataset": mixed, "batches_per_epoch": 4})
     seeds = []
     for kind, arguments in enumerate(kinds):
         loader = Loader(**arguments, backend="numpy")
         next(iter(loader))
         seeds.append(json.dumps([kind, loader.state_dict()]).encode())
+        if isinstance(arguments["dataset"], sources.Streams):  # From two ranks, for this one.
+            ranks = [Loader(**arguments, shard=bk.Shard(rank, 2, even=False)) for rank in (0, 1)]
+            for loader in ranks:
+                next(iter(loader))
+            seeds.append(json.dumps([kind, [loader.state_dict() for loader in ranks]]).encode())
     return seeds, check
 
 

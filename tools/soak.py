@@ -102,6 +102,12 @@ def interleaved() -> Any:
     return bk.sources.Interleave([range(first, ROWS, 3) for first in range(3)], at_once=3)
 
 
+def in_lanes() -> Any:
+    """Six streams, numbered so that a row's index is its number."""
+    streams = [range(first, ROWS, 6) for first in range(6)]
+    return bk.sources.Streams(streams, lanes=4, shuffle=True)
+
+
 def check(batch: Any, labels: Any) -> None:
     """Compare all of a batch with what its rows, given as (row, draw), must hold."""
     rows = labels[:, 0].tolist()
@@ -182,6 +188,7 @@ class Soak:
             Reader(backend, 24, filtered=True, shuffle_window=100, seed=seed),
             Reader(backend, 20, Stream(), shuffle_window=50, seed=seed),
             Reader(backend, 12, interleaved(), filtered=True, seed=seed),
+            Reader(backend, 10, in_lanes(), filtered=True, shuffle_window=40, seed=seed),
         ]
         self.changing = Reader(backend, 16, shuffle=True, seed=seed)
         self.kept: list[tuple[Any, Any]] = []

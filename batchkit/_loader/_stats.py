@@ -96,7 +96,7 @@ class Stats:
         if stage == "consumer":
             return "The loader keeps up, so a faster one would not help."
         if stage == "source" and self._own > self.source / 2:
-            return "One process reads a stream: try several streams in bk.sources.Interleave."
+            return "One process reads a stream: try bk.sources.Streams, or Interleave."
         if stage == "transport" or (stage == "collate" and self._own):
             return f"Try {_ADVICE[stage]}."
         workers = "more workers" if self.num_workers else "num_workers='auto'"

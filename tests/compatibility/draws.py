@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import batchkit as bk
-from batchkit.sources import Arrow, Cached, Concat, Interleave, JsonLines, Mix, Subset
+from batchkit.sources import Arrow, Cached, Concat, Interleave, JsonLines, Mix, Streams, Subset
 from batchkit.transforms import Cast, Filter, FlatMap, Rename
 
 STORED = Path(__file__).with_name("stored") / "draws"
@@ -231,6 +231,9 @@ SOURCES = {
     "torch-stream": torch_stream,
     "interleave": lambda: Interleave([DrawingStream(), lambda: DrawingStream(7)]),
     "interleave-at-once": lambda: Interleave(map(DrawingStream, (5, 40, 0, 25)), at_once=2),
+    "streams": lambda: Streams(
+        map(DrawingStream, (40, 35, 30, 33, 37, 29, 5)), lanes=3, shuffle=True
+    ),
 }
 TRANSFORMS = {
     "none": lambda: None,

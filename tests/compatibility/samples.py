@@ -22,7 +22,7 @@ import msgpack
 import numpy as np
 
 import batchkit as bk
-from batchkit.sources import Cached, Concat, Interleave, JsonLines, Mix, Subset
+from batchkit.sources import Cached, Concat, Interleave, JsonLines, Mix, Streams, Subset
 from batchkit.transforms import Filter, FlatMap
 from tests.shards import tar_bytes
 from tests.support import Rows, Stream, everything
@@ -181,6 +181,16 @@ def by_length(**limit):
     return {**PADDED, "batch_sampler": bk.ByLength(LENGTHS, **limit)}
 
 
+def varied_streams():
+    """A state holds checksums of rows, so these have each kind of value that counts in one."""
+
+    def row(n):
+        arrays = {"small": np.arange(2, dtype="u1") + n, "scalar": np.float32(n)}
+        return {"n": n, "half": n / 2, "text": "é" * n, "pair": (n, [n] * 17), **arrays}
+
+    return [[row(n) for n in range(first, first + 4)] for first in (0, 4, 8)]
+
+
 def parts():
     return [range(9), range(100, 105)]
 
@@ -230,10 +240,20 @@ LOADERS = {
     ),
     "blocks-cycled": lambda: (Stream(range(23)), {**CYCLED, **SECOND_RANK, "shuffle_window": 5}),
     "blocks-interleave": lambda: (Interleave([range(40), range(100, 105)]), {"batch_size": 11}),
+    "streams": lambda: (Streams(varied_streams(), lanes=2), {"transform": None}),
+    "streams-window": lambda: (
+        Streams([range(100 * n, 100 * n + 37) for n in range(4)], lanes=2, shuffle=True),
+        {"batch_size": 41, "shuffle_window": 50, "transform": FlatMap(twice)},
+    ),
+    "streams-mixed": lambda: (
+        Streams([[range(n, 20, 6) for n in range(6)], parts() * 3], lanes=6, weights=[3, 1]),
+        {**CYCLED, **SECOND_RANK, "batch_size": 7},
+    ),
 }
 
 
 VERSION_2 = {"by-series", "by-file", "by-file-cycled", "by-file-mix", "by-file-blocks"}
+VERSION_2 |= {"streams", "streams-window", "streams-mixed"}
 
 
 def state_file(kind):
