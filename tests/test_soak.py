@@ -37,8 +37,8 @@ def test_one_wrong_byte_is_a_fault(soak):
 
 def test_steady_growth_is_a_fault_and_warming_up_is_not(soak):
     history = {
-        "private kB": [500 * n for n in range(100)],
-        "objects": [1000 * min(n, 20) for n in range(100)],
-        "descriptors": [12 + n // 70 for n in range(100)],
+        "private kB": [500 * n for n in range(140)],
+        "objects": [1000 * min(n, 50) for n in range(140)],
+        "descriptors": [12 + n // 100 for n in range(140)],
     }
     assert soak["grown"](history) == ["private kB", "descriptors"]

@@ -2,8 +2,8 @@
 
     python tools/soak.py 600 --busy 0.25 --backend torch
 
-Five loaders are read in turn. Four live for the whole run: one with batches of changing size, one
-with a filter, one on a stream and one on streams that its workers read. The fifth keeps handing
+Six loaders are read in turn. Five live for the whole run: one with batches of changing size, one
+with a filter, one on a stream, one on an Interleave and one on Streams. The sixth keeps handing
 its state to a new loader with another batch size and pool.
 
 Workers and templates are killed, passes are left early, and batches are kept and written to.
@@ -46,7 +46,7 @@ POOLS: list[dict[str, Any]] = [
     {"num_workers": 2, "pool": bk.Processes(restarts=1000)},
 ]
 # A loader remembers its last 1,024 steps, so it takes this many rounds to reach its full size.
-WARM_UP = 24
+WARM_UP = 56
 # What each measure may gain. Idle buffers and slots are bounded, but they come and go as the
 # loaders look more or less far ahead.
 SLACK = {
