@@ -94,7 +94,16 @@ class Collation:
             copied = with_own_items(self.arena.copy(array, native(array.dtype)))
             return copied if array is value else remember(copied, subclass_of(value))
 
-        return map_leaves(copy, tree, path)
+        try:
+            return map_leaves(copy, tree, path)
+        except RecursionError:
+            raise self._too_deep("bk.transforms.Select") from None
+
+    def _too_deep(self, means: str) -> CollateError:
+        return CollateError(
+            f"a sample among {name_rows(self._rows)} contains itself, or is nested too deeply."
+            f"\nLeave that field out with {means}."
+        )
 
     def _whole(self, node: Any, each: Callable[[Any, str], Any]) -> Any:
         try:
@@ -102,10 +111,7 @@ class Collation:
                 return each(node, "")
             tree, added = self._field(node, "", each)
         except RecursionError:
-            raise CollateError(
-                f"a sample among {name_rows(self._rows)} contains itself, or is nested too deeply."
-                "\nLeave that field out with bk.Drop()."
-            ) from None
+            raise self._too_deep("bk.Drop()") from None
         if added:
             raise _nowhere_to_add(Field("", self._rows), added)
         for path, rule in self._rules.items():

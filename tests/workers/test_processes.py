@@ -217,3 +217,14 @@ def test_workers_do_not_share_a_position_in_an_inherited_file(tmp_path):
         loader = bk.Loader(Rows(100, read), 5, num_workers=2, pool=bk.Processes("fork"))
         assert np.concatenate(list(loader)).tolist() == list(range(100))
         assert file.tell() == 0
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_result_of_collate_fn_that_is_nested_too_deeply_names_its_rows(workers):
+    def nested(samples):
+        for _ in range(900):
+            samples = [samples]
+        return samples
+
+    with pytest.raises(bk.CollateError, match=r"rows 0, 1 .* nested too deeply"):
+        list(bk.Loader(range(2), 2, collate_fn=nested, num_workers=workers))
