@@ -41,7 +41,7 @@ class SlotView:
         self.number = number
         self.memory = _EMPTY
         self.renew = False  # Whether the worker must replace the memory before it writes again.
-        self.unused = 0  # For how many trims.
+        self.unused = 0  # How many trims have found it idle since it was last taken.
         self._mapping: Any = None
         self._idle: list[SlotView] | None = idle
 
@@ -94,7 +94,7 @@ class Slots:
         return self._all[-1]
 
     def trim(self, largest: int) -> list[int]:
-        """Let go of memory that results of this size do not need, and say of which idle slots."""
+        """Let go of memory that results of this size do not need. Give those slots' numbers."""
         self._too_large = 8 * largest + _SMALL
         dropped = []
         for slot in list(self._idle):

@@ -25,15 +25,18 @@ if TYPE_CHECKING:
 
     from ._supervisor import Worker
 
-# With `prefetch_factor` left alone, each worker has from _FEW to _MANY tasks queued: enough for
-# _QUEUED_SECONDS of the loop. Behind a slow task, finished ones pile up, to _MOST for each worker.
+# With `prefetch_factor` left alone, each worker has from _FEW to _MANY tasks queued, which is to
+# be enough for _QUEUED_SECONDS of the loop. While the loop waits for a slow task, the workers go on
+# to further ones, until _MOST are under way for each worker.
 _FEW, _MANY, _MOST = 2, 16, 48
 _QUEUED_SECONDS = 0.02
-# All of that holds only while the tasks and their results fit into this many bytes.
+# The tasks under way and their results must also fit into the larger of these budgets, in bytes.
 _BUDGET, BUDGET_PER_WORKER = 256 << 20, 64 << 20
-_REVIEW_EVERY = 16  # Results.
-_ASK_EVERY, _TICK = 0.001, 0.25  # Seconds.
-_QUICK_SECONDS, _STALL_SECONDS = 0.004, 20.0
+_REVIEW_EVERY = 16  # After so many results, the engine adapts to the loop's pace.
+_ASK_SECONDS = 0.001  # While results are in stock, the workers are heard at most this often.
+_TICK_SECONDS = 0.25  # A wait looks at its clock this often.
+_QUICK_SECONDS = 0.004  # A loop that takes results faster than this gets its tasks sent in groups.
+_STALL_SECONDS = 20.0  # A wait this long is explained in the log.
 
 ticket_numbers = itertools.count()
 
@@ -220,7 +223,7 @@ class Engine(ABC):
                 if count <= self._refill_at or cap is not None:
                     top_up(self.depth)
                 # A loop that has waited once keeps a stock of results for the next slow task.
-                if count < self._reach and more and perf_counter() > asked + _ASK_EVERY:
+                if count < self._reach and more and perf_counter() > asked + _ASK_SECONDS:
                     self._hear()
                     top_up(min(self._reach, len(waiting) + self._room()))
                     asked = perf_counter()
@@ -251,10 +254,10 @@ class Engine(ABC):
                     "the loader has waited %.0f s for %s, and goes on waiting.\n%s",
                     *(waited, ticket.task.describe(), self._explain(ticket)),
                 )
-            began, seconds = perf_counter(), min(left, _TICK)
+            began, seconds = perf_counter(), min(left, _TICK_SECONDS)
             self._hear(seconds)
             # If that took much longer, the whole job was stopped, and the worker with it.
-            waited += min(perf_counter() - began, seconds + _TICK)
+            waited += min(perf_counter() - began, seconds + _TICK_SECONDS)
             if or_room and ticket.reply is None and self._room():
                 return False
         return True
@@ -311,6 +314,7 @@ class Engine(ABC):
         self._set_depth()
 
     def _set_depth(self) -> None:
+        """``depth`` tasks are kept under way, and behind a slow task as many as ``_limit``."""
         workers = self._workers
         self.depth = self._limit = workers * self._queued
         if self.setup.prefetch is None and workers:

@@ -33,7 +33,7 @@ from ._signals import SHOW_STACK
 from ._supervisor import INLINE_ADVICE, Supervisor
 from ._worker import REPLY
 
-_TRIM_EVERY = 4  # Reviews.
+_TRIM_EVERY = 4  # Slots are trimmed at every fourth review of the engine's pace.
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,9 @@ class Processes(Pool):
     worker that replaces another starts from the same data. On Linux, the default start method
     also forks if the source cannot be pickled. Inside ``init``, torch's ``get_worker_info()``
     describes the worker. While rows are read, it gives None.
+
+    Workers keep JAX and TensorFlow on the CPU. To let them use a GPU, have ``init`` call
+    ``jax.config.update("jax_platforms", "cuda")`` or ``tf.config.set_visible_devices``.
 
     A fresh worker unpickles the source and your functions itself, so they may start threads or
     CUDA. Workers share one copy of large arrays, and memory maps and ``Cached`` go by reference.
@@ -250,7 +253,7 @@ class _ProcessEngine(Supervisor[Link]):
                 elif link.key == key:
                     self._ended(link, value)
         if template.ended:
-            # It takes its workers with it.
+            # The system kills the workers of a template that has ended.
             self._template = None
             code = self._end_template()
             if news := self._watch.news():

@@ -19,7 +19,7 @@ from ._messages import Messages
 # Starting a worker may mean importing a framework, which `timeout` is not meant to cover.
 _STARTUP_SECONDS = 120.0
 _FALSE_STARTS = 3
-_MOMENT = 0.001
+_MOMENT = 0.001  # Seconds.
 INLINE_ADVICE = "To see why, run the same rows with num_workers=0."
 
 
@@ -33,7 +33,7 @@ class Worker(ABC):
         self.false_starts = 0  # Of the workers whose place it takes.
         self.queue: collections.deque[Ticket] = collections.deque()  # Given and not answered.
 
-    def load(self) -> tuple[int, int]:
+    def backlog(self) -> tuple[int, int]:
         """Sorts first the worker that is likely to be free first."""
         queue = self.queue
         return (len(queue), queue[0].number) if queue else (0, 0)
@@ -78,8 +78,8 @@ class Supervisor(Engine, Generic[_W]):
         self._restarts = restarts
         self._messages = Messages(Classes(in_worker=False), allow_pickle=allow_pickle)
         self._crew: list[_W] = []
-        self._chosen: _W  # The worker that got the last task,
-        self._places = 0  # and how many more it is to get before they are sent.
+        self._chosen: _W  # The worker that got the last task.
+        self._to_follow = 0  # How many more tasks that worker is to get before they are all sent.
 
     @abstractmethod
     def _connect(self) -> None:
@@ -112,14 +112,14 @@ class Supervisor(Engine, Generic[_W]):
             self._weigh(ticket.size)
         self._open[ticket] = None
         try:
-            if self._places and lane is None:
-                self._places -= 1
+            if self._to_follow and lane is None:
+                self._to_follow -= 1
             else:
                 if len(self._crew) != self._workers:
                     self._resize()
                 self._chosen = self._choose(lane)
-                self._places = self._together - 1 if lane is None else 0
-            self._chosen.give(ticket, not self._places)
+                self._to_follow = self._together - 1 if lane is None else 0
+            self._chosen.give(ticket, not self._to_follow)
         except BaseException as error:
             self._give_up(error)
         return ticket
@@ -135,7 +135,7 @@ class Supervisor(Engine, Generic[_W]):
         super().close()
 
     def _dismiss(self) -> None:
-        crew, self._crew, self._places = self._crew, [], 0
+        crew, self._crew, self._to_follow = self._crew, [], 0
         for worker in crew:
             worker.stop()
             worker.take_back()
@@ -150,7 +150,7 @@ class Supervisor(Engine, Generic[_W]):
 
     def _choose(self, lane: int | None) -> _W:
         crew = self._crew
-        return min(crew, key=Worker.load) if lane is None else crew[lane % len(crew)]
+        return min(crew, key=Worker.backlog) if lane is None else crew[lane % len(crew)]
 
     def _hand_out(self, tickets: Iterable[Ticket]) -> None:
         for ticket in tickets:
@@ -261,7 +261,7 @@ class Supervisor(Engine, Generic[_W]):
     def _replace(self, worker: _W) -> None:
         number = self._crew.index(worker)
         worker.kill()
-        self._places = 0
+        self._to_follow = 0
         successor = self._crew[number] = self._launch(number)
         successor.false_starts = 0 if worker.ready else worker.false_starts + 1
         for ticket in worker.take_back():

@@ -90,9 +90,8 @@ def run_forked(
     hold_to_one_thread()
 
     def load() -> Kit:
-        if kit.init is not None and "torch" in names:
-            _import_torch()
         keep_off_the_gpu(names)
+        _import_torch_for_init(kit, names)
         return kit
 
     _run(descriptor, program, stacks, handled, inherited, load)
@@ -118,19 +117,19 @@ def run_fresh() -> None:
         keep_off_the_gpu(names)
         _settings.apply(settings)
         kit = unpack(packed[spans[0]], [packed[span] for span in spans[1:]])
-        if kit.init is not None and "torch" in names:
-            _import_torch()
-        keep_off_the_gpu(set())
+        _import_torch_for_init(kit, names)
+        keep_off_the_gpu(names)  # Again, for the libraries that unpickling has imported.
         hold_to_one_thread()
         return kit
 
     _run(descriptor, program, stacks, handled, {}, load)
 
 
-def _import_torch() -> None:
+def _import_torch_for_init(kit: Kit, names: set[str]) -> None:
     """``init`` may ask for torch's worker info, which can be set only once torch is loaded."""
-    with contextlib.suppress(ImportError):
-        import torch.utils.data  # noqa: F401
+    if kit.init is not None and "torch" in names:
+        with contextlib.suppress(ImportError):
+            import torch.utils.data  # noqa: F401
 
 
 def _run(

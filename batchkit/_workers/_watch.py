@@ -26,9 +26,9 @@ class Watch:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self.look: Look | None = None  # None while no worker has a copy of the pipeline.
-        self._pending: set[str] = set()
-        self._by_reading: set[str] = set()
-        self._by_epoch: set[str] = set()
+        self._pending: set[str] = set()  # The program's changes that `news` has yet to report.
+        self._by_reading: set[str] = set()  # The paths that reading rows changes.
+        self._by_epoch: set[str] = set()  # The paths that set_epoch changes.
         self._states_heard: set[tuple[str, object]] = set()
         self._warned = False
         self._tasks = 0

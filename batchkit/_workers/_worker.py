@@ -59,8 +59,8 @@ def keep_off_the_gpu(names: set[str]) -> None:
     only when it is told to.
     """
     os.environ.update(JAX_PLATFORMS="cpu", TF_FORCE_GPU_ALLOW_GROWTH="true")
-    if "jax" in sys.modules:  # It read the variable when it was imported.
-        sys.modules["jax"].config.update("jax_platforms", "cpu")
+    if config := getattr(sys.modules.get("jax"), "config", None):
+        config.update("jax_platforms", "cpu")  # JAX read the variable when it was imported.
     if "tensorflow" in names or "tensorflow" in sys.modules:
         # It refuses once it has run an op.
         with contextlib.suppress(ImportError, RuntimeError):

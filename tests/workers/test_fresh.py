@@ -68,6 +68,17 @@ def test_fresh_workers_share_large_arrays_until_they_write_to_them():
         assert sum(part.anonymous for part in worker.memory_maps()) < data.size
 
 
+@pytest.mark.backend("jax")
+@pytest.mark.filterwarnings("ignore:os.fork")
+def test_a_jax_that_was_imported_before_the_fork_is_kept_off_the_gpu_too():
+    import jax
+
+    with bk.Loader(
+        Rows(1, lambda row: jax.config.jax_platforms), num_workers=1, pool=bk.Processes("fork")
+    ) as loader:
+        assert list(loader) == [["cpu"]]
+
+
 def test_jax_and_tensorflow_are_kept_off_the_gpu_unless_init_says_otherwise():
     run_python("""
         import os, batchkit as bk
