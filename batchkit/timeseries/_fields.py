@@ -185,7 +185,8 @@ def _both_sides(
 
 
 def _features_over_time(packed: Packed, layout: Layout) -> dict[str, Field]:
-    past, count, fields = layout.past, len(packed.ids), {}
+    past, count = layout.past, len(packed.ids)
+    fields: dict[str, Field] = {}
     spans = packed.lengths + layout.reach if layout.mode == "predict" else packed.lengths
     times: list[Track | StoredTrack] = [*time_tracks(packed, layout.time_features, spans)]
     if packed.has("feat_dynamic_real"):

@@ -60,17 +60,21 @@ def lists(batch: Any, name: str, refusal: Refusal) -> Lists:
     import pyarrow as pa
 
     column = plain(batch[name])
-    values = leaves(column)
+    values, kind = leaves(column), batch[name].type
+    # Arrow's tensors are stored flat, and their type has the shape.
+    tensor = kind.shape if isinstance(kind, pa.FixedShapeTensorType) else []
     is_numeric = pa.types.is_floating(values.type) or pa.types.is_integer(values.type)
     nested = is_list(column) and is_list(inner := plain(column.values))
     if (
         not is_list(column)
         or (len(values) and not is_numeric)
         or (nested and is_list(inner.values))
+        or len(tensor) > 2
+        or (len(tensor) == 2 and kind.permutation == [1, 0])
     ):
         raise refusal(
             0,
-            f"has {name} of type {column.type}.\nWrite it as lists of numbers, or leave mmap out.",
+            f"has {name} of type {kind}.\nWrite it as lists of numbers, or leave mmap out.",
         )
     offsets = offsets_of(column, name, refusal)
     firsts, sizes = offsets[:-1], np.diff(offsets)
@@ -88,6 +92,8 @@ def lists(batch: Any, name: str, refusal: Refusal) -> Lists:
             "Give each row one number for every step, and NaN for missing ones.",
         )
         return Lists(offsets[:-1:width], steps[:, 0], width)
+    if len(tensor) == 2:
+        return Lists(firsts, np.full_like(sizes, tensor[1]), tensor[0])
     if name + SHAPE not in batch.schema.names:
         return Lists(firsts, sizes, None)
     shapes = batch[name + SHAPE]

@@ -23,7 +23,7 @@ from ._cut import AS_STORED, OBSERVED, ZEROED, Piece, StoredTrack
 from ._files import SHAPE
 from ._frequency import Frequency, pandas
 from ._lists import Lists, is_list, leaves, lists, offsets_of, piece, plain, unlike
-from ._packed import KNOWN_AHEAD, PAST_ONLY, STATIC, Packed, name_series
+from ._packed import FEATURES, KNOWN_AHEAD, PAST_ONLY, STATIC, Packed, name_series
 from ._records import check_names, like_ids, refuse_change_of_clocks, warn_of_positions
 from ._values import WHOLE_IN_FLOAT32, categories, reals
 
@@ -127,9 +127,11 @@ class Mapped(Packed):
 
     def record(self, item: int) -> dict[str, Any]:
         record = {"item_id": self.ids[item], "start": self.freq.period(self.starts[item])}
-        record.update({name: table[item].copy() for name, table in self.tables.items()})
-        for name, places in self._places.items():
-            record[name] = self._read(name, item, 0, places[item, 2]).T.copy()
+        for name in filter(self.has, ("target", *FEATURES)):
+            if name in STATIC:
+                record[name] = self.tables[name][item].copy()
+            else:
+                record[name] = self._read(name, item, 0, self._places[name][item, 2]).T.copy()
         if not self.target_shape:
             record["target"] = record["target"][0]
         return record
@@ -238,6 +240,9 @@ class Mapped(Packed):
     def _ordinals(self, number: int, times: Any, steps: Array) -> Array:
         """Of a time for each row of a record batch. The clocks must not change for ``steps``."""
         freq = self.freq
+        if times.type.num_fields:
+            problem = f"has a time of type {times.type}.\nGive a single timestamp."
+            raise self._refusal(number, 0, problem)
         with pandas() as pd:
             given = pd.Index(times.to_pandas())
             is_plain = isinstance(given, pd.DatetimeIndex) and given.tz is None
@@ -261,6 +266,9 @@ class Mapped(Packed):
                 column, widths = plain(batch[name]), widths + 1
                 if is_list(column):
                     found = lists(batch, name, functools.partial(self._refusal, number))
+                    if found.width is not None:
+                        problem = f"has {name} with two axes.\nGive it the shape (features,)."
+                        raise self._refusal(number, 0, problem)
                     column, widths = column.flatten(), found.steps
                 values = column.to_numpy(zero_copy_only=False)
             width = parts[0].shape[1] if parts else int(widths[0])

@@ -160,6 +160,13 @@ def test_a_row_group_is_decoded_in_parts_into_a_cache_with_room_for_all(tmp_path
     assert_same(tmp_path, 1)
 
 
+def test_a_tensor_keeps_its_dimensions(tmp_path):
+    import pyarrow as pa
+
+    target = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(48.0).reshape(3, 2, 8))
+    assert_same(write(tmp_path / "data.arrow", {"target": target}), 1)
+
+
 def test_files_without_dates_are_mapped(tmp_path):
     assert_same(write(tmp_path / "data.arrow", {"target": [[1.0, 2, 3, 4, 5]] * 3}), 1)
 
@@ -178,6 +185,8 @@ def test_files_without_dates_are_mapped(tmp_path):
         ({"feat_dynamic_real": [[1], [1], [1, 2]]}, "row 2: series 2 has 2 steps of"),
         ({"feat_dynamic_cat": [[1], [None], [1]]}, "row 1: .* not a category's number"),
         ({"feat_static_real": [[1], [1, 2], [1]]}, "row 1: .* the width"),
+        ({"feat_static_real": [[[1], [2]]] * 3}, "two axes"),
+        ({"start": [[START]] * 3}, "a time of type list"),
         ({"feat_price": [1, 2, 3]}, "would be lost"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
