@@ -71,10 +71,11 @@ def case(kind):
         ),
         "stream": (Stream([{"i": np.arange(3) + i} for i in range(400)]), {"transform": noisy}),
         "lanes": (bk.sources.Interleave([lane(n) for n in range(3)]), {"transform": noisy}),
+        "split": (bk.sources.Streams([lane(n) for n in range(3)], lanes=2), {}),
     }[kind]
 
 
-@pytest.mark.parametrize("kind", ["batches", "blocks", "stream", "lanes"])
+@pytest.mark.parametrize("kind", ["batches", "blocks", "stream", "lanes", "split"])
 def test_stream_is_the_same_as_inline_even_if_an_actor_is_killed(kind, caplog):
     source, options = case(kind)
     with on_actors(source, 8, 2, **options) as loader:
