@@ -94,7 +94,7 @@ class ActorEngine(Supervisor[Actor]):
     def _choose(self, lane: int | None) -> Actor:
         usable = [actor for actor in self._crew if not actor.late] or self._crew
         if lane is None:
-            return min(usable, key=Actor.load)
+            return min(usable, key=Actor.backlog)
         own = self._crew[lane % len(self._crew)]
         return usable[lane % len(usable)] if own.late else own
 
