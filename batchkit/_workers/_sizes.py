@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 _SAMPLED, _DEPTH = 8, 6
@@ -23,6 +24,7 @@ def size_of(value: Any, depth: int = _DEPTH) -> int:
     if isinstance(value, list):
         first = value[:_SAMPLED]
         return sum(size_of(item, depth - 1) for item in first) * len(value) // (len(first) or 1)
+    parts: Iterable[Any]
     if isinstance(value, (dict, tuple)):
         parts = value.values() if isinstance(value, dict) else value
     else:

@@ -88,7 +88,8 @@ def checked_read(
     finally:
         _rng.current.provider = outer
         for view in views:
-            view.setflags(False)  # If `read` has kept it, a later call would overwrite this batch.
+            # If `read` has kept it, a later call would overwrite this batch.
+            view.setflags(write=False)
     return column(made, "")
 
 
