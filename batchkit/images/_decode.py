@@ -38,9 +38,10 @@ class Decode(Op):
     levels of Pillow's, on average. A mode without alpha drops the alpha channel without blending,
     and colour profiles are ignored.
 
-    JPEG files may be baseline or progressive, of 8 bits, in grey, colour or CMYK. A rare chroma
-    subsampling, such as 4:1:0, is refused. Of 16 bits in a PNG file or an array, the upper 8 are
-    kept. Of an animation or a file with several pages, the first picture is taken.
+    JPEG files may be baseline or progressive, of 8 bits, in grey, colour or CMYK. One with a rare
+    chroma subsampling, such as 4:1:0, is decoded by Pillow at its full size, and a hole in its
+    middle is not noticed. Of 16 bits in a PNG file or an array, the upper 8 are kept. Of an
+    animation or a file with several pages, the first picture is taken.
 
     A cut file is refused wherever the crop lies. JPEG files have no checksum, so changed bytes are
     found only if they stop the decoder before the crop's last row. A picture of more than 120
