@@ -116,7 +116,7 @@ class Look:
             # torch counts the changes to a tensor.
             return {"": value.is_shared() or value._version}, ()
         if library == "pandas" and kind.__name__.endswith("BlockManager"):
-            return {"": tuple(self._checksum(block.values) for block in value.blocks)}, ()
+            return self._of_frame(value)
         if module == "_io":
             self.files.add(value)
         elif kind is types.ModuleType:
@@ -131,10 +131,23 @@ class Look:
             return {}, ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
         elif issubclass(kind, type):
             return {}, _of_class(value)
+        elif library == "pandas":  # It fills caches whenever the program reads a frame.
+            return {}, [pair for pair in _attributes(value) if not pair[0].endswith("_cache")]
         elif not _is_closed(module):
             own_class = ((".__class__", kind),) if _is_users(module) else ()
             return {}, (*_attributes(value), *own_class)
         return {}, ()
+
+    def _of_frame(self, manager: Any) -> tuple[dict[str, object], list[tuple[str, Any]]]:
+        """The values and labels of a pandas frame or series, which compiled objects hold."""
+        arrays = [getattr(block.values, "_ndarray", block.values) for block in manager.blocks]
+        parts = [(f".axes[{at}]", axis) for at, axis in enumerate(manager.axes)]
+        parts += [
+            (f".arrays[{at}]", array)
+            for at, array in enumerate(arrays[:_MOST_NAMES])
+            if not isinstance(array, np.ndarray)
+        ]
+        return {"": tuple(map(self._checksum, arrays))}, parts
 
     def _of_function(self, function: types.FunctionType) -> list[tuple[str, Any]]:
         code = function.__code__

@@ -142,6 +142,26 @@ def test_a_look_sees_an_object_that_has_the_id_of_the_one_that_it_replaces():
     assert Look({"source": data}).changes(first) == {"source.augment"}
 
 
+@pytest.mark.parametrize(
+    ("code", "is_change"),
+    [
+        ("frame['n'].mean(), frame.describe(), frame.loc['b'], frame.index.is_unique", False),
+        ("frame.loc['a', 'n'] = 5", True),
+        ("frame.loc['a', 'kind'] = 'y'", True),
+        ("frame.loc['a', 'count'] = None", True),
+        ("frame.columns = list('xyz')", True),
+    ],
+)
+def test_a_look_tells_changing_a_frame_from_reading_it(code, is_change):
+    import pandas as pd
+
+    columns = {"n": [1, 2], "kind": pd.Categorical(["x", "y"]), "count": pd.array([1, 2])}
+    frame = pd.DataFrame(columns, index=["a", "b"])
+    first = Look({"source": frame})
+    exec(code, {"frame": frame})
+    assert bool(Look({"source": frame}).changes(first)) == is_change
+
+
 def test_a_look_runs_no_code_of_what_it_looks_at():
     touched = []
 
