@@ -33,6 +33,7 @@ from ._source import positions
 R = TypeVar("R")
 
 BLOCK = 1 << 20
+_LEAST_KEPT, _MOST_KEPT = 1 << 16, 1 << 24
 
 
 class Content:
@@ -122,12 +123,13 @@ class Records(FileRows):
         pieces = self._piece_of(numbers)
         at, offsets = numbers + self._owners[pieces], self._offsets[pieces]
         starts, stops = self._bounds[at] - offsets, self._bounds[at + 1] - offsets
+        sizes = stops - starts
         try:
+            _keep_heap(int(sizes.sum()))
             return parse(self._held.gather(pieces, starts, stops), numbers)
         except MemoryError:
             pass
         # Whether it fits depends on the machine, so this must not become a skipped row.
-        sizes = stops - starts
         raise Unavailable(
             f"{self._place(numbers.item(sizes.argmax()))}: the row has {sizes.max()} bytes, and "
             "does not fit in the memory that is left.\nSplit it into several rows, or use smaller "
@@ -157,6 +159,17 @@ class Records(FileRows):
     def _digest(self) -> str:
         summary = repr(list(zip(np.diff(self._starts).tolist(), self._checksums)))
         return hashlib.blake2b(summary.encode(), digest_size=8).hexdigest()
+
+
+def _keep_heap(size: int) -> None:
+    """Have glibc keep the memory of a batch's bytes and values for the next batch.
+
+    It gives memory back to the system once more is free than twice the largest block that was ever
+    freed. Taking those pages again would be half the time of reading rows of some kilobytes. So a
+    large enough block is allocated and freed here, and none of its pages is touched.
+    """
+    if size >= _LEAST_KEPT:
+        np.empty(min(2 << size.bit_length(), _MOST_KEPT), np.uint8)
 
 
 def _runs(index: Index) -> Iterable[tuple[int, int]]:
