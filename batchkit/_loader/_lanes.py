@@ -25,7 +25,7 @@ from ._route import Blocks, Route, Steps
 _readings = itertools.count()
 _live: set[int] = set()  # Workers keep the lanes of these readings open, and of no others.
 # Quick batches of a lane travel several to a task, within all of these limits.
-_TOGETHER, _TASK_SECONDS, _TASK_BYTES, _ALL_LANES_BYTES = 8, 0.002, 1 << 20, 32 << 20
+_TOGETHER, _TASK_SECONDS, _TASK_BYTES, _ALL_LANES_BYTES = 16, 0.002, 2 << 20, 32 << 20
 _DEALS = 64  # After so many shuffled cycles, a rank is taken to have had every stream.
 
 
@@ -179,7 +179,7 @@ class _Turns:
         end = number + self._ahead[at]
         task = Task(LANE_BATCH, 0, 0, NO_ROWS, range(0), number, end, payload=request.payload())
         self._waiting[at].append(self._route.engine.submit(task, at))
-        self._ahead[at] += request.count
+        self._ahead[at] += request.results
 
     def _cancel(self, at: int) -> None:
         while self._waiting[at]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import struct
 from collections.abc import Callable
@@ -34,13 +35,13 @@ _REPORT_ROWS = 4096  # A lane whose rows leave no sample says so this often.
 
 
 class Request(NamedTuple):
-    """For ``count`` results from number ``task.end`` on. ``mark`` is at ``task.start``."""
+    """Asks for results from number ``task.end`` on. ``mark`` is at ``task.start``."""
 
     reading: int
     live: tuple[int, ...]  # The readings that the loader's process has not given up.
     lane: int
     mark: LaneMark
-    count: int  # Above 1 only for a lane whose batches are the rows as they were packed.
+    results: int  # Above 1 only for a lane whose batches are the rows as they were packed.
     batch_size: int
     window: int | None
     drop_last: bool
@@ -81,8 +82,8 @@ def run_lane(pipeline: Pipeline, task: Task, arena: Arena, block: Block) -> None
             lane.take(pipeline, SCRATCH, Block(NO_ROWS))
             beat()
         began = perf_counter()
-        if request.count > 1:
-            reports = lane.take_several(pipeline, arena, block, request.count)
+        if request.results > 1:
+            reports = lane.take_several(pipeline, arena, block, request.results)
         else:
             reports = [lane.take(pipeline, arena, block)]
     except BatchkitError:
@@ -94,8 +95,9 @@ def run_lane(pipeline: Pipeline, task: Task, arena: Arena, block: Block) -> None
     try:
         if block.real:
             _collate(pipeline, lane, arena, block)
-            if block.batch is columns and block.unshared and lane.stays_direct(pipeline):
-                size = sum(array[: request.batch_size].nbytes for array in arrays_of(block.batch))
+            as_packed = block.batch is columns and block.unshared
+            if columns is not None and as_packed and lane.stays_direct(pipeline):
+                size = sum([array[: request.batch_size].nbytes for array in arrays_of(columns)])
     finally:
         block.note = msgpack.packb((reports, size))
 
@@ -114,7 +116,8 @@ def _collate(pipeline: Pipeline, lane: Lane, arena: Arena, block: Block) -> None
     if not pipeline.collates_with_user_code:
         pipeline.collate(block, arena)
         return
-    key = (pipeline.seed, "lane", *lane.mark[:CHECK], *lane.mark[PLACE : CYCLE + 1])
+    place = lane.mark[:CHECK] + lane.mark[PLACE : CYCLE + 1]
+    key: tuple[int | str, ...] = (pipeline.seed, "lane", *place)
     seed_globals(derive_key(*key))
     with Making(key, block.rows[:1].tolist(), [0]):
         pipeline.collate(block, arena)
@@ -186,8 +189,11 @@ class Lane:
         packer = stream_packer(count * self._request.batch_size, arena.empty, pipeline.packing)
         reports: list[Report] = []
         try:
-            while len(reports) < count and not (reports and reports[-1].ended):
-                reports.append(self._report(self._fill(packer.add), 0, 0))
+            with contextlib.ExitStack() as stack:
+                while len(reports) < count and not (reports and reports[-1].ended):
+                    self._rows.cursors[0].stay(stack)
+                    reports.append(self._report(self._fill(packer.add), 0, 0))
+                    beat()
         except BatchkitError as error:
             self._error = error
             if not reports:
@@ -311,8 +317,9 @@ class Lane:
                 break
         if window is not None and run:
             offset, place = self._run_start
-            key = (self._seed, self._request.lane, offset, *place[:2], "window")
-            run = [run[at] for at in Permutation(len(run), *key)(np.arange(len(run))).tolist()]
+            key: tuple[int | str, ...] = (self._seed, self._request.lane, offset, *place[:2])
+            order = Permutation(len(run), *key, "window")(np.arange(len(run)))
+            run = [run[at] for at in order.tolist()]
         self._run, self._taken, self._due_taken = run, self._due_taken, 0
         if self._taken and (self._taken > len(run) or self._run_check != self._due_check):
             raise self._other_samples()

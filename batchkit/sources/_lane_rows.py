@@ -12,7 +12,7 @@ import contextlib
 import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 OPENING_ROWS = 17  # By so many rows, lanes that repeat each other are found out.
 EMPTY_CYCLES = 200  # In a row, after which no further row is waited for.
 _MIXED_AHEAD = 4096
+_Worker: TypeAlias = tuple[int, int, int, Any]  # What torch's get_worker_info() is to give.
 
 
 class Corpus(NamedTuple):
@@ -68,7 +69,10 @@ class LaneRows:
         return self._shares is None and self.cursors[0].exhausted
 
     def place(self) -> tuple[int, ...]:
-        return (self.count, *(part for cursor in self.cursors for part in cursor.place()))
+        place: tuple[int, ...] = (self.count,)
+        for cursor in self.cursors:
+            place += cursor.place()
+        return place
 
     def next_cycle(self) -> None:
         self.count = 0
@@ -145,6 +149,11 @@ class Cursor:
                 self._error.index = reader.position * step + stream
         return indices
 
+    def stay(self, stack: contextlib.ExitStack) -> None:
+        """Keep the open stream's setting in force between reads, where no other user code runs."""
+        if self._reader is not None and not self._reader.setting.depth:
+            stack.enter_context(self._reader.setting)
+
     def cycled(self, count: int) -> Iterator[tuple[int, int, Any]]:
         """Exactly ``count`` rows, each as its index, its cycle and a copy."""
         indices: list[int] = []
@@ -199,6 +208,28 @@ def read_differently(what: str) -> StateError:
     )
 
 
+class _Setting(OwnGlobals):
+    """A stream's global generators and torch's worker info. Only the outermost ``with`` acts."""
+
+    def __init__(self, key: int, worker: _Worker | None) -> None:
+        super().__init__(key, resumes=True)
+        self.depth, self._worker = 0, worker
+
+    def __enter__(self) -> None:
+        if not self.depth:
+            worker = self._worker
+            self._info = as_torch_worker(*worker) if worker else contextlib.nullcontext()
+            self._info.__enter__()
+            super().__enter__()
+        self.depth += 1
+
+    def __exit__(self, *error: object) -> None:
+        self.depth -= 1
+        if not self.depth:
+            super().__exit__()
+            self._info.__exit__(None, None, None)
+
+
 class _Reader(StreamReader):
     """One stream in one cycle, with checksums of its rows at 0, at the powers of 2, and last."""
 
@@ -211,13 +242,13 @@ class _Reader(StreamReader):
         self._noted = 0
         first_rows: list[int] = []
         self._first_rows = first_rows
-        self._worker: tuple[int, int, int, Any] | None = None
+        worker: _Worker | None = None
         # As in torch, the seeds of all lanes differ from one base by their numbers.
         base = derive_key(seed, cycle, corpus.first, "worker") >> 66
         if by_workers:
-            self._worker = number, corpus.size, base + number, own
+            worker = number, corpus.size, base + number, own
         elif any(other.split_by == "workers" for other in streams._corpora):
-            self._worker = 0, 1, base, None  # Else it might see what another thread has set.
+            worker = 0, 1, base, None  # Else it might see what another thread has set.
 
         def rows() -> Iterator[Any]:
             if corpus.split_by == "shards":
@@ -232,6 +263,7 @@ class _Reader(StreamReader):
 
         stream = corpus.first + number
         super().__init__(rows, (seed, cycle, stream), f" of stream {stream}")
+        self._globals = self.setting = _Setting(derive_key(*self._key), worker)
 
     def check(self) -> int:
         return checksum(self._last[0], self._noted) if self._last else 0
@@ -242,10 +274,6 @@ class _Reader(StreamReader):
         known = self.ended or len(rows) == OPENING_ROWS
         varied = len(set(rows)) > max(len(rows) // 2, 1)
         return zlib.crc32(repr((cycle, rows)).encode()) if known and varied else None
-
-    def _advance(self, stop: int, wanted: range, add: Callable[[Any], object]) -> None:
-        with as_torch_worker(*self._worker) if self._worker else contextlib.nullcontext():
-            super()._advance(stop, wanted, add)
 
     def _note(self, position: int, sample: Any) -> None:
         self._noted = checksum(sample, self._noted)
