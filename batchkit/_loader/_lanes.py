@@ -25,7 +25,7 @@ from ._route import Blocks, Route, Steps
 _readings = itertools.count()
 _live: set[int] = set()  # Workers keep the lanes of these readings open, and of no others.
 # Quick batches of a lane travel several to a task, within all of these limits.
-_TOGETHER, _TASK_SECONDS, _TASK_BYTES, _ALL_LANES_BYTES = 16, 0.002, 2 << 20, 32 << 20
+_TOGETHER, _TASK_SECONDS, _TASK_BYTES, _ALL_LANES_BYTES = 16, 0.01, 1 << 20, 32 << 20
 _DEALS = 64  # After so many shuffled cycles, a rank is taken to have had every stream.
 
 
@@ -150,7 +150,9 @@ class _Turns:
         if not (size and setup.workers) or setup.prefetch:
             return 1
         room = min(_TASK_BYTES, _ALL_LANES_BYTES // len(self._marks)) // size
-        return max(min(_TOGETHER, room, int(_TASK_SECONDS / (seconds + 1e-9))), 1)
+        # One slow task may only mean that the machine was busy, or that a file was opened.
+        in_time = max(int(_TASK_SECONDS / (seconds + 1e-9)), self._plan.together - 1)
+        return max(min(_TOGETHER, room, in_time), 1)
 
     def _top_up(self) -> None:
         """Send tasks for the coming turns, as those will be if no lane ends."""
