@@ -20,7 +20,7 @@ import numpy as np
 from batchkit._core._errors import BatchkitError
 from batchkit._memory._arena import SCRATCH, round_up
 from batchkit._pipeline._block import Block
-from batchkit._pipeline._packing import arrays_of, assembled, stream_packer
+from batchkit._pipeline._packing import PackerOutput, arrays_of, assembled, stream_packer
 from batchkit._plan._block_plan import BlockPlan, in_cycle
 from batchkit._plan._position import Mark
 from batchkit._plan._shard import Shard
@@ -193,7 +193,7 @@ def _stream_block(
     shard: Shard,
     begin: int,
     end: int,
-    packed: tuple[Any, list[Any], list[bool]],
+    packed: PackerOutput,
 ) -> Block:
     """The block of this rank's rows from ``begin`` to ``end``, which are counted from ``mark``."""
     world, before = shard.world_size, begin % BLOCK_ROWS

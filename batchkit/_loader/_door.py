@@ -5,13 +5,14 @@ from __future__ import annotations
 import importlib
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from batchkit._collate._rules import Rules
 from batchkit._plan._position import Point
 from batchkit._plan._shard import Shard
 from batchkit.backends._batcher import Batcher
 from batchkit.backends._choice import get_backend, in_context, resolve
+from batchkit.sources._source import ByNumber
 
 from ._pass import Pass
 from ._settings import Settings
@@ -57,7 +58,7 @@ class Door:
         return loader._backend or resolve(chosen, loader._device)
 
     def set_epoch(self, epoch: int) -> None:
-        """Unlike the loader's own method, no subclass changes this."""
+        """As ``Loader.set_epoch``, even if a subclass has overridden that."""
         self._runner.tracker.set_epoch(epoch)
 
     @property
@@ -75,7 +76,7 @@ class Door:
         return pipeline.collate_fn is None and pipeline.batch_transform is None
 
     @property
-    def source(self) -> Any:
+    def source(self) -> ByNumber | None:
         """The rows by number, or None for a stream."""
         return self._runner.plan.source
 

@@ -214,7 +214,7 @@ class Loader:
         since = tracker.recounted
         if since and plan.makes_batches and not plan.per_epoch:
             # The rest of an epoch that was resumed with another batch size or world size.
-            rest = plan.count(shard, since.mark or 0, since.epoch)
+            rest = plan.count(shard, since.mark, since.epoch)
             if tracker.at.epoch == since.epoch and not tracker.at.finished and rest is not None:
                 return since.step + rest
         return count

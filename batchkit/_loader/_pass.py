@@ -26,9 +26,11 @@ _new = tuple.__new__  # Three times as quick as calling a named tuple's class.
 class Pass:
     """The iterator. After an error or Ctrl-C, ``next`` tries the same step again.
 
-    ``next`` is ``peek`` and then ``commit``. A pass may be taken back with ``rewind``; if it has
-    given no more than ``keep`` batches, the next pass starts with those and reads nothing twice.
-    ``moves_on`` lets it go on from a finished epoch even if ``set_epoch`` has asked for that.
+    ``next`` is ``peek`` and then ``commit``. ``rewind`` takes the whole pass back. If it had given
+    no more than ``keep`` batches, the next pass starts with those, and no row is read twice.
+
+    A pass that resumes a finished epoch goes on to the next one, unless ``set_epoch`` has asked for
+    the finished one. With ``moves_on`` it goes on even then.
     """
 
     def __init__(
@@ -40,7 +42,7 @@ class Pass:
         keep: int = 0,
         moves_on: bool = False,
     ) -> None:
-        self.first: Point | None = None  # After the first batch, once that has been made.
+        self.first: Point | None = None  # The point after its first batch, once that is made.
         self._runner = runner
         self._batcher = batcher
         self._indexed = indexed
@@ -50,8 +52,9 @@ class Pass:
         self._at: Point | None = None  # None until the pass begins.
         self._start: Point | None = None  # What the tracker began with, until a batch is committed.
         self._before: Position | None = None
+        # A step that is made but not yet committed: its block, its batch and the point after it.
         self._pending: tuple[Block, Any, Point] | None = None
-        # Where the reading was opened, and all that it has given.
+        # For `rewind`: the reading, the point where it was opened, and all that it has given.
         self._kept: tuple[Reading, Point, list[Block]] | None = None
         self._skipped: list[int] = []
         self._unreported: list[tuple[int, BatchkitError]] = []
@@ -216,7 +219,8 @@ class Pass:
     def _open(self, at: Point) -> Reading:
         keeps = self._keep > 0 and self.first is None
         reading = self._reading = self._runner.open(at, self._batcher, keeps=keeps)
-        reading.holder = self._skipped  # It is this pass's alone, and does not keep the pass alive.
+        # This list identifies the pass, and unlike the pass itself does not make a cycle.
+        reading.holder = self._skipped
         self._kept = (reading, at, []) if keeps else None
         return reading
 

@@ -15,7 +15,7 @@ from batchkit._core._rng import derive_key
 from batchkit._memory._arena import HEAP
 from batchkit._pipeline._block import Block
 from batchkit._pipeline._pipeline import filled
-from batchkit._plan._position import Point
+from batchkit._plan._position import Mark, Point
 from batchkit.backends._batcher import Batcher
 from batchkit.sources._making import Making
 
@@ -54,8 +54,8 @@ class Reading:
     def take(self, batcher: Batcher) -> Block | None:
         """The next step, with its batch or its error.
 
-        A batcher that copies in the background is given the batch after it too. That happens
-        below the pass, which alone moves the position, so a state never counts that batch.
+        A batcher that copies in the background is also given the batch after this one. The pass
+        does not hear of that batch yet, so no state counts it.
         """
         block = next(self if self._early else self._steps, None)
         if block is None:
@@ -103,6 +103,7 @@ def finish(block: Block, route: Route, index_field: str | None) -> None:
 def _collate(block: Block, route: Route) -> None:
     pipeline, arena, began = route.pipeline, route.engine.setup.arena, perf_counter()
     if pipeline.collates_with_user_code:
+        assert isinstance(block.after, Mark)
         key = (pipeline.seed, route.shard.rank, *block.after)
         with OwnGlobals(derive_key(*key)), Making(key, block.rows[:1].tolist(), [0]):
             pipeline.collate(block, arena)

@@ -43,12 +43,12 @@ def regroup(
                 yield step.pop()
                 continue
             if taken and plan.window is None and len(block.firsts) > 1:
-                taken = min(taken, block.firsts[1])  # A mark counts within 32 rows.
+                taken = min(taken, block.firsts[1])  # A mark counts the entries of 32 rows only.
             while taken < length:
                 start, taken = taken, min(taken + size - count, length)
                 pieces.append(_piece(block, start, taken, failures))
                 count += len(pieces[-1].rows)
-                # With too many failures the pass must hear of them now: more may never end.
+                # Too many failures are reported at once, since the batch may never fill.
                 if count == size or len(failures) > max_errors:
                     after = _mark_after(block, taken, first.cycle)
                     if count == size:
@@ -68,9 +68,8 @@ def regroup(
 
 def _mark_after(block: Block, taken: int | None, cycle: int) -> Mark:
     """The mark after ``taken`` entries, or with None after all of the block."""
-    if block.after is not None:  # A window.
-        window: Mark = block.after
-        return window._replace(taken=len(block.rows) if taken is None else taken)
+    if isinstance(block.after, Mark):  # The block is a shuffled window, which starts there.
+        return block.after._replace(taken=len(block.rows) if taken is None else taken)
     if taken is None:
         last = len(block.firsts) - 1
         return Mark(cycle, block.starts[last], 0, 0, len(block.rows) - block.firsts[last])

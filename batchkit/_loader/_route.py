@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from batchkit._plan._shard import Shard
 from batchkit._plan._task import Task
 from batchkit._workers._engine import Engine
 from batchkit.sources._piece_map import uses_cache
+from batchkit.sources._source import announcer
 
 from ._stats import Tally
 
@@ -30,14 +31,16 @@ _ENOUGH_TASKS = 256
 
 
 class Route(NamedTuple):
+    """All that stays the same for one reading."""
+
     plan: Plan
     pipeline: Pipeline
     engine: Engine
     shard: Shard
     tally: Tally
-    again: bool  # What comes before the start has been delivered, and must be the same once more.
+    again: bool  # The rows before the start were delivered, so a sampler must repeat them.
     skips: bool  # Rows are passed over to find the start, whether they were delivered or not.
-    goes_on: bool  # Steps are wanted after the first.
+    goes_on: bool  # False for a replay, which wants one step only.
 
     def run(self, tasks: Iterator[Task | None]) -> Generator[tuple[Task, Block] | None, None, None]:
         """Each task with its block, in order."""
@@ -47,11 +50,12 @@ class Route(NamedTuple):
         return self.engine.map(tasks, 2 if near else None)
 
     def announced(self, tasks: Iterator[Task]) -> Iterator[Task]:
-        """The same tasks, whose rows a source that fetches files hears of well before."""
-        source: Any = self.plan.source
-        if not (self.goes_on and uses_cache(source) and hasattr(source, "_expect")):
+        """The same tasks. A source that fetches files is told of their rows well in advance."""
+        source = self.plan.source
+        expect = announcer(source) if self.goes_on and uses_cache(source) else None
+        if expect is None:
             return tasks
-        return _announced(tasks, source._expect, far_ahead=self.plan.order.seeks)
+        return _announced(tasks, expect, far_ahead=self.plan.order.seeks)
 
 
 def _announced(

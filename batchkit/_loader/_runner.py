@@ -23,7 +23,7 @@ from batchkit._workers._processes import Processes
 from batchkit.backends._batcher import Batcher
 from batchkit.sources._combined import warn_of_mixes
 from batchkit.sources._epochs import users_epoch
-from batchkit.sources._source import Source
+from batchkit.sources._source import announcer
 
 from ._reading import Reading
 from ._route import Route
@@ -48,7 +48,7 @@ class Runner:
 
     def _reset(self) -> None:
         self.lock = threading.RLock()
-        self.generation = object()  # Readings of an earlier one are void.
+        self.generation = object()  # It is replaced to make all open readings void.
         self._pid = os.getpid()
         self._engine: Engine | None = None
         self._length: int | None = None
@@ -143,11 +143,11 @@ class Runner:
         shard, plan = self.shard(), self.plan
         if shard.even or point.finished or not plan.makes_batches or plan.per_epoch:
             return False
-        return bool(plan.count(Shard(0, shard.world_size), point.mark or 0, point.epoch))
+        return bool(plan.count(Shard(0, shard.world_size), point.mark, point.epoch))
 
     def _prepare(self, epoch: int) -> None:
         plan = self.plan
-        # Blocks that cycle tell the source each cycle's number themselves.
+        # With blocks and batches_per_epoch, the source is told each cycle's number instead.
         if plan.source is not None and (plan.makes_batches or not plan.per_epoch):
             self.enter_epoch(epoch)
             # Workers hold the source as it was when they started.
@@ -188,8 +188,8 @@ class Runner:
         self._spare = None
         if self._engine is not None:
             _close(self._engine, self._pid)
-        if isinstance(source := self.plan.source, Source) and hasattr(source, "_expect"):
-            source._expect(NO_ROWS)  # It may be fetching files for rows that will not be read.
+        if (expect := announcer(self.plan.source)) is not None:
+            expect(NO_ROWS)  # It may be fetching files for rows that will not be read.
 
 
 def _close(engine: Engine, pid: int) -> None:

@@ -18,6 +18,7 @@ from batchkit._plan._plan import Plan
 from batchkit._plan._sampler import SamplerOrder
 from batchkit._plan._shard import Shard, ShardChoice
 from batchkit._workers._engine import Pool
+from batchkit.sources._source import ByNumber
 from batchkit.sources._streams import Streams
 
 
@@ -55,7 +56,7 @@ class Settings:
     def has_sampler(self) -> bool:
         return self.sampler is not None or self.batch_sampler is not None
 
-    def plan(self, source: Any, dataset: Any, at_once: int) -> Plan:
+    def plan(self, source: ByNumber | None, dataset: Any, at_once: int) -> Plan:
         """``source`` has the rows by number; if it is None, ``dataset`` is a stream."""
         of_batches = self.sampler is None
         sampler = self.batch_sampler if of_batches else self.sampler
@@ -120,7 +121,7 @@ class Settings:
             raise TypeError(f"index_field is the name of a field to add, not {self.index_field!r}.")
         for name in ("sampler", "batch_sampler"):
             value = getattr(self, name)
-            if not (value is None or isinstance(value, Iterable) or hasattr(value, "_order")):
+            if not (value is None or isinstance(value, (Iterable, Ordering))):
                 raise TypeError(f"{name} must be iterable, not {value!r}.")
 
     def _check_together(self) -> None:

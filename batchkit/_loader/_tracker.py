@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from batchkit._core._errors import log
 from batchkit._plan._plan import REMEMBERED, Plan
-from batchkit._plan._position import Point
+from batchkit._plan._position import AnyMark, Point
 from batchkit._plan._shard import Shard
 
 from . import _state
@@ -23,7 +23,6 @@ class Tracker:
         self._upcoming = self._at
         self._pinned = False
         self._resuming = False
-        # Where the batch size or world size last changed. Earlier steps cannot be found.
         self._recounted: Point | None = None
         self._loaded: Point | None = None
         self._recent: collections.deque[Point] = collections.deque(maxlen=REMEMBERED)
@@ -50,6 +49,7 @@ class Tracker:
 
     @property
     def recounted(self) -> Point | None:
+        """Where the batch size or world size last changed. Earlier steps cannot be found."""
         return self._recounted
 
     @property
@@ -64,7 +64,7 @@ class Tracker:
         self._at, self._pinned = self._upcoming, True
 
     def begin(self) -> Point:
-        """A pass starts. If that is before the last recount, all steps are counted anew."""
+        """Where a new pass starts. If that is before ``recounted``, steps count from 0 again."""
         start = self._upcoming
         if self.is_out_of_reach(start.epoch, start.step):
             self._recounted = self._loaded = None
@@ -156,10 +156,10 @@ class Tracker:
             return step - start.step if epoch == start.epoch else -1
         return (epoch - start.epoch) * per_epoch + step - start.step
 
-    def locate(self, epoch: int, step: int) -> tuple[Any, int]:
+    def locate(self, epoch: int, step: int) -> tuple[AnyMark | None, int]:
         """The nearest known mark before a step, and how many steps to pass over from there."""
         first = Point(epoch if self._plan.per_epoch is None else 0)
-        best = None, self.distance(first, epoch, step)
+        best: tuple[AnyMark | None, int] = None, self.distance(first, epoch, step)
         known = (self._recounted, self._loaded, *self._recent) if best[1] else ()
         for point in known:
             if point is not None and point.mark is not None:

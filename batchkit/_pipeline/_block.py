@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 from batchkit._collate._columns import Columns
 from batchkit._core._errors import BatchkitError
 from batchkit._core._tensors import Array
+from batchkit._plan._position import AnyMark
 
 NO_ROWS = np.empty(0, np.int64)
 
@@ -35,11 +36,12 @@ class Block:
     batch: Any = None
     real: int = 0  # The rows of a batch that are not filler.
     failures: Sequence[tuple[int, BatchkitError]] = ()  # The bad rows, each with its error.
-    error: BaseException | None = None  # What no max_errors can skip. It follows the entries.
+    error: BaseException | None = None  # One that max_errors cannot skip. It follows the entries.
 
     # Before regrouping.
-    starts: Sequence[int] = ()  # The position in the order of each block of 32 rows in this one,
-    firsts: Sequence[int] = ()  # and the number of its first entry, which may be below 0.
+    # States count in blocks of 32 rows, and this one may hold several of those, or a part of one.
+    starts: Sequence[int] = ()  # Where each of them starts in the order.
+    firsts: Sequence[int] = ()  # The number of its first entry; below 0 if it began earlier.
     read: int = 0  # The rows that the entries were made from.
     emptied: int = -1  # The last transform that left a row with no samples.
     length: int | None = None  # Of an Interleave's stream, once its end has been seen.
@@ -48,10 +50,11 @@ class Block:
     note: bytes = b""  # What a lane of Streams reports beside its batch.
 
     # As a step.
-    after: Any = None  # The mark from which to go on after it.
+    after: AnyMark | None = None  # The mark from which to go on after it.
     last: bool = False  # No step of the epoch can follow.
     ready: bool = False  # It has its filler and its index field.
-    sent: Any = None  # Where the batch was sent ahead, and the function that receives it there.
+    # The backend and device that the batch was sent ahead to, and the function that receives it.
+    sent: tuple[object, Callable[[], Any]] | None = None
 
     # Seconds.
     source: float = 0.0

@@ -18,8 +18,9 @@ from batchkit._core._global_random import seed_globals
 from batchkit._core._pulse import beat
 from batchkit._core._rng import derive_key
 from batchkit._memory._arena import SCRATCH, Arena
-from batchkit._plan._lane_plan import CHECK, CYCLE, PLACE, LaneMark
+from batchkit._plan._lane_plan import CHECK, CYCLE, PLACE
 from batchkit._plan._permutation import Permutation
+from batchkit._plan._position import LaneMark
 from batchkit._plan._task import BLOCK_ROWS, Task
 from batchkit.sources._lane_rows import EMPTY_CYCLES, OPENING_ROWS, LaneRows, read_differently
 from batchkit.sources._making import Making

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Container
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,10 @@ from batchkit._collate._rules import Pad, Ragged, Rules, Stack
 from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import BackendError
 from batchkit._core._tensors import Array, as_numpy
+
+# What a packer gives: the keys of dict samples, the length of tuples or else None; the values of
+# each field; and for each field whether its array stands for Python's own numbers.
+PackerOutput: TypeAlias = tuple[list[str] | int | None, list[Any], list[bool]]
 
 _INT64 = np.dtype(np.int64)
 _ARRAY = frozenset({np.ndarray})
@@ -38,7 +42,7 @@ class _Listing:
     def extend(self, samples: list[Any]) -> None:
         self._samples += samples if self._copy is None else map(self._copy, samples)
 
-    def finish(self) -> tuple[Any, list[Any], list[bool]]:
+    def finish(self) -> PackerOutput:
         return None, [self._samples], [False]
 
 
@@ -82,7 +86,7 @@ def packed(samples: list[Any], empty: Empty, rules: Rules) -> Columns:
     packer.extend(samples)
     keys, parts, _ = packer.finish()
     if rules and keys is not None:
-        for at, key in enumerate(range(keys) if type(keys) is int else keys):
+        for at, key in enumerate(range(keys) if isinstance(keys, int) else keys):
             if isinstance(rules.get(str(key)), (Pad, Ragged)):
                 parts[at] = _end_to_end(parts[at], empty)
     return assembled(keys, parts, [False] * len(parts))
@@ -107,7 +111,7 @@ def _end_to_end(values: list[Any], empty: Empty) -> Any:
     return flat, offsets
 
 
-def assembled(keys: Any, parts: list[Any], as_python: list[bool]) -> Columns:
+def assembled(keys: list[str] | int | None, parts: list[Any], as_python: list[bool]) -> Columns:
     """The columns for what a packer's ``finish`` gives."""
     leaves = parts
     if True in as_python or tuple in map(type, parts):
@@ -120,10 +124,10 @@ def assembled(keys: Any, parts: list[Any], as_python: list[bool]) -> Columns:
     if keys is None:
         leaf: Columns = leaves[0]
         return leaf
-    return tuple(leaves) if type(keys) is int else dict(zip(keys, leaves))
+    return tuple(leaves) if isinstance(keys, int) else dict(zip(keys, leaves))
 
 
-def taken_apart(columns: Columns) -> tuple[Any, list[Any], list[bool]]:
+def taken_apart(columns: Columns) -> PackerOutput:
     """What ``assembled`` was given, which serde can send."""
     leaves = _leaves(columns)
     keys = list(columns) if type(columns) is dict else len(leaves) if leaves is columns else None

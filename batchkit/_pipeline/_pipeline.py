@@ -102,7 +102,7 @@ class Pipeline:
         self.epoch = epoch
 
     def run(self, task: Task, arena: Arena) -> Block:
-        """The caller has seeded the global generators with ``global_key``, if it may."""
+        """Run a task. Except in a thread, the caller has seeded the globals with ``global_key``."""
         block = Block(NO_ROWS)
         try:
             if self.takes_epoch:
@@ -181,7 +181,7 @@ class Pipeline:
         return Making((self.seed, task.cycle), rows, places, tolerance=self.max_errors)
 
     def _batch_of_columns(self, task: Task, arena: Arena, block: Block) -> bool:
-        """False if that fails. Row by row, the bad ones can be named and skipped."""
+        """Make the batch from columns. False leaves it to samples, where a bad row is found."""
         start, rows = perf_counter(), task.rows
         if self.pad_to > len(rows):
             if self.ops:  # Filler repeats the last sample, with its draws.
@@ -275,6 +275,7 @@ class Pipeline:
             stream = task.payload[1]
             key, suffix = (*key, stream), f" of stream {stream}"
             reader = self._reader(task, key, suffix)
+            assert isinstance(task.places, range)
             given = reader.read(task.start, task.end, task.places)
             block.digests, rows = reader.take_digests(), rows[: len(given)]
             if reader.ended:

@@ -12,7 +12,7 @@ from batchkit._core._errors import StateError
 from ._digests import Digests
 from ._once import Once
 from ._plan import Plan
-from ._position import Mark, Point, count_in, malformed, plain
+from ._position import AnyMark, Mark, Point, count_in, malformed, plain
 from ._shard import Shard
 from ._task import BLOCK, BLOCK_ROWS, Task
 
@@ -37,18 +37,19 @@ class BlockPlan(Plan):
     def seeks(self) -> bool:
         return False
 
-    def count(self, shard: Shard, start: int = 0, epoch: int = 0) -> int | None:
-        if self.source is None or not self.counts_rows or shard.world_size > 1 or start:
+    def count(self, shard: Shard, mark: AnyMark | None = None, epoch: int = 0) -> int | None:
+        if self.source is None or not self.counts_rows or shard.world_size > 1 or mark:
             return None
         return super().count(shard)
 
-    def after(self, mark: Any, steps: int, shard: Shard, epoch: int | None) -> Any:
+    def after(self, mark: AnyMark | None, steps: int, shard: Shard, epoch: int | None) -> None:
         return None
 
     def mark_at(self, at: Point) -> Mark:
-        if at.mark is not None:
-            return Mark(*at.mark)
-        return Mark(at.epoch if self.per_epoch is None else 0)
+        if at.mark is None:
+            return Mark(at.epoch if self.per_epoch is None else 0)
+        assert isinstance(at.mark, Mark)
+        return at.mark
 
     def cycles(self, mark: Mark) -> Iterator[Mark]:
         """Where each pass over the source starts, from ``mark`` on."""
@@ -58,14 +59,14 @@ class BlockPlan(Plan):
 
     def blocks(self, mark: Mark, shard: Shard, *, again: bool) -> Iterator[Task]:
         """A task for each block of rows by number, from ``mark`` to the end of its cycle."""
-        length, cycle, shard = len(self.source), mark.cycle, in_cycle(shard, mark.cycle)
+        length, cycle, shard = self.length, mark.cycle, in_cycle(shard, mark.cycle)
         for share in self.order.deal(
             length, cycle, mark.start, BLOCK_ROWS, shard, drop_last=False, again=again
         ):
             yield Task(BLOCK, cycle, cycle, *share)
 
     def begin_reading(self, mark: Mark, *, skips: bool) -> None:
-        """A stream is opened. Its rows must be those of before only if some are skipped."""
+        """A stream is opened. Unless rows are skipped in it, it may differ from the last time."""
         if not skips:
             self.digests.start_afresh(mark.cycle)
 
@@ -112,14 +113,15 @@ class BlockPlan(Plan):
         )
         if not in_step:
             return state
-        # Lightning and accelerate keep one rank's state. All ranks have always taken the same
-        # steps, so its step leads here, from the start. Each rank reads all rows of a stream.
+        # Lightning and accelerate keep only one rank's state. All ranks have taken the same number
+        # of steps, so this rank finds its position by making that many again. A stream's digests
+        # hold for it too, since every rank reads all the rows of a stream.
         position = plain(state["position"])
         digest = state.get("digest") if isinstance(position, list) and position[:1] == [0] else None
         own = {"position": None, "opening": None, "digest": digest, "skipped": 0}
         return {**state, **own, "shard": [shard.rank, shard.world_size]}
 
-    def read_mark(self, saved: Any) -> Mark:
+    def read_mark(self, saved: Any) -> AnyMark:
         if not isinstance(saved, (list, tuple)) or len(saved) != len(Mark._fields):
             raise malformed("its position is malformed")
         return Mark(*(count_in("position", part) for part in saved))

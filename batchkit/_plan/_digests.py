@@ -49,7 +49,7 @@ class Digests:
             self._known.get(cycle, {}).pop(stream, None)
 
     def before(self, mark: Mark, at_once: int) -> list[list[Any]]:
-        """For a state: rows that are sure to have been read, however far the workers are ahead."""
+        """The digests for a state. Only rows before ``mark`` count, so workers cannot change it."""
         streams = self._known.get(mark.cycle, {})
         found = [
             [stream, row, digest]

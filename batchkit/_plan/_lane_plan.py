@@ -10,16 +10,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, cast
 
 from batchkit._core._errors import StateError, log
 from batchkit.sources._streams import Streams
 
 from ._block_plan import BlockPlan
-from ._position import Point, count_in, malformed, plain, shown
+from ._position import LaneMark, LanesMark, Point, count_in, malformed, plain, shown
 from ._shard import Shard
 
-LaneMark: TypeAlias = tuple[int, ...]
 CHECK, PLACE, CYCLE = 3, 4, 5  # Where these are in a lane's mark.
 _OWN = ("shard", "position", "origin", "skipped", "finished", "step")  # May differ between ranks.
 
@@ -77,11 +76,10 @@ class LanePlan(BlockPlan):
                 *(workers - lanes, workers, lanes, *[workers * shard.world_size] * 2),
             )
 
-    def marks_at(self, at: Point, shard: Shard) -> tuple[int, tuple[LaneMark, ...]]:
+    def marks_at(self, at: Point, shard: Shard) -> LanesMark:
         lanes = self.lanes_of(shard)
         if at.mark is not None:
-            turn, marks = at.mark
-            return turn, marks
+            return cast(LanesMark, at.mark)
         start = self.streams._start(0 if self.per_epoch else at.epoch)
         return 0, tuple((lane, 0, 0, 0, *start) for lane in lanes)
 
@@ -92,10 +90,11 @@ class LanePlan(BlockPlan):
         return {"opening": None}  # The checksums are in the marks.
 
     def trust(self, at: Point, state: Mapping[str, Any]) -> None:
-        if at.mark and not self.per_epoch and any(mark[CYCLE] != at.epoch for mark in at.mark[1]):
+        marks = () if at.mark is None else cast(LanesMark, at.mark)[1]
+        if not self.per_epoch and any(mark[CYCLE] != at.epoch for mark in marks):
             raise malformed("its position is in another epoch")
 
-    def read_mark(self, saved: Any) -> Any:
+    def read_mark(self, saved: Any) -> LanesMark:
         size = PLACE + len(self.streams._start(0))
         if not (_has(saved, 2) and _has(saved[1]) and all(_has(mark, size) for mark in saved[1])):
             raise malformed("its position is malformed")
@@ -165,7 +164,7 @@ class LanePlan(BlockPlan):
     def _marks_in(self, position: Any, shard: Shard) -> tuple[LaneMark, ...] | None:
         if position is None:
             return None
-        marks: tuple[LaneMark, ...] = self.read_mark(position)[1]
+        marks = self.read_mark(position)[1]
         used = min(self.streams._lanes, self.streams._count)
         if [mark[0] for mark in marks] != list(range(shard.rank, used, shard.world_size)):
             raise malformed("its position is not that of its rank's lanes")

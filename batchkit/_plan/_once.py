@@ -14,7 +14,11 @@ from batchkit.sources._interleave import is_one_shot
 
 
 class Once:
-    """Refuses a second pass over a generator, which would be short or empty without a word."""
+    """Opens an iterable for each pass, and refuses to open a generator twice.
+
+    The second pass over a generator would be short or empty, with no error. So that ``peek`` does
+    not use one up, the rows that it reads are kept, and they start the next pass.
+    """
 
     def __init__(self, iterable: Iterable[Any], what: str) -> None:
         self.one_shot = is_one_shot(iterable)
@@ -25,7 +29,8 @@ class Once:
         self._iterator: Iterator[Any] | None = None
         self._keeping = False
         self._kept: list[Any] | None = None
-        self._is_new_reading = False  # Kept rows start a reading, and never its later cycles.
+        # Only the first cycle of a reading may start with the kept rows.
+        self._is_new_reading = False
         self._failure: Exception | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -33,15 +38,16 @@ class Once:
         return {**vars(self), "_iterator": None if self._kept is None else self._iterator}
 
     def keep(self, keeping: bool) -> None:
-        """Whether the next pass only looks, so that a generator's rows must be kept for another."""
+        """A reading begins. ``keeping`` says that it may be taken back, so its rows are kept."""
         self._keeping = keeping and self.one_shot and (self._kept is not None or not self._used)
         self._is_new_reading = True
 
     def let_go(self) -> None:
-        """The rows that were kept are being delivered."""
+        """The pass can no longer be taken back, so no row need be kept."""
         self._keeping, self._kept = False, None
 
     def check(self, error: type[BatchkitError] = SourceError, *, using: bool = True) -> None:
+        """Raise if a generator is used up. Without ``using``, raise for any, and change nothing."""
         has_rows = not self._used or (self._kept is not None and self._is_new_reading)
         if self.one_shot and not (has_rows and using):
             raise self._used_up(error)
@@ -64,7 +70,7 @@ class Once:
         return self._after(list(kept or ()), iterator)
 
     def open(self, epoch: int) -> Iterator[Any]:
-        """A pass over a stream. One that only wraps a generator is found out here."""
+        """A pass over a stream. It also refuses an object that wraps a used generator."""
         pass_epoch(self._iterable, epoch)
         last = None if self._kept is not None else self._iterator
         iterator = self.iterate()

@@ -1,4 +1,4 @@
-"""The unsharded order of the rows, in runs: arrays that follow each other."""
+"""The order of the rows before they are dealt to ranks. It comes in runs, each an array."""
 
 from __future__ import annotations
 

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from batchkit._core._errors import StateError
+from batchkit.sources._source import ByNumber
 
 from ._once import Once
 from ._orders import Order
-from ._position import Point, count_in, malformed, plain
+from ._position import AnyMark, Point, count_in, malformed, plain, rows_before
 from ._shard import Shard
 from ._steps import Share, count_steps
 from ._task import BATCH, SHARD_BATCH, Task
@@ -26,12 +27,18 @@ class Plan:
     makes_batches: ClassVar[bool] = True
 
     order: Order
-    source: Any  # By row number; None for a stream.
+    source: ByNumber | None  # None for a stream.
     seed: int
     batch_size: int
     drop_last: bool
     per_epoch: int | None
     _sampled: dict[tuple[int, int, Shard], Task] = field(default_factory=dict, init=False)
+
+    @property
+    def length(self) -> int:
+        """The rows that the source has at present."""
+        assert self.source is not None
+        return len(self.source)
 
     @property
     def once(self) -> Once | None:
@@ -40,19 +47,23 @@ class Plan:
 
     @property
     def seeks(self) -> bool:
-        """Whether starting afresh at a later step is better than running on to it."""
+        """Whether a later step is best reached by opening the order anew, not by reading on."""
         return self.once is None or not self.once.one_shot
 
-    def count(self, shard: Shard, start: int = 0, epoch: int = 0) -> int | None:
-        """The steps from position ``start`` to the end of the source, if that can be known."""
-        count = self.order.left(len(self.source), epoch, start)
+    def count(self, shard: Shard, mark: AnyMark | None = None, epoch: int = 0) -> int | None:
+        """The steps from ``mark`` to the end of the source, if that can be known."""
+        count = self.order.left(self.length, epoch, rows_before(mark))
         if count is None:
             return None
         return count_steps(count, self.batch_size, shard, self.drop_last)
 
-    def after(self, mark: Any, steps: int, shard: Shard, epoch: int | None) -> Any:
+    def after(
+        self, mark: AnyMark | None, steps: int, shard: Shard, epoch: int | None
+    ) -> int | None:
         """The mark that many steps after another; None if only reading would find it."""
-        return self.order.after(mark or 0, steps * self.batch_size * shard.world_size, epoch)
+        return self.order.after(
+            rows_before(mark), steps * self.batch_size * shard.world_size, epoch
+        )
 
     def tasks(self, at: Point, skip: int, shard: Shard, *, again: bool) -> Iterator[Task]:
         """The tasks from step ``at`` on, which lies ``skip`` steps after ``at.mark``.
@@ -60,7 +71,7 @@ class Plan:
         They go to the end of the epoch, or with ``per_epoch`` on through all epochs. ``again``
         says that what comes before has been delivered, and a sampler must give it once more.
         """
-        order, per_epoch, length = self.order, self.per_epoch, len(self.source)
+        order, per_epoch, length = self.order, self.per_epoch, self.length
         kind = SHARD_BATCH if shard.even and shard.world_size > 1 else BATCH
         # A step that ends after this position leaves too few rows for another.
         latest = float("inf")
@@ -71,7 +82,7 @@ class Plan:
         epoch = cycle = at.epoch
         for step, share in enumerate(self._shares(at, skip, shard, again), at.step):
             if per_epoch is not None:
-                # Places go on from cycle to cycle, so they alone tell samples apart.
+                # Places keep rising from cycle to cycle, so the draws need no cycle in their key.
                 epoch, step, cycle = at.epoch + step // per_epoch, step % per_epoch, 0
             task = tuple.__new__(Task, (kind, epoch, cycle, *share, share[3] > latest, None))
             if not order.seeks:
@@ -81,7 +92,7 @@ class Plan:
             yield task
 
     def _shares(self, at: Point, skip: int, shard: Shard, again: bool) -> Iterator[Share]:
-        order, length, start = self.order, len(self.source), at.mark or 0
+        order, length, start = self.order, self.length, rows_before(at.mark)
         epoch = None if self.per_epoch else at.epoch
         later = self.after(start, skip, shard, epoch)
         if later is not None:
@@ -113,11 +124,11 @@ class Plan:
         }
 
     def steps(self, shard: Shard) -> list[int | None]:
-        """The part that may change, and with it the rows that a step's number stands for."""
+        """The part of a state that may change. A step's number then stands for other rows."""
         return [self.batch_size, shard.world_size, self.per_epoch]
 
     def evidence(self, at: Point, shard: Shard) -> dict[str, Any]:
-        """The part that shows whether what a resume from ``at`` reads again is the same."""
+        """The part of a state by which a resume checks that the rows before ``at`` are the same."""
         # Samplers that split the rows open differently on each rank, and all must save one state.
         if at.mark is None or self.order.splits_among(shard):
             return {"opening": None}
@@ -133,7 +144,7 @@ class Plan:
         return at.epoch if self.per_epoch is None else 0
 
     def own_state(self, state: Mapping[str, Any], shard: Shard) -> Mapping[str, Any]:
-        """This rank's state, where another rank's leads to it."""
+        """The state for this rank. One that another rank saved is converted, if it can be."""
         return state
 
     def among(self, states: Sequence[Mapping[str, Any]], shard: Shard) -> Mapping[str, Any]:
@@ -149,9 +160,9 @@ class Plan:
             )
         return first
 
-    def read_mark(self, saved: Any) -> Any:
+    def read_mark(self, saved: Any) -> AnyMark:
         mark = count_in("position", saved)
         bounded = self.order.seeks and not self.order.of_batches and self.per_epoch is None
-        if bounded and mark > self.order.rows(len(self.source)):
+        if bounded and mark > self.order.rows(self.length):
             raise malformed("its position is beyond the last row")
         return mark

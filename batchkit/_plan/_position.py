@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from batchkit._core._errors import StateError
 
@@ -10,7 +10,12 @@ LARGEST = 2**62
 
 
 class Mark(NamedTuple):
-    """A window starts ``offset`` samples into the block at ``start``; ``taken`` of it are gone."""
+    """A position among the blocks of one pass over the source.
+
+    ``start`` is where a block of 32 rows starts in the order. Shuffle window number ``window``
+    begins ``offset`` entries into that block, and ``taken`` of its entries have been used. Without
+    shuffle windows, ``taken`` counts the entries of the block.
+    """
 
     cycle: int
     start: int = 0
@@ -19,18 +24,29 @@ class Mark(NamedTuple):
     taken: int = 0
 
 
+LaneMark: TypeAlias = tuple[int, ...]
+LanesMark: TypeAlias = tuple[int, tuple[LaneMark, ...]]
+# Each kind of plan has its own: a count of rows, a `Mark`, or what `_lane_plan.py` describes.
+AnyMark: TypeAlias = int | Mark | LanesMark
+
+
 class Point(NamedTuple):
     """The moment before step ``step`` of an epoch.
 
-    ``mark`` is what a plan needs to go on from there: the number of rows delivered if it makes
-    batches, and else a ``Mark``. None is the very start.
+    ``mark`` is what the plan needs to go on from there. None is the very start.
     """
 
     epoch: int
     step: int = 0
-    mark: Any = None
+    mark: AnyMark | None = None
     finished: bool = False  # The epoch is known to have no further step.
     skipped: int = 0
+
+
+def rows_before(mark: AnyMark | None) -> int:
+    """The mark of a plan whose tasks are batches, as the number that it is."""
+    assert not isinstance(mark, tuple)
+    return mark or 0
 
 
 def plain(value: Any) -> Any:

@@ -30,8 +30,8 @@ _REMEMBERED_OPENINGS = 1024
 class SamplerOrder(Order):
     """Runs a sampler under global generators of its own.
 
-    ``openings`` holds a checksum of each epoch's first rows. It shows up a sampler with state of
-    its own, which gives another order when it is run again to find a position.
+    ``openings`` holds a checksum of each epoch's first rows. To find a position, a resume runs
+    the sampler again, and the checksum shows whether it then gives another order.
     """
 
     seeks = False
@@ -99,7 +99,11 @@ class SamplerOrder(Order):
         return self.once.iterate()
 
     def _all(self, length: int, epoch: int, again: bool, skipped: int) -> Iterator[Array]:
-        """A pass. After ``skipped`` rows it reads a few steps at a time: the loop may steer it."""
+        """One pass over the sampler.
+
+        The loop may be steering it, so it is read only a few steps ahead. The first ``skipped``
+        rows, which a resume passes over, are read in larger runs.
+        """
         self.once.check()
         own = OwnGlobals(derive_key(self._seed, epoch, "sampler"), resumes=True)
         iterator = None

@@ -37,7 +37,7 @@ class Task(NamedTuple):
     end: int
     filler: bool = False  # The rank has no row of its own for this step, and borrows this one.
     last: bool = False  # No step of the epoch can follow.
-    payload: Any = None
+    payload: Any = None  # Each kind of task above says what it has here.
 
     def describe(self) -> str:
         if self.kind == LANE_BATCH:

@@ -172,7 +172,7 @@ class Engine(ABC):
 
     def map(
         self, tasks: Iterator[Task | None], cap: int | None = None
-    ) -> Generator[Any, None, None]:
+    ) -> Generator[tuple[Task, Block] | None, None, None]:
         """Each task with its result, as a pair. A None among the tasks comes out as it is.
 
         An error in making a task is raised in that task's turn. ``cap`` is for tasks that should
@@ -216,7 +216,7 @@ class Engine(ABC):
                     top_up(len(waiting) + self._room())
                     self._reach = max(self._reach, len(waiting))
                 # Nothing here may hold on to a result, or its slot would stay leased.
-                done = [head and (head.task, self.result(head))]
+                done = [None if head is None else (head.task, self.result(head))]
                 del head
                 waiting.popleft()
                 count = len(waiting)
@@ -340,7 +340,7 @@ class Inline(Engine):
 
     def map(
         self, tasks: Iterator[Task | None], cap: int | None = None
-    ) -> Generator[Any, None, None]:
+    ) -> Generator[tuple[Task, Block] | None, None, None]:
         return (task and (task, self.run(task)) for task in tasks)
 
     def run(self, task: Task) -> Block:

@@ -23,7 +23,16 @@ from . import _mixing
 from ._epochs import pass_epoch
 from ._fingerprint import digest, fingerprint
 from ._recognise import by_number
-from ._source import Source, gives_columns, positions, reads_many, rotates, runs_user_code, whence
+from ._source import (
+    Source,
+    announcer,
+    gives_columns,
+    positions,
+    reads_many,
+    rotates,
+    runs_user_code,
+    whence,
+)
 
 Rows = NDArray[np.int64]
 
@@ -92,7 +101,7 @@ class _Combined(Source):
 
     def _expect(self, rows: Rows) -> None:
         """Tell the sources that fetch files which of their rows come next. No rows end that."""
-        hearing = [p for p in self._parts if isinstance(p, Source) and hasattr(p, "_expect")]
+        hearing = [part for part in self._parts if announcer(part) is not None]
         if not len(rows):
             for part in hearing:
                 part._expect(rows)

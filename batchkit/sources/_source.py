@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,13 @@ from ._read import Misuse, as_plain_columns, checked_read, split
 _ROW_METHODS = ("__getitem__", "__getitems__")
 # batchkit's own sources define at least one of these, where a user's class defines `read`.
 _PRIVATE_METHODS = ("_lazy_columns", "_fingerprint", "_runs_user_code")
+
+
+class ByNumber(Protocol):
+    """Any source by row number: a ``Source``, a list, or a user's dataset."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, row: int, /) -> Any: ...
 
 
 class Source:
@@ -161,7 +168,7 @@ def _is_built_in(cls: type) -> bool:
 
 
 def _changes_rows(source: Source) -> bool:
-    """Whether a subclass makes its rows otherwise than the private methods above it would."""
+    """Whether a subclass overrides how rows are read, so that its base's columns are not them."""
     cls = type(source)
     hooks = _depth(cls, _PRIVATE_METHODS) if _is_built_in(cls) else cls.__mro__.index(Source)
     return _depth(cls, _ROW_METHODS) < hooks
@@ -227,6 +234,11 @@ def whence(source: Any, row: int) -> str | None:
         return None
     found: str | None = source._whence(row)
     return found
+
+
+def announcer(source: object) -> Callable[[Array], None] | None:
+    """The function that tells a source which rows come next, if it fetches files for them."""
+    return getattr(source, "_expect", None) if isinstance(source, Source) else None
 
 
 def rotates(source: Any) -> bool:

@@ -45,7 +45,7 @@ class StreamReader:
     def ended(self) -> bool:
         return self._globals is None
 
-    def read(self, start: int, stop: int, wanted: Any) -> list[Any]:
+    def read(self, start: int, stop: int, wanted: range) -> list[Any]:
         """Move on to ``stop``, and give copies of the rows from ``start`` that are ``wanted``."""
         samples: list[Any] = []
         self.feed(start, stop, wanted, lambda sample: samples.append(snapshot(sample)))

@@ -56,7 +56,7 @@ class Op(Joinable):
         return ONE if self._one_to_one else MANY, self._apply
 
     def _on_columns(self, columns: Columns, rows: Rows) -> Columns | None:
-        """The columns of what ``_apply`` would give. After None or an error, that is used."""
+        """The result as columns. If this gives None or raises, ``_apply`` is used instead."""
         return None
 
     @property
