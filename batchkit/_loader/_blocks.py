@@ -79,7 +79,7 @@ def _from_tasks(route: Route, plan: BlockPlan, mark: Mark) -> Blocks:
             engine.enter_epoch(first.cycle)
             if plan.stream is None:
                 singles = plan.blocks(first, route.shard, again=route.again and first is mark)
-                yield from _joined(route.announced(singles), together)
+                yield from _grouped(route.announced(singles), together)
             else:
                 yield from _stream_tasks(route, plan, first, together)
             yield None
@@ -118,7 +118,7 @@ def _most_blocks(plan: BlockPlan) -> int:
     return min(-(-plan.batch_size // BLOCK_ROWS), _MOST_BLOCKS)
 
 
-def _joined(tasks: Iterator[Task], together: Callable[[], int]) -> Iterator[Task]:
+def _grouped(tasks: Iterator[Task], together: Callable[[], int]) -> Iterator[Task]:
     while True:
         group: list[Task] = []
         try:

@@ -15,7 +15,7 @@ from batchkit._core._errors import BatchkitError, SampleError
 from batchkit._pipeline._block import NO_ROWS, Block, Failed
 from batchkit._plan._block_plan import BlockPlan, in_cycle
 from batchkit._plan._position import Mark
-from batchkit._plan._task import BLOCK_ROWS, LANE, Task
+from batchkit._plan._task import BLOCK_ROWS, INTERLEAVED, Task
 from batchkit._workers._engine import Ticket
 from batchkit.sources._interleave import take_turns
 
@@ -28,12 +28,12 @@ def interleaved(route: Route, plan: BlockPlan, mark: Mark) -> Blocks:
     for first in plan.cycles(mark):
         route.engine.enter_epoch(first.cycle)
         plan.begin_reading(first, skips=route.skips)
-        with contextlib.closing(_Turns(route, plan, first).blocks()) as blocks:
+        with contextlib.closing(_StreamTurns(route, plan, first).blocks()) as blocks:
             yield from blocks
         yield None
 
 
-class _Turns:
+class _StreamTurns:
     """One pass over all the streams, from a mark on."""
 
     def __init__(self, route: Route, plan: BlockPlan, mark: Mark) -> None:
@@ -145,7 +145,9 @@ class _Turns:
                 break  # It may yet turn out to lie before the mark.
             rows = np.array(places, np.int64) if places else NO_ROWS
             payload = self._reading, stream
-            task = Task(LANE, cycle, cycle, rows, places, start, start + width, payload=payload)
+            task = Task(
+                INTERLEAVED, cycle, cycle, rows, places, start, start + width, payload=payload
+            )
             waiting.append(engine.submit(task, stream))
         engine.flush()
 

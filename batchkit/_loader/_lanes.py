@@ -35,7 +35,7 @@ def lane_steps(route: Route, plan: LanePlan, at: Point) -> Steps:
     plan.warn_of_idle_workers(route.engine.setup.workers, route.shard)
     passes = _DEALS if world > 1 and plan.per_epoch and plan.streams._shuffle else world
     begun = Mark(0, int(at.mark is not None))
-    blocks = watched(_Turns(route, plan, at).blocks(), plan, route.pipeline.ops, begun, passes)
+    blocks = watched(_LaneTurns(route, plan, at).blocks(), plan, route.pipeline.ops, begun, passes)
     with contextlib.closing(blocks):
         # A loop's variable would hold on to each block, and so to its slot.
         yield from filter(_has_news, filter(None, blocks))
@@ -45,7 +45,7 @@ def _has_news(block: Block) -> bool:
     return bool(block.real or block.failures)
 
 
-class _Turns:
+class _LaneTurns:
     """A rank's lanes, which go by their number among those.
 
     A lane that has come to its next cycle waits for the others, so that no stream is read twice

@@ -24,7 +24,7 @@ from batchkit.sources._interleave import Interleave, is_one_shot
 from batchkit.sources._recognise import by_number
 from batchkit.sources._source import rotates
 from batchkit.sources._streams import Streams, warn_of_idle_workers
-from batchkit.transforms._chain import Transform, bound, steps_of
+from batchkit.transforms._chain import Transform, bound, ops_of
 
 from . import _state
 from ._describe import describe
@@ -127,7 +127,7 @@ class Loader:
         )
         settings = Settings(
             is_stream=source is None,
-            one_to_one=all(op._one_to_one for op in steps_of(transform)),
+            one_to_one=all(op._one_to_one for op in ops_of(transform)),
             batch_size=batch_size,
             shuffle=shuffle,
             shuffle_window=shuffle_window,
@@ -297,7 +297,7 @@ class Loader:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _identity(self) -> _state.Source:
+    def _identity(self) -> _state.Identity:
         source = self._identified
         length = None if self._runner.settings.is_stream else len(source)
         if self._fingerprint is None or self._fingerprint[0] != length:

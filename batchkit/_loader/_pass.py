@@ -18,7 +18,7 @@ from batchkit.backends._batcher import Batcher
 from ._reading import Reading, delivered
 from ._runner import Runner
 from ._steps import is_step
-from ._tracker import Position
+from ._tracker import Memento
 
 _new = tuple.__new__  # Three times as quick as calling a named tuple's class.
 
@@ -51,7 +51,7 @@ class Pass:
         self._reading: Reading | None = None
         self._at: Point | None = None  # None until the pass begins.
         self._start: Point | None = None  # What the tracker began with, until a batch is committed.
-        self._before: Position | None = None
+        self._before: Memento | None = None
         # A step that is made but not yet committed: its block, its batch and the point after it.
         self._pending: tuple[Block, Any, Point] | None = None
         # For `rewind`: the reading, the point where it was opened, and all that it has given.
@@ -119,7 +119,7 @@ class Pass:
             try:
                 block, batch, _ = self._pending or self._make()
                 if commit:
-                    undo = self._at, self._start, runner.tracker.position()
+                    undo = self._at, self._start, runner.tracker.memento()
                     self._commit()
                 return (block.rows, batch) if self._indexed else batch
             except BaseException:
@@ -206,7 +206,7 @@ class Pass:
     def _begin(self) -> Point:
         runner, tracker = self._runner, self._runner.tracker
         runner.heed_users_epoch()
-        self._before, recounted = tracker.position(), tracker.recounted
+        self._before, recounted = tracker.memento(), tracker.recounted
         at = self._at = self._start = tracker.begin()
         if tracker.recounted is not recounted:
             runner.drop_spare()

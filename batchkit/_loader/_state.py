@@ -25,11 +25,11 @@ _MENDS = {
 }
 
 # The source's rows, or None for a stream, and its fingerprint.
-Source: TypeAlias = tuple[int | None, str]
+Identity: TypeAlias = tuple[int | None, str]
 
 
 def write(
-    at: Point, recounted: Point | None, plan: Plan, shard: Shard, source: Source
+    at: Point, recounted: Point | None, plan: Plan, shard: Shard, source: Identity
 ) -> dict[str, Any]:
     shared = shard.world_size > 1 and plan.makes_batches
     return {
@@ -41,13 +41,13 @@ def write(
         # Each rank skips other rows, and all must save the same state.
         "skipped": 0 if shared else at.skipped,
         **plan.evidence(at, shard),
-        "steps": plan.steps(shard),
+        "steps": plan.step_sizes(shard),
         "origin": recounted and [recounted.epoch, recounted.step, plain(recounted.mark)],
         **_fixed(plan, shard, source),
     }
 
 
-def _fixed(plan: Plan, shard: Shard, source: Source) -> dict[str, Any]:
+def _fixed(plan: Plan, shard: Shard, source: Identity) -> dict[str, Any]:
     return {"rows": source[0], "source": source[1], **plan.fixed(shard)}
 
 
@@ -60,7 +60,7 @@ def among(states: Any, plan: Plan, shard: Shard) -> Mapping[str, Any]:
     return plan.among(states, shard)
 
 
-def read(state: Any, plan: Plan, shard: Shard, source: Source) -> tuple[Point, Point | None]:
+def read(state: Any, plan: Plan, shard: Shard, source: Identity) -> tuple[Point, Point | None]:
     """The point that a state stands for, and the one from which its steps are counted."""
     state = _matching(state, plan, shard, source)
     if not isinstance(state["finished"], bool):
@@ -77,7 +77,7 @@ def read(state: Any, plan: Plan, shard: Shard, source: Source) -> tuple[Point, P
             raise malformed("its step is beyond the end of an epoch")
         point = point._replace(finished=True)
     recounted = None if state["origin"] is None else _point(state["origin"], plan)
-    if plain(state["steps"]) != plan.steps(shard):
+    if plain(state["steps"]) != plan.step_sizes(shard):
         point = recounted = _recounted(point, plan)
     _check_reach(point, plan, shard)
     plan.trust(point, state)
@@ -97,7 +97,7 @@ def _check_form(state: Any, fixed: Mapping[str, Any]) -> None:
             raise malformed(f"it has no {key!r}")
 
 
-def _matching(state: Any, plan: Plan, shard: Shard, source: Source) -> Mapping[str, Any]:
+def _matching(state: Any, plan: Plan, shard: Shard, source: Identity) -> Mapping[str, Any]:
     fixed = _fixed(plan, shard, source)
     _check_form(state, fixed)
     own = plan.own_state(state, shard)

@@ -32,7 +32,7 @@ class Tally:
         self.collate += block.collate
         self.transport += block.transport
         if len(self._each) > 1:
-            for number, seconds in enumerate(block.ops or [block.transform]):
+            for number, seconds in enumerate(block.op_seconds or [block.transform]):
                 self._each[number] += seconds
 
     def add_own(self, source: float) -> None:

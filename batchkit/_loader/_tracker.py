@@ -13,7 +13,7 @@ from batchkit._plan._shard import Shard
 
 from . import _state
 
-Position: TypeAlias = tuple[Point, Point, bool, bool, Point | None, Point | None]
+Memento: TypeAlias = tuple[Point, Point, bool, bool, Point | None, Point | None]
 
 
 class Tracker:
@@ -112,16 +112,16 @@ class Tracker:
                 start.epoch,
             )
 
-    def position(self) -> Position:
+    def memento(self) -> Memento:
         """What ``rewind`` takes."""
         return self._at, self._upcoming, self._pinned, self._resuming, self._recounted, self._loaded
 
-    def rewind(self, position: Position) -> None:
-        """Take back whatever has been committed since ``position``."""
-        self._at, self._upcoming, self._pinned, self._resuming = position[:4]
-        self._recounted, self._loaded = position[4:]
+    def rewind(self, memento: Memento) -> None:
+        """Take back whatever has been committed since ``memento``."""
+        self._at, self._upcoming, self._pinned, self._resuming = memento[:4]
+        self._recounted, self._loaded = memento[4:]
 
-    def save(self, shard: Shard, source: _state.Source, *, untrained: bool) -> dict[str, Any]:
+    def save(self, shard: Shard, source: _state.Identity, *, untrained: bool) -> dict[str, Any]:
         """The state. With ``untrained``, the training loop has yet to use the latest batch."""
         at = self._before(self._recent[-1]) if untrained else self._at
         if at.mark is None and self._plan.per_epoch is not None:
@@ -130,7 +130,7 @@ class Tracker:
             at = at._replace(mark=self._plan.after(mark, skip, shard, None) if skip else mark)
         return _state.write(at, self._recounted, self._plan, shard, source)
 
-    def load(self, state: Mapping[str, Any], shard: Shard, source: _state.Source) -> None:
+    def load(self, state: Mapping[str, Any], shard: Shard, source: _state.Identity) -> None:
         point, self._recounted = _state.read(state, self._plan, shard, source)
         self._at = self._upcoming = self._loaded = point
         self._pinned, self._resuming = False, True

@@ -61,7 +61,7 @@ class Block:
     transform: float = 0.0
     collate: float = 0.0
     transport: float = 0.0
-    ops: Sequence[float] = ()  # Each transform's part, if there are several.
+    op_seconds: Sequence[float] = ()  # Each transform's part, if there are several.
 
     def place_of(self, entry: int) -> tuple[int, int]:
         """Where the block of 32 rows starts that an entry is in, and the entry's number there."""

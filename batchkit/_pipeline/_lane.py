@@ -355,7 +355,9 @@ class Lane:
             ats = list(range(len(samples)))
             samples, ats = making.transform(samples, ats, pipeline.ops, guard=False)
         block.emptied = max(block.emptied, making.emptied)
-        block.ops = [sum(pair) for pair in zip(making.seconds, block.ops)] or making.seconds
+        block.op_seconds = [
+            sum(pair) for pair in zip(making.seconds, block.op_seconds)
+        ] or making.seconds
         if making.failures:
             good = [entry for entry in zip(ats, samples) if entry[0] not in making.failures]
             bad = [(at, self._failed(error, indices[at])) for at, error in making.failures.items()]

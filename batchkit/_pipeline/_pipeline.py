@@ -21,7 +21,15 @@ from batchkit._core._global_random import OwnGlobals, seed_globals, this_thread
 from batchkit._core._rng import derive_key
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import Arena
-from batchkit._plan._task import BLOCK, BLOCK_ROWS, LANE, LANE_BATCH, SHARD_BATCH, Places, Task
+from batchkit._plan._task import (
+    BLOCK,
+    BLOCK_ROWS,
+    INTERLEAVED,
+    LANE_BATCH,
+    SHARD_BATCH,
+    Places,
+    Task,
+)
 from batchkit.sources._epochs import pass_epoch
 from batchkit.sources._making import Making
 from batchkit.sources._read import split
@@ -85,7 +93,7 @@ class Pipeline:
         """What the global generators are seeded with, for the task's rows from ``at`` on."""
         if task.kind == LANE_BATCH:
             return 0  # The lane seeds them itself, by its own position.
-        if task.kind == LANE:
+        if task.kind == INTERLEAVED:
             place = task.places[0] if len(task.places) else task.start
             return derive_key(self.seed, task.cycle, place, task.payload[1])
         return derive_key(self.seed, task.cycle, int(task.places[at]), task.rows.item(at))
@@ -152,8 +160,8 @@ class Pipeline:
             origin = Origin(rows.copy(), block.real)
             batch = transformed(self.batch_transform, batch, origin, collation)
             seconds = perf_counter() - collated
-            each = block.ops or [block.transform] * len(self.ops)
-            block.ops, block.transform = [*each, seconds], block.transform + seconds
+            each = block.op_seconds or [block.transform] * len(self.ops)
+            block.op_seconds, block.transform = [*each, seconds], block.transform + seconds
         block.batch = batch
 
     def check_rows(self, block: Block) -> None:
@@ -174,7 +182,7 @@ class Pipeline:
             )
 
     def names(self) -> list[str]:
-        """Of the transforms, in the order of a block's ``ops``."""
+        """Of the transforms, in the order of a block's ``op_seconds``."""
         return [*map(repr, self.ops), *["batch_transform"] * (self.batch_transform is not None)]
 
     def _making(self, task: Task, rows: list[int], places: Places) -> Making:
@@ -198,7 +206,10 @@ class Pipeline:
         with self._making(task, rows.tolist(), task.places) as making:
             columns = making.transform_columns(columns, self.ops, 0, collation.empty)
             if columns is not None:
-                block.transform, block.ops = perf_counter() - start - block.source, making.seconds
+                block.transform, block.op_seconds = (
+                    perf_counter() - start - block.source,
+                    making.seconds,
+                )
                 self._deliver(task, columns, arena, block, collation)
         return columns is not None
 
@@ -228,7 +239,7 @@ class Pipeline:
                     samples, ats = making.transform(
                         samples, ats, self.ops, guard=False, first=first
                     )
-                block.transform, block.ops = perf_counter() - read, making.seconds
+                block.transform, block.op_seconds = perf_counter() - read, making.seconds
             if making.failures:
                 self._without_bad_rows(task, making, samples, ats, arena, block)
             elif columns is None:
@@ -271,7 +282,7 @@ class Pipeline:
         start, rows = perf_counter(), task.rows.tolist()
         key: tuple[int, ...] = (self.seed, task.cycle)
         suffix, given, ended = "", None, None
-        if task.kind == LANE:
+        if task.kind == INTERLEAVED:
             stream = task.payload[1]
             key, suffix = (*key, stream), f" of stream {stream}"
             reader = self._reader(task, key, suffix)
@@ -313,7 +324,7 @@ class Pipeline:
                 block.columns, block.rows, block.read = entries, task.rows.take(ats), done
                 block.firsts = [bisect.bisect_left(ats, at) for at in range(0, done, BLOCK_ROWS)]
                 block.failures = [(rows[at], error) for at, error in making.failures.items()]
-                block.emptied, block.ops = making.emptied, making.seconds
+                block.emptied, block.op_seconds = making.emptied, making.seconds
                 block.transform = perf_counter() - start - block.source
         block.error = ended
 

@@ -109,7 +109,7 @@ class BlockPlan(Plan):
             and saved[0] in range(shard.world_size)
             and saved[0] != shard.rank
             and state["origin"] is None
-            and plain(state["steps"]) == self.steps(shard)
+            and plain(state["steps"]) == self.step_sizes(shard)
         )
         if not in_step:
             return state

@@ -21,10 +21,10 @@ from batchkit.sources._combined import Mix
 from batchkit.sources._piece_map import PieceMap, family, parts_of, piece_map
 
 from ._cache_needs import refuse_small_cache
-from ._lanes import MixShuffle, Shuffle, lanes_in_mix, shuffle_of
+from ._file_shuffle import MixShuffle, Shuffle, lanes_in_mix, shuffle_of
 from ._orders import Order, Ordering, empty_cycle
 from ._shard import Shard, ranks_on_machine
-from ._steps import Share
+from ._shares import Share
 
 _MOST_LANES = 1 << 16
 _STEPS_TRIED = 32  # The steps by which the lanes that a machine reads are counted.

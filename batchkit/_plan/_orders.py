@@ -14,7 +14,7 @@ from batchkit._core._tensors import Array
 from ._once import Once
 from ._permutation import Permutation
 from ._shard import Shard
-from ._steps import Share, shares, shares_of_batches
+from ._shares import Share, shares, shares_of_batches
 
 _RUN = 8192
 

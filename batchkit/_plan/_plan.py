@@ -14,7 +14,7 @@ from ._once import Once
 from ._orders import Order
 from ._position import AnyMark, Point, count_in, malformed, plain, rows_before
 from ._shard import Shard
-from ._steps import Share, count_steps
+from ._shares import Share, count_steps
 from ._task import BATCH, SHARD_BATCH, Task
 
 REMEMBERED = 1024  # Recent steps, which a replay finds without reading from the start.
@@ -123,7 +123,7 @@ class Plan:
             "version": self.order.version,
         }
 
-    def steps(self, shard: Shard) -> list[int | None]:
+    def step_sizes(self, shard: Shard) -> list[int | None]:
         """The part of a state that may change. A step's number then stands for other rows."""
         return [self.batch_size, shard.world_size, self.per_epoch]
 

@@ -13,7 +13,9 @@ BATCH = 0  # Read, transform and collate rows by number.
 SHARD_BATCH = 1  # The same, for a rank that must have a row for this step.
 BLOCK = 2  # Read and transform rows by number.
 SAMPLES = 3  # Transform the samples in `payload`, which the loader has read from a stream.
-LANE = 4  # Read on in one stream of an Interleave, and transform. `payload` is (reading, stream).
+INTERLEAVED = (
+    4  # Read on in one stream of an Interleave, and transform. `payload` is (reading, stream).
+)
 LANE_BATCH = 5  # Make the next batch of a lane of Streams. `payload` is its `Request`.
 
 # A rank's rows in a block. Saved states and the draws of the global generators depend on it.
@@ -42,7 +44,7 @@ class Task(NamedTuple):
     def describe(self) -> str:
         if self.kind == LANE_BATCH:
             return f"a batch of lane {self.payload[1]}"
-        stream = f" of stream {self.payload[1]}" if self.kind == LANE else ""
+        stream = f" of stream {self.payload[1]}" if self.kind == INTERLEAVED else ""
         return name_rows(self.rows.tolist() or range(self.start, self.end)) + stream
 
 

@@ -84,10 +84,10 @@ class Auto(Engine):
             except WorkerError as error:
                 self._settle(0, str(error))
 
-    def submit(self, task: Task, lane: int | None = None) -> Ticket:
+    def submit(self, task: Task, affinity: int | None = None) -> Ticket:
         if self.workers:
             try:
-                ticket = self._pooled.submit(task, lane)
+                ticket = self._pooled.submit(task, affinity)
             except SerdeError as error:
                 self._settle(0, str(error))
             else:

@@ -61,12 +61,21 @@ class Ticket:
     """A task that was submitted. Each pool uses the fields that it needs."""
 
     __slots__ = (
-        "cancelled", "crashes", "data", "lane", "number", "reply", "size", "slot", "task", "worker"
+        "affinity",
+        "cancelled",
+        "crashes",
+        "data",
+        "number",
+        "reply",
+        "size",
+        "slot",
+        "task",
+        "worker"
     )  # fmt: skip
 
-    def __init__(self, task: Task, lane: int | None = None, data: bytes = b"") -> None:
+    def __init__(self, task: Task, affinity: int | None = None, data: bytes = b"") -> None:
         self.task = task
-        self.lane = lane
+        self.affinity = affinity
         self.number = next(ticket_numbers)
         self.data = data  # The task as it travels to another process, until it is sent.
         self.size = 2 * len(data)  # The bytes that the task and, once known, its result take.
@@ -85,7 +94,7 @@ class Ticket:
 
 
 class Engine(ABC):
-    """Runs tasks for one loader. Tasks of one ``lane`` run in one worker, in the order given.
+    """Runs tasks for one loader. Those of equal ``affinity`` run in one worker, in order.
 
     It has no thread of its own: it hears from its workers when the loader asks for something.
     ``depth`` is how many tasks should be under way at present.
@@ -123,7 +132,7 @@ class Engine(ABC):
             self._start_again()
 
     @abstractmethod
-    def submit(self, task: Task, lane: int | None = None) -> Ticket:
+    def submit(self, task: Task, affinity: int | None = None) -> Ticket:
         """Begin a task."""
 
     def result(self, ticket: Ticket) -> Block:
@@ -335,7 +344,7 @@ class Inline(Engine):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup._replace(workers=0))
 
-    def submit(self, task: Task, lane: int | None = None) -> Ticket:
+    def submit(self, task: Task, affinity: int | None = None) -> Ticket:
         return Ticket(task)
 
     def map(

@@ -124,8 +124,17 @@ class Messages:
             ]
             body = self._encoder.dumps(parts)
         times = block.source, block.transform, block.collate, perf_counter() - start
-        ops = struct.pack(f"={len(block.ops)}d", *block.ops) if block.ops else b""
-        return _BLOCK.pack(*times, usual, len(block.ops), len(block.note)) + ops + block.note + body
+        ops = (
+            struct.pack(f"={len(block.op_seconds)}d", *block.op_seconds)
+            if block.op_seconds
+            else b""
+        )
+        return (
+            _BLOCK.pack(*times, usual, len(block.op_seconds), len(block.note))
+            + ops
+            + block.note
+            + body
+        )
 
     def read_result(
         self, task: Task, data: bytes, base: Array | None = None, *, copy: bool = False
@@ -142,7 +151,7 @@ class Messages:
         if note:
             block.note = data[body - note : body]
         if ops:
-            block.ops = struct.unpack_from(f"={ops}d", data, _BLOCK.size)
+            block.op_seconds = struct.unpack_from(f"={ops}d", data, _BLOCK.size)
         return block
 
     def _sendable_part(self, block: Block, task: Task, error: SerdeError) -> Block:

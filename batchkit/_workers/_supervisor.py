@@ -106,19 +106,19 @@ class Supervisor(Engine, Generic[_W]):
         super().start()
         self._connect()
 
-    def submit(self, task: Task, lane: int | None = None) -> Ticket:
-        ticket = Ticket(task, lane, self._messages.write_task(task))
+    def submit(self, task: Task, affinity: int | None = None) -> Ticket:
+        ticket = Ticket(task, affinity, self._messages.write_task(task))
         if ticket.size > self._recent_size:
             self._weigh(ticket.size)
         self._open[ticket] = None
         try:
-            if self._to_follow and lane is None:
+            if self._to_follow and affinity is None:
                 self._to_follow -= 1
             else:
                 if len(self._crew) != self._workers:
                     self._resize()
-                self._chosen = self._choose(lane)
-                self._to_follow = self._together - 1 if lane is None else 0
+                self._chosen = self._choose(affinity)
+                self._to_follow = self._together - 1 if affinity is None else 0
             self._chosen.give(ticket, not self._to_follow)
         except BaseException as error:
             self._give_up(error)
@@ -148,13 +148,13 @@ class Supervisor(Engine, Generic[_W]):
             raise WorkerError(f"the loader cannot reach its workers: {error}.") from error
         raise error
 
-    def _choose(self, lane: int | None) -> _W:
+    def _choose(self, affinity: int | None) -> _W:
         crew = self._crew
-        return min(crew, key=Worker.backlog) if lane is None else crew[lane % len(crew)]
+        return min(crew, key=Worker.backlog) if affinity is None else crew[affinity % len(crew)]
 
     def _hand_out(self, tickets: Iterable[Ticket]) -> None:
         for ticket in tickets:
-            self._give_again(ticket, self._choose(ticket.lane))
+            self._give_again(ticket, self._choose(ticket.affinity))
 
     def _give_again(self, ticket: Ticket, worker: _W) -> None:
         if not ticket.cancelled:

@@ -57,8 +57,8 @@ class _ThreadEngine(Engine):
             super().start()
         self._watch.settle()
 
-    def submit(self, task: Task, lane: int | None = None) -> Ticket:
-        ticket = Ticket(task, lane)
+    def submit(self, task: Task, affinity: int | None = None) -> Ticket:
+        ticket = Ticket(task, affinity)
         if task.payload is not None:
             ticket.size = size_of(task.payload)
             self._weigh(max(ticket.size, self._recent_size))
@@ -152,7 +152,7 @@ class _ThreadEngine(Engine):
             epoch = ticket.task.epoch
             if takes_epoch and any(other.task.epoch != epoch for other in self._running.values()):
                 return None
-            if ticket.lane is None or ticket.lane % self.workers == number:
+            if ticket.affinity is None or ticket.affinity % self.workers == number:
                 return ticket
         return None
 

@@ -14,7 +14,7 @@ from batchkit._core._checks import whole_number
 from batchkit._core._errors import BatchkitError, require
 from batchkit._core._rng import rng
 from batchkit._core._tensors import Array
-from batchkit.transforms._chain import Op, Rows
+from batchkit.transforms._chain import Op, RowsAtHand
 from batchkit.transforms._fields import Select, _at, _keys, _replaced
 
 from ._boxes import RANDOM_BOX_DRAWS, Box, centred_box, random_box
@@ -120,7 +120,7 @@ class Decode(Op):
             raise ValueError(f"{self._name(sample, value)} {error}") from error.__cause__
         return _put(sample, self._field, out)
 
-    def _on_columns(self, columns: Columns, rows: Rows) -> Columns | None:
+    def _on_columns(self, columns: Columns, rows: RowsAtHand) -> Columns | None:
         if not (isinstance(self._size, tuple) and isinstance(columns, (dict, tuple))):
             return None  # The pictures may come out in different sizes, or there are no columns.
         values = views_of(_get(columns, self._field))

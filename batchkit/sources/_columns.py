@@ -25,16 +25,16 @@ from ._tables import (
 )
 
 
-def as_columns(dataset: Any) -> Columns | None:
+def as_columns(dataset: Any) -> ColumnSource | None:
     names = class_names(dataset)
     tables = {"pandas.DataFrame", "pandas.Series", "pyarrow.Table", "pyarrow.RecordBatch"}
     if names & tables or owner(dataset) is not None:
-        return Columns(dataset)
+        return ColumnSource(dataset)
     if "torch.TensorDataset" in names and type(dataset).__name__ == "TensorDataset":
-        return Columns(tuple(dataset.tensors), several=True)
+        return ColumnSource(tuple(dataset.tensors), several=True)
     # A dict with numbers for keys holds rows; a mapping with a __getitem__ of its own may, too.
     if isinstance(dataset, Mapping) and all(isinstance(key, str) for key in dataset):
-        return Columns(dataset)
+        return ColumnSource(dataset)
     return None
 
 
@@ -58,7 +58,7 @@ class _Listed:
         return list(map(self.values.__getitem__, rows.tolist()))
 
 
-class Columns(Source):
+class ColumnSource(Source):
     """One column, or dicts or a tuple of them."""
 
     def __init__(self, columns: Any, *, several: bool = False) -> None:
@@ -151,7 +151,7 @@ class Columns(Source):
         return digest(self.__getitems__(list(probes(self._length))))
 
 
-class PolarsColumns(Columns):
+class PolarsColumns(ColumnSource):
     def __init__(self, frame: Any) -> None:
         require("pyarrow", "Reading the columns of a polars frame", SourceError)
         super().__init__({column.name: _from_polars(column) for column in frame.get_columns()})

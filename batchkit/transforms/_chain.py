@@ -13,10 +13,10 @@ from batchkit._collate._columns import Columns, Empty
 
 class Joinable:
     def __add__(self, other: Transform) -> Chain:
-        return Chain((*steps_of(self), *steps_of(other)))
+        return Chain((*ops_of(self), *ops_of(other)))
 
     def __radd__(self, other: Transform) -> Chain:
-        return Chain((*steps_of(other), *steps_of(self)))
+        return Chain((*ops_of(other), *ops_of(self)))
 
 
 Transform: TypeAlias = Joinable | Callable[[Any], Any]
@@ -29,7 +29,7 @@ FILTER = "whether to keep it"
 MANY = "a list of samples"
 
 
-class Rows(Protocol):
+class RowsAtHand(Protocol):
     """The rows that an op is given together."""
 
     at: Any  # Which of them is at hand.
@@ -55,7 +55,7 @@ class Op(Joinable):
         """The function that the loop over rows calls, and what it gives."""
         return ONE if self._one_to_one else MANY, self._apply
 
-    def _on_columns(self, columns: Columns, rows: Rows) -> Columns | None:
+    def _on_columns(self, columns: Columns, rows: RowsAtHand) -> Columns | None:
         """The result as columns. If this gives None or raises, ``_apply`` is used instead."""
         return None
 
@@ -74,7 +74,7 @@ class BlockOp(Op):
     _one_to_one = False
     _user_code = True
 
-    def _apply_block(self, samples: list[tuple[int, Any]], rows: Rows) -> Iterator[Any]:
+    def _apply_block(self, samples: list[tuple[int, Any]], rows: RowsAtHand) -> Iterator[Any]:
         """The results of ``(at, sample)`` pairs, which it must leave unchanged.
 
         A result, an error and ``rng()`` belong to the row that the op has put in ``rows.at``.
@@ -124,13 +124,13 @@ def returned_none() -> TypeError:
 def bound(transform: Transform | None, dataset: Any) -> tuple[tuple[Op, ...], Any]:
     """The ops of a transform, once each has seen the dataset, and the dataset to read."""
     ops: list[Op] = []
-    for op in steps_of(transform):
+    for op in ops_of(transform):
         op, dataset = op._bind(dataset, tuple(ops))
         ops.append(op)
     return tuple(ops), dataset
 
 
-def steps_of(transform: Transform | None) -> tuple[Op, ...]:
+def ops_of(transform: Transform | None) -> tuple[Op, ...]:
     if transform is None:
         return ()
     if isinstance(transform, Chain):

@@ -12,7 +12,7 @@ from batchkit._collate._field import Field
 from batchkit._collate._numbers import as_arrays
 from batchkit._core._dtypes import DType, as_dtype
 
-from ._chain import Op, Rows
+from ._chain import Op, RowsAtHand
 
 
 def _keys(sample: Any, path: Any) -> list[Any]:
@@ -65,7 +65,7 @@ class Select(Op):
             selected = _replaced(selected, keys, _at(sample, keys))
         return selected
 
-    def _on_columns(self, columns: Columns, rows: Rows) -> Columns | None:
+    def _on_columns(self, columns: Columns, rows: RowsAtHand) -> Columns | None:
         return self._apply(columns) if type(columns) is dict else None
 
 
@@ -86,7 +86,7 @@ class Rename(Op):
     def _apply(self, sample: Any) -> Any:
         return _renamed(sample, [(_keys(sample, old), new) for old, new in self.names.items()])
 
-    def _on_columns(self, columns: Columns, rows: Rows) -> Columns | None:
+    def _on_columns(self, columns: Columns, rows: RowsAtHand) -> Columns | None:
         return self._apply(columns) if type(columns) is dict else None
 
 
@@ -125,7 +125,7 @@ class Cast(Op):
             sample = _replaced(sample, keys, _cast_value(_at(sample, keys), path, dtype))
         return sample
 
-    def _on_columns(self, columns: Columns, rows: Rows) -> Columns | None:
+    def _on_columns(self, columns: Columns, rows: RowsAtHand) -> Columns | None:
         if type(columns) is not dict:
             return None
         for path, dtype in self.dtypes.items():

@@ -9,7 +9,7 @@ from typing import Any
 
 from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import name_type
-from batchkit.transforms._chain import BlockOp, Op, Rows
+from batchkit.transforms._chain import BlockOp, Op, RowsAtHand
 
 from ._datasets import can_be_previewed, gluonts, links
 from ._priming import with_fixed_part
@@ -95,7 +95,7 @@ class Transform(BlockOp):
                 sampler.total_length *= _SETTLED
         return primed
 
-    def _apply_block(self, samples: list[tuple[int, Any]], rows: Rows) -> Iterator[Any]:
+    def _apply_block(self, samples: list[tuple[int, Any]], rows: RowsAtHand) -> Iterator[Any]:
         # Where the data could not be seen beforehand, the block has to stand for it.
         ready = self._primed([sample for _, sample in samples]) if self._unprimed else self
 
@@ -133,14 +133,14 @@ def _goes_row_by_row(link: Any) -> bool:
     )
 
 
-def _marked(stream: Iterable[Any], rows: Rows) -> Iterator[Any]:
+def _marked(stream: Iterable[Any], rows: RowsAtHand) -> Iterator[Any]:
     for entry in stream:
         at = rows.at
         yield {**entry, _ROW: _Row(at)} if isinstance(entry, dict) else entry
         rows.at = at  # The links before this one may have more to give for that row.
 
 
-def _unmarked(stream: Iterable[Any], rows: Rows) -> Iterator[Any]:
+def _unmarked(stream: Iterable[Any], rows: RowsAtHand) -> Iterator[Any]:
     for entry in stream:
         if isinstance(entry, dict) and _ROW in entry:
             entry = entry.copy()

@@ -35,9 +35,9 @@ class ActorEngine(Supervisor[Actor]):
         self._kit: Any = None
         self._connection: tuple[str, str] | None = None
 
-    def submit(self, task: Task, lane: int | None = None) -> Ticket:
+    def submit(self, task: Task, affinity: int | None = None) -> Ticket:
         self._connect()
-        return super().submit(task, lane)
+        return super().submit(task, affinity)
 
     def pids(self) -> list[int]:
         if self._connection is None or self._connection != self._current_connection():
@@ -91,12 +91,12 @@ class ActorEngine(Supervisor[Actor]):
     def _is_unreachable(self, error: BaseException) -> bool:
         return isinstance(error, self._ray.exceptions.RayError)
 
-    def _choose(self, lane: int | None) -> Actor:
+    def _choose(self, affinity: int | None) -> Actor:
         usable = [actor for actor in self._crew if not actor.late] or self._crew
-        if lane is None:
+        if affinity is None:
             return min(usable, key=Actor.backlog)
-        own = self._crew[lane % len(self._crew)]
-        return usable[lane % len(usable)] if own.late else own
+        own = self._crew[affinity % len(self._crew)]
+        return usable[affinity % len(usable)] if own.late else own
 
     def _read(self, ticket: Ticket, reply: bytes) -> Block:
         return self._messages.read_result(ticket.task, reply)
