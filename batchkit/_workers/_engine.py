@@ -61,16 +61,8 @@ class Ticket:
     """A task that was submitted. Each pool uses the fields that it needs."""
 
     __slots__ = (
-        "affinity",
-        "cancelled",
-        "crashes",
-        "data",
-        "number",
-        "reply",
-        "size",
-        "slot",
-        "task",
-        "worker"
+        "affinity", "cancelled", "crashes", "data", "number", "reply", "size", "slot", "task",
+        "worker",
     )  # fmt: skip
 
     def __init__(self, task: Task, affinity: int | None = None, data: bytes = b"") -> None:
