@@ -84,11 +84,12 @@ def first_epochs(side: Side) -> Generator[Any, None, None]:
             settings = {k: cache if k == "cache_dir" else v for k, v in side.settings.items()}
             start = time.perf_counter()
             loader = side.start(**settings)
+            making = time.perf_counter() - start
             delivered = epoch(loader)
             seconds = time.perf_counter() - start
             del loader
             gc.collect()  # Ends its workers.
-            yield delivered, seconds
+            yield delivered, seconds, making
 
 
 def later_epochs(side: Side) -> Generator[Any, None, None]:
@@ -99,7 +100,7 @@ def later_epochs(side: Side) -> Generator[Any, None, None]:
         while True:
             start = time.perf_counter()
             delivered = [epoch(loader) for _ in range(3)]
-            yield delivered[-1], (time.perf_counter() - start) / 3
+            yield delivered[-1], (time.perf_counter() - start) / 3, 0
 
 
 def race(name: str, groups: Sides, timer: Callable[..., Any], goal: float | None, rounds: int):
@@ -113,17 +114,17 @@ def race(name: str, groups: Sides, timer: Callable[..., Any], goal: float | None
             runs.append(stack.enter_context(closing(Fresh(side.name, timer, side))))
             delivered.add(next(runs[-1])[0])
         timed = [[next(run) for run in runs] for _ in range(min(rounds, 3))]
-    if len(delivered.union(rows for results in timed for rows, _ in results)) != 1:
+    if len(delivered.union(rows for results in timed for rows, *_ in results)) != 1:
         raise DifferentData(f"the sides of {name} deliver different rows.")
-    rates = [[rows / seconds for (rows, _), seconds in results] for results in zip(*timed)]
     best: dict[str, float] = {}
     table = []
-    for (group, side), own in zip(entered, rates):
+    for (group, side), results in zip(entered, zip(*timed)):
+        own = [rows / seconds for (rows, _), seconds, _ in results]
+        making = statistics.median(making / seconds for _, seconds, making in results)
         best[group] = max(best.get(group, 0), statistics.median(own))
         spread = f"{min(own):,.0f} to {max(own):,.0f}"
-        table.append(
-            [group, side.settings["num_workers"], f"{statistics.median(own):,.0f}", spread]
-        )
+        rate = f"{statistics.median(own):,.0f}"
+        table.append([group, side.settings["num_workers"], rate, spread, f"{making:.0%}"])
     ours, peer = groups
     targets = []
     if goal is not None and peer in best:
@@ -131,7 +132,8 @@ def race(name: str, groups: Sides, timer: Callable[..., Any], goal: float | None
         targets.append(
             [f"{name}: {ours} / {peer}", f">= {goal:g}x", f"{ratio:.2f}x", ratio >= goal]
         )
-    return {"header": ["", "workers", "rows/s", "range"], "rows": table, "targets": targets}
+    header = ["", "workers", "rows/s", "range", "time spent making the source"]
+    return {"header": header, "rows": table, "targets": targets}
 
 
 def sides(start: Any, needs: tuple[str, ...], root: object, workers=(0, 2), **more) -> list[Side]:
@@ -175,7 +177,7 @@ def against_litdata(name: str, folder: Path, rounds: int) -> Result:
         groups = {
             "batchkit, first epoch on S3": sides(our_shards, ("s3fs",), server.url(), **where),
             "litdata, first epoch on S3": sides(
-                their_chunks, ("litdata",), server.url("chunks"), workers=(2,), **theirs
+                their_chunks, ("litdata",), server.url("chunks"), workers=(2, 8), **theirs
             ),
         }
         local["rows"] += race(name, groups, first_epochs, None, rounds)["rows"]
