@@ -67,6 +67,10 @@ class Server:
         """
         self._control(fault={"how": how, "times": times, "path": path, "method": method})
 
+    def delay(self, seconds):
+        """Answer each request only after this time."""
+        self._control(latency=seconds)
+
     def reset(self):
         """Forget the faults and the counts."""
         self._control(reset=True)
@@ -172,6 +176,7 @@ class _Handler(BaseHTTPRequestHandler):
             if orders.get("reset"):
                 server.faults.clear()
                 server.counts.clear()
+            server.latency = orders.get("latency", server.latency)
             if orders.get("publish"):
                 server.content.publish()
             server.faults += [orders["fault"]] if "fault" in orders else []

@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 12.8)  # Seconds before each further attempt.
 _SILENCE = 60  # Seconds without a byte, after which an HTTP connection counts as dropped.
+_CONNECTIONS = 100  # As aiohttp has for HTTP.
 _MISUSE = (TypeError, ValueError, ImportError, NotImplementedError, ssl.SSLCertVerificationError)
 _MISSING = " does not exist (404)."
 _jitter = random.SystemRandom()  # The global generator belongs to the user's rows.
@@ -104,6 +105,10 @@ class Store:
             options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity"}
             timeout = aiohttp.ClientTimeout(sock_connect=_SILENCE, sock_read=_SILENCE)
             options["client_kwargs"] = {"timeout": timeout, **options.get("client_kwargs", {})}
+        elif self._url.startswith(("s3://", "s3a://")):
+            # botocore would open only ten connections. A keyword replaces fsspec's own setting.
+            given = {**fsspec.config.conf.get("s3", {}), **options}.get("config_kwargs") or {}
+            options["config_kwargs"] = {"max_pool_connections": _CONNECTIONS, **given}
         return fsspec.core.url_to_fs(self._url, **options)[0]
 
     def _explain(self, url: str, cause: BaseException, attempt: int) -> tuple[Unavailable, bool]:

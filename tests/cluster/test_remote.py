@@ -424,3 +424,13 @@ def test_partitions_have_their_local_values_however_a_url_escapes_them(server, t
     url = server.url(f"kinds-{server.port}/")
     source = bk.sources.Arrow(url, columns=["x", "kind"], **server.where(tmp_path))
     assert {row["x"]: row["kind"] for row in source} == {0: "a/b 100%", 1: "é"}
+
+
+def test_client_is_not_held_to_ten_requests_at_once(server, tmp_path):
+    source = indexed(server, tmp_path, "tar/{00..15}.tar")
+    server.delay(0.5)
+    try:
+        assert len(source.__getitems__(range(0, len(source), ROWS))) == 16
+    finally:
+        server.delay(0)
+    assert server.counts()["most_at_once"] > 10
