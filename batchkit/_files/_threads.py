@@ -17,6 +17,7 @@ R = TypeVar("R")
 
 AT_ONCE = 16
 FETCHER = "batchkit-fetch"  # The name of a thread that fetches ahead.
+_CREW = "batchkit-each"
 _QUIET = 2.0  # Seconds before a progress bar appears.
 
 
@@ -44,7 +45,8 @@ def each(
                     errors[number] = error
                     todo.clear()
 
-    crew = [threading.Thread(target=work, daemon=True) for _ in range(min(threads, len(items)))]
+    size = min(threads, len(items))
+    crew = [threading.Thread(target=work, name=_CREW, daemon=True) for _ in range(size)]
     start, count, counted = time.monotonic(), None, 0
     with contextlib.ExitStack() as stack:
         stack.callback(todo.clear)
@@ -61,6 +63,11 @@ def each(
     if errors:
         raise errors[min(errors)]
     return [results[number] for number in range(len(items))]
+
+
+def is_one_of_many() -> bool:
+    """Whether this thread works for ``each``, beside others."""
+    return threading.current_thread().name == _CREW
 
 
 # Fetchers run unasked, so the program may fork or end while one is deep in a compiled library. A

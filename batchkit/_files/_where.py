@@ -9,7 +9,6 @@ import os
 import re
 import shutil
 import struct
-import threading
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -24,12 +23,12 @@ from ._find import Paths, entries_of, find_local, find_remote, is_url
 from ._pieces import Decoded, Piece, map_file, open_cached
 from ._secrets import shown
 from ._spool import Spool
-from ._threads import AT_ONCE, each
+from ._threads import AT_ONCE, each, is_one_of_many
 
 R = TypeVar("R")
 
 _DEFAULT_LIMIT = 50 * 10**9
-_STAGED = 1 << 29
+_STAGED = 1 << 29  # The size of a file that is too large to be unpacked beside the spool first.
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgtp])(i?))?b?\s*", re.IGNORECASE)
 # An index is this mark, a CRC-32 of the rest, and what its source made of the file.
 _INDEX = struct.Struct("<16sI")
@@ -130,13 +129,15 @@ class Where:
         if cache is None:
             # Threads that index side by side would take turns at the end of the spool. A large
             # file still does, rather than take twice its room.
-            is_one_of_many = threading.current_thread().daemon and piece.file.size < _STAGED
-            (self.spool().stage if is_one_of_many else self.spool().fetch)(name, fill)
+            if is_one_of_many() and piece.file.size < _STAGED:
+                self.spool().stage(name, fill)
+            else:
+                self.spool().fetch(name, fill)
         else:
             with contextlib.suppress(NoRoom), cache.making(name):
                 if not os.path.exists(cache.path(name)):
                     os.close(cache.write(name, piece.size, fill, early=True))
-        return results[0] if results else read(len)
+        return results[0] if results else read(lambda data: None)  # It was there, or has no room.
 
     def view(self, piece: Decoded) -> Array:
         """The bytes of something that is no piece of the order, such as a converted column."""

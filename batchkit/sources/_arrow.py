@@ -72,24 +72,25 @@ class Arrow(FileRows):
         require("pyarrow", "bk.sources.Arrow", SourceError)
         self._wanted = wanted = None if columns is None else _checked_names(columns)
         where, what = Where(storage_options, cache_dir, cache_limit), "Parquet or Arrow"
-        shards = where.find(
+        files = where.find(
             path, what, _SUFFIXES, lambda local: find_shards(local, what, _SUFFIXES, _recognise)
         )
-        paths, given = [shard.path for shard in shards], as_given(path, what)
-        check_folders(set(given), [shard.path for shard in shards if not shard.is_remote])
+        paths, given = [file.path for file in files], as_given(path, what)
+        check_folders(set(given), [file.path for file in files if not file.is_remote])
 
-        def index(shard: File) -> tuple[ArrowFile, Any]:
-            file = ArrowFile(shard, wanted, where)
-            return file, file.index()
+        def index(file: File) -> tuple[ArrowFile, Any]:
+            opened = ArrowFile(file, wanted, where)
+            return opened, opened.index()
 
-        indexed = where.each(index, shards, "Reading footers")
+        indexed = where.each(index, files, "Reading footers")
         self._files = [file for file, _ in indexed]
-        found, has = {}, []
-        for shard, (file, schema) in zip(paths, indexed):
+        found, all_columns = {}, []
+        for file_path, (file, schema) in zip(paths, indexed):
             # With no values to go by, a writer guesses the types.
             if any(file.lengths):
                 with file.reading():
-                    found[shard], has = _column_types(schema, shard, wanted), schema.names
+                    found[file_path] = _column_types(schema, file_path, wanted)
+                    all_columns = schema.names
         lengths = [length for file in self._files for length in file.lengths]
         super().__init__(paths, lengths, [len(file.lengths) for file in self._files])
         if not len(self):
@@ -108,12 +109,14 @@ class Arrow(FileRows):
         self._names = list(types)
         self._chunks = Chunks(where, self._files)
         self._file_of = self._chunks.file_of
-        self._is_remote = all(shard.is_remote for shard in shards)
+        self._is_remote = all(file.is_remote for file in files)
         self._hold(self._chunks.pieces, self._chunks.piece_lengths)
         if wanted is None:
             warn_of_partitions(given, list(found), self._names)
         self._partitions = {
-            name: _partition(name, paths, found, has) for name in wanted or () if name not in types
+            name: _partition(name, paths, found, all_columns)
+            for name in wanted or ()
+            if name not in types
         }
         self._digest: str | None = None
         self._forget_chunks()
@@ -126,7 +129,7 @@ class Arrow(FileRows):
         self._forget_chunks()
 
     def __getitem__(self, row: int) -> dict[str, Any]:
-        chunk, place = self._locate(row)
+        chunk, place = self._part_of(row)
         number = self._file_of[chunk]
         loaded = self._loaded
         if self._held.limit is None and loaded.ready[chunk]:
@@ -151,7 +154,7 @@ class Arrow(FileRows):
         return self._take(rows, rules is not None)
 
     def _take(self, rows: Sequence[int] | Array, collated: bool) -> dict[str, Any]:
-        chunks, places = self._locate_all(rows)
+        chunks, places = self._parts_of(rows)
         numbers = self._file_of[chunks]
         loaded = self._with(chunks)
         columns: dict[str, Any] = {}
@@ -175,10 +178,10 @@ class Arrow(FileRows):
         if self._digest is None:
             digest = hashlib.blake2b(digest_size=8)
             count = max(_SAMPLED_BYTES // _SAMPLE // len(self._files), 8)
-            for shard in self._files:
-                digest.update(repr((shard.file.size, shard.lengths)).encode())
-                by_footer = self._wanted or shard.file.is_remote
-                digest.update(shard.footer_digest() if by_footer else _sample(shard.file, count))
+            for one in self._files:
+                digest.update(repr((one.file.size, one.lengths)).encode())
+                by_footer = self._wanted or one.file.is_remote
+                digest.update(one.footer_digest() if by_footer else _sample(one.file, count))
             if self._wanted:
                 values = [list(map(str, column)) for column in self._partitions.values()]
                 digest.update(ascii((self._wanted, values)).encode())
@@ -262,12 +265,12 @@ def _checked_names(columns: Iterable[str]) -> list[str]:
     return list(map(str, names))
 
 
-def _partition(name: str, paths: list[str], with_rows: Iterable[str], has: list[str]) -> Array:
+def _partition(name: str, paths: list[str], with_rows: Iterable[str], columns: list[str]) -> Array:
     """The value of a hive partition for each file."""
     known = dict.fromkeys(key for path in with_rows for key in partitions_of(path))
     if name not in known:
         raise SourceError(
-            f"There is no column {name!r} in {paths[0]}.\nChoose columns from {[*has, *known]}."
+            f"There is no column {name!r} in {paths[0]}.\nChoose columns from {[*columns, *known]}."
         )
     numbers = {path: number for number, path in enumerate(with_rows)}
     return partition_column(name, list(numbers))[[numbers.get(path, 0) for path in paths]]

@@ -68,13 +68,13 @@ class FileRows(Source):
         pieces: Array = self._piece_starts.searchsorted(rows, "right") - 1
         return pieces
 
-    def _locate(self, row: int) -> tuple[int, int]:
+    def _part_of(self, row: int) -> tuple[int, int]:
         """The part that holds ``row``, and its place there."""
         position = self._position(row)
         part = int(self._starts.searchsorted(position, "right")) - 1
         return part, position - self._starts.item(part)
 
-    def _locate_all(self, rows: Sequence[int] | Array) -> tuple[Array, Array]:
+    def _parts_of(self, rows: Sequence[int] | Array) -> tuple[Array, Array]:
         numbers = positions(self, rows)
         parts = self._starts.searchsorted(numbers, "right") - 1
         return parts, numbers - self._starts[parts]

@@ -111,7 +111,7 @@ class JsonLines(Records):
 
     def _place(self, row: int) -> str:
         """The line that an editor shows. Only errors need it, so it is not kept."""
-        number, place = self._locate(row)
+        number, place = self._part_of(row)
         file, piece = self._files[number], int(self._piece_starts.searchsorted(row, "right")) - 1
         if self._notes[number]["has_no_blank_lines"]:
             return f"{file.path}, line {place + 1}"

@@ -153,10 +153,11 @@ class Records(FileRows):
 
     def _place(self, row: int) -> str:
         """The file of a row and its place there, for an error."""
-        file, place = self._locate(row)
+        file, place = self._part_of(row)
         return f"{self._files[file].path}, row {place}"
 
     def _digest(self) -> str:
+        """A subclass gives this as ``_fingerprint``, which marks it as one of batchkit's own."""
         summary = repr(list(zip(np.diff(self._starts).tolist(), self._checksums)))
         return hashlib.blake2b(summary.encode(), digest_size=8).hexdigest()
 
@@ -202,17 +203,19 @@ def _scan(where: Where, content: Content) -> bytes:
     """Reads a file for its index, and keeps what would otherwise be fetched or unpacked again."""
 
     def scan(
-        write: Callable[[bytes], object], found: Callable[[Array], object] = len
+        write: Callable[[bytes], object] | None, found: Callable[[Array], object] | None = None
     ) -> list[Array]:
         def blocks() -> Iterator[bytes]:
             for block in content.blocks():
-                write(block)
+                if write:
+                    write(block)
                 yield block
 
         starts = []
         for some in content.scan(blocks()):
             starts.append(some)
-            found(some)
+            if found:
+                found(some)
         content.file.check()
         return starts
 
@@ -223,7 +226,7 @@ def _scan(where: Where, content: Content) -> bytes:
         starts = scan(spans.add, spans.cut)
         spans.finish()
     else:
-        starts = scan(len)
+        starts = scan(None)
     dtype = "<u4" if content.size < 2**32 else "<i8"
     bounds = [some.astype(dtype).tobytes() for some in [*starts, np.array([content.size])]]
     packed: bytes = msgpack.packb(
