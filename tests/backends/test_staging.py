@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import batchkit as bk
+from batchkit._core import _tensors
 from batchkit.backends._staging import Sender
 from tests.support import Rows, Stream, everything, run_python
 
@@ -64,6 +65,9 @@ def staged():
     yield batcher
     batcher.link.work.shutdown()
     batcher.sender._thread.shutdown()
+    # Every backend that has been used is sent to later fresh workers, and this one cannot be.
+    _tensors._frameworks.pop(Staged, None)
+    _tensors._reset_owners()
 
 
 def arrays():

@@ -211,20 +211,21 @@ def test_time_in_which_the_job_is_stopped_does_not_count_as_a_timeout():
 
 @pytest.mark.parametrize("pool", [FORKED["pool"], bk.Threads()], ids=["processes", "threads"])
 def test_a_stall_is_explained_with_the_workers_stack(pool, monkeypatch, caplog, tmp_path):
-    monkeypatch.setattr(_engine, "_STALL_SECONDS", 0.3)
-
     def waits_for_a_lock(row):
-        return eventually((tmp_path / "go").exists)
+        return row == 0 or eventually((tmp_path / "go").exists)
 
     def let_go_once_warned():
         eventually(lambda: "goes on waiting" in caplog.text)
         (tmp_path / "go").touch()
 
-    with bk.Loader(Rows(1, waits_for_a_lock), num_workers=1, pool=pool) as loader:
+    with bk.Loader(Rows(2, waits_for_a_lock), num_workers=1, pool=pool) as loader:
+        batches = iter(loader)
+        next(batches)  # The worker has started, however long that took.
+        monkeypatch.setattr(_engine, "_STALL_SECONDS", 0.3)
         threading.Thread(target=let_go_once_warned).start()
-        assert rows_of(loader) == [True]
+        assert rows_of(batches) == [True]
     (text,) = [record.getMessage() for record in caplog.records]
-    assert "row 0" in text and "waits_for_a_lock" in text and "pytest" not in text
+    assert "row 1" in text and "waits_for_a_lock" in text and "pytest" not in text
     assert ("Processes('spawn')" in text) == isinstance(pool, bk.Processes)
 
 
