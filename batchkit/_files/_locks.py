@@ -13,6 +13,7 @@ import errno
 import os
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 
 # Closing any descriptor of a file drops all the process's locks on it, so each is opened once.
@@ -45,41 +46,51 @@ class Locks:
         self.descriptor = descriptor
         self.is_new = True  # Until its owner has looked at what the file stands for.
         self._held: collections.Counter[int] = collections.Counter()
-        self._freed = threading.Condition()
+        self._guard = threading.RLock()
+        # This process's threads queue for a byte here, so that only one of them polls for it.
+        self._queues: weakref.WeakValueDictionary[int, threading.Lock] = (
+            weakref.WeakValueDictionary()
+        )
 
     @contextlib.contextmanager
     def alone(self, byte: int) -> Iterator[None]:
-        pause = 0.0005
-        with self._freed:
-            while byte in self._held or not self._try(byte, shared=False):
-                self._freed.wait(pause := min(2 * pause, 0.02))
-            self._held[byte] = 1
-        try:
-            yield
-        finally:
-            self.release(byte)
+        with self._guard:
+            queue = self._queues.setdefault(byte, threading.Lock())
+        with queue:
+            pause = 0.0005
+            while not self._take(byte):
+                time.sleep(pause := min(2 * pause, 0.02))
+            try:
+                yield
+            finally:
+                self.release(byte)
 
     def share(self, byte: int) -> None:
         """Hold ``byte`` until ``release``, along with anybody else. It is never held ``alone``."""
-        with self._freed:
+        with self._guard:
             while not self._try(byte, shared=True):
                 time.sleep(0.001)  # Another process is asking ``is_held``.
             self._held[byte] += 1
 
     def release(self, byte: int) -> None:
-        with self._freed:
+        with self._guard:
             self._held[byte] -= 1
             if self._held[byte] <= 0:
                 del self._held[byte]
                 self._unlock(byte)
-                self._freed.notify_all()
 
     def is_held(self, byte: int) -> bool:
-        with self._freed:
+        with self._guard:
             if byte in self._held or not self._try(byte, shared=False):
                 return True
             self._unlock(byte)
             return False
+
+    def _take(self, byte: int) -> bool:
+        with self._guard:
+            if is_taken := self._try(byte, shared=False):
+                self._held[byte] = 1
+            return is_taken
 
     def _try(self, byte: int, *, shared: bool) -> bool:
         import fcntl  # Windows has none, and must still be able to import batchkit.
