@@ -155,14 +155,15 @@ def test_pieces_that_are_large_still_come_ahead_many_at_a_time(lines, fetched, m
 
 
 @pytest.mark.parametrize("size, steps_ahead", [(8, 1024), (256, 256), (8192, 32)])
-def test_a_source_hears_of_its_rows_many_steps_before_they_are_read(size, steps_ahead):
-    class Hearing(InPieces):
+def test_a_source_hears_of_its_rows_many_steps_before_they_are_read(lines, size, steps_ahead):
+    class Hearing(Concat):
         heard = ()
 
         def _expect(self, rows):
             self.heard += (rows,)
 
-    source = Hearing([10**6] * 100)
+    # Only a source that has a cache is told, so it gets one through a part with no rows.
+    source = Hearing([InPieces([10**6] * 100), Subset(lines(10**9), range(0))])
     with bk.Loader(source, size, shuffle=bk.ByFile(), backend="numpy") as loader:
         batches = iter(loader)
         read = [next(batches)["row"]]
