@@ -7,7 +7,7 @@ HAS_MXNET := $(shell $(PYTHON) -c "import platform, sys; \
 	print('yes' * ((sys.platform, platform.machine()) == ('linux', 'x86_64') and sys.version_info < (3, 12)))")
 NO_MXNET := @echo "MXNet is left out: it needs x86-64 Linux and Python 3.10 or 3.11 (make PYTHON=...)."
 BESIDE_MXNET := numpy,torch,tensorflow,mxnet
-PYTEST := -m pytest -q --numprocesses 2 --dist loadfile
+PYTEST := -m pytest -q --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 KERNELS := $(wildcard batchkit/*/*.pyx)
 INCLUDED := $(wildcard batchkit/*/*.pxi) batchkit/sources/_row_loops.py
 SOURCES := $(KERNELS) $(INCLUDED) $(shell find batchkit -name '*.py')

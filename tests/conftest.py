@@ -16,6 +16,8 @@ from pathlib import Path
 import pytest
 
 MAIN_BACKENDS = "numpy,torch,tensorflow,jax"
+FORK_UNSAFE = {"tensorflow", "jax", "mxnet"}
+LOAD_FRAMEWORKS = {"backends", "integrations", "ops"}  # Folders whose tests run last for that.
 KERNEL_TESTS = {"test_kernel.py", "test_cut.py", "test_meddling.py"}
 # What promotion, casts, DLPack, random generators or numpy's C interface decide. The patterns are
 # matched against a test's id, from tests/ on.
@@ -104,6 +106,14 @@ def _repeats_main(item):
     return not depends_on_numpy and "mxnet" not in _needed_backends(item)
 
 
+def _prevents_forks(item):
+    """Once such a framework is loaded, each later loader takes long to start fresh workers."""
+    given = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    needed = {given, *_needed_backends(item)}
+    return not needed.isdisjoint(FORK_UNSAFE) or item.path.parent.name in LOAD_FRAMEWORKS
+
+
+@pytest.hookimpl(tryfirst=True)  # Before xdist reads the groups.
 def pytest_collection_modifyitems(config, items):
     backends, listed = set(_backends(config)), config.getoption("--libraries")
     is_main = listed is None and "mxnet" not in backends
@@ -121,7 +131,11 @@ def pytest_collection_modifyitems(config, items):
         )
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
-    items[:] = filter(belongs, items)
+    items[:] = sorted(filter(belongs, items), key=_prevents_forks)
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            group = f"{item.path.parent.name}.{item.path.stem}{'.late' * _prevents_forks(item)}"
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 def _take_away(absent):

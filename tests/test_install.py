@@ -63,10 +63,10 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def built(repository, tmp_path_factory):
-    """An sdist, and the wheel that is built from it."""
+    """A wheel that is built from an sdist."""
     folder = tmp_path_factory.mktemp("dist")
     run(sys.executable, "-m", "build", "--outdir", folder, repository)
-    return next(folder.glob("*.tar.gz")), next(folder.glob("*.whl"))
+    return next(folder.glob("*.whl"))
 
 
 @pytest.fixture(scope="module")
@@ -92,16 +92,12 @@ def install(python, tmp_path):
 
 
 def test_one_wheel_built_from_the_sdist_serves_old_and_new_numpy(built, install, python, tmp_path):
-    assert install(built[1]) == "2 compiled"
+    assert install(built) == "2 compiled"
     if sys.version_info < (3, 13):
         old = "numpy==1.23.5" if sys.version_info < (3, 12) else "numpy<2"
         pip(python, "install", "--target", tmp_path / "old", old)
         assert run(python, "-c", PROGRAM, cwd=tmp_path, PYTHONPATH=tmp_path / "old") == "1 compiled"
 
 
-def test_a_git_url_installs_with_the_kernels(repository, install):
-    assert install(f"git+{repository.as_uri()}") == "2 compiled"
-
-
-def test_an_sdist_installs_without_a_compiler(built, install):
-    assert install("--no-cache-dir", built[0], CC="false") == "2 plain"
+def test_a_git_url_installs_without_a_compiler(repository, install):
+    assert install(f"git+{repository.as_uri()}", CC="false") == "2 plain"

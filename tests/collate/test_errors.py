@@ -14,6 +14,11 @@ pytestmark = pytest.mark.usefixtures("each_path")
 Pair = collections.namedtuple("Pair", "x y")
 KEEP = "To get a list of the values, pass fields={'a.x': bk.Keep()}."
 PAD = "To pad it, pass fields={'a.x': bk.Pad()}."
+PAD_BOTH = f"To pad it, pass fields={{'a.x': bk.Pad(axis=(0, 1))}}. {KEEP}"
+FILL = (
+    "To fill the gaps, pass fields={'a.x': bk.Stack(missing=0)}. "
+    "For rows of several lengths, use bk.Pad(missing=[])."
+)
 ROUND = "Give all values one dtype, or to allow rounding, pass fields={'a.x': bk.Stack(dtype=...)}."
 ASK = "Ask for a dtype that holds it."
 
@@ -31,9 +36,9 @@ def message(values, rule=None, error=bk.CollateError):
         ([np.zeros(2), np.zeros(5)], "has shape (2,) in row 41 but (5,) in row 7", PAD),
         ([[1], [2], [3, 4]], "has shape (1,) in row 41 but (2,) in row 9", PAD),
         ([[], [[1, 2]]], "has shape (0,) in row 41 but (1, 2) in row 7", PAD),
-        ([np.eye(2), np.eye(3)], "has shape (2, 2) in row 41 but (3, 3) in row 7", KEEP),
+        ([np.eye(2), np.eye(3)], "has shape (2, 2) in row 41 but (3, 3) in row 7", PAD_BOTH),
         ([1, [1]], "has shape () in row 41 but (1,) in row 7", KEEP),
-        ([1, None], "holds numbers in row 41 but None in row 7", KEEP),
+        ([1, None], "holds numbers in row 41 but None in row 7", f"{FILL} {KEEP}"),
         (["1", 1], "holds a str in row 41 but numbers in row 7", KEEP),
         (
             [[1], [None]],
@@ -115,7 +120,7 @@ def test_rows_that_do_not_fit_together(values, what, mend):
             bk.Ragged(),
             [np.eye(2), np.eye(3)],
             "has shape (2, 2) in row 41 but (3, 3) in row 7",
-            f"Only the first axis may differ. {KEEP}",
+            f"Only the first axis may differ. {PAD_BOTH}",
         ),
         (
             bk.Pad(mask="x"),
@@ -132,7 +137,8 @@ def test_rows_that_do_not_fit_their_rule(rule, values, what, mend):
 def test_missing_key_is_named_whichever_row_lacks_it():
     assert message([{"k": 1}, {"k": 1, "z": 2}]) == (
         "field 'a.x.z' is in row 7 but not in row 41, which has the keys ['k'].\n"
-        "Give every sample the same keys, or to leave it out, pass fields={'a.x.z': bk.Drop()}."
+        "Give every sample the same keys, or to leave it out, pass fields={'a.x.z': bk.Drop()}. "
+        + FILL.replace("a.x", "a.x.z")
     )
     assert "'a.x.k' is in row 41 but not in row 7" in message([{"k": 1}, {"z": 2}])
 
