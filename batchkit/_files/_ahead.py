@@ -108,6 +108,7 @@ class Ahead:
                 while self._wanted and not self._is_stopped:
                     if self._follow() | self._start_more() or announced != self._announced:
                         moved, announced = time.monotonic(), self._announced
+                        continue  # Quick readers may have passed the pieces that were just pinned.
                     idle = time.monotonic() - moved
                     if idle > _LINGER and not (self._waiting or self._unread):
                         break
@@ -124,8 +125,11 @@ class Ahead:
         # The loader announces a run only when it has come to the one before.
         self._reached = max(self._reached, self._runs[0])
         for _ in range(self._count_read()):
-            self._being_read.append(self._unread.popleft())
-            self._reached = max(self._reached, self._being_read[-1].first)
+            self._being_read.append(wanted := self._unread.popleft())
+            self._reached = max(self._reached, wanted.first)
+            unpin, wanted.unpin = wanted.unpin, self._cache.pin(wanted.name, in_use=True)
+            if unpin:
+                unpin()
         if before == (self._reached, len(self._unread)):
             return False
         for wanted in self._being_read:
@@ -184,7 +188,7 @@ class Ahead:
     def _fetch(self, wanted: _Wanted) -> None:
         cache, piece, pause = self._cache, self._pieces[wanted.number], 0.01
         try:
-            while wanted.unpin:
+            while wanted.unpin and not self._is_stopped:
                 with contextlib.suppress(NoRoom), cache.making(wanted.name):
                     if not os.path.exists(cache.path(wanted.name)):
                         descriptor = cache.write(wanted.name, piece.size, piece.fill, early=True)

@@ -23,6 +23,7 @@ _FOLDERS = {"piece": "pieces", "index": "indexes"}
 _OURS = re.compile(r"([0-9a-f]{40})\.(piece|index)(\.part)?")
 _TOTAL = 0  # The lock of the count of bytes in use, which is kept in the file of the locks.
 _COUNT = 8  # The bytes that the count takes.
+_COMING, _IN_USE = 1, 2  # The locks of the two kinds of pin, counted from that of their entry.
 _PATIENCE = 600  # Seconds to wait for room that only unfinished entries take up.
 
 
@@ -106,12 +107,16 @@ class Cache:
             raise
         return descriptor
 
-    def pin(self, name: str) -> Callable[[], None]:
-        """Evict this entry only as a last resort, until the returned function is called."""
+    def pin(self, name: str, *, in_use: bool = False) -> Callable[[], None]:
+        """Evict this entry only as a last resort, until the returned function is called.
+
+        An entry is ``in_use`` if its reading has begun. Until then it is still to come.
+        """
+        byte = _byte(name) + (_IN_USE if in_use else _COMING)
         with self.errors():
             locks = self._locks()
-            locks.share(_byte(name) + 1)
-        return lambda: locks.release(_byte(name) + 1)
+            locks.share(byte)
+        return lambda: locks.release(byte)
 
     def resize(self, descriptor: int, size: int, *, early: bool) -> None:
         """Give an unfinished entry this size, once there is room."""
@@ -177,22 +182,27 @@ class Cache:
         wanted = used + more - self.limit + (self.limit // 64 if len(pieces) > 1024 else 0)
         free: list[_Found] = []
         pinned: list[_Found] = []
+        in_use: list[_Found] = []
         found = 0
         for entry in indexes[:old_indexes] + pieces:
             if found >= wanted + spare:
                 break
-            if locks.is_held(_byte(entry.name) + 1):
+            if locks.is_held(_byte(entry.name) + _COMING):
                 pinned.append(entry)
+            elif locks.is_held(_byte(entry.name) + _IN_USE):
+                in_use.append(entry)
             else:
                 free.append(entry)
                 found += entry.size
         if early and used + more + spare - found > self.limit:
             return None
+        if in_use and not early and _lags(locks, pieces, free):
+            free, in_use = in_use + free, []
         going = sum(entry.size for entry in indexes[:old_indexes] + pieces)
         unfinished = used - _COUNT - sum(entry.size for entry in indexes + pieces)
         if used + more - going > self.limit and unfinished > own:
             return None  # The others' entries can go once they are whole.
-        for number, entry in enumerate([*free, *pinned, *indexes[old_indexes:]]):
+        for number, entry in enumerate([*free, *pinned, *in_use, *indexes[old_indexes:]]):
             if used + more <= self.limit and (wanted <= 0 or number >= len(free)):
                 break
             with contextlib.suppress(FileNotFoundError):
@@ -257,6 +267,15 @@ class _Sink(io.RawIOBase):
         return len(view)
 
 
+def _lags(locks: Locks, pieces: list[_Found], free: list[_Found]) -> bool:
+    """Whether the ``free`` entries were read after all that are pinned as in use.
+
+    Then the readers have outrun whoever pins, and it is the free entries that they still need.
+    """
+    later = (entry for entry in reversed(pieces) if free and entry.read_at > free[-1].read_at)
+    return not any(locks.is_held(_byte(entry.name) + _IN_USE) for entry in later)
+
+
 def _noted(locks: Locks) -> int:
     return int.from_bytes(os.pread(locks.descriptor, _COUNT, 0), "little")
 
@@ -266,5 +285,5 @@ def _note(locks: Locks, used: int) -> None:
 
 
 def _byte(name: str) -> int:
-    """The lock of whoever makes an entry. The next byte is held by those who pin it."""
-    return 2 + 2 * int(name[:15], 16)
+    """The lock of whoever makes an entry. The next two are held by those who pin it."""
+    return 2 + 3 * int(name[:15], 16)

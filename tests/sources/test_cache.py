@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import batchkit as bk
+from batchkit._files._cache import Cache
 from tests.servers import size_of
 from tests.support import eventually
 
@@ -224,3 +225,24 @@ def test_rows_are_announced_only_to_a_source_that_has_a_cache(tmp_path, has_cach
     lines = bk.sources.JsonLines(path, cache_dir=tmp_path / "cache" if has_cache else None)
     assert len(list(bk.Loader(Listening([lines, [1, 2]]), 4, backend="numpy"))) == 3
     assert heard == list(range(12 * has_cache))
+
+
+@pytest.mark.parametrize(
+    "last_read, evicted", [("abcd", "a"), ("acdb", "c"), ("cadb", "c"), ("badc", "b")]
+)
+def test_pins_that_the_readers_have_left_behind_do_not_push_out_what_they_read(
+    tmp_path, last_read, evicted
+):
+    def write(letter):
+        with cache.making(letter * 40):
+            os.close(cache.write(letter * 40, 100, lambda sink: sink.write(bytes(100))))
+
+    cache = Cache(str(tmp_path), 450)
+    for second, letter in enumerate(last_read):
+        write(letter)
+        os.utime(cache.path(letter * 40), (second, second))
+    unpins = [cache.pin(letter * 40, in_use=True) for letter in "ab"]
+    write("e")
+    assert {path.name[0] for path in tmp_path.glob("pieces/*.piece")} == set("abcde") - {evicted}
+    for unpin in unpins:
+        unpin()
