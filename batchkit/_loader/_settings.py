@@ -10,7 +10,7 @@ from batchkit._core._checks import whole_number
 from batchkit._plan._block_plan import BlockPlan
 from batchkit._plan._by_file import ByFile
 from batchkit._plan._by_length import ByLength
-from batchkit._plan._cache_needs import refuse_full_shuffle
+from batchkit._plan._cache_needs import refuse_full_shuffle, warn_of_sampler
 from batchkit._plan._lane_plan import LanePlan
 from batchkit._plan._once import Once
 from batchkit._plan._orders import Order, Ordering
@@ -69,6 +69,8 @@ class Settings:
             order = SamplerOrder(self.seed, sampler, of_batches=of_batches)
         else:
             refuse_full_shuffle(source, shuffled=self.shuffle)
+        if sampler is not None:
+            warn_of_sampler(source)
         common = order, source, self.seed, self.batch_size, self.drop_last, self.batches_per_epoch
         if isinstance(dataset, Streams):
             plan = LanePlan(*common, window=self.shuffle_window, streams=dataset)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from batchkit._core._errors import SourceError
+from batchkit._core._errors import SourceError, log
 from batchkit._core._tensors import Array
 from batchkit._files import Pieces
 from batchkit.sources._combined import Mix, Subset
@@ -23,9 +23,7 @@ _Cache = tuple[str, int]  # Its folder and its limit.
 
 def refuse_full_shuffle(source: Any, *, shuffled: bool) -> None:
     """``shuffled`` says that the loader permutes all rows. A ``Mix`` or ``Subset`` may, too."""
-    if not _over((held, held.stored) for held in map(stored, family(source)) if held):
-        return
-    for (_, limit), size in _over(_read_at_random(source, shuffled)).items():
+    for (_, limit), size in _over_at_random(source, shuffled).items():
         has_mix = any(isinstance(member, Mix) and member._shuffle for member in family(source))
         why = "A full shuffle" if shuffled or has_mix else "A Subset whose rows are not sorted"
         raise SourceError(
@@ -34,6 +32,25 @@ def refuse_full_shuffle(source: Any, *, shuffled: bool) -> None:
             f"{' and leave out the shuffle of the Mix' * has_mix}, or raise cache_limit to at "
             f"least {math.ceil(size / _LIVE_SHARE)}."
         )
+
+
+def warn_of_sampler(source: Any) -> None:
+    """A sampler's order is not known beforehand, so it cannot be refused."""
+    for (_, limit), size in _over_at_random(source, True).items():
+        log.warning(
+            "This source takes %d bytes in a cache whose cache_limit is %d. If the sampler draws "
+            "from all its rows, its files will be fetched over and over.\nGive the loader "
+            "shuffle=bk.ByFile() in place of the sampler, or raise cache_limit to at least %d.",
+            size,
+            limit,
+            math.ceil(size / _LIVE_SHARE),
+        )
+
+
+def _over_at_random(source: Any, shuffled: bool) -> dict[_Cache, int]:
+    if not _over((held, held.stored) for held in map(stored, family(source)) if held):
+        return {}  # All of it fits, which is much quicker to tell.
+    return _over(_read_at_random(source, shuffled))
 
 
 def _read_at_random(source: Any, shuffled: bool) -> Iterator[tuple[Pieces, Array]]:

@@ -173,3 +173,14 @@ def test_a_source_hears_of_its_rows_many_steps_before_they_are_read(lines, size,
     read, heard = np.concatenate(read), np.concatenate(source.heard)
     assert (heard[: len(read)] == read).all()
     assert steps_ahead <= (len(heard) - len(read)) / size <= 2 * steps_ahead
+
+
+@pytest.mark.parametrize(
+    "order", [{"sampler": [900, 3]}, {"batch_sampler": bk.ByLength([1] * 1920, batch_size=2)}]
+)
+def test_a_sampler_gets_one_warning_if_the_source_does_not_fit(lines, caplog, order):
+    next(iter(bk.Loader(lines(24 * PIECE), **order)))
+    [warning] = caplog.messages
+    assert "ByFile" in warning
+    bk.Loader(lines(int(re.search(r"at least (\d+)", warning)[1])), **order)
+    assert caplog.messages == [warning]
