@@ -54,6 +54,14 @@ class LanePlan(BlockPlan):
                 f"Streams has {used} streams, which cannot be split between {world} ranks.\n"
                 f"Split the data into at least {world} streams."
             )
+        if world > used and not self._warned:
+            self._warned = True
+            log.warning(
+                "Streams has %d stream(s) for %d ranks, so some ranks get no rows.\n"
+                "Split the data into at least as many streams as there are ranks.",
+                used,
+                world,
+            )
         if used % world and not self._warned:
             self._warned = True
             log.warning(

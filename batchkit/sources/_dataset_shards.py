@@ -34,6 +34,12 @@ def count_shards(dataset: Any, name: str) -> int:
             "out may be trained on.\nHold out whole files, or use filter().",
             name,
         )
+    if any(getattr(stage, "with_indices", False) for stage in stages):
+        log.warning(
+            "the dataset in %s uses with_indices=True, and once it is split, those indices start "
+            "at 0 in each shard.\nFor numbers that are unique, use the batch's indices.",
+            name,
+        )
     if {getattr(stage, "stopping_strategy", None) for stage in stages} & _UNEVEN:
         log.warning(
             "the dataset in %s comes from interleave_datasets, whose stopping_strategy applies to "

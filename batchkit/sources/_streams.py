@@ -124,6 +124,10 @@ def _corpus(given: Any, name: str, first: int, lanes: int) -> Corpus:
         return Corpus(given, name, first, count_shards(given, name), "shards")
     if "torch.IterableDataset" in names:
         return Corpus(given, name, first, lanes, "workers")
+    if names & {"datasets.IterableDatasetDict", "datasets.DatasetDict"}:
+        raise TypeError(
+            f"{name} was given the splits {list(given)}.\nPass one, as in dataset['train']."
+        )
     if "datasets.Dataset" in names:
         raise TypeError(
             f"{name} was given a Hugging Face Dataset, which has rows by number.\nGive it to the "

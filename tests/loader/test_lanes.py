@@ -431,6 +431,11 @@ def test_a_world_size_that_does_not_divide_the_lanes_gets_one_warning(caplog):
         assert caplog.text.count("advance unevenly") == (world == 3)
 
 
+def test_ranks_that_get_no_stream_get_one_warning(caplog):
+    assert not list(load(Streams(numbered(1, 4)), shard=bk.Shard(1, 2, even=False)))
+    assert ["some ranks get no rows" in message for message in caplog.messages] == [True]
+
+
 def ranks(world, source=None, steps=3, **options):
     source = source or Streams(numbered(8, 20), lanes=4)
     options = {"batches_per_epoch": 6, **options}

@@ -198,6 +198,19 @@ def test_skip_and_take_get_a_warning_where_splitting_changes_their_rows(hub, cap
         assert "skip() or take()" in caplog.text
 
 
+def test_indices_that_start_over_in_each_shard_get_a_warning(hub, caplog):
+    numbered = hub.map(lambda row, index: {"row": index}, with_indices=True)
+    assert values(load(Streams(numbered))).count(0) == hub.num_shards
+    assert "with_indices" in caplog.text
+
+
+def test_all_splits_at_once_are_refused_with_their_names(hub):
+    from datasets import IterableDatasetDict
+
+    with pytest.raises(TypeError, match=r"splits \['train', 'test'\]"):
+        Streams(IterableDatasetDict(train=hub, test=hub))
+
+
 def test_interleaved_datasets_get_a_warning_that_names_weights(hub, caplog):
     from datasets import interleave_datasets
 
