@@ -34,7 +34,7 @@ test-mxnet: $(if $(HAS_MXNET),.venv/mxnet/ready)
 
 test-cluster: .venv/main/ready
 	@if $(MAIN) tools/loopback-only --check; then \
-		$(MAIN) tools/loopback-only $(MAIN) -m pytest -q --cluster tests/cluster; \
+		$(MAIN) tools/loopback-only $(MAIN) $(PYTEST) --cluster tests/cluster; \
 	else \
 		echo "The cluster tests are left out: no network namespace can be made here."; \
 	fi

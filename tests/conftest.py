@@ -91,6 +91,8 @@ def one_torch_thread():
 def pytest_ignore_collect(collection_path, config):
     if "kernels" in config.getoption("--without") and collection_path.name in KERNEL_TESTS:
         return True
+    if collection_path.name == "cluster" and not config.getoption("--cluster"):
+        return True  # Its servers need libraries that only the main environment has.
     return None
 
 

@@ -33,7 +33,10 @@ def write_pictures(folder):
                 shard.add(folder / "label", f"{name}/{number}.cls")
 
 
-@pytest.mark.parametrize(("framework", "path"), [("torch", "files"), ("jax", "shards/*.tar")])
+@pytest.mark.parametrize(
+    ("framework", "path"),
+    [("torch", "files"), pytest.param("jax", "shards/*.tar", marks=pytest.mark.backend("jax"))],
+)
 def test_the_classifier_learns_and_draws_the_misfiled_pictures_first(
     framework, path, tmp_path, capsys, monkeypatch, one_torch_thread
 ):
