@@ -143,8 +143,7 @@ def test_by_file_names_a_limit_under_which_each_piece_is_fetched_about_once(
         run(3 * PIECE)
     assert not fetched
     assert len(set(run(figure(error)))) == FILES * ROWS // world_size
-    # These pieces are read faster than file times tick, so a few are evicted out of turn.
-    assert len(fetched) <= 1.5 * len(set(fetched))
+    assert len(fetched) <= 1.1 * len(set(fetched))
 
 
 def test_pieces_that_are_large_still_come_ahead_many_at_a_time(lines, fetched, monkeypatch):
