@@ -27,7 +27,8 @@ from ._format import tag
 
 _IN_SLOT = tag("slot")
 _REMEMBERED_LAYOUTS = 256
-_TEXT = frozenset({str})
+_TEXT, _BYTES = frozenset({str}), frozenset({bytes})
+_MANY_BYTES = 1 << 15
 
 
 class WireEncoder(Encoder):
@@ -58,6 +59,23 @@ class WireEncoder(Encoder):
                 self._headers.clear()
             header = self._headers[keys, layout] = self.dumps(batch)
         return header
+
+    def node(self, value: Any, path: str, depth: int) -> Any:
+        is_column = self.slot is not None and type(value) is list
+        if is_column and _BYTES.issuperset(map(type, value)):
+            ends = list(itertools.accumulate(map(len, value), initial=0))
+            if ends[-1] >= _MANY_BYTES:
+                return self._in_slot(value, ends)
+        return super().node(value, path, depth)
+
+    def _in_slot(self, values: list[bytes], ends: list[int]) -> list[Any]:
+        """Such as undecoded files. Inside the message, they would be copied several times over."""
+        assert self.slot is not None
+        array = self.slot.empty((ends[-1],), np.dtype(np.uint8))
+        with array.data as memory:
+            for value, (start, stop) in zip(values, itertools.pairwise(ends)):
+                memory[start:stop] = value
+        return [tag("bytes"), self.slot.place(array), ends]
 
     def array(self, array: Array, path: str, depth: int) -> list[Any]:
         dtype = array.dtype
@@ -133,6 +151,7 @@ class WireDecoder(Decoder):
     kinds: ClassVar[dict[str, str]] = {
         **Decoder.kinds,
         "slot": "_slot",
+        "bytes": "_bytes",
         "tensor": "_tensor",
         "subclass": "_subclass",
         "enum": "_enum",
@@ -185,6 +204,12 @@ class WireDecoder(Decoder):
         assert base is not None
         array = view(shape, _dtypes.parse(description), base, offset)
         return HEAP.copy(array) if self._copies(array.nbytes, base.size) else array
+
+    def _bytes(self, node: list[Any], path: str, depth: int) -> list[bytes]:
+        _, offset, ends = node
+        assert self._base is not None
+        with self._base[offset:].data as memory:
+            return [bytes(memory[start:stop]) for start, stop in itertools.pairwise(ends)]
 
     def _tensor(self, node: list[Any], path: str, depth: int) -> Any:
         batcher = framework_of_class(self._classes.find(node[1]))

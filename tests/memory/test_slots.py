@@ -189,3 +189,17 @@ def test_a_forked_child_that_writes_to_a_batch_leaves_the_parents_as_it_was(coun
             os._exit(int(batch.any() or not whole))
         assert os.wait()[1] == 0 and batch.all()
     """)
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle_window": 1}], ids=["batches", "blocks"])
+def test_large_bytes_come_through_the_slot_whole_however_many_batches_are_kept(options):
+    def row(i):
+        data = bytes([i]) * (i % 3 * 20_000)
+        return {"data": data, "parts": [data, b"", data], "mixed": [data, data, None], "id": i}
+
+    fields = {"parts": bk.Keep(), "mixed": bk.Keep()}
+    with bk.Loader(Rows(120, row), 3, num_workers=1, fields=fields, **options) as loader:
+        batches = list(loader)
+    rows = [dict(zip(batch, values)) for batch in batches for values in zip(*batch.values())]
+    assert rows == list(map(row, range(120)))
+    assert {type(found["data"]) for found in rows} == {bytes}
