@@ -34,6 +34,9 @@ def _describe(value: Any) -> str:
     if isinstance(value, list):
         first = f", the first {_describe(value[0])}" if value and type(value[0]) is not list else ""
         return f"list of {len(value)}{first}"
+    if parts := children(value):
+        what = len(parts) if type(value) is tuple else reprlib.repr(list(parts))[1:-1]
+        return f"{type(value).__name__} of {what}"
     try:
         shape, dtype = tuple(value.shape), value.dtype
     except Exception:  # No array, or a nested or ragged tensor, which has no one shape.

@@ -108,7 +108,14 @@ class Decode(Op):
         self._channels_first = channels_first
 
     def __repr__(self) -> str:
-        return f"Decode({self._field!r})"
+        parts = [repr(self._field)]
+        if self._size is not None:
+            parts.append(str(self._size))
+        if self._crop is not None:
+            parts.append(f"crop={'center' if self._crop == 1 else self._crop!r}")
+        if self._flip:
+            parts.append("flip=True")
+        return f"Decode({', '.join(parts)})"
 
     def _apply(self, sample: Any) -> Any:
         value = _get(sample, self._field)

@@ -161,3 +161,11 @@ def test_pictures_are_written_straight_into_the_batch():
         patch.setattr("batchkit.images._decode.resample", watched)
         (batch,) = batches
     assert written == [picture.ctypes.data for picture in batch["x"]]
+
+
+def test_it_prints_its_size_and_its_augmentation():
+    decode = bk.images.Decode
+    assert repr(decode("a")) == "Decode('a')"
+    assert repr(decode(0, 256)) == "Decode(0, 256)"
+    assert repr(decode("a", 8, crop="center")) == "Decode('a', (8, 8), crop='center')"
+    assert repr(decode("a", 8, crop=0.5, flip=True)) == "Decode('a', (8, 8), crop=0.5, flip=True)"

@@ -34,6 +34,15 @@ def test_any_batch_prints_in_a_few_lines():
     assert repr(circular).startswith("Batch")
 
 
+def test_the_parts_of_a_list_are_named_and_not_printed():
+    turn = {"role": "user", "ids": np.zeros(900)}
+    batch = bk.batchify([{"turns": [turn] * 3, "pairs": [(turn, 1)]}] * 2)
+    assert repr(batch).splitlines()[1:] == [
+        "  turns  list of 3, the first dict of 'role', 'ids'",
+        "  pairs  list of 1, the first tuple of 2",
+    ]
+
+
 def test_a_loader_prints_its_pipeline_without_reading_a_row():
     loader = bk.Loader(
         Rows(1200, lambda i: 1 / 0),
