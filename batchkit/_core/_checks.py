@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ._batch import Batch
 from ._errors import SourceError
 
 
@@ -23,6 +24,8 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
 
 def row_numbers(name: str, values: Any, length: int) -> NDArray[np.int64]:
     """A copy of ``values`` as int64, each a row of a source of ``length`` rows."""
+    if isinstance(values, Batch):
+        raise SourceError(f"{name} must be row numbers, not a batch.\nPass batch.indices.")
     rows = np.asarray(values)
     if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
         raise SourceError(f"{name} must be row numbers, not {values!r:.200}.")

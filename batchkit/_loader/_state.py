@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -53,6 +54,11 @@ def _fixed(plan: Plan, shard: Shard, source: Identity) -> dict[str, Any]:
 
 def among(states: Any, plan: Plan, shard: Shard) -> Mapping[str, Any]:
     """This rank's state, from a list of those that all ranks saved."""
+    if isinstance(states, (str, bytes, os.PathLike)):
+        raise StateError(
+            f"this is not a loader's state, but a {type(states).__name__}.\n"
+            "Pass the dict that loader.state_dict() gave. json.loads makes it again from JSON text."
+        )
     if not isinstance(states, (list, tuple)) or not states:
         raise malformed("it has no version")
     for state in states:

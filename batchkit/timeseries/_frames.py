@@ -65,7 +65,7 @@ def pack_frame(
     levels = [name for name in frame.index.names if name not in _listed(item_id)]
     if timestamp is None and frame.index.nlevels > len(levels) == 1:
         timestamp = levels[0]  # The index has the ids, and one more level.
-    times = _times(frame, timestamp, None if item_id is None else items, used)
+    times = _times(frame, timestamp, None if item_id is None else items, used, is_wide)
     line = Timeline(times, items, ids, freq, end)
     if item_id is None and not is_wide:
         _warn_of_unnamed_ids(frame, {*used, timestamp})
@@ -145,7 +145,17 @@ def _items(frame: Any, item_id: Any, target: Any) -> tuple[Array, list[Any]]:
     return items, ids if len(ids[0]) > 1 else [label for (label,) in ids]
 
 
-def _times(frame: Any, timestamp: Any, items: Array | None, used: Mapping[Any, None]) -> Any:
+def _is_number(cell: Any) -> bool:
+    try:
+        float(cell)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _times(
+    frame: Any, timestamp: Any, items: Array | None, used: Mapping[Any, None], is_wide: bool
+) -> Any:
     if timestamp is not None:
         return _column(frame, timestamp)
     if frame.index.inferred_type != "integer":
@@ -154,7 +164,9 @@ def _times(frame: Any, timestamp: Any, items: Array | None, used: Mapping[Any, N
     for name, column in frame.head(1).items():
         cell = column.iloc[0]
         is_time = hasattr(cell, "year") or (isinstance(cell, str) and _LIKE_A_TIME.match(cell))
-        if is_time and (name not in used or hasattr(cell, "year")):
+        # A wide frame uses every column, but only one that holds numbers can be a series.
+        is_data = is_time and (_is_number(cell) if is_wide else name in used)
+        if is_time and (not is_data or hasattr(cell, "year")):
             raise SourceError(
                 f"the index holds integer values, but column {name!r} holds times such as {cell}.\n"
                 f"Pass timestamp={name!r}, or drop the column."

@@ -457,6 +457,7 @@ def test_states_that_are_not_those_of_all_ranks_at_one_step_are_refused():
         ([states[0], later[1]], "differ in 'step'"),
         (other, "order='8 streams in 2 lanes'"),
         ([], "not a loader's state"),
+        ('{"version": 2}', r"but a str.\n.*json.loads"),
         ([states[0], None], "not a loader's state"),
         ([states[0], {**states[1], "position": states[0]["position"]}], "its rank's lanes"),
     ):

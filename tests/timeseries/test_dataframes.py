@@ -217,3 +217,21 @@ def test_days_within_a_month_stand_for_quarters_and_years_of_the_calendar(months
     times = [pd.Timestamp("2031-12-15") + pd.DateOffset(months=months * n) for n in range(4)]
     series = Series.from_dataframe(frame_of(times), **LONG)
     assert (series.freq, str(series[0]["start"])) == (freq, start)
+
+
+@pytest.mark.parametrize("freq", [None, "D"])
+@pytest.mark.parametrize("days", [["2031-02-03", "2031-02-04"], ["3.2.2031", "4.2.2031"]])
+def test_a_wide_frame_with_its_times_as_text_is_told_to_name_them(days, freq):
+    with pytest.raises(bk.SourceError, match="Pass timestamp='day'"):
+        Series.from_dataframe(pd.DataFrame({"day": days, "value": [1, 2]}), freq)
+
+
+def test_decimals_as_text_are_not_taken_for_times():
+    assert Series.from_dataframe(pd.DataFrame({"a": ["1.5", "2.5"]}))[0]["target"][1] == 2.5
+
+
+def test_a_batch_in_place_of_its_indices_is_named():
+    windows = Windows(Series.from_dataframe(pd.DataFrame({"a": range(9)})), 2, 1)
+    batch = bk.Loader(windows, 2, backend="numpy").peek()
+    with pytest.raises(bk.SourceError, match=r"not a batch.\nPass batch.indices"):
+        windows.to_dataframe(batch, batch["future_target"])
