@@ -31,6 +31,7 @@ class Splits:
         if layout.windows is not None:
             counts = np.minimum(counts, layout.windows)
         _report_short(packed, layout, counts, np.broadcast_to(after, counts.shape))
+        _report_late_holdout(packed, layout)
         self._stride = layout.stride
         self._points = last - (counts - 1) * layout.stride
         if layout.mode == "train":
@@ -111,6 +112,19 @@ def _report_short(packed: Packed, layout: Layout, counts: Array, after: Array) -
         raise SourceError(f"{problem}.\n{advice}")
     outcome = "no windows" if wanted == 1 else "fewer windows"
     warnings.warn(f"{problem}. Such series give {outcome}.\n{advice}", stacklevel=4)
+
+
+def _report_late_holdout(packed: Packed, layout: Layout) -> None:
+    if layout.holdout_from is None or np.any(layout.held_out(packed)):
+        return
+    freq = packed.freq
+    last = (packed.starts + (packed.lengths - 1) * freq.multiple).max()
+    warnings.warn(
+        f"holdout is {freq.period(layout.holdout_from)}, but the last point of any series is at "
+        f"{freq.period(last)}, so nothing is held out.\n"
+        "Pass an earlier time, or leave holdout out.",
+        stacklevel=4,
+    )
 
 
 def _report_unobserved(packed: Packed, layout: Layout, before: Array, counts: Array) -> None:

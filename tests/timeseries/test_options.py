@@ -174,6 +174,15 @@ def test_a_holdout_time_hides_the_same_days_of_every_series(time):
     assert not whole(ahead)["future_observed_values"].any()
 
 
+def test_a_holdout_time_after_all_the_data_warns_that_it_holds_out_nothing(recwarn):
+    series = series_of(range(5), range(10))
+    assert len(Windows(series, 2, 1, holdout="2031-02-12")) == 10
+    assert not recwarn
+    with pytest.warns(UserWarning, match="2031-02-13, but .* 2031-02-12, so nothing") as caught:
+        assert len(Windows(series, 2, 1, holdout="2031-02-13")) == 11
+    assert caught[0].filename == __file__
+
+
 def test_a_holdout_time_with_a_zone_is_the_same_instant_in_the_zone_of_the_frame():
     times = pd.date_range("2031-02-03", periods=20, freq="h", tz="Asia/Tokyo")
     series = Series.from_dataframe(pd.DataFrame({"target": range(20)}, times))
