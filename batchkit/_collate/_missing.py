@@ -14,7 +14,7 @@ from batchkit._core._tree import join
 from ._casts import cast
 from ._columns import Taken
 from ._field import Field
-from ._rules import Pad, Ragged, Rules, Stack
+from ._rules import IntegerPath, Pad, Ragged, Rules, Stack
 
 
 def optional_paths(rules: Rules) -> list[str]:
@@ -30,12 +30,12 @@ def leads_to(path: str, optional: list[str]) -> bool:
     return any(inner.startswith(f"{path}.") for inner in optional)
 
 
-def absent_keys(path: str, keys: Any, optional: list[str]) -> list[str]:
+def absent_keys(path: str, keys: Any, optional: list[str]) -> list[str | int]:
     """The keys that a mapping at ``path`` lacks for the ``optional`` fields in it."""
     there = [join(path, key) for key in keys]
     prefix = f"{path}." if path else ""
     return [
-        inner.removeprefix(prefix).partition(".")[0]
+        int(inner) if type(inner) is IntegerPath else inner.removeprefix(prefix).partition(".")[0]
         for inner in optional
         if inner and inner.startswith(prefix)
         if not any(inner == known or inner.startswith(f"{known}.") for known in there)

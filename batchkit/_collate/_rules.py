@@ -62,6 +62,11 @@ class Stack:
     A cast may round to the nearest float; one that would change a value otherwise is an error.
     ``missing`` is the value for a row that holds None or lacks the key.
 
+    If no row of a batch has the key, it is made from the rule's path. An integer path makes an
+    integer key. A path that is text makes text keys, and its dots mean nesting, so ``"a.b"`` gives
+    ``batch["a"]["b"]``. If whole batches may lack a key that holds a dot, or an integer key in a
+    nested mapping, rename that key in a transform.
+
     >>> import batchkit as bk
     >>> samples = [{"label": 3}, {"label": None}, {}]
     >>> bk.batchify(samples, fields={"label": bk.Stack(missing=-1)})["label"].tolist()
@@ -170,6 +175,10 @@ Rules: TypeAlias = Mapping[str, Rule]
 Fields: TypeAlias = Mapping[Any, Rule]
 
 
+class IntegerPath(str):
+    """The text of a path that was given as an integer, from which ``missing=`` can make the key."""
+
+
 def see_only_numbers(rules: Rules | None) -> bool:
     """Whether a batch under these rules is the same for tensors, arrays and numpy's scalars."""
     return rules is not None and all(
@@ -197,7 +206,8 @@ def rules_by_path(fields: Fields | None) -> dict[str, Rule]:
             )
         if str(path) in rules:
             raise ValueError(f"fields has two rules for the path {str(path)!r}. Keep one.")
-        rules[str(path)] = rule
+        is_integer = type(path) in (int, IntegerPath) or isinstance(path, np.integer)
+        rules[IntegerPath(path) if is_integer else str(path)] = rule
     if isinstance(rules.get(""), Drop):
         raise ValueError("Drop() on the path '' would drop the whole sample. Name a field.")
     return rules

@@ -70,6 +70,17 @@ def test_nan_is_a_value_and_other_fields_must_still_be_there():
         collate([{"x": np.ones(2)}, {}], x=bk.Stack(missing=0))
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("transform", [None, bk.transforms.Filter(bool)])
+def test_an_integer_key_stays_one_in_a_batch_that_lacks_it(workers, transform):
+    samples = [{0: 5, 1: 6, 2: [7]}, {0: 8}]
+    fields = {1: bk.Stack(missing=-1), 2: bk.Pad(missing=[0])}
+    options = {"fields": fields, "transform": transform, "num_workers": workers}
+    with bk.Loader(samples, backend="numpy", **options) as loader:
+        batches = [plain(batch) for batch in loader]
+    assert batches == [{0: [5], 1: [6], 2: [[7]]}, {0: [8], 1: [-1], 2: [[0]]}]
+
+
 def test_missing_fills_the_gaps_of_columns():
     import pandas as pd
 
