@@ -15,7 +15,8 @@ from batchkit._core._errors import BatchkitError, require
 from batchkit._core._rng import rng
 from batchkit._core._tensors import Array
 from batchkit.transforms._chain import Op, RowsAtHand
-from batchkit.transforms._fields import Select, _at, _keys, _replaced
+from batchkit.transforms._fields import Select
+from batchkit.transforms._paths import field_at, keys_to, with_field
 
 from ._boxes import RANDOM_BOX_DRAWS, Box, centred_box, random_box
 from ._hugging_face import undecoded
@@ -202,12 +203,12 @@ def _opener() -> Callable[[Any, str], Picture]:
 def _get(sample: Any, field: Any) -> Any:
     if isinstance(sample, (tuple, list)) and isinstance(field, int):
         return sample[field]
-    return _at(sample, _keys(sample, field))
+    return field_at(sample, keys_to(sample, field))
 
 
 def _put(sample: Any, field: Any, value: Array) -> Any:
     if not isinstance(sample, (tuple, list)):
-        return _replaced(sample, _keys(sample, field), value)
+        return with_field(sample, keys_to(sample, field), value)
     items = list(sample)
     items[field] = value
     return getattr(sample, "_make", type(sample))(items)

@@ -13,7 +13,7 @@ from batchkit._core._errors import SourceError, name_field, name_type
 from batchkit._core._tree import children, rebuild
 from batchkit.sources._wrapped import numbered, read_rows
 from batchkit.transforms._chain import Op
-from batchkit.transforms._fields import _at, _keys, _replaced
+from batchkit.transforms._paths import field_at, keys_to, with_field
 
 from ._rows import Path, batch_rows, is_path, key_of, value_at
 from ._splitters import Splitter, splitter
@@ -100,12 +100,12 @@ class Encode(Op):
         if self._field is None:
             return ids if self._to is None else {self._to: ids}
         if isinstance(sample, Mapping):
-            keys = _keys(sample, self._field)
+            keys = keys_to(sample, self._field)
             if self._to not in (None, keys[-1]):
-                if self._to in _at(sample, keys[:-1]):
+                if self._to in field_at(sample, keys[:-1]):
                     raise ValueError(f"there is a field {self._to!r} already. Pass another to=.")
                 keys[-1] = self._to
-            return _replaced(sample, keys, ids)
+            return with_field(sample, keys, ids)
         if self._to is not None:
             raise TypeError(f"a {name_type(type(sample))} cannot take a new field. Leave to= out.")
         return rebuild(sample, {**(children(sample) or {}), key_of(sample, self._field): ids})

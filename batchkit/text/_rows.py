@@ -9,7 +9,7 @@ from batchkit._core._batch import TupleBatch
 from batchkit._core._checks import row_numbers
 from batchkit._core._errors import name_type
 from batchkit._core._tree import children
-from batchkit.transforms._fields import _at, _keys
+from batchkit.transforms._paths import field_at, keys_to
 
 from ._arrays import on_host
 
@@ -45,5 +45,5 @@ def value_at(sample: Any, path: Path) -> Any:
     if path is None:
         return sample
     if isinstance(sample, Mapping):
-        return _at(sample, _keys(sample, path))
+        return field_at(sample, keys_to(sample, path))
     return (children(sample) or {})[key_of(sample, path)]

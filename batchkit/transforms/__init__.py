@@ -7,4 +7,4 @@ from ._fields import Cast, Rename, Select
 __all__ = ["Cast", "Filter", "FlatMap", "Map", "Rename", "Select"]
 
 # The modules that other packages may import.
-_OFFERS = "_chain _fields"
+_OFFERS = "_chain _fields _paths"

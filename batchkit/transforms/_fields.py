@@ -13,31 +13,7 @@ from batchkit._collate._numbers import as_arrays
 from batchkit._core._dtypes import DType, as_dtype
 
 from ._chain import Op, RowsAtHand
-
-
-def _keys(sample: Any, path: Any) -> list[Any]:
-    """The keys that lead to a field. A key that is the whole path wins over a nested reading."""
-    if not isinstance(sample, Mapping):
-        raise TypeError(f"it needs a mapping around {path!r}, not a {type(sample).__name__}.")
-    if path in sample:
-        return [path]
-    head, dot, rest = str(path).partition(".")
-    if dot and head in sample:
-        return [head, *_keys(sample[head], rest)]
-    raise LookupError(f"there is no field {path!r}, only {list(sample)}.")
-
-
-def _at(sample: Any, keys: list[Any]) -> Any:
-    for key in keys:
-        sample = sample[key]
-    return sample
-
-
-def _replaced(sample: Any, keys: list[Any], value: Any) -> Any:
-    """A copy of the mappings along ``keys``, with ``value`` at their end."""
-    if not keys:
-        return value
-    return {**sample, keys[0]: _replaced(sample.get(keys[0], {}), keys[1:], value)}
+from ._paths import field_at, keys_to, with_field
 
 
 @dataclass(frozen=True, init=False)
@@ -61,8 +37,8 @@ class Select(Op):
     def _apply(self, sample: Any) -> Any:
         selected: dict[Any, Any] = {}
         for path in self.paths:
-            keys = _keys(sample, path)
-            selected = _replaced(selected, keys, _at(sample, keys))
+            keys = keys_to(sample, path)
+            selected = with_field(selected, keys, field_at(sample, keys))
         return selected
 
     def _on_columns(self, columns: Columns, rows: RowsAtHand) -> Columns | None:
@@ -84,7 +60,7 @@ class Rename(Op):
         object.__setattr__(self, "names", {**(names or {}), **more})
 
     def _apply(self, sample: Any) -> Any:
-        return _renamed(sample, [(_keys(sample, old), new) for old, new in self.names.items()])
+        return _renamed(sample, [(keys_to(sample, old), new) for old, new in self.names.items()])
 
     def _on_columns(self, columns: Columns, rows: RowsAtHand) -> Columns | None:
         return self._apply(columns) if type(columns) is dict else None
@@ -121,20 +97,20 @@ class Cast(Op):
 
     def _apply(self, sample: Any) -> Any:
         for path, dtype in self.dtypes.items():
-            keys = _keys(sample, path)
-            sample = _replaced(sample, keys, _cast_value(_at(sample, keys), path, dtype))
+            keys = keys_to(sample, path)
+            sample = with_field(sample, keys, _cast_value(field_at(sample, keys), path, dtype))
         return sample
 
     def _on_columns(self, columns: Columns, rows: RowsAtHand) -> Columns | None:
         if type(columns) is not dict:
             return None
         for path, dtype in self.dtypes.items():
-            keys = _keys(columns, path)
-            column = _at(columns, keys)
+            keys = keys_to(columns, path)
+            column = field_at(columns, keys)
             cast: Columns | None = cast_column(column, dtype, rows.empty)
             if cast is None:
                 cast = [_cast_value(value, path, dtype) for value in samples_of(column)]
-            columns = _replaced(columns, keys, cast)
+            columns = with_field(columns, keys, cast)
         return columns
 
 
