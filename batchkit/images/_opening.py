@@ -31,7 +31,7 @@ _FORMATS = {
 }
 
 
-class Decoded:
+class Pixels:
     """A picture as contiguous uint8 of (rows, columns, channels)."""
 
     def __init__(self, array: Array, orientation: int = 1) -> None:
@@ -47,7 +47,7 @@ def open_picture(value: Any, mode: str) -> Picture:
     if isinstance(value, bytes):
         return _from_file(value, mode)
     if isinstance(value, np.ndarray) and not (value.ndim == 1 and value.dtype == np.uint8):
-        return Decoded(_from_array(value, mode))
+        return Pixels(_from_array(value, mode))
     if isinstance(value, (bytearray, memoryview, np.ndarray)):
         return _from_file(bytes(value), mode)
     if isinstance(value, Mapping) and value.keys() == {"bytes", "path"}:
@@ -110,10 +110,10 @@ def _pillows_errors(kind: str) -> Iterator[None]:
         raise broken(kind, error) from error
 
 
-def _from_pillow(image: Image.Image, mode: str) -> Decoded:
+def _from_pillow(image: Image.Image, mode: str) -> Pixels:
     # A PNG file's EXIF data may follow its pixels. Pillow itself sets a TIFF picture upright.
     image.load()
-    return Decoded(_converted(image, mode), read_orientation(image.info.get("exif") or b""))
+    return Pixels(_converted(image, mode), read_orientation(image.info.get("exif") or b""))
 
 
 def _converted(image: Image.Image, mode: str) -> Array:

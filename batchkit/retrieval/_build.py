@@ -15,7 +15,7 @@ from batchkit._core._tensors import Array
 
 from ._corpus import Corpus
 from ._dataset import RetroDataset
-from ._folder import Folder, checksum, stored_alphabet
+from ._folder import RetrievalFolder, checksum, stored_alphabet
 from ._index import ChunkIndex
 from ._samples import FORMAT, NEIGHBORS
 
@@ -61,7 +61,7 @@ def build_dataset(
         "neighbors": whole_number("neighbors", neighbors, 1),
         "seed": whole_number("seed", seed),
     }
-    folder = Folder(path, FORMAT)
+    folder = RetrievalFolder(path, FORMAT)
     build = _Build(index, _held_out(index, corpus), settings, folder)
     # A finished folder is only read, since it may be read-only.
     if not build.checked(folder.manifest())["complete"]:
@@ -94,7 +94,11 @@ def sample_offsets(length: int, span: int, skip_range: int, seed: int) -> Array:
 
 class _Build:
     def __init__(
-        self, index: ChunkIndex, held_out: Corpus | None, settings: dict[str, Any], folder: Folder
+        self,
+        index: ChunkIndex,
+        held_out: Corpus | None,
+        settings: dict[str, Any],
+        folder: RetrievalFolder,
     ) -> None:
         self._index, self._folder = index, folder
         self._indexed = indexed = index._contents.corpus

@@ -33,7 +33,7 @@ def stored_alphabet(alphabet: str | None) -> list[int] | None:
     return None if alphabet is None else code_points(alphabet).tolist()
 
 
-class Folder(StoredFolder):
+class RetrievalFolder(StoredFolder):
     _for_a_file = "Pass a folder. RetroDataset.from_labml opens the JSON file of labml's tutorial."
 
     def alphabet(self, manifest: Mapping[str, Any]) -> str | None:

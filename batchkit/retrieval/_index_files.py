@@ -15,7 +15,7 @@ from batchkit.sources._fingerprint import probes
 
 from ._corpus import Corpus
 from ._embedding import Embed, check_function, embedded
-from ._folder import Folder, checksum, stored_alphabet
+from ._folder import RetrievalFolder, checksum, stored_alphabet
 from ._huggingface import HuggingFaceEncoder
 from ._ngrams import NgramEncoder
 from ._search import Searcher, load_faiss
@@ -90,7 +90,7 @@ def _serialized(searcher: Searcher) -> Array:
 
 
 def write_index(path: str | os.PathLike[str], contents: Contents) -> None:
-    folder, searcher = Folder(path, FORMAT), contents.searcher
+    folder, searcher = RetrievalFolder(path, FORMAT), contents.searcher
     ivfpq = _serialized(searcher)
     arrays = contents.arrays
     manifest = {
@@ -115,7 +115,7 @@ def write_index(path: str | os.PathLike[str], contents: Contents) -> None:
 
 
 def read_index(path: str | os.PathLike[str], embed: Embed | None) -> Contents:
-    folder = Folder(path, FORMAT)
+    folder = RetrievalFolder(path, FORMAT)
     manifest = folder.complete_manifest()
     faiss = load_faiss()
     length, chunk_len = manifest["corpus_length"], manifest["chunk_len"]
@@ -155,7 +155,7 @@ def _described(embed: Embed) -> dict[str, str]:
     return {"kind": "function", "name": getattr(embed, "__name__", type(embed).__name__)}
 
 
-def _made_again(folder: Folder, manifest: dict[str, Any]) -> Embed:
+def _made_again(folder: RetrievalFolder, manifest: dict[str, Any]) -> Embed:
     match manifest["embed"]:
         case {"kind": "ngrams"}:
             return NgramEncoder(manifest["dim"])
@@ -169,7 +169,7 @@ def _made_again(folder: Folder, manifest: dict[str, Any]) -> Embed:
     raise folder.damaged(MANIFEST, "it has no valid 'embed'")
 
 
-def _check_embed(folder: Folder, contents: Contents) -> None:
+def _check_embed(folder: RetrievalFolder, contents: Contents) -> None:
     rows = np.array(probes(len(contents.searcher.vectors)))
     saved = contents.searcher.vectors[rows]
     chunks = contents.corpus.chunks(rows * contents.chunk_len, contents.chunk_len)

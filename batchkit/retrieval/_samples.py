@@ -10,7 +10,7 @@ from batchkit._core._errors import SourceError
 from batchkit._core._stored_folder import MANIFEST, Format
 from batchkit._core._tensors import Array
 
-from ._folder import Folder
+from ._folder import RetrievalFolder
 
 NEIGHBORS = "neighbor_offsets.npy"
 FORMAT = Format(
@@ -49,7 +49,7 @@ class Samples:
     chunk_len: int
     alphabet: str | None
     fingerprint: str
-    folder: Folder | None
+    folder: RetrievalFolder | None
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.folder is None:
@@ -58,7 +58,7 @@ class Samples:
 
 
 def open_samples(path: str | os.PathLike[str], fingerprint: str | None = None) -> Samples:
-    folder = Folder(path, FORMAT)
+    folder = RetrievalFolder(path, FORMAT)
     manifest = folder.complete_manifest()
     if fingerprint not in (None, manifest["fingerprint"]):
         raise SourceError(

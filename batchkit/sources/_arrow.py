@@ -95,7 +95,7 @@ class Arrow(FileRows):
         super().__init__(paths, lengths, [len(file.lengths) for file in self._files])
         if not len(self):
             raise SourceError(
-                f"There are no rows in {self._origin}.\n"
+                f"There are no rows in {self._paths_shown}.\n"
                 "Check that whatever writes the data has finished."
             )
         types = _common_types(found)

@@ -28,13 +28,13 @@ class FileRows(Source):
         self._file_starts = self._starts[np.cumsum([0, *counts])] if counts else self._starts
         self._length = int(self._starts[-1])
         more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
-        self._origin = f"{paths[0]!r}{more}"
+        self._paths_shown = f"{paths[0]!r}{more}"
 
     def __len__(self) -> int:
         return self._length
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._origin}, rows={self._length})"
+        return f"{type(self).__name__}({self._paths_shown}, rows={self._length})"
 
     def locate(self, indices: ArrayLike) -> tuple[list[str], NDArray[np.int64]]:
         """For each of a batch's ``indices``: the path of its file, and its row there."""

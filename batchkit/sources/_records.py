@@ -98,7 +98,7 @@ class Records(FileRows):
         super().__init__([file.path for file in files], [len(one.bounds) - 1 for one in indexes])
         if not len(self):
             raise SourceError(
-                f"There are no rows in {self._origin}{self._without_rows}.\n"
+                f"There are no rows in {self._paths_shown}{self._without_rows}.\n"
                 "Check that whatever writes the data has finished."
             )
         self._checksums = [index.checksum for index in indexes]

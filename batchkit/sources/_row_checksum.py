@@ -13,7 +13,7 @@ from batchkit._core._tensors import as_numpy
 from batchkit._core._tree import children, is_dataclass
 
 from ._source import class_names
-from ._stream_reader import _held_values
+from ._stream_reader import held_values
 
 _VALUES = 1024  # Of an array or a text, about so many count.
 _PARTS = 16  # Of a list or a tuple.
@@ -43,7 +43,7 @@ def checksum(value: Any, crc: int = 0, depth: int = _DEPTH, *, pictures: bool = 
     if isinstance(value, (dict, Mapping)) or is_dataclass(value):
         fields: Any = value if type(value) is dict else children(value)
         # A sum, since keys that come from a set have another order in each run.
-        parts = _held_values(fields)[:_VALUES] if depth else ()
+        parts = held_values(fields)[:_VALUES] if depth else ()
         total = sum([checksum(part, crc, depth - 1, pictures=pictures) for part in parts])
         return zlib.crc32(total.to_bytes(8, "little"), crc)
     try:

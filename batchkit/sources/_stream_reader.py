@@ -81,13 +81,13 @@ class StreamReader:
             self._iterator = self._globals = None
 
     def _note(self, position: int, sample: Any) -> None:
-        fields = _held_values(sample) if isinstance(sample, Mapping) else sample
+        fields = held_values(sample) if isinstance(sample, Mapping) else sample
         # Field by field, so that one which has no digest, such as a picture, hides no other.
         parts = fields[:_DIGESTED] if isinstance(fields, (list, tuple)) else [fields]
         self._digests[position] = f"{zlib.crc32(b''.join(map(_excerpt, parts))):08x}"
 
 
-def _held_values(sample: Mapping[Any, Any]) -> list[Any]:
+def held_values(sample: Mapping[Any, Any]) -> list[Any]:
     """Asked for its values, a mapping may load, draw or fail for a field that nobody reads."""
     held = sample.data if isinstance(sample, UserDict) else sample
     return list(dict.values(held)) if isinstance(held, dict) else []

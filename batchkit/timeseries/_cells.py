@@ -14,7 +14,7 @@ from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 
 from ._frequency import pandas
-from ._values import Where, categories, reals
+from ._values import NameAt, categories, reals
 
 
 class Grid(NamedTuple):
@@ -27,11 +27,11 @@ class Grid(NamedTuple):
     places: Array
     firsts: Array
     size: int
-    name: Where
-    name_at: Where
+    name: NameAt
+    name_at: NameAt
 
 
-class Reading:
+class CellReader:
     """Reads the columns of one frame. ``labels`` collects those of its categorical columns."""
 
     def __init__(
@@ -112,7 +112,7 @@ class Reading:
             stacklevel=5,
         )
 
-    def _codes(self, column: Any, filler: Any, where: Where) -> tuple[Array, Array, int | None]:
+    def _codes(self, column: Any, filler: Any, where: NameAt) -> tuple[Array, Array, int | None]:
         """The code of each row, whether it has one, and the code of ``filler``."""
         name = column.name
         if column.dtype.name == "category":

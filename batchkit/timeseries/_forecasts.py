@@ -35,10 +35,10 @@ def forecast_frame(
             part = slice(first, first + _WINDOWS_AT_ONCE)
             found = fields.cut(items[part], points[part], SCRATCH, without=others)
             values[:, part] = values[:, part] * found["scale"][:, None] + found["loc"][:, None]
-    origin = packed.origin
+    style = packed.style
     columns = list(zip(names, values))
     if packed.target_shape:
-        dimensions = (origin and origin.dimensions) or range(packed.target_shape[0])
+        dimensions = (style and style.dimensions) or range(packed.target_shape[0])
         columns = [
             (f"{name}_{dimension}", each[..., at])
             for name, each in columns
@@ -48,16 +48,16 @@ def forecast_frame(
     steps = (points[:, None] + layout.lead_time + np.arange(layout.future)).ravel()
 
     def times(items: Array, steps: Array) -> Any:
-        if origin is None:
+        if style is None:
             return packed.freq.periods(packed.starts[items] + steps * packed.freq.multiple)
-        return origin.stamps.at(items, steps, packed.starts, packed.freq, origin.zone)
+        return style.stamps.at(items, steps, packed.starts, packed.freq, style.zone)
 
     with pandas() as pd:
-        if origin is None:
+        if style is None:
             ids = pd.Series([packed.ids[item] for item in items.tolist()])
             frame, time_name = ids.take(windows).to_frame("item_id"), "timestamp"
         else:
-            frame, time_name = origin.keys.take(items[windows]), origin.time_name
+            frame, time_name = style.keys.take(items[windows]), style.time_name
         frame = frame.reset_index(drop=True)
         like = {name: name for name in frame.columns}
         if packed.freq.is_dated:  # Integer times have their type already, or a wider one at need.
@@ -74,7 +74,7 @@ def forecast_frame(
                     "Rename that column in the DataFrame from which the series are made."
                 )
             frame[name] = pd.Series(column, dtype=column.dtype)
-    return frame if origin is None else origin.library.frame(frame, like)
+    return frame if style is None else style.library.frame(frame, like)
 
 
 def _summarised(

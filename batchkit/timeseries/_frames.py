@@ -13,10 +13,10 @@ import numpy as np
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 
-from ._cells import Grid, Reading
+from ._cells import CellReader, Grid
+from ._frame_style import FrameStyle, Stamps
 from ._frequency import Frequency, pandas
 from ._libraries import to_pandas
-from ._origin import Origin, Stamps
 from ._packed import KNOWN_AHEAD, STATIC, Packed, first_rows, name_series
 from ._records import like_ids
 from ._timeline import Timeline
@@ -38,7 +38,12 @@ class Roles(NamedTuple):
 
 
 def pack_frame(
-    frame: Any, roles: Roles, freq: Frequency | None, future_length: int, end: Any, reading: Reading
+    frame: Any,
+    roles: Roles,
+    freq: Frequency | None,
+    future_length: int,
+    end: Any,
+    reader: CellReader,
 ) -> Packed:
     target, timestamp, item_id, features = roles
     names_all = not any(name is None for name in (target, timestamp, item_id))
@@ -61,7 +66,7 @@ def pack_frame(
         columns = {"target": _listed(target), **columns}
         items, ids = _items(frame, item_id, target)
     used = dict.fromkeys(name for names in columns.values() for name in names)
-    reading.check_fill(used)
+    reader.check_fill(used)
     levels = [name for name in frame.index.names if name not in _listed(item_id)]
     if timestamp is None and frame.index.nlevels > len(levels) == 1:
         timestamp = levels[0]  # The index has the ids, and one more level.
@@ -77,7 +82,7 @@ def pack_frame(
         for name in names:
             if is_wide:
                 grid = _of_one_series(grid, name)
-            parts.append(reading.values(_column(frame, name), field, grid))
+            parts.append(reader.values(_column(frame, name), field, grid))
         table = np.concatenate(parts) if is_wide else np.stack(parts, axis=1)
         tables[field] = _constant(table, names, line, ids) if field in STATIC else table
     starts, stamps = line.starts, Stamps.of(line)
@@ -98,8 +103,8 @@ def pack_frame(
     dimensions = _listed(target) if _is_list(target) else None
     with pandas() as pd:
         id_columns = pd.DataFrame(keys, range(len(ids)))
-    packed.origin = Origin(library, id_columns, time_name, stamps, line.zone, dimensions)
-    packed.categories = reading.labels
+    packed.style = FrameStyle(library, id_columns, time_name, stamps, line.zone, dimensions)
+    packed.categories = reader.labels
     return packed
 
 

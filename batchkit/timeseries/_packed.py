@@ -16,7 +16,7 @@ from ._cut import StoredTrack, Track
 from ._frequency import Frequency
 
 if TYPE_CHECKING:
-    from ._origin import Origin
+    from ._frame_style import FrameStyle
 
 STATIC = ("feat_static_cat", "feat_static_real")
 KNOWN_AHEAD = ("feat_dynamic_real", "feat_dynamic_cat")
@@ -48,7 +48,7 @@ class Packed:
     """
 
     # For series from a DataFrame: how it wrote ids and times, and its categories' labels.
-    origin: Origin | None = None
+    style: FrameStyle | None = None
     categories: Mapping[Any, list[Any]] = {}
 
     def __init__(
@@ -106,7 +106,7 @@ class Packed:
         tables["target"] = tables["target"].reshape(-1, *self.target_shape)
         ids = [self.ids[item] for item in items.tolist()]
         chosen = Packed(self.freq, ids, self.starts[items], self.lengths[items], self.ahead, tables)
-        chosen.origin = None if self.origin is None else self.origin.select(items)
+        chosen.style = None if self.style is None else self.style.select(items)
         chosen.categories = self.categories
         return chosen
 

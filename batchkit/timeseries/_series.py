@@ -15,7 +15,7 @@ from batchkit._core._errors import SourceError
 from batchkit.sources._source import Source, class_names
 
 from ._batches import Batches
-from ._cells import Reading
+from ._cells import CellReader
 from ._files import Records, find_files, find_frequency
 from ._frames import Roles, pack_frame
 from ._frequency import Frequency
@@ -114,8 +114,8 @@ class Series(Source):
         step = None if freq is None else Frequency.parse(freq)
         roles = Roles(target, timestamp, item_id, features)
         ahead = whole_number("future_length", future_length)
-        reading = Reading(float_type(dtype), fill, categories)
-        return cls(pack_frame(dataframe, roles, step, ahead, end, reading))
+        reader = CellReader(float_type(dtype), fill, categories)
+        return cls(pack_frame(dataframe, roles, step, ahead, end, reader))
 
     @classmethod
     def load(

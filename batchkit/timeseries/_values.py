@@ -16,7 +16,7 @@ from batchkit._core._tensors import Array, as_numpy
 from ._frequency import pandas
 
 # Names the series and the field of the value at a flat position.
-Where = Callable[[int], str]
+NameAt = Callable[[int], str]
 
 _FLOAT32, _FLOAT64, _INT64 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
 WHOLE_IN_FLOAT32, _WHOLE_IN_FLOAT64 = 2**24, 2**53
@@ -32,7 +32,7 @@ def float_type(dtype: Any) -> DType | None:
     raise ValueError(f"dtype must be 'float32' or 'float64', not {dtype!r}.")
 
 
-def reals(values: Any, dtype: DType | None, where: Where) -> Array:
+def reals(values: Any, dtype: DType | None, where: NameAt) -> Array:
     """Floats, with NaN for what is missing. Without a dtype, float32 may round only fractions."""
     given = _numbers(values, where)
     result, overflowed = cast(given, _FLOAT32 if dtype is None else dtype, rounding=True)
@@ -53,7 +53,7 @@ def reals(values: Any, dtype: DType | None, where: Where) -> Array:
     return result
 
 
-def categories(values: Any, where: Where) -> Array:
+def categories(values: Any, where: NameAt) -> Array:
     given = _numbers(values, where)
     result, changed = cast(given, _INT64)
     if changed is None and given.dtype.kind == "f":
@@ -65,7 +65,7 @@ def categories(values: Any, where: Where) -> Array:
     return result
 
 
-def _numbers(values: Any, where: Where) -> Array:
+def _numbers(values: Any, where: NameAt) -> Array:
     if isinstance(values, np.ma.MaskedArray):
         values = np.where(np.ma.getmaskarray(values), None, values.data.astype(object))  # type: ignore[call-overload]
     array = as_numpy(values, "")
@@ -90,7 +90,7 @@ def _numbers(values: Any, where: Where) -> Array:
     return result.reshape(array.shape)
 
 
-def _parsed(cells: list[Any], where: Where) -> list[Any]:
+def _parsed(cells: list[Any], where: NameAt) -> list[Any]:
     with pandas() as pd:
         absent = pd.NA
     numbers: list[Any] = []
@@ -117,17 +117,17 @@ def _parsed(cells: list[Any], where: Where) -> list[Any]:
     return numbers
 
 
-def _times(where: Where, at: int) -> SourceError:
+def _times(where: NameAt, at: int) -> SourceError:
     return SourceError(f"{where(at)} holds times, not numbers.\nConvert them to numbers.")
 
 
-def _uneven(where: Where) -> SourceError:
+def _uneven(where: NameAt) -> SourceError:
     return SourceError(
         f"{where(0)} is not an array: its rows are nested or of unequal length.\n"
         "Give each row one number for every step, and NaN for missing ones."
     )
 
 
-def _refusal(given: Array, bad: Array, where: Where, problem: str, advice: str) -> SourceError:
+def _refusal(given: Array, bad: Array, where: NameAt, problem: str, advice: str) -> SourceError:
     at = int(bad.argmax())
     return SourceError(f"{where(at)} holds {given.item(at)}, which {problem}.\n{advice}.")

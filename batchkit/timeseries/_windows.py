@@ -113,10 +113,10 @@ class Windows(CutSource):
         self._fields: Fields = Fields(packed, self._layout)
 
     def _ordinal(self, holdout: Any) -> int:
-        freq, origin = self._packed.freq, self._packed.origin
+        freq, style = self._packed.freq, self._packed.style
         if not freq.is_dated:
             raise TypeError(f"the series have no dates, so holdout is a count, not {holdout!r}.")
-        return freq.argument("holdout, unless it is a count,", holdout, origin and origin.zone)
+        return freq.argument("holdout, unless it is a count,", holdout, style and style.zone)
 
     def __getstate__(self) -> dict[str, Any]:
         # The fields are views of the series' tables or files, which a pickle would copy.

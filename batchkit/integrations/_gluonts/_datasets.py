@@ -24,7 +24,9 @@ class Stage(NamedTuple):
 
 
 @dataclass
-class Pipeline:
+class Recipe:
+    """A gluonts dataset taken apart: its rows, and what its wrappers did to them."""
+
     rows: Any
     stages: list[Stage] = field(default_factory=list)
     cyclic: bool = False
@@ -38,10 +40,10 @@ def links(transformation: Any) -> list[Any]:
     return [link for member in transformation.transformations for link in links(member)]
 
 
-def take_apart(dataset: Any) -> Pipeline:
+def take_apart(dataset: Any) -> Recipe:
     """Peel off the wrappers whose work a loader can do itself, and so share among workers."""
     tools, transformed = gluonts("itertools"), gluonts("transform").TransformedDataset
-    found = Pipeline(dataset)
+    found = Recipe(dataset)
     while True:
         rows = found.rows
         if type(rows) is transformed:

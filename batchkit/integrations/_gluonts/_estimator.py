@@ -79,8 +79,8 @@ class _Creating:
                 "Pass the options there, and leave use_batchkit out."
             )
         sliced = type(theirs) is gluonts("itertools").IterableSlice
-        pipeline = take_apart(theirs.iterable if sliced else theirs)
-        stages, grouping = pipeline.stages, gluonts("dataset.loader").Batch
+        recipe = take_apart(theirs.iterable if sliced else theirs)
+        stages, grouping = recipe.stages, gluonts("dataset.loader").Batch
         cut = next((at for at, stage in enumerate(stages) if type(stage[0]) is grouping), None)
         if cut is None:
             raise TypeError(
@@ -88,10 +88,10 @@ class _Creating:
                 "loader functions made.\nBuild it with batchkit.integrations.gluonts."
                 "as_stacked_batches or bk.Loader, and leave use_batchkit out."
             )
-        pipeline.stages = stages[:cut]
+        recipe.stages = stages[:cut]
         stacker = functools.partial(by_function, functools.partial(_through, stages[cut + 1 :]))
         size, limit = stages[cut].transformation.batch_size, theirs.length if sliced else None
-        loader = _LoggingLoader(pipeline, stacker, size, limit, self.options)
+        loader = _LoggingLoader(recipe, stacker, size, limit, self.options)
         if (opened := _opened.get()) is not None:
             opened.append(loader)
         return loader

@@ -10,7 +10,7 @@ from batchkit._core._checks import whole_number
 from batchkit._loader._loader import Loader
 from batchkit.backends._batcher import Batcher
 
-from ._datasets import Pipeline, Stage, gluonts, links, take_apart
+from ._datasets import Recipe, Stage, gluonts, links, take_apart
 from ._loader import GluonLoader
 from ._stacking import Stacker, as_arrays, by_function, by_stack_fn
 
@@ -37,10 +37,10 @@ def TrainDataLoader(
     The arguments before ``backend`` are gluonts', and ``stack_fn`` is by default this module's
     ``batchify``. The rest are ``bk.Loader``'s.
     """
-    pipeline = _pipeline(dataset, transform, True, shuffle_buffer_length)
-    pipeline.cyclic = True
+    recipe = _recipe(dataset, transform, True, shuffle_buffer_length)
+    recipe.cyclic = True
     options = dict(loader_options, backend=backend, num_workers=num_workers, seed=seed)
-    return GluonLoader(pipeline, _stacker(stack_fn), batch_size, num_batches_per_epoch, options)
+    return GluonLoader(recipe, _stacker(stack_fn), batch_size, num_batches_per_epoch, options)
 
 
 def ValidationDataLoader(
@@ -59,8 +59,8 @@ def ValidationDataLoader(
     The arguments are as for ``TrainDataLoader``.
     """
     options = dict(loader_options, backend=backend, num_workers=num_workers, seed=seed)
-    pipeline = _pipeline(dataset, transform, True)
-    return GluonLoader(pipeline, _stacker(stack_fn), batch_size, None, options)
+    recipe = _recipe(dataset, transform, True)
+    return GluonLoader(recipe, _stacker(stack_fn), batch_size, None, options)
 
 
 def InferenceDataLoader(
@@ -79,8 +79,8 @@ def InferenceDataLoader(
     The arguments are as for ``TrainDataLoader``.
     """
     options = dict(loader_options, backend=backend, num_workers=num_workers, seed=seed)
-    pipeline = _pipeline(dataset, transform, False)
-    return GluonLoader(pipeline, _stacker(stack_fn), batch_size, None, options)
+    recipe = _recipe(dataset, transform, False)
+    return GluonLoader(recipe, _stacker(stack_fn), batch_size, None, options)
 
 
 def as_stacked_batches(
@@ -104,23 +104,23 @@ def as_stacked_batches(
     if not (output_type is None or callable(output_type)):
         raise TypeError(f"output_type must be a function of an array, not {output_type!r}.")
     select = None if field_names is None else gluonts("transform").SelectFields(field_names)
-    pipeline = _pipeline(dataset, select, True, shuffle_buffer_length)
+    recipe = _recipe(dataset, select, True, shuffle_buffer_length)
     options = dict(loader_options, backend=backend, num_workers=num_workers, seed=seed)
     stacker = functools.partial(as_arrays, output_type)
-    return GluonLoader(pipeline, stacker, batch_size, num_batches_per_epoch, options)
+    return GluonLoader(recipe, stacker, batch_size, num_batches_per_epoch, options)
 
 
-def _pipeline(dataset: Any, transform: Any, is_train: bool, shuffle: int | None = None) -> Pipeline:
-    pipeline = take_apart(dataset)
+def _recipe(dataset: Any, transform: Any, is_train: bool, shuffle: int | None = None) -> Recipe:
+    recipe = take_apart(dataset)
     if transform is not None:
         if not isinstance(transform, gluonts("transform").Transformation):
             raise TypeError(
                 f"transform must be a gluonts Transformation, not {transform!r:.200}.\n"
                 "Wrap a function in gluonts' AdhocTransform, or use bk.Loader."
             )
-        pipeline.stages += [Stage(link, is_train) for link in links(transform)]
-    pipeline.shuffle = max(pipeline.shuffle, whole_number("shuffle_buffer_length", shuffle or 0))
-    return pipeline
+        recipe.stages += [Stage(link, is_train) for link in links(transform)]
+    recipe.shuffle = max(recipe.shuffle, whole_number("shuffle_buffer_length", shuffle or 0))
+    return recipe
 
 
 def _stacker(stack_fn: StackFn | None) -> Stacker:

@@ -24,7 +24,7 @@ from batchkit.backends._functions import convert
 from batchkit.sources._recognise import by_number
 from batchkit.transforms._chain import Chain
 
-from ._datasets import Pipeline, Stage, gluonts, is_one_shot
+from ._datasets import Recipe, Stage, gluonts, is_one_shot
 from ._stacking import Stacker
 from ._transform import Transform
 
@@ -73,7 +73,7 @@ class GluonLoader(Loader):
 
     def __init__(
         self,
-        pipeline: Pipeline,
+        recipe: Recipe,
         stacker: Stacker,
         batch_size: int,
         limit: int | None,
@@ -83,9 +83,9 @@ class GluonLoader(Loader):
         if limit is not None:
             limit = whole_number("num_batches_per_epoch", limit, 1)
         seed = whole_number("seed", options.get("seed", 0))
-        one_shot = is_one_shot(pipeline.rows)
-        cyclic = pipeline.cyclic and not one_shot
-        rows = _rows(pipeline.rows, cyclic, seed)
+        one_shot = is_one_shot(recipe.rows)
+        cyclic = recipe.cyclic and not one_shot
+        rows = _rows(recipe.rows, cyclic, seed)
         # Ranks that cycle can split the rows and still agree on their number of steps.
         defaults: dict[str, Any] = {"shard": "auto" if cyclic else False}
         if cyclic and not (options.get("shuffle") or options.get("sampler") is not None):
@@ -93,9 +93,9 @@ class GluonLoader(Loader):
         super().__init__(
             rows,
             batch_size,
-            transform=_steps(pipeline.stages),
+            transform=_steps(recipe.stages),
             collate_fn=_hold,
-            shuffle_window=pipeline.shuffle or None,
+            shuffle_window=recipe.shuffle or None,
             batches_per_epoch=(limit or _ENDLESS) if cyclic else None,
             **{**defaults, **{name: value for name, value in options.items() if value is not None}},
         )

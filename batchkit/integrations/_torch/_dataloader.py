@@ -24,10 +24,10 @@ def as_dataloader(loader: Loader) -> Any:
     The two share their workers, epoch and position. Only the loader's ``shard`` splits the rows:
     neither accelerate nor Lightning splits them again.
     """
-    return DataLoader(_Source(door_of(loader, "as_dataloader")))
+    return DataLoader(_StandIn(door_of(loader, "as_dataloader")))
 
 
-class _Source(_data.IterableDataset):  # type: ignore[misc]
+class _StandIn(_data.IterableDataset):  # type: ignore[misc]
     """Stands for the loader's source. Libraries put no sampler over an ``IterableDataset``."""
 
     def __init__(self, door: Door) -> None:
@@ -62,7 +62,7 @@ class DataLoader(_data.DataLoader):  # type: ignore[misc]
     use_stateful_dataloader = True
 
     # To predict, Lightning makes a DataLoader again from its attributes. The source has them all.
-    def __init__(self, dataset: _Source, **_: Any) -> None:
+    def __init__(self, dataset: _StandIn, **_: Any) -> None:
         super().__init__(dataset)
         loader = self._loader = dataset._loader
         settings = dataset._door.settings

@@ -64,7 +64,7 @@ def track_rows(trainer: Any, callback: Callable[[Record], object], embeddings: A
     check_hooks(trainer, _HOOKS, "track_rows")
     check_hooks(trainer, {"call_event": ()}, "track_rows", of="callback_handler")
     _refuse_streams(trainer)
-    tracker = _Tracker(callback, _name(trainer, embeddings))
+    tracker = _RowTracker(callback, _name(trainer, embeddings))
     reroute(trainer.callback_handler, ["call_event"], "_batchkit_tracker", tracker)
     reroute(trainer, _HOOKS, "_batchkit_tracker", tracker)
 
@@ -98,7 +98,7 @@ def _name(trainer: Any, embeddings: Any) -> str | None:
     )
 
 
-class _Tracker:
+class _RowTracker:
     """Each public method runs in place of the Trainer's, which it gets as ``call``."""
 
     def __init__(self, callback: Any, embeddings: str | None) -> None:

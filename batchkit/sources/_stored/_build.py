@@ -15,7 +15,7 @@ from batchkit.transforms._chain import Op
 
 from .._fingerprint import fingerprint
 from .._stream_reader import StreamReader
-from ._maker import KEY, Maker, Records
+from ._maker import KEY, EncodedRows, Maker
 from ._samples import FORMAT, StoredSamples
 from ._writer import Writer
 
@@ -117,7 +117,7 @@ class _Rows:
         name = name_type(type(self._source))
         return {"type": name, "length": self.length, "fingerprint": fingerprint(source)}
 
-    def records_of(self, row: int) -> Records | None:
+    def records_of(self, row: int) -> EncodedRows | None:
         if self.length is not None:
             return self._maker.of_rows([row]) if row < self.length else None
         samples = self._reader.read(row, row + 1, range(row, row + 1))
@@ -125,7 +125,7 @@ class _Rows:
             raise self._reader.error
         return self._maker.of_samples((row, samples)) if samples else None
 
-    def records_from(self, start: int, workers: int) -> Generator[Records, None, None]:
+    def records_from(self, start: int, workers: int) -> Generator[EncodedRows, None, None]:
         if self.length is None:
             yield from self._of_stream(start, workers)
         elif not workers:
@@ -138,7 +138,7 @@ class _Rows:
             options = {"sampler": range(start, self.length), "collate_fn": self._maker.of_rows}
             yield from _on_workers(range(self.length), workers, batch_size=size, **options)
 
-    def _of_stream(self, start: int, workers: int) -> Iterator[Records]:
+    def _of_stream(self, start: int, workers: int) -> Iterator[EncodedRows]:
         items = self._items(start, _ITEM_ROWS if workers else _TASK_ROWS)
         if not workers:
             yield from map(self._maker.of_samples, items)

@@ -22,7 +22,7 @@ KEY = ("cached",)  # With a row's number, this seeds the row's random draws.
 _ABSENT = (0, -1, 0)
 
 
-class Records(NamedTuple):
+class EncodedRows(NamedTuple):
     """What the source's rows before ``stop`` became. With an ``error``, row ``stop`` failed."""
 
     data: Array
@@ -42,7 +42,7 @@ class Maker:
         self._reads_singly = source is not None and runs_user_code(source)
         self._seeds_globals = self._reads_singly or any(op._user_code for op in ops)
 
-    def of_rows(self, rows: Sequence[int]) -> Records:
+    def of_rows(self, rows: Sequence[int]) -> EncodedRows:
         """For consecutive rows of a source by number."""
         samples = None
         if not self._reads_singly:
@@ -52,12 +52,12 @@ class Maker:
                 samples = None  # Read them again one by one, to keep those before the bad row.
         return self._records(rows, samples)
 
-    def of_samples(self, part: tuple[int, list[Any]]) -> Records:
+    def of_samples(self, part: tuple[int, list[Any]]) -> EncodedRows:
         """For a stream's samples, and the position of the first."""
         start, samples = part
         return self._records(range(start, start + len(samples)), samples)
 
-    def _records(self, rows: Sequence[int], samples: list[Any] | None) -> Records:
+    def _records(self, rows: Sequence[int], samples: list[Any] | None) -> EncodedRows:
         encoder = RecordEncoder()
         records, places, source_rows = [], [], []
         stop, error = rows[0], None
@@ -73,7 +73,7 @@ class Maker:
         except BatchkitError as failure:
             error = failure
         names = {name for found in places for name in found}
-        return Records(
+        return EncodedRows(
             np.frombuffer(b"".join(records), np.uint8),
             np.cumsum([0, *map(len, records)]),
             np.array(source_rows, np.int64),

@@ -9,7 +9,7 @@ import numpy as np
 
 from batchkit._core._stored_folder import StoredFolder, spot_checks, sync
 
-from ._maker import Records
+from ._maker import EncodedRows
 from ._samples import (
     FIRST_PLACE,
     INDEX,
@@ -45,7 +45,7 @@ class Writer:
         with self._files[SAMPLES], self._files[INDEX]:
             self._save()
 
-    def add(self, records: Records) -> None:
+    def add(self, records: EncodedRows) -> None:
         manifest, count = dict(self.manifest), len(records.source_rows)
         if not manifest["rows"]:
             of_first = sorted(name for name, places in records.places.items() if places[0, 1] >= 0)

@@ -143,7 +143,7 @@ def _written_like(time: str, model: str) -> str:
     return model
 
 
-class Origin(NamedTuple):
+class FrameStyle(NamedTuple):
     """``keys`` is a pandas frame of the id columns, with a row for each series."""
 
     library: Library
@@ -153,5 +153,5 @@ class Origin(NamedTuple):
     zone: Any
     dimensions: list[Any] | None
 
-    def select(self, items: Array) -> Origin:
+    def select(self, items: Array) -> FrameStyle:
         return self._replace(keys=self.keys.take(items), stamps=self.stamps.select(items))
