@@ -22,6 +22,13 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
     return number
 
 
+def true_or_false(name: str, value: Any) -> bool:
+    """``value`` as a Python bool. Text such as "no" is refused, since it would count as True."""
+    if value not in (False, True):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
 def row_numbers(name: str, values: Any, length: int) -> NDArray[np.int64]:
     """A copy of ``values`` as int64, each a row of a source of ``length`` rows."""
     if isinstance(values, Batch):

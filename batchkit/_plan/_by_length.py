@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 
-from batchkit._core._checks import whole_number
+from batchkit._core._checks import true_or_false, whole_number
 from batchkit._core._errors import SourceError, StateError, name_type
 from batchkit._core._rng import derive_key
 from batchkit._core._tensors import Array, as_numpy
@@ -73,8 +73,7 @@ class ByLength(Ordering):
     ) -> None:
         if batch_size is None and max_tokens is None:
             raise ValueError("ByLength needs a limit: pass batch_size=, max_tokens= or both.")
-        if shuffle not in (False, True):
-            raise TypeError(f"shuffle must be True or False, not {shuffle!r}.")
+        self._shuffle = true_or_false("shuffle", shuffle)
         rows, cells = (
             None if value is None else whole_number(name, value, 1)
             for name, value in (("batch_size", batch_size), ("max_tokens", max_tokens))
@@ -87,7 +86,6 @@ class ByLength(Ordering):
                 f"{name_long_rows(given, over, f'max_tokens={cells}')}.\nRaise max_tokens to "
                 f"{given.max()}, shorten such rows, or leave them out with bk.sources.Subset."
             )
-        self._shuffle = bool(shuffle)
         self._jitter = np.float32(_JITTER if cells is None else _JITTER_IN_BUDGET)
         self._settings = f"batch_size={rows}, max_tokens={cells}, shuffle={self._shuffle}"
         self._checksum = checksum(given)

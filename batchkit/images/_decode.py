@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from batchkit._collate._columns import Columns, views_of
-from batchkit._core._checks import whole_number
+from batchkit._core._checks import true_or_false, whole_number
 from batchkit._core._errors import BatchkitError, require
 from batchkit._core._rng import rng
 from batchkit._core._tensors import Array
@@ -106,7 +106,7 @@ class Decode(Op):
         self._mode = mode
         self._levels = _levels(mean, std, CHANNELS[mode])
         self._dtype = np.dtype("uint8" if self._levels is None else "float32")
-        self._channels_first = channels_first
+        self._channels_first = true_or_false("channels_first", channels_first)
 
     def __repr__(self) -> str:
         parts = [repr(self._field)]

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from batchkit._collate._columns import Columns, Empty, take_rows
 from batchkit._collate._rules import Rules, see_only_numbers
-from batchkit._core._checks import row_numbers, whole_number
+from batchkit._core._checks import row_numbers, true_or_false, whole_number
 from batchkit._core._errors import SourceError, log
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
@@ -244,9 +244,7 @@ class Mix(_Combined):
         seed: int = 0,
     ) -> None:
         super().__init__(sources)
-        if not isinstance(shuffle, (bool, np.bool_)):
-            raise TypeError(f"Mix's shuffle must be True or False, not {shuffle!r}.")
-        self._shuffle, self._seed = bool(shuffle), whole_number("seed", seed)
+        self._shuffle, self._seed = true_or_false("shuffle", shuffle), whole_number("seed", seed)
         given = [float(weight) for weight in weights]
         if len(given) != len(self._parts):
             raise ValueError(f"there are {len(self._parts)} sources but {len(given)} weights.")

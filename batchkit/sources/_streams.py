@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from batchkit._core._checks import row_numbers, whole_number
+from batchkit._core._checks import row_numbers, true_or_false, whole_number
 from batchkit._core._errors import SourceError, log
 
 from ._columns import as_columns
@@ -53,9 +53,8 @@ class Streams:
         weights: Iterable[float] | None = None,
         shuffle: bool = False,
     ) -> None:
-        if shuffle not in (False, True):
-            raise TypeError(f"Streams' shuffle must be True or False, not {shuffle!r}.")
-        self._lanes, self._shuffle = whole_number("lanes", lanes, 1), bool(shuffle)
+        self._shuffle = true_or_false("shuffle", shuffle)
+        self._lanes = whole_number("lanes", lanes, 1)
         self._corpora: list[Corpus] = []
         self._count = 0
         if weights is not None and not isinstance(streams, (list, tuple)):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from batchkit._core._checks import whole_number
+from batchkit._core._checks import true_or_false, whole_number
 from batchkit._core._errors import SourceError
 from batchkit.sources._source import Source, class_names
 
@@ -139,7 +139,7 @@ class Series(Source):
         """
         place = Path(path).expanduser()
         files = find_files(place)
-        rows = Batches(files) if mmap else Records(files)
+        rows = Batches(files) if true_or_false("mmap", mmap) else Records(files)
         if freq is None:
             step = find_frequency(place, files, rows.first_times())
         else:

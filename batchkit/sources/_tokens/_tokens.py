@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from batchkit._core._checks import row_numbers, whole_number
+from batchkit._core._checks import row_numbers, true_or_false, whole_number
 from batchkit._core._dtypes import DType
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array, as_numpy
@@ -76,11 +76,12 @@ class Tokens(CutSource):
         length = whole_number("length", length, 1)
         if not isinstance(field, str):
             raise TypeError(f"field must be the name of a field, not {field!r}.")
+        shift = true_or_false("shift", shift)
         if shift and field == _TARGETS:
             raise ValueError(f"shift adds a field {_TARGETS!r} itself.\nChoose another field.")
         self._field, self._fields = field, (field, _TARGETS) if shift else (field,)
         self._eos = NO_EOS if eos is None else whole_number("eos", eos)
-        shape = self._shape = RowShape(length, length + bool(shift))
+        shape = self._shape = RowShape(length, length + shift)
         is_files, flat = _is_paths(tokens), _flat(tokens)
         if eos is not None and (is_files or flat is not None):
             raise ValueError(
