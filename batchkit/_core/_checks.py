@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,16 @@ def true_or_false(name: str, value: Any) -> bool:
     if value not in (False, True):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
+
+
+def mixing_weights(weights: Iterable[float], count: int, what: str) -> list[float]:
+    """One weight for each of ``count`` things, whose plural is ``what``."""
+    given = [float(weight) for weight in weights]
+    if len(given) != count:
+        raise ValueError(f"there are {count} {what} but {len(given)} weights.")
+    if not (all(0 <= weight < math.inf for weight in given) and any(given)):
+        raise ValueError(f"weights must be finite, not negative and not all 0: {given}.")
+    return given
 
 
 def row_numbers(name: str, values: Any, length: int) -> NDArray[np.int64]:

@@ -109,8 +109,13 @@ class _ByFileOrder(Order):
         read = itertools.compress(maps, source._counts) if isinstance(source, Mix) else maps
         own_lanes = _most_lanes(lanes, size * world, size * (together or 1))
         refuse_small_cache(list(filter(None, read)), at_once, lanes, own_lanes)
-        if isinstance(source, Mix):
-            _warn_of_stretches(source)
+        if isinstance(source, Mix) and (stretch := source._partly_read()):
+            log.warning(
+                "Each epoch of this Mix holds %d neighbouring rows of the %d in its source %d, and "
+                "ByFile shuffles only those.\nTo draw from all its files, leave out the Mix's "
+                "length, and give the loader batches_per_epoch.",
+                *stretch,
+            )
         if machines > lanes:
             log.warning(
                 "ByFile has %d lanes for %s, so machines share lanes, and each piece is read by "
@@ -205,20 +210,6 @@ def _most_lanes(lanes: int, width: int, taken: int) -> int:
     seen = firsts <= lasts
     come, go = (np.bincount(at[seen], minlength=machines + 1) for at in (firsts, lasts + 1))
     return int((come - go).cumsum().max())
-
-
-def _warn_of_stretches(mix: Mix) -> None:
-    for number, (part, count) in enumerate(zip(mix._parts, mix._counts)):
-        if mix._goes_on and 0 < count < len(part):
-            log.warning(
-                "Each epoch of this Mix holds %d neighbouring rows of the %d in its source %d, and "
-                "ByFile shuffles only those.\nTo draw from all its files, leave out the Mix's "
-                "length, and give the loader batches_per_epoch.",
-                count,
-                len(part),
-                number,
-            )
-            return
 
 
 def _refuse_mixes(source: Any) -> None:

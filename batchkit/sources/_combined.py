@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from batchkit._collate._columns import Columns, Empty, take_rows
 from batchkit._collate._rules import Rules, see_only_numbers
-from batchkit._core._checks import row_numbers, true_or_false, whole_number
+from batchkit._core._checks import mixing_weights, row_numbers, true_or_false, whole_number
 from batchkit._core._errors import SourceError, log
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
@@ -245,11 +245,7 @@ class Mix(_Combined):
     ) -> None:
         super().__init__(sources)
         self._shuffle, self._seed = true_or_false("shuffle", shuffle), whole_number("seed", seed)
-        given = [float(weight) for weight in weights]
-        if len(given) != len(self._parts):
-            raise ValueError(f"there are {len(self._parts)} sources but {len(given)} weights.")
-        if not all(0 <= weight < math.inf for weight in given) or not any(given):
-            raise ValueError(f"weights must be finite, not negative and not all 0: {given}.")
+        given = mixing_weights(weights, len(self._parts), "sources")
         # 0.1 stands for a tenth and 1 / 3 for a third, not for the floats nearest to them.
         ratios = [Fraction(weight / max(given)).limit_denominator(10**9) for weight in given]
         shares = [ratio / sum(ratios) for ratio in ratios]
@@ -319,6 +315,16 @@ class Mix(_Combined):
             places = _mixing.shuffled(places, lengths, parts, first_cycles + cycles, *key)
         return parts, places
 
+    def _partly_read(self) -> tuple[int, int, int] | None:
+        """The first source of which an epoch holds only a stretch of neighbouring rows.
+
+        It gives the rows in that stretch, the source's length and the source's number.
+        """
+        for number, (part, count) in enumerate(zip(self._parts, self._counts)):
+            if self._goes_on and 0 < count < len(part):
+                return count, len(part), number
+        return None
+
     def _rotates(self) -> bool:
         return self._goes_on or self._shuffle or super()._rotates()
 
@@ -337,17 +343,13 @@ def warn_of_mixes(source: Any, *, shuffled: bool, world_size: int) -> None:
     if not isinstance(source, Mix) or source._shuffle:
         return
     if shuffled:
-        for number, (part, count) in enumerate(zip(source._parts, source._counts)):
-            if source._goes_on and 0 < count < len(part):
-                log.warning(
-                    "Each epoch of this Mix holds %d neighbouring rows of the %d in its source %d, "
-                    "and the loader shuffles only those. If that source is sorted, an epoch sees a "
-                    "narrow part of it. Pass Mix(shuffle=True) to draw from all of it.",
-                    count,
-                    len(part),
-                    number,
-                )
-                return
+        if stretch := source._partly_read():
+            log.warning(
+                "Each epoch of this Mix holds %d neighbouring rows of the %d in its source %d, "
+                "and the loader shuffles only those. If that source is sorted, an epoch sees a "
+                "narrow part of it. Pass Mix(shuffle=True) to draw from all of it.",
+                *stretch,
+            )
     elif world_size > 1:
         rows = np.arange(min(len(source), _LOOKED_AT), dtype=np.int64)
         seen = np.zeros((len(source._parts), world_size), np.int64)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from batchkit._core._checks import row_numbers, true_or_false, whole_number
+from batchkit._core._checks import mixing_weights, row_numbers, true_or_false, whole_number
 from batchkit._core._errors import SourceError, log
 
 from ._columns import as_columns
@@ -183,11 +183,7 @@ def _shares(weights: Iterable[float], corpora: int) -> list[int]:
     """Each corpus's rows in the pattern."""
     if isinstance(weights, (str, Mapping)) or not isinstance(weights, Iterable):
         raise TypeError(f"weights must be a list of numbers, one for each corpus: {weights!r}.")
-    given = [float(weight) for weight in weights]
-    if len(given) != corpora:
-        raise ValueError(f"there are {corpora} corpora but {len(given)} weights.")
-    if not (all(0 <= weight < math.inf for weight in given) and any(given)):
-        raise ValueError(f"weights must be finite, not negative and not all 0: {given}.")
+    given = mixing_weights(weights, corpora, "corpora")
     scaled = [weight / max(given) for weight in given]
     total = math.fsum(scaled)
     return [max(round(weight / total * _PATTERN), int(weight > 0)) for weight in scaled]
