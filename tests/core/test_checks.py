@@ -13,7 +13,11 @@ import batchkit as bk
         ("shuffle", lambda flag: bk.sources.Mix([[1]], [1], shuffle=flag)),
         ("shuffle", lambda flag: bk.sources.Streams([[1]], shuffle=flag)),
         ("shift", lambda flag: bk.sources.Tokens([[1, 2, 3]], 2, shift=flag)),
-        ("channels_first", lambda flag: bk.images.Decode("image", channels_first=flag)),
+        pytest.param(
+            "channels_first",
+            lambda flag: bk.images.Decode("image", channels_first=flag),
+            marks=pytest.mark.main_env,
+        ),
     ],
 )
 def test_text_is_not_taken_for_true(name, make):
