@@ -22,7 +22,19 @@ import msgpack
 import numpy as np
 
 import batchkit as bk
-from batchkit.sources import Cached, Concat, Interleave, JsonLines, Mix, Streams, Subset
+from batchkit.sources import (
+    Arrow,
+    Cached,
+    Concat,
+    Folder,
+    Interleave,
+    JsonLines,
+    Mix,
+    Streams,
+    Subset,
+    Tar,
+    Tokens,
+)
 from batchkit.transforms import Filter, FlatMap
 from tests.shards import tar_bytes
 from tests.support import Rows, Stream, everything
@@ -155,14 +167,15 @@ LENGTHS = [row * 7 % 11 + 1 for row in range(30)]
 SEQUENCES = [list(range(100 * row, 100 * row + length)) for row, length in enumerate(LENGTHS)]
 PADDED = {"batch_size": 1, "fields": {"sample": bk.Pad(-1)}}
 SHUFFLED = {"shuffle": True}
+ONE_BY_ONE = {**SHUFFLED, "batch_size": 1}
 CYCLED = {"batches_per_epoch": 4}
 BY_FILE = {"shuffle": bk.ByFile(6, lanes=3)}
 SECOND_RANK = {"shard": bk.Shard(1, 3)}
 
 
-def windows():
+def windows(**options):
     records = [{"start": "2031-01-01", "target": np.arange(n) + 100 * n} for n in (12, 15)]
-    return bk.timeseries.Windows(bk.timeseries.Series.from_records(records, "D"), 3, 2)
+    return bk.timeseries.Windows(bk.timeseries.Series.from_records(records, "D"), 3, 2, **options)
 
 
 def by_series():
@@ -213,6 +226,24 @@ LOADERS = {
     "packed": lambda: (bk.text.Packed(SEQUENCES, 10, field=None, too_long="split"), SHUFFLED),
     "mix": lambda: (Mix(parts(), [0.7, 0.3]), SHUFFLED),
     "mix-with-length": lambda: (Mix(parts(), [2, 1], length=11), SHUFFLED),
+    "mix-shuffled": lambda: (Mix(parts(), [2, 1], shuffle=True, seed=3), {}),
+    "mix-shuffled-with-length": lambda: (Mix(parts(), [2, 1], length=11, shuffle=True), {}),
+    "packed-truncated": lambda: (
+        bk.text.Packed(SEQUENCES[:16], 9, field=None, too_long="truncate", segment_ids=None),
+        SHUFFLED,
+    ),
+    "tokens-of-rows": lambda: (Tokens(SEQUENCES[:6], 4, eos=0, shift=True), SHUFFLED),
+    "tokens-of-a-file": lambda: (Tokens(STORED / "tokens.npy", 4), SHUFFLED),
+    "tar": lambda: (Tar(STORED / "remote/a.tgz"), ONE_BY_ONE),
+    "arrow-columns": lambda: (Arrow(STORED / "remote/a.parquet", columns=["cls"]), ONE_BY_ONE),
+    "folder": lambda: (
+        Folder(STORED / "remote", "a.*"),
+        {**ONE_BY_ONE, "transform": lambda row: drawn(len(row["data"]))},
+    ),
+    "windows-with-options": lambda: (
+        windows(scale="mean", lags=[2], min_observed=1, time_features=False, holdout="2031-01-12"),
+        {**SHUFFLED, "transform": lambda w: drawn(w["scale"])},
+    ),
     "combined": lambda: (Concat([Subset(range(30), range(1, 30, 3)), Cached(range(6))]), SHUFFLED),
     "columns": lambda: ({"x": np.arange(19, dtype="f4"), "y": np.arange(19) % 3}, SHUFFLED),
     "json-lines": lambda: (JsonLines(STORED / "rows.jsonl"), SHUFFLED),
@@ -363,9 +394,9 @@ def remote_sources(cache):
         memory.store[f"/stored/{path.name}"].created = dt.datetime(
             2031, 1, 1, tzinfo=dt.timezone.utc
         )
-    kinds = {"jsonl": JsonLines, "tgz": bk.sources.Tar}
+    kinds = {"jsonl": JsonLines, "tgz": Tar}
     return [
-        kinds.get(suffix, bk.sources.Arrow)(f"memory://stored/a.{suffix}", cache_dir=cache)
+        kinds.get(suffix, Arrow)(f"memory://stored/a.{suffix}", cache_dir=cache)
         for suffix in ("jsonl", "tgz", "parquet", "arrow")
     ]
 
@@ -379,6 +410,7 @@ def write_file_indexes(path):
 def write_missing():
     writers = {
         "rows.jsonl": lambda path: path.write_text("".join(f'{{"n": {n}}}\n' for n in range(14))),
+        "tokens.npy": lambda path: np.save(path, np.arange(41, dtype="<u2")),
         "vocab-words.json": write_vocab,
         "vocab-characters.json": bk.text.Vocab.build(["abba c"], tokenizer=list, pad=None).save,
         "cached": lambda path: Cached(*cached_rows(), path=path),

@@ -16,6 +16,7 @@ from tests.compatibility.samples import HELD_OUT, IDS, STORED, TEXT
 from tests.support import ROOT, everything
 
 NEEDS = {name: pytest.mark.main_env(name) for name in ("ml_dtypes", "numpy-2")}
+NEEDS["arrow-columns"] = pytest.mark.main_env("pyarrow")
 
 
 def spelt_out(value):
@@ -56,7 +57,9 @@ def test_every_documented_kind_of_value_has_a_stored_sample():
     assert {kind.decode() for code, kind in tags if code == 66} == set(documented)
 
 
-@pytest.mark.parametrize("kind", samples.LOADERS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=NEEDS.get(kind, ())) for kind in samples.LOADERS]
+)
 def test_a_stored_state_resumes_with_the_batches_that_followed_it(kind):
     stored = json.loads((STORED / samples.state_file(kind)).read_text())
     assert {epoch for *_, epoch, _ in stored["then"]} == {1, 2}
