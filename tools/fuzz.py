@@ -73,7 +73,7 @@ def fuzz_serde():
 def read_rows(source):
     rows = range(min(len(source), MOST_ROWS))
     with contextlib.suppress(bk.BatchkitError):
-        next(iter(Loader(source, len(rows) or 1, backend="numpy")))
+        next(iter(Loader(source, len(rows) or 1, backend="numpy")), None)
     return [source[row] for row in rows]
 
 

@@ -222,7 +222,7 @@ def test_workers_do_not_share_a_position_in_an_inherited_file(tmp_path):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_result_of_collate_fn_that_is_nested_too_deeply_names_its_rows(workers):
     def nested(samples):
-        for _ in range(900):
+        for _ in range(5000):
             samples = [samples]
         return samples
 
