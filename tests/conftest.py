@@ -18,6 +18,7 @@ import pytest
 MAIN_BACKENDS = "numpy,torch,tensorflow,jax"
 FORK_UNSAFE = {"tensorflow", "jax", "mxnet"}
 LOAD_FRAMEWORKS = {"backends", "integrations", "ops"}  # Folders whose tests run last for that.
+IMPORT_TORCH = {"test_missing_and_axes.py", "test_mix.py", "test_views.py"}
 KERNEL_TESTS = {"test_kernel.py", "test_cut.py", "test_meddling.py"}
 # What promotion, casts, DLPack, random generators or numpy's C interface decide. The patterns are
 # matched against a test's id, from tests/ on.
@@ -90,6 +91,9 @@ def one_torch_thread():
 
 def pytest_ignore_collect(collection_path, config):
     if "kernels" in config.getoption("--without") and collection_path.name in KERNEL_TESTS:
+        return True
+    is_small = config.getoption("--libraries") is not None and "torch" not in _backends(config)
+    if is_small and collection_path.name in IMPORT_TORCH:
         return True
     if collection_path.name == "cluster" and not config.getoption("--cluster"):
         return True  # Its servers need libraries that only the main environment has.

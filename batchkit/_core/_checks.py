@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,10 @@ def true_or_false(name: str, value: Any) -> bool:
 
 def mixing_weights(weights: Iterable[float], count: int, what: str) -> list[float]:
     """One weight for each of ``count`` things, whose plural is ``what``."""
+    if isinstance(weights, (str, Mapping)) or not isinstance(weights, Iterable):
+        raise TypeError(
+            f"weights must be a list of numbers, in the order of the {what}: {weights!r}."
+        )
     given = [float(weight) for weight in weights]
     if len(given) != count:
         raise ValueError(f"there are {count} {what} but {len(given)} weights.")

@@ -181,8 +181,6 @@ def _holds_columns(mapping: Mapping[Any, Any]) -> bool:
 
 def _shares(weights: Iterable[float], corpora: int) -> list[int]:
     """Each corpus's rows in the pattern."""
-    if isinstance(weights, (str, Mapping)) or not isinstance(weights, Iterable):
-        raise TypeError(f"weights must be a list of numbers, one for each corpus: {weights!r}.")
     given = mixing_weights(weights, corpora, "corpora")
     scaled = [weight / max(given) for weight in given]
     total = math.fsum(scaled)

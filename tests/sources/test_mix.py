@@ -131,3 +131,8 @@ def test_a_mix_that_does_not_mix_gets_one_warning(caplog, mix, loader, warning):
     list(batches), list(batches)
     assert len(caplog.messages) == (warning is not None)
     assert all(warning in text and "Mix(shuffle=True)" in text for text in caplog.messages)
+
+
+def test_weights_by_key_are_refused_since_the_keys_would_count():
+    with pytest.raises(TypeError, match="list of numbers, in the order of the sources"):
+        bk.sources.Mix([[1], [2]], {0: 0.7, 1: 0.3})

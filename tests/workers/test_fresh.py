@@ -55,7 +55,7 @@ def test_no_fork_follows_the_unpickling_of_a_source():
 
 
 def test_fresh_workers_share_large_arrays_until_they_write_to_them():
-    data = np.ones(40 << 20, "u1")
+    data = np.ones(128 << 20, "u1")  # Well above what an interpreter takes by itself.
 
     def read(row):
         data[row] = 2
