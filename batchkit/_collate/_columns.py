@@ -84,11 +84,20 @@ class Taken:
                 return None
             return _compiled.kernel.take(self.parts, self.which, self.rows, empty, _python_dtype)
         out = _compiled.kernel.take(self.parts, self.which, self.rows, empty)
-        if out is None and (self.which is None or len(self.parts) == 1):
+        return self._stacked_by_numpy(first, empty) if out is None else out
+
+    def _stacked_by_numpy(self, first: Array, empty: Empty) -> Array | None:
+        places: dict[int, Any] = {0: ...}
+        if self.which is not None and len(self.parts) > 1:
+            places = {number: self.which == number for number in set(self.which.tolist())}
+        for part in map(self.parts.__getitem__, places):
+            is_array = type(part) is type(first)
+            if not (is_array and (part.dtype, part.shape[1:]) == (first.dtype, first.shape[1:])):
+                return None
+        out = empty((len(self.rows), *first.shape[1:]), native(first.dtype))
+        for number, chosen in places.items():
             # np.take would first copy the whole of a column that is not contiguous.
-            taken = first[self.rows]
-            out = empty(taken.shape, native(taken.dtype))
-            out[...] = taken
+            out[chosen] = self.parts[number][self.rows[chosen]]
         return out
 
     def _stacked_pairs(self, empty: Empty) -> Array | None:

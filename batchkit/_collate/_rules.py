@@ -1,7 +1,6 @@
 """Field rules: how a user says that a field is to be collated."""
 
-from __future__ import annotations
-
+# Annotations are not postponed here: on Python 3.10, get_type_hints cannot evaluate KW_ONLY.
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeAlias
@@ -18,7 +17,7 @@ def _check_names(**names: str | None) -> None:
             raise TypeError(f"{argument} is the name of a field to add, not {name!r}.")
 
 
-def _settle_dtype(rule: Stack | Pad) -> None:
+def _settle_dtype(rule: "Stack | Pad") -> None:
     if rule.dtype is not None:
         dtype = as_dtype(rule.dtype)
         if dtype.shape:
@@ -26,7 +25,7 @@ def _settle_dtype(rule: Stack | Pad) -> None:
         object.__setattr__(rule, "dtype", dtype)
 
 
-def _check_missing(rule: Stack | Pad | Ragged) -> None:
+def _check_missing(rule: "Stack | Pad | Ragged") -> None:
     if rule.missing is None:
         return
     try:
@@ -44,7 +43,7 @@ def _check_missing(rule: Stack | Pad | Ragged) -> None:
         )
 
 
-def _settle_axis(rule: Pad) -> None:
+def _settle_axis(rule: "Pad") -> None:
     several = isinstance(rule.axis, (tuple, list))
     given: Any = rule.axis if several else [rule.axis]
     axes = tuple(whole_number("axis", axis, -64) for axis in given)
