@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 # to further ones, until _MOST are under way for each worker.
 _FEW, _MANY, _MOST = 2, 16, 48
 _QUEUED_SECONDS = 0.02
+# A long queue of large results would gain nothing, and each new slot costs its page faults.
+_QUEUED_BYTES = 24 << 20
 # The tasks under way and their results must also fit into the larger of these budgets, in bytes.
 _BUDGET, BUDGET_PER_WORKER = 256 << 20, 64 << 20
 _REVIEW_EVERY = 16  # After so many results, the engine adapts to the loop's pace.
@@ -310,7 +312,8 @@ class Engine(ABC):
         self._quick = pace < _QUICK_SECONDS
         if self.setup.prefetch is None and self._workers:
             wanted = math.ceil(_QUEUED_SECONDS / (pace * self._workers + 1e-9))
-            self._queued = max(min(wanted, _MANY), self._queued * 3 // 4, _FEW)
+            wanted = min(max(wanted, self._queued * 3 // 4), _QUEUED_BYTES // (self._size or 1))
+            self._queued = max(min(wanted, _MANY), _FEW)
             self._reach = max(self._reach - 1, 0)
         self._set_depth()
 
