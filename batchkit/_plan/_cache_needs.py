@@ -5,15 +5,17 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from batchkit._core._errors import SourceError, log
 from batchkit._core._tensors import Array
-from batchkit._files import Pieces
 from batchkit.sources._combined import Mix, Subset
 from batchkit.sources._piece_map import PieceMap, family, parts_of, piece_map, stored
+
+if TYPE_CHECKING:
+    from batchkit._files import Pieces
 
 # The rest of a cache is for the pieces that are fetched ahead, and for indexes.
 _LIVE_SHARE = 3 / 4

@@ -1,15 +1,7 @@
 """Where rows live: files, and sources made of other sources."""
 
-from ._arrow import Arrow
-from ._cached import Cached
-from ._combined import Concat, Mix, Subset
-from ._folder import Folder
-from ._interleave import Interleave
-from ._jsonlines import JsonLines
-from ._source import Source
-from ._streams import Streams
-from ._tar import Tar
-from ._tokens import Tokens
+import importlib as _importlib
+import typing as _typing
 
 __all__ = [
     "Arrow",
@@ -25,6 +17,30 @@ __all__ = [
     "Tar",
     "Tokens",
 ]
+
+if _typing.TYPE_CHECKING:
+    from ._arrow import Arrow
+    from ._cached import Cached
+    from ._combined import Concat, Mix, Subset
+    from ._folder import Folder
+    from ._interleave import Interleave
+    from ._jsonlines import JsonLines
+    from ._source import Source
+    from ._streams import Streams
+    from ._tar import Tar
+    from ._tokens import Tokens
+else:
+    # Each is imported on first use, so that a loader over a list loads no reader of files.
+    def __getattr__(name: str) -> _typing.Any:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = "combined" if name in ("Concat", "Mix", "Subset") else name.lower()
+        found = globals()[name] = getattr(_importlib.import_module(f"._{module}", __name__), name)
+        return found
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 # The modules that other packages may import.
 _OFFERS = """

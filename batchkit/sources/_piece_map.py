@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from batchkit._core._tensors import Array
-from batchkit._files import Pieces
 
 from ._combined import Concat, Subset, _Combined
 from ._source import Source
-from ._tokens._documents import DocumentTape
-from ._tokens._tokens import Tokens
+
+if TYPE_CHECKING:
+    from batchkit._files import Pieces
+
+    from ._tokens._documents import DocumentTape
 
 
 class PieceMap:
@@ -150,8 +152,8 @@ def uses_cache(source: Any) -> bool:
 
 
 def _documents(source: Any) -> DocumentTape | None:
-    is_over_documents = isinstance(source, Tokens) and isinstance(source._tape, DocumentTape)
-    return source._tape if is_over_documents else None
+    tape: DocumentTape | None = _ask(source, "_document_tape")
+    return tape
 
 
 def _ask(source: Any, method: str) -> Any:

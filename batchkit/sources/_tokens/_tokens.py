@@ -149,6 +149,9 @@ class Tokens(CutSource):
     def _runs_user_code(self) -> bool:
         return isinstance(self._tape, DocumentTape) and runs_user_code(self._tape.source)
 
+    def _document_tape(self) -> DocumentTape | None:
+        return self._tape if isinstance(self._tape, DocumentTape) else None
+
     def _pieces(self) -> Array | None:
         return self._tape.pieces()
 
