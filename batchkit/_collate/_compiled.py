@@ -8,7 +8,7 @@ def _decline(*args: object) -> None:
     return None
 
 
-_OF_SAMPLES = ["split", "stack", "stack_fields", "measure", "lay", "pick"]
+_OF_SAMPLES = ["split", "stack", "stack_fields", "measure", "lay", "pick", "warm"]
 _OF_TENSORS = ["view_tensors", "stack_tensors"]
 _OF_PARTS = ["take", "measure_taken", "lay_taken", "take_strings"]
 NO_KERNEL = SimpleNamespace(**dict.fromkeys(_OF_SAMPLES + _OF_TENSORS + _OF_PARTS, _decline))

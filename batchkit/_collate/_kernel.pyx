@@ -109,6 +109,7 @@ cdef enum:
     MAX_DEPTH = 16
     NUMBERS_AHEAD = 64
     ROWS_AT_ONCE = 32
+    WARMED_FIELDS = 16
     # Below this, handing the GIL over and waiting to get it back costs more than the copy.
     LARGE_COPY = 1 << 18
 
@@ -139,6 +140,35 @@ cdef inline void look_ahead(PyObject** samples, Py_ssize_t n) noexcept:
     if n > 4 and BK_TYPE(samples[4]) == &PyDict_Type:
         while PyDict_Next(<object>samples[4], &position, NULL, &item):
             bk_prefetch_span(item, 65)
+
+
+def warm(list samples not None, Py_ssize_t first, Py_ssize_t count):
+    """Bring some samples into the cache together, for a loop that takes them one by one."""
+    cdef PyObject** sample = BK_ITEMS(<PyObject*>samples)
+    cdef Py_ssize_t start = max(first, 0), stop = min(first + count, len(samples)), i
+    for i in range(start, stop):
+        if BK_TYPE(sample[i]) == &PyDict_Type:
+            bk_prefetch_span(BK_DICT_TABLE(sample[i]), 192)
+    for i in range(start, stop):
+        warm_fields(sample[i], False)
+    for i in range(start, stop):
+        warm_fields(sample[i], True)
+
+
+cdef inline void warm_fields(PyObject* sample, bint contents) noexcept:
+    cdef Py_ssize_t position = 0, count = 0
+    cdef PyObject* item
+    while count < WARMED_FIELDS:
+        if BK_TYPE(sample) == &PyTuple_Type and count < BK_SIZE(sample):
+            item = BK_ITEMS(sample)[count]
+        elif BK_TYPE(sample) != &PyDict_Type or not PyDict_Next(<object>sample, &position, NULL, &item):
+            return
+        count += 1
+        if not contents:
+            bk_prefetch_span(item, 65)
+        elif BK_TYPE(item) == &PyArray_Type:
+            BK_PREFETCH(BK_DIMS(item))
+            bk_prefetch_span(BK_DATA(item), 320)
 
 
 def split(list values):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+from batchkit._collate import _compiled
 from batchkit._collate._snapshot import GUARDED_BYTES, snapshot
 from batchkit.transforms._chain import FILTER, MANY, MAP, Op, returned_none
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 Samples = tuple[list[Any], list[int]]
 
 _END = object()
+_WARMED_ROWS = 32
 
 
 def read_each(making: "Making", source: Any, first: Any, stop: Any) -> Samples:
@@ -58,8 +60,12 @@ def transform_each(
     start: cython.Py_ssize_t = 0
     number: cython.Py_ssize_t = 0
     kept: cython.Py_ssize_t = 0
+    warmed: cython.Py_ssize_t = 0
     row: cython.Py_ssize_t
     while start < len(samples):
+        if guarded and start >= warmed:
+            _compiled.kernel.warm(samples, start, _WARMED_ROWS)
+            warmed = start + _WARMED_ROWS
         at = ats[start]
         row = at
         if row >= reseeds:

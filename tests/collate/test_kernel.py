@@ -369,3 +369,11 @@ def test_a_batch_too_large_for_the_cache_is_copied_whole_at_any_alignment(row_by
     count = (9 << 20) // row_bytes
     data = np.random.default_rng(0).integers(0, 256, (count, row_bytes), np.uint8)
     assert np.array_equal(bk.batchify(list(data)), data)
+
+
+@pytest.mark.parametrize(("first", "count"), [(0, 32), (-5, 8), (4, 10**6), (9, 3), (2, -1)])
+def test_warming_takes_any_samples_and_range_and_changes_nothing(first, count):
+    samples = [{"x": np.ones(0), 1: None}, (np.eye(2).T, 1), (), {}, None, tuple(range(99))]
+    before = repr(samples)
+    _compiled.kernel.warm(samples, first, count)
+    assert repr(samples) == before
