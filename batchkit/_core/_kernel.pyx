@@ -86,7 +86,11 @@ cdef inline uint32_t scramble(uint32_t value, uint32_t* factor, uint32_t growth)
     return value ^ value >> 16
 
 
-cdef class Seed:
+cdef class Registered:
+    """`isinstance` remembers the subclasses of a registered class, but not that class itself."""
+
+
+cdef class Seed(Registered):
     """What a PCG64 asks of a SeedSequence, worked out already."""
 
     cdef cnp.ndarray state

@@ -43,9 +43,9 @@ def _maker() -> Callable[[_Parts], np.random.Generator]:
         return made.bit_generator.state, type(sequence), sequence.state, sequence.pool.tolist()
 
     with contextlib.suppress(Exception):
-        from ._kernel import Generators, Seed
+        from ._kernel import Generators, Registered
 
-        np.random.bit_generator.ISeedSequence.register(Seed)
+        np.random.bit_generator.ISeedSequence.register(Registered)
         # numpy's bit_generator.pxd has the sequence as the first field. The kernel checks that.
         make = Generators(np.random, object.__basicsize__).make
         if seen(make(("trial",))) == seen(_plain_generator(("trial",))):
