@@ -9,11 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..fresh import Failed
-from ..race import Pace
 from ..report import Report
 from ..same_data import DifferentData
 from . import Job, by_file
-from ._race import epochs
+from ._race import epochs, pace_of_jobs
 from ._show import folder_for, show
 
 
@@ -58,7 +57,7 @@ def main() -> None:
                     profile(job, data)
                     continue
             try:
-                show(report, [job], data, Pace(rounds=3, seconds=0.1) if args.quick else Pace())
+                show(report, [job], data, pace_of_jobs(args.quick))
             except (DifferentData, Failed) as error:
                 sys.exit(f"error: {error}")
     if report.targets:

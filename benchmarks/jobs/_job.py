@@ -55,7 +55,7 @@ class Job:
     peers: Sequence[Peer]
     write: Callable[[Path], object] | None = None
     check: Callable[[Iterable[Any]], object] = digest
-    most_rounds: int = 5
+    most_rounds: int = 15
 
 
 @dataclass(frozen=True)

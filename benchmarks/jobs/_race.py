@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import operator
 import statistics
 import time
 from collections.abc import Generator, Iterable, Sequence
@@ -18,7 +19,17 @@ from ._job import Job, Side
 from ._rows import consume
 
 # After two rounds, a side that has not reached this share of its group's best is timed no further.
-_HOPELESS = 0.5
+_HOPELESS = 0.4
+
+
+def pace_of_jobs(quick: bool) -> Pace:
+    """Rounds are short, so that the sides of one round meet the machine at the same speed."""
+    return Pace(rounds=3 if quick else 15, seconds=0.1)
+
+
+def ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    """The median of the ratios in each round, which a drift in the machine's speed hardly moves."""
+    return statistics.median(map(operator.truediv, ours, theirs))
 
 
 @dataclass

@@ -23,6 +23,7 @@ from tests.servers import Server
 from ..fresh import Fresh
 from ..same_data import DifferentData
 from . import Side, shards, torch_loader
+from ._race import ratio
 from ._rows import consume
 from .shards import BATCH, LATENCY, our_shards, our_tables, their_shards
 
@@ -103,6 +104,9 @@ def later_epochs(side: Side) -> Generator[Any, None, None]:
             yield delivered[-1], (time.perf_counter() - start) / 3, 0
 
 
+_MOST_ROUNDS = {first_epochs: 3, later_epochs: 15}
+
+
 def race(name: str, groups: Sides, timer: Callable[..., Any], goal: float | None, rounds: int):
     """In interleaved rounds, each side in a process of its own. The first round is not counted."""
     entered = [
@@ -113,27 +117,22 @@ def race(name: str, groups: Sides, timer: Callable[..., Any], goal: float | None
         for _, side in entered:
             runs.append(stack.enter_context(closing(Fresh(side.name, timer, side))))
             delivered.add(next(runs[-1])[0])
-        timed = [[next(run) for run in runs] for _ in range(min(rounds, 3))]
+        timed = [[next(run) for run in runs] for _ in range(min(rounds, _MOST_ROUNDS[timer]))]
     if len(delivered.union(rows for results in timed for rows, *_ in results)) != 1:
         raise DifferentData(f"the sides of {name} deliver different rows.")
-    best: dict[str, float] = {}
+    best: dict[str, list[float]] = {}
     table = []
     for (group, side), results in zip(entered, zip(*timed)):
         own = [rows / seconds for (rows, _), seconds, _ in results]
         making = statistics.median(making / seconds for _, seconds, making in results)
-        best[group] = max(best.get(group, 0), statistics.median(own))
+        best[group] = max(best.get(group, own), own, key=statistics.median)
         spread = f"{min(own):,.0f} to {max(own):,.0f}"
         rate = f"{statistics.median(own):,.0f}"
         table.append([group, side.settings["num_workers"], rate, spread, f"{making:.0%}"])
     ours, peer = groups
-    targets = []
-    if goal is not None and peer in best:
-        ratio = best[ours] / best[peer]
-        targets.append(
-            [f"{name}: {ours} / {peer}", f">= {goal:g}x", f"{ratio:.2f}x", ratio >= goal]
-        )
+    ratios = [[peer, goal, ratio(best[ours], best[peer])]] if peer in best else []
     header = ["", "workers", "rows/s", "range", "time spent making the source"]
-    return {"header": header, "rows": table, "targets": targets}
+    return {"header": header, "rows": table, "ratios": ratios}
 
 
 def sides(start: Any, needs: tuple[str, ...], root: object, workers=(0, 2), **more) -> list[Side]:
@@ -147,7 +146,7 @@ def remote(name: str, folder: Path, rounds: int) -> Result:
     with Server(folder, latency=LATENCY) as server:
         groups = {"batchkit": sides(ours, needs, server.url(), cache_dir=None)}
         if name.endswith("warm"):
-            groups["local files"] = sides(ours, needs, folder)
+            groups[shards.LOCAL] = sides(ours, needs, folder)
             return race(name, groups, later_epochs, 0.9, rounds)
         peer, start = ("webdataset", their_shards) if is_tar else ("datasets", their_tables)
         groups[peer] = sides(start, ("torch", peer), server.url(), workers=(2, 8))
@@ -156,7 +155,7 @@ def remote(name: str, folder: Path, rounds: int) -> Result:
 
 def against_litdata(name: str, folder: Path, rounds: int) -> Result:
     if not importlib.util.find_spec("litdata"):
-        return {"header": [""], "rows": [["litdata is not installed"]], "targets": []}
+        return {"header": [""], "rows": [["litdata is not installed"]]}
     if not (folder / "chunks/index.json").exists():
         writer = litdata().streaming.Cache(str(folder / "chunks"), chunk_size=shards.SAMPLES)
         for number, sample in enumerate(shards.samples()):
@@ -164,8 +163,8 @@ def against_litdata(name: str, folder: Path, rounds: int) -> Result:
         writer.done()
         writer.merge()
     groups = {
-        "batchkit, disk": sides(our_shards, (), folder),
-        "litdata, disk": sides(their_chunks, (), folder / "chunks"),
+        "batchkit on a disk": sides(our_shards, (), folder),
+        "litdata on a disk": sides(their_chunks, (), folder / "chunks"),
     }
     local = race(name, groups, later_epochs, None, rounds)
     with Server(folder, s3=True, latency=LATENCY) as server:
@@ -180,8 +179,8 @@ def against_litdata(name: str, folder: Path, rounds: int) -> Result:
                 their_chunks, ("litdata",), server.url("chunks"), workers=(2, 8), **theirs
             ),
         }
-        local["rows"] += race(name, groups, first_epochs, None, rounds)["rows"]
-    return local
+        far = race(name, groups, first_epochs, None, rounds)
+    return {**local, **{part: local[part] + far[part] for part in ("rows", "ratios")}}
 
 
 def ten_columns(name: str, folder: Path, rounds: int) -> Result:

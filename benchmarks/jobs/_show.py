@@ -6,7 +6,7 @@ from pathlib import Path
 from ..race import Pace
 from ..report import Report
 from ._job import Job, Measurement
-from ._race import Timing, race
+from ._race import Timing, race, ratio
 
 
 def folder_for(job: Job | Measurement, data: Path) -> Path:
@@ -37,15 +37,15 @@ def _show_race(report: Report, job: Job, groups: list[list[Timing]]) -> None:
             f"{timing.rate:,.0f}",
             f"{min(timing.rates):,.0f} to {max(timing.rates):,.0f}",
             f"{1e6 * timing.cpu_per_row:,.2f}",
-            f"{best.rate / timing.rate:.2f}x" if best else "",
+            f"{ratio(best.rates, timing.rates):.2f}x" if best else "",
         ]
         for group in groups
         for timing in group
     ]
     report.table(["", "rows/s", "range", "CPU µs/row", "our best to this"], rows)
     for peer, timing in zip(job.peers, theirs):
-        ratio = best.rate / timing.rate if best and timing else None
-        if ratio and timing.side.name != best.side.name:
-            report.charted[job.name, peer.name] = ratio
+        measured = ratio(best.rates, timing.rates) if best and timing else None
+        if measured and timing.side.name != best.side.name:
+            report.charted[job.name, peer.name] = measured
         if peer.goal is not None:
-            report.ratio(f"{job.name}: batchkit / {peer.name}", peer.goal, ratio)
+            report.ratio(f"{job.name}: batchkit / {peer.name}", peer.goal, measured)

@@ -199,7 +199,7 @@ def jobs(size: str, write: Any, pillow: float, quickest: float, cached: float) -
             ],
             write,
             summary,
-            most_rounds=3,
+            most_rounds=7,
         ),
         Job(
             f"jpeg-{size}-cached",
@@ -208,7 +208,7 @@ def jobs(size: str, write: Any, pillow: float, quickest: float, cached: float) -
             [Peer("torch with Pillow", cached, PILLOW)],
             write,
             summary,
-            most_rounds=3,
+            most_rounds=7,
         ),
     ]
 

@@ -42,6 +42,6 @@ def _against_tuned(name: str, about: str, start: Callable[..., Any], most_rounds
 
 
 JOBS = [
-    _against_tuned("prefetch-cheap", "batches of 64 small rows", cheap_batches, 5),
+    _against_tuned("prefetch-cheap", "batches of 64 small rows", cheap_batches, 15),
     _against_tuned("prefetch-slow-rows", "one row in 400 sleeps for 0.25 s", slow_rows, 3),
 ]

@@ -19,6 +19,7 @@ SHARDS = 32
 SAMPLES = 256  # In each tar shard, of 16 kB.
 GROUPS, GROUP_ROWS = 4, 512  # In each Parquet file, of 128 tokens.
 LATENCY = 0.03
+LOCAL = "local files"  # batchkit itself, and so no peer for the chart.
 ROOT = Path(__file__).parents[2]
 
 
@@ -94,8 +95,13 @@ def on_a_server(name: str, report: Report, folder: Path, pace: Pace) -> None:
         raise Failed(f"{name} gave no result:\n{done.stderr}")
     result = json.loads(done.stdout.splitlines()[-1])
     report.table(result["header"], result["rows"])
-    for target in result["targets"]:
+    for target in result.get("targets", ()):
         report.target(*target)
+    for peer, goal, measured in result.get("ratios", ()):
+        if peer != LOCAL:
+            report.charted[name, peer] = measured
+        if goal is not None:
+            report.ratio(f"{name}: batchkit / {peer}", goal, measured)
 
 
 def served(name: str, about: str, write: Any) -> Measurement:
