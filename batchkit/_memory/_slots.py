@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+import time
 import weakref
 from typing import Any
 
@@ -14,7 +16,8 @@ from ._shared import make_private, map_shared
 # Each costs the worker a descriptor. Further tasks get their arrays inside the message.
 _MAX_SLOTS = 128
 _SMALL = 1 << 20  # A slot of this size is never too large.
-_IDLE_TRIMS = 8
+# A slot that is idle for so long goes. Sooner would not pay, since each new page is a fault.
+_IDLE_SECONDS = 10.0
 _EMPTY = memoryview(b"")
 
 # Each mapping has the attribute `lent`: how many of its bytes are a delivered batch.
@@ -35,13 +38,13 @@ if hasattr(os, "register_at_fork"):
 class SlotView:
     """One slot, as the loader's process sees it."""
 
-    __slots__ = ("_idle", "_mapping", "memory", "number", "renew", "unused")
+    __slots__ = ("_idle", "_mapping", "idle_since", "memory", "number", "renew")
 
     def __init__(self, number: int, idle: list[SlotView]) -> None:
         self.number = number
         self.memory = _EMPTY
         self.renew = False  # Whether the worker must replace the memory before it writes again.
-        self.unused = 0  # How many trims have found it idle since it was last taken.
+        self.idle_since = math.inf  # When a trim first found it idle since it was last taken.
         self._mapping: Any = None
         self._idle: list[SlotView] | None = idle
 
@@ -79,12 +82,12 @@ class Slots:
     def __init__(self) -> None:
         self._all: list[SlotView] = []
         self._idle: list[SlotView] = []
-        self._too_large = float("inf")
+        self._too_large = math.inf
 
     def take(self) -> SlotView | None:
         if self._idle:
             slot = self._idle.pop()  # The last one used is the likeliest to be in cache.
-            slot.unused = 0
+            slot.idle_since = math.inf
             if len(slot.memory) > self._too_large:
                 slot.detach()
             return slot
@@ -96,11 +99,11 @@ class Slots:
     def trim(self, largest: int) -> list[int]:
         """Let go of memory that results of this size do not need. Give those slots' numbers."""
         self._too_large = 8 * largest + _SMALL
-        dropped = []
+        dropped, now = [], time.monotonic()
         for slot in list(self._idle):
-            slot.unused += 1
+            slot.idle_since = min(slot.idle_since, now)
             size = len(slot.memory)
-            if size > self._too_large or (size and slot.unused > _IDLE_TRIMS):
+            if size > self._too_large or (size and now - slot.idle_since > _IDLE_SECONDS):
                 slot.detach()
                 dropped.append(slot.number)
         return dropped

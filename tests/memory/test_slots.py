@@ -177,6 +177,23 @@ def test_the_memory_of_one_large_batch_is_given_back(count):
     """)
 
 
+@pytest.mark.parametrize(("seconds", "stay"), [(3600, True), (0, False)])
+def test_idle_slots_go_after_some_time_and_not_after_many_quick_batches(seconds, stay, monkeypatch):
+    monkeypatch.setattr("batchkit._memory._slots._IDLE_SECONDS", seconds)
+
+    def mapped():
+        return Path("/proc/self/maps").read_text().count(" rw-s ")
+
+    gc.collect()
+    with bk.Loader(numbered(1500), 1, num_workers=1, prefetch_factor=2) as loader:
+        batches = iter(loader)
+        kept = [next(batches) for _ in range(12)]
+        most = mapped()
+        del kept
+        assert [batch["y"][0] for batch in batches] == list(range(12, 1500))
+        assert (mapped() > most - 6) == stay
+
+
 @pytest.mark.parametrize("count", [0, 1])
 def test_a_forked_child_that_writes_to_a_batch_leaves_the_parents_as_it_was(count):
     run_python(f"""
