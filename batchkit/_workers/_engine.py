@@ -226,7 +226,8 @@ class Engine(ABC):
                 if count <= self._refill_at or cap is not None:
                     top_up(self.depth)
                 # A loop that has waited once keeps a stock of results for the next slow task.
-                if count < self._reach and more and perf_counter() > asked + _ASK_SECONDS:
+                stocks = self._reach > self.depth and count < self._reach
+                if stocks and more and perf_counter() > asked + _ASK_SECONDS:
                     self._hear()
                     top_up(min(self._reach, len(waiting) + self._room()))
                     asked = perf_counter()
