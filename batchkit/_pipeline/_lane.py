@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -352,7 +352,7 @@ class Lane:
         began = perf_counter()
         seed_globals(derive_key(self._seed, "lane", cycles[0], indices[0]))
         with Making((self._seed, "lane"), indices, cycles) as making:
-            ats = list(range(len(samples)))
+            ats: Sequence[int] = range(len(samples))
             samples, ats = making.transform(samples, ats, pipeline.ops, guard=False)
         block.emptied = max(block.emptied, making.emptied)
         block.op_seconds = [

@@ -252,7 +252,7 @@ class Pipeline:
         task: Task,
         making: Making,
         samples: list[Any],
-        ats: list[int],
+        ats: Sequence[int],
         arena: Arena,
         block: Block,
     ) -> None:
@@ -260,7 +260,7 @@ class Pipeline:
         block.failures = failures
         if len(failures) > self.max_errors:
             return
-        rows = task.rows[ats]
+        rows = task.rows[list(ats)]
         if not samples and task.kind == SHARD_BATCH:
             samples, rows = self._stand_in(task, failures[0][1])
         if task.filler:
@@ -330,7 +330,7 @@ class Pipeline:
 
     def _block(
         self, making: Making, first: int, stop: int, given: list[Any] | None, block: Block
-    ) -> tuple[list[Any], list[int]]:
+    ) -> tuple[list[Any], Sequence[int]]:
         """The entries of some rows, and for each its row's place in the task."""
         failures = len(making.failures)
         if given is None:
@@ -338,7 +338,7 @@ class Pipeline:
             samples, ats = making.read(self.source, first, stop)
             block.source += perf_counter() - start
         else:
-            samples, ats = given[first:stop], list(range(first, stop))
+            samples, ats = given[first:stop], range(first, stop)
         samples, ats = making.transform(samples, ats, self.ops, guard=given is None)
         if len(making.failures) == failures:
             return samples, ats

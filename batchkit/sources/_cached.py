@@ -156,7 +156,7 @@ class _InMemory:
         return self._digest
 
 
-def _blocks(source: Any, numbered: Any) -> Iterator[tuple[Making, list[Any], list[int]]]:
+def _blocks(source: Any, numbered: Any) -> Iterator[tuple[Making, list[Any], Sequence[int]]]:
     if numbered is not None:
         for start in range(0, len(numbered), _BLOCK):
             rows = range(start, min(start + _BLOCK, len(numbered)))

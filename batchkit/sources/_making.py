@@ -45,7 +45,7 @@ class Making:
 
     ``rows[i]`` has the place ``places[i]`` in the unsharded order that ``key`` names. A row that
     fails is noted in ``failures``, and work stops after more than ``tolerance`` of them. Samples
-    come with a list that gives each one's ``i``.
+    come with a sequence that gives each one's ``i``.
     """
 
     __slots__ = (
@@ -112,14 +112,14 @@ class Making:
                 samples = read_several(source, list(self.rows[first:stop]))
             if samples is None:  # One at a time, each row has its own generator and its own error.
                 return loops.read_each(self, source, first, stop)
-            return samples, list(range(first, stop))
+            return samples, range(first, stop)
         finally:
             self.at = -1
 
     def transform(
         self,
         samples: list[Any],
-        ats: list[int],
+        ats: Sequence[int],
         ops: Sequence[Op],
         *,
         guard: bool,

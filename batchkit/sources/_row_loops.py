@@ -1,6 +1,6 @@
 """The loops over rows. ``_row_kernel.pyx`` compiles this very file, and its types make it quick."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ._making import Making
 
 # Samples, and for each the number of its row among those that are being made.
-Samples = tuple[list[Any], list[int]]
+Samples = tuple[list[Any], Sequence[int]]
 
 _END = object()
 _WARMED_ROWS = 32
@@ -45,7 +45,7 @@ def transform_each(
     With ``last``, no op follows them, and so a row's generator can go with the row.
     """
     samples: list[Any] = given[0]
-    ats: list[int] = given[1]
+    ats: list[int] = list(given[1])
     kinds = [op._call()[0] for op in ops]
     calls = [op._call()[1] for op in ops]
     seconds: list[float] = making.seconds
