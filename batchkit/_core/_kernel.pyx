@@ -1,24 +1,48 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True
 """Seeding as numpy and `random` do it, without their cost for each call.
 
-Nothing here knows where a library keeps its state. The callers find that out, and check the
-results against the library's own.
+Nothing here takes for granted where a library keeps its state. That is found out at run time, and
+the callers check the results against the library's own.
 """
 
 cimport numpy as cnp
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_AsUnsignedLongLongMask
 from cpython.object cimport PyObject
-from cpython.ref cimport Py_DECREF, Py_INCREF
+from cpython.pycapsule cimport PyCapsule_GetPointer
+from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.stdint cimport uint32_t, uint64_t
-from libc.string cimport memcpy, memmove
+from libc.string cimport memcmp, memcpy, memmove
 
 cnp.import_array()
 
 cdef extern from "Python.h":
     const char* PyUnicode_AsUTF8AndSize(object, Py_ssize_t*) except NULL
+    Py_ssize_t Py_REFCNT(PyObject*)
+
+cdef extern from *:
+    """
+    /* A PCG64's state and increment after seeding. Without 128-bit integers they are all zero. */
+    static void pcg_start(uint64_t *words, const uint64_t *seed) {
+        memset(words, 0, 32);
+    #ifdef __SIZEOF_INT128__
+        __uint128_t factor = (__uint128_t)2549297995355413924ULL << 64 | 4865540595714422341ULL;
+        __uint128_t step = ((__uint128_t)seed[2] << 64 | seed[3]) << 1 | 1;
+        __uint128_t start = (__uint128_t)seed[0] << 64 | seed[1];
+        __uint128_t both[2] = {(start + step) * factor + step, step};
+        memcpy(words, both, 32);
+    #endif
+    }
+    """
+    void pcg_start(uint64_t* words, const uint64_t* seed) noexcept
+
+cdef struct Pcg:
+    uint64_t* words
+    int has_spare  # The unused half of a draw of 64 bits.
+    uint32_t spare
 
 cdef enum:
+    PCG_BYTES = 32
     TEXT = 256  # The room for the parts of a key, beyond which Python joins them.
     DIGITS = 20
     WORDS = 624  # The Mersenne Twister's state. Its position is one more word.
@@ -86,11 +110,25 @@ cdef inline uint32_t scramble(uint32_t value, uint32_t* factor, uint32_t growth)
     return value ^ value >> 16
 
 
-cdef class Registered:
-    """`isinstance` remembers the subclasses of a registered class, but not that class itself."""
+cdef void mix_pool(uint32_t* words, uint64_t* seed) noexcept:
+    """Turn a key's words into a SeedSequence's pool, and give the four words that it generates."""
+    cdef uint32_t factor = 0x43B0D7E5U, low, mixed
+    cdef int i, j
+    for i in range(4):
+        words[i] = scramble(words[i], &factor, 0x931E8875U)
+    for i in range(4):
+        for j in range(4):
+            if i != j:
+                mixed = 0x4973F715U * scramble(words[i], &factor, 0x931E8875U)
+                mixed = 0xCA01F9DDU * words[j] - mixed
+                words[j] = mixed ^ mixed >> 16
+    factor = 0x8B51F9DDU
+    for i in range(4):
+        low = scramble(words[2 * i % 4], &factor, 0x58F38DEDU)
+        seed[i] = low | <uint64_t>scramble(words[2 * i % 4 + 1], &factor, 0x58F38DEDU) << 32
 
 
-cdef class Seed(Registered):
+cdef class Seed:
     """What a PCG64 asks of a SeedSequence, worked out already."""
 
     cdef cnp.ndarray state
@@ -100,10 +138,15 @@ cdef class Seed(Registered):
 
 
 cdef class Generators:
-    """Makes `default_rng(derive_key(*parts))`. A PCG64 holds its SeedSequence at `offset`."""
+    """Makes `default_rng(derive_key(*parts))`. A PCG64 holds its SeedSequence at `offset`.
 
-    cdef object Generator, PCG64, SeedSequence, new
+    Making the objects costs more than most transforms do. So the latest generator is seeded anew
+    and given out again, if nobody has kept it or its PCG64.
+    """
+
+    cdef object Generator, PCG64, SeedSequence, new, latest, latest_bits
     cdef Py_ssize_t offset
+    cdef Pcg* latest_state
 
     def __init__(self, module, Py_ssize_t offset):
         self.Generator, self.PCG64 = module.Generator, module.PCG64
@@ -114,37 +157,67 @@ cdef class Generators:
         cdef cnp.npy_intp four = 4
         cdef cnp.ndarray pool = cnp.PyArray_EMPTY(1, &four, cnp.NPY_UINT32, 0)
         cdef uint32_t* words = <uint32_t*>cnp.PyArray_DATA(pool)
-        cdef uint32_t factor = 0x43B0D7E5U, low, mixed
-        cdef int i, j
+        cdef uint64_t seed[4]
         key = key_of(parts, words)
-        for i in range(4):
-            words[i] = scramble(words[i], &factor, 0x931E8875U)
-        for i in range(4):
-            for j in range(4):
-                if i != j:
-                    mixed = 0x4973F715U * scramble(words[i], &factor, 0x931E8875U)
-                    mixed = 0xCA01F9DDU * words[j] - mixed
-                    words[j] = mixed ^ mixed >> 16
+        mix_pool(words, seed)
         sequence = self.new(self.SeedSequence)
         sequence.__setstate__((key, 0, pool, 4, ()))
 
-        cdef Seed seed = Seed.__new__(Seed)
-        seed.state = cnp.PyArray_EMPTY(1, &four, cnp.NPY_UINT64, 0)
-        cdef uint64_t* state = <uint64_t*>cnp.PyArray_DATA(seed.state)
-        factor = 0x8B51F9DDU
-        for i in range(4):
-            low = scramble(words[2 * i % 4], &factor, 0x58F38DEDU)
-            state[i] = low | <uint64_t>scramble(words[2 * i % 4 + 1], &factor, 0x58F38DEDU) << 32
-        bits = self.PCG64(seed)
+        # From this check until `made` holds the generator, no other thread can run.
+        if self.latest is not None and self.is_let_go():
+            made, bits = self.latest, self.latest_bits
+            pcg_start(self.latest_state.words, seed)
+            self.latest_state.has_spare = self.latest_state.spare = 0
+        else:
+            bits = self.new_bits(seed)
+            made = self.Generator(bits)
+            self.remember(made, bits, seed)
 
-        # The real sequence takes the stand-in's place, for `spawn`, `seed_seq` and pickling.
-        cdef PyObject** held = <PyObject**>(<char*><PyObject*>bits + self.offset)
-        if held[0] != <PyObject*>seed:
-            raise TypeError("a PCG64 does not hold its seed there")
+        # The real sequence takes the last one's place, for `spawn`, `seed_seq` and pickling.
+        cdef PyObject** held = self.sequence_of(bits)
+        cdef PyObject* before = held[0]
         Py_INCREF(sequence)
         held[0] = <PyObject*>sequence
-        Py_DECREF(seed)
-        return self.Generator(bits)
+        Py_XDECREF(before)
+        return made
+
+    cdef PyObject** sequence_of(self, bits) noexcept:
+        return <PyObject**>(<char*><PyObject*>bits + self.offset)
+
+    cdef bint is_let_go(self) except -1:
+        return (
+            Py_REFCNT(<PyObject*>self.latest) == 1
+            and Py_REFCNT(<PyObject*>self.latest_bits) == 2
+            and self.latest.bit_generator is self.latest_bits
+        )
+
+    cdef object new_bits(self, const uint64_t* seed):
+        cdef cnp.npy_intp four = 4
+        cdef Seed stand_in = Seed.__new__(Seed)
+        stand_in.state = cnp.PyArray_EMPTY(1, &four, cnp.NPY_UINT64, 0)
+        memcpy(cnp.PyArray_DATA(stand_in.state), seed, PCG_BYTES)
+        bits = self.PCG64(stand_in)
+        if self.sequence_of(bits)[0] != <PyObject*>stand_in:
+            raise TypeError("a PCG64 does not hold its seed there")
+        return bits
+
+    cdef int remember(self, made, bits, const uint64_t* seed) except -1:
+        """Only if this numpy's PCG64 has its state where, and as, the kernel would write it."""
+        cdef uint64_t expected[4]
+        cdef Pcg* state = (<Pcg**>PyCapsule_GetPointer(bits.capsule, "BitGenerator"))[0]
+        if not (is_within(bits, state, sizeof(Pcg)) and is_within(bits, state.words, PCG_BYTES)):
+            return 0
+        pcg_start(expected, seed)
+        if memcmp(expected, state.words, PCG_BYTES) == 0:
+            before = self.latest, self.latest_bits  # They go only when all three are set.
+            self.latest, self.latest_bits, self.latest_state = made, bits, state
+        return 0
+
+
+cdef bint is_within(holder, const void* start, size_t size) noexcept:
+    cdef size_t offset = <size_t>start - <size_t><PyObject*>holder
+    cdef size_t whole = (<PyObject*>holder).ob_type.tp_basicsize
+    return offset < whole and size <= whole - offset
 
 
 cdef inline uint32_t next_word(uint32_t word, uint32_t place) noexcept:

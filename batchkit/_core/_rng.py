@@ -40,15 +40,20 @@ def _maker() -> Callable[[_Parts], np.random.Generator]:
 
     def seen(made: np.random.Generator) -> object:
         sequence = made.bit_generator._seed_seq  # type: ignore[attr-defined]
-        return made.bit_generator.state, type(sequence), sequence.state, sequence.pool.tolist()
+        state, draw = made.bit_generator.state, made.integers(9, dtype=np.uint32)
+        return state, draw, type(sequence), sequence.state, sequence.pool.tolist()
 
     with contextlib.suppress(Exception):
-        from ._kernel import Generators, Registered
+        from ._kernel import Generators, Seed
 
-        np.random.bit_generator.ISeedSequence.register(Registered)
+        np.random.bit_generator.ISeedSequence.register(Seed)
         # numpy's bit_generator.pxd has the sequence as the first field. The kernel checks that.
         make = Generators(np.random, object.__basicsize__).make
-        if seen(make(("trial",))) == seen(_plain_generator(("trial",))):
+        # The second trial gets the first one's generator again, with half a draw left in it.
+        agrees = all(seen(make((trial,))) == seen(_plain_generator((trial,))) for trial in (1, 2))
+        # What a user had attached to a generator would stay with it.
+        kinds = np.random.Generator, np.random.PCG64
+        if agrees and not any(kind.__dictoffset__ or kind.__weakrefoffset__ for kind in kinds):
             return make
     return _plain_generator
 

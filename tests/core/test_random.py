@@ -6,6 +6,7 @@ import pickle
 import random
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -63,6 +64,61 @@ def test_a_generator_is_numpys_own_for_that_key_and_can_be_kept(parts):
     kept = generator(*parts)
     generator(*parts).random(), generator("another").random()
     assert all_that_shows(kept) == all_that_shows(np.random.default_rng(derive_key(*parts)))
+
+
+def _with_other_bits(made):
+    bits = made.bit_generator
+    made.__init__(np.random.MT19937(1))
+    return bits
+
+
+USES = {
+    "draws": lambda made: made.integers(9, size=3, dtype="u4"),
+    "binomial": lambda made: made.binomial(200, 0.3),
+    "advance": lambda made: made.bit_generator.advance(5) and None,
+    "reseed": lambda made: made.bit_generator.__init__(7),
+    "spawn": lambda made: made.bit_generator._seed_seq.spawn(2),
+    "keep": lambda made: made,
+    "keep a method": lambda made: made.random,
+    "keep the bits": lambda made: made.bit_generator,
+    "keep the sequence": lambda made: made.bit_generator._seed_seq,
+    "swap the bits": _with_other_bits,
+}
+
+
+@given(st.lists(st.sampled_from(list(USES)), max_size=8))
+def test_nothing_done_to_a_generator_reaches_a_later_one_or_what_was_kept_of_it(uses):
+    def outcome(make):
+        kept = [USES[use](make(number)) for number, use in enumerate(uses)]
+        last = make("last")
+        return last.binomial(200, 0.3), all_that_shows(last), list(map(shown, kept))
+
+    def shown(kept):
+        if isinstance(kept, np.random.Generator):
+            return all_that_shows(kept)
+        return kept() if callable(kept) else repr(getattr(kept, "state", kept))
+
+    assert outcome(generator) == outcome(lambda part: np.random.default_rng(derive_key(part)))
+
+
+def test_a_generator_that_nobody_has_kept_is_used_again(request):
+    lock = generator(1).bit_generator.lock
+    compiled = "kernels" not in request.config.getoption("--without")
+    assert (generator(2).bit_generator.lock is lock) == compiled
+
+
+def test_threads_never_share_a_generator():
+    def draws_of(make, thread):
+        return [make(thread, row).random(50).sum() for row in range(1500)]
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(3) as pool:
+            drawn = list(pool.map(draws_of, [generator] * 3, range(3)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert drawn == [draws_of(lambda *parts: _rng._plain_generator(parts), n) for n in range(3)]
 
 
 def test_a_generator_holds_its_seed_sequence_once():
