@@ -17,7 +17,7 @@ from ._shared import make_private, map_shared
 _MAX_SLOTS = 128
 _SMALL = 1 << 20  # A slot of this size is never too large.
 # A slot that is idle for so long goes. Sooner would not pay, since each new page is a fault.
-_IDLE_SECONDS = 10.0
+_IDLE_SECONDS = 2.0
 _EMPTY = memoryview(b"")
 
 # Each mapping has the attribute `lent`: how many of its bytes are a delivered batch.
