@@ -16,7 +16,7 @@ def draw(ratios: Mapping[tuple[str, str], float], path: str) -> None:
         left=1,
         color=["#1f6feb" if ratio >= 1 else "#9aa4ae" for _, ratio in ranked],
     )
-    labels = [f"{ratio:.{1 if ratio < 10 else 0}f}\N{MULTIPLICATION SIGN}" for _, ratio in ranked]
+    labels = [f"{r:.{(r < 1) + (r < 10)}f}\N{MULTIPLICATION SIGN}" for _, r in ranked]
     axes.bar_label(bars, labels, padding=3, size=9)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xscale="log", xlim=(min(ranked[0][1], 1) / 2, ranked[-1][1] * 2))

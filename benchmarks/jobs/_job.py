@@ -42,7 +42,8 @@ class Peer:
 
 @dataclass(frozen=True)
 class Job:
-    """A race in rows a second, over whole epochs. Size an epoch to take well under a second.
+    """A race in rows a second, over whole epochs. An epoch should be short, but have enough batches
+    for its start and end not to count.
 
     `write(folder)` makes the job's files, once for all jobs that name the same function.
     `check(batches)` sums up an epoch, and must give the same for every side. By default it

@@ -45,7 +45,7 @@ def write_small(folder: Path) -> None:
 
 
 def write_large(folder: Path) -> None:
-    write_photographs(folder, (1600, 1200), 90, 8 * BATCH)
+    write_photographs(folder, (1600, 1200), 90, 24 * BATCH)
 
 
 def our_files(folder: Path, num_workers: int, cached: bool = False) -> Any:
@@ -199,7 +199,7 @@ def jobs(size: str, write: Any, pillow: float, quickest: float, cached: float) -
             ],
             write,
             summary,
-            most_rounds=7,
+            most_rounds=5,
         ),
         Job(
             f"jpeg-{size}-cached",
@@ -208,7 +208,7 @@ def jobs(size: str, write: Any, pillow: float, quickest: float, cached: float) -
             [Peer("torch with Pillow", cached, PILLOW)],
             write,
             summary,
-            most_rounds=7,
+            most_rounds=5,
         ),
     ]
 

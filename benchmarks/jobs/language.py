@@ -98,7 +98,9 @@ JOBS = [
         ours(our_tokens),
         [
             Peer(
-                "by hand", 1.0, [Side("numpy", ByHand, {"by": by}) for by in ("indices", "windows")]
+                "numpy by hand",
+                1.0,
+                [Side("numpy", ByHand, {"by": by}) for by in ("indices", "windows")],
             )
         ],
         write_tokens,
