@@ -19,7 +19,7 @@ def draw(ratios: Mapping[tuple[str, str], float], path: str) -> None:
     labels = [f"{r:.{(r < 1) + (r < 10)}f}\N{MULTIPLICATION SIGN}" for _, r in ranked]
     axes.bar_label(bars, labels, padding=3, size=9)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlim=(min(ranked[0][1], 1) / 2, ranked[-1][1] * 2))
+    axes.set(xscale="log", xlim=(min(ranked[0][1], 1) / 3, ranked[-1][1] * 2))
     axes.margins(y=0.02)
     axes.tick_params(left=False, labelsize=9)
     axes.xaxis.set_visible(False)
