@@ -146,7 +146,7 @@ def remote(name: str, folder: Path, rounds: int) -> Result:
     with Server(folder, latency=LATENCY) as server:
         groups = {"batchkit": sides(ours, needs, server.url(), cache_dir=None)}
         if name.endswith("warm"):
-            groups[shards.LOCAL] = sides(ours, needs, folder)
+            groups["local files"] = sides(ours, needs, folder)
             return race(name, groups, later_epochs, 0.9, rounds)
         peer, start = ("webdataset", their_shards) if is_tar else ("datasets", their_tables)
         groups[peer] = sides(start, ("torch", peer), server.url(), workers=(2, 8))

@@ -45,7 +45,7 @@ def _show_race(report: Report, job: Job, groups: list[list[Timing]]) -> None:
     report.table(["", "rows/s", "range", "CPU µs/row", "our best to this"], rows)
     for peer, timing in zip(job.peers, theirs):
         measured = ratio(best.rates, timing.rates) if best and timing else None
-        if measured and timing.side.name != best.side.name:
+        if measured:
             report.charted[job.name, peer.name] = measured
         if peer.goal is not None:
             report.ratio(f"{job.name}: batchkit / {peer.name}", peer.goal, measured)

@@ -152,14 +152,14 @@ JOBS = [
         "crop-and-flip",
         "32x32 images, padded by 4, cropped to 32x32 and flipped at random, in batches of 128",
         ours(our_crops, crop="padded"),
-        [Peer("torch with a held generator", 1.4, torch_sides(their_crops, crop="padded"))],
+        [Peer("torch", 1.4, torch_sides(their_crops, crop="padded"))],
         check=CROPS["padded"].check,
     ),
     Job(
         "crop-view",
         "the same with a 28x28 crop and no padding, where the transform only makes a view",
         ours(our_crops, crop="view"),
-        [Peer("torch with a held generator", 1.4, torch_sides(their_crops, crop="view"))],
+        [Peer("torch", 1.4, torch_sides(their_crops, crop="view"))],
         check=CROPS["view"].check,
     ),
     Job(

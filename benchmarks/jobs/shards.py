@@ -19,7 +19,6 @@ SHARDS = 32
 SAMPLES = 256  # In each tar shard, of 16 kB.
 GROUPS, GROUP_ROWS = 4, 512  # In each Parquet file, of 128 tokens.
 LATENCY = 0.03
-LOCAL = "local files"  # batchkit itself, and so no peer for the chart.
 ROOT = Path(__file__).parents[2]
 
 
@@ -98,8 +97,7 @@ def on_a_server(name: str, report: Report, folder: Path, pace: Pace) -> None:
     for target in result.get("targets", ()):
         report.target(*target)
     for peer, goal, measured in result.get("ratios", ()):
-        if peer != LOCAL:
-            report.charted[name, peer] = measured
+        report.charted[name, peer] = measured
         if goal is not None:
             report.ratio(f"{name}: batchkit / {peer}", goal, measured)
 

@@ -52,7 +52,8 @@ def _theirs(workers: int) -> Any:
     warnings.filterwarnings("ignore", "This DataLoader will create")
     batches = (range(start, start + BATCH) for start in range(0, len(Waiting()), BATCH))
     # Arrays of this size travel faster pickled than as tensors in shared memory.
-    return DataLoader(ByBatch(), None, sampler=batches, collate_fn=dict, num_workers=workers)
+    options = {"collate_fn": dict, "num_workers": workers, "prefetch_factor": 8}
+    return DataLoader(ByBatch(), None, sampler=batches, **options)
 
 
 def _measure(make: Any, workers: int, seconds: float) -> tuple[float, float]:
@@ -66,19 +67,25 @@ def _measure(make: Any, workers: int, seconds: float) -> tuple[float, float]:
     return count / (time.perf_counter() - start), (time.process_time() - cpu) / count
 
 
+def _in_a_process(make: Any, workers: int, seconds: float) -> tuple[float, float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        return process.submit(_measure, make, workers, seconds).result()
+
+
 def run(report: Report, options: Options) -> None:
     report.text("## Ceiling")
     report.text(
         f"Workers wait {WAIT * 1000:g} ms for each batch of 64 kB. The loader's process is "
         "saturated at one batch for each stretch of its CPU time."
     )
-    rows, forked = [], multiprocessing.get_context("fork")
+    rows, seconds = [], 0.5 if options.quick else 2
     for workers in WORKERS:
         row: list[object] = [workers, f"{workers / WAIT:,.0f}"]
-        for make in (_ours, _theirs):
-            with ProcessPoolExecutor(1, forked) as process:
-                seconds = 0.5 if options.quick else 2
-                rate, cpu = process.submit(_measure, make, workers, seconds).result()
+        rounds = [
+            [_in_a_process(make, workers, seconds) for make in (_ours, _theirs)]
+            for _ in range(options.pace.rounds)
+        ]
+        for rate, cpu in np.median(rounds, axis=0):
             row += [f"{rate:,.0f}", f"{cpu * 1e6:.0f}", f"{1 / cpu:,.0f}"]
         rows.append(row)
     each = ["batches/s", "µs of CPU a batch", "saturates at"]
