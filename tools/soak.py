@@ -34,6 +34,7 @@ import numpy as np
 import psutil
 
 import batchkit as bk
+from batchkit._plan import _digests
 
 ROWS = 1009
 NOISE = np.random.default_rng(0).integers(1, 256, 1 << 17, np.uint8)
@@ -325,6 +326,8 @@ def main() -> None:
     if not 0 < options.busy <= 1:
         parser.error("--busy must be above 0 and at most 1")
     logging.getLogger("batchkit").setLevel(logging.ERROR)  # Each kill is a warning.
+    # A stream's digests are kept for 1,024 epochs, which would look like a leak in a short run.
+    _digests._CYCLES = 8
 
     soak = Soak(options.seed, options.backend)
     history: dict[str, list[int]] = {name: [] for name in SLACK}
