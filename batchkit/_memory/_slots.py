@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import time
 import weakref
@@ -16,8 +15,9 @@ from ._shared import make_private, map_shared
 # Each costs the worker a descriptor. Further tasks get their arrays inside the message.
 _MAX_SLOTS = 128
 _SMALL = 1 << 20  # A slot of this size is never too large.
-# A slot that is idle for so long goes. Sooner would not pay, since each new page is a fault.
-_IDLE_SECONDS = 2.0
+# A slot goes when it has been idle for both of these, since each new page is a fault. Trims alone
+# would pass too soon in a quick loop, and seconds alone whenever the loop pauses.
+_IDLE_TRIMS, _IDLE_SECONDS = 8, 10.0
 _EMPTY = memoryview(b"")
 
 # Each mapping has the attribute `lent`: how many of its bytes are a delivered batch.
@@ -38,13 +38,14 @@ if hasattr(os, "register_at_fork"):
 class SlotView:
     """One slot, as the loader's process sees it."""
 
-    __slots__ = ("_idle", "_mapping", "idle_since", "memory", "number", "renew")
+    __slots__ = ("_idle", "_mapping", "idle_since", "idle_trims", "memory", "number", "renew")
 
     def __init__(self, number: int, idle: list[SlotView]) -> None:
         self.number = number
         self.memory = _EMPTY
         self.renew = False  # Whether the worker must replace the memory before it writes again.
-        self.idle_since = math.inf  # When a trim first found it idle since it was last taken.
+        self.idle_trims = 0  # How many trims have found it idle since it was last taken.
+        self.idle_since = 0.0  # The time of the first of those.
         self._mapping: Any = None
         self._idle: list[SlotView] | None = idle
 
@@ -82,12 +83,12 @@ class Slots:
     def __init__(self) -> None:
         self._all: list[SlotView] = []
         self._idle: list[SlotView] = []
-        self._too_large = math.inf
+        self._too_large = float("inf")
 
     def take(self) -> SlotView | None:
         if self._idle:
             slot = self._idle.pop()  # The last one used is the likeliest to be in cache.
-            slot.idle_since = math.inf
+            slot.idle_trims = 0
             if len(slot.memory) > self._too_large:
                 slot.detach()
             return slot
@@ -101,9 +102,12 @@ class Slots:
         self._too_large = 8 * largest + _SMALL
         dropped, now = [], time.monotonic()
         for slot in list(self._idle):
-            slot.idle_since = min(slot.idle_since, now)
+            if not slot.idle_trims:
+                slot.idle_since = now
+            slot.idle_trims += 1
+            unneeded = slot.idle_trims > _IDLE_TRIMS and now - slot.idle_since > _IDLE_SECONDS
             size = len(slot.memory)
-            if size > self._too_large or (size and now - slot.idle_since > _IDLE_SECONDS):
+            if size > self._too_large or (size and unneeded):
                 slot.detach()
                 dropped.append(slot.number)
         return dropped

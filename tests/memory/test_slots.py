@@ -177,20 +177,22 @@ def test_the_memory_of_one_large_batch_is_given_back(count):
     """)
 
 
-@pytest.mark.parametrize(("seconds", "stay"), [(3600, True), (0, False)])
-def test_idle_slots_go_after_some_time_and_not_after_many_quick_batches(seconds, stay, monkeypatch):
+@pytest.mark.parametrize(
+    ("seconds", "rows", "stay"), [(3600, 1500, True), (0, 400, True), (0, 1500, False)]
+)
+def test_idle_slots_go_only_after_both_some_time_and_many_batches(seconds, rows, stay, monkeypatch):
     monkeypatch.setattr("batchkit._memory._slots._IDLE_SECONDS", seconds)
 
     def mapped():
         return Path("/proc/self/maps").read_text().count(" rw-s ")
 
     gc.collect()
-    with bk.Loader(numbered(1500), 1, num_workers=1, prefetch_factor=2) as loader:
+    with bk.Loader(numbered(rows), 1, num_workers=1, prefetch_factor=2) as loader:
         batches = iter(loader)
         kept = [next(batches) for _ in range(12)]
         most = mapped()
         del kept
-        assert [batch["y"][0] for batch in batches] == list(range(12, 1500))
+        assert [batch["y"][0] for batch in batches] == list(range(12, rows))
         assert (mapped() > most - 6) == stay
 
 
