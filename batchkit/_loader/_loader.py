@@ -19,14 +19,14 @@ from batchkit._plan._shard import ShardChoice
 from batchkit._workers._engine import Pool
 from batchkit.backends._batcher import Batcher
 from batchkit.backends._choice import in_context, resolve
-from batchkit.sources._fingerprint import fingerprint, former_fingerprint
+from batchkit.sources._fingerprint import fingerprint
 from batchkit.sources._interleave import Interleave, is_one_shot
 from batchkit.sources._recognise import by_number
 from batchkit.sources._source import rotates
 from batchkit.sources._streams import Streams, warn_of_idle_workers
 from batchkit.transforms._chain import Transform, bound, ops_of
 
-from . import _state
+from . import _migrations, _state
 from ._describe import describe
 from ._door import Door, lightning
 from ._pass import Pass
@@ -268,8 +268,8 @@ class Loader:
         if type(epoch) is int and 0 <= epoch < LARGEST and not runner.settings.is_stream:
             runner.enter_epoch(epoch)  # The source's length may depend on it.
         length, own = self._identity()
-        if isinstance(state, Mapping) and isinstance(saved := state.get("source"), str):
-            own = saved if saved == own or saved == former_fingerprint(self._identified) else own
+        if _migrations.is_old(state) and isinstance(saved := state.get("source"), str):
+            own = saved if saved in _migrations.former_fingerprints(self._identified) else own
         runner.tracker.load(state, runner.shard(), (length, own))
         runner.drop_spare()
 

@@ -11,7 +11,9 @@ from batchkit._plan._plan import Plan
 from batchkit._plan._position import Point, count_in, malformed, plain, shown
 from batchkit._plan._shard import Shard
 
-NEWEST = 2
+from . import _migrations
+
+NEWEST = 3
 # A resume that must read this many steps to find its place would not end in any useful time.
 _FARTHEST = 10**9
 _MOVING = ("epoch", "step", "position", "finished", "skipped", "steps", "origin", "opening")
@@ -34,7 +36,7 @@ def write(
 ) -> dict[str, Any]:
     shared = shard.world_size > 1 and plan.makes_batches
     return {
-        "version": plan.order.version,
+        "version": NEWEST,
         "epoch": at.epoch,
         "step": at.step,
         "position": plain(at.mark),
@@ -44,6 +46,7 @@ def write(
         **plan.evidence(at, shard),
         "steps": plan.step_sizes(shard),
         "origin": recounted and [recounted.epoch, recounted.step, plain(recounted.mark)],
+        "former": plan.former if plan.former >= 0 else None,
         **_fixed(plan, shard, source),
     }
 
@@ -86,7 +89,12 @@ def read(state: Any, plan: Plan, shard: Shard, source: Identity) -> tuple[Point,
     if plain(state["steps"]) != plan.step_sizes(shard):
         point = recounted = _recounted(point, plan)
     _check_reach(point, plan, shard)
+    if _migrations.is_old(state):
+        former = _migrations.last_former_cycle(state, point, plan)
+    else:
+        former = -1 if state["former"] is None else count_in("former", state["former"])
     plan.trust(point, state)
+    plan.order.former = former
     return point, recounted
 
 
@@ -98,7 +106,7 @@ def _check_form(state: Any, fixed: Mapping[str, Any]) -> None:
             f"the state has version {shown(state['version'])}, and this batchkit reads up to "
             f"version {NEWEST}.\nUpgrade batchkit."
         )
-    for key in (*fixed, *_MOVING):
+    for key in (*fixed, *_MOVING, *["former"] * (not _migrations.is_old(state))):
         if key not in state:
             raise malformed(f"it has no {key!r}")
 

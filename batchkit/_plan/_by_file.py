@@ -72,7 +72,6 @@ class ByFile(Ordering):
 
 
 class _ByFileOrder(Order):
-    version = 2
 
     def __init__(self, choice: ByFile, seed: int, source: Any) -> None:
         super().__init__(seed, True)

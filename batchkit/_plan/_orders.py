@@ -37,7 +37,7 @@ class Order:
 
     of_batches = False  # Whether each run is one batch.
     seeks = True  # Whether it starts anywhere at no cost.
-    version = 1  # Of the states that count positions in it.
+    former = -1  # The last cycle that follows the rules of states of versions 1 and 2.
     once: Once | None = None  # Guards a user's iterable that the order is read from.
     inner: Any = None  # The user's object, which may have been told an epoch.
     may_split = False  # Whether it may be one rank's share already, as a user's sampler may.

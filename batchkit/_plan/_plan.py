@@ -41,6 +41,11 @@ class Plan:
         return len(self.source)
 
     @property
+    def former(self) -> int:
+        """The last cycle that follows the rules of states of versions 1 and 2, or -1."""
+        return self.order.former
+
+    @property
     def once(self) -> Once | None:
         """The guard of the user's iterable that rows come from, if there is one."""
         return self.order.once
@@ -120,7 +125,6 @@ class Plan:
             "cycles": self.per_epoch is not None,
             "tasks": "batches",
             "shard": None,
-            "version": self.order.version,
         }
 
     def step_sizes(self, shard: Shard) -> list[int | None]:

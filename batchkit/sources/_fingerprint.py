@@ -15,7 +15,7 @@ from batchkit.serde._wire import WireEncoder
 from ._source import Source, class_names, own_fingerprint
 
 _PROBES = 8
-_with_folders = contextvars.ContextVar("with_folders", default=False)
+with_folders = contextvars.ContextVar("with_folders", default=False)
 
 
 def digest(parts: Any) -> str:
@@ -40,22 +40,13 @@ def fingerprint(source: Any) -> str:
     if "datasets.Dataset" in names and len(source):
         # In this format nothing is decoded, and no transform runs.
         probed = source.with_format("arrow")[list(probes(len(source)))].to_pylist()
-        return digest(probed if _with_folders.get() else _without_folder(probed))
+        return digest(probed if with_folders.get() else _without_folder(probed))
     if "torch.Subset" in names:
         rows = [int(source.indices[at]) for at in probes(len(source))]
         return digest([fingerprint(source.dataset), rows])
     if "torch.ConcatDataset" in names:
         return digest([[fingerprint(part), len(part)] for part in source.datasets])
     return type(source).__name__
-
-
-def former_fingerprint(source: Any) -> str:
-    """What older states hold, in which a Hugging Face dataset's files count with their folder."""
-    token = _with_folders.set(True)
-    try:
-        return fingerprint(source)
-    finally:
-        _with_folders.reset(token)
 
 
 def _without_folder(rows: list[Any]) -> list[Any]:

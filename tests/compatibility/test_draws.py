@@ -13,6 +13,7 @@ pytestmark = pytest.mark.backend("torch")
 RECORDS = draws.stored_records()
 NEEDS = {"parquet": pytest.mark.main_env("pyarrow"), "hugging-face": pytest.mark.main_env}
 FOR_WORKERS = [record for record in RECORDS if record["pipeline"]["source"] not in NEEDS][::8]
+RENEWED = ("version", "source")  # Version 3 has fingerprints of its own.
 
 
 def each(records):
@@ -27,7 +28,8 @@ def each(records):
 def check_two_epochs(record, delivered, skipped, state):
     assert delivered == record["delivered"]
     assert skipped == record["skipped"]
-    assert {key: state[key] for key in record["state"]} == record["state"]
+    released = {key: value for key, value in record["state"].items() if key not in RENEWED}
+    assert {key: state[key] for key in released} == released
 
 
 def test_every_choice_has_a_stored_record():

@@ -235,7 +235,7 @@ def test_a_damaged_state_is_refused_and_leaves_the_loader_as_it_was(kind):
     loader = make(kind)
     next(iter(loader))
     state = saved(loader)
-    damaged = [None, [], {}, {**state, "version": 2}]
+    damaged = [None, [], {}, {**state, "version": 4}]
     damaged += [{k: v for k, v in state.items() if k != key} for key in state]
     for key in ("epoch", "step", "position", "finished", "skipped", "origin", "steps"):
         damaged += [{**state, key: value} for value in (-1, "1", 1.5, [1], 10**30)]
