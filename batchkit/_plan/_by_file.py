@@ -72,7 +72,6 @@ class ByFile(Ordering):
 
 
 class _ByFileOrder(Order):
-
     def __init__(self, choice: ByFile, seed: int, source: Any) -> None:
         super().__init__(seed, True)
         _refuse_mixes(source)
