@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ._held_random import Held
 from ._twisters import Twisters, twisters
 
 # numpy's bit generator, the way to the states, and the states of random and numpy.
@@ -80,11 +81,13 @@ if hasattr(os, "register_at_fork"):  # A forked child has generators of its own.
     os.register_at_fork(after_in_child=lambda: setattr(this_thread, "in_pool", False))
 
 
-def seed_globals(key: int) -> None:
-    """Seed each global generator from its own part of a 128-bit key, except in a pool's thread."""
+def seed_globals(key: int, held: Held | None = None) -> None:
+    """Seed the global generators and ``held`` from a 128-bit key, except in a pool's thread."""
     if not this_thread.in_pool:
         _twisters(_NUMPY._bit_generator).seed(key)
         _seed_torch(key)
+        if held is not None:
+            held.seed(key)
 
 
 def _seed_torch(key: int) -> None:
@@ -110,10 +113,14 @@ class OwnGlobals:
     """Inside ``with``, the global generators are seeded from ``key``; after it, as before.
 
     With ``resumes``, each further ``with`` goes on from where the last one left them. Without a
-    key they are only put back, for a caller that uses ``seed_globals`` inside.
+    key they are only put back, for a caller that uses ``seed_globals`` inside. The generators in
+    ``held`` are treated as the global ones are.
     """
 
-    def __init__(self, key: int | None = None, *, resumes: bool = False) -> None:
+    def __init__(
+        self, key: int | None = None, *, resumes: bool = False, held: Held | None = None
+    ) -> None:
+        self._held = held or None
         self._key = key
         self._resumes = resumes
         self._inner: tuple[_Saved, Any] | None = None
@@ -123,18 +130,25 @@ class OwnGlobals:
             return
         self._outer = _save()
         self._outer_seed = _late_torch.seed
+        if self._held is not None:
+            self._outer_held = self._held.save()
         if self._inner is not None:
             _restore(self._inner)
+            if self._held is not None:
+                self._held.restore(self._inner_held)
             if self._inner[1] is None and self._key is not None:  # torch was not loaded then.
                 _seed_torch(self._key)
         elif self._key is not None:
-            seed_globals(self._key)
+            seed_globals(self._key, self._held)
 
     def __exit__(self, *error: object) -> None:
         if this_thread.in_pool:
             return
         if self._resumes:
             self._inner = _save()
+        if self._held is not None:
+            self._inner_held: list[Any] = self._held.save() if self._resumes else []
+            self._held.restore(self._outer_held)
         _restore(self._outer)
         _late_torch.seed = self._outer_seed
         if self._outer[1] is None and sys.modules.get("torch") is not None:

@@ -214,7 +214,9 @@ def _open_stream(route: Route, plan: BlockPlan, mark: Mark) -> StreamReader:
     assert plan.stream is not None
     plan.stream.check()
     plan.begin_reading(mark, skips=route.skips)
-    return StreamReader(functools.partial(plan.stream.open, mark.cycle), (plan.seed, mark.cycle))
+    opener = functools.partial(plan.stream.open, mark.cycle)
+    held = plan.stream.held(first=mark.cycle <= max(plan.former, 0))
+    return StreamReader(opener, (plan.seed, mark.cycle), held=held)
 
 
 def _read(

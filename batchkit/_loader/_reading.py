@@ -105,7 +105,8 @@ def _collate(block: Block, route: Route) -> None:
     if pipeline.collates_with_user_code:
         assert isinstance(block.after, Mark)
         key = (pipeline.seed, route.shard.rank, *block.after)
-        with OwnGlobals(derive_key(*key)), Making(key, block.rows[:1].tolist(), [0]):
+        own = OwnGlobals(derive_key(*key), held=pipeline.held)
+        with own, Making(key, block.rows[:1].tolist(), [0]):
             pipeline.collate(block, arena)
     else:
         pipeline.collate(block, arena)

@@ -18,6 +18,7 @@ from batchkit._collate._rules import Rules
 from batchkit._core._batch import Origin
 from batchkit._core._errors import BatchkitError, log, user_failure
 from batchkit._core._global_random import OwnGlobals, seed_globals, this_thread
+from batchkit._core._held_random import Held
 from batchkit._core._rng import derive_key
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import Arena
@@ -45,6 +46,7 @@ from ._whole_batch import rows_left, transformed
 _OPEN_READINGS = 4
 _ENDED_STREAMS = 256
 _STAND_INS = 1000
+_MANY_HELD = 200  # Seeding this many generators takes some milliseconds.
 
 
 def filled(rows: Array, size: int) -> Array:
@@ -65,11 +67,12 @@ class Pipeline:
     pad_to: int
     max_errors: int
     epoch: int | None = field(default=None, init=False)
+    _held: Held | None = field(default=None, init=False)
     _readings: dict[int, dict[Any, StreamReader]] = field(default_factory=dict, init=False)
     lanes: dict[tuple[int, int], dict[int, Lane]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
-        ops, self._warned = self.ops, False
+        ops, self._warned, self._has_tried = self.ops, False, False
         needs_samples = self.collate_fn is not None or any(map(callable, self.rules.values()))
         self.collates_with_user_code = needs_samples or self.batch_transform is not None
         reading_draws = self.source is not None and runs_user_code(self.source)
@@ -87,7 +90,34 @@ class Pipeline:
         self._by_row = by_row if splits else len(ops)  # The transforms that get single samples.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "epoch": None, "_readings": {}, "lanes": {}}
+        return {**vars(self), "epoch": None, "_held": None, "_readings": {}, "lanes": {}}
+
+    def begin_pass(self) -> None:
+        """The program may have changed since the last pass."""
+        self._held = None
+
+    @property
+    def held(self) -> Held:
+        """The generators that a task may draw from. A stream's own belong to its reader."""
+        if self._held is None:
+            self._held, self._has_tried = self._find_held(), False
+            if len(self._held) > _MANY_HELD:
+                log.warning(
+                    "the source and the transforms hold %d random generators, and seeding them for "
+                    "each task is slow.\nLet them share one, or draw from bk.rng().",
+                    len(self._held),
+                )
+        return self._held
+
+    def _find_held(self) -> Held:
+        if not self.runs_user_code:
+            return Held()
+        return Held([self._rows, self.ops, self.rules, self.collate_fn, self.batch_transform])
+
+    @property
+    def _rows(self) -> Any:
+        """The source, if it has rows by number."""
+        return self.source if hasattr(type(self.source), "__getitem__") else None
 
     def global_key(self, task: Task, at: int = 0) -> int:
         """What the global generators are seeded with, for the task's rows from ``at`` on."""
@@ -103,11 +133,11 @@ class Pipeline:
             return
         try:
             # Every process must come to the same order, if the source draws one.
-            with OwnGlobals(derive_key(self.seed, epoch, "set_epoch")):
+            with OwnGlobals(derive_key(self.seed, epoch, "set_epoch"), held=Held(self._rows)):
                 pass_epoch(self.source, epoch)
         except Exception as error:
             raise user_failure("the source's set_epoch failed", error) from error
-        self.epoch = epoch
+        self.epoch, self._held = epoch, None
 
     def run(self, task: Task, arena: Arena) -> Block:
         """Run a task. Except in a thread, the caller has seeded the globals with ``global_key``."""
@@ -115,15 +145,38 @@ class Pipeline:
         try:
             if self.takes_epoch:
                 self.enter_epoch(task.epoch)
-            if task.kind == LANE_BATCH:
-                run_lane(self, task, arena, block)
-            elif task.kind > SHARD_BATCH:
-                self._blocks(task, block)
-            elif not (self._reads_columns and self._batch_of_columns(task, arena, block)):
-                self._batch_of_samples(task, arena, block)
+            if not self.runs_user_code or this_thread.in_pool:
+                self._run(task, arena, block)
+                return block
+            held = self.held
+            saved = held.save()
+            try:
+                if saved:
+                    held.seed(self.global_key(task))
+                self._run(task, arena, block)
+            finally:
+                held.restore(saved)
         except BatchkitError as error:
             block.error = error
-        return block
+            return block
+        return block if self._has_tried else self._after_first(task, arena, block, held)
+
+    def _after_first(self, task: Task, arena: Arena, block: Block, held: Held) -> Block:
+        """User code often makes its generator on first use. The task is then done again."""
+        self._held, self._has_tried = self._find_held(), True
+        # A stream's rows cannot be read again, and the transform may have changed them.
+        if task.kind > BLOCK or not self._held.has_more_than(held):
+            return block
+        seed_globals(self.global_key(task))
+        return self.run(task, arena)
+
+    def _run(self, task: Task, arena: Arena, block: Block) -> None:
+        if task.kind == LANE_BATCH:
+            run_lane(self, task, arena, block)
+        elif task.kind > SHARD_BATCH:
+            self._blocks(task, block)
+        elif not (self._reads_columns and self._batch_of_columns(task, arena, block)):
+            self._batch_of_samples(task, arena, block)
 
     def pack(self, block: Block, arena: Arena) -> Block:
         """A block that is to be sent, with its samples as columns where they allow it."""
@@ -300,7 +353,7 @@ class Pipeline:
 
         def reseed(at: int) -> int:
             first = at - at % BLOCK_ROWS
-            seed_globals(self.global_key(task, first))
+            seed_globals(self.global_key(task, first), self._held)
             return first + BLOCK_ROWS
 
         # The global generators are seeded anew for each 32 rows. Where only transforms of single
@@ -362,5 +415,6 @@ class Pipeline:
             for name in ended[:-_ENDED_STREAMS]:
                 readers.pop(name, None)
             opener = functools.partial(self.source._open, stream)
-            reader = readers[which] = StreamReader(opener, key, suffix)
+            held = Held.for_pass(self.source._streams[stream], first=task.cycle == 0)
+            reader = readers[which] = StreamReader(opener, key, suffix, held)
         return reader

@@ -9,6 +9,7 @@ from typing import Any
 
 from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import BatchkitError, SourceError
+from batchkit._core._held_random import Held
 from batchkit.sources._epochs import pass_epoch
 from batchkit.sources._interleave import is_one_shot
 
@@ -36,6 +37,10 @@ class Once:
     def __getstate__(self) -> dict[str, Any]:
         # After the kept rows, a copy goes on with its own copy of the iterator.
         return {**vars(self), "_iterator": None if self._kept is None else self._iterator}
+
+    def held(self, *, first: bool) -> Held:
+        """The generators that the iterable holds, for one pass over it."""
+        return Held.for_pass(self._iterable, first=first)
 
     def keep(self, keeping: bool) -> None:
         """A reading begins. ``keeping`` says that it may be taken back, so its rows are kept."""

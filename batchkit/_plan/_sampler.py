@@ -105,7 +105,8 @@ class SamplerOrder(Order):
         rows, which a resume passes over, are read in larger runs.
         """
         self.once.check()
-        own = OwnGlobals(derive_key(self._seed, epoch, "sampler"), resumes=True)
+        held = self.once.held(first=epoch <= max(self.former, 0))
+        own = OwnGlobals(derive_key(self._seed, epoch, "sampler"), resumes=True, held=held)
         iterator = None
         failure = None
         ended = False

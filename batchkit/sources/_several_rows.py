@@ -9,6 +9,7 @@ from typing import Any
 
 from batchkit._core._errors import SourceError, Unavailable, name_rows
 from batchkit._core._global_random import OwnGlobals
+from batchkit._core._held_random import Held
 
 from ._source import Source
 
@@ -73,15 +74,12 @@ def _are_records(found: list[Any]) -> bool:
 
 
 def _are_fields(source: Any, rows: list[int], found: list[Any]) -> bool:
-    """Whether the result is like ``[xs, ys]``, which has the same length for twice the rows.
-
-    This is the last resort, since a source with a generator of its own draws for that reading too.
-    """
+    """Whether the result is like ``[xs, ys]``, which has the same length for twice the rows."""
     if isinstance(source, Source) and len(found) == len(rows):
         return False
     verdict = _gives_fields.get(id(source))
     if verdict is None:
-        with OwnGlobals():
+        with OwnGlobals(held=Held(source)):
             twice = _asked(source, rows + rows)
         if twice is None:
             return len(found) != len(rows)

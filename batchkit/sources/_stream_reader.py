@@ -11,6 +11,7 @@ from batchkit._collate._snapshot import snapshot
 from batchkit._core._dtypes import is_numeric
 from batchkit._core._errors import BatchkitError
 from batchkit._core._global_random import OwnGlobals
+from batchkit._core._held_random import Held
 from batchkit._core._pulse import beat
 from batchkit._core._rng import derive_key
 from batchkit._core._tensors import Array, as_numpy
@@ -30,7 +31,11 @@ class StreamReader:
     """
 
     def __init__(
-        self, open_stream: Callable[[], Iterator[Any]], key: tuple[int | str, ...], suffix: str = ""
+        self,
+        open_stream: Callable[[], Iterator[Any]],
+        key: tuple[int | str, ...],
+        suffix: str = "",
+        held: Held | None = None,
     ) -> None:
         self.position = 0
         self.error: BatchkitError | None = None
@@ -38,7 +43,9 @@ class StreamReader:
         self._key = (*key, "stream")
         self._suffix = suffix
         self._iterator: Iterator[Any] | None = None
-        self._globals: OwnGlobals | None = OwnGlobals(derive_key(*self._key), resumes=True)
+        self._globals: OwnGlobals | None = OwnGlobals(
+            derive_key(*self._key), resumes=True, held=held
+        )
         self._digests: dict[int, str] = {}
 
     @property

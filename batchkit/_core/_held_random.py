@@ -1,0 +1,158 @@
+"""Seeding, saving and restoring the random generators that user code holds.
+
+Left alone, such a generator is copied into each worker and starts over at a resume, so its draws
+repeat. It is therefore seeded from the loader's key, as the global generators are. A seed that the
+user gave it is mixed in, or two datasets that differ only in that seed would give the same rows.
+"""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import random
+import sys
+import zlib
+from typing import Any
+
+import numpy as np
+
+from ._held_search import generators_in
+from ._rng import derive_key, generator
+
+_UNSEEDED = ""  # In place of a seed: the generator took its state from the operating system.
+_WORD = 0xFFFFFFFF
+
+
+class Held:
+    """The generators that can be reached from ``holder``, apart from the global ones."""
+
+    def __init__(self, holder: object = None) -> None:
+        self._all: dict[str, Any] = {}
+        if holder is not None:
+            states = {id(_core(own)) for own in _global_generators()}
+            for path, found in generators_in(holder).items():
+                if id(_core(found)) not in states:
+                    states.add(id(_core(found)))
+                    self._all[path] = found
+        self._seeded = [(path, _seed_of(one) or "", one) for path, one in self._all.items()]
+
+    @classmethod
+    def for_pass(cls, iterable: object, *, first: bool) -> Held:
+        """Those of a stream or a sampler. In its ``first`` pass, a seed of the user's stands."""
+        held = cls(iterable)
+        held._seeded = []
+        for path, one in held._all.items():
+            seed = _seed_of(one)
+            if seed == _UNSEEDED or not first:
+                held._seeded.append((path, _checksum(one) if seed is None else seed, one))
+        return held
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def has_more_than(self, other: Held) -> bool:
+        return not self._all.keys() <= other._all.keys()
+
+    def seed(self, key: int) -> None:
+        for path, seed, one in self._seeded:
+            _seed(one, (key, path, seed))
+
+    def save(self) -> list[Any]:
+        return [_state(one) for one in self._all.values()]
+
+    def restore(self, saved: list[Any]) -> None:
+        for one, state in zip(self._all.values(), saved):
+            if isinstance(one, random.Random):
+                one.setstate(state)
+            elif isinstance(one, (np.random.Generator, np.random.BitGenerator)):
+                _core(one).state = state
+            else:
+                one.set_state(state)
+
+
+def _global_generators() -> list[Any]:
+    torch = sys.modules.get("torch")
+    return [random._inst, np.random.mtrand._rand, getattr(torch, "default_generator", None)]
+
+
+def _core(one: Any) -> Any:
+    """The object that has the state. Several of numpy's generators may share one."""
+    if isinstance(one, np.random.Generator):
+        return one.bit_generator
+    return one._bit_generator if isinstance(one, np.random.RandomState) else one
+
+
+def _state(one: Any) -> Any:
+    if isinstance(one, random.Random):
+        return one.getstate()
+    if isinstance(one, np.random.RandomState):
+        return one.get_state(legacy=False)
+    if isinstance(one, (np.random.Generator, np.random.BitGenerator)):
+        return _core(one).state
+    return one.get_state()
+
+
+def _seed(one: Any, parts: tuple[int | str, ...]) -> None:
+    core = _core(one)
+    if isinstance(one, random.Random):
+        one.seed(derive_key(*parts))
+    elif not isinstance(core, np.random.BitGenerator):
+        one.manual_seed(derive_key(*parts) >> 64)
+    else:
+        if type(core) is np.random.PCG64:
+            state = generator(*parts).bit_generator.state
+        elif type(core) is np.random.MT19937:  # Its own seeding takes ten times as long.
+            words = generator(*parts).bit_generator.random_raw(624) & np.uint64(_WORD)
+            state = {"bit_generator": "MT19937", "state": {"key": words.tolist(), "pos": 624}}
+        else:
+            state = type(core)(derive_key(*parts)).state
+        if isinstance(one, np.random.RandomState):
+            one.set_state(state)  # This also drops a spare normal.
+        else:
+            core.state = state
+
+
+def _checksum(one: Any) -> str:
+    state = _state(one)
+    return str(zlib.crc32(state.numpy() if hasattr(state, "numpy") else pickle.dumps(state, 4)))
+
+
+def _seed_of(one: Any) -> str | None:
+    """What stands for the seed that a generator was given; None if that cannot be told."""
+    core = _core(one)
+    if isinstance(one, random.Random):
+        return _seed_of_twister(one.getstate()[1])
+    if not isinstance(core, np.random.BitGenerator):
+        return str(one.initial_seed())
+    sequence = core._seed_seq  # type: ignore[attr-defined]
+    if not isinstance(sequence, np.random.SeedSequence):
+        return _checksum(one)  # A RandomState that was given a seed does not keep it.
+    entropy: Any = sequence.entropy
+    if type(entropy) is int and entropy >> 64 and not sequence.spawn_key:
+        return _UNSEEDED
+    entropy = "" if type(entropy) is int and entropy >> 64 else np.asarray(entropy).tolist()
+    return f"{entropy} {list(map(int, sequence.spawn_key))}"
+
+
+def _seed_of_twister(state: tuple[int, ...]) -> str | None:
+    """Until its first draw, the words of a ``random.Random`` can be unmixed into its seed's.
+
+    A seed of the user's is short, and so recurs among them. The operating system's fills them all.
+    """
+    if len(state) != 625 or state[0] != 0x80000000:
+        return None
+    words, places = np.array(state[:-1], np.uint32), np.arange(624, dtype=np.uint32)
+
+    def mixed(before: Any, factor: int) -> Any:
+        return (before ^ before >> np.uint32(30)) * np.uint32(factor)
+
+    halfway = (words[3:] + places[3:]) ^ mixed(words[2:-1], 1566083941)
+    seed = halfway[1:] - (_first_words()[4:] ^ mixed(halfway[:-1], 1664525))
+    return str(zlib.crc32(seed)) if seed[0] in seed[1:100] else _UNSEEDED
+
+
+@functools.cache
+def _first_words() -> Any:
+    """What ``random.seed`` mixes a seed into."""
+    state: Any = np.random.RandomState(19650218).get_state()
+    return state[1]

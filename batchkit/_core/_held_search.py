@@ -1,0 +1,183 @@
+"""Finding the random generators that user code can reach, without running any of it.
+
+The search follows attributes, items, closures and defaults. In the user's own code it also follows
+classes and the globals that a function names. A pickle's walk would stop at an open file, and would
+miss the globals of every module that it names by reference.
+
+A generator is known by the path that leads to it, so that it is seeded alike in every process,
+whatever else the program holds by then.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import itertools
+import random
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ._own_code import is_own_module
+from ._tree import ATOMS
+
+_Parts = Iterable[tuple[object, Any]]
+
+# A longer container is searched only if one of a few of its items leads to a generator.
+_OPENED, _PROBED = 64, 8
+_CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
+_CLOSED = ("logging", "threading", "batchkit._loader", "batchkit._core", "batchkit._files")
+_ENTRIES = ("__call__", "__getitem__", "__getitems__", "__iter__")
+_WRAPPERS = {
+    functools.partial: ("func", "args", "keywords"),
+    types.MethodType: ("__self__", "__func__"),
+    types.BuiltinMethodType: ("__self__",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget",),
+}
+
+
+def is_generator(value: Any) -> bool:
+    # By type, since isinstance would ask a proxy for its __class__.
+    kind, torch = type(value), sys.modules.get("torch")
+    if issubclass(kind, random.Random):
+        return not issubclass(kind, random.SystemRandom)
+    if issubclass(kind, (np.random.Generator, np.random.RandomState, np.random.BitGenerator)):
+        return True
+    return kind is getattr(torch, "Generator", None)
+
+
+def generators_in(root: object) -> dict[str, Any]:
+    """The generators by their shortest paths."""
+    found: dict[str, Any] = {}
+    seen: dict[int, object] = {}  # The values keep their ids from being used again.
+    waiting: collections.deque[tuple[Any, Any]] = collections.deque([(None, root)])
+    long: list[tuple[Any, Any]] = []
+
+    def search() -> None:
+        while waiting:
+            path, value = waiting.popleft()
+            if type(value) in ATOMS or id(value) in seen:
+                continue
+            seen[id(value)] = value
+            if is_generator(value):
+                name = _spelt(path)
+                found[name + "'" * len(found) * (name in found)] = value
+            elif issubclass(type(value), _CONTAINERS) and _length(value) > _OPENED:
+                long.append((path, value))
+                add(path, _attributes(value))
+            else:
+                add(path, _parts(value))
+
+    def add(path: Any, parts: _Parts) -> None:
+        # Another thread may be changing the object.
+        with contextlib.suppress(RuntimeError):
+            waiting.extend([((path, name), x) for name, x in parts if type(x) not in ATOMS])
+
+    search()
+    while long:
+        (path, container), count = long.pop(), len(found)
+        add(path, itertools.islice(_items(container), _PROBED))
+        search()
+        if len(found) > count:
+            add(path, _items(container))
+            search()
+    return found
+
+
+def _spelt(path: Any) -> str:
+    names = []
+    while path is not None:
+        path, name = path
+        names.append(str(name) if type(name) in (str, int) else "")
+    return ".".join(reversed(names))
+
+
+def _base(container: Any) -> Any:
+    """The built-in class, whose methods give what is stored whatever a subclass overrides."""
+    return next(base for base in _CONTAINERS if issubclass(type(container), base))
+
+
+def _length(container: Any) -> int:
+    return int(_base(container).__len__(container))
+
+
+def _items(container: Any) -> _Parts:
+    base = _base(container)
+    if base is dict:
+        return dict.items(container)
+    if base in (set, frozenset):  # Their order differs between processes.
+        return zip(itertools.repeat(""), base.__iter__(container))
+    return enumerate(base.__iter__(container))
+
+
+def _parts(value: Any) -> Iterator[tuple[object, Any]]:
+    kind = type(value)
+    if kind is types.FunctionType:
+        yield from _of_function(value)
+    elif issubclass(kind, type):
+        yield from _of_class(value)
+    elif kind in _WRAPPERS:
+        yield from ((name, getattr(value, name)) for name in _WRAPPERS[kind])
+    elif not (issubclass(kind, types.ModuleType) or str(kind.__module__).startswith(_CLOSED)):
+        if issubclass(kind, _CONTAINERS):
+            yield from _items(value)
+        if kind not in _CONTAINERS and kind is not np.ndarray:
+            yield from _attributes(value)
+
+
+def _attributes(value: Any) -> Iterator[tuple[object, Any]]:
+    kind = type(value)
+    # Hugging Face datasets draw from copies of their generators, which stand for their seeds.
+    copies = str(kind.__module__).startswith("datasets.")
+    with contextlib.suppress(AttributeError, TypeError):
+        held = object.__getattribute__(value, "__dict__").items()
+        yield from ((name, x) for name, x in held if not (copies and is_generator(x)))
+    for cls in kind.__mro__:
+        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
+            if type(slot) is types.MemberDescriptorType:
+                with contextlib.suppress(AttributeError):
+                    yield name, slot.__get__(value)
+    yield "__class__", kind
+
+
+def _of_class(cls: type) -> Iterator[tuple[object, Any]]:
+    if is_own_module(cls.__module__):
+        yield from vars(cls).items()
+    elif not str(cls.__module__).startswith(("batchkit", "builtins")):
+        yield from ((name, x) for name, x in vars(cls).items() if name in _ENTRIES)
+    yield from (("__base__", base) for base in cls.__bases__)
+
+
+def _of_function(function: types.FunctionType) -> Iterator[tuple[object, Any]]:
+    code, scope = function.__code__, function.__globals__
+    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            yield name, cell.cell_contents
+    yield from enumerate(function.__defaults__ or ())
+    yield from (function.__kwdefaults__ or {}).items()
+    yield from vars(function).items()
+    names = dict.fromkeys(_names(code))
+    if not is_own_module(function.__module__):
+        yield from ((name, scope[name]) for name in names if is_generator(scope.get(name)))
+        return
+    scopes = [scope]
+    for within in scopes:
+        for name in names:
+            value = within.get(name)
+            if type(value) is not types.ModuleType:
+                yield name, value
+            elif is_own_module(value.__name__) and not any(vars(value) is s for s in scopes):
+                scopes.append(vars(value))
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
