@@ -33,7 +33,7 @@ class LanePlan(BlockPlan):
     _warned_of_workers: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
-        self.order.name, self.order.version = self.streams._order_name(), 2
+        self.order.name = self.streams._order_name()
         self.order._shuffle = self.streams._shuffle
         if self.streams._shares is not None and self.per_epoch is None:
             raise ValueError(

@@ -48,8 +48,6 @@ class BySeries(Ordering):
 class _Draws(Order):
     """Each position has draws of its own. Saved states rely on them, so they never change."""
 
-    version = 2
-
     def __init__(self, seed: int, sampler: BySeries) -> None:
         super().__init__(seed, shuffle=True)
         self._sampler = sampler

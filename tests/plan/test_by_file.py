@@ -172,7 +172,7 @@ def test_a_state_is_one_position_from_which_other_ranks_go_on(per_epoch):
     seen = [row for rank in before for row in indices(itertools.islice(rank, 5))]
     states = [json.loads(json.dumps(rank.state_dict())) for rank in before]
     assert states == [states[0]] * 4
-    assert (states[0]["version"], states[0]["position"]) == (2, 160)
+    assert (states[0]["version"], states[0]["position"]) == (3, 160)
     for rank in range(3):
         after = loader(source, 7, rank, 3, **options)
         after.load_state_dict(states[0])
