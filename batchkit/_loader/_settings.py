@@ -71,6 +71,8 @@ class Settings:
             refuse_full_shuffle(source, shuffled=self.shuffle)
         if sampler is not None:
             warn_of_sampler(source)
+        if self.drop_last or self.pad_last:
+            order.lends = False  # Padding would only spread the same filler over two steps.
         common = order, source, self.seed, self.batch_size, self.drop_last, self.batches_per_epoch
         if isinstance(dataset, Streams):
             plan = LanePlan(*common, window=self.shuffle_window, streams=dataset)

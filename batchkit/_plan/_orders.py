@@ -14,9 +14,10 @@ from batchkit._core._tensors import Array
 from ._once import Once
 from ._permutation import Permutation
 from ._shard import Shard
-from ._shares import Share, shares, shares_of_batches
+from ._shares import Share, shares, shares_of_batches, steps_of_batches
 
 _RUN = 8192
+_NOTED = 1024
 
 
 def empty_cycle(what: str) -> SourceError:
@@ -41,6 +42,7 @@ class Order:
     once: Once | None = None  # Guards a user's iterable that the order is read from.
     inner: Any = None  # The user's object, which may have been told an epoch.
     may_split = False  # Whether it may be one rank's share already, as a user's sampler may.
+    lends = True  # Whether a step may give up rows, so that the last one has some for every rank.
     step_items = 1  # The rows, or batches, that one step takes from it.
 
     def __init__(self, seed: int, shuffle: bool) -> None:
@@ -48,6 +50,8 @@ class Order:
         self._shuffle = shuffle
         self.name = "shuffled" if shuffle else "in turn"  # A state fits only the same name.
         self.openings: dict[int, int] = {}  # A checksum of each pass's first rows, if needed.
+        # With ready batches: the rows of each rank in recent steps, by epoch, start and world size.
+        self.dealt: dict[tuple[int | None, int, int], list[int]] = {}
 
     def splits_among(self, shard: Shard) -> int | None:
         """Among how many ranks the order itself splits the rows, if it may."""
@@ -55,6 +59,11 @@ class Order:
 
     def check(self, shard: Shard, size: int) -> None:
         """Refuse, or warn of, what would go badly if each rank took ``size`` rows at a time."""
+
+    def borrows(self, epoch: int | None, shard: Shard) -> bool:
+        """Whether the last step of ``epoch`` takes rows from the one before, in place of filler."""
+        in_step = shard.even and shard.world_size > 1
+        return self.lends and in_step and epoch is not None and epoch > self.former
 
     def deal(
         self,
@@ -73,9 +82,24 @@ class Order:
             runs = self.cycled(length, start, again=again)
         else:
             runs = self.runs(length, epoch, start, again=again)
-        if self.of_batches:
-            return shares_of_batches(runs, start, shard)
-        return shares(runs, start, size, shard, drop_last)
+        world, borrows = shard.world_size, self.borrows(epoch, shard)
+        if not self.of_batches:
+            return shares(runs, start, size, shard, drop_last=drop_last, borrows=borrows)
+        steps = steps_of_batches(runs, world, borrows=borrows)
+        noted = self._noted(steps, epoch, start, world) if world > 1 else steps
+        return shares_of_batches(noted, start, shard)
+
+    def _noted(
+        self, steps: Iterator[list[Array]], epoch: int | None, start: int, world: int
+    ) -> Iterator[list[Array]]:
+        for step in steps:
+            sizes = [*map(len, step), *[0] * (world - len(step))]
+            self.dealt.pop((epoch, start, world), None)
+            self.dealt[epoch, start, world] = sizes
+            if len(self.dealt) > _NOTED:
+                del self.dealt[next(iter(self.dealt))]
+            start += sum(sizes)
+            yield step
 
     def after(self, start: int, items: int, epoch: int | None) -> int | None:
         """The position that many rows, or batches, after ``start``, if that can be computed.

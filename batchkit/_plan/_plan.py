@@ -14,7 +14,7 @@ from ._once import Once
 from ._orders import Order
 from ._position import AnyMark, Point, count_in, malformed, plain, rows_before
 from ._shard import Shard
-from ._shares import Share, count_steps
+from ._shares import Share, count_steps, cut
 from ._task import BATCH, SHARD_BATCH, Task
 
 REMEMBERED = 1024  # Recent steps, which a replay finds without reading from the start.
@@ -99,13 +99,43 @@ class Plan:
     def _shares(self, at: Point, skip: int, shard: Shard, again: bool) -> Iterator[Share]:
         order, length, start = self.order, self.length, rows_before(at.mark)
         epoch = None if self.per_epoch else at.epoch
-        later = self.after(start, skip, shard, epoch)
+        # The step before may have lent rows, so only dealing it shows where this one starts.
+        dealt = min(skip, 1) if order.borrows(epoch, shard) else 0
+        later = self.after(start, skip - dealt, shard, epoch)
         if later is not None:
-            start, skip = later, 0
+            start, skip = later, dealt
         shares = order.deal(
             length, epoch, start, self.batch_size, shard, drop_last=self.drop_last, again=again
         )
-        return itertools.islice(shares, skip, None) if order.of_batches else shares
+        return itertools.islice(shares, skip, None) if skip else shares
+
+    def real_rows(self, at: Point, skip: int, shard: Shard) -> list[int] | None:
+        """How many rows each rank is dealt in a recent step, which is named as for ``tasks``.
+
+        None if the step is not known, or if this rank cannot know the others'.
+        """
+        order, size, world = self.order, self.batch_size, shard.world_size
+        epoch = None if self.per_epoch else at.epoch
+        if epoch is None and not order.of_batches:
+            return [size] * world
+        if not self.makes_batches:
+            return None
+        if order.seeks and not order.of_batches:
+            left = order.rows(self.length) - rows_before(at.mark)
+            whole, short = cut(left, size, world, borrows=order.borrows(epoch, shard))
+            if skip >= whole + len(short):
+                return None
+            count = size * world if skip < whole else short[skip - whole]
+        else:
+            task = self.recall(at.epoch, at.step, shard)
+            if order.seeks:
+                task = next(self.tasks(at, skip, shard, again=True), None)
+            if task is None:
+                return None
+            if order.of_batches and world > 1:
+                return order.dealt.get((epoch, task.start, world))
+            count = task.end - task.start
+        return [len(range(rank, count, world)) for rank in range(world)]
 
     def recall(self, epoch: int, step: int, shard: Shard) -> Task | None:
         """A recent step's task, so that a sampler need not be run to find it."""

@@ -40,6 +40,7 @@ class SamplerOrder(Order):
     def __init__(self, seed: int, sampler: Any, *, of_batches: bool) -> None:
         super().__init__(seed, False)
         self.of_batches = of_batches
+        self.lends = not of_batches  # The rows of a user's batch may belong together.
         self._sampler = sampler
         self._name = "batch_sampler" if of_batches else "sampler"
         self.name = "sampler"

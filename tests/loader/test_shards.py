@@ -20,11 +20,16 @@ def valid_rows(batches):
 
 
 def test_a_rank_with_no_row_for_a_step_gets_marked_filler(any_pool):
-    loaders = ranks(Rows(7), 3, batch_size=2, index_field="row", **any_pool)
+    loaders = ranks(Rows(4), 3, index_field="row", **any_pool)
     passes = [list(loader) for loader in loaders]
-    assert [indices(batches) for batches in passes] == [[[0, 3], [6]], [[1, 4], [6]], [[2, 5], [6]]]
-    assert everything(passes[0][1]) == ({"i": [6], "row": [6]}, [6], [True], 0, 1)
-    assert everything(passes[2][1]) == ({"i": [6], "row": [-1]}, [6], [False], 0, 1)
+    assert [indices(batches) for batches in passes] == [[[0], [3]], [[1], [3]], [[2], [3]]]
+    assert everything(passes[0][1]) == ({"i": [3], "row": [3]}, [3], [True], 0, 1)
+    assert everything(passes[2][1]) == ({"i": [3], "row": [-1]}, [3], [False], 0, 1)
+
+
+def test_the_last_step_borrows_a_row_of_each_rank_in_place_of_filler(any_pool):
+    loaders = ranks(Rows(7), 3, batch_size=2, **any_pool)
+    assert list(map(indices, loaders)) == [[[0], [3, 6]], [[1], [4]], [[2], [5]]]
 
 
 @given(

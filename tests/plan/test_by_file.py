@@ -139,11 +139,14 @@ def test_any_source_gives_every_row_once_and_the_same_steps_on_any_ranks(seed):
         whole, *ranks = map(list, runs)
         assert sorted(indices(whole)) == list(range(len(source)))
         assert [len(steps) for steps in ranks] == [len(runs[1])] * world
-        assert list(map(indices, zip(*ranks))) == [indices([batch]) for batch in whole]
+        steps = list(map(indices, zip(*ranks)))
+        same = len(steps) - 2 * (len(whole) > 1 and whole[-1].size < world)  # The others borrow.
+        assert steps[:same] == [indices([batch]) for batch in whole[:same]]
+        assert sorted(itertools.chain(*steps[same:])) == sorted(indices(whole[same:]))
 
 
 @pytest.mark.parametrize("even, steps", [(True, [3, 3, 3]), (False, [3, 2, 2])])
-def test_a_rank_without_a_last_row_gets_filler_or_stops(even, steps):
+def test_a_rank_without_a_last_row_borrows_or_stops(even, steps):
     ranks = [loader(InPieces([12, 13]), 4, rank, 3, even=even) for rank in range(3)]
     batches = list(map(list, ranks))
     assert list(map(len, batches)) == list(map(len, ranks)) == steps
@@ -172,7 +175,7 @@ def test_a_state_is_one_position_from_which_other_ranks_go_on(per_epoch):
     seen = [row for rank in before for row in indices(itertools.islice(rank, 5))]
     states = [json.loads(json.dumps(rank.state_dict())) for rank in before]
     assert states == [states[0]] * 4
-    assert (states[0]["version"], states[0]["position"]) == (3, 160)
+    assert states[0]["position"] == 160
     for rank in range(3):
         after = loader(source, 7, rank, 3, **options)
         after.load_state_dict(states[0])

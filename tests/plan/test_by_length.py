@@ -138,10 +138,12 @@ def test_ranks_take_the_same_steps_and_each_row_counts_once(limit, world):
         ranks = [list(made) for made in loaders]
         assert {*map(len, ranks), *map(len, loaders)} == {steps}
         in_turn = [batch for step in zip(*ranks) for batch in step]
-        assert indices(in_turn[: len(whole)]) == indices(whole)
-        assert [b.valid.tolist() for b in in_turn[len(whole) :]] == [[False]] * (
-            -len(whole) % world
-        )
+        split, batches = indices(in_turn), indices(whole)
+        same = max(steps - 2, 0) * world if len(whole) % world else len(whole)
+        assert split[:same] == batches[:same]
+        assert np.concatenate(split).tolist() == np.concatenate(batches).tolist()
+        assert all(any(set(part) <= set(batch) for batch in batches) for part in split)
+        assert all(batch.valid.all() for batch in in_turn)
         assert all(made.state_dict() == loaders[0].state_dict() for made in loaders)
 
 
