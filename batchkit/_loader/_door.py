@@ -84,6 +84,18 @@ class Door:
     def shard(self) -> Shard:
         return self._runner.shard()
 
+    def real_rows(self, epoch: int, step: int) -> list[int] | None:
+        """How many real rows each rank has in the step of a batch that was just delivered.
+
+        Every rank gets the same answer, without a collective. It is None where no rank can know:
+        with blocks that do not cycle, and with ``max_errors``, which shortens batches unforeseen.
+        """
+        runner = self._runner
+        if runner.plan.makes_batches and runner.settings.max_errors:
+            return None
+        mark, skip = runner.tracker.locate(epoch, step)
+        return runner.plan.real_rows(Point(epoch, step, mark), skip, runner.shard())
+
     @property
     def shuffles(self) -> bool:
         return bool(self.settings.shuffle_window or self._runner.plan.order._shuffle)

@@ -24,7 +24,7 @@ from ._cache_needs import refuse_small_cache
 from ._file_shuffle import MixShuffle, Shuffle, lanes_in_mix, shuffle_of
 from ._orders import Order, Ordering, empty_cycle
 from ._shard import Shard, ranks_on_machine
-from ._shares import Share
+from ._shares import Share, cut
 
 _MOST_LANES = 1 << 16
 _STEPS_TRIED = 32  # The steps by which the lanes that a machine reads are counted.
@@ -160,18 +160,22 @@ class _ByFileOrder(Order):
         else:
             raise empty_cycle("the source")
         most = max(min(_OWN_ROWS // size, min(_ALL_ROWS, length) // width), 1)
-        while steps := most if epoch is None else min(most, (length - start) // width):
+        borrows = self.borrows(epoch, shard)
+        whole, short = cut(max(length - start, 0), size, world, borrows=borrows)
+        stop = start + whole * width
+        while steps := most if epoch is None else min(most, (stop - start) // width):
             places = self._by_lane(start, steps, width)[:, rank * size : (rank + 1) * size].copy()
             for rows, own in zip(shuffle(places.ravel()).reshape(steps, size), places):
                 yield rows, own, start, start + width, False
                 start += width
-        if drop_last or start >= length:
-            return
-        own = np.array_split(self._by_lane(start, 1, length - start)[0], world)[rank]
-        if len(own):
-            yield shuffle(own), own, start, length, False
-        elif shard.even:
-            yield shuffle(np.array([start], np.int64)), range(start, start + 1), start, length, True
+        for count in () if drop_last else short:
+            own, end = np.array_split(self._by_lane(start, 1, count)[0], world)[rank], start + count
+            if len(own):
+                yield shuffle(own), own, start, end, False
+            elif shard.even:
+                first = np.array([start], np.int64)
+                yield shuffle(first), range(start, start + 1), start, end, True
+            start = end
 
     def _by_lane(self, start: int, steps: int, width: int) -> Array:
         """The places of some steps, a step a line, each sorted by lane."""
