@@ -1,20 +1,29 @@
-"""``missing=``: the value that stands in where a row holds None or lacks the key."""
+"""``missing=``: the value that stands in where a row holds None or a null, or lacks the key."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 
-from batchkit._core._dtypes import is_numeric
+from batchkit._core._dtypes import DType, is_numeric
 from batchkit._core._errors import BackendError
+from batchkit._core._nulls import is_null, replace_nulls
 from batchkit._core._tensors import Array, as_numpy
 from batchkit._core._tree import join
+from batchkit._memory._arena import SCRATCH, Arena
 
+from ._arrays import stack
 from ._casts import cast
 from ._columns import Taken
 from ._field import Field
 from ._rules import IntegerPath, Pad, Ragged, Rules, Stack
+
+# The usual values, which are told from a null without a call.
+_FLOATS = frozenset({float, np.float32, np.float64})
+_NUMBERS = _FLOATS | {int}
+_WHOLE = frozenset({list, np.ndarray, int, bool, *(np.dtype(code).type for code in "?bhilBHIL")})
 
 
 def optional_paths(rules: Rules) -> list[str]:
@@ -45,16 +54,27 @@ def absent_keys(path: str, keys: Any, optional: list[str]) -> list[str | int]:
 def filled(
     values: list[Any] | Taken, rule: Stack | Pad | Ragged, field: Field
 ) -> list[Any] | Taken:
-    """``values``, with the rule's stand-in for each None."""
+    """``values``, with the rule's stand-in for each None or null."""
     if isinstance(values, Taken):
-        if not values.may_hold_objects():
+        if not _may_have_gaps(values):
             return values
         values = values.values()
-    gaps = [at for at, value in enumerate(values) if value is None]
+    gaps = [
+        at
+        for at, value in enumerate(values)
+        if value is None
+        or (
+            (value != value if type(value) in _FLOATS else type(value) not in _WHOLE)
+            and is_null(value)
+        )
+    ]
     if not gaps:
         return values
     stand_in = rule.missing
-    model = next((at for at, value in enumerate(values) if value is not None), None)
+    # A null among floats or times still tells the column's dtype.
+    typed = (at for at in gaps if isinstance(values[at], (float, np.generic)))
+    first = next((at for at, gap in enumerate(gaps) if at != gap), len(gaps))
+    model = first if first < len(values) else next(typed, None)
     like = None if model is None else _as_array(values[model])
     if model is not None and like is not None:
         if isinstance(rule, Stack) and like.shape != np.shape(stand_in):
@@ -63,9 +83,49 @@ def filled(
                 f"{field.row(gaps[0])} has shape {np.shape(stand_in)}",
                 f"Give missing= the shape of a row, as in np.full({like.shape}, ...).",
             )
-        if getattr(rule, "dtype", None) is None and hasattr(values[model], "dtype"):
+        has_dtype = hasattr(values[model], "dtype") or model in gaps
+        if getattr(rule, "dtype", None) is None and has_dtype:
             stand_in = _in_dtype_of(like, stand_in)
-    return [stand_in if value is None else value for value in values]
+    values = list(values)
+    for at in gaps:
+        values[at] = stand_in
+    return values
+
+
+def stacked(values: list[Any] | Taken, rule: Stack, field: Field, arena: Arena) -> Array:
+    """The field of a ``Stack`` with ``missing``. A column of floats is filled where it lands."""
+    if isinstance(values, Taken) and len(values) and type(rule.missing) in _NUMBERS:
+        first = values.parts[0 if values.which is None else values.which.item(0)]
+        if type(first) is np.ndarray and first.ndim == 1 and first.dtype.char in "efd":
+            is_last = rule.dtype is None or (rule.dtype == first.dtype and values.form == "numpy")
+            out = values.stacked((arena if is_last else SCRATCH).empty)
+            if out is not None and _holds(out.dtype, rule.dtype, rule.missing):
+                replace_nulls(out, rule.missing)
+                return out if is_last else stack(Taken([out]), field, arena, rule.dtype)
+    return stack(filled(values, rule, field), field, arena, rule.dtype)
+
+
+@functools.lru_cache(256, typed=True)
+def _holds(dtype: DType, wanted: DType | None, number: float) -> bool:
+    """Whether the stand-in can take the rows' dtype on its way to the ``wanted`` one."""
+    if wanted is None and hasattr(number, "dtype"):
+        return bool(number.dtype == dtype)
+    given = np.asarray(number)
+    rounding = wanted is None or wanted == dtype
+    return is_numeric(given.dtype) and cast(given, dtype, rounding=rounding)[1] is None
+
+
+def _may_have_gaps(column: Taken) -> bool:
+    numbers = [0] if column.which is None else set(column.which.tolist())
+    return any(
+        type(part) is not tuple
+        and (
+            not isinstance(part, np.ndarray)
+            or part.dtype.hasobject
+            or (part.ndim == 1 and part.dtype.kind in "fmM")
+        )
+        for part in map(column.parts.__getitem__, numbers)
+    )
 
 
 def _as_array(value: Any) -> Array | None:

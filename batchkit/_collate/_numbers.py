@@ -92,6 +92,8 @@ def _as_array(value: Any, field: Field, at: int, wanted: DType | None) -> tuple[
         return np.empty(shape), False
     if len(kinds) == 1 and not isinstance(items[0], np.generic) and is_number_type(*kinds):
         return _python_numbers(items, field, at, wanted).reshape(shape), True
+    if shape and type(None) in kinds:
+        raise null_in_list(field, at)
     if shape:
         parts = as_arrays(items, field.within(at, len(items)), wanted)
         if len({part.shape for part in parts}) > 1:
@@ -122,6 +124,13 @@ def _python_numbers(items: list[Any], field: Field, at: int, wanted: DType | Non
     raise field.error(
         f"holds an integer of {bits} bits in {field.row(at)}, too large for int64",
         f"If uint64 holds them all, {field.passing('Stack(dtype=np.uint64)')} {field.keep}",
+    )
+
+
+def null_in_list(field: Field, at: int) -> Exception:
+    return field.error(
+        f"holds None inside a list in {field.row(at)}, and missing= stands only for a whole row",
+        f"Replace it in a transform, as in [0 if x is None else x for x in values]. {field.keep}",
     )
 
 

@@ -59,7 +59,7 @@ class Stack:
     """Stack the rows on a new first axis, as ``dtype`` if given.
 
     A cast may round to the nearest float; one that would change a value otherwise is an error.
-    ``missing`` is the value for a row that holds None or lacks the key.
+    ``missing`` is the value for a row that holds None or a table's null, or lacks the key.
 
     If no row of a batch has the key, it is made from the rule's path. An integer path makes an
     integer key. A path that is text makes text keys, and its dots mean nesting, so ``"a.b"`` gives

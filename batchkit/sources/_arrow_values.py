@@ -15,6 +15,7 @@ import numpy as np
 from batchkit._collate._columns import Form
 from batchkit._core._dtypes import DType
 from batchkit._core._errors import SourceError
+from batchkit._core._nulls import null_of
 from batchkit._core._tensors import Array
 from batchkit._core._versions import failing_if_old
 
@@ -24,15 +25,18 @@ _Bounds = Callable[[int], tuple[int, int]]
 _TENSOR = "arrow.fixed_shape_tensor"
 
 
-def dense(array: Any) -> Array | None:
-    """All of ``array``, rows on axis 0, as a view if possible; None if numpy cannot hold it."""
+def dense(array: Any, *, in_list: bool = False) -> Array | None:
+    """All of ``array``, rows on axis 0, as a view if possible; None if numpy cannot hold it.
+
+    ``missing=`` stands for whole rows, so a null among the floats ``in_list`` is a plain NaN.
+    """
     import pyarrow as pa
 
     kind = array.type
     if not _is_dense(kind):
         return None
     if pa.types.is_dictionary(kind):
-        return dense(array.dictionary_decode())
+        return dense(array.dictionary_decode(), in_list=in_list)
     if _extension(kind):
         flat = dense(array.storage)
         return None if flat is None else _as_tensors(flat, kind)
@@ -40,14 +44,16 @@ def dense(array: Any) -> Array | None:
         return None
     if pa.types.is_fixed_size_list(kind):
         size = kind.list_size
-        items = dense(array.values.slice(array.offset * size, len(array) * size))
+        items = dense(array.values.slice(array.offset * size, len(array) * size), in_list=True)
         return None if items is None else items.reshape(len(array), size, *items.shape[1:])
     if pa.types.is_boolean(kind):
         return _flags(array, 1)
     values = _stored(array).astype(_dtype(kind), copy=False)
     if array.null_count:
         values = values.copy()
-        values[~_flags(array, 0)] = _missing(kind)
+        values[~_flags(array, 0)] = (
+            np.nan if in_list and values.dtype.kind == "f" else _missing(kind)
+        )
     return values
 
 
@@ -201,9 +207,7 @@ def _is_dense(kind: Any) -> bool:
 
 def _missing(kind: Any) -> Any:
     dtype = _dtype(kind)
-    if dtype is None or dtype.kind not in "fmM":
-        return None
-    return np.array("nan" if dtype.kind == "f" else "NaT").astype(dtype)[()]
+    return None if dtype is None or dtype.kind not in "fmM" else null_of(dtype)
 
 
 def _stored(array: Any) -> Array:
@@ -303,7 +307,8 @@ def _list_reader(items: Any, bounds: _Bounds) -> Reader:
 
     def read(row: int) -> Any:
         start, stop = bounds(row)
-        if may_be_dense and (block := dense(items.slice(start, stop - start))) is not None:
+        block = dense(items.slice(start, stop - start), in_list=True) if may_be_dense else None
+        if block is not None:
             return block.copy()
         parts = [item(position) for position in range(start, stop)]
         # Left as a list, the rows of a matrix would be collated as separate fields.
