@@ -15,6 +15,7 @@ from batchkit.sources._wrapped import numbered, read_rows
 from batchkit.transforms._chain import Op
 from batchkit.transforms._paths import field_at, keys_to, with_field
 
+from ._examples import check_tokenizer
 from ._rows import Path, batch_rows, is_path, key_of, value_at
 from ._splitters import Splitter, splitter
 from ._tokens import Token, detokenize, pieces_of, tokens_at
@@ -30,7 +31,8 @@ class Encode(Op):
     holds a str, which ``tokenizer`` splits as in ``tokenize``, or a list of tokens. The ids take
     its place, or with ``to`` are added beside it under that name. ``bos`` and ``eos`` put the
     vocabulary's start and end tokens around them. With ``max_length``, which counts those two, the
-    rest of a longer text is left out.
+    rest of a longer text is left out. A tokenizer that splits otherwise than the one that the
+    vocabulary was made with is a ``ValueError``.
 
     >>> from batchkit.text import Encode, Vocab
     >>> encode = Encode(Vocab(["be", "to"]), to="ids", tokenizer=str.split)
@@ -65,6 +67,8 @@ class Encode(Op):
             raise TypeError(f"to is the name of a field to add, not {to!r}.")
         self._vocab, self._field, self._to = vocab, field, to
         self._splitter = splitter(tokenizer)
+        if tokenizer is not None:
+            check_tokenizer(vocab, self._splitter)
         self._missing_tokenizer = vocab._tokenizer if tokenizer is None else None
         self._before, self._after = _marker(vocab, "bos", bos), _marker(vocab, "eos", eos)
         self._room = None

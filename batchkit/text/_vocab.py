@@ -17,6 +17,7 @@ from batchkit._core._errors import name_type
 
 from . import _vocab_file
 from ._arrays import on_host
+from ._examples import Examples, examples_by_name, examples_of
 from ._splitters import hugging_face_backend, splitter
 from ._tokens import Token, pieces_of
 
@@ -81,6 +82,7 @@ class Vocab:
                 raise ValueError(f"with lowercase=True, the token {token!r} would never be found.")
         self._of_words = 2 * sum(len(token) > 1 for token in ordinary) > len(ordinary)
         self._tokenizer: str | None = None  # Its name, if the default one did not give the tokens.
+        self._examples: Examples = {}
 
     @classmethod
     def build(
@@ -108,7 +110,7 @@ class Vocab:
         min_count = whole_number("min_count", min_count, 1)
         if max_size is not None and whole_number("max_size", max_size, 1) < len(first):
             raise ValueError(f"max_size={max_size} leaves no room for the special tokens {first}.")
-        counts = _count(texts, tokenizer)
+        counts, was_split = _count(texts, tokenizer)
         for token in first:
             counts.pop(token, None)
         if lowercase:
@@ -120,6 +122,8 @@ class Vocab:
         tokens = [*first, *kept][:max_size]
         vocab = cls(tokens, pad=pad, unk=unk, bos=bos, eos=eos, specials=first, lowercase=lowercase)
         vocab._tokenizer = _name_of(tokenizer)
+        if was_split or tokenizer is not None:
+            vocab._examples = examples_of(vocab, tokenizer)
         return vocab
 
     @classmethod
@@ -160,7 +164,7 @@ class Vocab:
             eos=named("sep", "eos"),
             specials=[token.content for token in added if token.special],
         )
-        vocab._tokenizer = _name_of(tokenizer)
+        vocab._tokenizer, vocab._examples = _name_of(tokenizer), examples_of(vocab, tokenizer)
         return vocab
 
     def encode(self, tokens: Iterable[str | Token]) -> NDArray[np.int64]:
@@ -203,13 +207,14 @@ class Vocab:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the vocabulary to a JSON file. A file that is there is replaced in one step."""
-        _vocab_file.write(path, {"tokenizer": self._tokenizer, **self._arguments()})
+        made = {"tokenizer": self._tokenizer, "examples": self._examples}
+        _vocab_file.write(path, {**made, **self._arguments()})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Vocab:
         """The vocabulary that ``save`` wrote. Any other file is a ``SourceError``."""
         arguments = _vocab_file.read(path)
-        tokenizer = arguments.pop("tokenizer")
+        tokenizer, examples = arguments.pop("tokenizer"), arguments.pop("examples", None)
         try:
             vocab = cls(**arguments)
         except (TypeError, ValueError) as error:
@@ -217,6 +222,7 @@ class Vocab:
                 path, str(error).partition(".\n")[0].rstrip(".")
             ) from None
         vocab._tokenizer = tokenizer
+        vocab._examples = examples_by_name(vocab, tokenizer) if examples is None else examples
         return vocab
 
     def __len__(self) -> int:
@@ -307,7 +313,8 @@ def _unk_of(backend: Any) -> Any:
     return None if number is None else backend.id_to_token(number)
 
 
-def _count(texts: Iterable[Any], tokenizer: Any) -> collections.Counter[str]:
+def _count(texts: Iterable[Any], tokenizer: Any) -> tuple[collections.Counter[str], bool]:
+    """The tokens, and whether the tokenizer gave any of them."""
     if isinstance(texts, str):
         if tokenizer is None:
             raise TypeError(
@@ -318,11 +325,12 @@ def _count(texts: Iterable[Any], tokenizer: Any) -> collections.Counter[str]:
         raise TypeError(
             "texts is a mapping or a table.\nPass the texts alone, as in columns['text']."
         )
-    split = splitter(tokenizer)
+    split, was_split = splitter(tokenizer), False
     counts: collections.Counter[str] = collections.Counter()
     for row, text in enumerate(texts):
         if isinstance(text, str):
             counts.update(split.pieces(text))
+            was_split = True
         elif isinstance(text, Token):
             counts.update(pieces_of([text]))
         elif isinstance(text, Iterable) and not isinstance(text, (Mapping, bytes)):
@@ -334,4 +342,4 @@ def _count(texts: Iterable[Any], tokenizer: Any) -> collections.Counter[str]:
             )
     if not counts:
         raise ValueError("texts has no tokens.\nIf it is a generator, it may have been used up.")
-    return counts
+    return counts, was_split

@@ -12,7 +12,7 @@ from typing import Any
 from batchkit._core._errors import SourceError
 
 FORMAT = "batchkit.vocab"
-VERSION = 1
+VERSION = 2
 _KINDS = {
     "lowercase": bool,
     **dict.fromkeys(("tokenizer", "pad", "unk", "bos", "eos"), str | None),
@@ -44,7 +44,7 @@ def write(path: str | os.PathLike[str], arguments: dict[str, Any]) -> None:
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The arguments of ``Vocab``, and the name of its tokenizer."""
+    """The arguments of ``Vocab``, its tokenizer's name, and from version 2 on its examples."""
     try:
         saved = json.loads(Path(os.path.expanduser(path)).read_bytes())
     except (ValueError, RecursionError) as error:
@@ -53,15 +53,16 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise not_a_vocab(path, f'it has no "format": "{FORMAT}"')
     if type(saved.get("version")) is not int or saved["version"] < 1:
         raise not_a_vocab(path, "its 'version' is missing or not a number from 1 on")
-    if saved["version"] != VERSION:
+    if saved["version"] > VERSION:
         raise SourceError(
-            f"{path} has version {saved['version']!r:.40}, and this batchkit reads version "
-            f"{VERSION}.\nUpgrade batchkit."
+            f"{path} has version {saved['version']!r:.40}, and this batchkit reads versions "
+            f"up to {VERSION}.\nUpgrade batchkit."
         )
-    for key, kind in _KINDS.items():
+    kinds = _KINDS if saved["version"] == 1 else {**_KINDS, "examples": dict}
+    for key, kind in kinds.items():
         if key not in saved or not isinstance(saved[key], kind):
             raise not_a_vocab(path, f"its {key!r} is missing or of the wrong type")
-    return {key: saved[key] for key in _KINDS}
+    return {key: saved[key] for key in kinds}
 
 
 def not_a_vocab(path: str | os.PathLike[str], why: str) -> SourceError:

@@ -1,6 +1,7 @@
 import collections
 import dataclasses
 import json
+import random
 
 import pandas as pd
 import pytest
@@ -137,3 +138,51 @@ def test_a_row_without_text_is_named_and_can_be_skipped():
 def test_misuse_is_explained(call, error, message):
     with pytest.raises(error, match=message):
         call(Encode(VOCAB))
+
+
+def words_of(text):
+    return text.split()
+
+
+def some_words(text):
+    return [word for word in text.split() if random.random() < 0.5]
+
+
+def bases(text):
+    assert set(text) <= set("ACGT")
+    return [text[at : at + 3] for at in range(0, len(text), 3)]
+
+
+@pytest.mark.parametrize(
+    ("built_with", "given", "is_same"),
+    [
+        (str.split, list, False),
+        (list, str.split, False),
+        (None, str.split, False),
+        (lambda text: text.split(), lambda text: text.split("e"), False),
+        (bases, list, False),
+        (str.split, words_of, True),
+        (words_of, lambda text: ["<s>", *text.lower().split()[:20]], True),
+        (None, lambda text: [token.text for token in tokenize(text)], True),
+        (str.split, some_words, True),
+        (bases, bases, True),
+    ],
+)
+def test_only_a_tokenizer_that_splits_otherwise_is_refused(built_with, given, is_same, tmp_path):
+    texts = ["ACGTTG"] if built_with is bases else TEXTS
+    state = random.getstate()
+    vocab = Vocab.build(texts, tokenizer=built_with, bos="<s>", lowercase=True)
+    vocab.save(tmp_path / "vocab.json")
+    for one in vocab, Vocab.load(tmp_path / "vocab.json"):
+        if is_same:
+            Encode(one, tokenizer=given)
+            continue
+        with pytest.raises(ValueError, match=r"(?s)not the vocabulary's.*Vocab\(vocab.tokens"):
+            Encode(one, tokenizer=given)
+        Encode(Vocab(one.tokens, unk="<unk>"), tokenizer=given)
+    assert random.getstate() == state
+
+
+def test_a_vocabulary_of_lists_of_tokens_takes_any_tokenizer():
+    encode = Encode(Vocab.build([["a", "b"]]), None, tokenizer=list)
+    assert encode("ba").tolist() == [3, 2]

@@ -108,3 +108,12 @@ def test_both_libraries_tokenizers_reach_fresh_workers():
     }
     with bk.Loader(rows, 2, num_workers=1, pool=bk.Processes("spawn"), **options) as loader:
         assert list(map(everything, loader)) == list(map(everything, bk.Loader(rows, 2, **options)))
+
+
+def test_another_models_tokenizer_is_refused_and_another_form_of_the_same_is_not():
+    vocab = Vocab.from_tokenizer(bert := load(BERT))
+    for same in (bert.backend_tokenizer, bert.tokenize, pickle.loads(pickle.dumps(bert))):
+        Encode(vocab, tokenizer=same)
+    for other in (load(MINI), load(GPT2), load("spacy"), str.split):
+        with pytest.raises(ValueError, match="not the vocabulary's"):
+            Encode(vocab, tokenizer=other)

@@ -80,13 +80,18 @@ def test_odd_tokens_survive_saving_and_pickling(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_version_1_is_read_however_it_was_saved_and_written_the_same(tmp_path, encoding):
+def test_version_1_is_read_however_it_was_saved(tmp_path, encoding):
     path = tmp_path / "vocab.json"
     path.write_bytes(VERSION_1.replace("\n", "\r\n").encode(encoding))
     vocab = Vocab.load(path)
     assert vocab.encode(["É", "\n", "x", "</s>"]).tolist() == [0, 3, 1, vocab.eos_id]
     vocab.save(path)
-    assert json.loads(path.read_bytes()) == json.loads(VERSION_1)
+    again = json.loads(path.read_bytes())
+    assert again == {**json.loads(VERSION_1), "version": 2, "examples": again["examples"]}
+    for loaded in vocab, Vocab.load(path):
+        bk.text.Encode(loaded, tokenizer=lambda text: text.split())
+        with pytest.raises(ValueError, match="not the vocabulary's"):
+            bk.text.Encode(loaded, tokenizer=list)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +100,8 @@ def test_version_1_is_read_however_it_was_saved_and_written_the_same(tmp_path, e
         ("", "not JSON"),
         (VERSION_1[:-9], "not JSON"),
         ('{"the": 0}', 'no "format"'),
-        (VERSION_1.replace('"version": 1', '"version": 2'), "version 2"),
+        (VERSION_1.replace('"version": 1', '"version": 3'), "version 3"),
+        (VERSION_1.replace('"version": 1', '"version": 2'), "'examples' is missing"),
         (VERSION_1.replace('"version": 1', '"version": "1"'), "not a number"),
         (VERSION_1.replace('"bos": null,', ""), "'bos' is missing"),
         (VERSION_1.replace('"é"', '"\\n"'), "two ids, 0 and 3"),
