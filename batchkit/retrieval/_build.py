@@ -13,11 +13,13 @@ from batchkit._core._progress_bar import progress_bar
 from batchkit._core._stored_folder import spot_checks
 from batchkit._core._tensors import Array
 
+from ._copies import Copies
 from ._corpus import Corpus
 from ._dataset import RetroDataset
 from ._folder import RetrievalFolder, checksum, stored_alphabet
 from ._index import ChunkIndex
 from ._samples import FORMAT, NEIGHBORS
+from ._search import Barred
 
 # faiss's rounding may depend on the batch, so a build that is continued must keep to the same ones.
 _CHUNKS_PER_SEARCH = 4096
@@ -40,7 +42,8 @@ def build_dataset(
 
     A sample is ``chunks_per_sample`` chunks and one more item. Before each, a random 0 to
     ``skip_range - 1`` items are skipped. The samples are cut from ``corpus``, a held-out text or
-    row of ids, and by default from the index's own. No neighbour overlaps its own sample.
+    row of ids, and by default from the index's own. No neighbour overlaps its own sample, nor
+    any other passage of two chunks' length that the sample has too.
 
     The same call continues a build that was interrupted, to the same result, and only opens one
     that is finished. If the folder was begun with other arguments, it raises ``StateError``.
@@ -160,10 +163,12 @@ class _Build:
         if done:
             kept = {name: folder.array(name, array.shape, "") for name, array in arrays.items()}
             folder.verify(manifest, {**kept, NEIGHBORS: written[:done]})
+        length = self._index.chunk_len
+        copies = Copies(self._indexed.items, length, min(2 * length, self._span + 1))
         step = max(1, _CHUNKS_PER_SEARCH // self._chunks)
         with progress_bar(progress, "Finding neighbours", "samples", total, done) as advance:
             for at in range(done, total, step):
-                found = self._neighbors(self._offsets[at : at + step], shift)
+                found = self._neighbors(self._offsets[at : at + step], shift, copies)
                 folder.write_rows(NEIGHBORS, at, found)
                 done = at + len(found)
                 checks |= spot_checks({NEIGHBORS: written[:done]})
@@ -172,14 +177,17 @@ class _Build:
         digest = checksum(manifest["alphabet"], manifest["chunk_len"], *arrays.values(), written)
         folder.write({**manifest, "complete": True, "fingerprint": digest})
 
-    def _neighbors(self, offsets: Array, shift: int | None) -> Array:
+    def _neighbors(self, offsets: Array, shift: int | None, copies: Copies) -> Array:
         length = self._index.chunk_len
         starts = (offsets[:, None] + np.arange(0, self._span, length)).ravel()
-        barred = np.zeros((len(offsets), 2), np.int64)
-        if shift is not None:
-            # From the chunk whose continuation holds the first item, to that of the last target.
-            barred[:, 0] = (offsets + shift) // length - 1
-            barred[:, 1] = (offsets + shift + self._span) // length + 1
+        own = [
+            copies.chunks(
+                self._corpus.items[at : at + self._span + 1], None if shift is None else at + shift
+            )
+            for at in offsets.tolist()
+        ]
         chunks = self._corpus.chunks(starts, length)
-        found, _ = self._index._nearest(chunks, self._k, barred.repeat(self._chunks, axis=0))
+        found, _ = self._index._nearest(
+            chunks, self._k, Barred(own, self._chunks, self._chunks + 2)
+        )
         return found.reshape(len(offsets), self._chunks, self._k)

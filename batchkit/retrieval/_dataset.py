@@ -45,15 +45,20 @@ class RetroDataset(CutSource):
 
     @classmethod
     def from_labml(
-        cls, path: str | os.PathLike[str], vocab: Vocab | Mapping[str, int]
+        cls,
+        path: str | os.PathLike[str],
+        vocab: Vocab | Mapping[str, int],
+        *,
+        drop_short: bool = False,
     ) -> RetroDataset:
         """Read the JSON of labml's RETRO tutorial, a list of ``[src, tgt, neighbours]``.
 
-        Neighbours that are missing or empty are masked. A last sample that is one character short
-        is left out, with a warning. The file has no offsets, so the dataset has none either.
+        Neighbours that are missing or empty, or hold their sample's own text, are masked. The
+        tutorial may write a last sample that is one character short, which is a ``SourceError``
+        unless ``drop_short`` leaves it out. The file has no offsets, so the dataset has none.
         """
         dataset = cls.__new__(cls)
-        dataset._take(read_labml(os.path.expanduser(path)), os.fspath(path), vocab)
+        dataset._take(read_labml(os.path.expanduser(path), drop_short), os.fspath(path), vocab)
         return dataset
 
     def _take(self, samples: Samples, name: str, vocab: Any) -> None:

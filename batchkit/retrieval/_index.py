@@ -18,7 +18,7 @@ from ._corpus import Corpus, token_ids
 from ._embedding import CHUNKS_PER_CALL, check_function, embedded, listed
 from ._index_files import Contents, read_index, write_index
 from ._ngrams import NgramEncoder
-from ._search import CODEBOOK, Searcher, load_faiss, train_ivfpq
+from ._search import CODEBOOK, Barred, Searcher, load_faiss, train_ivfpq
 
 _KINDS = ("auto", "exact", "ivfpq")
 _MOST_EXACT = 20_000
@@ -144,10 +144,10 @@ class ChunkIndex:
             return np.empty((0, k), np.int64), np.empty((0, k), np.float32)
         if not of_text:
             chunks = [token_ids("a chunk", chunk).astype(np.int64) for chunk in chunks]
-        return self._nearest(chunks, k, np.zeros((len(chunks), 2), np.int64))
+        return self._nearest(chunks, k, Barred([np.empty(0, np.int64)], len(chunks), 0))
 
-    def _nearest(self, chunks: list[Any], k: int, barred: Array) -> tuple[Array, Array]:
-        """``barred`` gives a range of chunk numbers for each chunk. A missing offset is -1."""
+    def _nearest(self, chunks: list[Any], k: int, barred: Barred) -> tuple[Array, Array]:
+        """A missing offset is -1."""
         searcher = self._contents.searcher
         queries = embedded(self._contents.embed, chunks, searcher.vectors.shape[1])
         rows, distances = searcher.nearest(queries, k, barred)

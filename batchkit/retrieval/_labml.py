@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import warnings
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from ._samples import Samples
 _REMEDY = "The file must be a list of [src, tgt, neighbours], as labml's build_dataset writes it."
 
 
-def read_labml(path: str) -> Samples:
+def read_labml(path: str, drop_short: bool) -> Samples:
     rows = _rows(path)
     chunks = len(rows[0][2])
     chunk_len = -(-len(rows[0][0]) // chunks)  # Rounded up, since this may be the short sample.
@@ -29,13 +28,15 @@ def read_labml(path: str) -> Samples:
         note = f"{path}: the last sample, {len(rows) - 1}, is one character short"
         if len(rows) == 1:
             raise SourceError(f"{note}, and there is no other.\nBuild it from a longer text.")
-        warnings.warn(f"{note} and is left out.", stacklevel=3)
+        if not drop_short:
+            raise SourceError(f"{note}.\nTo leave it out, pass drop_short=True.")
         rows.pop()
 
     parts, size = [], 0
     offsets = np.empty(len(rows), np.int64)
     k = max(len(found) for row in rows for found in row[2])
     neighbor_offsets = np.full((len(rows), chunks, max(k, 1)), -1, np.int64)
+    leaks = np.zeros(neighbor_offsets.shape, bool)
     for number, (src, tgt, neighbors) in enumerate(rows):
         if (len(src), len(neighbors)) != (span, chunks):
             problem = f"{len(src)} characters and {len(neighbors)} chunks, not {span} and {chunks}"
@@ -43,7 +44,7 @@ def read_labml(path: str) -> Samples:
         if len(tgt) != span or tgt[:-1] != src[1:]:
             raise _bad(path, number, "tgt is not src moved on by one character")
         offsets[number] = size
-        parts.append(src + tgt[-1])
+        parts.append(own := src + tgt[-1])
         size += span + 1
         for chunk, found in enumerate(neighbors):
             # An empty one is faiss's -1, which the tutorial takes for an offset.
@@ -52,13 +53,20 @@ def read_labml(path: str) -> Samples:
                     problem = f"has {len(neighbor)} characters, not {2 * chunk_len}"
                     raise _bad(path, number, f"a neighbour of chunk {chunk} {problem}")
                 neighbor_offsets[number, chunk, place] = size
+                leaks[number, chunk, place] = _overlaps(neighbor, own, chunk_len)
                 parts.append(neighbor)
                 size += len(neighbor)
     # With one chunk and no neighbour, a sample alone is shorter than a neighbour.
     corpus = Corpus.of("".join(parts).ljust(2 * chunk_len, parts[0][0]))
     items, alphabet = corpus.items, corpus.alphabet
     fingerprint = checksum(stored_alphabet(alphabet), chunk_len, items, neighbor_offsets)
+    neighbor_offsets[leaks] = -1  # After the fingerprint, which stands for the file.
     return Samples(items, offsets, items, neighbor_offsets, chunk_len, alphabet, fingerprint, None)
+
+
+def _overlaps(neighbor: str, own: str, chunk_len: int) -> bool:
+    """Whether it is a part of the sample, or holds more than a chunk of its start or its end."""
+    return neighbor in own or own[: chunk_len + 1] in neighbor or own[-chunk_len - 1 :] in neighbor
 
 
 def _rows(path: str) -> list[Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,6 +51,14 @@ def _widened(vectors: Array, width: int) -> Array:
     return np.pad(vectors, [(0, 0), (0, missing)]) if missing else vectors
 
 
+class Barred(NamedTuple):
+    """Query ``i`` gets none of ``rows[i // group]``, which rise. Most have up to ``usual``."""
+
+    rows: list[Array]
+    group: int
+    usual: int
+
+
 class Searcher:
     """Exact, or with an ``ivfpq`` index that proposes candidates from ``probes`` of its lists."""
 
@@ -59,28 +67,33 @@ class Searcher:
         self.ivfpq = ivfpq
         self.probes = probes
 
-    def nearest(self, queries: Array, k: int, barred: Array) -> tuple[Array, Array]:
+    def nearest(self, queries: Array, k: int, barred: Barred) -> tuple[Array, Array]:
         """The rows of each query's ``k`` nearest, and their squared distances.
 
-        Query ``i`` gets none of the rows in ``range(*barred[i])``. Where fewer than ``k`` others
-        exist, the rest are -1 and infinity.
+        Where fewer than ``k`` exist that are not barred, the rest are -1 and infinity.
         """
         count = len(self.vectors)
         rows = np.full((len(queries), k), -1, np.int64)
         distances = np.full(rows.shape, np.inf, np.float32)
-        lost = np.diff(barred.clip(0, count)).ravel()
+        lost = np.repeat(list(map(len, barred.rows)), barred.group)
+        firsts = np.arange(len(queries)) // barred.group * count
+        keys = np.concatenate([*(own + n * count for n, own in enumerate(barred.rows)), [2**62]])
         possible = np.minimum(k, count - lost)
-        # With room for all that are barred, only lists that are too short leave a query wanting.
-        width = min(count, k * _CANDIDATES_PER_NEIGHBOR + int(lost.max(initial=0)))
         wanting = np.flatnonzero(possible)
-        for probes in self._widening():
+        # With room for all that are barred, only lists that are too short leave a query wanting.
+        # The first try leaves less, so that one much repeated text does not slow all the others.
+        tries, most = self._widening(), int(lost.max(initial=0))
+        first = [(tries[0], barred.usual)] if most > barred.usual else []
+        for probes, room in [*first, *((probes, most) for probes in tries)]:
+            width = min(count, k * _CANDIDATES_PER_NEIGHBOR + room)
             step = max(1, _CELLS // width)
             for at in range(0, len(wanting), step):
                 part = wanting[at : at + step]
                 asked = queries[part]
-                found, exact = self._ranked(
-                    asked, self._propose(asked, width, probes), barred[part]
-                )
+                found = self._propose(asked, width, probes)
+                own_keys = found + firsts[part, None]
+                found[keys[keys.searchsorted(own_keys)] == own_keys] = -1
+                found, exact = self._ranked(asked, found)
                 rows[part, :width], distances[part, :width] = found[:, :k], exact[:, :k]
             wanting = wanting[(rows[wanting] >= 0).sum(1) < possible[wanting]]
         return rows, distances
@@ -103,11 +116,11 @@ class Searcher:
             _, rows = self.ivfpq.search(_widened(queries, self.ivfpq.d), width, params=settings)
         return np.asarray(rows)
 
-    def _ranked(self, queries: Array, rows: Array, barred: Array) -> tuple[Array, Array]:
+    def _ranked(self, queries: Array, rows: Array) -> tuple[Array, Array]:
         """Candidates in the order of their exact distances, and among equals of their rows."""
         faiss = load_faiss()
         # faiss gives -1 where it found too few. As a row, that would be the last one.
-        unusable = (rows < 0) | ((rows >= barred[:, :1]) & (rows < barred[:, 1:]))
+        unusable = rows < 0
         rows[unusable] = 0
         distances = np.empty(rows.shape, np.float32)
         pointers = map(faiss.swig_ptr, (distances, queries, self.vectors, rows))

@@ -89,13 +89,38 @@ def test_where_too_few_neighbours_exist_the_mask_says_so(kind, tmp_path):
 
 
 @KINDS
-@pytest.mark.parametrize("text", [" " * 2000, TEXT[:900] + " \n" * 300 + TEXT[900:]], ids=len)
-def test_chunks_of_whitespace_have_neighbours_like_any_other(kind, text, tmp_path):
+def test_chunks_of_whitespace_have_neighbours_like_any_other(kind, tmp_path):
+    blanks = "".join(np.random.default_rng(0).choice(list(" \n\t"), 600))
+    text = TEXT[:900] + blanks + TEXT[900:]
     dataset = build(build_index(text, kind=kind), tmp_path, chunks_per_sample=2)
     assert (dataset.neighbor_offsets >= 0).all()
     blank = [row for row in dataset if dataset.decode(row["src"]).isspace()]
     assert len(blank) > 10
     assert all(dataset.decode(row["neighbors"][0, 0, :16]).isspace() for row in blank)
+
+
+@KINDS
+@pytest.mark.parametrize(("chunk_len", "chunks"), [(16, 4), (7, 1), (4, 9)])
+@pytest.mark.parametrize("held_out", [None, "!" + TEXT[2000:2300] + "?" + TEXT[333:600]], ids=bool)
+def test_no_neighbour_overlaps_a_passage_that_its_sample_has_too(
+    kind, chunk_len, chunks, held_out, tmp_path
+):
+    text = TEXT[:2500] + TEXT[301:700] * 40 + TEXT[2500:] + TEXT[2001:2101]
+    index = build_index(text, chunk_len, kind=kind)
+    dataset = build(index, tmp_path, corpus=held_out, chunks_per_sample=chunks, skip_range=500)
+    span = chunks * chunk_len
+    width = min(2 * chunk_len, span + 1)
+    assert (dataset.neighbor_offsets >= 0).all()
+    for start, found in zip(dataset.offsets, dataset.neighbor_offsets):
+        own = (held_out or text)[start : start + span + 1]
+        near = {at + step for at in found.flat for step in range(1 - width, 2 * chunk_len)}
+        assert not any(text[at : at + width] in own for at in near if 0 <= at <= len(text) - width)
+
+
+@KINDS
+def test_a_text_that_only_repeats_itself_has_no_neighbours(kind, tmp_path):
+    dataset = build(build_index(" " * 2000, kind=kind), tmp_path, chunks_per_sample=2)
+    assert (dataset.neighbor_offsets == -1).all()
 
 
 @pytest.mark.parametrize(("length", "offsets"), [(513, [0]), (1024, [0]), (1025, [0, 512])])
@@ -122,10 +147,10 @@ def test_a_corpus_that_holds_one_sample_gives_it_whatever_is_drawn(tmp_path):
 
 def test_held_out_samples_get_any_neighbour_of_the_index_and_keep_its_ids(tmp_path):
     index = build_index(TEXT)
-    text = TEXT[:512] + "!É" + TEXT[:600]
+    text = "".join(TEXT[at : at + 16] for at in range(496, -1, -16)) + "!É" + TEXT[:600]
     held_out = build(index, tmp_path / "held", corpus=text, skip_range=1)
-    assert held_out.neighbor_offsets[0, :, 0].tolist() == list(range(0, 512, 16))
-    assert held_out.decode(held_out[0]["neighbors"][3, 0]) == TEXT[48:80]
+    assert held_out.neighbor_offsets[0, :, 0].tolist() == list(range(496, -1, -16))
+    assert held_out.decode(held_out[0]["neighbors"][3, 0]) == TEXT[448:480]
     assert held_out.decode(held_out[1]["src"]) == text[512:1024]
     assert held_out.alphabet == build(index, tmp_path / "own").alphabet + "!É"
 

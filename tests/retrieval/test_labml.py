@@ -21,10 +21,10 @@ def ids(text):
     return [STOI[character] for character in text]
 
 
-def opened(tmp_path, samples=SAMPLES, vocab=STOI):
+def opened(tmp_path, samples=SAMPLES, vocab=STOI, **options):
     data = samples if isinstance(samples, bytes) else json.dumps(samples).encode()
     (tmp_path / "retro.json").write_bytes(data)
-    return RetroDataset.from_labml(tmp_path / "retro.json", vocab)
+    return RetroDataset.from_labml(tmp_path / "retro.json", vocab, **options)
 
 
 def test_lists_of_unequal_length_and_empty_neighbours_are_masked(tmp_path, backend):
@@ -49,11 +49,18 @@ def test_a_file_with_no_neighbour_at_all_opens(tmp_path):
     assert (row["neighbors"].tolist(), row["neighbor_mask"].tolist()) == ([[[0] * 8]], [[False]])
 
 
-def test_a_last_sample_that_is_one_short_is_left_out_with_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="the last sample, 3, is one character short") as caught:
-        dataset = opened(tmp_path, [*SAMPLES, ["abc", "bcd", [["abcd"], ["abcd"]]]])
+def test_a_last_sample_that_is_one_short_is_left_out_only_if_asked(tmp_path):
+    samples = [*SAMPLES, ["abc", "bcd", [["abcd"], ["abcd"]]]]
+    with pytest.raises(bk.SourceError, match=r"(?s)sample, 3, is one character short.*drop_short"):
+        opened(tmp_path, samples)
+    dataset = opened(tmp_path, samples, drop_short=True)
     assert plain(list(dataset)) == plain(list(opened(tmp_path)))
-    assert caught[0].filename == __file__
+
+
+def test_neighbours_that_hold_their_samples_text_are_masked(tmp_path):
+    (row,) = opened(tmp_path, [["abcd", "bcde", [["bcde", "abhh"], ["habc", "cdeh"]]]])
+    assert row["neighbor_mask"].tolist() == [[False, True], [False, False]]
+    assert not row["neighbors"][1].any()
 
 
 def test_a_vocab_may_be_a_vocab_and_must_cover_the_file(tmp_path):
