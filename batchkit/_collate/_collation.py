@@ -264,7 +264,9 @@ class Collation:
         if type(node) is np.ndarray:
             node = Taken([node])
         values, field = node if type(node) is Taken else samples_of(node), Field(path, self._rows)
-        if isinstance(rule, (Stack, Pad, Ragged)) and rule.missing is not None:
+        if isinstance(rule, Stack) and rule.missing is not None:
+            return _missing.stacked(values, rule, field, self.arena), {}
+        if isinstance(rule, (Pad, Ragged)) and rule.missing is not None:
             values = _missing.filled(values, rule, field)
         if isinstance(rule, Pad) and rule.axis != 0:
             return pad_axes(samples_of(values), field, self.arena, rule)

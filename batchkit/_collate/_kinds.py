@@ -10,7 +10,7 @@ from batchkit._core._tensors import owner
 from batchkit._core._tree import is_dataclass, is_namedtuple
 
 from ._field import Field
-from ._numbers import is_number_type
+from ._numbers import is_number_type, null_in_list
 
 NUMBERS = "numbers"
 OBJECT = "an object"
@@ -34,6 +34,9 @@ def common_kind(values: list[Any], field: Field) -> str:
         if kind != kinds[model] and not (
             kind == EMPTY and kinds[model] in (NUMBERS, OBJECT, PARTS)
         ):
+            for one_at, other_at in (at, model), (model, at):
+                if kinds[other_at] == NUMBERS and _has_none_inside(values[one_at]):
+                    raise null_in_list(field, one_at)
             one, other = _describe(values[model], kinds[model]), _describe(values[at], kind)
             advice = (
                 f"{field.fill} {field.keep}" if {one, other} == {NUMBERS, "None"} else field.keep
@@ -74,6 +77,10 @@ def _list_kind(items: list[Any] | tuple[Any, ...]) -> str:
         else:
             kinds.add(OBJECT)
     return next((kind for kind in (PARTS, OBJECT, NUMBERS) if kind in kinds), EMPTY)
+
+
+def _has_none_inside(value: Any) -> bool:
+    return isinstance(value, list) and any(x is None or _has_none_inside(x) for x in value)
 
 
 def _describe(value: Any, kind: str) -> str:

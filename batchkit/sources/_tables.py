@@ -14,6 +14,7 @@ import numpy as np
 from batchkit._collate import _compiled
 from batchkit._collate._columns import Form, Kept, Taken
 from batchkit._core._errors import SourceError
+from batchkit._core._nulls import null_of
 from batchkit._core._tensors import Array
 
 from ._arrow_values import Reader, as_pair, dense, form_of, object_lists, reader
@@ -52,7 +53,7 @@ def series_column(series: Any) -> Column:
     plain = getattr(dtype, "numpy_dtype", None)
     if plain is None or plain.kind not in "biuf":
         return _Values(series.array, missing)
-    values = series.to_numpy(plain, na_value=np.nan if plain.kind == "f" else plain.type(0))
+    values = series.to_numpy(plain, na_value=null_of(plain) if plain.kind == "f" else plain.type(0))
     return _Values(values, missing) if plain.kind != "f" and missing.any() else values
 
 
@@ -84,7 +85,7 @@ def _decode(categories: Column, codes: Array) -> Column:
     """The values of a categorical, in which the code -1 stands for a missing value."""
     if isinstance(categories, np.ndarray):
         kind = categories.dtype.kind
-        gap = np.array([np.nan if kind in "fc" else "NaT" if kind in "mM" else 0], categories.dtype)
+        gap = np.array([null_of(categories.dtype) if kind in "fcmM" else 0], categories.dtype)
         values: Array = np.concatenate([categories, gap])[codes]
         missing = codes < 0
         return _Values(values, missing) if kind in "biu" and missing.any() else values
