@@ -85,11 +85,18 @@ def evaluate(model: TinyRetro, dataset: RetroDataset) -> np.ndarray:
 
 
 def made_up_text() -> str:
-    """Sayings that recur, and are too many for a tiny model to learn by heart."""
+    """Sayings that recur, and are too many for a tiny model to learn by heart.
+
+    Every fifth word varies, since a neighbour may not be a copy of its sample.
+    """
     draw = random.Random(0)
     words = ["".join(draw.choices("aeioubdgklmnprst", k=draw.randint(2, 7))) for _ in range(3000)]
-    sayings = [" ".join(draw.choices(words, k=16)) + ".\n" for _ in range(100)]
-    return "".join(draw.choices(sayings, k=1500))
+    sayings = [draw.choices(words, k=16) for _ in range(100)]
+    return "".join(
+        " ".join(draw.choice(words) if at % 5 == 4 else word for at, word in enumerate(saying))
+        + ".\n"
+        for saying in draw.choices(sayings, k=1500)
+    )
 
 
 def read_text(path: Path) -> str:

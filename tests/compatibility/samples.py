@@ -413,6 +413,7 @@ def write_missing():
         "tokens.npy": lambda path: np.save(path, np.arange(41, dtype="<u2")),
         "vocab-words.json": write_vocab,
         "vocab-characters.json": bk.text.Vocab.build(["abba c"], tokenizer=list, pad=None).save,
+        "../version-2/vocab-words.json": write_vocab,
         "cached": lambda path: Cached(*cached_rows(), path=path),
         "trainer": write_trainer_position,
         "remote": write_remote_files,

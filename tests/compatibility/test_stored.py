@@ -81,6 +81,15 @@ def test_stored_vocabularies_give_the_same_ids():
     assert characters.encode(list("cAb")).tolist() == [4, 0, 2]
 
 
+def test_a_stored_vocabulary_knows_its_tokenizer():
+    words = Vocab.load(STORED / "../version-2/vocab-words.json")
+    assert words == Vocab.load(STORED / "vocab-words.json")
+    bk.text.Encode(words, tokenizer=lambda text: [token.text for token in bk.text.tokenize(text)])
+    for vocab in words, Vocab.load(STORED / "vocab-characters.json"):
+        with pytest.raises(ValueError, match="not the vocabulary's"):
+            bk.text.Encode(vocab, tokenizer=str.split)
+
+
 def chunks_of(corpus):
     """Those that an index holds: all that have a whole chunk after them."""
     return [corpus[at : at + 6] for at in range(0, len(corpus) - 11, 6)]
