@@ -14,6 +14,7 @@ from batchkit.backends._batcher import Batcher
 from batchkit.backends._choice import get_backend, in_context, resolve
 from batchkit.sources._source import ByNumber
 
+from ._consumer import Consumer
 from ._pass import Pass
 from ._settings import Settings
 
@@ -42,12 +43,15 @@ class Door:
         indexed: bool = False,
         keep: int = 0,
         moves_on: bool = False,
+        consumer: Consumer | None = None,
     ) -> Pass:
         """A new pass; see ``Pass`` for the options. By default it has the loader's backend."""
         if (hooks := lightning()) is not None:
-            hooks.before_pass(self)
+            consumer = hooks.before_pass(self) or consumer
         batcher = batcher or self.batcher()
-        return Pass(self._runner, batcher, indexed=indexed, keep=keep, moves_on=moves_on)
+        return Pass(
+            self._runner, batcher, indexed=indexed, keep=keep, moves_on=moves_on, consumer=consumer
+        )
 
     def batcher(self, kind: type[Batcher] | None = None) -> Batcher:
         """The loader's backend. One of another ``kind`` is replaced, and its device kept."""

@@ -251,9 +251,10 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, as a small dict of plain JSON."""
-        runner, hooks = self._runner, lightning()
-        untrained = hooks is not None and hooks.holds_a_batch(Door(self))
-        return runner.tracker.save(runner.shard(), self._identity(), untrained=untrained)
+        runner = self._runner
+        runner.adopt()
+        with runner.lock:
+            return runner.tracker.save(runner.shard(), self._identity())
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Make the next pass go on from a saved position, or raise ``StateError``.

@@ -15,6 +15,7 @@ from batchkit._pipeline._block import Block
 from batchkit._plan._position import Point
 from batchkit.backends._batcher import Batcher
 
+from ._consumer import Consumer, Step
 from ._reading import Reading, delivered
 from ._runner import Runner
 from ._steps import is_step
@@ -41,12 +42,14 @@ class Pass:
         indexed: bool = False,
         keep: int = 0,
         moves_on: bool = False,
+        consumer: Consumer | None = None,
     ) -> None:
         self.first: Point | None = None  # The point after its first batch, once that is made.
         self._runner = runner
         self._batcher = batcher
         self._indexed = indexed
         self._keep = keep
+        self._consumer = consumer
         self._may_move_on = moves_on
         self._reading: Reading | None = None
         self._at: Point | None = None  # None until the pass begins.
@@ -174,6 +177,10 @@ class Pass:
         if block.failures or self._unreported or self._start is not None:
             self._unreported += block.failures
             self._report()
+        runner.tracker.consumer = self._consumer
+        if self._consumer is not None:
+            assert self._at is not None
+            self._consumer.took(Step(len(block.rows), block.real, self._at))
         self._at = self._advance(after) if after.finished else after
         runner.tracker.commit(after, self._start)
         self._start, self._may_move_on = None, False
@@ -218,6 +225,7 @@ class Pass:
 
     def _open(self, at: Point) -> Reading:
         keeps = self._keep > 0 and self.first is None
+        self._runner.allow_filler(self._consumer is None or self._consumer.takes_filler)
         reading = self._reading = self._runner.open(at, self._batcher, keeps=keeps)
         # This list identifies the pass, and unlike the pass itself does not make a cycle.
         reading.holder = self._skipped

@@ -124,6 +124,13 @@ class Runner:
         )
         return Reading(route, point, skip, self.settings.index_field, self.generation)
 
+    def allow_filler(self, allowed: bool) -> None:
+        """Switch ``pad_last`` on or off. A pass under way switches it back as it goes on."""
+        pad_to = self.settings.batch_size if allowed and self.settings.pad_last else 0
+        if pad_to != self.pipeline.pad_to:
+            self.close()
+            self.pipeline.pad_to = pad_to
+
     def interrupt_passes(self) -> None:
         """A sampler or a stream is about to be opened beside a pass that may be under way.
 

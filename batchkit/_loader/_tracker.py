@@ -12,6 +12,7 @@ from batchkit._plan._position import AnyMark, Point
 from batchkit._plan._shard import Shard
 
 from . import _state
+from ._consumer import Consumer
 
 Memento: TypeAlias = tuple[Point, Point, bool, bool, Point | None, Point | None]
 
@@ -19,6 +20,7 @@ Memento: TypeAlias = tuple[Point, Point, bool, bool, Point | None, Point | None]
 class Tracker:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
+        self.consumer: Consumer | None = None  # Of the latest batch, unless the loader has moved.
         self._at = Point(0)
         self._upcoming = self._at
         self._pinned = False
@@ -58,6 +60,7 @@ class Tracker:
         return self._recent[-1] if self._recent else None
 
     def set_epoch(self, epoch: int) -> None:
+        self.consumer = None
         if self._upcoming.epoch != epoch:
             loaded = self._loaded if self._resuming else None
             self._upcoming = loaded if loaded and loaded.epoch == epoch else Point(epoch)
@@ -121,9 +124,9 @@ class Tracker:
         self._at, self._upcoming, self._pinned, self._resuming = memento[:4]
         self._recounted, self._loaded = memento[4:]
 
-    def save(self, shard: Shard, source: _state.Identity, *, untrained: bool) -> dict[str, Any]:
-        """The state. With ``untrained``, the training loop has yet to use the latest batch."""
-        at = self._before(self._recent[-1]) if untrained else self._at
+    def save(self, shard: Shard, source: _state.Identity) -> dict[str, Any]:
+        """The state, which leaves out what a consumer has read ahead."""
+        at = (self.consumer and self.consumer.reached()) or self._at
         if at.mark is None and self._plan.per_epoch is not None:
             # In an endless stream, an epoch's start needs a position too.
             mark, skip = self.locate(at.epoch, at.step)
@@ -133,14 +136,10 @@ class Tracker:
     def load(self, state: Mapping[str, Any], shard: Shard, source: _state.Identity) -> None:
         point, self._recounted = _state.read(state, self._plan, shard, source)
         self._at = self._upcoming = self._loaded = point
+        self.consumer = None
         self._pinned, self._resuming = False, True
         self._recent.clear()
         self._plan.forget()
-
-    def _before(self, point: Point) -> Point:
-        known = filter(None, (*reversed(self._recent), self._loaded))
-        earlier = (at for at in known if (at.epoch, at.step) == (point.epoch, point.step - 1))
-        return next(earlier, Point(point.epoch))
 
     def is_out_of_reach(self, epoch: int, step: int) -> bool:
         """Whether a step was made before the batch size or the world size changed."""
