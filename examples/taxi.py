@@ -26,7 +26,7 @@ def read_counts(path: str) -> pd.DataFrame:
     except ValueError as error:
         raise ValueError(f"{str(error).strip()}. {form}") from None
     frame = frame.rename(columns=lambda name: name.strip().lower())
-    if not {"timestamp", "value"} <= set(frame.columns) or frame.index.dtype == object:
+    if not {"timestamp", "value"} <= set(frame.columns) or frame.index.dtype.kind != "i":
         raise ValueError(f"the first line does not name the columns of the others. {form}")
     frame = frame[["timestamp", "value"]].apply(lambda column: column.str.strip())
     frame = frame.mask(frame.isin(["", "NA", "NaN"])).dropna(how="all")

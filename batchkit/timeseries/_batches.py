@@ -23,7 +23,8 @@ from ._lists import is_list
 class Batches:
     """Rows are numbered through all the files. A pickle holds no data, and maps the files again."""
 
-    def __init__(self, paths: list[str]) -> None:
+    def __init__(self, paths: list[str], id_fields: tuple[str, ...] | None) -> None:
+        self._id_fields = id_fields
         for path in itertools.filterfalse(is_arrow, paths):
             raise SourceError(
                 f"{path} is not an Arrow or Parquet file, so it cannot be mapped.\nLeave mmap out, "
@@ -52,7 +53,7 @@ class Batches:
         for number in range(len(self._chunks.file_of)):
             chunk, _ = self._chunks.table(number)
             found += chunk.to_batches() if hasattr(chunk, "to_batches") else [chunk]
-        return [_renamed(batch) for batch in found if batch.num_rows]
+        return [_renamed(batch, self._id_fields) for batch in found if batch.num_rows]
 
     def first_times(self) -> Iterator[Any]:
         for batch in itertools.takewhile(has_times, self.all):
@@ -78,11 +79,18 @@ def has_times(batch: Any) -> bool:
     return not has(batch, "start") and has(batch, TIMES) and is_list(batch[TIMES])
 
 
-def _renamed(batch: Any) -> Any:
-    if not has_times(batch):
+def _renamed(batch: Any, id_fields: tuple[str, ...] | None) -> Any:
+    names = batch.schema.names
+    if has_times(batch):
+        names = gluonts_names(names, [field.name for field in batch.schema if is_list(field)])
+    elif id_fields is None:
         return batch
-    lists = [field.name for field in batch.schema if is_list(field)]
-    return batch.rename_columns(gluonts_names(batch.schema.names, lists))
+    columns = dict(zip(names, batch.columns))
+    if id_fields is not None:
+        columns.pop("item_id", None)
+        if id_fields and id_fields[0] in batch.schema.names:
+            columns["item_id"] = batch[id_fields[0]]
+    return batch.from_pydict(columns)
 
 
 def _with_room(where: Where, files: list[ArrowFile]) -> Where:

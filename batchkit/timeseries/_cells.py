@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +12,13 @@ from batchkit._core._dtypes import DType
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 
-from ._frequency import pandas
+from ._carry import last_known
+from ._frequency import is_integer, pandas
+from ._packed import CARRIED, STATIC, WAS_NAN, WAS_ZERO
 from ._values import NameAt, categories, reals
+
+# Up to here, integer codes can be listed as labels, to note which code a gap has.
+_MOST_CODES = 1 << 20
 
 
 class Grid(NamedTuple):
@@ -32,7 +36,10 @@ class Grid(NamedTuple):
 
 
 class CellReader:
-    """Reads the columns of one frame. ``labels`` collects those of its categorical columns."""
+    """Reads the columns of one frame. ``labels`` collects those of its categorical columns.
+
+    A gap has the label None. ``numbered`` are the columns whose codes another frame may not share.
+    """
 
     def __init__(
         self,
@@ -49,6 +56,10 @@ class CellReader:
             raise TypeError(f"categories must map columns to their labels, not {known!r:.80}.")
         self._dtype, self._fill, self._known = dtype, dict(fill or {}), known
         self.labels: dict[Any, list[Any]] = {}
+        self.numbered: list[Any] = []
+
+    def fills(self, names: Collection[Any]) -> bool:
+        return all(name in self._fill for name in names)
 
     def check_fill(self, used: Collection[Any]) -> None:
         for name, value in self._fill.items():
@@ -61,7 +72,9 @@ class CellReader:
                 if np.ndim(value) or pd.isna(value):
                     raise ValueError(f"fill[{name!r}] must be one value or 'ffill', not {value!r}.")
 
-    def values(self, column: Any, field: str, grid: Grid) -> Array:
+    def values(self, column: Any, field: str, grid: Grid) -> tuple[Array, Array | None]:
+        """The value at each place, and if there are gaps, their marks for ``Packed.gaps``."""
+
         def where(row: int) -> str:
             return f"column {column.name!r} of {grid.name(row)}, in row {row},"
 
@@ -80,37 +93,53 @@ class CellReader:
                 )
             if constant is not None:
                 [constant] = reals([constant], self._dtype, lambda _: f"fill[{column.name!r}]")
-        # A feature's gap is zero, like padding: a NaN would pass through a model into its loss.
-        gap = np.nan if field == "target" else 0
-        values = np.full(grid.size, gap, cells.dtype)
+        values = np.full(grid.size, np.nan if field == "target" else 0, cells.dtype)
         values[grid.places] = cells[grid.rows]
-        if fill is None and not is_category:
-            return values
+        if (fill is None and field == "target") or (len(grid.rows) == grid.size and present.all()):
+            return values, None
         known = np.zeros(grid.size, bool)
         known[grid.places] = present[grid.rows]
-        values[~known] = gap if constant is None else constant
+        if constant is not None:
+            values[~known] = constant
+            return values, None
+        marks = None
+        if fill is None and field in CARRIED:
+            marks = ~known * np.int8(WAS_ZERO)
+            marks[np.isnan(values)] = WAS_NAN
+            carries = True
         if carries:
-            sources = np.arange(grid.size) * known
-            firsts = grid.firsts[grid.firsts < grid.size]
-            sources[firsts] = firsts
-            sources = np.maximum.accumulate(sources)
+            if field != "target":
+                values[~known] = 0
+            sources = last_known(known, grid.firsts)
             values, known = values[sources], known[sources]
-        if is_category and constant is None and not known.all():
-            self._warn_of_gaps(column.name, known, grid.name_at)
-        return values
+        elif field in STATIC:
+            # Any row of a series may give its one value.
+            ends = np.append(grid.firsts[1:], grid.size)
+            sources = last_known(known, grid.firsts)[ends - 1].repeat(ends - grid.firsts)
+            values, known = np.where(known, values, values[sources]), known[sources]
+        if is_category and not known.all():
+            values[~known] = self._gap_code(column.name, cells, grid.name_at(int(known.argmin())))
+            marks = ~known * np.int8(WAS_ZERO)
+        return values, marks
 
-    def _warn_of_gaps(self, name: Any, known: Array, name_at: Callable[[int], str]) -> None:
+    def _gap_code(self, name: Any, codes: Array, who: str) -> int:
         labels = self.labels.get(name)
-        meaning = f", which is that of {labels[0]!r}" if labels else ""
-        advice = f"fill={{{name!r}: 'missing'}}"
+        if labels is not None and None in labels:
+            return labels.index(None)
+        problem = f"column {name!r} of {who} has a gap"
+        advice = f"Say what it stands for, as in fill={{{name!r}: ...}}"
+        if self._known is not None:
+            more = ", or append None to its labels if the model has room for another code"
+            raise SourceError(
+                f"{problem}, for which categories has no code.\n{advice}{more * bool(labels)}."
+            )
         if labels is None:
-            advice = f"fill={{{name!r}: n}} with an integer n that the column does not use"
-        warnings.warn(
-            f"column {name!r} has no value at {(~known).sum():,} of its steps, the first in "
-            f"{name_at(int(known.argmin()))}. They get the code 0{meaning}.\nTo give them a code "
-            f"of their own, pass {advice}.",
-            stacklevel=5,
-        )
+            if not 0 <= codes.min() <= codes.max() < _MOST_CODES:
+                raise SourceError(f"{problem}, and its codes do not count from 0.\n{advice}.")
+            labels = list(range(codes.max() + 1))
+        self.labels[name] = [*labels, None]
+        self.numbered.append(name)
+        return len(labels)
 
     def _codes(self, column: Any, filler: Any, where: NameAt) -> tuple[Array, Array, int | None]:
         """The code of each row, whether it has one, and the code of ``filler``."""
@@ -124,12 +153,17 @@ class CellReader:
         def where_first(code: int) -> str:
             return where(int((codes == code).argmax()))
 
-        table = None
-        if column.dtype.name != "category" and name not in (self._known or {}):
-            is_text = bool(found) and all(isinstance(label, str) for label in found)
-            # Numbers are their own codes, also where they are written as text.
+        table: Array | None = None
+        known = (self._known or {}).get(name)
+        is_text = bool(found) and all(isinstance(label, str) for label in found)
+        if column.dtype.name != "category" and (known is None or (is_text and _are_codes(known))):
+            # Numbers are their own codes, also as text, unless "07" and "7" would become one.
             with contextlib.suppress(*[SourceError] if is_text else []):
                 table = categories(distinct.to_numpy(), where_first)
+            if table is not None and is_text and len(np.unique(table)) < len(table):
+                table = None
+        if table is not None and known is not None:
+            found, table = table.tolist(), None
         if table is not None and (found or not isinstance(filler, str)):
             if filler is not None:
                 [filler] = categories([filler], lambda _: f"fill[{name!r}], for a column of codes,")
@@ -147,7 +181,10 @@ class CellReader:
     def _labels(self, column: Any, found: list[Any], filler: Any) -> list[Any]:
         name = column.name
         if self._known is None:
-            labels = list(found) if column.dtype.name == "category" else sorted(found)
+            labels = list(found)
+            if column.dtype.name != "category":
+                labels.sort()
+                self.numbered.append(name)
             if filler is not None and filler not in labels:
                 labels.append(filler)
         elif name in self._known:
@@ -161,6 +198,10 @@ class CellReader:
             )
         self.labels[name] = labels
         return labels
+
+
+def _are_codes(labels: Sequence[Any]) -> bool:
+    return all(label is None or is_integer(label) for label in labels)
 
 
 def _unknown(place: str, label: Any, name: Any) -> SourceError:

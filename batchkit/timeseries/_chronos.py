@@ -1,7 +1,7 @@
 """The layout of Chronos' datasets: a series has an ``id``, and a list of times but no start.
 
-Values are read by position, as in any record. So the first time is the start, and the last one
-shows whether a step was skipped or repeated. The times between them are not read.
+Values are read by position, as in any record. So the first time is the start, and each of the
+others must be the next step.
 """
 
 from __future__ import annotations
@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from batchkit._core._errors import SourceError
+from batchkit._core._tensors import Array
 
 from ._frequency import Frequency, pandas
-from ._packed import FEATURES
-from ._timeline import Timeline
+from ._packed import FEATURES, first_rows, ranges
+from ._timeline import MICROSECONDS, Timeline, timestamps
 
 TIMES = "timestamp"
 # A frequency is inferred from this many times at the head of this many series.
@@ -71,9 +72,50 @@ def wrong_count(times: int, steps: int) -> str:
     )
 
 
-def wrong_end(first: Any, last: Any, steps: int, freq: Frequency) -> str:
-    return (
-        f"has {steps} times from {first} to {last}, which are not steps of {str(freq)!r} without a "
-        "gap.\nPass their frequency as freq. If steps are missing, make a frame with a row for "
-        "each time, as with explode, and use Series.from_dataframe."
+def first_misfit(
+    times: Any, starts: Array, counts: Array, freq: Frequency
+) -> tuple[int, str] | None:
+    """The first series with a time that is not its next step, and what is wrong with it.
+
+    ``times`` has the times of several series end to end, and ``starts`` their first ordinals.
+    """
+    firsts = first_rows(counts)
+    if isinstance(times, np.ndarray) and times.dtype.kind == "M" and freq.unit in MICROSECONDS:
+        # Times that are evenly spaced need no calendar, which is many times slower.
+        even = np.diff(times) == np.timedelta64(freq.multiple * MICROSECONDS[freq.unit], "us")
+        even[firsts[1:] - 1] = True
+        if even.all():
+            return None
+    wanted = starts.repeat(counts) + ranges(np.zeros_like(counts), counts) * freq.multiple
+    with pandas() as pd:
+        given = pd.Index(times, tupleize_cols=False)
+        wrong = _ordinals(pd, given, freq) != wanted
+    if not wrong.any():
+        return None
+    at = int(wrong.argmax())
+    item = int(firsts.searchsorted(at, "right")) - 1
+    return item, (
+        f"has the time {given[at]} at position {at - firsts[item]}, where steps of {str(freq)!r} "
+        f"from its first time give {freq.period(wanted[at])}.\nPass the frequency of the times as "
+        "freq. To sort them and keep their gaps, make a frame with a row for each time, as with "
+        "explode, and use Series.from_dataframe. To take the values as they stand, one step "
+        "apart, pass by_position=True."
     )
+
+
+def _ordinals(pd: Any, times: Any, freq: Frequency) -> Array:
+    """A value that is no time gets an ordinal that no step has."""
+    if not freq.is_dated and times.dtype.kind in "iuf":  # A null turns integers into floats.
+        return np.asarray(times)
+    if freq.is_dated and times.dtype.kind != "M" and times.inferred_type in ("string", "date"):
+        parsed, clock = timestamps(pd, times)
+        times = times if parsed.hasnans else parsed if clock is None else clock
+    if isinstance(times, pd.DatetimeIndex) and freq.is_dated:
+        return np.asarray(times.tz_localize(None).to_period(freq.base).asi8)
+    if isinstance(times, pd.PeriodIndex) and Frequency.parse(times.freqstr).base == freq.base:
+        return np.asarray(times.asi8)
+    ordinals = np.full(len(times), np.iinfo(np.int64).min)
+    with contextlib.suppress(SourceError):
+        for at, time in enumerate(itertools.takewhile(lambda time: time is not None, times)):
+            ordinals[at] = freq.ordinal(time, "")
+    return ordinals

@@ -8,6 +8,8 @@ import numpy as np
 
 from batchkit._core._tensors import Array
 
+from ._carry import carry_in_windows
+
 # The forms in which stored values are read: a missing one as NaN, as 0, or only whether it is.
 AS_STORED, ZEROED, OBSERVED = range(3)
 
@@ -32,15 +34,27 @@ class StoredTrack(NamedTuple):
     """A field as Arrow files hold it: the steps of a series' first column, then of its second.
 
     ``places`` has a row for each series: the number of its piece, the place of its first value
-    there, how many steps are stored, and how many of them may be seen.
+    there, how many steps are stored, and how many of them may be seen. With ``carries``, a
+    missing value is read as the last one before it.
     """
 
     pieces: tuple[Piece, ...]
     places: Array
     width: int
     form: int
+    carries: bool = False
 
     def fill(self, items: Array, points: Array, offset: int, out: Array) -> None:
+        """Fill the last ``width`` columns of ``out``."""
+        own = out[:, :, -self.width :]
+        self._read(items, points, offset, own)
+        # All columns together are contiguous, and so faster to search than a few.
+        if self.carries and out.size and np.isnan(out.min()):
+            carry_in_windows(
+                own, lambda at, back, into: self._read(items[at], points[at], offset + back, into)
+            )
+
+    def _read(self, items: Array, points: Array, offset: int, out: Array) -> None:
         arguments = self.pieces, self.places, items, points, offset, self.form, out
         if not cut_stored(*arguments):
             stored_with_numpy(*arguments)

@@ -64,7 +64,7 @@ class Field:
         if self._tracks:
             _cut.cut(self._tracks, items, points, self._offset, steps)
         if self._stored:
-            self._stored.fill(items, points, self._offset, steps[:, :, -self._stored.width :])
+            self._stored.fill(items, points, self._offset, steps)
         return out
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,9 +15,10 @@ from batchkit._core._tensors import Array
 from ._cells import CellReader, Grid
 from ._frame_style import FrameStyle, Stamps
 from ._frequency import Frequency, pandas
+from ._gaps import check_gaps
+from ._ids import check_one_series
 from ._libraries import to_pandas
 from ._packed import KNOWN_AHEAD, STATIC, Packed, first_rows, name_series
-from ._records import like_ids
 from ._timeline import Timeline
 
 _LIKE_A_TIME = re.compile(r"\s*\d{1,4}[-/.]\d\d?([-/.]\d{1,4}\b|\s*$)")
@@ -43,6 +43,7 @@ def pack_frame(
     freq: Frequency | None,
     future_length: int,
     end: Any,
+    max_gap: int | None,
     reader: CellReader,
 ) -> Packed:
     target, timestamp, item_id, features = roles
@@ -53,6 +54,8 @@ def pack_frame(
     columns = {name: _listed(given) for name, given in features.items() if _listed(given)}
     if item_id is None and "item_id" in [*frame.columns, *frame.index.names]:
         item_id = "item_id"
+    may_hide_ids = item_id is None
+    item_id = item_id if _listed(item_id) else None
     is_wide = target is None and item_id is None and not columns and "target" not in frame.columns
     if is_wide:
         ids = [name for name in frame.columns.tolist() if timestamp is None or name != timestamp]
@@ -71,28 +74,37 @@ def pack_frame(
     if timestamp is None and frame.index.nlevels > len(levels) == 1:
         timestamp = levels[0]  # The index has the ids, and one more level.
     times = _times(frame, timestamp, None if item_id is None else items, used, is_wide)
-    line = Timeline(times, items, ids, freq, end)
-    if item_id is None and not is_wide:
-        _warn_of_unnamed_ids(frame, {*used, timestamp})
+    if may_hide_ids:
+        has_times = timestamp is not None or times.dtype.kind not in "iu" or times.name
+        check_one_series(frame, {times.name, *(() if is_wide else used)}, bool(has_times), is_wide)
+    word = end if isinstance(end, str) else None
+    line = Timeline(times, items, ids, freq, None if word == "each" else end)
+    check_gaps(line, max_gap, reader.fills(columns["target"]))
     lengths = _target_lengths(line, ids, future_length)
-    tables = {}
+    if future_length and not is_wide and (end is None or word == "global"):
+        _check_future_rows(frame, columns["target"], line, ids, future_length, end is None)
+    tables, gaps = {}, {}
     for field, names in columns.items():
         grid = _grid(line, items, ids, field, lengths)
-        parts = []
-        for name in names:
+        parts, marks = [], {}
+        for at, name in enumerate(names):
             if is_wide:
                 grid = _of_one_series(grid, name)
-            parts.append(reader.values(_column(frame, name), field, grid))
+            values, marked = reader.values(_column(frame, name), field, grid)
+            parts.append(values)
+            if marked is not None:
+                marks[at] = marked[line.heads] if field in STATIC else marked
         table = np.concatenate(parts) if is_wide else np.stack(parts, axis=1)
         tables[field] = _constant(table, names, line, ids) if field in STATIC else table
+        if marks:
+            gaps[field] = np.zeros(tables[field].shape, np.int8)
+            gaps[field][:, list(marks)] = np.stack(list(marks.values()), axis=1)
     starts, stamps = line.starts, Stamps.of(line)
     if is_wide:
         starts, lengths = starts.repeat(len(ids)), lengths.repeat(len(ids))
         stamps = stamps.select(np.zeros(len(ids), np.int64))
         keys = {"item_id" if frame.columns.name is None else frame.columns.name: ids}
     else:
-        if future_length:
-            _warn_of_lost_targets(frame, columns["target"], line, ids, future_length)
         if not _is_list(target):
             tables["target"] = tables["target"][:, 0]
         heads = line.order[line.heads]
@@ -104,7 +116,7 @@ def pack_frame(
     with pandas() as pd:
         id_columns = pd.DataFrame(keys, range(len(ids)))
     packed.style = FrameStyle(library, id_columns, time_name, stamps, line.zone, dimensions)
-    packed.categories = reader.labels
+    packed.categories, packed.numbered, packed.gaps = reader.labels, reader.numbered, gaps
     return packed
 
 
@@ -134,8 +146,6 @@ def _items(frame: Any, item_id: Any, target: Any) -> tuple[Array, list[Any]]:
     items = np.zeros(len(frame), np.int64)
     if item_id is None:
         return items, [0 if _is_list(target) else target]
-    if not _listed(item_id):
-        raise ValueError("item_id must name at least one column.")
     ids: list[tuple[Any, ...]] = [()]
     for name in _listed(item_id):
         codes, distinct = _column(frame, name).factorize(sort=True)
@@ -182,15 +192,6 @@ def _times(
         return pd.Series(items).groupby(items).cumcount()
 
 
-def _warn_of_unnamed_ids(frame: Any, used: set[Any]) -> None:
-    for name in like_ids(name for name in frame.columns if name not in used)[:1]:
-        warnings.warn(
-            f"item_id names no column, so all rows are one series, and {name!r} is not its id.\n"
-            f"Pass item_id={name!r} if that is the id, or else drop the column.",
-            stacklevel=4,
-        )
-
-
 def _target_lengths(line: Timeline, ids: Sequence[Any], future_length: int) -> Array:
     shortest = int(line.lengths.argmin())
     if line.lengths[shortest] < future_length:
@@ -201,29 +202,40 @@ def _target_lengths(line: Timeline, ids: Sequence[Any], future_length: int) -> A
     return line.lengths - future_length
 
 
-def _warn_of_lost_targets(
-    frame: Any, names: Sequence[Any], line: Timeline, ids: Sequence[Any], future_length: int
+def _check_future_rows(
+    frame: Any,
+    names: Sequence[Any],
+    line: Timeline,
+    ids: Sequence[Any],
+    future_length: int,
+    own_ends: bool,
 ) -> None:
-    """Warn if only some series have targets in their last ``future_length`` rows.
+    """Raise if the last ``future_length`` steps hold targets although future rows are blank.
 
-    Those series probably lack their future rows. If all have targets there, they are placeholders.
+    If no series ends with a blank row, the targets there are placeholders.
     """
-    late = line.steps >= (line.lengths - future_length)[line.items]
-    loses = np.zeros(len(ids), bool)
+    late = np.flatnonzero(line.steps >= (line.lengths - future_length)[line.items])
+    items, given = line.items[late], np.zeros(len(late), bool)
     for name in names:
-        loses[line.items[late][_column(frame, name).notna().to_numpy()[line.order[late]]]] = True
-    if loses.all():
+        given |= _column(frame, name).notna().to_numpy()[line.order[late]]
+    loses = np.bincount(items[given], minlength=len(ids)) > 0
+    ends = line.starts + line.lengths * line.freq.multiple
+    if given[np.diff(items, append=-1) != 0].all():
         # A series without future rows then shows only by ending that much earlier than most.
-        ends = line.starts + line.lengths * line.freq.multiple
-        loses = ends == ends.max() - future_length * line.freq.multiple
+        loses = own_ends & (ends == ends.max() - future_length * line.freq.multiple)
         loses &= (ends == ends.max()).sum() >= (~loses).sum()
     if loses.any():
-        others = f" So do {loses.sum() - 1:,} more series." if loses.sum() > 1 else ""
-        warnings.warn(
-            f"{name_series(ids[int(loses.argmax())])} has no future rows, or too few, so it loses "
-            f"the targets of its last {future_length} steps to future_length.{others}\nGive every "
-            "series its future rows, or pass end='global' to add them.",
-            stacklevel=4,
+        others = f" So would {loses.sum() - 1:,} more series." if loses.sum() > 1 else ""
+        last = line.freq.period(ends.max() - line.freq.multiple)
+        ways = f"end={str(last) if line.freq.is_dated else last!r}"
+        if own_ends:
+            ways = "end='each'"
+            if ends[loses].max() <= ends.max() - future_length * line.freq.multiple:
+                ways = f"end='global' to add them, or {ways}"
+        raise SourceError(
+            f"{name_series(ids[int(loses.argmax())])} has no future rows, or too few, so it would "
+            f"lose targets in its last {future_length} steps to future_length.{others}\nGive every "
+            f"series its future rows, or pass {ways} to give up those targets."
         )
 
 

@@ -31,6 +31,9 @@ class Layout:
     lags: tuple[int, ...]
     time_features: tuple[str, ...]
     min_observed: int
+    # Whether these were given, and so are the user's word.
+    names_min_past: bool
+    names_holdout: bool
 
     @property
     def reach(self) -> int:
@@ -47,12 +50,12 @@ class Layout:
     def summary(self, packed: Packed) -> dict[str, Any]:
         """What the fingerprint covers.
 
-        Some options count only if they are used, so that states saved before they existed resume.
+        Stored states rely on it: some options count only if they are used.
         """
         defaults: dict[str, Any] = {"holdout_from": None, "scale": None, "min_observed": 0}
         defaults |= {"lags": (), "time_features": default_features(packed.freq)}
         return {
             name: value
             for name, value in dataclasses.asdict(self).items()
-            if name not in defaults or value != defaults[name]
+            if not name.startswith("names_") and (name not in defaults or value != defaults[name])
         }

@@ -18,16 +18,18 @@ from batchkit._core._tensors import Array
 from batchkit.sources._fingerprint import probes
 
 from ._batches import Batches, has, has_times
-from ._chronos import TIMES, wrong_count, wrong_end
+from ._chronos import TIMES, first_misfit, wrong_count
 from ._cut import AS_STORED, OBSERVED, ZEROED, Piece, StoredTrack
 from ._files import SHAPE
-from ._frequency import Frequency, pandas
+from ._frequency import pandas
+from ._ids import check_unnamed_record
 from ._lists import Lists, is_list, leaves, lists, offsets_of, piece, plain, unlike
-from ._packed import FEATURES, KNOWN_AHEAD, PAST_ONLY, STATIC, Packed, name_series
-from ._records import check_names, like_ids, refuse_change_of_clocks, warn_of_positions
+from ._packed import CARRIED, FEATURES, KNOWN_AHEAD, PAST_ONLY, STATIC, Packed, name_series
+from ._records import Reading, check_names, refuse_change_of_clocks
 from ._values import WHOLE_IN_FLOAT32, categories, reals
 
 _VALUES_AT_ONCE = 1 << 20
+_TIMES_AT_ONCE = 1 << 17
 _LARGE_TABLE = 1 << 24
 _PROBED_STEPS = 256
 
@@ -64,11 +66,11 @@ class Mapped(Packed):
 
     ids: Ids
 
-    def __init__(self, batches: Batches, freq: Frequency, dtype: DType | None) -> None:
-        self._batches = batches
-        self.freq, self.ids = freq, Ids(batches, np.arange(batches.starts[-1]))
+    def __init__(self, batches: Batches, reading: Reading) -> None:
+        self._batches, dtype = batches, reading.dtype
+        self.freq, self.ids = reading.freq, Ids(batches, np.arange(batches.starts[-1]))
         self.dtype = np.dtype(np.float32) if dtype is None else dtype
-        self._check_names()
+        self._check_names(reading.id_fields)
         self._places: dict[str, Array] = {}
         self._widths: dict[str, int | None] = {}
         for name in ("target", *KNOWN_AHEAD, PAST_ONLY):
@@ -79,7 +81,9 @@ class Mapped(Packed):
         width = self._widths["target"]
         self.target_shape = () if width is None else (width,)
         self.ahead = self._steps_ahead()
-        self.starts = np.concatenate([self._starts(number) for number in range(len(batches.all))])
+        self.starts = np.concatenate(
+            [self._starts(number, reading.by_position) for number in range(len(batches.all))]
+        )
         self.tables = {}
         for name in STATIC:
             self._read_static(name, dtype)
@@ -105,7 +109,9 @@ class Mapped(Packed):
         if name not in KNOWN_AHEAD and np.any(holdout):
             places = places.copy()
             places[:, 3] = np.maximum(self.lengths - holdout, 0)
-        return StoredTrack(self._pieces[name], places, self._widths[name] or 1, form)
+        return StoredTrack(
+            self._pieces[name], places, self._widths[name] or 1, form, name in CARRIED
+        )
 
     def check(self, items: Array) -> None:
         self._batches.check(self.ids.rows[items])
@@ -131,7 +137,8 @@ class Mapped(Packed):
             if name in STATIC:
                 record[name] = self.tables[name][item].copy()
             else:
-                record[name] = self._read(name, item, 0, self._places[name][item, 2]).T.copy()
+                steps = self._places[name][item, 2]
+                record[name] = self._read(name, item, 0, steps, name in CARRIED).T.copy()
         if not self.target_shape:
             record["target"] = record["target"][0]
         return record
@@ -151,10 +158,10 @@ class Mapped(Packed):
         }
         return self._digest([ids.hexdigest()], {**self.tables, **ends})
 
-    def _read(self, name: str, item: int, first: int, steps: int) -> Array:
+    def _read(self, name: str, item: int, first: int, steps: int, carries: bool = False) -> Array:
         items = np.array([item], np.int64)
         self.check(items)
-        track = self.track(name)._replace(form=AS_STORED)
+        track = self.track(name)._replace(form=AS_STORED, carries=carries)
         out = np.empty((1, steps, track.width), np.int64 if name.endswith("_cat") else self.dtype)
         track.fill(items, np.array([first], np.int64), 0, out)
         values: Array = out[0]
@@ -168,7 +175,7 @@ class Mapped(Packed):
     def _refusal(self, number: int, at: int, problem: str) -> SourceError:
         return SourceError(f"{self._who(number, at)} {problem}")
 
-    def _check_names(self) -> None:
+    def _check_names(self, id_fields: tuple[str, ...] | None) -> None:
         named, unnamed = False, []
         for number, batch in enumerate(self._batches.all):
             names = [name for name in batch.schema.names if not name.endswith(SHAPE)]
@@ -180,7 +187,7 @@ class Mapped(Packed):
         for number, names in unnamed[:1]:
             rows = range(*self._batches.starts[number : number + 2])
             row = next(row for row in rows if self.ids[row] == row)
-            warn_of_positions(row, like_ids(names), named, stacklevel=5)
+            check_unnamed_record(row, names, id_fields, named)
 
     def _find(self, name: str) -> None:
         """Note where each series has this field, in the form of a ``StoredTrack``'s ``places``."""
@@ -216,7 +223,7 @@ class Mapped(Packed):
                 )
         return ahead
 
-    def _starts(self, number: int) -> Array:
+    def _starts(self, number: int, by_position: bool) -> Array:
         batch = self._batches.all[number]
         lengths = self.lengths[self._batches.starts[number] :][: batch.num_rows]
         if has(batch, "start"):
@@ -229,12 +236,18 @@ class Mapped(Packed):
         if (wrong := (counts != lengths) | (counts == 0)).any():
             at = int(wrong.argmax())
             raise refusal(at, wrong_count(counts[at], lengths[at]))
-        firsts, lasts = (batch[TIMES].values.take(at) for at in (offsets[:-1], offsets[1:] - 1))
-        starts = self._ordinals(number, firsts, lengths + self.ahead)
-        ends = self._ordinals(number, lasts, np.ones_like(lengths))
-        if (wrong := ends != starts + (lengths - 1) * self.freq.multiple).any():
-            at = int(wrong.argmax())
-            raise refusal(at, wrong_end(firsts[at], lasts[at], lengths[at], self.freq))
+        times = batch[TIMES].values
+        starts = self._ordinals(number, times.take(offsets[:-1]), lengths + self.ahead)
+        first = batch.num_rows if by_position else 0
+        while first < batch.num_rows:
+            stop = min(int(offsets.searchsorted(offsets[first] + _TIMES_AT_ONCE)), batch.num_rows)
+            part = times[offsets[first] : offsets[stop]]
+            # numpy has no time zones.
+            has_zone = getattr(part.type, "tz", None)
+            part = part.to_pandas() if has_zone else part.to_numpy(zero_copy_only=False)
+            if misfit := first_misfit(part, starts[first:stop], counts[first:stop], self.freq):
+                raise refusal(first + misfit[0], misfit[1])
+            first = stop
         return starts
 
     def _ordinals(self, number: int, times: Any, steps: Array) -> Array:

@@ -22,6 +22,9 @@ STATIC = ("feat_static_cat", "feat_static_real")
 KNOWN_AHEAD = ("feat_dynamic_real", "feat_dynamic_cat")
 PAST_ONLY = "past_feat_dynamic_real"
 FEATURES = (*STATIC, *KNOWN_AHEAD, PAST_ONLY)
+CARRIED = ("feat_dynamic_real", PAST_ONLY)
+# What version 0.1 held in a cell of a feature that has no value in the data.
+WAS_ZERO, WAS_NAN = 1, 2
 
 
 def name_series(item_id: Any) -> str:
@@ -50,6 +53,10 @@ class Packed:
     # For series from a DataFrame: how it wrote ids and times, and its categories' labels.
     style: FrameStyle | None = None
     categories: Mapping[Any, list[Any]] = {}
+    # The columns whose codes depend on which labels the frame happened to have.
+    numbered: Sequence[Any] = ()
+    # For tables with gaps, `WAS_ZERO` or `WAS_NAN` in each: the fingerprints in old states need it.
+    gaps: Mapping[str, Array] = {}
 
     def __init__(
         self,
@@ -96,18 +103,20 @@ class Packed:
         return np.empty((rows, width), self.dtype)
 
     def select(self, items: Array) -> Packed:
-        tables = {}
+        tables, gaps = {}, {}
         for name, table in self.tables.items():
             lengths = self.lengths + (self.ahead if name in KNOWN_AHEAD else 0)
             rows = items if name in STATIC else ranges(first_rows(lengths)[items], lengths[items])
             tables[name] = table[rows]
+            if name in self.gaps:
+                gaps[name] = self.gaps[name][rows]
         if "observed_values" in tables:
             tables["target"][tables.pop("observed_values") == 0] = np.nan
         tables["target"] = tables["target"].reshape(-1, *self.target_shape)
         ids = [self.ids[item] for item in items.tolist()]
         chosen = Packed(self.freq, ids, self.starts[items], self.lengths[items], self.ahead, tables)
         chosen.style = None if self.style is None else self.style.select(items)
-        chosen.categories = self.categories
+        chosen.categories, chosen.numbered, chosen.gaps = self.categories, self.numbered, gaps
         return chosen
 
     def record(self, item: int) -> dict[str, Any]:

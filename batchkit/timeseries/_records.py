@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,15 +12,33 @@ from batchkit._core._dtypes import DType
 from batchkit._core._errors import SourceError, name_type
 from batchkit._core._tensors import Array
 
-from ._chronos import TIMES, record_has_times, renamed_record, wrong_count, wrong_end
+from ._carry import carry_in_table
+from ._chronos import TIMES, first_misfit, record_has_times, renamed_record, wrong_count
 from ._frequency import WITHIN_DAYS, Frequency, pandas
-from ._packed import FEATURES, KNOWN_AHEAD, PAST_ONLY, STATIC, Packed, name_series
+from ._ids import check_unnamed_record, like_ids
+from ._packed import (
+    CARRIED,
+    FEATURES,
+    KNOWN_AHEAD,
+    PAST_ONLY,
+    STATIC,
+    WAS_NAN,
+    Packed,
+    first_rows,
+    name_series,
+)
 from ._values import categories, reals
 
 _LIKE_A_FEATURE = re.compile(r"(past_)?feat_\w+|dynamic_feat|cat")
-_LIKE_AN_ID = re.compile(
-    r"(?i:(.*[ _.-])?(id|name|key)|item|series|sku|symbol|ticker)|.*[a-z]I[Dd]"
-)
+
+
+class Reading(NamedTuple):
+    """The arguments that say how records are read, in memory and in files."""
+
+    freq: Frequency
+    dtype: DType | None
+    id_fields: tuple[str, ...] | None
+    by_position: bool
 
 
 class _Entry(NamedTuple):
@@ -33,19 +50,18 @@ class _Entry(NamedTuple):
 
 
 def pack_records(
-    records: Iterable[Any],
-    freq: Frequency,
-    dtype: DType | None,
-    place: Callable[[], str] | None = None,
+    records: Iterable[Any], reading: Reading, place: Callable[[], str] | None = None
 ) -> Packed:
     """``place`` says, for errors, from where in a file the latest record came."""
     entries: list[_Entry] = []
     unnamed: dict[int, list[Any]] = {}
+    checked: list[Any] = []
     for number, record in enumerate(records):
         try:
-            if record_has_times(record):
-                record = renamed_record(record)
-            entries.append(_entry(record, number, freq, dtype))
+            record = _with_gluonts_names(record, reading.id_fields)
+            entries.append(_entry(record, number, reading.freq, reading.dtype))
+            if record_has_times(record) and not reading.by_position:
+                _check_times(record[TIMES], entries[-1], reading.freq, checked)
             if record.get("item_id") is None:
                 unnamed[number] = like_ids(record)
             _refuse_unlike(entries[0], entries[-1])
@@ -57,7 +73,9 @@ def pack_records(
         raise SourceError("there are no series.\nGive at least one record.")
     if unnamed:
         number = max(unnamed, key=lambda number: bool(unnamed[number]))
-        warn_of_positions(number, unnamed[number], len(unnamed) < len(entries), stacklevel=4)
+        check_unnamed_record(
+            number, unnamed[number], reading.id_fields, len(unnamed) < len(entries)
+        )
     tables = {
         name: np.concatenate([entry.fields[name] for entry in entries])
         for name in entries[0].fields
@@ -65,25 +83,22 @@ def pack_records(
     lengths = np.array([len(entry.fields["target"]) for entry in entries], np.int64)
     starts = np.array([entry.start for entry in entries], np.int64)
     ids = [entry.item_id for entry in entries]
-    return Packed(freq, ids, starts, lengths, entries[0].ahead, tables)
+    gaps = {}
+    for name in (name for name in CARRIED if name in tables):
+        if (missing := np.isnan(tables[name])).any():
+            steps = np.array([len(entry.fields[name]) for entry in entries])
+            carry_in_table(tables[name], missing, first_rows(steps))
+            gaps[name] = missing * np.int8(WAS_NAN)
+    packed = Packed(reading.freq, ids, starts, lengths, entries[0].ahead, tables)
+    packed.gaps = gaps
+    return packed
 
 
-def like_ids(names: Iterable[Any]) -> list[Any]:
-    return [name for name in names if name != "item_id" and _LIKE_AN_ID.fullmatch(str(name))]
-
-
-def warn_of_positions(
-    number: int, likely: list[Any], others_have_ids: bool, stacklevel: int
-) -> None:
-    """Positions serve as ids, which is no surprise only where the data has none at all."""
-    if likely or others_have_ids:
-        advice = (
-            f"Rename {likely[0]!r} to 'item_id' if that is the id." if likely else "Give it one."
-        )
-        warnings.warn(
-            f"record {number} has no 'item_id', so its position is its id.\n{advice}",
-            stacklevel=stacklevel,
-        )
+def _with_gluonts_names(record: Any, id_fields: tuple[str, ...] | None) -> Any:
+    renamed = renamed_record(record) if record_has_times(record) else record
+    if id_fields is None or not isinstance(record, Mapping):
+        return renamed
+    return {**renamed, "item_id": record.get(id_fields[0]) if id_fields else None}
 
 
 def check_names(names: list[Any], given: list[Any], freq: Frequency, who: str) -> None:
@@ -143,13 +158,20 @@ def _entry(record: Any, number: int, freq: Frequency, dtype: DType | None) -> _E
 def _start_of_times(times: Any, length: int, reach: int, freq: Frequency, who: str) -> int:
     if not 0 < len(times) == length:
         raise SourceError(f"{who} {wrong_count(len(times), length)}")
-    by_position = getattr(times, "iloc", times)
-    first, last = by_position[0], by_position[-1]
+    first = getattr(times, "iloc", times)[0]
     start = freq.ordinal(first, who)
     refuse_change_of_clocks(first, reach, freq, who)
-    if freq.ordinal(last, who) != start + (length - 1) * freq.multiple:
-        raise SourceError(f"{who} {wrong_end(first, last, length, freq)}")
     return start
+
+
+def _check_times(times: Any, entry: _Entry, freq: Frequency, checked: list[Any]) -> None:
+    """``checked`` is the latest list that passed. Lists are slow to parse, and often all alike."""
+    if isinstance(times, list) and times == checked:
+        return
+    if misfit := first_misfit(times, np.array([entry.start]), np.array([len(times)]), freq):
+        raise SourceError(f"{entry.who} {misfit[1]}")
+    if isinstance(times, list):
+        checked[:] = times
 
 
 def refuse_change_of_clocks(start: Any, steps: int, freq: Frequency, who: str) -> None:

@@ -19,10 +19,12 @@ from ._cells import CellReader
 from ._files import Records, find_files, find_frequency
 from ._frames import Roles, pack_frame
 from ._frequency import Frequency
+from ._ids import id_fields
+from ._leaks import History
 from ._libraries import FRAMES
 from ._mapped import Mapped
 from ._packed import Packed, name_series
-from ._records import pack_records
+from ._records import Reading, pack_records
 from ._values import float_type
 
 
@@ -42,7 +44,7 @@ class Series(Source):
     def __init__(self, packed: Packed, /) -> None:
         if not isinstance(packed, Packed):
             raise TypeError("Make a Series with Series.from_records, from_dataframe or load.")
-        self._packed = packed
+        self._packed, self._history = packed, History()
 
     @classmethod
     def from_records(
@@ -51,6 +53,8 @@ class Series(Source):
         freq: str | int,
         *,
         dtype: DTypeLike | None = None,
+        item_id: str | Sequence[str] | None = None,
+        by_position: bool = False,
     ) -> Series:
         """From mappings with ``start``, ``target`` and any of ``item_id`` and gluonts' features.
 
@@ -62,15 +66,21 @@ class Series(Source):
         features are (features,), and the others (features, steps). For prediction,
         ``feat_dynamic_*`` go on after the target, by the same number of steps in all series.
 
-        All series must have the same features, and other fields are ignored. Values are read by
-        position. The default ``item_id`` is the record's position.
+        A real feature over time keeps its last value where it is NaN. All series must have the same
+        features, and other fields are ignored. ``item_id`` names another field that holds the ids.
+        With ``item_id=[]``, or if the records have no ids, a record's position is its id.
+
+        As in Chronos' datasets, a record may have a list ``timestamp`` in place of ``start``, and
+        then ``id`` is its id. The times must be consecutive steps, unless ``by_position`` says that
+        only the first counts.
         """
         if isinstance(records, (Mapping, str, os.PathLike)) or class_names(records) & FRAMES:
             raise TypeError(
                 "records must be a list of dicts, one for each series. For a DataFrame use "
                 "Series.from_dataframe, and for a path Series.load."
             )
-        return cls(pack_records(records, Frequency.parse(freq), float_type(dtype)))
+        reading = _reading(Frequency.parse(freq), dtype, item_id, by_position)
+        return cls(pack_records(records, reading))
 
     @classmethod
     def from_dataframe(
@@ -91,6 +101,7 @@ class Series(Source):
         fill: Mapping[Any, Any] | None = None,
         end: Any = None,
         categories: Mapping[Any, Sequence[Any]] | None = None,
+        max_gap: int | None = None,
     ) -> Series:
         """From a long frame, whose columns the arguments name, or a wide one: a series a column.
 
@@ -100,9 +111,14 @@ class Series(Source):
         inferred. Rows may come in any order, and a time without a row is unobserved. The last
         ``future_length`` steps of each series give only the features that are known ahead.
 
-        ``fill`` maps a column to the value, or ``"ffill"``, for its missing rows and cells. ``end``
-        is the last time of every series, or ``"global"`` for the frame's last. ``categories`` takes
-        the ``categories`` of other series, so that labels keep their codes.
+        In a gap, a real feature keeps its last value, and a categorical one has a code of its own.
+        ``fill`` maps a column to the value, or ``"ffill"``, for its missing rows and cells instead.
+        ``end`` is the last time of every series, ``"global"`` for the frame's last, or ``"each"``
+        for its own. ``categories`` takes the ``categories`` of other series, so that labels keep
+        their codes.
+
+        Rows that suggest a mistyped time or too fine a ``freq`` are an error, unless ``max_gap``
+        says how many steps apart rows may be. ``item_id=[]`` says that no column holds ids.
         """
         features = {
             "feat_static_cat": feat_static_cat,
@@ -114,8 +130,9 @@ class Series(Source):
         step = None if freq is None else Frequency.parse(freq)
         roles = Roles(target, timestamp, item_id, features)
         ahead = whole_number("future_length", future_length)
+        max_gap = None if max_gap is None else whole_number("max_gap", max_gap, 1)
         reader = CellReader(float_type(dtype), fill, categories)
-        return cls(pack_frame(dataframe, roles, step, ahead, end, reader))
+        return cls(pack_frame(dataframe, roles, step, ahead, end, max_gap, reader))
 
     @classmethod
     def load(
@@ -125,28 +142,30 @@ class Series(Source):
         *,
         dtype: DTypeLike | None = None,
         mmap: bool = False,
+        item_id: str | Sequence[str] | None = None,
+        by_position: bool = False,
     ) -> Series:
         """From a gluonts dataset: its folder (for ``train``), a part's folder, or a file.
 
-        Without ``freq``, the dataset's ``metadata.json`` or the files' column ``freq`` gives it.
-        As in Chronos' datasets, a row may have a list ``timestamp`` in place of ``start``; then
-        ``id`` is its id, and the times show the frequency.
-        With ``mmap``, the values stay in the files, which must be Arrow or Parquet.
+        The rows are read as by ``from_records``. Without ``freq``, the dataset's ``metadata.json``,
+        the files' column ``freq`` or their lists of times give it.
 
-        Such files must not change while they are in use. Loading reads float64 and integer values
-        once, to check their precision. The fingerprint covers only a few values, and so differs
-        from that of the same series in memory.
+        With ``mmap``, the values stay in the files, which must be Arrow or Parquet and must not
+        change while they are in use. Loading reads lists of times once, and float64 and integer
+        values too, to check their precision. The fingerprint differs from that of the same series
+        in memory.
         """
         place = Path(path).expanduser()
         files = find_files(place)
-        rows = Batches(files) if true_or_false("mmap", mmap) else Records(files)
+        rows = Batches(files, id_fields(item_id)) if true_or_false("mmap", mmap) else Records(files)
         if freq is None:
             step = find_frequency(place, files, rows.first_times())
         else:
             step = Frequency.parse(freq)
+        reading = _reading(step, dtype, item_id, by_position)
         if isinstance(rows, Batches):
-            return cls(Mapped(rows, step, float_type(dtype)))
-        return cls(pack_records(rows, step, float_type(dtype), rows.place))
+            return cls(Mapped(rows, reading))
+        return cls(pack_records(rows, reading, rows.place))
 
     @property
     def freq(self) -> str:
@@ -160,7 +179,10 @@ class Series(Source):
 
     @property
     def categories(self) -> dict[Any, list[Any]]:
-        """The labels of each categorical column that has any. A label's place is its code."""
+        """The labels of each categorical column that has any. A label's place is its code.
+
+        A gap has the label None. A column of integers is listed only if it has gaps.
+        """
         return {name: list(labels) for name, labels in self._packed.categories.items()}
 
     def select(self, item_ids: Iterable[Any]) -> Series:
@@ -184,7 +206,9 @@ class Series(Source):
                 f"Give ids from item_ids, such as {self._packed.ids[0]!r}."
             )
         items = np.array([item for items in found.values() for item in items], np.int64)
-        return type(self)(self._packed.select(items))
+        chosen = type(self)(self._packed.select(items))
+        chosen._history = self._history
+        return chosen
 
     def __len__(self) -> int:
         return len(self._packed.ids)
@@ -198,3 +222,8 @@ class Series(Source):
 
     def _fingerprint(self) -> str:
         return self._packed.fingerprint
+
+
+def _reading(freq: Frequency, dtype: Any, item_id: Any, by_position: Any) -> Reading:
+    by_position = true_or_false("by_position", by_position)
+    return Reading(freq, float_type(dtype), id_fields(item_id), by_position)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
-
 import numpy as np
 
 from batchkit._core._errors import SourceError
@@ -27,11 +25,8 @@ class Splits:
     def __init__(self, packed: Packed, layout: Layout) -> None:
         after = layout.held_out(packed) + (0 if layout.mode == "predict" else layout.reach)
         last = packed.lengths - after
-        counts = np.maximum((last - layout.min_past) // layout.stride + 1, 0)
-        if layout.windows is not None:
-            counts = np.minimum(counts, layout.windows)
-        _report_short(packed, layout, counts, np.broadcast_to(after, counts.shape))
-        _report_late_holdout(packed, layout)
+        _check_holdout(packed, layout)
+        counts = _counts(packed, layout, last)
         self._stride = layout.stride
         self._points = last - (counts - 1) * layout.stride
         if layout.mode == "train":
@@ -40,9 +35,9 @@ class Splits:
         self.counts: Array = counts
         if layout.min_observed:
             self._items, self._points, counts = _observed_runs(packed, layout, self._points, counts)
-            before, self.counts = self.counts, np.zeros_like(self.counts)
+            self.counts = np.zeros_like(self.counts)
             np.add.at(self.counts, self._items, counts)
-            _report_unobserved(packed, layout, before, self.counts)
+            _check_observed(packed, layout, self.counts)
         self.count = int(counts.sum())
         self._rows = first_rows(counts)
 
@@ -51,6 +46,12 @@ class Splits:
         runs = self._rows[1:].searchsorted(rows, "right").astype(np.int64, copy=False)
         points = self._points[runs] + (rows - self._rows[runs]) * self._stride
         return runs if self._items is None else self._items[runs], points
+
+    def bounds(self) -> tuple[Array, Array]:
+        """The first and the last split of each series. They mean nothing where it has none."""
+        rows = first_rows(self.counts)
+        first, last = (each.clip(0, self.count - 1) for each in (rows, rows + self.counts - 1))
+        return self.find(first)[1], self.find(last)[1]
 
 
 def _observed_runs(
@@ -90,54 +91,72 @@ def _observed_runs(
     return items, points, counts
 
 
-def _report_short(packed: Packed, layout: Layout, counts: Array, after: Array) -> None:
-    wanted = layout.windows or 1
-    short = np.flatnonzero(counts < wanted)
-    if not len(short):
-        return
-    item = int(short[(packed.lengths[short] - after[short]).argmax()])
-    needed = layout.min_past + int(after[item]) + (wanted - 1) * layout.stride
+def _counts(packed: Packed, layout: Layout, last: Array) -> Array:
+    """How many splits each series has, given the last step at which it could be split."""
+
+    def splits(min_past: int, most: int | None) -> Array:
+        counts: Array = ((last - min_past) // layout.stride + 1).clip(0, most)
+        return counts
+
+    min_past = layout.min_past
+    counts = splits(min_past, layout.windows)
+    if layout.mode != "train" and not layout.names_min_past:
+        min_past = int(layout.mode == "predict")
+        counts = np.maximum(counts, splits(min_past, layout.windows or 1))
+    short = counts == 0
+    if layout.mode != "predict" and not short.all():
+        # A series that a holdout covers wholly is not short, and min_past says what is.
+        present = packed.lengths > layout.held_out(packed)
+        short &= present & (not layout.names_min_past)
+        if layout.mode == "train" and 2 * short.sum() <= present.sum():
+            return counts
+    if short.any():
+        raise _too_short(packed, layout, last, np.flatnonzero(short), min_past)
+    return counts
+
+
+def _too_short(
+    packed: Packed, layout: Layout, last: Array, short: Array, min_past: int
+) -> SourceError:
+    item = int(short[last[short].argmax()])
+    length = int(packed.lengths[item])
     problem = (
-        f"{name_series(packed.ids[item])} has {packed.lengths[item]} points, but {needed} are "
-        f"needed for {'a window' if wanted == 1 else f'{wanted} windows'}"
+        f"{name_series(packed.ids[item])} has {length} points, but "
+        f"{length - int(last[item]) + min_past} are needed for a window"
     )
     if layout.holdout_from is not None:
         problem += f", with the {np.asarray(layout.held_out(packed))[item]} that are held out"
     if len(short) > 1:
-        problem += f"; {len(short):,} of the {len(counts):,} series are too short"
-    advice = "Leave such series out, or ask for less."
-    if packed.lengths[item] >= needed - layout.min_past:
-        advice = "To pad the past on the left, pass a lower min_past, such as min_past=0."
-    if layout.mode == "predict" or not counts.any():
-        raise SourceError(f"{problem}.\n{advice}")
-    outcome = "no windows" if wanted == 1 else "fewer windows"
-    warnings.warn(f"{problem}. Such series give {outcome}.\n{advice}", stacklevel=4)
+        problem += f"; {len(short):,} of the {len(last):,} series are too short"
+    ways = ["pass min_past=0 to pad the past on the left" if last[item] >= 0 else "ask for less"]
+    if len(short) < len(last):
+        by = "Series.select" if layout.mode == "predict" else f"min_past={min_past}"
+        ways.append(f"leave such series out with {by}")
+    advice = ", or ".join(ways)
+    return SourceError(f"{problem}.\n{advice[0].upper()}{advice[1:]}.")
 
 
-def _report_late_holdout(packed: Packed, layout: Layout) -> None:
+def _check_holdout(packed: Packed, layout: Layout) -> None:
     if layout.holdout_from is None or np.any(layout.held_out(packed)):
         return
     freq = packed.freq
-    last = (packed.starts + (packed.lengths - 1) * freq.multiple).max()
-    warnings.warn(
-        f"holdout is {freq.period(layout.holdout_from)}, but the last point of any series is at "
-        f"{freq.period(last)}, so nothing is held out.\n"
-        "Pass an earlier time, or leave holdout out.",
-        stacklevel=4,
-    )
+    ends = packed.starts + packed.lengths * freq.multiple
+    item = int(ends.argmax())
+    # The last of several folds is evaluated up to the very end, or predicted from there.
+    if layout.mode == "train" or layout.holdout_from > ends[item]:
+        raise SourceError(
+            f"holdout is {freq.period(layout.holdout_from)}, but {name_series(packed.ids[item])} "
+            f"ends at {freq.period(ends[item] - freq.multiple)} and no series ends later, so "
+            "nothing is held out.\nPass an earlier time, or holdout=0 to hold out nothing."
+        )
 
 
-def _report_unobserved(packed: Packed, layout: Layout, before: Array, counts: Array) -> None:
-    lost = np.flatnonzero((before > 0) & (counts == 0))
-    if not len(lost):
-        return
-    problem = (
-        f"{name_series(packed.ids[int(lost[0])])} has no window with {layout.min_observed} "
-        "observed steps in its past"
-    )
-    if len(lost) > 1:
-        problem += f"; {len(lost):,} of the {len(counts):,} series have none"
-    advice = "Pass a lower min_observed, or leave such series out with Series.select."
-    if layout.mode == "predict" or not counts.any():
-        raise SourceError(f"{problem}.\n{advice}")
-    warnings.warn(f"{problem}. Such series give no windows.\n{advice}", stacklevel=4)
+def _check_observed(packed: Packed, layout: Layout, counts: Array) -> None:
+    lost = np.flatnonzero(counts == 0)
+    if len(lost) == len(counts) or (len(lost) and layout.mode == "predict"):
+        others = f"; {len(lost):,} of the {len(counts):,} series have none" * (len(lost) > 1)
+        raise SourceError(
+            f"{name_series(packed.ids[int(lost[0])])} has no window with {layout.min_observed} "
+            f"observed steps in its past{others}.\n"
+            "Pass a lower min_observed, or leave such series out with Series.select."
+        )

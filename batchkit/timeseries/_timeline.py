@@ -17,11 +17,7 @@ from ._frequency import DASHED_CLOCK, DAYS, MONTHS, WITHIN_DAYS, Frequency, pand
 from ._packed import name_series
 
 _DAY = 86_400_000_000
-_MICROSECONDS = {"D": _DAY, "h": _DAY // 24, "min": 60_000_000, "s": 1_000_000, "ms": 1000, "us": 1}
-# If filling the gaps would take more steps than both of these limits allow, a time is taken to be
-# mistyped, since the steps could exhaust memory.
-_MANY_STEPS, _STEPS_FOR_A_ROW = 10_000_000, 1000
-_LONG_GAP = 50
+MICROSECONDS = {"D": _DAY, "h": _DAY // 24, "min": 60_000_000, "s": 1_000_000, "ms": 1000, "us": 1}
 
 
 class Timeline:
@@ -35,7 +31,8 @@ class Timeline:
         self, times: Any, items: Array, ids: Sequence[Any], freq: Frequency | None, end: Any
     ) -> None:
         self._ids = ids
-        self.clock = self.zone = None
+        self.clock: Any = None
+        self.zone = None
         with pandas() as pd:
             self.given = _plain_index(pd, times)
             times, clock = self._parse(pd, self.given, items, freq)
@@ -45,8 +42,8 @@ class Timeline:
             ordinals = positions[self.order]
             self._follows = np.diff(self.items, prepend=-1) == 0
             self.heads = np.flatnonzero(~self._follows)
-            self._refuse(
-                self._since_last(ordinals) == 0,
+            self.refuse(
+                self.since_last(ordinals) == 0,
                 "has the timestamp {time} twice.\nDrop or combine the duplicates. If the rows are "
                 "of several series, name their column with item_id.",
             )
@@ -65,24 +62,23 @@ class Timeline:
                 self.freq = freq or self._integer_step(ordinals)
         self.starts: Array = ordinals[self.heads]
         self.steps, off = np.divmod(ordinals - self.starts[self.items], self.freq.multiple)
-        self._refuse(
-            (off != 0) | (self._since_last(ordinals) == 0),
+        self.refuse(
+            (off != 0) | (self.since_last(ordinals) == 0),
             f"has {{time}} after {{last}}, which does not fit the frequency {str(self.freq)!r}.\n"
             "Resample the series, or pass another freq.",
         )
         self.lengths: Array = np.maximum.reduceat(self.steps, self.heads) + 1
         if end is not None:
             self._end_at(end, int(ordinals.max()))
-        self._check_jumps()
 
     def _end_at(self, end: Any, latest: int) -> None:
         if not (isinstance(end, str) and end == "global"):
             latest = self.freq.argument(
-                "end, unless it is 'global',", end, self.zone, backwards=True
+                "end, unless it is 'global' or 'each',", end, self.zone, backwards=True
             )
         self.lengths = (latest - self.starts) // self.freq.multiple + 1
         kept = self.steps < self.lengths[self.items]
-        self._refuse(
+        self.refuse(
             ~self._follows & ~kept,
             "starts at {time}, which is after end.\nLeave the series out, or pass a later end.",
         )
@@ -90,19 +86,6 @@ class Timeline:
         self.times, self._follows = self.times[kept], self._follows[kept]
         self.clock = None if self.clock is None else self.clock[kept]
         self.heads = np.flatnonzero(~self._follows)
-
-    def _check_jumps(self) -> None:
-        gaps, rows = self._since_last(self.steps), len(self.items)
-        total = self.lengths.sum(dtype=np.float64)
-        growth = f"so that {rows:,} rows become {total:,.0f} steps of {str(self.freq)!r}"
-        jump = f"jumps from {{last}} to {{time}}, {growth}.\nCheck these times and freq."
-        if total > max(_MANY_STEPS, _STEPS_FOR_A_ROW * rows):
-            if gaps.clip(1).sum(dtype=np.float64) < total / 2:
-                raise SourceError(f"end is far beyond most rows, {growth}.\nCheck end and freq.")
-            self._refuse(gaps == gaps.max(), jump)
-        # Sparse series have long gaps too, but none that is longer than all the rest of the data.
-        if gaps.max() > np.add.reduceat(gaps.clip(0, _LONG_GAP), self.heads).max() + _LONG_GAP:
-            warnings.warn(self._describe(int(gaps.argmax()), jump), stacklevel=5)
 
     def _parse(self, pd: Any, given: Any, items: Array, freq: Frequency | None) -> tuple[Any, Any]:
         """The times, and if they came with several UTC offsets, also as they were written."""
@@ -123,7 +106,7 @@ class Timeline:
                     "timestamps.\nName their column with timestamp, or convert them with "
                     "pd.to_datetime. Steps without dates are integers, and need no freq."
                 )
-            times, clock = _timestamps(pd, given)
+            times, clock = timestamps(pd, given)
         if times.hasnans:
             row = int(times.isna().argmax())
             raise SourceError(
@@ -143,14 +126,14 @@ class Timeline:
                 "them, as with pd.to_datetime(times, format='%Y%m%d'), or pass freq=1 if they "
                 "count steps."
             )
-        gaps = self._since_last(numbers)
+        gaps = self.since_last(numbers)
         return Frequency(1 if gaps.max() < 0 or (gaps == 1).any() else self._step(numbers, "1"), "")
 
     def _ordinals(self, clock: Any, freq: Frequency | None, has_offsets: bool) -> Array:
         if freq is not None:
             within_days = freq.unit in WITHIN_DAYS
         else:
-            within_days = bool((self._since_last(clock.normalize().asi8) == 0).any())
+            within_days = bool((self.since_last(clock.normalize().asi8) == 0).any())
         if within_days and has_offsets:
             raise SourceError(
                 "the times have several UTC offsets, and steps of less than a day.\n"
@@ -158,14 +141,14 @@ class Timeline:
             )
         if within_days:
             offsets = clock.asi8 - self.times.asi8
-            self._refuse(
+            self.refuse(
                 self._follows & (np.diff(offsets, prepend=0) != 0),
                 "has a change of the clocks between {last} and {time}.\n"
                 "Convert the times to a zone without one, as with tz_convert('UTC').",
             )
         self.freq = freq or self._infer(clock)
         if self.freq.unit == "B":
-            self._refuse(
+            self.refuse(
                 np.asarray(clock.day_of_week) > 4,
                 "has a row for {time}, which is not a business day.\nDrop it, or pass freq='D'.",
             )
@@ -190,27 +173,27 @@ class Timeline:
         if step % (7 * _DAY) == 0:
             return Frequency(step // (7 * _DAY), "W", DAYS[clock[0].day_of_week])
         if step == _DAY and clock.day_of_week.max() < 5:
-            weekends = self._since_last(clock.to_period("W").asi8) > 0
+            weekends = self.since_last(clock.to_period("W").asi8) > 0
             if np.unique(micros[weekends]).size > 1:
                 return Frequency(1, "B")
-            self._refuse(
+            self.refuse(
                 weekends,
                 "skips the weekend before {time}, so its frequency is unclear.\n"
                 "Pass freq='B' for business days, or freq='D'.",
             )
         if step == 2 * _DAY and clock.day_of_week.max() < 5:
-            self._refuse(
-                self._since_last(clock.to_period("W").asi8) > 0,
+            self.refuse(
+                self.since_last(clock.to_period("W").asi8) > 0,
                 "skips the weekend before {time}, so its frequency is unclear.\n"
                 "Pass freq='2B' for every other business day, or freq='2D'.",
             )
-        unit = next(unit for unit, size in _MICROSECONDS.items() if step % size == 0)
-        return Frequency(step // _MICROSECONDS[unit], unit)
+        unit = next(unit for unit, size in MICROSECONDS.items() if step % size == 0)
+        return Frequency(step // MICROSECONDS[unit], unit)
 
     def _step(self, positions: Array, example: str = "'h'") -> int:
         """The commonest distance between rows if it divides all others and all series have it."""
         advice = f"\nPass freq, such as freq={example}."
-        gaps = self._since_last(positions)
+        gaps = self.since_last(positions)
         sizes, counts = np.unique(gaps[gaps > 0], return_counts=True)
         if counts.sum() < 2:
             who = name_series(self._ids[0])
@@ -218,24 +201,24 @@ class Timeline:
         step = int(sizes[counts.argmax()])
         unclear = "has {time} after {last}, so its frequency is unclear." + advice
         odd = gaps % step != 0 if counts.max() > 1 else gaps != step
-        self._refuse(self._follows & odd, unclear)
+        self.refuse(self._follows & odd, unclear)
         keeps_step = np.logical_or.reduceat(gaps == step, self.heads)
-        self._refuse(self._follows & ~keeps_step[self.items], unclear)
+        self.refuse(self._follows & ~keeps_step[self.items], unclear)
         return step
 
-    def _since_last(self, positions: Array) -> Array:
+    def since_last(self, positions: Array) -> Array:
         """How far each row is from the one before it, and -1 for the first of a series."""
         return np.where(self._follows, np.diff(positions, prepend=0), -1)
 
-    def _refuse(self, bad: Array, problem: str) -> None:
-        if bad.any():
-            raise SourceError(self._describe(int(bad.argmax()), problem))
-
-    def _describe(self, at: int, problem: str) -> str:
+    def refuse(self, bad: Array, problem: str) -> None:
+        """Raise for the first bad row. ``problem`` may hold its ``{time}`` and the ``{last}``."""
+        if not bad.any():
+            return
+        at = int(bad.argmax())
         shown = self.times if self.zone is not None or self.clock is None else self.clock
         with pandas():
             problem = problem.format(time=shown[at], last=shown[at - 1])
-        return f"{name_series(self._ids[self.items[at]])} {problem}"
+        raise SourceError(f"{name_series(self._ids[self.items[at]])} {problem}")
 
 
 def _plain_index(pd: Any, times: Any) -> Any:
@@ -243,7 +226,7 @@ def _plain_index(pd: Any, times: Any) -> Any:
     return pd.Index(np.asarray(given)) if isinstance(given, pd.CategoricalIndex) else given
 
 
-def _timestamps(pd: Any, given: Any) -> tuple[Any, Any]:
+def timestamps(pd: Any, given: Any) -> tuple[Any, Any]:
     texts = given.astype(object)
     if given.inferred_type == "string":
         texts = texts.where(~texts.str.contains(DASHED_CLOCK, na=False))

@@ -61,7 +61,8 @@ def categories(values: Any, where: NameAt) -> Array:
         rounded = np.abs(result) >= _WHOLE_IN_FLOAT64
         changed = rounded if rounded.any() else None
     if changed is not None:
-        raise _refusal(given, changed, where, "is not a category's number", "Give integers")
+        advice = "Give integers, and a gap an integer of its own"
+        raise _refusal(given, changed, where, "is not a category's number", advice)
     return result
 
 

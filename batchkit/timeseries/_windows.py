@@ -7,7 +7,7 @@ from numbers import Number
 from typing import Any, Literal
 
 from batchkit._core._checks import row_numbers, whole_number
-from batchkit._core._errors import name_type
+from batchkit._core._errors import SourceError, name_type
 from batchkit._core._tensors import Array, as_numpy
 from batchkit._memory._arena import Arena
 from batchkit.sources._cut import CutSource
@@ -17,6 +17,7 @@ from ._calendar import feature_names
 from ._fields import Fields
 from ._forecasts import forecast_frame
 from ._layout import MODES, SCALES, Layout
+from ._leaks import claim
 from ._sampler import BySeries
 from ._series import Series
 from ._splits import Splits
@@ -32,10 +33,13 @@ class Windows(CutSource):
     - ``"backtest"``: the last ``windows`` (default all), ``stride`` apart (default ``future``);
     - ``"predict"``: one at the end, whose future is unobserved.
 
-    A split has at least ``min_past`` steps before it (default ``past``); what is missing of the
-    past is padded on the left. The last ``holdout`` points of each series are in no window; if
-    ``holdout`` is a time, the points from then on. A split with fewer than ``min_observed``
-    observed steps in its past is left out.
+    A split has ``past`` steps before it, unless a series is too short to be evaluated or predicted
+    so: then its past is padded on the left. ``min_past`` sets that number for all splits instead.
+    A split with fewer than ``min_observed`` observed steps in its past is left out.
+
+    The last ``holdout`` points of each series are in no window; if ``holdout`` is a time, the
+    points from then on. Training windows must name one, if only 0, when they cover steps that other
+    windows evaluate.
 
     A row has the fields that gluonts' DeepAR takes, such as ``past_target``, ``future_target``,
     ``past_observed_values`` and ``past_time_feat``, with time as their first axis. ``scale``
@@ -63,7 +67,7 @@ class Windows(CutSource):
         lead_time: int = 0,
         min_past: int | None = None,
         windows: int | None = None,
-        holdout: Any = 0,
+        holdout: Any = None,
         scale: Literal["mean", "standard"] | None = None,
         lags: Iterable[int] | None = None,
         time_features: bool | Sequence[str] = True,
@@ -89,8 +93,10 @@ class Windows(CutSource):
         if lags is not None and not isinstance(lags, Iterable):
             raise TypeError(f"lags must be a list of integers, such as [1, 24], not {lags!r}.")
         self._packed = packed = series._packed
-        holdout_from = None
-        if not isinstance(holdout, Number) and not hasattr(holdout, "__index__"):
+        names_holdout, holdout_from = holdout is not None, None
+        if holdout is None:
+            holdout = 0
+        elif not isinstance(holdout, Number) and not hasattr(holdout, "__index__"):
             holdout, holdout_from = 0, self._ordinal(holdout)
         self._layout = Layout(
             past=whole_number("past", past, 1),
@@ -106,11 +112,23 @@ class Windows(CutSource):
             lags=() if lags is None else tuple(whole_number("a lag", lag, 1) for lag in lags),
             time_features=feature_names(time_features, packed.freq),
             min_observed=whole_number("min_observed", min_observed),
+            names_min_past=min_past is not None,
+            names_holdout=names_holdout,
         )
         if min_observed > past:
             raise ValueError(f"min_observed must be at most past, {past}, not {min_observed}.")
         self._splits = Splits(packed, self._layout)
         self._fields: Fields = Fields(packed, self._layout)
+        history = series._history
+        if mode == "predict" and packed.numbered and not history.has_trained:
+            raise SourceError(
+                f"the codes of column {packed.numbered[0]!r} depend on the labels in this frame, "
+                "so they may not be those of training.\nPass the categories of the training series "
+                "to Series.from_dataframe, as in categories=train.categories. If the model was "
+                "trained on this very frame, pass the categories of these series."
+            )
+        self._use = claim(history, packed, self._layout, self._splits)
+        history.has_trained |= mode == "train"
 
     def _ordinal(self, holdout: Any) -> int:
         freq, style = self._packed.freq, self._packed.style
@@ -120,7 +138,8 @@ class Windows(CutSource):
 
     def __getstate__(self) -> dict[str, Any]:
         # The fields are views of the series' tables or files, which a pickle would copy.
-        return {name: value for name, value in vars(self).items() if name != "_fields"}
+        local = "_fields", "_use"
+        return {name: value for name, value in vars(self).items() if name not in local}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

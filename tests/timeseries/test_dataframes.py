@@ -81,17 +81,14 @@ def test_index_levels_serve_as_columns():
     np.testing.assert_equal(*(list(Series.from_dataframe(f, **LONG)) for f in (indexed, shops())))
 
 
-def test_a_gap_is_unobserved_and_its_features_are_zero():
+def test_a_gap_is_unobserved_keeps_its_real_features_and_has_a_code_of_its_own():
     frame = shops().query("shop == 'north' and target != 2").assign(day=7)
-    with pytest.warns(UserWarning, match=r"(?s)'day' has no value.*series 'north'.*fill="):
-        series = Series.from_dataframe(
-            frame, **LONG, feat_dynamic_real="price", feat_dynamic_cat="day"
-        )
+    series = Series.from_dataframe(frame, **LONG, feat_dynamic_real="price", feat_dynamic_cat="day")
     window = Windows(series, 3, 1)[0]
     assert window["past_target"].tolist() == [1, 0, 3]
     assert window["past_observed_values"].tolist() == [1, 0, 1]
-    assert window["past_time_feat"][:, -1].tolist() == [1 / 8, 0, 3 / 8]
-    assert window["past_feat_dynamic_cat"].tolist() == [[7], [0], [7]]
+    assert window["past_time_feat"][:, -1].tolist() == [1 / 8, 1 / 8, 3 / 8]
+    assert window["past_feat_dynamic_cat"].tolist() == [[7], [8], [7]]
 
 
 @pytest.mark.parametrize(

@@ -210,15 +210,6 @@ def test_an_unknown_way_to_fill_is_refused():
         Series.from_dataframe(sales(), **SPARSE, fill={"price": "bfill"})
 
 
-@pytest.mark.parametrize("dtype", [object, "category", "string"])
-def test_a_missing_label_is_warned_of_until_fill_gives_it_a_code(dtype):
-    frame = sales().astype({"event": dtype})
-    with pytest.warns(UserWarning, match=r"(?s)3 of its steps.*that of 'fair'.*fill=\{'event': 'm"):
-        Series.from_dataframe(frame, **SPARSE)
-    north, _ = Series.from_dataframe(frame, **SPARSE, fill={"event": "missing"})
-    assert north["feat_dynamic_cat"].tolist() == [[1, 2, 2, 2]]
-
-
 @pytest.mark.parametrize("dtype", [object, "category"])
 def test_serving_keeps_the_codes_of_training(dtype):
     options = SPARSE | {"feat_static_cat": "shop", "fill": FILL}
@@ -240,41 +231,6 @@ def test_select_gives_the_series_with_those_ids():
         series.select(["west"])
     with pytest.raises(TypeError, match="a list of ids"):
         series.select("north")
-
-
-@pytest.mark.parametrize(("freq", "rows"), [("h", 1000), ("D", 3000), ("MS", 60)])
-def test_a_stray_date_is_warned_of_and_sparse_series_are_not(freq, rows):
-    frame = frame_of(pd.date_range("2021-02-01", periods=rows, freq=freq))
-    Series.from_dataframe(frame.drop(range(2, rows - 2)), freq, **NAMES)
-    frame.loc[5, "time"] = pd.Timestamp(0)
-    with pytest.warns(UserWarning, match="series 'south' jumps from 1970-01-01 00:00:00 to 2021"):
-        Series.from_dataframe(frame, freq, **NAMES)
-
-
-@pytest.mark.parametrize("placeholder", [NAN, 0])
-def test_a_series_without_future_rows_is_named(placeholder):
-    frame = frame_of(times_of("2031-01-01", "D"))
-    frame.loc[frame["time"] > "2031-01-07", "y"] = placeholder
-    Series.from_dataframe(frame, **NAMES, future_length=7)
-    frame = frame.drop(range(7, 14))
-    with pytest.warns(UserWarning, match="series 'south' has no future rows"):
-        Series.from_dataframe(frame, **NAMES, future_length=7)
-    if placeholder is NAN:
-        _, south = Series.from_dataframe(frame, **NAMES, future_length=7, end="global")
-        assert south["target"].tolist() == [*range(100, 107)]
-
-
-def test_ids_are_never_made_up_in_silence():
-    record = {"start": "2031-01-01", "target": [1, 2]}
-    Series.from_records([record], "D")
-    for name in ("unique_id", "id", "seriesId"):
-        with pytest.warns(UserWarning, match=f"Rename '{name}' to 'item_id'"):
-            Series.from_records([record | {name: "a"}], "D")
-    with pytest.warns(UserWarning, match="record 1 has no 'item_id'"):
-        Series.from_records([record | {"item_id": "a"}, record], "D")
-    frame = pd.DataFrame({"unique_id": "a", "y": [1, 2]})
-    with pytest.warns(UserWarning, match="Pass item_id='unique_id'"):
-        Series.from_dataframe(frame, target="y")
 
 
 @pytest.mark.parametrize("name", ["sales.csv", "sales.csv.gz", "sales.TSV"])

@@ -135,8 +135,8 @@ def test_the_layout_of_chronos_gives_its_ids_starts_and_frequency(tmp_path, time
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        (chronos(times_of("D")[:10] + times_of("D")[11:]), "row 1: series 'b' has 9 times from"),
-        (chronos(times_of("h")), "row 0: series 'a' .* not steps of 'D'"),
+        (chronos(times_of("D")[:10] + times_of("D")[11:]), "row 1: series 'b' has the time"),
+        (chronos(times_of("h")), "row 0: series 'a' .* where steps of 'D'"),
         (chronos(times_of("D")) | {"target": [[1]] * 3}, "9 values of 'timestamp' but 1 steps"),
         (chronos(times_of("D"), "wind", rain=[[1]] * 3), "has no 'target'.*'wind', 'rain'"),
     ],
@@ -204,9 +204,8 @@ def test_json_lines_cannot_be_mapped(tmp_path):
 
 
 def test_a_changed_file_is_refused_and_has_another_fingerprint(tmp_path):
-    path = write(tmp_path / "data.arrow", {"id": ["a"], "target": [[1.0, 2, 3]]})
-    with pytest.warns(UserWarning, match="Rename 'id'"):
-        windows = Windows(Series.load(path, 1, mmap=True), 2, 1)
+    path = write(tmp_path / "data.arrow", {"target": [[1.0, 2, 3]]})
+    windows = Windows(Series.load(path, 1, mmap=True), 2, 1)
     before = windows.fingerprint()
     write(path, {"target": [[1.0, 2, 4]]})
     with pytest.raises(bk.SourceError, match="changed"):

@@ -118,10 +118,9 @@ def test_min_observed_leaves_out_just_the_windows_with_too_few(options, dimensio
     np.testing.assert_equal(dict(kept), {name: values[enough] for name, values in plain.items()})
 
 
-def test_a_series_that_min_observed_leaves_out_is_named():
+def test_a_series_that_min_observed_leaves_out_is_named_in_prediction():
     series = series_of([1, 2, 3, 4], [1, NAN, NAN, NAN])
-    with pytest.warns(UserWarning, match="series 1 has no window with 2 observed"):
-        assert len(Windows(series, 2, 1, min_observed=2)) == 2
+    assert len(Windows(series, 2, 1, min_observed=2)) == 2
     with pytest.raises(bk.SourceError, match="series 1 has no window"):
         Windows(series, 2, 1, min_observed=2, mode="predict")
 
@@ -174,13 +173,15 @@ def test_a_holdout_time_hides_the_same_days_of_every_series(time):
     assert not whole(ahead)["future_observed_values"].any()
 
 
-def test_a_holdout_time_after_all_the_data_warns_that_it_holds_out_nothing(recwarn):
+def test_a_holdout_time_that_holds_out_nothing_is_refused():
     series = series_of(range(5), range(10))
     assert len(Windows(series, 2, 1, holdout="2031-02-12")) == 10
-    assert not recwarn
-    with pytest.warns(UserWarning, match="2031-02-13, but .* 2031-02-12, so nothing") as caught:
-        assert len(Windows(series, 2, 1, holdout="2031-02-13")) == 11
-    assert caught[0].filename == __file__
+    with pytest.raises(bk.SourceError, match=r"(?s)series 1 ends at 2031-02-12.*holdout=0"):
+        Windows(series, 2, 1, holdout="2031-02-13")
+    assert len(Windows(series, 2, 1, holdout=0)) == 11
+    assert len(Windows(series, 2, 1, mode="predict", holdout="2031-02-13")) == 2
+    with pytest.raises(bk.SourceError, match="nothing is held out"):
+        Windows(series, 2, 1, mode="predict", holdout="2031-02-14")
 
 
 def test_a_holdout_time_with_a_zone_is_the_same_instant_in_the_zone_of_the_frame():
@@ -219,8 +220,7 @@ def test_a_bad_option_is_refused(options, message):
 
 
 def uneven():
-    with pytest.warns(UserWarning, match="series 2 has 1 points"):
-        return Windows(series_of(range(6), range(2002), [1], range(12)), 2, 1)
+    return Windows(series_of(range(6), range(2002), [1], range(12)), 2, 1)
 
 
 def drawn(windows, count, weights=None, batch_size=5000, **options):

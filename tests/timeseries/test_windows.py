@@ -25,7 +25,6 @@ def column(windows, name="future_target"):
     return [window[name].tolist() for window in windows]
 
 
-@pytest.mark.filterwarnings("ignore:series")
 @given(
     st.lists(st.integers(0, 25), max_size=4),
     *[st.integers(1, 5)] * 3,
@@ -82,14 +81,31 @@ def test_a_series_too_short_for_any_window_gives_its_length_and_the_need():
         Windows(counting(5), 8, 4)
 
 
-def test_a_short_series_among_others_is_never_left_out_in_silence():
-    with pytest.warns(UserWarning, match="'b' has 5 points, but 12 are needed") as caught:
-        assert len(Windows(counting(13, 5), 8, 4)) == 2
-    assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match="'b' has 12 points, but 16 are needed for 2 windows"):
-        assert len(Windows(counting(30, 12), 8, 4, mode="backtest", windows=2)) == 3
-    with pytest.raises(bk.SourceError, match="'b' has 5 points, but 8 are needed"):
-        Windows(counting(13, 5), 8, 4, mode="predict")
+def test_a_short_series_is_padded_to_be_evaluated_and_the_long_ones_keep_their_windows():
+    series = counting(12, 5)
+    padded = Windows(series, 6, 2, mode="validation")[1]
+    assert padded["past_target"].tolist() == [0, 0, 0, 1001, 1002, 1003]
+    assert padded["past_is_pad"].tolist() == [1, 1, 1, 0, 0, 0]
+    long, short = [[7, 8], [9, 10], [11, 12]], [[1002, 1003], [1004, 1005]]
+    assert column(Windows(series, 6, 2, mode="backtest")) == long + short[1:]
+    assert column(Windows(series, 6, 2, mode="backtest", windows=3)) == long + short
+    assert column(Windows(series, 6, 2, mode="backtest", min_past=6)) == long
+    assert Windows(series, 6, 2, mode="predict")[1]["past_is_pad"].tolist() == [1, 0, 0, 0, 0, 0]
+    with pytest.raises(bk.SourceError, match="'b' has 5 points, but 6 are needed"):
+        Windows(series, 6, 2, mode="predict", min_past=6)
+
+
+def test_a_series_that_cannot_be_evaluated_is_left_out_only_if_min_past_says_so():
+    with pytest.raises(bk.SourceError, match=r"(?s)'b' has 3 points, but 4 .* with min_past=0"):
+        Windows(counting(13, 3), 8, 4, mode="validation")
+    assert len(Windows(counting(13, 3), 8, 4, mode="validation", min_past=0)) == 1
+
+
+def test_training_that_would_miss_most_series_must_name_min_past():
+    assert len(Windows(counting(13, 5), 8, 4)) == 2
+    with pytest.raises(bk.SourceError, match=r"(?s)2 of the 3 series.*min_past=0 .* min_past=8"):
+        Windows(counting(13, 5, 4), 8, 4)
+    assert [len(Windows(counting(13, 5, 4), 8, 4, min_past=n)) for n in (0, 8)] == [13, 2]
 
 
 @pytest.mark.parametrize(("mode", "steps"), [("predict", 6), ("predict", 8), ("train", 7)])
