@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import sys
+from collections.abc import Iterator
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from batchkit._collate._rules import Rules
 from batchkit._plan._position import Point
@@ -60,6 +62,22 @@ class Door:
         if kind is not None and not isinstance(chosen or get_backend(), kind):
             return resolve(kind.name, loader._device)
         return loader._backend or resolve(chosen, loader._device)
+
+    @contextlib.contextmanager
+    def fitted(self, fitting: Any) -> Iterator[None]:
+        """Inside ``with``, the pipeline has this ``fitting``, and pads no short batch."""
+        runner, pipeline = self._runner, self._runner.pipeline
+        if pipeline.fitting is not None:
+            yield
+            return
+        pad_to = pipeline.pad_to
+        runner.close()  # Workers hold the pipeline as it was.
+        pipeline.fitting, pipeline.pad_to = fitting, 0
+        try:
+            yield
+        finally:
+            runner.close()
+            pipeline.fitting, pipeline.pad_to = None, pad_to
 
     def set_epoch(self, epoch: int) -> None:
         """As ``Loader.set_epoch``, even if a subclass has overridden that."""

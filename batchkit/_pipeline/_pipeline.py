@@ -66,6 +66,8 @@ class Pipeline:
     seed: int
     pad_to: int
     max_errors: int
+    # An integration's work around each collation, which it gets as its last argument.
+    fitting: Callable[[Pipeline, Block, Callable[[], None]], None] | None = None
     epoch: int | None = field(default=None, init=False)
     _held: Held | None = field(default=None, init=False)
     _readings: dict[int, dict[Any, StreamReader]] = field(default_factory=dict, init=False)
@@ -187,6 +189,12 @@ class Pipeline:
 
     def collate(self, block: Block, arena: Arena, collation: Collation | None = None) -> None:
         """Make a block's columns into its batch, with filler and ``batch_transform``."""
+        if self.fitting is None:
+            self._collate(block, arena, collation)
+        else:
+            self.fitting(self, block, lambda: self._collate(block, arena, collation))
+
+    def _collate(self, block: Block, arena: Arena, collation: Collation | None) -> None:
         start, columns, rows = perf_counter(), block.columns, block.rows
         assert columns is not None
         block.columns = None

@@ -18,6 +18,7 @@ from batchkit._core._tensors import Array, notice_frameworks, owner
 from batchkit._core._tree import children, map_leaves
 
 from ._batcher import Batcher, is_flat, lacks_dtype, not_a_float
+from ._packed_rows import as_arguments
 from ._torch_objects import as_subclass, has_own_to, moved_by_itself, with_attributes
 
 if TYPE_CHECKING:
@@ -123,6 +124,8 @@ class TorchBatcher(Batcher):
         return (_torch().Tensor,)
 
     def _wrap(self, tree: Any) -> Any:
+        if type(tree) is dict and "use_cache" in tree:
+            tree = as_arguments(tree)
         if self.device is None and type(self) is TorchBatcher and is_flat(tree) and not subclasses:
             # What collation makes needs none of from_numpy's checks, which would double the time.
             notice_frameworks()
@@ -188,6 +191,8 @@ class TorchBatcher(Batcher):
 
     def _send(self, tree: Any) -> Callable[[], Any]:
         try:
+            if type(tree) is dict and "use_cache" in tree:
+                tree = as_arguments(tree)
             receive = self._sender().send(self._fields(tree))
         except Exception:  # It is tried again when the batch is wanted, and fails at that step.
             return lambda: self._wrap(tree)
