@@ -53,6 +53,11 @@ class Held:
     def has_more_than(self, other: Held) -> bool:
         return not self._all.keys() <= other._all.keys()
 
+    def seeds(self) -> dict[int, tuple[str, str]]:
+        """By a generator's id, all that its draws depend on besides the key. Globals count."""
+        own = {id(one): (path, seed) for path, seed, one in self._seeded}
+        return {id(one): ("", "") for one in _global_generators()} | own
+
     def seed(self, key: int) -> None:
         for path, seed, one in self._seeded:
             _seed(one, (key, path, seed))

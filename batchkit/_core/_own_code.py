@@ -18,9 +18,13 @@ def is_own_module(name: object) -> bool:
         return False
     file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
     if isinstance(file, str):
-        return not file.startswith(_installed())
+        return not is_installed(file)
     # A notebook's code has no file, and neither has a module that is built into Python.
     return package not in sys.stdlib_module_names
+
+
+def is_installed(path: str) -> bool:
+    return path.startswith(_installed())
 
 
 @functools.cache
