@@ -54,8 +54,19 @@ def is_generator(value: Any) -> bool:
 
 def generators_in(root: object) -> dict[str, Any]:
     """The generators by their shortest paths."""
+    return _search(root, {})
+
+
+def objects_in(root: object) -> list[Any]:
+    """All that the search comes by."""
+    seen: dict[int, object] = {}
+    _search(root, seen)
+    return list(seen.values())
+
+
+def _search(root: object, seen: dict[int, object]) -> dict[str, Any]:
+    # The values of `seen` keep their ids from being used again.
     found: dict[str, Any] = {}
-    seen: dict[int, object] = {}  # The values keep their ids from being used again.
     waiting: collections.deque[tuple[Any, Any]] = collections.deque([(None, root)])
     long: list[tuple[Any, Any]] = []
 
