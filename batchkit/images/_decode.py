@@ -189,6 +189,9 @@ class Decode(Op):
         name = next((f" {str(name)!r}" for name in names if name is not None), "")
         return f"the picture{name} in field {self._field!r}"
 
+    def _is_fixed(self) -> bool:
+        return True
+
 
 @functools.cache
 def _opener() -> Callable[[Any, str], Picture]:

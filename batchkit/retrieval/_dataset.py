@@ -159,3 +159,6 @@ class RetroDataset(CutSource):
             return arena.copy(items, _ID)
         # Any other mode copies the result once more.
         return self._numbering.ids.take(items, out=arena.empty(items.shape, _ID), mode="clip")
+
+    def _is_fixed(self) -> bool:
+        return True

@@ -106,6 +106,9 @@ class Cached(Source):
         assert isinstance(self._samples, StoredSamples)
         return self._samples.columns(positions(self, rows).tolist())
 
+    def _is_fixed(self) -> bool:
+        return True
+
 
 class _InMemory:
     def __init__(self, source: Any, numbered: Any, ops: Sequence[Op]) -> None:

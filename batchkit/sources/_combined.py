@@ -22,6 +22,7 @@ from batchkit._memory._arena import SCRATCH
 from . import _mixing
 from ._epochs import pass_epoch
 from ._fingerprint import digest, fingerprint
+from ._fixed import is_fixed
 from ._recognise import by_number
 from ._source import (
     Source,
@@ -131,6 +132,9 @@ class _Combined(Source):
 
     def _fingerprint(self) -> str:
         return digest([[fingerprint(part), len(part)] for part in self._parts])
+
+    def _is_fixed(self) -> bool:
+        return all(map(is_fixed, self._parts))
 
 
 class Concat(_Combined):

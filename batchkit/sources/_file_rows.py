@@ -78,3 +78,6 @@ class FileRows(Source):
         numbers = positions(self, rows)
         parts = self._starts.searchsorted(numbers, "right") - 1
         return parts, numbers - self._starts[parts]
+
+    def _is_fixed(self) -> bool:
+        return True

@@ -124,6 +124,9 @@ class Folder(Source):
         if self._held is not None:
             self._held.expect(rows)
 
+    def _is_fixed(self) -> bool:
+        return True
+
 
 def _matching(listing: Listing, pattern: str | None) -> list[str]:
     files = names = [name for name in listing.names if not name.endswith("/")]

@@ -20,6 +20,7 @@ from batchkit._memory._arena import HEAP
 from batchkit._plan._by_length import as_lengths, checksum, name_long_rows
 from batchkit.sources._epochs import pass_epoch
 from batchkit.sources._fingerprint import digest, fingerprint
+from batchkit.sources._fixed import is_fixed
 from batchkit.sources._source import Source, runs_user_code
 from batchkit.sources._wrapped import each_row, numbered, read_rows
 
@@ -163,6 +164,9 @@ class Packed(Source):
         if self._truncates:
             plan.append("truncate")
         return digest([fingerprint(self._source), *plan])
+
+    def _is_fixed(self) -> bool:
+        return is_fixed(self._source)
 
 
 def _key(path: Path) -> str | int:

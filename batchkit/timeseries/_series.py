@@ -223,6 +223,9 @@ class Series(Source):
     def _fingerprint(self) -> str:
         return self._packed.fingerprint
 
+    def _is_fixed(self) -> bool:
+        return isinstance(self._packed, Mapped)
+
 
 def _reading(freq: Frequency, dtype: Any, item_id: Any, by_position: Any) -> Reading:
     by_position = true_or_false("by_position", by_position)

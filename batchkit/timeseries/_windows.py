@@ -18,6 +18,7 @@ from ._fields import Fields
 from ._forecasts import forecast_frame
 from ._layout import MODES, SCALES, Layout
 from ._leaks import claim
+from ._mapped import Mapped
 from ._sampler import BySeries
 from ._series import Series
 from ._splits import Splits
@@ -208,3 +209,6 @@ class Windows(CutSource):
         items, points = self._splits.find(rows)
         self._packed.check(items)
         return self._fields.cut(items, points, arena, without)
+
+    def _is_fixed(self) -> bool:
+        return isinstance(self._packed, Mapped)

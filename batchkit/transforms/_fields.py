@@ -44,6 +44,9 @@ class Select(Op):
     def _on_columns(self, columns: Columns, rows: RowsAtHand) -> Columns | None:
         return self._apply(columns) if type(columns) is dict else None
 
+    def _is_fixed(self) -> bool:
+        return True
+
 
 @dataclass(frozen=True, init=False)
 class Rename(Op):
@@ -64,6 +67,9 @@ class Rename(Op):
 
     def _on_columns(self, columns: Columns, rows: RowsAtHand) -> Columns | None:
         return self._apply(columns) if type(columns) is dict else None
+
+    def _is_fixed(self) -> bool:
+        return True
 
 
 def _renamed(mapping: Any, changes: list[tuple[list[Any], Any]]) -> dict[Any, Any]:
@@ -112,6 +118,9 @@ class Cast(Op):
                 cast = [_cast_value(value, path, dtype) for value in samples_of(column)]
             columns = with_field(columns, keys, cast)
         return columns
+
+    def _is_fixed(self) -> bool:
+        return True
 
 
 def _cast_value(value: Any, path: Any, dtype: DType) -> Any:

@@ -21,6 +21,7 @@ from batchkit._memory._arena import Arena
 from .._cut import CutSource
 from .._epochs import pass_epoch
 from .._fingerprint import digest
+from .._fixed import is_fixed
 from .._source import runs_user_code
 from .._token_ids import token_ids
 from .._wrapped import numbered
@@ -145,6 +146,10 @@ class Tokens(CutSource):
 
     def _fingerprint(self) -> str:
         return digest([self._tape.fingerprint(), self._shape.length, self._shape.width, self._eos])
+
+    def _is_fixed(self) -> bool:
+        tape = self._tape
+        return is_fixed(tape.source) if isinstance(tape, DocumentTape) else type(tape) is FileTape
 
     def _runs_user_code(self) -> bool:
         return isinstance(self._tape, DocumentTape) and runs_user_code(self._tape.source)
