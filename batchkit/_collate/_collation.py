@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -25,14 +26,18 @@ from batchkit._memory._arena import Arena
 from . import _arrays, _compiled, _kinds, _missing
 from ._columns import Columns, Kept, Taken, is_plain, samples_of
 from ._field import Field
+from ._guard import Guard, Loan
 from ._pad_axes import pad_axes
 from ._rules import Drop, Keep, Pad, Ragged, Rule, Stack
-from ._snapshot import GUARDED_BYTES, snapshot, with_own_items
+from ._snapshot import snapshot, with_own_items
 from ._tensor_views import quick_stack
 
 
 class Collation:
     """Makes one batch of numpy arrays in ``arena``. ``rows`` are the source rows, for errors."""
+
+    guard: Guard | None = None
+    order: list[int] | None = None  # Of the samples, if ``by_function`` has sorted them in place.
 
     def __init__(self, rules: Mapping[str, Rule], arena: Arena, rows: Sequence[int] | Array):
         self.arena = arena
@@ -71,10 +76,15 @@ class Collation:
     def by_function(
         self, function: Callable[[list[Any]], Any], values: list[Any], name: str, path: str = ""
     ) -> Any:
-        try:
-            made = function([snapshot(value, GUARDED_BYTES) for value in values])
-        except Exception as error:
-            raise user_failure(f"{name} failed on {name_rows(self._rows)}", error) from error
+        with Loan(self.guard) as loan:
+            try:
+                given = [snapshot(value, loan.up_to, loan.lend) for value in values]
+                made = function(left := given.copy())
+            except Exception as error:
+                loan.failed()
+                raise user_failure(f"{name} failed on {name_rows(self._rows)}", error) from error
+        if not path:
+            self.order = _order(given, left)
         return self.adopt(made, path)
 
     def adopt(self, tree: Any, path: str) -> Any:
@@ -302,3 +312,14 @@ def _nowhere_to_add(field: Field, added: Mapping[str, Any]) -> CollateError:
         f"has no dict or plain tuple around it to take the new field {next(iter(added))!r}",
         "Make each sample a dict, for example with transform=.",
     )
+
+
+def _order(given: Sequence[Any], left: Sequence[Any]) -> list[int] | None:
+    """Where in ``given`` each item of ``left`` was, if user code has put them in another order."""
+    if len(left) != len(given) or all(map(operator.is_, given, left)):
+        return None
+    places: dict[int, list[int]] = {}
+    for at in reversed(range(len(given))):
+        places.setdefault(id(given[at]), []).append(at)
+    order = [places[id(item)].pop() for item in left if places.get(id(item))]
+    return order if len(order) == len(given) else None

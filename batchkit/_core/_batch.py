@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ._errors import BackendError, name_rows
+from ._errors import BackendError, CollateError, name_rows
 from ._outline import outline
 from ._tensors import in_field, mover, notice_frameworks
 from ._tree import map_leaves
@@ -29,12 +29,29 @@ class Origin(NamedTuple):
         return np.arange(len(self.indices)) < self.real
 
 
+class Unaligned(Origin):
+    """The rows that user code was given, which are not those of the batch that it made."""
+
+    __slots__ = ()
+
+    def error(self) -> CollateError:
+        return CollateError(
+            f"collate_fn or batch_transform was given {name_rows(self.indices.tolist())}, and made "
+            "a batch that has another number of rows or has filler among them, so the source of "
+            "each is not known.\nTo leave rows out, use bk.transforms.Filter, or let the bad rows "
+            "raise and pass max_errors=. Otherwise carry the row's number as a field of the sample."
+        )
+
+
 class _KnowsRows:
     _origin: Origin | None = None
 
     # Users' pickles must not name Origin, whose module may move.
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_origin": self._origin and tuple(self._origin)}
+        return {
+            **vars(self),
+            "_origin": tuple(self._origin) if type(self._origin) is Origin else None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _origin=state["_origin"] and Origin(*state["_origin"]))
@@ -58,6 +75,8 @@ class _KnowsRows:
                 "frameworks do when they rebuild a batch.\nTo carry the rows as a field, pass "
                 "index_field='index' to the Loader."
             )
+        if type(self._origin) is Unaligned and attribute in ("indices", "valid"):
+            raise self._origin.error()
         return self._origin
 
     @property

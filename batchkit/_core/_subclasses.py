@@ -14,10 +14,7 @@ from ._tensors import Array, owner
 
 
 class Subclass(NamedTuple):
-    """``cls`` is None for a class that could not come from a worker, and ``name`` says which."""
-
-    name: str
-    cls: type | None
+    cls: type
     attributes: dict[str, Any]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import BatchkitError, SampleError, log
+from batchkit._core._subclasses import remember, subclasses
 from batchkit._core._tree import map_leaves
 from batchkit._memory._arena import HEAP
 from batchkit._pipeline._block import Block
@@ -16,7 +17,7 @@ from batchkit._plan._position import Point
 from batchkit.backends._batcher import Batcher
 
 from ._consumer import Consumer, Step
-from ._reading import Reading, delivered
+from ._reading import Reading, check_aligned, delivered
 from ._runner import Runner
 from ._steps import is_step
 from ._tracker import Memento
@@ -80,6 +81,7 @@ class Pass:
         assert self._pending is not None
         block, _, after = self._pending
         copy = Block(block.rows.copy(), None, map_leaves(_copied, block.batch), block.real)
+        copy.aligned = block.aligned
         return delivered(copy, self._batcher, after.epoch, after.step - 1)
 
     def commit(self, *, last: bool = False) -> None:
@@ -121,6 +123,8 @@ class Pass:
                 tally.consumer += began - self._returned
             try:
                 block, batch, _ = self._pending or self._make()
+                if self._indexed:
+                    check_aligned(block)
                 if commit:
                     undo = self._at, self._start, runner.tracker.memento()
                     self._commit()
@@ -260,4 +264,4 @@ class Pass:
 
 def _copied(value: Any, path: str) -> Any:
     plain = type(value) is np.ndarray and not value.dtype.hasobject
-    return HEAP.copy(value) if plain else snapshot(value)
+    return remember(HEAP.copy(value), subclasses.get(id(value))) if plain else snapshot(value)

@@ -8,13 +8,14 @@ from collections.abc import Iterable
 from time import perf_counter
 from typing import Any
 
-from batchkit._core._batch import Origin, with_origin
+from batchkit._core._batch import Origin, Unaligned, with_origin
 from batchkit._core._errors import CollateError, name_type
 from batchkit._core._global_random import OwnGlobals
 from batchkit._core._rng import derive_key
 from batchkit._memory._arena import HEAP
 from batchkit._pipeline._block import Block
 from batchkit._pipeline._pipeline import filled
+from batchkit._pipeline._whole_batch import origin_of
 from batchkit._plan._position import Mark, Point
 from batchkit.backends._batcher import Batcher
 from batchkit.sources._making import Making
@@ -93,11 +94,18 @@ def finish(block: Block, route: Route, index_field: str | None) -> None:
         if pipeline.pad_to:
             block.rows = filled(block.rows, pipeline.pad_to)
         if pipeline.collates_with_user_code:
-            pipeline.check_rows(block)
+            origin = origin_of(block.batch, block.rows, block)
+            block.rows, block.aligned = origin.indices, type(origin) is Origin
         if index_field is not None:
+            check_aligned(block)
             block.batch = _with_index(block, index_field)
     except Exception as error:
         block.error = error
+
+
+def check_aligned(block: Block) -> None:
+    if not block.aligned:
+        raise Unaligned(block.rows, block.real).error()
 
 
 def _collate(block: Block, route: Route) -> None:
@@ -105,9 +113,16 @@ def _collate(block: Block, route: Route) -> None:
     if pipeline.collates_with_user_code:
         assert isinstance(block.after, Mark)
         key = (pipeline.seed, route.shard.rank, *block.after)
-        own = OwnGlobals(derive_key(*key), held=pipeline.held)
-        with own, Making(key, block.rows[:1].tolist(), [0]):
-            pipeline.collate(block, arena)
+        columns, user_code, seed = block.columns, pipeline.user_code, derive_key(*key)
+
+        def collate() -> Block:
+            block.columns = columns
+            with Making(key, block.rows[:1].tolist(), [0]):
+                pipeline.collate(block, arena, None, user_code.guard)
+            return block
+
+        with OwnGlobals(seed):
+            user_code.run(collate, lambda: seed, redoes=True)
     else:
         pipeline.collate(block, arena)
     route.tally.add(block)
@@ -146,4 +161,5 @@ def delivered(block: Block, batcher: Batcher, epoch: int, step: int) -> Any:
         tensors = sent[1]()
     else:
         tensors = batcher._wrap(block.batch)
-    return with_origin(tensors, tuple.__new__(Origin, (block.rows, block.real, epoch, step)))
+    kind = Origin if block.aligned else Unaligned
+    return with_origin(tensors, tuple.__new__(kind, (block.rows, block.real, epoch, step)))

@@ -36,6 +36,7 @@ class Block:
     batch: Any = None
     real: int = 0  # The rows of a batch that are not filler.
     failures: Sequence[tuple[int, BatchkitError]] = ()  # The bad rows, each with its error.
+    order: list[int] | None = None  # Of ``rows`` in the batch, if collate_fn has sorted them.
     error: BaseException | None = None  # One that max_errors cannot skip. It follows the entries.
 
     # Before regrouping.
@@ -52,6 +53,7 @@ class Block:
     # As a step.
     after: AnyMark | None = None  # The mark from which to go on after it.
     last: bool = False  # No step of the epoch can follow.
+    aligned: bool = True  # The batch's rows are ``rows``, one for one.
     ready: bool = False  # It has its filler and its index field.
     # The backend and device that the batch was sent ahead to, and the function that receives it.
     sent: tuple[object, Callable[[], Any]] | None = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -14,9 +15,11 @@ import numpy as np
 
 from batchkit._collate._collation import Collation
 from batchkit._collate._columns import Columns, samples_of
+from batchkit._collate._guard import Guard
 from batchkit._collate._rules import Rules
+from batchkit._collate._snapshot import snapshot
 from batchkit._core._batch import Origin
-from batchkit._core._errors import BatchkitError, log, user_failure
+from batchkit._core._errors import BatchkitError, user_failure
 from batchkit._core._global_random import OwnGlobals, seed_globals, this_thread
 from batchkit._core._held_random import Held
 from batchkit._core._rng import derive_key
@@ -34,19 +37,19 @@ from batchkit._plan._task import (
 from batchkit.sources._epochs import pass_epoch
 from batchkit.sources._making import Making
 from batchkit.sources._read import split
-from batchkit.sources._source import gives_columns, read_columns, runs_user_code
+from batchkit.sources._source import Source, gives_columns, read_columns, reads_many, runs_user_code
 from batchkit.sources._stream_reader import StreamReader
 from batchkit.transforms._chain import BlockOp, Op
 
 from ._block import NO_ROWS, Block, Failed
 from ._lane import Lane, run_lane
 from ._packing import are_arrays, arrays_of, packed
-from ._whole_batch import rows_left, transformed
+from ._user_code import UserCode
+from ._whole_batch import origin_of, transformed
 
 _OPEN_READINGS = 4
 _ENDED_STREAMS = 256
 _STAND_INS = 1000
-_MANY_HELD = 200  # Seeding this many generators takes some milliseconds.
 
 
 def filled(rows: Array, size: int) -> Array:
@@ -69,18 +72,25 @@ class Pipeline:
     # An integration's work around each collation, which it gets as its last argument.
     fitting: Callable[[Pipeline, Block, Callable[[], None]], None] | None = None
     epoch: int | None = field(default=None, init=False)
-    _held: Held | None = field(default=None, init=False)
     _readings: dict[int, dict[Any, StreamReader]] = field(default_factory=dict, init=False)
     lanes: dict[tuple[int, int], dict[int, Lane]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
-        ops, self._warned, self._has_tried = self.ops, False, False
+        ops = self.ops
         needs_samples = self.collate_fn is not None or any(map(callable, self.rules.values()))
         self.collates_with_user_code = needs_samples or self.batch_transform is not None
         reading_draws = self.source is not None and runs_user_code(self.source)
         self.runs_user_code = (
             self.collates_with_user_code or reading_draws or any(op._user_code for op in ops)
         )
+        # A stream's own generators belong to its reader.
+        self._rows = self.source if hasattr(type(self.source), "__getitem__") else None
+        self.user_code = UserCode(
+            [self._rows, ops, self.rules, self.collate_fn, self.batch_transform]
+        )
+        # One call of __getitems__ may refill what the last gave, which is not yet in a batch.
+        copied = any(op._user_code for op in ops) or isinstance(self.source, Source)
+        self._may_share_reads = not copied and reads_many(self.source)
         self._reseeds_by_row = not (reading_draws or any(isinstance(op, BlockOp) for op in ops))
         self.takes_epoch = hasattr(self.source, "set_epoch")
         # The rules to pack samples for; None if something needs each sample as it was made.
@@ -92,34 +102,11 @@ class Pipeline:
         self._by_row = by_row if splits else len(ops)  # The transforms that get single samples.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "epoch": None, "_held": None, "_readings": {}, "lanes": {}}
+        return {**vars(self), "epoch": None, "_readings": {}, "lanes": {}}
 
     def begin_pass(self) -> None:
         """The program may have changed since the last pass."""
-        self._held = None
-
-    @property
-    def held(self) -> Held:
-        """The generators that a task may draw from. A stream's own belong to its reader."""
-        if self._held is None:
-            self._held, self._has_tried = self._find_held(), False
-            if len(self._held) > _MANY_HELD:
-                log.warning(
-                    "the source and the transforms hold %d random generators, and seeding them for "
-                    "each task is slow.\nLet them share one, or draw from bk.rng().",
-                    len(self._held),
-                )
-        return self._held
-
-    def _find_held(self) -> Held:
-        if not self.runs_user_code:
-            return Held()
-        return Held([self._rows, self.ops, self.rules, self.collate_fn, self.batch_transform])
-
-    @property
-    def _rows(self) -> Any:
-        """The source, if it has rows by number."""
-        return self.source if hasattr(type(self.source), "__getitem__") else None
+        self.user_code.forget()
 
     def global_key(self, task: Task, at: int = 0) -> int:
         """What the global generators are seeded with, for the task's rows from ``at`` on."""
@@ -139,46 +126,33 @@ class Pipeline:
                 pass_epoch(self.source, epoch)
         except Exception as error:
             raise user_failure("the source's set_epoch failed", error) from error
-        self.epoch, self._held = epoch, None
+        self.epoch = epoch
+        self.user_code.forget()
 
     def run(self, task: Task, arena: Arena) -> Block:
         """Run a task. Except in a thread, the caller has seeded the globals with ``global_key``."""
+        if self.takes_epoch:
+            try:
+                self.enter_epoch(task.epoch)
+            except BatchkitError as error:
+                return Block(NO_ROWS, error=error)
+        if not self.runs_user_code:
+            return self._run(task, arena)
+        work, key = functools.partial(self._run, task, arena), lambda: self.global_key(task)
+        return self.user_code.run(work, key, redoes=task.kind <= BLOCK)
+
+    def _run(self, task: Task, arena: Arena) -> Block:
         block = Block(NO_ROWS)
         try:
-            if self.takes_epoch:
-                self.enter_epoch(task.epoch)
-            if not self.runs_user_code or this_thread.in_pool:
-                self._run(task, arena, block)
-                return block
-            held = self.held
-            saved = held.save()
-            try:
-                if saved:
-                    held.seed(self.global_key(task))
-                self._run(task, arena, block)
-            finally:
-                held.restore(saved)
+            if task.kind == LANE_BATCH:
+                run_lane(self, task, arena, block)
+            elif task.kind > SHARD_BATCH:
+                self._blocks(task, block)
+            elif not (self._reads_columns and self._batch_of_columns(task, arena, block)):
+                self._batch_of_samples(task, arena, block)
         except BatchkitError as error:
             block.error = error
-            return block
-        return block if self._has_tried else self._after_first(task, arena, block, held)
-
-    def _after_first(self, task: Task, arena: Arena, block: Block, held: Held) -> Block:
-        """User code often makes its generator on first use. The task is then done again."""
-        self._held, self._has_tried = self._find_held(), True
-        # A stream's rows cannot be read again, and the transform may have changed them.
-        if task.kind > BLOCK or not self._held.has_more_than(held):
-            return block
-        seed_globals(self.global_key(task))
-        return self.run(task, arena)
-
-    def _run(self, task: Task, arena: Arena, block: Block) -> None:
-        if task.kind == LANE_BATCH:
-            run_lane(self, task, arena, block)
-        elif task.kind > SHARD_BATCH:
-            self._blocks(task, block)
-        elif not (self._reads_columns and self._batch_of_columns(task, arena, block)):
-            self._batch_of_samples(task, arena, block)
+        return block
 
     def pack(self, block: Block, arena: Arena) -> Block:
         """A block that is to be sent, with its samples as columns where they allow it."""
@@ -187,14 +161,22 @@ class Pipeline:
         assert isinstance(block.columns, list)
         return dataclasses.replace(block, columns=packed(block.columns, arena.empty, self.packing))
 
-    def collate(self, block: Block, arena: Arena, collation: Collation | None = None) -> None:
+    def collate(
+        self,
+        block: Block,
+        arena: Arena,
+        collation: Collation | None = None,
+        guard: Guard | None = None,
+    ) -> None:
         """Make a block's columns into its batch, with filler and ``batch_transform``."""
         if self.fitting is None:
-            self._collate(block, arena, collation)
+            self._collate(block, arena, collation, guard)
         else:
             self.fitting(self, block, lambda: self._collate(block, arena, collation))
 
-    def _collate(self, block: Block, arena: Arena, collation: Collation | None) -> None:
+    def _collate(
+        self, block: Block, arena: Arena, collation: Collation | None, guard: Guard | None
+    ) -> None:
         start, columns, rows = perf_counter(), block.columns, block.rows
         assert columns is not None
         block.columns = None
@@ -207,8 +189,10 @@ class Pipeline:
                 samples = samples_of(columns)
                 columns = samples + samples[-1:] * (len(rows) - len(samples))
         collation = collation or Collation(self.rules, arena, rows)
+        collation.guard = guard
         if self.collate_fn is not None:
             batch = collation.by_function(self.collate_fn, samples_of(columns), "collate_fn")
+            block.order = collation.order
         elif isinstance(columns, list):
             batch = collation.of_samples(columns)
         else:
@@ -218,36 +202,29 @@ class Pipeline:
         collated = perf_counter()
         block.collate += collated - start
         if self.batch_transform is not None:
-            origin = Origin(rows.copy(), block.real)
+            origin = (
+                origin_of(batch, rows.copy(), block)
+                if self.collate_fn
+                else Origin(rows.copy(), block.real)
+            )
             batch = transformed(self.batch_transform, batch, origin, collation)
             seconds = perf_counter() - collated
             each = block.op_seconds or [block.transform] * len(self.ops)
             block.op_seconds, block.transform = [*each, seconds], block.transform + seconds
         block.batch = batch
 
-    def check_rows(self, block: Block) -> None:
-        """Warn once if user code has taken rows out of a batch."""
-        who = "batch_transform" if self.collate_fn is None else "collate_fn"
-        if self._warned or not (self.collate_fn or self.batch_transform):
-            return
-        left = rows_left(block.batch, len(block.rows))
-        if left is not None:
-            self._warned = True
-            log.warning(
-                "%s was given %d rows and its arrays have %d, so the batch's indices no longer "
-                "line up with them.\nTo leave rows out and keep the indices right, use "
-                "bk.transforms.Filter, or let the bad rows raise and pass max_errors=.",
-                who,
-                len(block.rows),
-                left,
-            )
-
     def names(self) -> list[str]:
         """Of the transforms, in the order of a block's ``op_seconds``."""
         return [*map(repr, self.ops), *["batch_transform"] * (self.batch_transform is not None)]
 
     def _making(self, task: Task, rows: list[int], places: Places) -> Making:
-        return Making((self.seed, task.cycle), rows, places, tolerance=self.max_errors)
+        return Making(
+            (self.seed, task.cycle),
+            rows,
+            places,
+            tolerance=self.max_errors,
+            guard=self.user_code.guard,
+        )
 
     def _batch_of_columns(self, task: Task, arena: Arena, block: Block) -> bool:
         """Make the batch from columns. False leaves it to samples, where a bad row is found."""
@@ -279,7 +256,7 @@ class Pipeline:
     ) -> None:
         block.rows, block.columns = task.rows.copy(), columns
         block.real = 0 if task.filler else len(task.rows)
-        self.collate(block, arena, collation)
+        self.collate(block, arena, collation, self.user_code.guard)
 
     def _batch_of_samples(self, task: Task, arena: Arena, block: Block) -> None:
         start, rows = perf_counter(), task.rows.tolist()
@@ -328,7 +305,7 @@ class Pipeline:
             block.failures = ()  # That row is another rank's to skip.
         if samples:
             block.rows, block.columns, block.real = rows, samples, 0 if task.filler else len(ats)
-            self.collate(block, arena)
+            self.collate(block, arena, None, self.user_code.guard)
 
     def _stand_in(self, task: Task, failure: BatchkitError) -> tuple[list[Any], Array]:
         """Any good row, for a rank whose rows were all skipped: the other ranks take this step."""
@@ -361,14 +338,15 @@ class Pipeline:
 
         def reseed(at: int) -> int:
             first = at - at % BLOCK_ROWS
-            seed_globals(self.global_key(task, first), self._held)
+            seed_globals(self.global_key(task, first), self.user_code.held)
             return first + BLOCK_ROWS
 
         # The global generators are seeded anew for each 32 rows. Where only transforms of single
         # samples can draw from them, all the rows are read and transformed in one go.
         together = self._reseeds_by_row or not self.runs_user_code
         size = max(len(rows), 1) if together else BLOCK_ROWS
-        with Making(key, rows, task.places, suffix=suffix) as making:
+        guard = self.user_code.guard if given is None else self.user_code.stream_guard
+        with Making(key, rows, task.places, suffix=suffix, guard=guard) as making:
             if together and self.runs_user_code:
                 making.reseeds, making.reseed = BLOCK_ROWS, reseed
             try:
@@ -397,6 +375,8 @@ class Pipeline:
         if given is None:
             start = perf_counter()
             samples, ats = making.read(self.source, first, stop)
+            if self._may_share_reads:
+                samples = [snapshot(sample, sys.maxsize) for sample in samples]
             block.source += perf_counter() - start
         else:
             samples, ats = given[first:stop], range(first, stop)

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from batchkit._collate._collation import Collation
-from batchkit._core._batch import Batch, Origin, TupleBatch, with_origin
+from batchkit._core._batch import Batch, Origin, TupleBatch, Unaligned, with_origin
 from batchkit._core._errors import name_rows, user_failure
 from batchkit._core._tensors import Array
-from batchkit._core._tree import map_leaves
+from batchkit._core._tree import ATOMS, children, map_leaves
+
+from ._block import Block
 
 
 def transformed(
@@ -38,11 +40,31 @@ def arrays_in(tree: Any) -> list[Array]:
     return [value for value in found if type(value) is np.ndarray]
 
 
-def rows_left(batch: Any, rows: int) -> int | None:
-    """The number of rows that a batch seems to have, if all its arrays agree on fewer."""
-    shapes = [array.shape for array in arrays_in(batch) if array.ndim]
+def origin_of(batch: Any, rows: Array, block: Block) -> Origin:
+    """The rows of a batch that user code has made of ``rows``, as far as they can be known."""
+    if block.order is not None:
+        rows = rows[block.order]
+        # Filler repeats the last row, and so may change places with it.
+        if block.real and min(block.order[block.real :], default=len(rows)) < block.real - 1:
+            return Unaligned(rows, block.real)
+    first, second = _lengths(batch, len(rows))
     # The rows may be on the second axis, as in a batch that has time first.
-    if not shapes or any(rows in shape[:2] for shape in shapes):
-        return None
-    length = shapes[0][0]
-    return length if length < rows and all(shape[0] == length for shape in shapes) else None
+    is_aligned = len(rows) in first or second <= {len(rows)}
+    return (Origin if is_aligned else Unaligned)(rows, block.real)
+
+
+def _lengths(tree: Any, rows: int) -> tuple[set[int], set[int]]:
+    """The lengths of a batch's fields on their first and second axes, where -1 is none."""
+    if isinstance(tree, np.ndarray):
+        shape = (*tree.shape, -1)
+        return ({shape[0]}, {shape[1]}) if tree.ndim else (set(), set())
+    first, second = ({len(tree)}, {-1}) if isinstance(tree, list) else (set(), set())
+    if isinstance(tree, list) and tree and all(isinstance(x, np.ndarray) for x in tree):
+        second = set()  # It may be a list of fields.
+    for part in (children(tree) or {}).values():
+        if rows in first:
+            break
+        if type(part) not in ATOMS:
+            more = _lengths(part, rows)
+            first, second = first | more[0], second | more[1]
+    return first, second

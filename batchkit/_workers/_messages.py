@@ -37,7 +37,7 @@ _BLOCK = struct.Struct("=4d?HI")
 _ERRORS: dict[str, type[BatchkitError]] = {
     error.__name__: error for error in (*BatchkitError.__subclasses__(), Unavailable)
 }
-_AS_THEY_ARE = ("batch", "real", "firsts", "read", "emptied", "length")
+_AS_THEY_ARE = ("batch", "real", "order", "firsts", "read", "emptied", "length")
 
 
 class RemoteTraceback(Exception):
@@ -103,6 +103,7 @@ class Messages:
 
     def _write_block(self, block: Block, is_batch: bool, start: float) -> bytes:
         usual = is_batch and not block.failures and block.error is None and block.real > 0
+        usual = usual and block.order is None
         if usual:
             body = self._encoder.dumps_batch(block.batch)
         else:

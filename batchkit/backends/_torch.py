@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from batchkit._collate._snapshot import GUARDED_BYTES, snapshot
+from batchkit._collate._snapshot import snapshot
 from batchkit._core._batch import Batch, TupleBatch
 from batchkit._core._dtypes import as_dtype, is_ml_dtype, is_numeric, names_a_dtype, native
-from batchkit._core._errors import BackendError, name_type, require
+from batchkit._core._errors import BackendError, require
 from batchkit._core._subclasses import Subclass, subclasses
 from batchkit._core._tensors import Array, notice_frameworks, owner
 from batchkit._core._tree import children, map_leaves
 
 from ._batcher import Batcher, is_flat, lacks_dtype, not_a_float
 from ._packed_rows import as_arguments
-from ._torch_objects import as_subclass, has_own_to, moved_by_itself, with_attributes
+from ._torch_objects import as_subclass, attributes_of, has_own_to, moved_by_itself, with_attributes
 
 if TYPE_CHECKING:
     from ._staging import Field, Sender
@@ -218,7 +218,7 @@ class TorchBatcher(Batcher):
         # A Parameter is one for the sake of its gradients, which do not follow.
         if cls is _torch().Tensor or cls is _torch().nn.Parameter:
             return None
-        return Subclass(name_type(cls), cls, snapshot(vars(tensor), sys.maxsize))
+        return Subclass(cls, snapshot(attributes_of(tensor), sys.maxsize))
 
     def _on(self, device: Any) -> Batcher:
         return super()._on(TorchBatcher(device=device).device)
@@ -272,9 +272,10 @@ class TorchBatcher(Batcher):
     def _unshared(self, tensor: Any) -> Any:
         copied = tensor.clone()
         if type(tensor) is not _torch().Tensor and type(copied) is type(tensor):
-            for name, value in vars(tensor).items():
-                if name not in vars(copied):
-                    vars(copied)[name] = snapshot(value, GUARDED_BYTES)
+            kept = attributes_of(copied)
+            for name, value in attributes_of(tensor).items():
+                if name not in kept:
+                    object.__setattr__(copied, name, snapshot(value, sys.maxsize))
         return copied
 
 

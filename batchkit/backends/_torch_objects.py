@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import warnings
+from types import MemberDescriptorType
 from typing import Any
 
 from batchkit._core._batch import Batch, TupleBatch
@@ -14,24 +15,27 @@ from batchkit._core._tree import children, map_leaves
 
 
 def as_subclass(tensor: Any, subclass: Subclass) -> Any:
-    if subclass.cls is None:
-        warnings.warn(
-            f"a {subclass.name} that is sent to or from a worker arrives as a plain tensor, "
-            "without its attributes.\nTo keep it, pass pool=bk.Processes(allow_pickle=True), and "
-            "give it only attributes that can be pickled.",
-            stacklevel=2,
-        )
-        return tensor
     made = tensor.as_subclass(subclass.cls)
-    vars(made).update(subclass.attributes)
+    for name, value in subclass.attributes.items():
+        object.__setattr__(made, name, value)
     return made
+
+
+def attributes_of(tensor: Any) -> dict[str, Any]:
+    slots = [
+        name
+        for cls in type(tensor).__mro__
+        for name, member in vars(cls).items()
+        if isinstance(member, MemberDescriptorType) and hasattr(tensor, name)
+    ]
+    return {**vars(tensor), **{name: getattr(tensor, name) for name in slots}}
 
 
 def with_attributes(made: Any, original: Any) -> Any:
     """torch gives the result of ``to`` or ``clone`` the subclass, but not its attributes."""
     if made is not original and type(made) is type(original):
-        for name, value in vars(original).items():
-            vars(made).setdefault(name, value)
+        for name, value in {**attributes_of(original), **attributes_of(made)}.items():
+            object.__setattr__(made, name, value)
     return made
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from batchkit._core._batch import Batch, TupleBatch
+from batchkit._core._batch import Batch, Origin, TupleBatch
 from batchkit._core._errors import BackendError, SerdeError, name_field, name_type
 from batchkit._core._tensors import Array, as_numpy
 from batchkit._core._tree import ATOMS, is_namedtuple, join
@@ -163,7 +163,7 @@ class Encoder:
         return [tag("dict"), *(part for pair in zip(keys, values) for part in pair)]
 
     def _batch(self, batch: Batch | TupleBatch, path: str, depth: int) -> list[Any]:
-        origin: Any = batch._origin
+        origin: Any = batch._origin if type(batch._origin) is Origin else None
         if origin is not None:
             origin = [origin.indices.tolist(), origin.real, origin.epoch, origin.step]
         fields = dict(batch) if isinstance(batch, dict) else tuple(batch)

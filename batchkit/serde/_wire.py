@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import io
 import itertools
@@ -85,15 +84,11 @@ class WireEncoder(Encoder):
             encoded = [_IN_SLOT, self._describe(dtype, path), array.shape, self.slot.place(array)]
         if id(array) not in subclasses:
             return encoded
-        return self._with_subclass(subclasses[id(array)], encoded)
+        return self._with_subclass(subclasses[id(array)], encoded, path)
 
-    def _with_subclass(self, subclass: Subclass, encoded: list[Any]) -> list[Any]:
-        """A subclass that is not pickled still sends its name, for the other end's warning."""
-        pickled = None
-        if self._allow_pickle:
-            with contextlib.suppress(Exception):
-                pickled = [tag("pickle"), *self._pickled((subclass.cls, subclass.attributes))]
-        return [tag("subclass"), subclass.name, pickled, encoded]
+    def _with_subclass(self, subclass: Subclass, encoded: list[Any], path: str) -> list[Any]:
+        attributes = self.node(subclass.attributes, path, 0)
+        return [tag("subclass"), self._classes.refer(subclass.cls), attributes, encoded]
 
     def tensor(self, tensor: Any, encoded: list[Any]) -> list[Any]:
         # User code at the other end must get what it would get without workers.
@@ -103,7 +98,7 @@ class WireEncoder(Encoder):
         # Saved states hold digests of these bytes, which were made without the subclass.
         is_digested = isinstance(self._classes, ClassList) and not self._allow_pickle
         if not is_digested and (subclass := subclass_of(tensor)) is not None:
-            encoded = self._with_subclass(subclass, encoded)
+            encoded = self._with_subclass(subclass, encoded, "")
         return [tag("tensor"), self._classes.refer(type(framework)), encoded]
 
     def other(self, value: Any, path: str, depth: int) -> Any:
@@ -216,9 +211,9 @@ class WireDecoder(Decoder):
         return batcher._wrap_leaf(self.node(node[2], path, depth), path)
 
     def _subclass(self, node: list[Any], path: str, depth: int) -> Array:
-        _, name, pickled, array = node
-        cls, attributes = self.node(pickled, path, depth) or (None, {})
-        return remember(self.node(array, path, depth), Subclass(name, cls, attributes))
+        _, cls, attributes, array = node
+        subclass = Subclass(self._classes.find(cls), self.node(attributes, path, depth))
+        return remember(self.node(array, path, depth), subclass)
 
     def _enum(self, node: list[Any], path: str, depth: int) -> Any:
         return self._classes.find(node[1])(*self.items(node[2:], path, depth))

@@ -5,7 +5,8 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from batchkit._collate import _compiled
-from batchkit._collate._snapshot import GUARDED_BYTES, snapshot
+from batchkit._collate._guard import Loan, Refills
+from batchkit._collate._snapshot import snapshot
 from batchkit.transforms._chain import FILTER, MANY, MAP, Op, returned_none
 
 if TYPE_CHECKING:
@@ -20,15 +21,21 @@ _END = object()
 _WARMED_ROWS = 32
 
 
-def read_each(making: "Making", source: Any, first: Any, stop: Any) -> Samples:
+def read_each(
+    making: "Making", source: Any, first: Any, stop: Any, refills: Refills | None
+) -> Samples:
     """``source[row]`` for the rows from ``first`` to ``stop``, without those that fail."""
     samples = []
     ats = []
     rows = making.rows
+    copies: cython.bint = refills is not None and refills.copies
     for at in range(first, stop):
         making.at = at
         try:
-            samples.append(source[rows[at]])
+            sample = source[rows[at]]
+            if copies and refills is not None:
+                sample, copies = refills.keep(sample), refills.copies
+            samples.append(sample)
         except Exception as error:
             if making.fail(error, "reading"):
                 break
@@ -38,11 +45,12 @@ def read_each(making: "Making", source: Any, first: Any, stop: Any) -> Samples:
 
 
 def transform_each(
-    making: "Making", given: Samples, ops: list[Op], first: Any, guard: Any, last: Any
+    making: "Making", given: Samples, ops: list[Op], first: Any, loan: Loan | None, last: Any
 ) -> Samples:
     """Put each row's samples through ``ops``, of which the first has the number ``first``.
 
-    With ``last``, no op follows them, and so a row's generator can go with the row.
+    With a ``loan``, they get copies. With ``last``, no op follows them, and so a row's generator
+    can go with the row.
     """
     samples: list[Any] = given[0]
     ats: list[int] = list(given[1])
@@ -51,7 +59,11 @@ def transform_each(
     seconds: list[float] = making.seconds
     generators: dict[int, Any] = making.generators if last else {}
     timed: cython.bint = len(seconds) > 1
-    guarded: cython.bint = guard
+    guarded: cython.bint = loan is not None
+    up_to, lend = (None, None) if loan is None else (loan.up_to, loan.lend)
+    refills: Refills = making.guard.results
+    watched: cython.bint = True in [op._user_code for op in ops]
+    copies: cython.bint = watched and refills.copies
     made: list[Any] = []
     made_ats: list[int] = []
     filtering, many, mapping = FILTER, MANY, MAP
@@ -81,7 +93,7 @@ def transform_each(
         number = 0
         try:
             if guarded:
-                sample = _guarded(sample)
+                sample = _guarded(sample, up_to, lend)
             before = perf_counter() if timed else 0.0
             while number < len(calls):
                 kind, call = kinds[number], calls[number]
@@ -102,7 +114,15 @@ def transform_each(
                     emptied = max(emptied, number)
                     break
                 number += 1
+            if copies and kept:
+                if several is None:
+                    sample = refills.keep(sample)
+                else:
+                    several = refills.keep(several)
+                copies = refills.copies
         except Exception as error:
+            if loan is not None:
+                loan.failed()
             if making.fail(error, f"the transform {ops[number]!r} on"):
                 break
             kept = 0
@@ -116,12 +136,14 @@ def transform_each(
             made_ats += [at] * kept
     if emptied >= 0:
         making.emptied = max(making.emptied, first + emptied)
+    if watched:
+        refills.check(made, made_ats, making.rows)
     return made, made_ats
 
 
-def _guarded(sample: object) -> object:
+def _guarded(sample: object, up_to: Any, lend: Any) -> object:
     try:
-        return snapshot(sample, GUARDED_BYTES)
+        return snapshot(sample, up_to, lend)
     except RecursionError:
         raise ValueError(
             "the sample contains itself, or is nested too deeply to be copied for the transform."
