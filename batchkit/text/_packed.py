@@ -24,12 +24,13 @@ from batchkit.sources._fixed import is_fixed
 from batchkit.sources._source import Source, runs_user_code
 from batchkit.sources._wrapped import each_row, numbered, read_rows
 
+from ._no_cache import no_cache
 from ._packing import counting_up, pack
 from ._rows import Path, batch_rows, is_path, value_at
 from ._tokens import Token
-from ._trainer_warning import warn_under_trainer
 
 _KEY = "packed"
+_IGNORED = -100  # The label that torch and transformers leave out of the loss.
 
 
 class Packed(Source):
@@ -42,6 +43,11 @@ class Packed(Source):
     0 in each. The arguments of those names rename these two fields, and None leaves one out. With
     ``field=None``, the sequences are called ``"ids"``.
 
+    A field ``input_ids`` is int64, and ``labels`` beside it are padded with -100. With
+    ``positions="auto"``, such rows are a causal transformers model's arguments: their positions are
+    called ``position_ids``, each segment's first label is -100, and they have ``use_cache=False``
+    and no ``attention_mask``.
+
     The plan is made now, from all ``lengths``; without them, every row is read once, and with them
     only those of length 0. A sequence longer than ``length`` is an error. With ``too_long="split"``
     it is cut into segments of ``length`` steps and a rest, and with ``"truncate"`` only its first
@@ -53,11 +59,6 @@ class Packed(Source):
     {'ids': [1, 2, 3, 7, 8, 0], 'at': [0, 1, 2, 0, 1, 0]}
     """
 
-    # A Packed that an earlier release pickled lacks these.
-    _positions: str | None = "positions"
-    _segment_ids: str | None = "segment_ids"
-    _truncates = _warned = False
-
     def __init__(
         self,
         source: Any,
@@ -67,7 +68,7 @@ class Packed(Source):
         lengths: Iterable[int] | None = None,
         too_long: Literal["error", "split", "truncate"] = "error",
         pad: Any = 0,
-        positions: str | None = "positions",
+        positions: str | None = "auto",
         segment_ids: str | None = "segment_ids",
     ) -> None:
         self._source = numbered(source, "Packed")
@@ -75,6 +76,11 @@ class Packed(Source):
         if too_long not in ("error", "split", "truncate"):
             raise ValueError(f"too_long must be 'error', 'split' or 'truncate', not {too_long!r}.")
         self._rules = _rules(field, pad, self._length)
+        has_ids = "input_ids" in self._rules
+        self._for_model = has_ids and positions == "auto"
+        if positions == "auto":
+            positions = "position_ids" if has_ids else "positions"
+        self._masks_starts = has_ids and "labels" in self._rules and positions == "position_ids"
         _check_added(list(map(_key, self._rules)), segment_ids=segment_ids, positions=positions)
         self._positions, self._segment_ids = positions, segment_ids
         if lengths is None:
@@ -128,7 +134,6 @@ class Packed(Source):
         return f"Packed(rows={len(self)}, length={self._length}, fill={self.fill:.2%})"
 
     def __getitem__(self, row: int) -> dict[Any, Any]:
-        self._warned = self._warned or warn_under_trainer(self._positions)
         plan, segments = self._plan, self._segments(self._position(row))
         rows, starts, stops = plan.rows[segments], plan.starts[segments], plan.stops[segments]
         numbers, planned = rows.tolist(), self._lengths[rows].tolist()
@@ -141,14 +146,23 @@ class Packed(Source):
             ):
                 sequence = _as_planned(sample, path, number, whole)
                 parts.append(sequence if stop - start == whole else sequence[start:stop])
-            packed[_key(path)] = _laid(parts, Field(str(_key(path)), numbers), rule)
+            ids = path in ("input_ids", "labels") and "input_ids" in self._rules
+            packed[_key(path)] = _laid(parts, Field(str(_key(path)), numbers), rule, ids)
         sizes = stops - starts
         segment_ids, positions = np.zeros((2, self._length), np.int64)
         used = int(sizes.sum())
         segment_ids[:used] = np.repeat(np.arange(1, len(sizes) + 1), sizes)
         positions[:used] = counting_up(sizes)
         added = ((self._segment_ids, segment_ids), (self._positions, positions))
-        return {**packed, **{name: values for name, values in added if name is not None}}
+        packed.update({name: values for name, values in added if name is not None})
+        if self._masks_starts:
+            # The model shifts the labels, so this one would be asked of the document before.
+            packed["labels"][:used][positions[:used] == 0] = _IGNORED
+        if self._for_model:
+            if "attention_mask" in self._rules:
+                _check_mask(packed.pop("attention_mask")[:used], rows.repeat(sizes))
+            packed["use_cache"] = no_cache()
+        return packed
 
     def _segments(self, row: int) -> slice:
         return slice(*self._plan.edges[row : row + 2].tolist())
@@ -186,6 +200,12 @@ def _rules(field: Any, pad: Any, length: int) -> dict[Path, Pad]:
     for key in values:
         if key not in keys:
             raise ValueError(f"pad has a value for {key!r}, but the fields are {keys}.")
+    if "input_ids" in keys:
+        if not isinstance(pad, Mapping):
+            # One number for all fields is a token's id, or if negative an ignored label too.
+            unfit = ["attention_mask"] if np.any(np.less(pad, 0)) else ["attention_mask", "labels"]
+            values = {key: pad for key in keys if key not in unfit}
+        values = {"labels": _IGNORED, **values}
     return {path: Pad(values.get(_key(path), 0), length=length) for path in paths}
 
 
@@ -201,6 +221,14 @@ def _check_added(taken: list[str | int], **names: str | None) -> None:
                 f"Choose another name with {argument}=, or pass None to leave the field out."
             )
         taken.append(name)
+
+
+def _check_mask(mask: Array, rows: Array) -> None:
+    if not mask.all():
+        raise SourceError(
+            f"row {rows[np.nonzero(mask == 0)[0][0]]} of the source has a 0 in its attention_mask, "
+            "and a packed row has no such mask.\nTokenise with padding=False."
+        )
 
 
 def _as_planned(sample: Any, path: Path, row: int, length: int) -> Any:
@@ -234,10 +262,12 @@ def _sequence(sample: Any, path: Path, row: int) -> Any:
     )
 
 
-def _laid(parts: list[Any], field: Field, rule: Pad) -> Array:
-    """The parts end to end, and then padding."""
+def _laid(parts: list[Any], field: Field, rule: Pad, ids: bool) -> Array:
+    """The parts end to end, and then padding. ``ids`` makes integers int64."""
     try:
         joined, _ = ragged(parts, field, HEAP, Ragged())
+        if ids and joined.dtype.kind in "biu":
+            joined = joined.astype(np.int64, copy=False)
         row: Array = padded([joined], field, HEAP, rule)[0][0]
     except CollateError as error:
         # Its advice is about a loader's field rules, which never see these rows.

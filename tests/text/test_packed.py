@@ -108,6 +108,42 @@ def test_fields_of_one_length_are_packed_together_and_keep_dtype_and_shape(backe
     assert (row["y"].tolist(), row["y"].dtype) == ([2, 2, 1, -100], "i2")
 
 
+def model_rows(**options):
+    rows = [np.uint16([5, 6, 7, 8, 9, 10]), np.uint16([3])]
+    rows = [{"input_ids": ids, "labels": ids, "attention_mask": ids > 0} for ids in rows]
+    return list(Packed(rows, 4, field=list(rows[0]), too_long="split", **options))
+
+
+def test_rows_of_input_ids_are_a_models_arguments():
+    first, second = model_rows(pad=2)
+    assert first["input_ids"].dtype == first["labels"].dtype == np.int64
+    assert plain(second) == {
+        "input_ids": [9, 10, 3, 2],
+        "labels": [-100, 10, -100, -100],
+        "segment_ids": [1, 1, 2, 0],
+        "position_ids": [0, 1, 0, 0],
+        "use_cache": False,
+    }
+    padded = [{"input_ids": [1, 0], "attention_mask": [1, n]} for n in (1, 0)]
+    with pytest.raises(bk.SourceError, match=r"(?s)row 1 .* attention_mask.*padding=False"):
+        Packed(padded, 4, field=list(padded[0]))[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "labels"),
+    [
+        ({"positions": "position_ids"}, [-100, 10, -100, -100]),
+        ({"positions": None}, [9, 10, 3, -100]),
+        ({"positions": "positions", "pad": -1}, [9, 10, 3, -1]),
+        ({"positions": "positions", "pad": {"labels": 0}}, [9, 10, 3, 0]),
+    ],
+)
+def test_rows_with_named_positions_keep_their_fields(options, labels):
+    row = model_rows(**options)[1]
+    assert row["labels"].tolist() == labels
+    assert "attention_mask" in row and "use_cache" not in row
+
+
 def test_a_state_resumes_on_the_same_plan_only():
     def loader(rows=ROWS, length=8):
         return bk.Loader(Packed(rows, length, field="ids"), shuffle=True)
