@@ -70,3 +70,16 @@ def test_ranks_on_a_loader_resume_within_an_epoch_to_the_same_weights(folder, ca
         assert resumed["weights"] == whole["weights"] == runs[0][0]["weights"]
         if case == "by number":
             assert resumed["read"] == [row for r in resumed["records"] for row in r["rows"]]
+
+
+def test_an_uneven_step_has_the_loss_and_the_gradient_of_each_row_once(folder):
+    for _, loaders in written(folder):
+        for case, (found, wanted) in loaders["uneven"].items():
+            assert found == pytest.approx(wanted, abs=1e-5), case
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_trl_gathers_its_metrics_from_ranks_with_unequal_rows(folder, kind):
+    first, second = (loaders[kind] for _, loaders in written(folder))
+    assert sorted(first["first tokens"] + second["first tokens"]) == sorted([*range(3, 10)] * 2)
+    assert first["weights"] == second["weights"]

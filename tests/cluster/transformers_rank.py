@@ -7,13 +7,16 @@ from pathlib import Path
 import torch
 import transformers
 
+import batchkit as bk
 from batchkit.integrations.transformers import ToParquet, track_rows, use_loader
 from batchkit.transforms import Filter
 from tests.integrations.transformers_tiny import (
+    causal_model,
     collate,
     make_loader,
     make_trainer,
     samples,
+    trl_trainer,
     watch,
     weights,
 )
@@ -90,12 +93,59 @@ def run_on_loader(case, checkpoint):
     return {"read": read, "records": steps, "weights": weights(trainer)}
 
 
+def run_unevenly(count, **options):
+    """One step on all rows, and the weights that one process would reach by it."""
+    rows = [{"input_ids": [row + 3] * (2 + row), "labels": [9] * (2 + row)} for row in range(count)]
+    fields = {"input_ids": bk.Pad(), "labels": bk.Pad(-100)}
+    alone = causal_model()
+    loss = alone(**bk.batchify(rows, fields=fields, backend="torch")).loss
+    loss.backward()
+    torch.optim.SGD(alone.parameters(), 0.01).step()
+    one_step = {"optim": "sgd", "max_grad_norm": 0, "max_steps": 1}
+    accumulation = 1 + count // 7
+    trainer = make_trainer(
+        "out",
+        None,
+        model=causal_model(),
+        ddp_backend="gloo",
+        gradient_accumulation_steps=accumulation,
+        **one_step,
+    )
+    use_loader(trainer, bk.Loader(rows, fields=fields, shard="auto", **options))
+    found = [trainer.train().training_loss, *weights(trainer)]
+    trainer.model = alone
+    return found, [loss.item(), *weights(trainer)]
+
+
+def run_trl(kind):
+    trainer = trl_trainer(kind, "out", 7, ddp_backend="gloo", logging_steps=1)
+    rows = trainer.train_dataset
+    trainer.eval_dataset, trainer.args.eval_strategy, trainer.args.eval_steps = rows, "steps", 1
+    use_loader(trainer, bk.Loader(rows, 3, collate_fn=trainer.data_collator, shard="auto"))
+    records = []
+    trainer.model.register_forward_pre_hook(
+        lambda model, args, kwargs: records.extend(
+            sorted(set(kwargs["input_ids"][:, 0].tolist())) * model.training
+        ),
+        with_kwargs=True,
+    )
+    trainer.train()
+    return {"first tokens": records, "weights": weights(trainer)}
+
+
 if __name__ == "__main__":
     results = {case: {"plain": run(case, False)["weights"], **run(case, True)} for case in CASES}
     loaders = {
         case: [run_on_loader(case, checkpoint) for checkpoint in (None, f"{case}/checkpoint-3")]
         for case in LOADERS
     }
+    loaders["uneven"] = {
+        "one row": run_unevenly(1, batch_size=3),
+        "short": run_unevenly(5, batch_size=3),
+        "pad_last": run_unevenly(7, batch_size=3, pad_last=True),
+        "whole batches": run_unevenly(7, batch_sampler=[[0, 1, 2], [3], [4, 5, 6]]),
+    }
+    loaders.update({kind: run_trl(kind) for kind in ("SFT", "DPO")})
     trainer = make_trainer("out", None, ddp_backend="gloo")
     track_rows(trainer, ToParquet("rows"))
     trainer.predict(samples(5))

@@ -1,21 +1,21 @@
 """use_loader in real Trainers."""
 
 import shutil
-import warnings
 
 import numpy as np
 import pytest
 
 import batchkit as bk
 from batchkit.integrations.transformers import track_rows, use_loader
-from batchkit.text import Packed
 from batchkit.transforms import Filter
 from tests.compatibility.samples import STORED
 from tests.integrations.transformers_tiny import (
     causal_model,
+    collate,
     make_loader,
     make_trainer,
     samples,
+    tokenizer,
     watch,
     weights,
 )
@@ -165,29 +165,54 @@ def test_a_stored_position_still_resumes(tmp_path):
     assert seen == [batch.indices.tolist() for batch in make_loader(samples(12), shuffle=True)][1:]
 
 
-@pytest.mark.parametrize(
-    ("positions", "more", "options", "advice"),
-    [
-        ("position_ids", {}, {}, None),
-        (None, {}, {}, None),
-        ("positions", {}, {}, "positions='position_ids'"),
-        ("positions", {}, {"remove_unused_columns": False}, "positions='position_ids'"),
-        ("position_ids", {"attention_mask": [1] * 6}, {}, "beside an attention_mask"),
-        ("position_ids", {}, {"use_cache": True}, "use_cache=False"),
-    ],
-)
-def test_packed_rows_whose_positions_are_of_no_use_get_a_warning(
-    positions, more, options, advice, tmp_path
-):
-    documents = [{"input_ids": [3, 4, 5]}, {"input_ids": [6, 7]}]
-    packed = Packed(documents, 6, field="input_ids", positions=positions)
-    loader = bk.Loader(packed, transform=lambda row: {**row, **more, "labels": row["input_ids"]})
-    trainer, _ = fed(tmp_path, loader, model=causal_model(), max_steps=1, **options)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        trainer.train()
-    found = [str(one.message) for one in caught if "attend to each other" in str(one.message)]
-    assert [advice in message for message in found] == [True] * bool(advice)
+def test_the_model_gets_what_the_trainers_own_loader_gives_it(tmp_path):
+    import torch
+    import transformers
+
+    rows = [{"input_ids": row["input_ids"], "text": row["text"]} for row in samples(5)]
+    flatten = transformers.DataCollatorWithFlattening(
+        return_flash_attn_kwargs=True, return_seq_idx=True
+    )
+    for collator in (flatten, transformers.DataCollatorWithPadding(tokenizer()), collate):
+        options = {"collator": collator, "train_sampling_strategy": "sequential"}
+        trainer = make_trainer(tmp_path, rows, model=causal_model(), **options)
+        wanted = [dict(batch) for batch in trainer.get_train_dataloader()]
+        use_loader(trainer, bk.Loader(rows, 3, collate_fn=collator, num_workers=1))
+        torch.testing.assert_close(list(trainer.get_train_dataloader()), wanted)
+
+
+@pytest.mark.parametrize("options", [{}, {"transform": Filter(len), "num_workers": 1}])
+def test_an_unused_column_need_not_be_one_that_collates(options, tmp_path):
+    rows = [{**row, "spans": row["input_ids"]} for row in samples(4)]
+    loader = make_loader(rows, **options)
+    trainer, seen = fed(tmp_path, loader, max_steps=4)
+    trainer.train()
+    assert seen == [[0, 1, 2], [3]] * 2
+    with pytest.raises(bk.CollateError, match="spans"):  # Elsewhere the loader is as it was.
+        loader.peek()
+
+
+def test_user_code_may_read_an_unused_column_and_what_it_adds_is_kept(tmp_path):
+    def collate_fn(rows):
+        return {**collate(rows), "size": [len(row["text"]) for row in rows]}
+
+    def batch_transform(batch):
+        return {**batch, "size": [len(text) for text in batch["text"]]}
+
+    for loader in (
+        bk.Loader(samples(3), 3, collate_fn=collate_fn),
+        make_loader(samples(3), batch_transform=batch_transform),
+    ):
+        (inputs,) = fed(tmp_path, loader)[0].get_train_dataloader()
+        assert set(inputs) == {"input_ids", "attention_mask", "labels", "size"}
+
+
+def test_pad_last_adds_no_row_to_the_loss(tmp_path):
+    loader = make_loader(samples(4), pad_last=True)
+    trainer, seen = fed(tmp_path, loader)
+    trainer.train()
+    assert seen == [[0, 1, 2], [3]] * 2
+    assert [batch.size for batch in loader] == [3, 3]
 
 
 def test_misuse_is_explained(tmp_path):

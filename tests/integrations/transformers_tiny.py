@@ -46,7 +46,7 @@ def bert(head="BertForSequenceClassification", labels=3):
     return getattr(transformers, head)(config)
 
 
-def causal_model(kind="Llama"):
+def causal_model(kind="Llama", attention=None):
     import transformers
 
     transformers.set_seed(0)
@@ -56,12 +56,45 @@ def causal_model(kind="Llama"):
         intermediate_size=8,
         num_hidden_layers=1,
         num_attention_heads=2,
+        num_key_value_heads=2,
+        **dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0),
         max_position_embeddings=16,
         initializer_range=0.5,
         bos_token_id=1,
         eos_token_id=2,
     )
-    return transformers.AutoModelForCausalLM.from_config(config)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+
+
+def tokenizer():
+    """Its words are the numbers from 3 to 31, and each is its own id."""
+    import tokenizers
+    import transformers
+
+    words = ["<pad>", "<s>", "</s>", *map(str, range(3, 32))]
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(words)}))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    special = dict(zip(["pad_token", "bos_token", "eos_token"], words))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special)
+
+
+def trl_trainer(kind, folder, count, **options):
+    import datasets
+    import trl
+
+    texts = [" ".join([str(row + 3)] * (1 + row % 3)) for row in range(count)]
+    if kind == "SFT":
+        rows, more = [{"text": f"{text} 31"} for text in texts], {}
+    else:
+        rows = [{"prompt": text, "chosen": " 30", "rejected": " 31 29"} for text in texts]
+        more = {"ref_model": causal_model()}
+    return getattr(trl, f"{kind}Trainer")(
+        causal_model(),
+        args=getattr(trl, f"{kind}Config")(str(folder), **arguments(**options)),
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=tokenizer(),
+        **more,
+    )
 
 
 def arguments(**options):

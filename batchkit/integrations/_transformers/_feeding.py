@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from batchkit._loader._door import Door
 from batchkit._loader._loader import Loader
 from batchkit.integrations._loaders import door_of
 
 from . import _checkpoints
 from ._batches import Batches, TrackedBatches
+from ._fitting import Fitting
 from ._hooks import check_hooks, check_trainer, reroute
+from ._uneven import FillerInputs, uneven_step
 
 # Each method of Trainer that is wrapped, and the leading parameters that are relied on.
 _HOOKS = {
     "train": (),
     "get_train_dataloader": (),
     "get_resumed_dataloader": ("dataloader",),
-    "get_batch_samples": (),
+    "get_batch_samples": ("epoch_iterator",),
+    "training_step": ("model", "inputs"),
     "save_model": ("output_dir",),
 }
 
@@ -47,7 +52,8 @@ class _Feeder:
 
     def __init__(self, loader: Loader) -> None:
         self.loader = loader
-        self._training = self._resumed = False
+        self._resumed = False
+        self._fitting: Fitting | None = None  # Only while it trains.
         # At the last fetch of batches: the count of optimizer steps, and the loader's state.
         self._before: tuple[int, dict[str, Any]] | None = None
 
@@ -56,28 +62,54 @@ class _Feeder:
         if folder is not None and not trainer.args.ignore_data_skip:
             _checkpoints.load(folder, self.loader, trainer.args)
             self._resumed = True
-        self._training = True
         try:
-            return call(*args, **kwargs)
+            self._fitting = Fitting(trainer)
+            # Once for all epochs, so that persistent workers stay.
+            with Door(self.loader).fitted(self._fitting):
+                return call(*args, **kwargs)
         finally:
-            self._training = self._resumed = False
-            self._before = None
+            self._resumed = False
+            self._before = self._fitting = None
 
     def get_train_dataloader(self, trainer: Any, call: Any, /) -> Batches:
         tracker = getattr(trainer, "_batchkit_tracker", None)
         kind = TrackedBatches if tracker is not None and tracker.is_training else Batches
-        return kind(self.loader, trainer, resumed=self._resumed)
+        return kind(self.loader, self._fitting or Fitting(trainer), resumed=self._resumed)
 
     def get_resumed_dataloader(
         self, trainer: Any, call: Any, /, dataloader: Any, *args: Any, **kwargs: Any
     ) -> Any:
         return dataloader  # The loader is already where the checkpoint left it.
 
-    def get_batch_samples(self, trainer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def get_batch_samples(
+        self, trainer: Any, call: Any, /, epoch_iterator: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         # All batches of a step are fetched first, and a callback may stop the run between them.
         if trainer.args.gradient_accumulation_steps > 1:
             self._before = trainer.state.global_step, self.loader.state_dict()
-        return call(*args, **kwargs)
+        filler: list[FillerInputs] = []
+
+        def uncounted() -> Iterator[Any]:
+            for inputs in epoch_iterator:
+                if isinstance(inputs, FillerInputs):
+                    inputs.hide_labels()
+                    filler.append(inputs)
+                yield inputs
+
+        fetched = call(uncounted(), *args, **kwargs)
+        for inputs in filler:
+            inputs.show_labels()
+        return fetched
+
+    def training_step(
+        self, trainer: Any, call: Any, /, model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        filler = isinstance(inputs, FillerInputs)
+        if trainer.args.world_size == 1 and not filler:
+            return call(model, inputs, *args, **kwargs)
+        with uneven_step(trainer.accelerator, filler=filler):
+            loss = call(model, inputs, *args, **kwargs)
+        return loss * 0 if filler else loss
 
     def save_model(
         self, trainer: Any, call: Any, /, output_dir: Any = None, *args: Any, **kwargs: Any
@@ -86,7 +118,7 @@ class _Feeder:
         from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
         step = trainer.state.global_step
-        if self._training and Path(output_dir or "").name == f"{PREFIX_CHECKPOINT_DIR}-{step}":
+        if self._fitting and Path(output_dir or "").name == f"{PREFIX_CHECKPOINT_DIR}-{step}":
             fetched_at, state = self._before or (None, {})
             if fetched_at != step:  # The optimizer has used all the batches that were fetched.
                 state = self.loader.state_dict()

@@ -44,7 +44,7 @@ def _marked(batches: Any) -> Iterator[list[int]]:
 
     if isinstance(batches, BatchSamplerShard):
         return _of_shard(batches)
-    if isinstance(batches, getattr(trainer_pt_utils, "BatchRebalanceSampler", ())):
+    if isinstance(batches, trainer_pt_utils.BatchRebalanceSampler):
         return _of_rebalanced(batches)
     if isinstance(getattr(batches, "sampler", None), torch.utils.data.DistributedSampler):
         return _of_distributed(batches)
