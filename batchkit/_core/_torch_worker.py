@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 # torch keeps one answer for the whole process, so threads must take turns.
 _turn = threading.RLock()
@@ -21,9 +23,30 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_new_turn)
 
 
+def as_torch_worker(
+    number: int, count: int, seed: int, dataset: object, asked: set[str] | None = None
+) -> contextlib.AbstractContextManager[None]:
+    """Inside ``with``, ``get_worker_info()`` gives these. It does not import torch.
+
+    ``asked`` gets the name of each field of the answer that is read.
+    """
+
+    def info(kind: Any) -> Any:
+        kind = kind if asked is None else _noting(kind)
+        made = kind(id=number, num_workers=count, seed=seed, dataset=dataset)
+        if asked is not None:
+            object.__setattr__(made, "_asked", asked)
+        return made
+
+    return _answering(info)
+
+
+def as_no_torch_worker() -> contextlib.AbstractContextManager[None]:
+    return _answering(lambda kind: None)
+
+
 @contextlib.contextmanager
-def as_torch_worker(number: int, count: int, seed: int, dataset: object) -> Iterator[None]:
-    """Inside ``with``, ``get_worker_info()`` gives these. It does not import torch."""
+def _answering(info: Callable[[Any], Any]) -> Iterator[None]:
     module = sys.modules.get("torch.utils.data._utils.worker")
     if module is None:
         yield
@@ -31,10 +54,18 @@ def as_torch_worker(number: int, count: int, seed: int, dataset: object) -> Iter
     names = vars(module)
     with _turn:
         before = names["_worker_info"]
-        names["_worker_info"] = module.WorkerInfo(
-            id=number, num_workers=count, seed=seed, dataset=dataset
-        )
+        names["_worker_info"] = info(module.WorkerInfo)
         try:
             yield
         finally:
             names["_worker_info"] = before
+
+
+@functools.cache
+def _noting(kind: Any) -> Any:
+    def read(info: Any, name: str) -> Any:
+        with contextlib.suppress(AttributeError):
+            object.__getattribute__(info, "_asked").add(name)
+        return object.__getattribute__(info, name)
+
+    return type(kind.__name__, (kind,), {"__getattribute__": read})

@@ -6,6 +6,8 @@ import collections
 import contextlib
 import itertools
 import os
+import sys
+from collections.abc import Callable
 
 import numpy as np
 
@@ -33,7 +35,11 @@ def lane_steps(route: Route, plan: LanePlan, at: Point) -> Steps:
     """The steps from ``at.mark`` on, and blocks that only report bad rows."""
     world = route.shard.world_size
     plan.warn_of_idle_workers(route.engine.setup.workers, route.shard)
-    passes = _DEALS if world > 1 and plan.per_epoch and plan.streams._shuffle else world
+    passes = 1  # The cycles after which this rank has had every stream that it will ever have.
+    if world > 1 and plan.per_epoch:
+        passes = max(plan.streams._lanes, _DEALS * plan.streams._shuffle)
+    elif world > 1:
+        passes = world
     begun = Mark(0, int(at.mark is not None))
     blocks = watched(_LaneTurns(route, plan, at).blocks(), plan, route.pipeline.ops, begun, passes)
     with contextlib.closing(blocks):
@@ -54,6 +60,7 @@ class _LaneTurns:
 
     def __init__(self, route: Route, plan: LanePlan, at: Point) -> None:
         self._route, self._plan, self._reading = route, plan, next(_readings)
+        self._run = plan.run(route.shard)
         self._turn, marks = plan.marks_at(at, route.shard)
         self._marks = list(marks)
         self._numbers = [0] * len(marks)  # Of each lane's next result.
@@ -65,7 +72,7 @@ class _LaneTurns:
         self._undelivered = False  # Whether the last result had samples but no batch.
         self._openings: dict[tuple[int, int], int] = {}  # The lane, by corpus and opening.
 
-    def blocks(self) -> Blocks:
+    def blocks(self, at_exit: Callable[[], bool] = sys.is_finalizing) -> Blocks:
         _live.add(self._reading)
         try:
             while self._open:
@@ -73,16 +80,21 @@ class _LaneTurns:
                 due = sorted(at for at in self._open if self._cycle(at) == cycle)
                 self._due = collections.deque(due)
                 self._due.rotate(-sum(self._marks[at][0] < self._turn for at in due))
+                # Only a round that is a whole cycle of every lane shows an empty source.
+                whole = len(due) == len(self._open)
+                whole = whole and not any(any(self._marks[at][1:CYCLE]) for at in due)
                 while self._due:
                     yield self._take()
                     if self._undelivered:
                         yield Block(np.zeros(1, np.int64))  # For `watched`: there were some.
-                yield None
+                if whole or self._plan.per_epoch is None:
+                    yield None
         finally:
-            _live.discard(self._reading)
-            self._route.pipeline.lanes.pop((os.getpid(), self._reading), None)
-            for at in range(len(self._waiting)):
-                self._cancel(at)
+            if not at_exit():  # By then the workers have ended, and modules are being emptied.
+                _live.discard(self._reading)
+                self._route.pipeline.lanes.pop((os.getpid(), self._reading), None)
+                for at in range(len(self._waiting)):
+                    self._cancel(at)
 
     def _cycle(self, at: int) -> int:
         return self._marks[at][CYCLE] if self._plan.streams._shares is None else 0
@@ -177,6 +189,7 @@ class _LaneTurns:
             plan.drop_last,
             plan.per_epoch is not None,
             (mark[0] + 1) % lanes if alone else None,
+            self._run,
         )
         end = number + self._ahead[at]
         task = Task(LANE_BATCH, 0, 0, NO_ROWS, range(0), number, end, payload=request.payload())

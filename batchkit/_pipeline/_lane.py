@@ -14,7 +14,7 @@ import numpy as np
 
 from batchkit._collate._columns import samples_of
 from batchkit._core._errors import BatchkitError, SampleError, SourceError
-from batchkit._core._global_random import seed_globals
+from batchkit._core._global_random import OwnGlobals, seed_globals, this_thread
 from batchkit._core._pulse import beat
 from batchkit._core._rng import derive_key
 from batchkit._memory._arena import SCRATCH, Arena
@@ -22,7 +22,7 @@ from batchkit._plan._lane_plan import CHECK, CYCLE, PLACE
 from batchkit._plan._permutation import Permutation
 from batchkit._plan._position import LaneMark
 from batchkit._plan._task import BLOCK_ROWS, Task
-from batchkit.sources._lane_rows import EMPTY_CYCLES, OPENING_ROWS, LaneRows, read_differently
+from batchkit.sources._lane_rows import EMPTY_CYCLES, OPENING_ROWS, LaneRows, Run, read_differently
 from batchkit.sources._making import Making
 from batchkit.sources._row_checksum import checksum
 
@@ -48,6 +48,7 @@ class Request(NamedTuple):
     drop_last: bool
     cycles: bool
     neighbour: int | None  # Another rank's lane, whose first rows this one's must not be.
+    run: Run
 
     def payload(self) -> list[Any]:
         return [msgpack.packb(self), self.lane]
@@ -77,7 +78,7 @@ def run_lane(pipeline: Pipeline, task: Task, arena: Arena, block: Block) -> None
     # It is taken out, since two threads may be on one lane while "auto" changes pools.
     lane = lanes.pop(request.lane, None)
     if lane is None or not task.start <= lane.number <= task.end:
-        lane = Lane(pipeline.source, pipeline.seed, request, task.start)
+        lane = Lane(pipeline.source, request, task.start)
     try:
         while lane.number < task.end:
             lane.take(pipeline, SCRATCH, Block(NO_ROWS))
@@ -119,9 +120,16 @@ def _collate(pipeline: Pipeline, lane: Lane, arena: Arena, block: Block) -> None
         return
     place = lane.mark[:CHECK] + lane.mark[PLACE : CYCLE + 1]
     key: tuple[int | str, ...] = (pipeline.seed, "lane", *place)
-    seed_globals(derive_key(*key))
-    with Making(key, block.rows[:1].tolist(), [0]):
+    with _seeded(pipeline, derive_key(*key)), Making(key, block.rows[:1].tolist(), [0]):
         pipeline.collate(block, arena)
+
+
+def _seeded(pipeline: Pipeline, key: int) -> contextlib.AbstractContextManager[None]:
+    """Held generators are put back at once, since a stream that is opened next may share one."""
+    if not this_thread.in_pool and pipeline.held:
+        return OwnGlobals(key, held=pipeline.held)
+    seed_globals(key)
+    return contextlib.nullcontext()
 
 
 def _give_rows(block: Block, rows: bytes) -> None:
@@ -138,11 +146,12 @@ class Lane:
     or else the rest of a block, and batches are cut from the runs.
     """
 
-    def __init__(self, streams: Any, seed: int, request: Request, number: int) -> None:
+    def __init__(self, streams: Any, request: Request, number: int) -> None:
         self.number = number  # Of its next result.
         self.mark = mark = tuple(request.mark)
-        self._streams, self._seed, self._request = streams, seed, request
-        self._rows = LaneRows(streams, request.lane, seed, mark[PLACE:])
+        self._common = Run._make(request.run)
+        self._streams, self._seed, self._request = streams, self._common.seed, request
+        self._rows = LaneRows(streams, request.lane, self._common, mark[PLACE:])
         self._error: BatchkitError | None = None
         # The block's place, its indices with their samples, and how many of them are in runs.
         self._place = mark[PLACE:]
@@ -287,7 +296,9 @@ class Lane:
             return True
         if not (indices and self._request.cycles):
             return False
-        if rows.cursors[0].cycle > self.mark[CYCLE] + EMPTY_CYCLES * len(indices):
+        if rows.cursors[0].cycle > self.mark[CYCLE] + (EMPTY_CYCLES + self._streams._lanes) * len(
+            indices
+        ):
             raise SourceError(
                 f"lane {self._request.lane} has given no sample in {EMPTY_CYCLES} passes over its "
                 "streams.\nCheck that each stream starts afresh when it is opened again."
@@ -350,8 +361,8 @@ class Lane:
         samples: list[Any],
     ) -> list[tuple[int, Any]]:
         began = perf_counter()
-        seed_globals(derive_key(self._seed, "lane", cycles[0], indices[0]))
-        with Making((self._seed, "lane"), indices, cycles) as making:
+        key = derive_key(self._seed, "lane", cycles[0], indices[0])
+        with _seeded(pipeline, key), Making((self._seed, "lane"), indices, cycles) as making:
             ats: Sequence[int] = range(len(samples))
             samples, ats = making.transform(samples, ats, pipeline.ops, guard=False)
         block.emptied = max(block.emptied, making.emptied)
@@ -382,7 +393,7 @@ class Lane:
         if lane is None or not self._compares or self.mark[PLACE]:
             return []
         found = []
-        rows = LaneRows(streams, lane, self._seed, self.mark[PLACE:])
+        rows = LaneRows(streams, lane, self._common, self.mark[PLACE:])
         for number, (corpus, cursor) in enumerate(zip(streams._corpora, rows.cursors)):
             if corpus.split_by == "workers":
                 cursor.feed(OPENING_ROWS, id)

@@ -4,6 +4,11 @@ Its mark is a pair: the lane whose turn it is, and a mark for each of the rank's
 mark is a tuple of counts: its number; how many samples to pass over after its place, how many of
 the shuffled window that starts there, and a checksum of some rows that those come from; and then
 the place, which ``LaneRows`` describes.
+
+Lanes that cannot wait for each other, because they are on other ranks or mix corpora, would read
+short streams more often than long ones. There the deal moves on by one lane in each cycle, so that
+every lane comes to every stream. A state says from which cycle on, since a run may have begun on
+one rank.
 """
 
 from __future__ import annotations
@@ -13,6 +18,7 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from batchkit._core._errors import StateError, log
+from batchkit.sources._lane_rows import Run
 from batchkit.sources._streams import Streams
 
 from ._block_plan import BlockPlan
@@ -29,6 +35,8 @@ class LanePlan(BlockPlan):
 
     streams: Streams = field(kw_only=True)
     together: int = field(default=1, init=False)  # Batches in a task. It changes none of them.
+    _loaded: bool = field(default=False, init=False)
+    _moves_from: int | None = field(default=None, init=False)  # As a loaded state has it.
     _warned: bool = field(default=False, init=False)
     _warned_of_workers: bool = field(default=False, init=False)
 
@@ -57,21 +65,23 @@ class LanePlan(BlockPlan):
         if world > used and not self._warned:
             self._warned = True
             log.warning(
-                "Streams has %d stream(s) for %d ranks, so some ranks get no rows.\n"
+                "Streams has %d stream(s) for %d ranks, so some ranks will stay idle.\n"
                 "Split the data into at least as many streams as there are ranks.",
                 used,
                 world,
             )
-        if used % world and not self._warned:
-            self._warned = True
-            log.warning(
-                "the %d lanes of Streams that have a stream do not divide among %d ranks, so lanes "
-                "advance unevenly: those of a rank that has fewer are read faster.\nFor an even "
-                "pace, choose lanes= as a multiple of the world size, and have as many streams.",
-                used,
-                world,
-            )
+        if world > 1:
+            streams._check_ranks_agree()
         return range(shard.rank, used, world)
+
+    def run(self, shard: Shard) -> Run:
+        fresh = 1 if self._must_move(shard) else None
+        moves_from = self._moves_from if self._loaded else fresh
+        return Run(self.seed, self.former, moves_from, shard.rank, shard.world_size)
+
+    def _must_move(self, shard: Shard) -> bool:
+        apart = shard.world_size > 1 or self.streams._shares is not None
+        return apart and self.per_epoch is not None and not self.streams._shuffle
 
     def warn_of_idle_workers(self, workers: int, shard: Shard) -> None:
         lanes = len(self.lanes_of(shard))
@@ -95,12 +105,17 @@ class LanePlan(BlockPlan):
         return {**super().fixed(shard), "tasks": "lanes"}
 
     def evidence(self, at: Point, shard: Shard) -> dict[str, Any]:
-        return {"opening": None}  # The checksums are in the marks.
+        moves_from = self.run(shard).moves_from
+        moves = {} if moves_from is None else {"moves_from": moves_from}
+        return {"opening": None, **moves}  # The checksums are in the marks.
 
     def trust(self, at: Point, state: Mapping[str, Any]) -> None:
         marks = () if at.mark is None else cast(LanesMark, at.mark)[1]
         if not self.per_epoch and any(mark[CYCLE] != at.epoch for mark in marks):
             raise malformed("its position is in another epoch")
+        saved = state.get("moves_from")
+        self._moves_from = None if saved is None else count_in("moves_from", saved)
+        self._loaded = True
 
     def read_mark(self, saved: Any) -> LanesMark:
         size = PLACE + len(self.streams._start(0))
@@ -159,8 +174,12 @@ class LanePlan(BlockPlan):
                     "that were saved after a batch."
                 )
             marks.update((mark[0], mark) for mark in saved or self.marks_at(start, then)[1])
+        moves_from = first.get("moves_from")
+        if moves_from is None and self._must_move(shard):
+            moves_from = 1 + max(mark[CYCLE] for mark in marks.values())
         return {
             **first,
+            "moves_from": moves_from,
             "shard": [shard.rank, shard.world_size],
             "position": (0, [marks[lane] for lane in self.lanes_of(shard)]),
             "origin": None,

@@ -7,36 +7,29 @@ rows before that. Saved states hold places, so the dealing and the mixing must n
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import itertools
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import BatchkitError, SampleError, SourceError, StateError
-from batchkit._core._global_random import OwnGlobals
+from batchkit._core._held_random import Held
 from batchkit._core._pulse import beat
 from batchkit._core._rng import derive_key
-from batchkit._core._torch_worker import as_torch_worker
 
-from ._columns import as_columns
-from ._dataset_shards import one_shard
+from ._lane_random import StreamHeld, sharing
+from ._lane_reader import OPENING_ROWS as OPENING_ROWS
+from ._lane_reader import LaneReader
 from ._mixing import evenly
-from ._row_checksum import checksum
-from ._stream_copies import own_copy
-from ._stream_reader import StreamReader
 
 if TYPE_CHECKING:
     from ._streams import Streams
 
-OPENING_ROWS = 17  # By so many rows, lanes that repeat each other are found out.
 EMPTY_CYCLES = 200  # In a row, after which no further row is waited for.
 _MIXED_AHEAD = 4096
-_Worker: TypeAlias = tuple[int, int, int, Any]  # What torch's get_worker_info() is to give.
 
 
 class Corpus(NamedTuple):
@@ -47,17 +40,27 @@ class Corpus(NamedTuple):
     split_by: Literal["list", "shards", "workers"]
 
 
+class Run(NamedTuple):
+    """What a loader's lanes have in common."""
+
+    seed: int = 0
+    former: int = -1  # The last cycle that follows the rules of states of version 2.
+    moves_from: int | None = None  # From this cycle on, the deal moves on by a lane in each.
+    rank: int = 0
+    world: int = 1
+
+
 class LaneRows:
     """With weights it has no end, and else it is ``exhausted`` at the end of each cycle."""
 
-    def __init__(self, streams: Streams, lane: int, seed: int, place: Sequence[int]) -> None:
+    def __init__(self, streams: Streams, lane: int, run: Run, place: Sequence[int]) -> None:
         self.count = place[0]
         self.cursors = [
-            Cursor(streams, corpus, lane, seed, place[1 + 4 * number : 5 + 4 * number])
+            Cursor(streams, corpus, lane, run, place[1 + 4 * number : 5 + 4 * number])
             for number, corpus in enumerate(streams._corpora)
         ]
         self._shares = streams._shares
-        self._phase = derive_key(seed, lane, "mix")
+        self._phase = derive_key(run.seed, lane, "mix")
         self._pattern: list[int] = []  # The corpus of each of the next rows.
 
     def __iter__(self) -> Iterator[Any]:
@@ -106,13 +109,13 @@ class Cursor:
     """A lane's way through its streams of one corpus. It opens a stream when it needs a row."""
 
     def __init__(
-        self, streams: Streams, corpus: Corpus, lane: int, seed: int, place: Sequence[int]
+        self, streams: Streams, corpus: Corpus, lane: int, run: Run, place: Sequence[int]
     ) -> None:
         self.cycle, self._turn, self._position, self._check = place
         self.opening: int | None = None  # Stands for the first rows that a torch dataset gave.
-        self._streams, self._corpus, self._lane, self._seed = streams, corpus, lane, seed
+        self._streams, self._corpus, self._lane, self._run = streams, corpus, lane, run
         self._dealt = self._deal()
-        self._reader: _Reader | None = None
+        self._reader: LaneReader | None = None
         self._error: BatchkitError | None = None
 
     @property
@@ -161,7 +164,7 @@ class Cursor:
         samples: list[Any] = []
         began = self.cycle
         while len(indices) < count:
-            if self.cycle > (cycles[-1] if cycles else began) + EMPTY_CYCLES:
+            if self.cycle > (cycles[-1] if cycles else began) + EMPTY_CYCLES + self._streams._lanes:
                 raise SourceError(
                     f"{self._corpus.name} has no rows for lane {self._lane}, so they cannot be "
                     "mixed in.\nCheck what it is made from, or pass fewer lanes."
@@ -173,19 +176,23 @@ class Cursor:
         return zip(indices, cycles, samples)
 
     def _deal(self) -> Sequence[int]:
-        corpus, streams = self._corpus, self._streams
+        corpus, streams, run = self._corpus, self._streams, self._run
         if not streams._shuffle:
-            return range(self._lane, corpus.size, streams._lanes)
-        key = derive_key(self._seed, self.cycle, corpus.first, "deal")
+            first = self._lane
+            if run.moves_from is not None and self.cycle >= max(run.moves_from, run.former + 1):
+                first = (first + self.cycle) % min(streams._lanes, corpus.size)
+            return range(first, corpus.size, streams._lanes)
+        key = derive_key(run.seed, self.cycle, corpus.first, "deal")
         # numpy promises to keep the raw bits of a generator, though not its permutations.
         order = np.random.PCG64(key).random_raw(corpus.size).argsort(kind="stable")
         dealt: list[int] = order[self._lane :: streams._lanes].tolist()
         return dealt
 
-    def _open(self) -> _Reader:
+    def _open(self) -> LaneReader:
         """The reader of the stream whose turn it is, after the rows that have been read before."""
         number, position = self._dealt[self._turn], self._position
-        reader = _Reader(self._streams, self._corpus, number, self._seed, self.cycle)
+        held = functools.partial(self._held, number)
+        reader = LaneReader(self._streams, self._corpus, number, self._run, self.cycle, held)
         if not position:
             return reader
         reader.feed(position, position, range(0), id)
@@ -199,6 +206,24 @@ class Cursor:
             )
         return reader
 
+    def _held(self, number: int, stream: Any, key: int) -> Held | None:
+        """The generators of ``stream``, which may be a copy of the one with that number."""
+        corpus, cycle, split_by = self._corpus, self.cycle, self._corpus.split_by
+        if cycle <= self._run.former or not Held(stream):
+            return None
+        shared = self._sharing[number] if split_by == "list" else split_by == "shards"
+        shared = shared and corpus.size > 1
+        common = None if shared else derive_key(self._run.seed, cycle, corpus.first, "held")
+        held = StreamHeld(
+            stream, first=not (cycle or shared), common=common, all_alike=split_by == "workers"
+        )
+        held.seed_copies(key, corpus.given[number] if split_by == "list" else corpus.given)
+        return held
+
+    @functools.cached_property
+    def _sharing(self) -> list[bool]:
+        return sharing(self._corpus.given)
+
 
 def read_differently(what: str) -> StateError:
     return StateError(
@@ -206,95 +231,3 @@ def read_differently(what: str) -> StateError:
         "If it shuffles or adds noise, seed its generator from bk.rng(), or use shuffle_window= "
         "and a transform. If the data has changed, start an epoch afresh with a new loader."
     )
-
-
-class _Setting(OwnGlobals):
-    """A stream's global generators and torch's worker info. Only the outermost ``with`` acts."""
-
-    def __init__(self, key: int, worker: _Worker | None) -> None:
-        super().__init__(key, resumes=True)
-        self.depth, self._worker = 0, worker
-
-    def __enter__(self) -> None:
-        if not self.depth:
-            worker = self._worker
-            self._info = as_torch_worker(*worker) if worker else contextlib.nullcontext()
-            self._info.__enter__()
-            super().__enter__()
-        self.depth += 1
-
-    def __exit__(self, *error: object) -> None:
-        self.depth -= 1
-        if not self.depth:
-            super().__exit__()
-            self._info.__exit__(None, None, None)
-
-
-class _Reader(StreamReader):
-    """One stream in one cycle, with checksums of its rows at 0, at the powers of 2, and last."""
-
-    def __init__(
-        self, streams: Streams, corpus: Corpus, number: int, seed: int, cycle: int
-    ) -> None:
-        by_workers = corpus.split_by == "workers"
-        own = own_copy(corpus.given) if by_workers else None
-        self._last = last = collections.deque[Any](maxlen=1)
-        self._noted = 0
-        first_rows: list[int] = []
-        self._first_rows = first_rows
-        worker: _Worker | None = None
-        # As in torch, the seeds of all lanes differ from one base by their numbers.
-        base = derive_key(seed, cycle, corpus.first, "worker") >> 66
-        if by_workers:
-            worker = number, corpus.size, base + number, own
-        elif any(other.split_by == "workers" for other in streams._corpora):
-            worker = 0, 1, base, None  # Else it might see what another thread has set.
-
-        def rows() -> Iterator[Any]:
-            if corpus.split_by == "shards":
-                stream = one_shard(corpus.given, corpus.size, number)
-            else:
-                stream = own if by_workers else own_copy(corpus.given[number])
-            seen = itertools.filterfalse(last.append, _opened(stream, seed, cycle))
-            if not by_workers:
-                return seen
-            rest = itertools.islice(seen, None)  # Once it has ended, it asks the stream no more.
-            return itertools.chain(_noting(rest, first_rows), rest)
-
-        stream = corpus.first + number
-        super().__init__(rows, (seed, cycle, stream), f" of stream {stream}")
-        self._globals = self.setting = _Setting(derive_key(*self._key), worker)
-
-    def check(self) -> int:
-        return checksum(self._last[0], self._noted) if self._last else 0
-
-    def opening(self, cycle: int) -> int | None:
-        """None until enough rows have been read, and if lanes could well share them by chance."""
-        rows = self._first_rows
-        known = self.ended or len(rows) == OPENING_ROWS
-        varied = len(set(rows)) > max(len(rows) // 2, 1)
-        return zlib.crc32(repr((cycle, rows)).encode()) if known and varied else None
-
-    def _note(self, position: int, sample: Any) -> None:
-        self._noted = checksum(sample, self._noted)
-
-
-def _noting(rows: Iterator[Any], checksums: list[int]) -> Iterator[Any]:
-    for row in itertools.islice(rows, OPENING_ROWS):
-        checksums.append(checksum(row, pictures=True))
-        yield row
-
-
-def _opened(stream: Any, seed: int, cycle: int) -> Iterable[Any]:
-    if callable(stream) and not isinstance(stream, Iterable):
-        stream = stream()
-        if isinstance(stream, (str, bytes)):
-            raise TypeError(f"the function must return an iterable of rows, not {stream!r:.200}")
-    if callable(set_epoch := getattr(stream, "set_epoch", None)):
-        # Every lane must come to the same order, if the stream draws one.
-        with OwnGlobals(derive_key(seed, cycle, "set_epoch")):
-            set_epoch(cycle)
-    # Iterating over columns would give their names.
-    columns = as_columns(stream)
-    rows: Iterable[Any] = stream if columns is None else columns
-    return rows

@@ -4,26 +4,34 @@ from __future__ import annotations
 
 import collections
 import copy
-import random
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from batchkit._core._held_search import is_generator
+
+from ._dataset_shards import is_dataset, whole_copy
 from ._source import class_names
 
 _OPENED = 1000  # The items of a longer container are shared.
 _COPIED_BYTES = 1 << 20
-_GENERATORS = {"numpy.Generator", "numpy.RandomState", "torch.Generator"}
 
 
-def own_copy(stream: Any) -> Any:
-    """The stream, or a copy if reading it or telling it the epoch may change it."""
+def own_copy(stream: Any) -> tuple[Any, list[Any]]:
+    """The stream, or a copy if reading it or telling it the epoch may change it.
+
+    With it come the Hugging Face datasets that it is made of.
+    """
     if not (
         isinstance(stream, Iterator) or hasattr(stream, "set_epoch") or is_iterable_dataset(stream)
     ):
-        return stream
-    return _object(stream, {})
+        return stream, []
+    made: dict[int, Any] = {}
+    twin = made[id(stream)] = _object(stream, made)
+    kinds = {type(part): part for part in made.values()}
+    datasets = {kind for kind, part in kinds.items() if is_dataset(part)}
+    return twin, [part for part in made.values() if type(part) in datasets]
 
 
 def is_iterable_dataset(value: Any) -> bool:
@@ -31,11 +39,8 @@ def is_iterable_dataset(value: Any) -> bool:
 
 
 def _object(stream: Any, made: dict[int, Any]) -> Any:
-    if "datasets.IterableDataset" in class_names(stream):
-        # A plain copy would keep its epoch in memory that all processes share.
-        whole = stream.shard(1, 0)
-        whole.set_epoch(stream.epoch)
-        return whole
+    if is_dataset(stream):
+        return whole_copy(stream)
     if not hasattr(stream, "__dict__"):
         return copy.copy(stream)
     # As in a forked worker, no __getstate__ has a say.
@@ -72,7 +77,7 @@ def _part(value: Any, made: dict[int, Any]) -> Any:
         if value.flags.writeable and (value.nbytes <= _COPIED_BYTES or is_order):
             twin = value.copy("K")
     elif kind.__module__ != "builtins":
-        if kind is random.Random or not _GENERATORS.isdisjoint(class_names(value)):
+        if is_generator(value):
             twin = copy.deepcopy(value)
         elif is_iterable_dataset(value):
             twin = _object(value, made)

@@ -13,9 +13,9 @@ from batchkit._core._checks import mixing_weights, row_numbers, true_or_false, w
 from batchkit._core._errors import SourceError, log
 
 from ._columns import as_columns
-from ._dataset_shards import count_shards
+from ._dataset_shards import check_same_shards, count_shards
 from ._interleave import is_one_shot, take_turns
-from ._lane_rows import Corpus, LaneRows
+from ._lane_rows import Corpus, LaneRows, Run
 from ._source import Source, class_names
 from ._stream_copies import is_iterable_dataset
 
@@ -87,7 +87,7 @@ class Streams:
         """One row of each lane in turn, for use outside a loader."""
         lanes = range(min(self._lanes, self._count))
         return take_turns(
-            (iter(LaneRows(self, lane, 0, self._start(0))) for lane in lanes), len(lanes)
+            (iter(LaneRows(self, lane, Run(), self._start(0))) for lane in lanes), len(lanes)
         )
 
     def __repr__(self) -> str:
@@ -98,6 +98,11 @@ class Streams:
     def _start(self, cycle: int) -> tuple[int, ...]:
         """The place of any lane before its first row."""
         return (0, *(cycle, 0, 0, 0) * len(self._corpora))
+
+    def _check_ranks_agree(self) -> None:
+        for corpus in self._corpora:
+            if corpus.split_by == "shards":
+                check_same_shards(corpus.given, corpus.name)
 
     def _order_name(self) -> str:
         """All that the dealing and the mixing depend on."""

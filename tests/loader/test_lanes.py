@@ -9,8 +9,11 @@ import json
 import os
 import random
 import signal
+import subprocess
+import sys
 import tempfile
 import time
+import types
 
 import numpy as np
 import pytest
@@ -243,6 +246,29 @@ def test_a_resume_checks_the_fields_of_a_dataclass_and_not_the_order_of_keys():
         resumed(row(1), row(2))
 
 
+def test_a_resume_checks_rows_that_are_plain_objects():
+    def loader(rows):
+        source = Streams([[{"x": types.SimpleNamespace(row=row)} for row in rows]])
+        return load(source, transform=lambda row: row["x"].row)
+
+    first, same, other = loader(range(99)), loader(range(99)), loader(range(99)[::-1])
+    list(itertools.islice(first, 10))
+    same.load_state_dict(first.state_dict()), other.load_state_dict(first.state_dict())
+    assert values(same) == [*range(40, 99)]
+    with pytest.raises(bk.StateError, match="gives others"):
+        next(iter(other))
+
+
+def test_a_resume_notices_a_run_of_rows_that_has_changed_places_with_a_later_one():
+    loader = load(Streams([range(1200)]), 100)
+    list(itertools.islice(loader, 10))
+    swapped = [*range(600), *range(1050, 1200), *range(750, 1050), *range(600, 750)]
+    resumed = load(Streams([swapped]), 7)
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.raises(bk.StateError, match="gives others"):
+        next(iter(resumed))
+
+
 def shuffling():
     return random.Random().sample(range(400), 400)
 
@@ -424,16 +450,102 @@ def test_what_cannot_work_is_refused_at_once(make, error, message):
         make()
 
 
-def test_a_world_size_that_does_not_divide_the_lanes_gets_one_warning(caplog):
-    for world in (2, 3):
-        loader = load(Streams(numbered(8, 4)), shard=bk.Shard(0, world), batches_per_epoch=2)
-        list(loader), list(loader)
-        assert caplog.text.count("advance unevenly") == (world == 3)
-
-
 def test_ranks_that_get_no_stream_get_one_warning(caplog):
     assert not list(load(Streams(numbered(1, 4)), shard=bk.Shard(1, 2, even=False)))
-    assert ["some ranks get no rows" in message for message in caplog.messages] == [True]
+    assert ["some ranks will stay idle" in message for message in caplog.messages] == [True]
+
+
+UNEQUAL = [range(100 * n, 100 * n + rows) for n, rows in enumerate([24, 3, 0, 12, 9])]
+
+
+def spread(rows):
+    """How much more often the commonest row of ``UNEQUAL`` came than the rarest, as a share."""
+    counts = collections.Counter(rows)
+    return 1 - min(counts[row] for row in itertools.chain(*UNEQUAL)) / max(counts.values())
+
+
+@pytest.mark.parametrize(
+    ("world", "lanes", "weights"),
+    [(1, 4, [1]), (2, 2, None), (3, 4, None), (5, 8, None), (3, 5, [1])],
+)
+def test_in_the_long_run_every_row_comes_equally_often(world, lanes, weights, caplog):
+    source = Streams([UNEQUAL] if weights else UNEQUAL, lanes=lanes, weights=weights)
+    loaders = ranks(world, source, steps=0, batches_per_epoch=600)[1]
+    assert spread(values(itertools.chain(*loaders))) < 0.1 and not caplog.records
+
+
+def test_a_run_that_began_on_one_rank_stays_even_and_resumes_on_several_and_on_one_again():
+    source, states, seen = Streams(UNEQUAL, lanes=4), None, []
+    for world, steps in ((1, 50), (3, 300), (3, 2), (1, 9), (2, 9)):
+        loaders = ranks(world, source, steps=0, batches_per_epoch=999)[0]
+        for loader in loaders:
+            if states:
+                loader.load_state_dict(states)
+            seen += values(itertools.islice(loader, steps))
+        states = json.loads(json.dumps([loader.state_dict() for loader in loaders]))
+    assert spread(seen) < 0.1
+
+
+@pytest.mark.parametrize("sizes", [[6, 6, 6], [0, 1], [0, 0, 0, 0, 0, 3]])
+@pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.parametrize("transform", [None, Filter(lambda row: True)])
+def test_lanes_with_fewer_rows_than_a_batch_run_to_the_end(sizes, world, transform):
+    options = {"shard": bk.Shard(0, world), "batches_per_epoch": 60, "transform": transform}
+    assert [*map(len, load(Streams(map(range, sizes)), 8, **options))] == [8] * 60
+
+
+def test_a_program_that_ends_with_its_lanes_open_says_nothing():
+    program = """import warnings, batchkit as bk
+warnings.showwarning = lambda *_: None  # This keeps the program's globals until the very end.
+list(loader := bk.Loader(bk.sources.Streams([range(99)]), 4, batches_per_epoch=2, backend="numpy"))
+"""
+    assert not subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, check=True
+    ).stderr
+
+
+def drawing(generator):
+    return (generator.random() for _ in range(40))
+
+
+def stream_holders():
+    shared = np.random.default_rng(0)
+    yield [functools.partial(drawing, shared)] * 3
+    yield [functools.partial(drawing, random.Random()) for _ in range(3)]
+    yield [functools.partial(drawing, np.random.RandomState(n)) for n in range(3)]
+
+
+@pytest.mark.parametrize("kind", range(3))
+def test_held_generators_give_distinct_draws_on_any_workers_and_after_a_resume(kind):
+    def loader(**workers):
+        streams, noise = [*stream_holders()][kind], random.Random(1)
+        return load(
+            Streams(streams, lanes=2),
+            8,
+            transform=lambda row: [row, noise.random()],
+            collate_fn=lambda rows: np.append(rows, noise.random()),
+            **workers,
+        )
+
+    with loader(num_workers=2) as unbroken:
+        draws = values(unbroken) + values(unbroken)
+    assert len(set(draws)) == len(draws)
+    first, resumed = loader(), loader()
+    before = values(first) + values(itertools.islice(first, 7))
+    resumed.load_state_dict(first.state_dict())
+    assert before + values(resumed) == draws
+
+
+def test_streams_that_shuffle_with_equal_seeds_still_agree_on_their_shares():
+    def share(generator, number):
+        return generator.sample(range(60), 60)[number::3]
+
+    loader = load(
+        Streams([functools.partial(share, random.Random(5), n) for n in range(3)], lanes=1)
+    )
+    first, second = values(loader), values(loader)
+    assert first[:20] == share(random.Random(5), 0)
+    assert first != second and sorted(first) == sorted(second) == [*range(60)]
 
 
 def ranks(world, source=None, steps=3, **options):

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 import threading
 from types import SimpleNamespace
 
@@ -87,19 +88,32 @@ def test_each_lane_has_its_own_copy_of_a_torch_dataset(any_pool):
 
     dataset = torch_dataset(rows, files=list(range(200)), rng=random.Random(0))
     with load(Streams(dataset, lanes=4), **any_pool) as loader:
-        assert sorted(values(loader)) == dataset.files == list(range(200))
+        first, second = values(loader), values(loader)
+    assert sorted(first) == sorted(second) == dataset.files == list(range(200)) and first != second
 
 
 @pytest.mark.parametrize("batch_size", [1, 64])
 @pytest.mark.parametrize("world", [1, 4])
 @pytest.mark.parametrize("rows", [5, 100])
 def test_lanes_that_open_with_identical_rows_are_an_error(batch_size, world, rows, workers):
-    source = Streams(torch_dataset(lambda *_: range(rows)), lanes=4)
+    source = Streams(torch_dataset(lambda _, worker: range(rows + 0 * worker.id)), lanes=4)
     with (
         load(source, batch_size, shard=bk.Shard(0, world, even=False), **workers) as loader,
         pytest.raises(bk.SourceError, match=r"lanes . and . .* Numbers does not split itself"),
     ):
         list(itertools.islice(loader, 2))
+
+
+@pytest.mark.parametrize("rows", [lambda *_: [0] * 9, lambda *_: random.sample(range(9), 9)])
+def test_a_torch_dataset_that_never_asks_for_its_worker_is_refused_with_two_ways_out(rows, workers):
+    dataset = torch_dataset(rows)
+    with (
+        load(Streams(dataset, lanes=2), **workers) as loader,
+        pytest.raises(bk.SourceError, match=r"(?s)does not split itself.*lanes=1.*\[dataset\] \*"),
+    ):
+        next(iter(loader))
+    assert len(values(load(Streams(dataset, lanes=1)))) == 9
+    assert len(values(load(Streams([dataset] * 2)))) == 18
 
 
 def test_lanes_whose_rows_agree_only_in_their_labels_are_not_taken_for_the_same():
@@ -113,9 +127,9 @@ def test_lanes_whose_rows_agree_only_in_their_labels_are_not_taken_for_the_same(
         return values(load(source, transform=lambda row: {"row": row["row"][1]}))
 
     assert len(read(lambda *both: pictures(by_worker(*both)))) == 100
-    assert len(read(lambda *_: ((object(), at % 2) for at in range(50)))) == 100
+    assert len(read(lambda *both: ((object(), n // 2 % 2) for n in by_worker(*both)))) == 100
     with pytest.raises(bk.SourceError, match="does not split itself"):
-        read(lambda *_: pictures(range(50)))
+        read(lambda _, worker: pictures(range(50 + 0 * worker.id)))
 
 
 def test_a_torch_dataset_that_is_its_own_iterator_is_started_once_in_each_lane():
@@ -189,19 +203,96 @@ def test_a_shuffled_shard_gives_its_own_rows_without_the_threads_that_datasets_w
     assert values([batch]) == [row["row"] for n in range(6) for row in shuffled.shard(6, n)]
 
 
-def test_skip_and_take_get_a_warning_where_splitting_changes_their_rows(hub, caplog):
-    Streams(hub.shard(6, 0).skip(3))
-    assert not caplog.records
-    for dataset in (hub.skip(6).map(dict), hub.take(6)):
-        caplog.clear()
-        assert sorted(values(load(Streams(dataset)))) != [row["row"] for row in dataset]
-        assert "skip() or take()" in caplog.text
+def numbers(dataset):
+    return [row["row"] for row in dataset]
 
 
-def test_indices_that_start_over_in_each_shard_get_a_warning(hub, caplog):
-    numbered = hub.map(lambda row, index: {"row": index}, with_indices=True)
-    assert values(load(Streams(numbered))).count(0) == hub.num_shards
-    assert "with_indices" in caplog.text
+def test_a_stage_that_does_not_work_row_by_row_is_refused_by_name(hub):
+    from datasets import concatenate_datasets, interleave_datasets
+
+    refused = {
+        "skip()": hub.skip(6).map(dict),
+        "take()": concatenate_datasets([hub, hub.take(6)]),
+        "map(with_indices=True)": hub.map(lambda _, at: {"row": -at}, with_indices=True),
+        "filter(with_indices=True)": hub.filter(lambda _, at: at % 7, with_indices=True),
+        "add_column()": hub.add_column("label", range(120)),
+        "drop_last_batch": hub.map(dict, batched=True, batch_size=7, drop_last_batch=True),
+        "batch_size=None": hub.map(dict, batched=True, batch_size=None),
+        "interleave_datasets()": interleave_datasets([hub, hub], [0.9, 0.1], seed=0),
+        "unknown stage StepExamplesIterable": hub._step(2, 0),
+        "repeat(None)": hub.repeat(None),
+    }
+    for name, dataset in refused.items():
+        with pytest.raises(bk.SourceError, match=re.escape(name)):
+            Streams(dataset)
+        assert values([load(dataset).peek()]) == numbers(itertools.islice(dataset, 4))
+    wrapper = torch_dataset(lambda self, _: numbers(self.inner), inner=hub.skip(6))
+    with pytest.raises(bk.SourceError, match="skip"):
+        list(load(Streams(wrapper)))
+
+
+def test_stages_that_work_row_by_row_or_on_one_shard_give_the_datasets_own_rows(hub):
+    from datasets import Value, concatenate_datasets, interleave_datasets
+
+    odd = hub.filter(lambda row: row["row"] % 2).rename_column("row", "x").rename_column("x", "row")
+    for dataset in (
+        odd.select_columns("row").cast_column("row", Value("int32")).repeat(2),
+        hub.with_format("numpy").map(dict, batched=True, batch_size=7),
+        concatenate_datasets([hub.shard(6, 0).skip(3), odd]),
+        interleave_datasets([hub, odd], stopping_strategy="all_exhausted_without_replacement"),
+    ):
+        loader = load(Streams(dataset, lanes=2))
+        assert sorted(values(loader)) == sorted(values(loader)) == sorted(numbers(dataset))
+
+
+def in_memory(first=0):
+    from datasets import Dataset
+
+    return Dataset.from_dict({"row": range(first, first + 60)}).to_iterable_dataset(num_shards=4)
+
+
+def counted():
+    """Datasets that would choose other rows in another epoch."""
+    from datasets import concatenate_datasets
+
+    yield in_memory().shuffle(seed=1, buffer_size=9).skip(20)
+    yield in_memory().shuffle(seed=1, buffer_size=9).take(20).map(dict)
+    yield concatenate_datasets([in_memory().skip(20), in_memory(100)])
+    yield in_memory().filter(lambda _, at: at < 20, with_indices=True)
+
+
+ROUTES = {
+    "streams": lambda dataset: Streams([dataset]),
+    "function": lambda dataset: Streams([lambda: dataset]),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_no_epoch_moves_rows_across_a_take_or_a_skip(route, workers):
+    for dataset in counted():
+        wanted = sorted(numbers(dataset))
+        with load(ROUTES[route](dataset), transform=dict, **workers) as loader:
+            assert [sorted(values(loader)) for _ in range(3)] == [wanted] * 3
+
+
+def test_a_take_keeps_its_rows_in_a_mix_with_a_torch_dataset():
+    taken = in_memory().shuffle(seed=1, buffer_size=9).take(20)
+    source = Streams([[taken], torch_dataset(lambda *_: [-1])], lanes=1, weights=[1, 1])
+    assert set(values(load(source, batches_per_epoch=30))) == {-1, *numbers(taken)}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_shuffle_after_a_skip_is_new_in_each_epoch(route):
+    loader = load(ROUTES[route](in_memory().skip(20).shuffle(seed=1, buffer_size=9)))
+    first, second = values(loader), values(loader)
+    assert first != second and sorted(first) == sorted(second) == [*range(20, 60)]
+
+
+def test_ranks_refuse_a_shuffle_of_the_shards_that_has_no_seed():
+    source = Streams(in_memory().shuffle())
+    assert len(values(load(source))) == 60
+    with pytest.raises(bk.SourceError, match="same seed="):
+        load(source, shard=bk.Shard(0, 2, even=False))
 
 
 def test_all_splits_at_once_are_refused_with_their_names(hub):
@@ -209,15 +300,6 @@ def test_all_splits_at_once_are_refused_with_their_names(hub):
 
     with pytest.raises(TypeError, match=r"splits \['train', 'test'\]"):
         Streams(IterableDatasetDict(train=hub, test=hub))
-
-
-def test_interleaved_datasets_get_a_warning_that_names_weights(hub, caplog):
-    from datasets import interleave_datasets
-
-    Streams(interleave_datasets([hub, hub], stopping_strategy="all_exhausted_without_replacement"))
-    assert "weights=" not in caplog.text
-    Streams(interleave_datasets([hub, hub], [0.9, 0.1], seed=0))
-    assert "weights=" in caplog.text
 
 
 def test_a_webdataset_resumes_if_its_shuffle_is_seeded_and_else_is_refused(tmp_path):
@@ -253,8 +335,14 @@ def test_corpora_of_all_three_forms_are_mixed(hub, any_pool):
 def test_a_hugging_face_stream_that_is_split_by_rank_already_is_refused(hub):
     from datasets.distributed import split_dataset_by_node
 
+    share = split_dataset_by_node(hub, 0, 2)
     with pytest.raises(bk.SourceError, match="split_dataset_by_node"):
-        Streams(split_dataset_by_node(hub, 0, 2))
+        Streams(share)
+    wrapper = torch_dataset(lambda self, _: numbers(self.inner), inner=share)
+    for streams in ([share] * 2, [lambda: share] * 2, wrapper):
+        with pytest.raises(bk.BatchkitError, match="split_dataset_by_node"):
+            list(load(Streams(streams), shard=bk.Shard(0, 2, even=False)))
+    assert sorted(values(load(Streams(wrapper, lanes=2)))) == sorted(numbers(share))
 
 
 def test_a_plain_iterable_dataset_whose_workers_would_stay_idle_gets_a_warning(hub, caplog):
