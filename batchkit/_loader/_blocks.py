@@ -1,13 +1,7 @@
-"""A source as blocks of transformed samples.
-
-Without workers, user code runs on exactly those blocks of 32 rows that the next batch needs. The
-code may hold a random generator, or be steered by the loop, and so its later results would show
-any row that was made early.
-"""
+"""A source as blocks of transformed samples."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import itertools
@@ -26,7 +20,6 @@ from batchkit._plan._position import Mark
 from batchkit._plan._shard import Shard
 from batchkit._plan._task import BLOCK_ROWS, SAMPLES, Task, joined
 from batchkit.sources._stream_reader import StreamReader
-from batchkit.transforms._chain import MANY
 
 from ._idle import watched
 from ._interleaved import interleaved
@@ -62,17 +55,16 @@ def _lacking(plan: BlockPlan, entries: int) -> int:
 
 
 def _from_tasks(route: Route, plan: BlockPlan, mark: Mark) -> Blocks:
-    engine, pipeline = route.engine, route.pipeline
+    engine = route.engine
     width, entries = BLOCK_ROWS * route.shard.world_size, _entries_at(plan, mark)
     for_workers = 1
-    # A row may give any number of entries, or a stream may share a generator with its transforms.
-    singly = any(op._call()[0] is MANY or (op._user_code and plan.stream) for op in pipeline.ops)
+    each = 0  # The most entries that a block of 32 rows has given, where a row may give many.
 
     def together() -> int:
         """How many blocks the next task is to have."""
         if engine.workers:
             return for_workers
-        return 1 if singly else min(-(-_lacking(plan, entries) // BLOCK_ROWS), _MOST_BLOCKS)
+        return min(-(-_lacking(plan, entries) // each), _MOST_BLOCKS) if each else 1
 
     def tasks() -> Iterator[Task | None]:
         for first in plan.cycles(mark):
@@ -95,6 +87,7 @@ def _from_tasks(route: Route, plan: BlockPlan, mark: Mark) -> Blocks:
             if block.firsts:
                 # A bad row has a place in a window, but none in a batch.
                 entries += len(block.rows) - (0 if plan.window else len(block.failures))
+                each = max(each, BLOCK_ROWS, len(block.rows) // len(block.firsts))
                 if engine.workers:
                     for_workers = min(_fitting(block), 4 * for_workers, _most_blocks(plan))
                 block.starts = range(task.start, task.start + len(block.firsts) * width, width)
@@ -161,27 +154,19 @@ def _untransformed(route: Route, plan: BlockPlan, mark: Mark) -> Blocks:
     for first in plan.cycles(mark):
         cycle = first.cycle
         reader, shard = _open_stream(route, plan, first), in_cycle(route.shard, cycle)
-        # Counts of this rank's rows since `first`. The packer is for those from `begin` to `end`.
-        read = begin = end = 0
-        ready: collections.deque[Block] = collections.deque()
+        done = 0  # This rank's rows since `first`.
         while not reader.ended:
-            if read == end:
-                begin, end = end, end + min(_lacking(plan, entries), _MOST_STREAM_ROWS)
-                end = round_up(end, BLOCK_ROWS) if tiny or plan.window else end
-                rules = None if tiny else route.pipeline.packing
-                packer = stream_packer(end - begin, arena.empty, rules)
-            # While a batch is ready, reading goes on only to the end of the 32 rows.
-            stop = min(end, round_up(read, BLOCK_ROWS)) if ready else end
-            start = first.start + read * world
-            read += len(_read(route, plan, cycle, shard, reader, start, stop - read, packer.add))
-            if read == end or (reader.ended and read > begin):
-                ready.append(_stream_block(plan, first, shard, begin, read, packer.finish()))
+            count = min(_lacking(plan, entries), _MOST_STREAM_ROWS)
+            count = round_up(count, BLOCK_ROWS) if tiny or plan.window else count
+            packer = stream_packer(count, arena.empty, None if tiny else route.pipeline.packing)
+            start = first.start + done * world
+            if read := len(_read(route, plan, cycle, shard, reader, start, count, packer.add)):
+                made = [_stream_block(plan, first, shard, done, done + read, packer.finish())]
                 del packer  # The batch's memory is free again as soon as the user lets go of it.
-                entries += read - begin
+                done, entries = done + read, entries + read
                 if size < BLOCK_ROWS:
-                    tiny = _row_bytes(ready[-1]) * size < _TINY_BATCH
-            while ready and (reader.ended or not read % BLOCK_ROWS):
-                yield ready.popleft()
+                    tiny = _row_bytes(made[0]) * size < _TINY_BATCH
+                yield made.pop()
         _check_end(plan, first, reader)
         entries = 0 if plan.window else entries
         yield None

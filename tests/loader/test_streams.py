@@ -54,6 +54,13 @@ def test_samples_keep_their_source_row_through_a_chain(any_pool):
     assert sorted(rows) == [i for i in range(1, 100, 2) for _ in range(i % 4)]
 
 
+def test_without_workers_few_rows_are_made_before_they_are_needed():
+    made = []
+    many = FlatMap(lambda i: made.append(i) or [i] * 100)
+    assert len(list(itertools.islice(bk.Loader(range(10_000), 1000, transform=many), 6))) == 6
+    assert made == list(range(64))
+
+
 def test_shuffle_window_permutes_windows_that_do_not_overlap(any_pool):
     loader = bk.Loader(Stream(range(95)), 7, shuffle_window=20, transform=named, **any_pool)
     first, second = (np.concatenate(indices(loader)).tolist() for _ in range(2))
