@@ -16,6 +16,8 @@ from batchkit._memory._arena import SCRATCH, round_up
 from batchkit._pipeline._block import Block
 from batchkit._pipeline._packing import PackerOutput, arrays_of, assembled, stream_packer
 from batchkit._plan._block_plan import BlockPlan, in_cycle
+from batchkit._plan._once import Once
+from batchkit._plan._plan import Plan
 from batchkit._plan._position import Mark
 from batchkit._plan._shard import Shard
 from batchkit._plan._task import BLOCK_ROWS, SAMPLES, Task, joined
@@ -199,9 +201,12 @@ def _open_stream(route: Route, plan: BlockPlan, mark: Mark) -> StreamReader:
     assert plan.stream is not None
     plan.stream.check()
     plan.begin_reading(mark, skips=route.skips)
-    opener = functools.partial(plan.stream.open, mark.cycle)
-    held = plan.stream.held(first=mark.cycle <= max(plan.former, 0))
-    return StreamReader(opener, (plan.seed, mark.cycle), held=held)
+    return reader_of(plan.stream, plan, mark.cycle)
+
+
+def reader_of(stream: Once, plan: Plan, cycle: int) -> StreamReader:
+    held = stream.held(first=cycle <= max(plan.former, 0))
+    return StreamReader(functools.partial(stream.open, cycle), (plan.seed, cycle), held=held)
 
 
 def _read(

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from batchkit._core._checks import whole_number
+from batchkit._plan._agreement import Agreement
 from batchkit._plan._block_plan import BlockPlan
 from batchkit._plan._by_file import ByFile
 from batchkit._plan._by_length import ByLength
@@ -16,9 +17,10 @@ from batchkit._plan._once import Once
 from batchkit._plan._orders import Order, Ordering
 from batchkit._plan._plan import Plan
 from batchkit._plan._sampler import SamplerOrder
-from batchkit._plan._shard import Shard, ShardChoice
+from batchkit._plan._shard import Shard, ShardChoice, Split, resolve_shard
+from batchkit._plan._split import split_of_sampler, split_of_stream
 from batchkit._workers._engine import Pool
-from batchkit.sources._source import ByNumber
+from batchkit.sources._source import ByNumber, class_names
 from batchkit.sources._streams import Streams
 
 
@@ -42,6 +44,7 @@ class Settings:
     pool: Pool | None
     prefetch_factor: int | None
     timeout: float | None
+    _split: Split | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self._check_each()
@@ -73,7 +76,12 @@ class Settings:
             warn_of_sampler(source)
         if self.drop_last or self.pad_last:
             order.lends = False  # Padding would only spread the same filler over two steps.
-        common = order, source, self.seed, self.batch_size, self.drop_last, self.batches_per_epoch
+        if self.shard is not False:
+            self._split = split_of_stream(dataset) if source is None else split_of_sampler(sampler)
+        if isinstance(self.shard, Shard):
+            self.resolved_shard()
+        sizes = self.batch_size, self.drop_last, self.batches_per_epoch
+        common = order, source, self.seed, *sizes, self._agreement(source, dataset, sampler)
         if isinstance(dataset, Streams):
             plan = LanePlan(*common, window=self.shuffle_window, streams=dataset)
             if isinstance(self.shard, Shard):
@@ -88,6 +96,21 @@ class Settings:
             stream=Once(dataset, "the source") if source is None else None,
             at_once=at_once,
         )
+
+    def resolved_shard(self) -> Shard:
+        """The share that the loader takes at present. A group may be joined after it is made."""
+        shard = resolve_shard(self.shard, self._split)
+        self.check_shard(shard)
+        return shard
+
+    def _agreement(self, source: ByNumber | None, dataset: Any, sampler: Any) -> Agreement | None:
+        if not self.shard or self._split or isinstance(dataset, Streams):
+            return None
+        names = [getattr(x, "__qualname__", type(x).__qualname__) for x in (dataset, sampler)]
+        # Parts of a Hugging Face dataset are to be matched with each other, whatever their lengths.
+        rows = None if source is None or "datasets.Dataset" in class_names(dataset) else len(source)
+        sizes = self.batch_size, self.drop_last, self.batches_per_epoch, self.shuffle_window
+        return Agreement((*names, rows, *sizes, self.shuffle, self.one_to_one), dataset)
 
     def _check_each(self) -> None:
         for name, least in (
@@ -158,8 +181,6 @@ class Settings:
         ):  # fmt: skip
             if given:
                 raise ValueError(f"{first} cannot be used with {second}.\n{mend}")
-        if isinstance(self.shard, Shard):
-            self.check_shard(self.shard)
 
     def check_shard(self, shard: Shard) -> None:
         uncounted = self.in_blocks and self.batches_per_epoch is None

@@ -15,6 +15,7 @@ from batchkit._plan._task import Task
 
 from ._blocks import blocks_from
 from ._lanes import lane_steps
+from ._openings import agreed
 from ._regroup import regroup
 from ._route import Route, Steps
 
@@ -26,6 +27,13 @@ def steps_from(route: Route, at: Point, skip: int) -> Steps:
 
     They go to the end of the epoch, or with ``batches_per_epoch`` on through all epochs.
     """
+    steps, agreement = _steps(route, at, skip), route.plan.agreement
+    if agreement is None or route.shard.world_size == 1 or not route.goes_on:
+        return steps
+    return agreed(steps, route, agreement, at)
+
+
+def _steps(route: Route, at: Point, skip: int) -> Steps:
     plan = route.plan
     if not isinstance(plan, BlockPlan):
         tasks = plan.tasks(at, skip, route.shard, again=route.again)

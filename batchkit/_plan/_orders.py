@@ -63,7 +63,10 @@ class Order:
     def borrows(self, epoch: int | None, shard: Shard) -> bool:
         """Whether the last step of ``epoch`` takes rows from the one before, in place of filler."""
         in_step = shard.even and shard.world_size > 1
-        return self.lends and in_step and epoch is not None and epoch > self.former
+        if not (self.lends and in_step) or epoch is None:
+            return False
+        # A run from an older state keeps its ready batches whole for good, as stored states pin.
+        return self.former < 0 if self.of_batches else epoch > self.former
 
     def deal(
         self,

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from batchkit._core._errors import StateError
 from batchkit.sources._source import ByNumber
 
+from ._agreement import Agreement
 from ._once import Once
 from ._orders import Order
 from ._position import AnyMark, Point, count_in, malformed, plain, rows_before
@@ -32,6 +33,7 @@ class Plan:
     batch_size: int
     drop_last: bool
     per_epoch: int | None
+    agreement: Agreement | None  # None for a loader that never splits its order between ranks.
     _sampled: dict[tuple[int, int, Shard], Task] = field(default_factory=dict, init=False)
 
     @property
@@ -136,6 +138,15 @@ class Plan:
                 return order.dealt.get((epoch, task.start, world))
             count = task.end - task.start
         return [len(range(rank, count, world)) for rank in range(world)]
+
+    def ends_unevenly(self, at: Point, shard: Shard) -> bool:
+        """Whether the ranks' batches are known to differ in size in the last step after ``at``."""
+        order, world = self.order, shard.world_size
+        if not self.makes_batches or order.of_batches or self.per_epoch or self.drop_last:
+            return False
+        left = order.left(self.length, at.epoch, rows_before(at.mark)) or 0
+        short = cut(left, self.batch_size, world, borrows=order.borrows(at.epoch, shard))[1]
+        return any(rows > world and rows % world for rows in short)
 
     def recall(self, epoch: int, step: int, shard: Shard) -> Task | None:
         """A recent step's task, so that a sampler need not be run to find it."""

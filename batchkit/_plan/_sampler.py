@@ -49,7 +49,7 @@ class SamplerOrder(Order):
         wraps = not hasattr(sampler, "set_epoch") and hasattr(sampler, "sampler")
         self.inner = sampler.sampler if wraps else sampler
         # These settle their whole order when a pass starts, so the loop cannot steer them.
-        self._is_settled = all(
+        self.is_settled = all(
             type(part) in (range, tuple) or type(part).__module__.startswith("torch.utils.data.")
             for part in (sampler, self.inner)
         )
@@ -114,7 +114,7 @@ class SamplerOrder(Order):
         while not ended:
             items: list[Any] = []
             opening = iterator is None
-            least = _ROWS_AT_ONCE if self._is_settled else min(skipped, _ROWS_AT_ONCE)
+            least = _ROWS_AT_ONCE if self.is_settled else min(skipped, _ROWS_AT_ONCE)
             least = max(least, _OPENING_ROWS * opening)
             with own:
                 try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from batchkit._core._checks import whole_number
 
@@ -14,8 +14,8 @@ from batchkit._core._checks import whole_number
 class Shard:
     """Rank ``rank`` of ``world_size`` takes every ``world_size``-th row of the one order.
 
-    With ``even``, all ranks take the same number of steps: one that has no row for the last step
-    gets filler.
+    With ``even``, all ranks take the same number of steps. A last step with too few rows borrows
+    from the one before it, and where it cannot, a rank gets filler.
 
     >>> import batchkit as bk
     >>> [batch.tolist() for batch in bk.Loader(range(8), 2, shard=bk.Shard(1, 2))]
@@ -37,24 +37,48 @@ ShardChoice: TypeAlias = Shard | Literal["auto", False] | None
 WHOLE = Shard(0, 1)
 
 
-def resolve_shard(choice: ShardChoice, *, has_sampler: bool) -> Shard:
-    if isinstance(choice, Shard):
-        return choice
-    if choice is False or (choice is None and has_sampler):
+class Split(NamedTuple):
+    """The share that a sampler or a stream holds by its own word, and the name of its class."""
+
+    rank: int
+    world_size: int
+    by: str
+
+
+def resolve_shard(
+    choice: ShardChoice, split: Split | None = None, *, has_sampler: bool = False
+) -> Shard:
+    """The share that the loader takes of its order. Of one that is ``split``, it takes all."""
+    if choice is False or (choice is None and split):
         return WHOLE
-    group = _process_group()
-    if choice is not None:
-        return group or _from_environment()
-    if group is not None and group.world_size > 1:
+    if choice is None:
+        _refuse_several_ranks()
+        return WHOLE
+    shard = choice if isinstance(choice, Shard) else process_group() or _from_environment()
+    if split is None or shard.world_size == 1:
+        return shard
+    if (shard.rank, shard.world_size) != (split.rank, split.world_size):
         raise ValueError(
-            f"this is one of {group.world_size} ranks, and each would get the same rows.\nPass "
-            "shard='auto' to split them between the ranks, or shard=False to give each rank all."
+            f"the {split.by} holds the share of rank {split.rank} of {split.world_size}, but "
+            f"shard={choice!r} names rank {shard.rank} of {shard.world_size}.\nPass shard=False "
+            "to take that share as it is, or leave the splitting to the loader alone."
         )
     return WHOLE
 
 
+def _refuse_several_ranks() -> None:
+    group, ranks = process_group(), os.environ.get("WORLD_SIZE", "")
+    world_size = group.world_size if group else int(ranks) if ranks.isdecimal() else 1
+    if world_size > 1:
+        raise ValueError(
+            f"this is one of {world_size} ranks{'' if group else ', as WORLD_SIZE says'}, and each "
+            "would get the same rows.\nPass shard='auto' to split them between the ranks. Pass "
+            "shard=False to give each rank all, or if your sampler or source splits them itself."
+        )
+
+
 def group_size() -> int:
-    return (_process_group() or WHOLE).world_size
+    return (process_group() or WHOLE).world_size
 
 
 def ranks_on_machine() -> int | None:
@@ -63,24 +87,25 @@ def ranks_on_machine() -> int | None:
     return (int(ranks) or None) if ranks.isdecimal() else None
 
 
-def _process_group() -> Shard | None:
-    torch = sys.modules.get("torch.distributed")
-    if torch is not None and torch.is_available() and torch.is_initialized():
+def process_group() -> Shard | None:
+    if torch := joined_torch():
         return Shard(torch.get_rank(), torch.get_world_size())
-    jax = sys.modules.get("jax")
     # Asking for the count would start JAX's runtime, after which it cannot join a group.
-    if jax is not None and _has_joined(jax):
+    if jax := joined_jax():
         return Shard(jax.process_index(), jax.process_count())
     return None
 
 
-def _has_joined(jax: Any) -> bool:
-    distributed: Any = getattr(jax, "distributed", None)
-    if hasattr(distributed, "is_initialized"):
-        return bool(distributed.is_initialized())
-    # Before JAX 0.5.1 there is only the state that this function reads.
-    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
-    return getattr(state, "client", None) is not None
+def joined_torch() -> Any:
+    """``torch.distributed``, if this process is in a group of it."""
+    torch = sys.modules.get("torch.distributed")
+    return torch if torch and torch.is_available() and torch.is_initialized() else None
+
+
+def joined_jax() -> Any:
+    """``jax``, if this process is in a group of it."""
+    jax = sys.modules.get("jax")
+    return jax if jax and jax.distributed.is_initialized() else None
 
 
 def _from_environment() -> Shard:

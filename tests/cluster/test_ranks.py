@@ -71,13 +71,13 @@ def test_each_pass_is_shuffled_anew_without_set_epoch(ranks):
 
 
 def test_rank_with_no_row_for_a_step_gets_marked_filler(ranks):
-    first, second = (rank["epochs"][0][-1] for rank in ranks["7 rows"])
+    first, second = (rank["epochs"][0][-1] for rank in ranks["1 rows"])
     assert (first["valid"], first["index_field"]) == ([True], first["rows"])
     assert (second["valid"], second["index_field"]) == ([False], [-1])
 
 
 def test_loader_made_before_the_process_group_is_sharded_by_it(ranks):
-    assert [column(rank, "rows")[0] for rank in ranks["made early"]] == [[0, 2, 4], [1, 3, 5]]
+    assert [column(rank, "rows")[0] for rank in ranks["made early"]] == [[0, 2], [1, 3]]
 
 
 def test_drop_last_drops_the_incomplete_step_on_both_ranks(ranks):
@@ -117,8 +117,8 @@ def test_stream_without_batches_per_epoch_is_refused(ranks):
     assert all("batches_per_epoch" in message for message in ranks["uncounted"])
 
 
-def test_loader_with_neither_shard_nor_sampler_names_both_choices(ranks):
-    for message in ranks["no shard"]:
+def test_loader_without_a_shard_names_both_choices(ranks):
+    for message in ranks["no shard"] + ranks["plain sampler"]:
         assert "shard='auto'" in message and "shard=False" in message
 
 
@@ -126,8 +126,36 @@ def test_shard_false_gives_each_rank_all_rows(ranks):
     assert [column(rank, "rows") for rank in ranks["whole"]] == [[[0, 1, 2, 3]]] * 2
 
 
-def test_distributed_sampler_is_not_sharded_again(ranks):
-    assert [column(rank, "rows") for rank in ranks["sampler"]] == [[[0, 2, 4, 6]], [[1, 3, 5, 7]]]
+@pytest.mark.parametrize("case", ["sampler", "sampler and auto"])
+def test_distributed_sampler_is_not_sharded_again(ranks, case):
+    assert [column(rank, "rows") for rank in ranks[case]] == [[[0, 2, 4, 6]], [[1, 3, 5, 7]]]
+
+
+@pytest.mark.parametrize(
+    ("case", "what", "mend"),
+    [
+        ("own stream", "stream", "shard=False"),
+        ("own generator", "stream", "shard=False"),
+        ("own Interleave", "stream", "shard=False"),
+        ("own sampler", "sampler", "shard=False"),
+        ("own seed", "seed", "the same seed"),
+        ("own dataset", "dataset", "without split_dataset_by_node"),
+    ],
+)
+def test_an_order_that_differs_between_ranks_is_refused_without_waiting(ranks, case, what, mend):
+    first, second = ranks[case]
+    assert isinstance(first[0], list)  # The other rank had not begun.
+    for message in second:
+        assert f"the {what} on rank 1 differs from that on rank 0" in message and mend in message
+
+
+def test_ranks_that_agree_or_split_nothing_are_not_refused(ranks):
+    assert ranks["same dataset"] == [[list(range(rank, 40, 2))] * 2 for rank in (0, 1)]
+    assert ranks["own and whole"] == [list(range(100))] * 2
+
+
+def test_ranks_may_make_and_read_loaders_in_different_numbers_and_orders(ranks):
+    assert ranks["alongside others"] == [[[6, 6], [25, 25], 5, None], [[6, 6], [25, 25], 5, 6]]
 
 
 def test_torchrun_example_in_the_docs_runs(documented, tmp_path):
@@ -152,18 +180,30 @@ def test_auto_follows_jax_distributed(tmp_path):
         steps = [np.asarray(batch["i"])[batch.valid].tolist() for batch in loader]
         Path(f"{rank}.json").write_text(json.dumps(steps))
 
-        def first(spec, rule):
+        from jax.experimental.multihost_utils import sync_global_devices
+
+        own = bk.Loader(range(99), 3, shuffle=True, seed=int(rank), shard="auto")
+        if rank == "0":
+            list(own)
+        sync_global_devices("rank 0 has read")
+        if rank == "1":
+            with pytest.raises(bk.SourceError, match="the seed on rank 1 differs"):
+                list(own)
+
+        def first(spec, rule, rows=4):
             mesh = jax.sharding.Mesh(jax.devices(), "rows")
             device = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec))
             options = dict(shard="auto", fields={"": rule}, backend="jax", device=device)
-            return next(iter(bk.Loader([[1], [2, 2], [3], [4]], 2, **options)))
+            return next(iter(bk.Loader([[1], [2, 2], [3], [4], [5]][:rows], 2, **options)))
 
         assert first(["rows"], bk.Pad(length=3)).shape == (4, 3)
         with pytest.raises(bk.BackendError, match="all hold the same"):
             first([], bk.Pad(length=3))
         with pytest.raises(bk.BackendError, match="another shape in each process"):
             first(["rows"], bk.Pad())
+        with pytest.raises(bk.BackendError, match="pad_last=True"):
+            first(["rows"], bk.Pad(length=3), rows=5)
     """
     address = f"127.0.0.1:{free_port()}"
     run_together([[*python_command(program), address, rank] for rank in "01"], tmp_path)
-    assert written(tmp_path) == [[[0, 2, 4], [6]], [[1, 3, 5], []]]
+    assert written(tmp_path) == [[[0, 2], [4, 6]], [[1, 3], [5]]]
