@@ -15,7 +15,7 @@ from batchkit._pipeline._block import NO_ROWS
 from batchkit._pipeline._pipeline import Pipeline
 from batchkit._plan._plan import Plan
 from batchkit._plan._position import Point
-from batchkit._plan._shard import Shard, resolve_shard
+from batchkit._plan._shard import Shard
 from batchkit._plan._task import BLOCK_ROWS
 from batchkit._workers._auto import Auto
 from batchkit._workers._engine import Engine, Inline, Setup
@@ -69,9 +69,7 @@ class Runner:
             self._reset()
 
     def shard(self) -> Shard:
-        shard = resolve_shard(self.settings.shard, has_sampler=self.plan.order.may_split)
-        self.settings.check_shard(shard)
-        return shard
+        return self.settings.resolved_shard()
 
     @property
     def engine(self) -> Engine:
@@ -94,7 +92,8 @@ class Runner:
         """The steps from ``point`` on. ``keeps`` says that they may be taken back."""
         plan, shard = self.plan, self.shard()
         if shard.world_size > 1:
-            batcher._check_sharded(self.pipeline.rules)
+            pads, rules = self.settings.pad_last, self.pipeline.rules
+            batcher._check_sharded(rules, lambda: not pads and plan.ends_unevenly(point, shard))
         if not self._has_begun:
             plan.order.check(shard, plan.batch_size if plan.makes_batches else BLOCK_ROWS)
         self._prepare(point.epoch)

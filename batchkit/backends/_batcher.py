@@ -93,7 +93,7 @@ class Batcher(ABC):
         wrapped = self._wrap(tree)
         return lambda: wrapped
 
-    def _check_sharded(self, rules: Mapping[str, Rule]) -> None:  # noqa: B027
+    def _check_sharded(self, rules: Mapping[str, Rule], ends_unevenly: Callable[[], bool]) -> None:  # noqa: B027
         """Raise if batches made by these rules cannot be one rank's share of a step."""
 
     def _wrap_leaf(self, value: Any, path: object) -> Any:

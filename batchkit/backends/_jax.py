@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -138,7 +138,7 @@ class JaxBatcher(Batcher):
                 return dict(zip(tree, made)) if type(tree) is dict else tuple(made)
         return super()._wrap(tree)
 
-    def _check_sharded(self, rules: Mapping[str, Rule]) -> None:
+    def _check_sharded(self, rules: Mapping[str, Rule], ends_unevenly: Callable[[], bool]) -> None:
         # JAX takes each process at its word, and would make another global array on each.
         sharding = self.device
         if getattr(sharding, "is_fully_addressable", True):
@@ -149,6 +149,11 @@ class JaxBatcher(Batcher):
             raise BackendError(
                 "each process has other rows, but the sharding says that all hold the same.\n"
                 "Split the rows over the processes in its PartitionSpec, or pass shard=False."
+            )
+        if ends_unevenly():
+            raise BackendError(
+                "the processes would have different numbers of rows in the epoch's last step, so "
+                "those cannot form one global array.\nPass pad_last=True or drop_last=True."
             )
         for path, rule in rules.items():
             if isinstance(rule, Ragged) or (isinstance(rule, Pad) and rule.length is None):
