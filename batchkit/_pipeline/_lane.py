@@ -126,8 +126,8 @@ def _collate(pipeline: Pipeline, lane: Lane, arena: Arena, block: Block) -> None
 
 def _seeded(pipeline: Pipeline, key: int) -> contextlib.AbstractContextManager[None]:
     """Held generators are put back at once, since a stream that is opened next may share one."""
-    if not this_thread.in_pool and pipeline.held:
-        return OwnGlobals(key, held=pipeline.held)
+    if not this_thread.in_pool and (held := pipeline.user_code.held):
+        return OwnGlobals(key, held=held)
     seed_globals(key)
     return contextlib.nullcontext()
 
@@ -362,7 +362,10 @@ class Lane:
     ) -> list[tuple[int, Any]]:
         began = perf_counter()
         key = derive_key(self._seed, "lane", cycles[0], indices[0])
-        with _seeded(pipeline, key), Making((self._seed, "lane"), indices, cycles) as making:
+        making = Making(
+            (self._seed, "lane"), indices, cycles, guard=pipeline.user_code.stream_guard
+        )
+        with _seeded(pipeline, key), making:
             ats: Sequence[int] = range(len(samples))
             samples, ats = making.transform(samples, ats, pipeline.ops, guard=False)
         block.emptied = max(block.emptied, making.emptied)
