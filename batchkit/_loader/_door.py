@@ -65,19 +65,18 @@ class Door:
 
     @contextlib.contextmanager
     def fitted(self, fitting: Any) -> Iterator[None]:
-        """Inside ``with``, the pipeline has this ``fitting``, and pads no short batch."""
+        """Inside ``with``, the pipeline has this ``fitting``."""
         runner, pipeline = self._runner, self._runner.pipeline
         if pipeline.fitting is not None:
             yield
             return
-        pad_to = pipeline.pad_to
         runner.close()  # Workers hold the pipeline as it was.
-        pipeline.fitting, pipeline.pad_to = fitting, 0
+        pipeline.fitting = fitting
         try:
             yield
         finally:
             runner.close()
-            pipeline.fitting, pipeline.pad_to = None, pad_to
+            pipeline.fitting = None
 
     def set_epoch(self, epoch: int) -> None:
         """As ``Loader.set_epoch``, even if a subclass has overridden that."""

@@ -172,7 +172,7 @@ class Pipeline:
         if self.fitting is None:
             self._collate(block, arena, collation, guard)
         else:
-            self.fitting(self, block, lambda: self._collate(block, arena, collation))
+            self.fitting(self, block, lambda: self._collate(block, arena, collation, guard))
 
     def _collate(
         self, block: Block, arena: Arena, collation: Collation | None, guard: Guard | None
