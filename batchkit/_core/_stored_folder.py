@@ -7,7 +7,7 @@ import json
 import os
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -25,13 +25,17 @@ _BLOCKS, _BLOCK_BYTES = 64, 1 << 14
 
 @dataclass(frozen=True)
 class Format:
-    """``keys`` gives the type of each entry of the manifest, or for a number its least value."""
+    """``keys`` gives the type of each entry of the manifest, or for a number its least value.
+
+    ``added`` are those that the manifest of an earlier version may lack.
+    """
 
     name: str
     version: int
     noun: str
     remedy: str
     keys: Mapping[str, Any]
+    added: Mapping[str, Any] = field(default_factory=dict)
 
 
 def spot_checks(arrays: Mapping[str, Array]) -> dict[str, int]:
@@ -91,12 +95,16 @@ class StoredFolder:
                 f"{self.kind.name!r}.\n"
                 "Indexes, datasets and cached rows each have a folder of their own."
             )
-        if (version := manifest.get("version")) != self.kind.version:
+        if (version := manifest.get("version")) not in range(1, self.kind.version + 1):
             raise SourceError(
                 f"{self.path} has version {version!r:.80} of its format, and this batchkit reads "
-                f"version {self.kind.version}.\nOpen it with the batchkit that wrote it."
+                f"up to version {self.kind.version}.\nOpen it with the batchkit that wrote it."
             )
-        for key, rule in {"complete": bool, "checks": dict, **self.kind.keys}.items():
+        is_current = version == self.kind.version
+        added = {
+            key: rule for key, rule in self.kind.added.items() if is_current or key in manifest
+        }
+        for key, rule in {"complete": bool, "checks": dict, **self.kind.keys, **added}.items():
             if key not in manifest or not _fits(manifest[key], rule):
                 raise self.damaged(MANIFEST, f"it has no valid {key!r}")
         return dict(manifest)

@@ -188,6 +188,9 @@ class Arrow(FileRows):
             self._digest = digest.hexdigest()
         return self._digest
 
+    def _made_of(self) -> tuple[list[File], Any]:
+        return [one.file for one in self._files], self._wanted
+
     def _forget_chunks(self) -> None:
         self._loaded = Loaded(len(self._names), len(self._file_of))
 

@@ -16,6 +16,7 @@ from batchkit._collate._rules import Rules
 from batchkit._core._checks import row_numbers, whole_number
 from batchkit._core._errors import SerdeError
 from batchkit._core._global_random import OwnGlobals
+from batchkit._core._held_random import Held
 from batchkit._core._rng import derive_key
 from batchkit._core._tensors import Array
 from batchkit._memory._shared import SharedFile
@@ -41,8 +42,10 @@ class Cached(Source):
 
     With ``path``, they are kept in that folder instead, and computed by ``num_workers`` processes.
     A build that was interrupted goes on where it stopped, and later runs and other ranks only open
-    the folder. Opening makes the first 32 rows again, and a difference is a ``SourceError``. With
-    None as the source, the folder is opened unchecked.
+    the folder. It keeps hashes of the source and of the transform's code and captured values. If
+    these are new to it, or cannot be had, all rows are made again, and a difference is a
+    ``SourceError``. ``version`` is your word in place of the hashes: change it whenever the rows
+    change. With None as the source, the folder is opened unchecked.
 
     >>> from batchkit.sources import Cached
     >>> cached = Cached(["to be", "or not"], str.split)
@@ -57,6 +60,7 @@ class Cached(Source):
         *,
         path: str | os.PathLike[str] | None = None,
         num_workers: int = 0,
+        version: str | None = None,
     ) -> None:
         workers = whole_number("num_workers", num_workers)
         if path is None and workers:
@@ -64,6 +68,13 @@ class Cached(Source):
                 "Cached uses num_workers only to build a folder.\nPass path=, or leave it out."
             )
         unchecked = source is None and path is not None
+        if version is not None and not isinstance(version, str):
+            raise TypeError(f"version must be a str, such as '1', not {version!r}.")
+        if version is not None and (path is None or unchecked):
+            raise ValueError(
+                "version stands for the source and the transform of a folder.\n"
+                "Pass both a source and path=, or leave it out."
+            )
         if unchecked and transform is not None:
             raise ValueError(
                 "Cached(None, path=...) opens a folder as it is, and applies no transform.\n"
@@ -75,7 +86,7 @@ class Cached(Source):
         if path is None:
             self._samples = _InMemory(source, numbered, ops)
         else:
-            self._samples = open_or_build(path, source, numbered, ops, workers)
+            self._samples = open_or_build(path, source, numbered, ops, workers, version)
         self._length = len(self._samples)
 
     def __len__(self) -> int:
@@ -95,6 +106,12 @@ class Cached(Source):
     def _fingerprint(self) -> str:
         return self._samples.fingerprint()
 
+    def _made_of(self) -> tuple[list[str], Any]:
+        stored = self._samples
+        if isinstance(stored, StoredSamples):
+            return [str(stored.folder.path / name) for name in stored.files() if len(stored)], None
+        return [], (np.frombuffer(stored.data, np.uint8), stored.classes)
+
     def _sequences(self, field: str) -> tuple[Array, Array, Array, Array] | None:
         stored = self._samples
         return stored.sequences(field) if isinstance(stored, StoredSamples) else None
@@ -112,11 +129,12 @@ class Cached(Source):
 
 class _InMemory:
     def __init__(self, source: Any, numbered: Any, ops: Sequence[Op]) -> None:
-        self._classes = ClassList()
-        encoder = WireEncoder(self._classes, allow_pickle=True)
+        self.classes = ClassList()
+        encoder = WireEncoder(self.classes, allow_pickle=True)
         ends, rows = array.array("q", [0]), array.array("q")
         self._file = SharedFile()
-        with self._file.writing() as sink, OwnGlobals(derive_key(*KEY)):
+        held = Held.for_pass((numbered, ops), first=True)
+        with self._file.writing() as sink, OwnGlobals(derive_key(*KEY), held=held):
             for making, samples, ats in _blocks(source, numbered):
                 with making:
                     made, ats = making.transform(samples, ats, ops, guard=numbered is not None)
@@ -139,7 +157,7 @@ class _InMemory:
         self.data = self._file.view()
         index = self.data[self._index_start :].cast("q")
         self._ends, self.source_rows = index[: self._length + 1], index[self._length + 1 :]
-        self._decoder = WireDecoder(self._classes)
+        self._decoder = WireDecoder(self.classes)
 
     def __getstate__(self) -> dict[str, Any]:
         derived = ("data", "_ends", "source_rows", "_decoder")
@@ -167,7 +185,7 @@ def _blocks(source: Any, numbered: Any) -> Iterator[tuple[Making, list[Any], Seq
                 samples, ats = making.read(numbered)
             yield making, samples, ats
         return
-    reader = StreamReader(lambda: iter(source), KEY)
+    reader = StreamReader(lambda: iter(source), KEY, held=Held.for_pass(source, first=True))
     for start in itertools.count(0, _BLOCK):
         rows = range(start, start + _BLOCK)
         samples = reader.read(start, rows.stop, rows)

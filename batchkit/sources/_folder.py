@@ -6,7 +6,7 @@ import fnmatch
 import hashlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from batchkit._core._checks import row_numbers
 from batchkit._core._errors import SourceError, log
 from batchkit._core._tensors import Array
-from batchkit._files import Listing, Pieces, Span, Where, read_whole
+from batchkit._files import File, Listing, Pieces, Span, Where, read_whole
 
 from ._source import Source, positions
 
@@ -68,8 +68,9 @@ class Folder(Source):
         self._names = "".join(names)
         self._bounds = np.cumsum([0, *map(len, names)])
         self._held: Pieces | None = None
+        self._remote: list[File] = []
         if listing.is_remote:
-            files = listing.files(names)
+            self._remote = files = listing.files(names)
             self._sizes = np.array([file.size for file in files], np.int64)
             self._held = Pieces(where, [Span(file, 0, file.size) for file in files])
 
@@ -113,6 +114,11 @@ class Folder(Source):
         return hashlib.blake2b(
             names + self._labels.astype("<i4").tobytes(), digest_size=8
         ).hexdigest()
+
+    def _made_of(self) -> tuple[Iterable[File | str], Any]:
+        """The files and all else that decides the rows, for the key of a ``Cached`` folder."""
+        files = self._remote or self.locate(np.arange(len(self)))[0]
+        return files, (self._names, self._labels)
 
     def _pieces(self) -> Array:
         return np.ones(len(self), np.int64)

@@ -117,6 +117,9 @@ class Records(FileRows):
         self._offsets = np.array([getattr(piece, "start", 0) for piece in pieces], np.int64)
         self._bounds = np.concatenate([index.bounds for index in indexes])
 
+    def _made_of(self) -> tuple[list[File], Any]:
+        return self._files, self._checksums
+
     def _get(self, rows: Sequence[int] | Array, parse: Callable[[list[bytes], Array], R]) -> R:
         """What ``parse`` makes of the bytes and the numbers of these rows."""
         numbers = positions(self, rows)

@@ -1,6 +1,7 @@
 """``Cached(path=)``."""
 
 import dataclasses
+import itertools
 import json
 import pickle
 import random
@@ -66,11 +67,9 @@ def test_a_filter_may_leave_a_worker_no_rows_without_a_warning(tmp_path, caplog,
 
 
 @pytest.mark.parametrize("pool", [None, bk.Processes("spawn")])
-def test_a_later_run_makes_only_32_rows_again_and_gives_the_same_batches(pool, tmp_path):
-    made = []
-
+def test_a_later_run_makes_no_row_again_and_gives_the_same_batches(pool, tmp_path, capfd):
     def make(row):
-        made.append(row)
+        print(row)
         return {"x": np.full(3, row, "f4")}
 
     first = bk.Loader(Cached(range(100), make, path=tmp_path / "a"), 16, shuffle=True)
@@ -86,7 +85,7 @@ def test_a_later_run_makes_only_32_rows_again_and_gives_the_same_batches(pool, t
         with bk.Loader(cached, 16, shuffle=True, num_workers=1, pool=pool) as later:
             later.load_state_dict(state)
             assert list(map(plain, later)) == expected
-    assert made == [*range(100), *range(32)]
+    assert capfd.readouterr().out.split() == list(map(str, range(100)))
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -104,7 +103,9 @@ def test_a_build_goes_on_at_the_row_that_failed(make_source, workers, tmp_path):
         Cached(make_source(), path=tmp_path / "a")
     made = []
     Cached(make_source(), FlatMap(lambda row: made.append(row) or noisy(row)), path=tmp_path / "a")
-    assert made == [*range(33), *range(150, 200)]
+    assert made == list(range(200))
+    with pytest.raises(bk.SampleError, match="row 150"):
+        Cached(make_source(), FlatMap(failing), path=tmp_path / "a")
     Cached(make_source(), FlatMap(noisy), path=tmp_path / "whole")
     assert files(tmp_path / "a") == files(tmp_path / "whole")
 
@@ -138,18 +139,24 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background
 
 def make(row):
     print(row, flush=True)
-    if row == 200 and len(sys.argv) > 2:
-        os.kill(os.getpid(), int(sys.argv[2]))
-    time.sleep(0.002)
+    if row == 200 and (number := sys.stdin.read()):
+        os.kill(os.getpid(), int(number))
+    time.sleep(0.001)
     return {"ids": [row] * 9}
 
-assert len(bk.sources.Cached(range(300), make, path=sys.argv[1])) == 300
+cached = bk.sources.Cached(range(300), make, path=sys.argv[1], version=sys.argv[2] or None)
+assert len(cached) == 300
 """
 
 
-def start_build(*arguments):
-    command = [sys.executable, "-c", BUILD, *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+def start_build(path, number="", version=""):
+    command = [sys.executable, "-c", BUILD, str(path), version]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    process = subprocess.Popen(command, text=True, **pipes)
+    with process.stdin:
+        process.stdin.write(str(number))
+    process.stdin = None
+    return process
 
 
 def rows_made(process, code=0):
@@ -164,13 +171,14 @@ def test_a_build_that_was_killed_goes_on(number, tmp_path):
     for name in ("samples.bin", "index.bin"):
         with open(tmp_path / name, "ab") as file:
             file.write(b"half a row")
-    assert rows_made(start_build(tmp_path)) == [*range(32), *range(192, 300)]
+    assert rows_made(start_build(tmp_path)) == list(range(192, 300))
     assert list(Cached(None, path=tmp_path)) == [{"ids": [row] * 9} for row in range(300)]
 
 
-def test_of_ranks_that_start_together_one_builds_and_the_others_open(tmp_path):
-    ranks = [start_build(tmp_path / "new") for _ in range(3)]
-    assert sorted(len(rows_made(rank)) for rank in ranks) == [32, 32, 300]
+def test_of_ranks_that_start_together_one_builds_or_compares_and_the_others_open(tmp_path):
+    for version in "", "new":
+        ranks = [start_build(tmp_path / "new", version=version) for _ in range(3)]
+        assert sorted(len(rows_made(rank)) for rank in ranks) == [0, 0, 300]
 
 
 LATE = Filter(lambda row: row >= 50)
@@ -180,10 +188,11 @@ LATE = Filter(lambda row: row >= 50)
     ("source", "transform", "difference"),
     [
         (range(101), LATE, "had 100 rows, and has 101"),
-        (range(100), None, "row 0 of the source now gives another result"),
-        (range(100), LATE + float, "row 50 of the source now gives another result"),
-        (iter(range(60)), LATE, "ends before row 60"),
-        ([*range(99), 7], LATE, "content has changed"),
+        (range(100), None, "row 0 of the source gave 0 samples, and gives 1"),
+        (range(100), LATE + float, "row 50 of the source, the sample was 50, and is 50.0"),
+        (iter(range(60)), LATE, "had 100 rows, and has 60"),
+        (itertools.count(), LATE, "had 100 rows, and has more"),
+        ([*range(98), 7, 99], LATE, "row 98 of the source gave 1 samples, and gives 0"),
     ],
 )
 def test_another_source_or_transform_is_refused(source, transform, difference, tmp_path):
@@ -232,6 +241,10 @@ def test_a_worker_notices_another_folder_in_the_place_of_its_own(tmp_path):
 def test_misuse_is_explained(tmp_path):
     with pytest.raises(ValueError, match="Pass path="):
         Cached([1], num_workers=2)
+    with pytest.raises(ValueError, match="Pass both a source and path="):
+        Cached([1], version="1")
+    with pytest.raises(TypeError, match="version must be a str"):
+        Cached([1], path=tmp_path, version=1)
     with pytest.raises(ValueError, match="applies no transform"):
         Cached(None, str, path=tmp_path)
     with pytest.raises(bk.SourceError, match="does not exist"):
@@ -243,8 +256,8 @@ def test_misuse_is_explained(tmp_path):
         Cached([1], path=tmp_path)
     Cached([1], path=tmp_path / "newer")
     manifest = tmp_path / "newer/manifest.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 2}))
-    with pytest.raises(bk.SourceError, match="version 2"):
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 3}))
+    with pytest.raises(bk.SourceError, match="version 3"):
         Cached([1], path=tmp_path / "newer")
 
 

@@ -1,28 +1,28 @@
-"""Opening a folder of cached samples, after building or finishing it if that is needed."""
+"""Opening a folder of cached samples, after building, finishing or comparing it as is needed.
+
+The manifest's ``keys`` are those of the sources and transforms that are known to give its rows.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from batchkit._core._errors import SourceError, name_type
+from batchkit._core._errors import SourceError, log
 from batchkit._core._progress_bar import progress_bar
 from batchkit._core._stored_folder import StoredFolder
 from batchkit.transforms._chain import Op
 
-from .._fingerprint import fingerprint
-from .._stream_reader import StreamReader
-from ._maker import KEY, EncodedRows, Maker
+from ._code import NoKey
+from ._compare import difference
+from ._key import key_of
+from ._rows import Rows
 from ._samples import FORMAT, StoredSamples
 from ._writer import Writer
 
-_CHECKED_ROWS = 32
-_TASK_ROWS = 64
-# A loader puts 32 items of a stream in a task, and each item holds this many of our rows.
-_ITEM_ROWS = 4
+_MOST_KEYS = 256
 _AFTER_A_BAD_ROW = (
     "Cached has no max_errors. The rows before this one are kept, and a later call with the same "
     "source goes on from it."
@@ -30,146 +30,145 @@ _AFTER_A_BAD_ROW = (
 
 
 def open_or_build(
-    path: str | os.PathLike[str], source: Any, numbered: Any, ops: Sequence[Op], workers: int
+    path: str | os.PathLike[str],
+    source: Any,
+    numbered: Any,
+    ops: Sequence[Op],
+    workers: int,
+    version: str | None,
 ) -> StoredSamples:
     """``numbered`` is ``source`` by row number, or None. With no source, nothing is checked."""
     folder = StoredFolder(path, FORMAT)
     if source is None:
         return StoredSamples(folder, folder.complete_manifest())
-    rows = _Rows(source, numbered, ops)
     manifest = folder.manifest()
-    # A complete folder is never written again, so it needs no lock and may be read-only.
+    opening = _Opening(folder, Rows(source, numbered, ops, workers), version)
+    if version is None:
+        opening.find_key(numbered, ops)
     if manifest is None or not manifest["complete"]:
         with folder.writing() as manifest:
             if manifest is None or not manifest["complete"]:
-                return _build(folder, manifest, rows, workers)
-    stored = StoredSamples(folder, manifest)
-    _check(stored, rows)
-    return stored
+                return opening.build(manifest)
+    return opening.open(manifest)
 
 
-def _build(
-    folder: StoredFolder, manifest: dict[str, Any] | None, rows: _Rows, workers: int
-) -> StoredSamples:
-    if manifest is None or not manifest["source_rows"]:
-        counts = {"rows": 0, "bytes": 0, "source_rows": 0, "sequences": []}
-        manifest = {"complete": False, "checks": {}, "source": rows.identity(), **counts}
+class _Opening:
+    def __init__(self, folder: StoredFolder, rows: Rows, version: str | None) -> None:
+        self._folder, self._rows, self._version = folder, rows, version
+        self._keys = [] if version is None else [f"version {version}"]  # One, or none.
+        self._why_no_key = ""
+
+    def find_key(self, numbered: Any, ops: Sequence[Op]) -> None:
+        try:
+            self._keys = [key_of(numbered, ops, self._rows.maker.held, str(self._folder.path))]
+        except NoKey as reason:
+            self._why_no_key = str(reason)
+
+    def open(self, manifest: dict[str, Any]) -> StoredSamples:
+        folder = self._folder
+        with contextlib.ExitStack() as stack:
+            may_write = False
+            if self._keys and not self._is_known(manifest):
+                # Under the lock, one rank compares and the others then find its key.
+                with contextlib.suppress(OSError):  # The folder may be read-only.
+                    stack.enter_context(folder.writing())
+                    may_write = True
+                manifest = folder.complete_manifest()
+            stored = StoredSamples(folder, manifest)
+            self._check(stored)
+            if may_write and not self._is_known(manifest):
+                keys = [*manifest.get("keys", []), *self._keys][-_MOST_KEYS:]
+                with contextlib.suppress(OSError):
+                    folder.write({**manifest, "keys": keys})
+        return stored
+
+    def build(self, manifest: dict[str, Any] | None) -> StoredSamples:
+        folder, rows = self._folder, self._rows
+        if manifest is None or not manifest["source_rows"]:
+            counts = {"rows": 0, "bytes": 0, "source_rows": 0, "sequences": []}
+            manifest = {"complete": False, "checks": {}, **counts}
+        else:
+            self._check(StoredSamples(folder, manifest))
+            self._check_length(manifest, rows.count_up_to(manifest["source_rows"]))
+        # An earlier key is known to give only the rows so far.
+        manifest = {**manifest, "source": {"length": rows.length}, "keys": self._keys}
         folder.write(manifest)
-    else:
-        _check(StoredSamples(folder, manifest), rows)
-    done = manifest["source_rows"]
-    with (
-        Writer(folder, manifest) as writer,
-        progress_bar(True, "Caching", "rows", rows.length, done) as advance,
-        contextlib.closing(rows.records_from(done, workers)) as made,
-    ):
-        for records in made:
-            writer.add(records)
-            advance(records.stop - done)
-            done = records.stop
-            if records.error is not None:
-                records.error.args = (f"{records.error}\n{_AFTER_A_BAD_ROW}",)
-                raise records.error
-        writer.finish()
-    return StoredSamples(folder, writer.manifest)
+        done = manifest["source_rows"]
+        with (
+            Writer(folder, manifest) as writer,
+            progress_bar(True, "Caching", "rows", rows.length, done) as advance,
+            contextlib.closing(rows.records(done)) as made,
+        ):
+            for records in made:
+                writer.add(records)
+                advance(records.stop - done)
+                done = records.stop
+                if records.error is not None:
+                    records.error.args = (f"{records.error}\n{_AFTER_A_BAD_ROW}",)
+                    raise records.error
+            writer.finish()
+        return StoredSamples(folder, writer.manifest)
 
+    def _is_known(self, manifest: Mapping[str, Any]) -> bool:
+        return any(key in manifest.get("keys", []) for key in self._keys)
 
-def _check(stored: StoredSamples, rows: _Rows) -> None:
-    """Refuse samples that this source and transform would not have made."""
+    def _cannot_be_compared(self, manifest: Mapping[str, Any]) -> bool:
+        """Whether the rows may be from before held generators were seeded for each."""
+        return "keys" not in manifest and self._rows.hold_generators()
 
-    def refusal(difference: str) -> SourceError:
-        path, complete = stored.folder.path, stored.manifest["complete"]
-        as_it_is = " To use it as it is, pass None as the source." if complete else ""
-        return SourceError(
-            f"{path} was made from another source or with another transform: {difference}.\n"
-            f"Remove the folder to build it again, or give another path.{as_it_is}"
-        )
-
-    then, now = stored.manifest["source"], rows.identity()
-    if None not in (then.get("length"), now["length"]) and then["length"] != now["length"]:
-        raise refusal(f"the source had {then['length']} rows, and has {now['length']}")
-    # After a filter, the first samples may come from later rows than the source's first.
-    first = range(min(_CHECKED_ROWS, stored.manifest["source_rows"]))
-    for row in sorted({*first, *stored.source_rows[:_CHECKED_ROWS].tolist()}):
-        records = rows.records_of(row)
-        if records is None:
-            raise refusal(f"the stream now ends before row {row}")
-        if records.error is not None:
-            raise records.error
-        if records.data.tobytes() != stored.records_of(row):
-            raise refusal(f"row {row} of the source now gives another result")
-    if then.get("type") == now["type"] and then.get("fingerprint") != now["fingerprint"]:
-        raise refusal("the source's content has changed")
-
-
-class _Rows:
-    """The rows to be cached. A stream is read once, so rows must be asked for in rising order."""
-
-    def __init__(self, source: Any, numbered: Any, ops: Sequence[Op]) -> None:
-        self._numbered = numbered
-        self._maker = Maker(numbered, ops)
-        self._reader = StreamReader(lambda: iter(source), KEY)
-        self._source = source
-        self.length = None if numbered is None else len(numbered)
-
-    def identity(self) -> dict[str, Any]:
-        source = self._source if self._numbered is None else self._numbered
-        name = name_type(type(self._source))
-        return {"type": name, "length": self.length, "fingerprint": fingerprint(source)}
-
-    def records_of(self, row: int) -> EncodedRows | None:
-        if self.length is not None:
-            return self._maker.of_rows([row]) if row < self.length else None
-        samples = self._reader.read(row, row + 1, range(row, row + 1))
-        if self._reader.error is not None:
-            raise self._reader.error
-        return self._maker.of_samples((row, samples)) if samples else None
-
-    def records_from(self, start: int, workers: int) -> Generator[EncodedRows, None, None]:
-        if self.length is None:
-            yield from self._of_stream(start, workers)
-        elif not workers:
-            rows = range(start, self.length)
-            for at in range(0, len(rows), _TASK_ROWS):
-                yield self._maker.of_rows(rows[at : at + _TASK_ROWS])
-        elif start < self.length:
-            # Few rows may still be slow ones, so each worker gets several tasks.
-            size = min(_TASK_ROWS, max(1, (self.length - start) // (8 * workers)))
-            options = {"sampler": range(start, self.length), "collate_fn": self._maker.of_rows}
-            yield from _on_workers(range(self.length), workers, batch_size=size, **options)
-
-    def _of_stream(self, start: int, workers: int) -> Iterator[EncodedRows]:
-        items = self._items(start, _ITEM_ROWS if workers else _TASK_ROWS)
-        if not workers:
-            yield from map(self._maker.of_samples, items)
-        elif (first := next(items, None)) is not None:
-            options = {"transform": self._maker.of_samples, "collate_fn": list}
-            for (records,) in _on_workers(itertools.chain([first], items), workers, **options):
-                yield records
-        if self._reader.error is not None:
-            raise self._reader.error
-        if self._reader.position < start:
-            raise SourceError(
-                f"the stream ends after {self._reader.position} rows, but {start} were cached "
-                "before.\nGive the same stream, or remove the folder to build it again."
+    def _check(self, stored: StoredSamples) -> None:
+        """Refuse samples that this source and transform would not have made."""
+        manifest, rows = stored.manifest, self._rows
+        if rows.length is not None:
+            self._check_length(manifest, rows.length)
+        if self._is_known(manifest):
+            return
+        if self._version is not None and self._cannot_be_compared(manifest):
+            return
+        if self._why_no_key:
+            log.warning(
+                "The rows of %s are made again at every opening, to compare them, since %s. "
+                "To open it at once, pass version='1', and change that with the rows.",
+                *(self._folder.path, self._why_no_key),
             )
+        done, total = 0, manifest["source_rows"]
+        with (
+            progress_bar(True, "Comparing", "rows", total) as advance,
+            contextlib.closing(rows.records(0, total)) as made,
+        ):
+            for records in made:
+                if found := difference(stored, done, records):
+                    raise self._refusal(manifest, found)
+                if records.error is not None:
+                    raise records.error
+                advance(records.stop - done)
+                done = records.stop
+        self._check_length(manifest, rows.count_up_to(total + manifest["complete"]))
 
-    def _items(self, start: int, size: int) -> Iterator[tuple[int, list[Any]]]:
-        while not self._reader.ended:
-            rows = range(start, start + _TASK_ROWS)
-            samples = self._reader.read(start, rows.stop, rows)
-            for at in range(0, len(samples), size):
-                yield start + at, samples[at : at + size]
-            start = rows.stop
+    def _check_length(self, manifest: Mapping[str, Any], count: int) -> None:
+        """A stream's ``count`` need go only as far as to show a difference."""
+        done, length = manifest["source_rows"], self._rows.length
+        then = done if manifest["complete"] else manifest["source"].get("length")
+        if then is None or (length is None and not manifest["complete"]):
+            if count < done:
+                ends = f"the source ends after {count} rows, but {done} were cached"
+                raise self._refusal(manifest, ends)
+        elif count != then:
+            now = "more" if length is None and count > then else count
+            raise self._refusal(manifest, f"the source had {then} rows, and has {now}")
 
-
-def _on_workers(dataset: Any, workers: int, **options: Any) -> Iterator[Any]:
-    # The one import from a higher layer: a build is a pass of a loader, with its crash handling.
-    from batchkit import Loader, Processes
-
-    # Pickles carry a stream's samples and errors between our own processes; none is stored.
-    pool = Processes(allow_pickle=True)
-    with Loader(
-        dataset, num_workers=workers, pool=pool, shard=False, backend="numpy", **options
-    ) as loader:
-        yield from loader
+    def _refusal(self, manifest: Mapping[str, Any], what: str) -> SourceError:
+        advice = "Remove the folder to build it again, or give another path."
+        if manifest["complete"]:
+            advice += " To use it as it is, pass None as the source."
+        if self._version is None and self._cannot_be_compared(manifest):
+            advice += (
+                " The batchkit that built it did not seed the random generators that your code "
+                "holds, so if nothing has changed, pass version='1' to open it."
+            )
+        elif self._version is None:
+            advice += " If the rows differ in every run, build it with version='1'."
+        return SourceError(
+            f"{self._folder.path} was made from another source or with another transform: {what}."
+            f"\n{advice}"
+        )

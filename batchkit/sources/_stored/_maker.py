@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from batchkit._core._errors import BatchkitError, SerdeError
 from batchkit._core._global_random import OwnGlobals, seed_globals
+from batchkit._core._held_random import Held
 from batchkit._core._rng import derive_key
 from batchkit._core._tensors import Array
 from batchkit.transforms._chain import Op
@@ -42,6 +44,14 @@ class Maker:
         self._reads_singly = source is not None and runs_user_code(source)
         self._seeds_globals = self._reads_singly or any(op._user_code for op in ops)
 
+    @functools.cached_property
+    def held(self) -> Held:
+        return Held((self._source, self._ops) if self._seeds_globals else None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A fresh worker has generators of its own in the modules that it imports.
+        return {name: value for name, value in vars(self).items() if name != "held"}
+
     def of_rows(self, rows: Sequence[int]) -> EncodedRows:
         """For consecutive rows of a source by number."""
         samples = None
@@ -62,7 +72,7 @@ class Maker:
         records, places, source_rows = [], [], []
         stop, error = rows[0], None
         try:
-            with OwnGlobals() if self._seeds_globals else contextlib.nullcontext():
+            with OwnGlobals(held=self.held) if self._seeds_globals else contextlib.nullcontext():
                 for at, row in enumerate(rows):
                     given = None if samples is None else samples[at : at + 1]
                     for record, found in list(self._encoded(encoder, row, given)):
@@ -84,7 +94,7 @@ class Maker:
 
     def _encoded(self, encoder: RecordEncoder, row: int, given: list[Any] | None) -> Iterator[Any]:
         if self._seeds_globals:
-            seed_globals(derive_key(*KEY, "globals", row))
+            seed_globals(derive_key(*KEY, "globals", row), self.held or None)
         with Making(KEY, [row], [row], tolerance=0, source=self._source) as making:
             samples, ats = making.read(self._source) if given is None else (given, [0])
             made, _ = making.transform(samples, ats, self._ops, guard=self._source is not None)

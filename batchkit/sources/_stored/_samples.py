@@ -24,10 +24,11 @@ from ._record import RecordDecoder
 SAMPLES, INDEX = "samples.bin", "index.bin"
 FORMAT = Format(
     "batchkit.cached",
-    1,
+    2,
     "a set of cached rows",
     "call bk.sources.Cached(source, transform, path=...)",
     {"rows": 0, "bytes": 0, "source_rows": 0, "source": dict, "sequences": list},
+    added={"keys": list},
 )
 # A line of the index: the record's start, its source row, and then a Place for each sequence.
 START, SOURCE_ROW, FIRST_PLACE, PLACE_WIDTH = 0, 1, 2, 3
@@ -94,11 +95,11 @@ class StoredSamples:
             return {name: _column(values) for name, values in columns.items()}
         return tuple(map(_column, columns)) if isinstance(columns, tuple) else snapshot(columns)
 
-    def records_of(self, source_row: int) -> bytes:
-        """The bytes of all the samples that a row of the source became."""
-        rows = (bisect.bisect_left(self.source_rows, row) for row in (source_row, source_row + 1))
-        start, stop = (self._index[r, START] if r < len(self) else len(self.data) for r in rows)
-        return self.data[start:stop].tobytes()
+    def made_of(self, first: int, stop: int) -> tuple[range, Array]:
+        """The samples that these rows of the source became, and their bytes."""
+        rows = [bisect.bisect_left(self.source_rows, row) for row in (first, stop)]
+        start, end = (self._index[r, START] if r < len(self) else len(self.data) for r in rows)
+        return range(*rows), self.data[start:end]
 
     def sequences(self, field: str) -> tuple[Array, Array, Array, Array] | None:
         """``data``, and each row's offset, length and kind, if ``field`` is always integers."""
