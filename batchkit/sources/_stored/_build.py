@@ -56,13 +56,13 @@ class _Opening:
     def __init__(self, folder: StoredFolder, rows: Rows, version: str | None) -> None:
         self._folder, self._rows, self._version = folder, rows, version
         self._keys = [] if version is None else [f"version {version}"]  # One, or none.
-        self._why_no_key = ""
+        self._why = "it does not know this source and transform"
 
     def find_key(self, numbered: Any, ops: Sequence[Op]) -> None:
         try:
             self._keys = [key_of(numbered, ops, self._rows.maker.held, str(self._folder.path))]
         except NoKey as reason:
-            self._why_no_key = str(reason)
+            self._why = str(reason)
 
     def open(self, manifest: dict[str, Any]) -> StoredSamples:
         folder = self._folder
@@ -125,11 +125,12 @@ class _Opening:
             return
         if self._version is not None and self._cannot_be_compared(manifest):
             return
-        if self._why_no_key:
+        if self._version is None:
             log.warning(
-                "The rows of %s are made again at every opening, to compare them, since %s. "
-                "To open it at once, pass version='1', and change that with the rows.",
-                *(self._folder.path, self._why_no_key),
+                "Making the rows of %s again to compare them, since %s. If that happens in every "
+                "run, pass version='1', and change it whenever the rows change.",
+                self._folder.path,
+                self._why,
             )
         done, total = 0, manifest["source_rows"]
         with (
