@@ -78,6 +78,7 @@ class Settings:
             order.lends = False  # Padding would only spread the same filler over two steps.
         if self.shard is not False:
             self._split = split_of_stream(dataset) if source is None else split_of_sampler(sampler)
+        order.split = self._split
         if isinstance(self.shard, Shard):
             self.resolved_shard()
         sizes = self.batch_size, self.drop_last, self.batches_per_epoch
@@ -100,7 +101,7 @@ class Settings:
     def resolved_shard(self) -> Shard:
         """The share that the loader takes at present. A group may be joined after it is made."""
         shard = resolve_shard(self.shard, self._split)
-        self.check_shard(shard)
+        self._check_shard(shard)
         return shard
 
     def _agreement(self, source: ByNumber | None, dataset: Any, sampler: Any) -> Agreement | None:
@@ -182,7 +183,7 @@ class Settings:
             if given:
                 raise ValueError(f"{first} cannot be used with {second}.\n{mend}")
 
-    def check_shard(self, shard: Shard) -> None:
+    def _check_shard(self, shard: Shard) -> None:
         uncounted = self.in_blocks and self.batches_per_epoch is None
         if uncounted and shard.even and shard.world_size > 1:
             raise ValueError(

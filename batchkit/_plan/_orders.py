@@ -13,7 +13,7 @@ from batchkit._core._tensors import Array
 
 from ._once import Once
 from ._permutation import Permutation
-from ._shard import Shard
+from ._shard import Shard, Split
 from ._shares import Share, shares, shares_of_batches, steps_of_batches
 
 _RUN = 8192
@@ -41,7 +41,7 @@ class Order:
     former = -1  # The last cycle that follows the rules of states of versions 1 and 2.
     once: Once | None = None  # Guards a user's iterable that the order is read from.
     inner: Any = None  # The user's object, which may have been told an epoch.
-    may_split = False  # Whether it may be one rank's share already, as a user's sampler may.
+    split: Split | None = None  # The share that the user's sampler or stream says it holds.
     lends = True  # Whether a step may give up rows, so that the last one has some for every rank.
     step_items = 1  # The rows, or batches, that one step takes from it.
 

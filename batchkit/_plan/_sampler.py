@@ -35,7 +35,6 @@ class SamplerOrder(Order):
     """
 
     seeks = False
-    may_split = True
 
     def __init__(self, seed: int, sampler: Any, *, of_batches: bool) -> None:
         super().__init__(seed, False)

@@ -45,9 +45,7 @@ class Split(NamedTuple):
     by: str
 
 
-def resolve_shard(
-    choice: ShardChoice, split: Split | None = None, *, has_sampler: bool = False
-) -> Shard:
+def resolve_shard(choice: ShardChoice, split: Split | None) -> Shard:
     """The share that the loader takes of its order. Of one that is ``split``, it takes all."""
     if choice is False or (choice is None and split):
         return WHOLE
