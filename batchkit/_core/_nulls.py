@@ -14,7 +14,11 @@ from ._dtypes import DType
 from ._tensors import Array
 
 # The payload lies in the highest bits, which a cast between these widths keeps. Folders store it.
-_BITS = {"e": np.uint16(0x7EB5), "f": np.uint32(0x7FD6A000), "d": np.uint64(0x7FFAD400 << 32)}
+_BITS: dict[str, Any] = {
+    "e": np.uint16(0x7EB5),
+    "f": np.uint32(0x7FD6A000),
+    "d": np.uint64(0x7FFAD400 << 32),
+}
 _BYTES = frozenset(bits.tobytes() for bits in _BITS.values())
 
 

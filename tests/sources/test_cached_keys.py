@@ -123,6 +123,16 @@ def test_a_replaced_file_is_noticed_though_it_has_the_same_size_and_time(make, c
         compares(*make())
 
 
+def test_folders_beside_the_files_that_they_read_come_to_open_at_once(compares, tmp_path, capfd):
+    (tmp_path / "files").mkdir()
+    (tmp_path / "files/0.jsonl").write_text("1")
+    for _ in range(3):
+        capfd.readouterr()
+        for name in "ab":
+            Cached(range(1), read_named, path=f"files/{name}")
+    assert not capfd.readouterr().err
+
+
 def test_what_cannot_be_hashed_is_compared_every_time_unless_it_has_a_version(compares, caplog):
     lock = threading.Lock()
     for make in (

@@ -79,7 +79,8 @@ class _Walk(pickle.Pickler):
             self.dump(sys.argv)
         paths = [path for name, path in self._folders if name is None or name in self._names]
         paths += [text.rpartition(os.sep)[0] for text in self._texts]
-        paths += [text for text in self._texts if {"join", "Path"} & self._names]
+        if "Path" in self._names or {"path", "join"} <= self._names:
+            paths += self._texts
         for path in sorted(set(map(os.fsdecode, paths))):
             if path.strip(os.sep + ".") and os.path.isdir(path):
                 self.dump(stamps_under(path, folder))
@@ -166,7 +167,7 @@ class _Walk(pickle.Pickler):
             return kind, value.to_str(), value.encode_special_tokens  # Its pickle forgets the last.
         elif callable(value) and isinstance(name := _reduced(value), str):
             # Compiled code, which a pickle would only name.
-            return _by_name(pickle.whichmodule(value, name), name)
+            return _by_name(pickle.whichmodule(value, name), name)  # type: ignore[attr-defined]
         self._note_folders(getattr(value, "__dict__", {}).items())
         return None
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from batchkit._files import File
 
 from ._code import NoKey
+from ._samples import INDEX, SAMPLES
 
 
 def stamp(path: str) -> tuple[str, int, int, int]:
@@ -38,5 +39,7 @@ def stamps_under(top: str, skipped: str) -> bytes:
             continue
         seen.add(real)
         folders.sort()
+        if SAMPLES in names:  # Else two cached folders would keep changing each other's keys.
+            names = [SAMPLES, INDEX]
         paths += [os.path.join(folder, name) for name in sorted(names)]
-    return stamps(filter(os.path.exists, paths))
+    return stamps(path for path in paths if os.path.exists(path))
