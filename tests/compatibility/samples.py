@@ -415,6 +415,7 @@ def write_missing():
         "vocab-characters.json": bk.text.Vocab.build(["abba c"], tokenizer=list, pad=None).save,
         "../version-2/vocab-words.json": write_vocab,
         "cached": lambda path: Cached(*cached_rows(), path=path),
+        "../version-2/cached": lambda path: Cached(*cached_rows(), path=path, version="1"),
         "trainer": write_trainer_position,
         "remote": write_remote_files,
         "file-indexes": write_file_indexes,

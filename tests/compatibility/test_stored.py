@@ -148,8 +148,9 @@ def test_a_stored_retro_dataset_gives_its_samples_and_neighbours(name, corpus, o
         np.testing.assert_allclose(nearest, np.sort(apart)[:, :count], atol=1e-5)
 
 
-def test_a_stored_cache_has_its_samples_and_passes_its_check(tmp_path):
-    shutil.copytree(STORED / "cached", tmp_path / "cached")  # Opening adds a key to the folder.
+@pytest.mark.parametrize("name", ["cached", "../version-2/cached"])
+def test_a_stored_cache_has_its_samples_and_passes_its_check(name, tmp_path):
+    shutil.copytree(STORED / name, tmp_path / "cached")  # Opening adds a key to the folder.
     cached = bk.sources.Cached(*samples.cached_rows(), path=tmp_path / "cached")
     rows = [row for row in range(14) for _ in range(row % 3)]
     assert cached.locate(range(len(cached))).tolist() == rows
