@@ -206,7 +206,8 @@ def _open_stream(route: Route, plan: BlockPlan, mark: Mark) -> StreamReader:
 
 def reader_of(stream: Once, plan: Plan, cycle: int) -> StreamReader:
     held = stream.held(first=cycle <= max(plan.former, 0))
-    return StreamReader(functools.partial(stream.open, cycle), (plan.seed, cycle), held=held)
+    opener = functools.partial(stream.open, cycle, formerly=cycle <= plan.former)
+    return StreamReader(opener, (plan.seed, cycle), held=held)
 
 
 def _read(

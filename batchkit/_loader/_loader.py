@@ -273,6 +273,9 @@ class Loader:
             own = saved if saved in _migrations.former_fingerprints(self._identified) else own
         runner.tracker.load(state, runner.shard(), (length, own))
         runner.drop_spare()
+        if runner.settings.is_stream and runner.pipeline.former != runner.plan.former:
+            runner.close()  # Workers that are kept have the pipeline as it was.
+            runner.pipeline.former, runner.pipeline.epoch = runner.plan.former, None
 
     def replay(self, epoch: int, step: int) -> Any:
         """Make a batch again, bit for bit, in this process and without moving the loader."""

@@ -34,6 +34,7 @@ from batchkit._plan._task import (
     Places,
     Task,
 )
+from batchkit.sources._dataset_shards import epochs_as_formerly
 from batchkit.sources._epochs import pass_epoch
 from batchkit.sources._making import Making
 from batchkit.sources._read import split
@@ -72,6 +73,7 @@ class Pipeline:
     # An integration's work around each collation, which it gets as its last argument.
     fitting: Callable[[Pipeline, Block, Callable[[], None]], None] | None = None
     epoch: int | None = field(default=None, init=False)
+    former: int = field(default=-1, init=False)  # The plan's, for a stream.
     _readings: dict[int, dict[Any, StreamReader]] = field(default_factory=dict, init=False)
     lanes: dict[tuple[int, int], dict[int, Lane]] = field(default_factory=dict, init=False)
 
@@ -122,7 +124,10 @@ class Pipeline:
             return
         try:
             # Every process must come to the same order, if the source draws one.
-            with OwnGlobals(derive_key(self.seed, epoch, "set_epoch"), held=Held(self._rows)):
+            with (
+                OwnGlobals(derive_key(self.seed, epoch, "set_epoch"), held=Held(self._rows)),
+                epochs_as_formerly(epoch <= self.former),
+            ):
                 pass_epoch(self.source, epoch)
         except Exception as error:
             raise user_failure("the source's set_epoch failed", error) from error
@@ -403,6 +408,8 @@ class Pipeline:
             for name in ended[:-_ENDED_STREAMS]:
                 readers.pop(name, None)
             opener = functools.partial(self.source._open, stream)
-            held = Held.for_pass(self.source._streams[stream], first=task.cycle == 0)
+            held = Held.for_pass(
+                self.source._streams[stream], first=task.cycle <= max(self.former, 0)
+            )
             reader = readers[which] = StreamReader(opener, key, suffix, held)
         return reader

@@ -10,6 +10,7 @@ from typing import Any
 from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import BatchkitError, SourceError
 from batchkit._core._held_random import Held
+from batchkit.sources._dataset_shards import epochs_as_formerly
 from batchkit.sources._epochs import pass_epoch
 from batchkit.sources._interleave import is_one_shot
 
@@ -74,9 +75,10 @@ class Once:
         self._kept = (kept or []) if self._keeping else None
         return self._after(list(kept or ()), iterator)
 
-    def open(self, epoch: int) -> Iterator[Any]:
+    def open(self, epoch: int, *, formerly: bool = False) -> Iterator[Any]:
         """A pass over a stream. It also refuses an object that wraps a used generator."""
-        pass_epoch(self._iterable, epoch)
+        with epochs_as_formerly(formerly):
+            pass_epoch(self._iterable, epoch)
         last = None if self._kept is not None else self._iterator
         iterator = self.iterate()
         if self._iterator is last and last is not self._iterable:

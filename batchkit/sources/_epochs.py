@@ -6,6 +6,8 @@ import contextlib
 import weakref
 from typing import Any
 
+from ._dataset_shards import epoch_for
+
 # The `epoch` attribute of each, as a loader last left it.
 _left: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -13,7 +15,7 @@ _left: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 def pass_epoch(target: Any, epoch: int) -> None:
     set_epoch = getattr(target, "set_epoch", None)
     if callable(set_epoch):
-        set_epoch(epoch)
+        set_epoch(epoch_for(target, epoch))
         with contextlib.suppress(TypeError):
             _left[target] = getattr(target, "epoch", None)
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import batchkit as bk
-from batchkit.sources import Streams
+from batchkit.sources import Interleave, Streams
 
 pytestmark = pytest.mark.main_env
 
@@ -262,6 +262,8 @@ def counted():
 
 
 ROUTES = {
+    "plain": lambda dataset: dataset,
+    "interleave": lambda dataset: Interleave([dataset]),
     "streams": lambda dataset: Streams([dataset]),
     "function": lambda dataset: Streams([lambda: dataset]),
 }
@@ -273,6 +275,17 @@ def test_no_epoch_moves_rows_across_a_take_or_a_skip(route, workers):
         wanted = sorted(numbers(dataset))
         with load(ROUTES[route](dataset), transform=dict, **workers) as loader:
             assert [sorted(values(loader)) for _ in range(3)] == [wanted] * 3
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_state_of_version_2_finishes_its_epoch_with_the_rows_that_it_had(route, workers):
+    dataset = next(counted())
+    kept = numbers(dataset)
+    with load(ROUTES[route](dataset), **workers) as loader:
+        loader.load_state_dict({**loader.state_dict(), "version": 2, "epoch": 2})
+        then, later = values(loader), values(loader)
+    dataset.set_epoch(2)
+    assert then == numbers(dataset) != later == kept
 
 
 def test_a_take_keeps_its_rows_in_a_mix_with_a_torch_dataset():
