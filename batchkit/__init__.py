@@ -32,6 +32,8 @@ from .backends import (
     use_backend,
 )
 
+__version__ = "0.2.0"
+
 __all__ = [
     "BackendError",
     "Batch",

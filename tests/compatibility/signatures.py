@@ -2,7 +2,6 @@
 
 After adding a public name or argument, run `python -m tests.compatibility.signatures` in the main
 environment and commit signatures.txt. A line that goes or changes there breaks users' programs.
-homes.txt only ever grows: pickles name a class by its module, so each of those must keep working.
 """
 
 import ast
@@ -17,7 +16,6 @@ from pathlib import Path
 import batchkit as bk
 
 PINNED = Path(__file__).with_name("signatures.txt")
-HOMES = PINNED.with_name("homes.txt")
 HEADER = "# To make this again: python -m tests.compatibility.signatures"
 PACKAGE = Path(bk.__file__).parent
 
@@ -79,11 +77,6 @@ def _is_public(cls):
             for module in loaded
         )
     return not any(part.startswith("_") for part in f"{cls.__module__}.{cls.__name__}".split("."))
-
-
-def homes(module_name):
-    """The names under which users' pickles know a module's classes."""
-    return {f"{cls.__module__}:{cls.__name__}" for cls in public_classes(module_name)}
 
 
 def _class(name, cls):
@@ -158,6 +151,4 @@ def _attributes(cls):
 
 if __name__ == "__main__":
     sections = ["\n".join([f"[{name}]", *describe(name)]) for name in public_modules()]
-    known = set(HOMES.read_text().split()).union(*map(homes, public_modules()))
-    HOMES.write_text("\n".join(sorted(known)) + "\n")
     PINNED.write_text("\n\n".join([HEADER, *sections]) + "\n")

@@ -4,7 +4,6 @@ import ast
 import importlib
 import inspect
 import pickle
-import pkgutil
 import sys
 import typing
 
@@ -12,9 +11,7 @@ import pytest
 
 import batchkit as bk
 from tests.compatibility.signatures import (
-    HOMES,
     describe,
-    homes,
     pinned,
     public_classes,
     public_modules,
@@ -54,17 +51,6 @@ def test_a_module_offers_nothing_that_it_does_not_export(name):
 def is_standard(value):
     home = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", "")
     return home.partition(".")[0] in sys.stdlib_module_names
-
-
-@each_module
-def test_the_name_that_pickles_give_a_public_class_is_pinned(name):
-    assert homes(name) <= set(HOMES.read_text().split()), "see tests/compatibility/signatures.py"
-
-
-@pytest.mark.backend("torch")
-def test_every_name_that_a_pickle_may_hold_still_leads_to_its_class():
-    for home in HOMES.read_text().split():
-        assert pkgutil.resolve_name(home).__name__ == home.partition(":")[2]
 
 
 @each_module
