@@ -25,7 +25,7 @@ def replay(runner: Runner, epoch: int, step: int, batcher: Batcher) -> Any:
             f"step {step} of epoch {epoch} was made before the batch size or world size changed.\n"
             "Replay it with a loader that has the settings of that time."
         )
-    runner.engine.start()  # Workers must not inherit what reading a row opens here.
+    pipeline.begin_pass()
     engine, tally = Inline(runner.engine.setup), Tally(pipeline.names())
     route = Route(
         plan, pipeline, engine, runner.shard(), tally, again=True, skips=True, goes_on=False
@@ -35,7 +35,8 @@ def replay(runner: Runner, epoch: int, step: int, batcher: Batcher) -> Any:
         with runner.engine.paused(), runner.keeping_epoch():
             if plan.source is not None:
                 pipeline.enter_epoch(epoch)
-            block = _read_again(runner, route, epoch, step)
+            with runner.reading_here():
+                block = _read_again(runner, route, epoch, step)
     if block is not None and len(block.failures) > pipeline.max_errors:
         raise block.failures[pipeline.max_errors][1]
     if block is not None:

@@ -8,6 +8,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from batchkit._memory._private import Buffers
@@ -20,9 +21,12 @@ from batchkit._plan._task import BLOCK_ROWS
 from batchkit._workers._auto import Auto
 from batchkit._workers._engine import Engine, Inline, Setup
 from batchkit._workers._processes import Processes
+from batchkit._workers._reach import FirstUses
+from batchkit._workers._threads import Threads
 from batchkit.backends._batcher import Batcher
 from batchkit.sources._combined import warn_of_mixes
 from batchkit.sources._epochs import users_epoch
+from batchkit.sources._fixed import is_fixed
 from batchkit.sources._source import announcer
 
 from ._reading import Reading
@@ -55,6 +59,7 @@ class Runner:
         self._has_begun = False
         self._spare: tuple[Reading, Point] | None = None
         self._arena = Buffers()
+        self._first_uses = FirstUses(self.pipeline)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in _PICKLED}
@@ -77,7 +82,15 @@ class Runner:
             settings, pipeline = self.settings, self.pipeline
             workers, pool = settings.num_workers, settings.pool or Processes()
             setup = Setup(
-                pipeline, self._arena, 0, settings.prefetch_factor, settings.timeout, self.dataset
+                pipeline,
+                self._arena,
+                0,
+                settings.prefetch_factor,
+                settings.timeout,
+                self.dataset,
+                self._first_uses,
+                self._may_change,
+                self._holds_streams,
             )
             if workers == 0 or (pipeline.source is None and not pipeline.ops):
                 self._engine = Inline(setup)
@@ -88,6 +101,25 @@ class Runner:
             weakref.finalize(self, _close, self._engine, self._pid)
         return self._engine
 
+    @property
+    def _may_change(self) -> bool:
+        """Whether what was made or copied for one pass may be stale in the next."""
+        pipeline, pool = self.pipeline, self.settings.pool
+        if pool is not None and pool.persistent:
+            return False
+        has_code = pipeline.collates_with_user_code or getattr(pool, "init", None) is not None
+        return has_code or not all(map(is_fixed, (pipeline.source, *pipeline.ops)))
+
+    @property
+    def _holds_streams(self) -> bool:
+        in_workers = self.plan.source is None and self.pipeline.source is not None
+        return in_workers and self.plan.per_epoch is not None
+
+    def reading_here(self) -> AbstractContextManager[object]:
+        """Inside ``with``, this process reads rows. Workers will not get what that opens."""
+        has_copies = self.settings.num_workers and not isinstance(self.settings.pool, Threads)
+        return self._first_uses.noting() if has_copies else contextlib.nullcontext()
+
     def open(self, point: Point, batcher: Batcher, *, keeps: bool) -> Reading:
         """The steps from ``point`` on. ``keeps`` says that they may be taken back."""
         plan, shard = self.plan, self.shard()
@@ -96,6 +128,11 @@ class Runner:
             batcher._check_sharded(rules, lambda: not pads and plan.ends_unevenly(point, shard))
         if not self._has_begun:
             plan.order.check(shard, plan.batch_size if plan.makes_batches else BLOCK_ROWS)
+        # Rows by number are found again at no cost, unless a sampler or a window lies between.
+        by_number = plan.source is not None and plan.once is None
+        if self._spare and by_number and not self.settings.shuffle_window and self._may_change:
+            self._spare[0].close()
+            self._spare = None
         self._prepare(point.epoch)
         shuffled = self.settings.shuffle
         if not (self._has_begun or self.settings.has_sampler) and isinstance(shuffled, bool):
@@ -156,10 +193,11 @@ class Runner:
         # With blocks and batches_per_epoch, the source is told each cycle's number instead.
         if plan.source is not None and (plan.makes_batches or not plan.per_epoch):
             self.enter_epoch(epoch)
-            # Workers hold the source as it was when they started.
+            # Even persistent workers must have all the rows that will be asked for.
             length, self._length = self._length, len(plan.source)
             if length not in (None, self._length):
                 self.close()
+        self.pipeline.begin_pass()
         self.engine.start()
 
     def enter_epoch(self, epoch: int) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from time import perf_counter
 
@@ -132,11 +133,21 @@ class Auto(Engine):
                     self._pooled.close()
                 self._closed = True
             # The pause costs time of its own, so it ends before a trial's measuring begins.
-            with self._pooled.paused() if self._warming and not self._closed else nullcontext():
+            with self._reading_here(ticket.task) if self._warming else nullcontext():
                 result = self._inline.run(ticket.task)
         if not self.settled and ticket.number > self._trial:
             self._measure(len(ticket.task.rows) or 1)
         return result
+
+    @contextmanager
+    def _reading_here(self, task: Task) -> Iterator[None]:
+        if self._closed:
+            yield
+            return
+        with self._pooled.paused():
+            self._inline.enter_epoch(task.epoch)
+            with self.setup.first_uses.noting():
+                yield
 
     def _measure(self, rows: int) -> None:
         now = perf_counter()

@@ -5,9 +5,10 @@ from __future__ import annotations
 import collections
 import itertools
 import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext, suppress
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,7 +19,8 @@ from batchkit._pipeline._block import Block
 from batchkit._pipeline._pipeline import Pipeline
 from batchkit._plan._task import Task
 
-from ._watch import Watch
+from ._reach import FirstUses
+from ._shipping import Kit, pack
 
 if TYPE_CHECKING:
     from batchkit._memory._slots import SlotView
@@ -49,11 +51,16 @@ class Setup(NamedTuple):
     workers: int
     prefetch: int | None  # Tasks under way for each worker; None leaves that to the engine.
     timeout: float | None
-    dataset: Any = None  # As the user gave it.
+    dataset: Any  # As the user gave it.
+    first_uses: FirstUses
+    may_change: bool  # Whether each pass must see the program anew.
+    holds_streams: bool  # Whether workers keep streams open from one pass to the next.
 
 
 class Pool(ABC):
     """A kind of worker, with its options. It holds no worker itself, so loaders can share one."""
+
+    persistent = False
 
     @abstractmethod
     def _engine(self, setup: Setup) -> Engine: ...
@@ -103,7 +110,7 @@ class Engine(ABC):
         self._until_review = _REVIEW_EVERY
         self._reviewed = perf_counter()
         self._open: dict[Ticket, None] = {}  # Submitted, and neither asked for nor cancelled.
-        self._watch = Watch(setup.pipeline)
+        self._digest: bytes | None = None
         self._has_stalled = False
         self.workers = setup.workers
 
@@ -119,10 +126,9 @@ class Engine(ABC):
     def start(self) -> None:
         """Called before a pass reads any row. It may be called again, also after ``close``.
 
-        If the program has changed the source or a transform, all open tasks are done again.
+        Tasks that are open were begun for the program as it was, and so are done again.
         """
-        if news := self._watch.news():
-            log.info("workers start again, since %s has changed", ", ".join(news[:3]))
+        if self.setup.may_change and not self._streams_go_on():
             self._start_again()
 
     @abstractmethod
@@ -153,9 +159,9 @@ class Engine(ABC):
     def paused(self) -> AbstractContextManager[object]:
         """Inside ``with``, the loader may read rows or change the source's epoch in this process.
 
-        No task is using the source meanwhile, and workers do not start again for what changes.
+        No task is using the source meanwhile.
         """
-        return self._watch.ours()
+        return nullcontext()
 
     def enter_epoch(self, epoch: int) -> None:
         """Tell the source in this process the epoch."""
@@ -170,7 +176,7 @@ class Engine(ABC):
     def close(self) -> None:
         """End the workers. Open tickets are void."""
         self._open.clear()
-        self._watch.forget()
+        self._digest = None
         self.setup.arena.release()
 
     def map(
@@ -291,6 +297,19 @@ class Engine(ABC):
         """Where the ticket's worker is, and what may free it."""
         return ""
 
+    def _streams_go_on(self) -> bool:
+        """Whether open streams are left alone, since the pipeline's pickle is as it was.
+
+        Opening one again means reading it up to its place, which takes longer in each epoch.
+        """
+        if not self.setup.holds_streams:
+            return False
+        before, self._digest = self._digest, None
+        with suppress(WorkerError), self.setup.first_uses.undone():
+            packed = pack(Kit(self.setup.pipeline), same_machine=True)
+            self._digest = packed.digest() + repr(os.environ).encode()
+        return before is not None and before == self._digest
+
     def _start_again(self) -> None:  # noqa: B027
         """Do the open tasks again, with the source and the transforms as they are now."""
 
@@ -338,7 +357,7 @@ class Inline(Engine):
     """Runs each task when its result is asked for."""
 
     def __init__(self, setup: Setup) -> None:
-        super().__init__(setup._replace(workers=0))
+        super().__init__(setup._replace(workers=0, may_change=False))
 
     def submit(self, task: Task, affinity: int | None = None) -> Ticket:
         return Ticket(task)

@@ -5,21 +5,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import pickle
 import signal
 import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
-from batchkit._core._errors import WorkerError, log
-from batchkit._memory._arena import round_up
+from batchkit._core._errors import WorkerError
 from batchkit._memory._shared import SharedFile
 
 from . import _settings, _signals, _template
 from ._channel import Channel
 from ._descriptors import read_positions
-from ._shipping import Kit, pack
+from ._shipment import Shipment
+from ._shipping import Kit
 from ._worker import ONE_THREAD
 
 _BOOT = """\
@@ -36,7 +35,7 @@ _FORK_UNSAFE_IF_USED = ("polars",)
 
 
 def why_fresh(start_method: str | None, names: set[str]) -> str | None:
-    """Why workers should not be forked from this process. ``names`` are those of a look."""
+    """Why workers should not be forked. ``names`` are the libraries that the pipeline uses."""
     if start_method is not None:
         return None if start_method == "fork" else f"start_method is {start_method!r}"
     if sys.platform != "linux":
@@ -48,31 +47,22 @@ def why_fresh(start_method: str | None, names: set[str]) -> str | None:
 
 
 def launch_template(
-    kit: Kit, start_method: str | None, names: set[str], stacks: SharedFile
-) -> tuple[Channel, Callable[[], int | None], str | None]:
-    """Give the channel to a new template, a function that ends it, and why it is fresh, if it is.
+    what: Kit | Shipment, names: set[str], stacks: SharedFile
+) -> tuple[Channel, Callable[[], int | None]]:
+    """Give the channel to a new template, which is fresh for a shipment, and a function to end it.
 
     Its workers write their stacks to ``stacks`` when they are asked to.
     """
-    packed = None
-    if why := why_fresh(start_method, names):
-        try:
-            packed = _packed(kit, names)
-        except WorkerError as error:
-            if start_method is not None or sys.platform != "linux":
-                raise
-            log.info("workers are forked although %s, since %s", why, str(error).split("\n")[0])
-            why = None
     channel, theirs = Channel.pair()
     program, positions, fresh = os.getpid(), read_positions(), None
     # The child inherits the mask, and so cannot be ended before it has handlers of its own.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _signals.sent_to_jobs())
     try:
-        if packed is not None:
-            fresh = _spawn(theirs, stacks.descriptor, *packed)
+        if isinstance(what, Shipment):
+            fresh = _spawn(theirs, stacks.descriptor, what.file, what.descriptors)
             pid = fresh.pid
         elif not (pid := _template.fork()):
-            arguments = theirs, program, stacks.descriptor, kit, positions, names
+            arguments = theirs, program, stacks.descriptor, what, positions, names
             _template.run_and_exit(functools.partial(_template.run_forked, *arguments))
     except BaseException as error:
         channel.close()
@@ -82,30 +72,7 @@ def launch_template(
     finally:
         os.close(theirs)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    return channel, functools.partial(_end, channel, pid, fresh), why
-
-
-def _packed(kit: Kit, names: set[str]) -> tuple[SharedFile, list[int]]:
-    """A file with all that ``run_fresh`` needs, and the descriptors that it refers to."""
-    try:
-        data, buffers, descriptors = pack(kit, same_machine=True)
-    except WorkerError:
-        if kit.dataset is None or kit.dataset is kit.pipeline.source:
-            raise
-        # A stream is read in this process, so workers can do without it.
-        data, buffers, descriptors = pack(kit._replace(dataset=None), same_machine=True)
-    file = SharedFile()
-    with file.writing() as sink:
-        spans = []
-        for piece in (memoryview(data), *(buffer.raw() for buffer in buffers)):
-            start = sink.seek(round_up(sink.tell()))
-            spans.append(slice(start, start + sink.write(piece)))
-        if kit.init is not None and "torch" in sys.modules:
-            names = names | {"torch"}
-        end = sink.tell()
-        pickle.dump((spans, _settings.of_this_process(), _signals.handled_here(), names), sink)
-        sink.write(end.to_bytes(8, "little"))
-    return file, [*descriptors, *_settings.descriptors()]
+    return channel, functools.partial(_end, channel, pid, fresh)
 
 
 def _spawn(theirs: int, stacks: int, file: SharedFile, descriptors: list[int]) -> Any:

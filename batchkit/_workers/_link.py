@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
 
 import msgpack
 
@@ -12,30 +12,21 @@ from batchkit._memory._slots import Slots
 from ._channel import Channel
 from ._engine import Ticket
 from ._supervisor import Worker
-from ._watch import Findings
-from ._worker import FINDINGS, HOLDING, ORDER, REPLY
+from ._worker import HOLDING, LOADING, NEW_KIT, ORDER, REPLY
 
 
 class Link(Worker):
     """Asks the template for a process, which both of them know by ``key``.
 
-    ``hear`` takes what the worker finds out about the source. ``note`` is added if it cannot start.
+    ``note`` is added if it cannot start.
     """
 
-    def __init__(
-        self,
-        template: Channel,
-        key: int,
-        number: int,
-        count: int,
-        hear: Callable[[Findings], None],
-        note: str,
-    ) -> None:
+    def __init__(self, template: Channel, key: int, number: int, count: int, note: str) -> None:
         super().__init__()
         self.key = key
         self.channel, theirs = Channel.pair()
         self._template = template
-        self._hear, self._note = hear, note
+        self._note = note
         self._slots = Slots()
         self._holding = False
         template.send(msgpack.packb(["start", key, number, count]), theirs)
@@ -67,8 +58,7 @@ class Link(Worker):
             if used < 0:
                 self.beats += 1
                 self._holding |= used == HOLDING
-                if used == FINDINGS:
-                    self._hear(msgpack.unpackb(data[REPLY.size :]))
+                self.ready = used != LOADING
                 continue
             ticket = self.queue[0]
             if descriptor is not None:
@@ -80,6 +70,10 @@ class Link(Worker):
             if ticket.cancelled:
                 ticket.cancel()
         return True
+
+    def send_kit(self, descriptor: int) -> None:
+        """The tasks that follow are to run with the kit in that file."""
+        self.channel.send(ORDER.pack(NEW_KIT, False), os.dup(descriptor))
 
     def urge(self) -> None:
         if self._holding:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import os
 import re
 import select
 import signal
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from typing import Literal
 import msgpack
 import numpy as np
 
-from batchkit._core._checks import whole_number
+from batchkit._core._checks import true_or_false, whole_number
 from batchkit._core._errors import SampleError, WorkerError, log
 from batchkit._memory._lease import Leases
 from batchkit._memory._shared import SharedFile
@@ -26,8 +26,10 @@ from batchkit._pipeline._block import Block
 from . import _descriptors
 from ._channel import Channel
 from ._engine import BUDGET_PER_WORKER, Engine, Pool, Setup, Ticket
-from ._launch import launch_template
+from ._launch import launch_template, why_fresh
 from ._link import Link
+from ._reach import files_among, libraries_of, objects_of
+from ._shipment import Shipment
 from ._shipping import Kit
 from ._signals import SHOW_STACK
 from ._supervisor import INLINE_ADVICE, Supervisor
@@ -38,15 +40,20 @@ _TRIM_EVERY = 4  # Slots are trimmed at every fourth review of the engine's pace
 
 @dataclass(frozen=True)
 class Processes(Pool):
-    """Run ``num_workers`` processes, which live until the loader is closed. The default pool.
+    """Run ``num_workers`` processes. The default pool.
 
     ``start_method`` is ``"fork"``, or ``"spawn"`` or ``"forkserver"``, which both start afresh
     and get the code by cloudpickle; None forks where that is safe. ``init(worker_number)`` runs in
-    each new worker. A task is redone after at most ``restarts`` crashes. With ``allow_pickle``,
-    values of types that serde does not know are pickled.
+    each worker before its first task, and again whenever it is sent a changed pipeline. A task is
+    redone after at most ``restarts`` crashes. With ``allow_pickle``, values of types that serde
+    does not know are pickled.
 
-    Every worker is forked from one template process, which is made before any row is read. So a
-    worker that replaces another starts from the same data. On Linux, the default start method
+    Each pass sees the program as it is then: forked workers are forked anew, and fresh ones are
+    sent what has changed. With ``persistent``, workers keep the source and the transforms of their
+    first pass until the loader is closed, as with torch's ``persistent_workers``.
+
+    Every worker is forked from one template process, which is made before a pass reads any row. So
+    a worker that replaces another starts from the same data. On Linux, the default start method
     also forks if the source cannot be pickled. Inside ``init``, torch's ``get_worker_info()``
     describes the worker. While rows are read, it gives None.
 
@@ -55,7 +62,7 @@ class Processes(Pool):
 
     A fresh worker unpickles the source and your functions itself, so they may start threads or
     CUDA. Workers share one copy of large arrays, and memory maps and ``Cached`` go by reference.
-    A fresh worker takes these settings from your process, so set any others in ``init``:
+    Of Python and installed libraries it takes these settings, so set any others in ``init``:
 
     - the environment, the interpreter's flags and serde's registrations;
     - the recursion limit, the locale, the root logger's level, the filters for built-in warnings,
@@ -81,6 +88,7 @@ class Processes(Pool):
     init: Callable[[int], object] | None = None
     restarts: int = 3
     allow_pickle: bool = False
+    persistent: bool = False
 
     def __post_init__(self) -> None:
         if self.start_method not in (None, "fork", "spawn", "forkserver"):
@@ -90,6 +98,7 @@ class Processes(Pool):
         if self.init is not None and not callable(self.init):
             raise TypeError(f"init must be a function of the worker's number, not {self.init!r}.")
         whole_number("restarts", self.restarts)
+        true_or_false("persistent", self.persistent)
 
     def _engine(self, setup: Setup) -> Engine:
         return _ProcessEngine(setup, self)
@@ -104,6 +113,7 @@ class _ProcessEngine(Supervisor[Link]):
         self._template: Channel | None = None
         self._end_template: Callable[[], int | None] = lambda: None
         self._why_fresh: str | None = None
+        self._shipment: Shipment | None = None  # What fresh workers have.
         self._stacks: SharedFile | None = None
         self._reviews = 0
 
@@ -126,28 +136,63 @@ class _ProcessEngine(Supervisor[Link]):
         if self._template is None:
             if not hasattr(os, "fork"):
                 raise WorkerError("worker processes need Linux or macOS.\nPass pool=bk.Threads().")
-            setup, pool = self.setup, self._pool
-            budget = None if setup.prefetch else BUDGET_PER_WORKER
-            dataset = setup.dataset if pool.init else None
-            kit = Kit(setup.pipeline, pool.init, pool.allow_pickle, budget, dataset)
-            look, self._stacks = self._watch.settle(), SharedFile()
-            _descriptors.flush(look.files)
-            self._template, self._end_template, self._why_fresh = launch_template(
-                kit, pool.start_method, look.names, self._stacks
-            )
-            if self._why_fresh:
-                self._watch.settle()  # Pickling may have run the user's code.
+            with self.setup.first_uses.undone():
+                objects = objects_of(self.setup.pipeline)
+                names = libraries_of(objects)
+                _descriptors.flush(files_among(objects))
+                self._shipment = self._shipment or self._ship(names)
+                self._stacks = SharedFile()
+                self._template, self._end_template = launch_template(
+                    self._shipment or self._kit(), names, self._stacks
+                )
+
+    def _kit(self) -> Kit:
+        setup, pool = self.setup, self._pool
+        budget = None if setup.prefetch else BUDGET_PER_WORKER
+        dataset = setup.dataset if pool.init else None
+        return Kit(setup.pipeline, pool.init, pool.allow_pickle, budget, dataset)
+
+    def _ship(self, names: set[str]) -> Shipment | None:
+        """None if workers are to be forked."""
+        method, self._why_fresh = self._pool.start_method, None
+        if why := why_fresh(method, names):
+            try:
+                shipment = Shipment(self._kit(), names)
+            except WorkerError as error:
+                if method is not None or sys.platform != "linux":
+                    raise
+                log.info("workers are forked although %s, since %s", why, str(error).split("\n")[0])
+            else:
+                self._why_fresh = why
+                return shipment
+        return None
+
+    def _update(self) -> bool:
+        sent, template = self._shipment, self._template
+        if sent is None or template is None:
+            return False
+        with self.setup.first_uses.undone():
+            shipment = self._ship(libraries_of(objects_of(self.setup.pipeline)))
+            if shipment is None or not shipment.suits_workers_of(sent):
+                return False
+            if shipment.repeats(sent):
+                return True
+            descriptor = shipment.file.descriptor
+        self._shipment = shipment
+        template.send(msgpack.packb(["kit", 0]), os.dup(descriptor))
+        for link in self._crew:
+            link.send_kit(descriptor)
+        return True
 
     def _disconnect(self) -> None:
-        template, self._template, self._stacks = self._template, None, None
+        template, self._template, self._stacks, self._shipment = self._template, None, None, None
         if template is not None:
             self._end_template()
 
     def _launch(self, number: int) -> Link:
         self._connect()
         assert self._template is not None
-        hear = functools.partial(self._watch.hear, workers=self.workers)
-        return Link(self._template, next(self._keys), number, self.workers, hear, self._note())
+        return Link(self._template, next(self._keys), number, self.workers, self._note())
 
     def _is_unreachable(self, error: BaseException) -> bool:
         return isinstance(error, OSError) and error.errno is not None
@@ -197,7 +242,7 @@ class _ProcessEngine(Supervisor[Link]):
             return ""
         return (
             f"\nThe worker is a fresh process, since {self._why_fresh}. So it lacks what the "
-            "program has set in imported modules; set that in pool=bk.Processes(init=...)."
+            "program has set in installed libraries; set that in pool=bk.Processes(init=...)."
         )
 
     def _read(self, ticket: Ticket, reply: bytes) -> Block:
@@ -256,12 +301,11 @@ class _ProcessEngine(Supervisor[Link]):
             # The system kills the workers of a template that has ended.
             self._template = None
             code = self._end_template()
-            if news := self._watch.news():
-                log.warning(
-                    "the workers' template was lost, and %s has changed since it started. From "
-                    "here on, this pass reads the source as it is now, so rows may be lost or "
-                    "repeated.\nChange a source only between passes.",
-                    news[0],
+            if self._shipment is None and (self.setup.may_change or self._pool.persistent):
+                raise WorkerError(
+                    "the process that the workers are forked from was ended, and with it went the "
+                    "source as this pass was reading it.\nIf you have not changed the source "
+                    "since, ask for the batch again, and new workers will start."
                 )
             for link in list(self._crew):
                 self._ended(link, code)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from time import perf_counter
@@ -101,6 +102,10 @@ class Supervisor(Engine, Generic[_W]):
     @abstractmethod
     def _is_unreachable(self, error: BaseException) -> bool:
         """Whether the error comes from the pool's way of reaching its workers."""
+
+    @abstractmethod
+    def _update(self) -> bool:
+        """Bring the workers up to date with the program. False if that takes new ones."""
 
     def start(self) -> None:
         super().start()
@@ -227,8 +232,11 @@ class Supervisor(Engine, Generic[_W]):
     def _start_again(self) -> None:
         tickets = list(self._open)
         try:
-            self._dismiss()
-            self._connect()
+            if self._update():
+                self._disown(tickets)
+            else:
+                self._dismiss()
+                self._connect()
             for ticket in tickets:
                 ticket.reply = ticket.slot = None
             if tickets:
@@ -236,6 +244,16 @@ class Supervisor(Engine, Generic[_W]):
                 self._hand_out(tickets)
         except BaseException as error:
             self._give_up(error)
+
+    def _disown(self, tickets: list[Ticket]) -> None:
+        """Leave what workers have made of these tasks, or are yet to make, to cancelled twins."""
+        self._to_follow = 0
+        for ticket in tickets:
+            twin = copy.copy(ticket)
+            twin.cancel()
+            if ticket.reply is None and ticket.worker is not None:
+                queue = ticket.worker.queue
+                queue[queue.index(ticket)] = twin
 
     def _lost(self, worker: _W, how: str, advice: str, signal: int | None = None) -> None:
         """Replace a worker that has died, and give up on a task that keeps killing them."""

@@ -1,7 +1,7 @@
 """The life of the template: the process that forks every worker, and sees to their end.
 
-It takes ["start", key, number, count] with a descriptor, and ["kill", key]. It answers
-["started", key, pid], ["failed", key, why] and ["ended", key, exit code].
+It takes ["start", key, number, count] and ["kit", 0], each with a descriptor, and ["kill", key].
+It answers ["started", key, pid], ["failed", key, why] and ["ended", key, exit code].
 """
 
 from __future__ import annotations
@@ -23,14 +23,14 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import msgpack
 
 from . import _descriptors, _settings, _signals
 from ._channel import Channel
 from ._shipping import Kit, unpack
-from ._worker import IDLE_SECONDS, hold_to_one_thread, keep_off_the_gpu, serve
+from ._worker import IDLE_SECONDS, Load, hold_to_one_thread, keep_off_the_gpu, serve
 
 _GRACE = 0.2
 _PR_SET_PDEATHSIG = 1
@@ -89,12 +89,12 @@ def run_forked(
     _signals.follow_program(program, handled)
     hold_to_one_thread()
 
-    def load() -> Kit:
+    def load(_: int | None) -> Kit:
         keep_off_the_gpu(names)
         _import_torch_for_init(kit, names)
         return kit
 
-    _run(descriptor, program, stacks, handled, inherited, load)
+    _run(descriptor, program, stacks, handled, inherited, load, None)
 
 
 def run_fresh() -> None:
@@ -106,23 +106,35 @@ def run_fresh() -> None:
     """
     descriptor, program, stacks, file, paths = map(int, sys.argv[1:6])
     del sys.argv[: 6 + paths]
-    packed = memoryview(mmap.mmap(file, 0, access=mmap.ACCESS_COPY))
-    os.close(file)
-    spans, settings, handled, names = pickle.loads(packed[int.from_bytes(packed[-8:], "little") :])
+    *_, handled, _ = _opened(file)[1]
     _signals.follow_program(program, handled)
     for library in ("cloudpickle", "numpy.random", "threadpoolctl"):  # Once, for all workers.
         importlib.import_module(library)
 
-    def load() -> Kit:
+    is_set_up = False
+
+    def load(file: int | None) -> Kit:
+        nonlocal is_set_up
+        assert file is not None
+        packed, (spans, settings, _, names) = _opened(file)
+        os.close(file)
         keep_off_the_gpu(names)
-        _settings.apply(settings)
+        if not is_set_up:
+            _settings.apply(settings)
+            is_set_up = True
         kit = unpack(packed[spans[0]], [packed[span] for span in spans[1:]])
         _import_torch_for_init(kit, names)
         keep_off_the_gpu(names)  # Again, for the libraries that unpickling has imported.
         hold_to_one_thread()
         return kit
 
-    _run(descriptor, program, stacks, handled, {}, load)
+    _run(descriptor, program, stacks, handled, {}, load, file)
+
+
+def _opened(file: int) -> tuple[memoryview, Any]:
+    """A shipment's bytes, and the table at their end."""
+    packed = memoryview(mmap.mmap(file, 0, access=mmap.ACCESS_COPY))
+    return packed, pickle.loads(packed[int.from_bytes(packed[-8:], "little") :])
 
 
 def _import_torch_for_init(kit: Kit, names: set[str]) -> None:
@@ -138,10 +150,12 @@ def _run(
     stacks: int,
     handled: list[int],
     inherited: _descriptors.Inherited,
-    load: Callable[[], Kit],
+    load: Load,
+    kit_file: int | None,
 ) -> None:
     positions = _descriptors.read_positions()
-    positions.pop(stacks, None)
+    for own in (stacks, kit_file):
+        positions.pop(own or stacks, None)
     channel = Channel(descriptor, blocking=True)
     template, workers = os.getpid(), dict[int, BaseProcess]()
     filters = warnings.filters[:]
@@ -166,7 +180,7 @@ def _run(
         _descriptors.reopen(positions)
         if os.getppid() == template:
             with contextlib.closing(Channel(descriptor, blocking=True)) as own:
-                serve(own, number, count, load, let_go)
+                serve(own, number, count, lambda file: load(file or kit_file), let_go)
 
     def start(key: int, descriptor: int, number: int, count: int) -> None:
         # As a child of multiprocessing, it gets its own end of each of the program's managers,
@@ -210,7 +224,10 @@ def _run(
                     continue
                 for data, given in channel.receive() or []:
                     verb, key, *rest = msgpack.unpackb(data)
-                    if given is not None:
+                    if verb == "kit" and kit_file is not None:
+                        os.close(kit_file)
+                        kit_file = given
+                    elif given is not None:
                         start(key, given, *rest)
                     elif verb == "kill" and key in workers:
                         workers[key].kill()

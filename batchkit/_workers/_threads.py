@@ -51,12 +51,6 @@ class _ThreadEngine(Engine):
         self._threads: list[threading.Thread] = []
         self._pausing = False
 
-    def start(self) -> None:
-        # Threads share the source, so only tasks that were begun before this pass can be stale.
-        if self._open:
-            super().start()
-        self._watch.settle()
-
     def submit(self, task: Task, affinity: int | None = None) -> Ticket:
         ticket = Ticket(task, affinity)
         if task.payload is not None:
@@ -73,11 +67,8 @@ class _ThreadEngine(Engine):
             self._work_changed.notify_all()
         return ticket
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        held = self._held() if self.setup.pipeline.takes_epoch else contextlib.nullcontext()
-        with held, super().paused():
-            yield
+    def paused(self) -> contextlib.AbstractContextManager[object]:
+        return self._held() if self.setup.pipeline.takes_epoch else super().paused()
 
     @contextlib.contextmanager
     def _held(self) -> Iterator[None]:
@@ -127,6 +118,8 @@ class _ThreadEngine(Engine):
         return ""
 
     def _start_again(self) -> None:
+        if not self._open:
+            return  # Threads share the source, so only what they have made ahead can be stale.
         with self._held():
             for ticket in reversed(list(self._open)):
                 # A transform may have changed a stream's samples in place, so those stay as made.
@@ -142,7 +135,6 @@ class _ThreadEngine(Engine):
         if isinstance(reply, BaseException):
             raise reply
         assert isinstance(reply, Block)
-        self._watch.after_task()  # What reading changes, such as a cache, is no news.
         return reply
 
     def _next(self, number: int) -> Ticket | None:

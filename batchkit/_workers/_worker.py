@@ -12,8 +12,6 @@ import time
 import traceback
 from collections.abc import Callable
 
-import msgpack
-
 from batchkit._core import _pulse
 from batchkit._core._global_random import seed_globals
 from batchkit._core._rng import derive_key
@@ -24,17 +22,19 @@ from batchkit.serde._classes import Classes
 from ._channel import Channel
 from ._messages import Messages
 from ._shipping import Kit
-from ._watch import Watch
 
 # Before a task: the slot to use or -1, and whether that slot's memory must be replaced first.
 # An order without a task only gives up the slot's memory, or tells a worker to go on.
 ORDER = struct.Struct("=i?")
+NEW_KIT = -2  # In place of a slot: the order comes with the file of a new kit.
 # Before a result: how much of the slot it takes. A slot that has grown comes with its descriptor.
 REPLY = struct.Struct("=q")
 # In place of a size, a reply may start with one of these.
 BEAT = -1  # The task is making progress.
 HOLDING = -2  # The worker has used up its budget of bytes, and waits for the next order.
-FINDINGS = -3  # What `Watch` has found follows.
+LOADING = -3  # The worker takes a new kit, and then says again whether it is ready.
+# Gives the kit in a file, or with None the one that the template has.
+Load = Callable[[int | None], Kit]
 IDLE_SECONDS = 0.25
 _BEAT_SECONDS = 0.05
 ONE_THREAD = dict.fromkeys(
@@ -67,17 +67,13 @@ def keep_off_the_gpu(names: set[str]) -> None:
             importlib.import_module("tensorflow").config.set_visible_devices([], "GPU")
 
 
-def _initialise(kit: Kit, number: int, count: int) -> Watch:
-    watch = Watch(kit.pipeline)
-    if kit.init is None:
-        watch.settle()
-        return watch
-    key = derive_key(kit.pipeline.seed, "worker", number)
-    dataset = kit.pipeline.source if kit.dataset is None else kit.dataset
-    with watch.initialising(), as_torch_worker(number, count, key >> 65, dataset):
-        seed_globals(key)
-        kit.init(number)
-    return watch
+def _initialise(kit: Kit, number: int, count: int) -> None:
+    if kit.init is not None:
+        key = derive_key(kit.pipeline.seed, "worker", number)
+        dataset = kit.pipeline.source if kit.dataset is None else kit.dataset
+        with as_torch_worker(number, count, key >> 65, dataset):
+            seed_globals(key)
+            kit.init(number)
 
 
 def _send_beats(channel: Channel) -> None:
@@ -92,23 +88,27 @@ def _send_beats(channel: Channel) -> None:
     _pulse.listener = listener
 
 
-def serve(
-    channel: Channel, number: int, count: int, load: Callable[[], Kit], idle: Callable[[], None]
-) -> None:
+def serve(channel: Channel, number: int, count: int, load: Load, idle: Callable[[], None]) -> None:
     """Answer tasks in order until the loader hangs up, and call ``idle`` while there are none.
 
     The first message is empty once the worker is ready, or else says why it will never be.
     """
-    try:
-        kit = load()
-        watch = _initialise(kit, number, count)
-    except Exception:
-        channel.send(traceback.format_exc().encode(errors="replace"))
-        return
-    channel.send(b"")
+
+    def get_ready(file: int | None) -> tuple[Kit, Messages]:
+        _pulse.listener = None
+        try:
+            kit = load(file)
+            _initialise(kit, number, count)
+        except Exception:
+            channel.send(traceback.format_exc().encode(errors="replace"))
+            sys.exit()
+        channel.send(b"")
+        _send_beats(channel)
+        classes = Classes(in_worker=True, copies=kit.copies)
+        return kit, Messages(classes, allow_pickle=kit.allow_pickle)
+
+    kit, messages = get_ready(None)
     channel.wake_after(IDLE_SECONDS)
-    _send_beats(channel)
-    messages = Messages(Classes(in_worker=True, copies=kit.copies), allow_pickle=kit.allow_pickle)
     slots: dict[int, Slot] = {}
     orders: collections.deque[tuple[bytes, int | None]] = collections.deque()
     while not channel.ended:
@@ -123,8 +123,12 @@ def serve(
             if answered > 1 and kit.budget is not None and made > kit.budget:
                 channel.send(REPLY.pack(HOLDING))
                 break
-            order, _ = orders.popleft()
+            order, file = orders.popleft()
             slot_number, renew = ORDER.unpack_from(order)
+            if slot_number == NEW_KIT:
+                channel.send(REPLY.pack(LOADING))
+                del kit  # There may be no room for two.
+                kit, messages = get_ready(file)
             if renew and slot_number in slots:
                 slots.pop(slot_number).close()
             order = order[ORDER.size :]
@@ -140,7 +144,5 @@ def serve(
             del order
             if slot is not None:
                 used, grown = slot.used, os.dup(slot.descriptor) if slot.size != size else None
-            if findings := watch.after_task():
-                channel.post(REPLY.pack(FINDINGS) + msgpack.packb(findings))
             channel.send(REPLY.pack(used) + answer, grown)
             made, answered = made + used + len(answer), answered + 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from batchkit._core._checks import true_or_false
 from batchkit._workers._engine import Engine, Pool, Setup
 
 from ._ray._engine import ActorEngine, actor_class
@@ -30,9 +31,13 @@ class Actors(Pool):
 
     ``actor_options`` are Ray's, such as ``num_cpus`` (1 unless given), ``resources`` and
     ``runtime_env``. The actors' machines need batchkit, and the source's files at the same paths.
+
+    At the start of a pass, actors are sent the source and the transforms again if those have
+    changed. With ``persistent``, they keep those of their first pass until the loader is closed.
     """
 
-    def __init__(self, **actor_options: Any) -> None:
+    def __init__(self, *, persistent: bool = False, **actor_options: Any) -> None:
+        self.persistent = true_or_false("persistent", persistent)
         for name in actor_options:
             if name in _REFUSED:
                 raise ValueError(f"Actors cannot take {name}: {_REFUSED[name]}.\nLeave it out.")
@@ -44,7 +49,7 @@ class Actors(Pool):
 
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in self._options.items())
-        return f"Actors({options})"
+        return f"Actors({'persistent=True, ' * self.persistent}{options})"
 
     def _engine(self, setup: Setup) -> Engine:
         return ActorEngine(setup, self._options, repr(self))

@@ -53,8 +53,5 @@ def test_init_finds_torchs_worker_info_and_rows_do_not(report):
     assert first[5] and second[5]
 
 
-def test_albumentations_own_generator_gets_a_warning_whose_advice_works(report):
-    (warning,) = report["held"]["warnings"]
-    assert "compose" in warning and "set_random_seed" in warning
-    assert report["held"]["distinct"] < 16
-    assert report["reseeded"] == {"distinct": 16, "warnings": []}
+def test_albumentations_draws_anew_for_each_row_with_or_without_reseeding(report):
+    assert report["held"] == report["reseeded"] == {"distinct": 16, "warnings": []}

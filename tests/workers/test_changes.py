@@ -1,19 +1,18 @@
-"""Workers see what an inline loader would see, and start again only when they must."""
+"""Each pass sees the program as it is then, and workers start again only when they must."""
 
-import functools
-import random
-import tracemalloc
+import os
 import types
-import warnings
 
 import numpy as np
+import psutil
 import pytest
 
 import batchkit as bk
-from batchkit._workers._look import Look
-from tests.support import Rows, plain
+from tests.support import plain, run_python
 
 FORKED = {"num_workers": 2, "pool": bk.Processes("fork")}
+FRESH = {"num_workers": 1, "pool": bk.Processes("spawn")}
+POOLS = [FORKED["pool"], FRESH["pool"], bk.Threads()]
 pytestmark = pytest.mark.filterwarnings("ignore:os.fork")
 SHIFT = STEP = 0
 config = types.ModuleType("config")
@@ -29,6 +28,8 @@ class Dataset:
         self.labels = np.zeros(8, "i8")
         self.options = {"crop": types.SimpleNamespace(size=1)}
         self.augment = None
+        self.rows = [{"y": 0} for _ in range(5000)]
+        self.large = np.zeros(300_000)
 
     def __len__(self):
         return 8
@@ -36,6 +37,9 @@ class Dataset:
     @property
     def step(self):
         return STEP
+
+    def method(self):
+        return 0
 
     def __getitem__(self, row):
         parts = self.mosaic, self.order[row], self.labels[row], self.options["crop"].size, self.step
@@ -46,6 +50,9 @@ class Dataset:
             (self.augment or abs)(row),
             SHIFT,
             len(self.options),
+            self.rows[4321]["y"],
+            int(self.large[77]),
+            self.method(),
         ]
 
 
@@ -54,6 +61,9 @@ CHANGES = {
     "a list in place": lambda data, patch: data.order.reverse(),
     "an array in place": lambda data, patch: data.labels.put(5, 1),
     "a nested object": lambda data, patch: setattr(data.options["crop"], "size", 2),
+    "a row of many": lambda data, patch: data.rows[4321].update(y=1),
+    "a cell of many": lambda data, patch: data.large.put(77, 1),
+    "a method": lambda data, patch: patch.setattr(Dataset, "method", lambda self: 1),
     "a new key": lambda data, patch: data.options.update(flip=True),
     "None to a function": lambda data, patch: setattr(data, "augment", lambda row: -row),
     "the class": lambda data, patch: patch.setattr(Dataset, "factor", 3),
@@ -63,199 +73,247 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("change", CHANGES)
-def test_the_next_pass_sees_a_change_through_wrappers(change, monkeypatch):
+@pytest.mark.parametrize("workers", [FORKED, FRESH], ids=["forked", "fresh"])
+def test_the_next_pass_sees_any_change_and_fresh_workers_stay(workers, monkeypatch):
     data = Dataset()
     source = bk.sources.Subset(bk.sources.Concat([data]), range(8))
-    with bk.Loader(source, 2, **FORKED) as loader:
-        before = plain(list(loader))
-        CHANGES[change](data, monkeypatch)
-        assert before != plain(list(loader)) == plain(list(bk.Loader(source, 2)))
+    with bk.Loader(source, 2, **workers) as loader:
+        before, pids = plain(list(loader)), loader.worker_pids
+        for name, change in CHANGES.items():
+            change(data, monkeypatch)
+            after = plain(list(loader))
+            assert before != after == plain(list(bk.Loader(source, 2))), name
+            assert (loader.worker_pids == pids) == (workers is FRESH)
+            before = after
 
 
-@pytest.mark.parametrize("pool", [FORKED["pool"], bk.Processes("spawn"), bk.Threads()], ids=repr)
-def test_batches_that_were_made_ahead_for_the_next_epoch_are_made_again(pool):
-    scale = types.SimpleNamespace(by=1)
-    options = {"transform": lambda row: row * scale.by, "batches_per_epoch": 3}
-    with bk.Loader(range(1, 99), num_workers=2, pool=pool, **options) as loader:
-        assert plain(list(loader)) == [[1], [2], [3]]
-        scale.by = 10
-        assert plain(list(loader)) == [[40], [50], [60]]
+@pytest.mark.parametrize("workers", [FORKED, FRESH], ids=["forked", "fresh"])
+def test_the_next_pass_sees_the_environment_and_the_working_folder(workers, monkeypatch, tmp_path):
+    def look(row):
+        return f"{os.environ.get('STAGE')} {os.getcwd()}"
+
+    with bk.Loader([0], transform=look, **workers) as loader:
+        assert loader.peek() == [look(0)]
+        monkeypatch.setenv("STAGE", "late"), monkeypatch.chdir(tmp_path)
+        assert list(loader) == [[look(0)]]
 
 
-class Caching:
-    def __init__(self):
-        self.seen, self.slots, self.file, self.reads, self.epoch = {}, [None] * 99, None, 0, 0
+@pytest.mark.parametrize("pool", [*POOLS, None], ids=repr)
+def test_what_was_made_ahead_for_the_next_epoch_is_made_again(pool):
+    scale = types.SimpleNamespace()
+    times = bk.transforms.Map(lambda row: row * scale.by)
+    sources = [
+        (range(1, 999), {"transform": times}),
+        (range(1, 999), {"transform": times, "sampler": range(998)}),
+        (range(1, 999), {"transform": times + bk.transforms.Filter(bool)}),
+        *[(bk.sources.Streams([range(1, 999)]), {"transform": times})] * bool(pool),
+    ]
+    for source, options in sources:
+        scale.by = 1
+        workers = {"num_workers": 1, "pool": pool} if pool else {}
+        with bk.Loader(source, batches_per_epoch=3, **options, **workers) as loader:
+            assert plain(list(loader)) == [[1], [2], [3]]
+            scale.by = 10
+            assert plain(list(loader)) == [[40], [50], [60]], options
+
+
+def test_auto_sees_a_change_too():
+    rows = [0] * 4
+    with bk.Loader(rows, 4, num_workers="auto", timeout=30) as loader:
+        list(loader)
+        rows[2] = 1
+        assert plain(list(loader)) == [[0, 0, 1, 0]] and loader.worker_pids
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_persistent_workers_keep_what_their_first_pass_had(method):
+    rows = [0, 0]
+    with bk.Loader(rows, 2, num_workers=1, pool=bk.Processes(method, persistent=True)) as loader:
+        list(loader)
+        rows[0], pids = 1, loader.worker_pids
+        assert plain(list(loader)) == [[0, 0]] and loader.worker_pids == pids
+        loader.close()
+        assert plain(list(loader)) == [[1, 0]]
+
+
+def test_workers_are_kept_only_where_nothing_can_have_changed(tmp_path):
+    class Mine(bk.sources.JsonLines):
+        pass
+
+    (path := tmp_path / "rows.jsonl").write_text('{"x": 1}\n' * 4)
+    lines, select = bk.sources.JsonLines(path), bk.transforms.Select("x")
+
+    def are_kept(source, **options):
+        with bk.Loader(source, 2, num_workers=1, **options) as loader:
+            list(loader)
+            pids = loader.worker_pids
+            list(loader)
+            return loader.worker_pids == pids
+
+    assert are_kept(bk.sources.Concat([lines, lines]), transform=select, fields={"x": bk.Stack()})
+    assert are_kept(bk.sources.Subset(bk.sources.Cached([1, 2]), [0]))
+    assert not are_kept(bk.sources.Concat([lines, [{"x": 1}]]))
+    assert not are_kept(Mine(path))
+    assert not are_kept(lines, transform=select + dict)
+    assert not are_kept(lines, collate_fn=list)
+    assert not are_kept(lines, fields={"x": list})
+
+
+def test_a_stream_that_goes_on_in_the_next_epoch_is_not_read_again(tmp_path):
+    def rows():
+        with open(tmp_path / "opened", "a") as file:
+            file.write("x")
+        yield from range(9999)
+
+    source = bk.sources.Streams([rows])
+    with bk.Loader(source, batches_per_epoch=2, num_workers=1) as loader:
+        list(loader)
+        opened = (tmp_path / "opened").read_text()
+        assert plain([*loader, *loader]) == [[2], [3], [4], [5]]
+        assert (tmp_path / "opened").read_text() == opened
+
+
+def test_a_fresh_worker_is_set_up_again_only_for_a_changed_pipeline(tmp_path):
+    def init(number):
+        with open(tmp_path / "set up", "a") as file:
+            file.write("x")
+
+    rows = [1, 2]
+    source = bk.sources.Concat([rows, bk.sources.Cached([3])])
+    with bk.Loader(source, 3, num_workers=1, pool=bk.Processes("spawn", init)) as loader:
+        for first, times in [(1, 1), (1, 1), (7, 2), (8, 3), (8, 3)]:
+            rows[0] = first
+            assert plain(list(loader)) == [[first, 2, 3]]
+            assert len((tmp_path / "set up").read_text()) == times
+        psutil.Process(*loader.worker_pids).kill()
+        assert plain(list(loader)) == [[8, 2, 3]]
+
+
+class Connects:
+    connection = None
 
     def __len__(self):
-        return 99
-
-    def set_epoch(self, epoch):
-        self.epoch = epoch
+        return 4
 
     def __getitem__(self, row):
-        self.file = self.file or object()
-        self.reads += 1
-        self.slots[row] = self.seen.setdefault(row, row)
-        return row + self.epoch
+        if self.connection is None:
+            self.connection = os.getpid(), (row for row in "not to be pickled")
+        return self.connection[0] == os.getpid()
 
 
-def test_a_cache_that_fills_and_a_new_epoch_restart_no_worker():
-    source = Caching()
-    with bk.Loader(source, 9, **FORKED) as loader:
-        list(loader)
-        pids = loader.worker_pids
-        for epoch in (1, 2, 3):
-            source[epoch], loader.replay(0, epoch), loader.state_dict()
-            if epoch == 2:
-                source.set_epoch(epoch)
-            assert np.concatenate(list(loader)).tolist() == list(range(epoch, 99 + epoch))
-            assert loader.worker_pids == pids
+@pytest.mark.parametrize("workers", [FORKED, FRESH], ids=["forked", "fresh"])
+def test_what_a_replay_opens_on_first_use_does_not_reach_later_workers(workers):
+    with bk.Loader(Connects(), 4, **workers) as loader:
+        list(loader), loader.replay(0, 0)
+        assert plain(list(loader)) == [[True] * 4]
 
 
-def test_a_change_is_seen_in_a_source_that_also_takes_the_epoch():
-    source = Caching()
-    source.shift = 0
-    with bk.Loader(source, 99, transform=lambda row: row + source.shift, **FORKED) as loader:
-        list(loader)
-        source.shift = 100
-        assert next(iter(loader))[0] == 101
+def test_a_pass_goes_on_without_its_template_only_if_it_can_have_the_same_rows():
+    def interrupted(rows, **workers):
+        with bk.Loader(rows, **workers) as loader:
+            batches = iter(loader)
+            next(batches), rows.reverse()
+            psutil.Process(loader.worker_pids[0]).parent().kill()
+            return np.concatenate(list(batches)).tolist()
+
+    assert interrupted(list(range(999)), **FRESH) == list(range(1, 999))
+    with pytest.raises(bk.WorkerError, match="forked from was ended"):
+        interrupted(list(range(999)), **FORKED)
 
 
-def test_a_look_at_ten_million_rows_is_small_and_sees_them_shuffled():
-    rows = [{"x": row} for row in range(7)] * 1_500_000
-    tracemalloc.start()
-    first = Look({"source": rows})
-    assert tracemalloc.get_traced_memory()[1] < 200_000
-    tracemalloc.stop()
-    assert not Look({"source": rows}).changes(first)
-    rows.reverse()
-    assert "source" in Look({"source": rows}).changes(first)
+MODULES = {
+    "project/__init__.py": "",
+    "project/config.py": "SIZE = 1\nLATE = 1\nBY_NAME = 1",
+    "project/data.py": """
+import dataclasses, enum, functools, threading
+from random import random
+import batchkit as bk
+from . import config
 
+LOCK, UNSET, TABLE, CALLS = threading.Lock(), object(), {"a": 1}, []
+MIXED = {"lock": threading.Lock(), "value": 1}
 
-def test_a_look_sees_an_object_that_has_the_id_of_the_one_that_it_replaces():
-    data = Dataset()
-    data.augment = lambda row: row
-    first = Look({"source": data})
-    data.augment = None
-    data.augment = lambda row: -row
-    assert Look({"source": data}).changes(first) == {"source.augment"}
+class Kind(enum.Enum):
+    A = 1
 
+@dataclasses.dataclass
+class Row:
+    values: list
+    kind: Kind = Kind.A
 
-@pytest.mark.parametrize(
-    ("code", "is_change"),
-    [
-        ("frame['n'].mean(), frame.describe(), frame.loc['b'], frame.index.is_unique", False),
-        ("frame.loc['a', 'n'] = 5", True),
-        ("frame.loc['a', 'kind'] = 'y'", True),
-        ("frame.loc['a', 'count'] = None", True),
-        ("frame.columns = list('xyz')", True),
-    ],
-)
-def test_a_look_tells_changing_a_frame_from_reading_it(code, is_change):
-    import pandas as pd
+class Registered:
+    pass
 
-    columns = {"n": [1, 2], "kind": pd.Categorical(["x", "y"]), "count": pd.array([1, 2])}
-    frame = pd.DataFrame(columns, index=["a", "b"])
-    first = Look({"source": frame})
-    exec(code, {"frame": frame})
-    assert bool(Look({"source": frame}).changes(first)) == is_change
+bk.serde.register(Registered, "registered", lambda _: 0, lambda _: Registered())
 
+def locked(function):
+    lock = threading.Lock()
+    @functools.wraps(function)
+    def wrapper():
+        with lock:
+            return function()
+    return wrapper
 
-def test_a_look_runs_no_code_of_what_it_looks_at():
-    touched = []
+@locked
+def wrapped():
+    return WRAPPED
 
-    class Touchy(list):
-        __getattribute__ = __len__ = __iter__ = __eq__ = lambda *args: touched.append(args)
+@functools.lru_cache(0)
+def cached(given=UNSET):
+    return CACHED + (given is UNSET)
 
-    Look({"source": Touchy([Touchy()])})
-    assert not touched
+def helper():
+    return 1
 
+WRAPPED = CACHED = 1
 
-def test_a_lost_template_warns_if_the_source_has_changed_in_mid_pass(caplog):
-    import psutil
+class Base:
+    scale = 1
+    def __len__(self):
+        return 1
+    @functools.cached_property
+    def unused(self):
+        return 1
 
-    rows = list(range(999))
-    with bk.Loader(rows, **FORKED) as loader:
-        batches = iter(loader)
-        next(batches), rows.reverse()
-        psutil.Process(loader.worker_pids[0]).parent().kill()
-        list(batches)
-    assert "source has changed since it started" in caplog.text
-
-
-class Noise:
-    def __init__(self, generator):
-        self.generator = generator
-
-    def __call__(self, row):
-        return self.generator.random()
-
-
-@pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])
-def test_a_held_generator_gets_one_warning_that_names_it(make):
-    with pytest.warns(UserWarning, match=r"(?s)transform.*\.generator: .*bk\.rng\(\)") as caught:
-        list(bk.Loader(range(16), transform=Noise(make(0)), **FORKED))
-    assert len([one for one in caught if one.category is UserWarning]) == 1
-
-
-class SeededOnce(Noise):
-    def reset(self):
-        self.generator.seed(0)
-
-
-class SeededForEachEpoch(Rows):
-    generator = None
-
-    def set_epoch(self, epoch):
-        self.generator = random.Random(epoch)
-
+class Data(Base):
     def __getitem__(self, row):
-        return self.generator.random()
+        from .config import LATE
+        with LOCK:
+            found = [config.SIZE, LATE, getattr(config, "BY_" + "name".upper()), TABLE["a"]]
+        found += [MIXED["value"], self.scale, helper(), wrapped(), cached(), super().__len__()]
+        return {"row": Row([*found, random(), len(CALLS)]), "own": Registered()}
+""",
+}
 
 
-class Library:
-    """Draws as often as its row says, so that no two workers come to one state."""
+def test_fresh_workers_get_the_users_own_modules_as_the_program_has_them(tmp_path):
+    (tmp_path / "project").mkdir()
+    for name, text in MODULES.items():
+        (tmp_path / name).write_text(text)
+    run_python(f"""
+        import importlib, sys, batchkit as bk
+        sys.path.insert(0, {str(tmp_path)!r})
+        from project import config, data
 
-    def __call__(self, row):
-        return self.generator.sample(range(99), row)[:0]
+        config.SIZE = 2
+        source = data.Data()
+        options = dict(fields=dict(row=bk.Keep(), own=bk.Keep()), backend="numpy")
+        fresh = bk.Loader(source, num_workers=1, pool=bk.Processes("spawn"), **options)
+        inline, seen, pids = bk.Loader(source, **options), [], set()
+        for change in [
+            "", "config.LATE = 2", "config.BY_NAME = 2", "data.TABLE['a'] = 2",
+            "data.MIXED['value'] = 2", "data.Base.scale = 2", "data.Data.scale = 3",
+            "del data.Data.scale", "data.helper = lambda: 2", "data.WRAPPED = 2", "data.CACHED = 2",
+        ]:
+            exec(change)
+            ((got,), (wanted,)) = fresh, inline
+            assert got["row"] == wanted["row"], (change, got, wanted)
+            assert type(got["own"][0]) is data.Registered
+            pids.update(fresh.worker_pids)
+        assert len(pids) == 1
 
-    __module__ = __call__.__module__ = "numpy"
-
-
-@pytest.mark.parametrize("case", ["once", "for each epoch", "another generator"])
-def test_a_generator_that_is_seeded_but_not_for_each_row_gets_the_warning(case):
-    library = Library()
-    library.generator = random.Random(0)
-    source, transform = {
-        "once": (range(16), SeededOnce(random.Random(0))),
-        "for each epoch": (SeededForEachEpoch(16), None),
-        "another generator": (range(16), lambda row: random.seed(row) or len(library(row))),
-    }[case]
-    with pytest.warns(UserWarning, match=r"\.generator: each worker draws"):
-        list(bk.Loader(source, 4, transform=transform, **FORKED))
-
-
-def replaced(noise, row):
-    noise.generator = random.Random(int(bk.rng().integers(2**32)))
-    return noise(row)
-
-
-def seeded(noise, row):
-    noise.generator.seed(int(bk.rng().integers(2**32)))
-    return noise(row)
-
-
-@pytest.mark.parametrize("how", ["replaced", "seeded", "by init", "unused", "global"])
-def test_a_generator_that_does_no_harm_gets_no_warning(how):
-    noise = Noise(np.random.mtrand._rand if how == "global" else random.Random(9))
-    transform = {
-        "replaced": functools.partial(replaced, noise),
-        "seeded": functools.partial(seeded, noise),
-        "unused": lambda row: noise and bk.rng().random(),
-    }.get(how, noise)
-    pool = bk.Processes("fork", noise.generator.seed if how == "by init" else None)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        draws = list(bk.Loader(Rows(16), transform=transform, num_workers=2, pool=pool))
-    assert len(np.unique(draws)) == 16
+        with open(data.__file__, "a") as file:
+            file.write("class New(Data):\\n    scale = 9")
+        source.__class__ = importlib.reload(data).New
+        assert list(fresh)[0]["row"] == list(inline)[0]["row"]
+    """)

@@ -60,12 +60,12 @@ def test_a_task_that_keeps_killing_workers_is_named_at_its_step(restarts, tmp_pa
     assert len(list(tmp_path.iterdir())) == restarts + 1
 
 
-def test_a_killed_template_is_replaced_too():
-    loader = bk.Loader(range(40), 2, transform=noisy, num_workers=2)
+def test_a_killed_template_is_replaced_where_nothing_can_have_changed():
+    loader = bk.Loader(range(400), 2, num_workers=2)
     batches = iter(loader)
     first = next(batches)
     psutil.Process(loader.worker_pids[0]).parent().kill()
-    expected = list(map(everything, bk.Loader(range(40), 2, transform=noisy)))
+    expected = list(map(everything, bk.Loader(range(400), 2)))
     assert list(map(everything, [first, *batches])) == expected
 
 

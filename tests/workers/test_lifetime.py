@@ -23,14 +23,16 @@ def gone(pids):
     return not any(map(alive, pids))
 
 
-def test_workers_start_at_the_first_next_live_across_epochs_and_end_at_close():
-    with bk.Loader(Rows(8, lambda i: os.getpid()), num_workers=2) as loader:
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_start_at_the_first_next_and_all_have_ended_at_close(persistent):
+    pool = bk.Processes(persistent=persistent)
+    with bk.Loader(Rows(8, lambda i: os.getpid()), num_workers=2, pool=pool) as loader:
         batches = iter(loader)
         assert loader.worker_pids == []
         first = {batch.item() for batch in batches}
-        assert first | {batch.item() for batch in loader} == set(loader.worker_pids)
-        pids = loader.worker_pids
-    assert len(pids) == 2
+        pids = first | {batch.item() for batch in loader}
+        assert pids == first | set(loader.worker_pids)
+    assert len(pids) == (2 if persistent else 4)
     assert not any(map(psutil.pid_exists, pids))
     assert loader.worker_pids == []
 
@@ -202,7 +204,8 @@ def test_a_loader_works_inside_a_daemon_thread_and_inside_another_loaders_worker
     run_python("""
         import threading, batchkit as bk
         inner = lambda n: sum(batch.item() for batch in bk.Loader(range(n), num_workers=1))
-        loader = bk.Loader([3, 4], 2, transform=inner, num_workers=1)
+        pool = bk.Processes(persistent=True)
+        loader = bk.Loader([3, 4], 2, transform=inner, num_workers=1, pool=pool)
         thread = threading.Thread(target=lambda: next(iter(loader)), daemon=True)
         thread.start(), thread.join()
         pids = loader.worker_pids

@@ -10,7 +10,6 @@ from typing import Any
 
 from batchkit._workers._engine import Ticket
 from batchkit._workers._supervisor import Worker
-from batchkit._workers._watch import Findings
 
 
 class Actor(Worker):
@@ -23,7 +22,13 @@ class Actor(Worker):
         self.late = False
         self._handle = handle
         self._kill = kill
+        self._threads = threads
         self._calls = collections.deque([handle.locate.remote(), handle.load.remote(kit, threads)])
+        self._next_kit: Any = None
+
+    def send_kit(self, kit: Any) -> None:
+        """The tasks that have not been sent yet are to run with this kit."""
+        self._next_kit = kit
 
     def next_reply(self) -> Any:
         return self._calls[0] if self._calls else None
@@ -33,9 +38,8 @@ class Actor(Worker):
         self.queue.append(ticket)
         self._send()
 
-    def receive(self, reply: Any) -> Findings | None:
+    def receive(self, reply: Any) -> None:
         self._calls.popleft()
-        findings: Findings | None = None
         if self.pid is None:
             self.node, self.pid = reply
             self.late = False
@@ -43,10 +47,9 @@ class Actor(Worker):
             self.ready = True
         else:
             ticket = self.queue.popleft()
-            ticket.reply, findings = reply
-            ticket.size += len(reply[0])
+            ticket.reply = reply
+            ticket.size += len(reply)
         self._send()
-        return findings
 
     def suspects(self) -> list[Ticket]:
         return list(itertools.islice(self.queue, len(self._calls) if self.ready else 0))
@@ -64,6 +67,11 @@ class Actor(Worker):
             ticket = queue[sent]
             if ticket.cancelled:
                 del queue[sent]
+            elif self._next_kit is not None:
+                if not sent:
+                    self._calls.append(self._handle.load.remote(self._next_kit, self._threads))
+                    self.ready, self._next_kit = False, None
+                return
             # Ray replies in the background, so a crash can take finished tasks with it. Only a task
             # that runs alone can be blamed for one.
             elif sent and (queue[0].crashes or ticket.crashes):

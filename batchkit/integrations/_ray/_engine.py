@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
 from collections.abc import Mapping
 from time import perf_counter
 from typing import Any
@@ -11,7 +13,7 @@ from batchkit._core._errors import WorkerError, log
 from batchkit._pipeline._block import Block
 from batchkit._plan._task import Task
 from batchkit._workers._engine import Setup, Ticket
-from batchkit._workers._shipping import Kit, pack
+from batchkit._workers._shipping import Kit, Packed, has_reloaded, pack
 from batchkit._workers._supervisor import INLINE_ADVICE, Supervisor
 
 from ._actor import Actor
@@ -26,6 +28,21 @@ def actor_class(options: Mapping[str, Any]) -> Any:
     return load_ray().remote(**options)(Remote)
 
 
+def _was_set(name: str) -> bool:
+    """Whether the program has changed an environment variable since its process started."""
+    return name.isidentifier() and os.environ.get(name) != _first_environment().get(name)
+
+
+@functools.cache
+def _first_environment() -> dict[str, str]:
+    try:
+        with open("/proc/self/environ", "rb") as file:
+            entries = os.fsdecode(file.read()).split("\0")
+    except OSError:
+        return dict(os.environ)
+    return dict(entry.partition("=")[::2] for entry in entries)
+
+
 class ActorEngine(Supervisor[Actor]):
     def __init__(self, setup: Setup, options: Mapping[str, Any], name: str) -> None:
         super().__init__(setup, restarts=_RESTARTS, allow_pickle=False)
@@ -33,6 +50,9 @@ class ActorEngine(Supervisor[Actor]):
         self._ray = load_ray()
         self._actor_class: Any = None
         self._kit: Any = None
+        self._sent: object = None  # Stands for what is in the kit.
+        self._specs: Mapping[str, object] = {}
+        self._variables: set[str] = set()
         self._connection: tuple[str, str] | None = None
 
     def submit(self, task: Task, affinity: int | None = None) -> Ticket:
@@ -62,14 +82,38 @@ class ActorEngine(Supervisor[Actor]):
                 "Call ray.init() before reading from the loader."
             )
         if self._connection is None:
-            packed, _, _ = pack(Kit(self.setup.pipeline), same_machine=False)
-            self._watch.settle()
-            self._kit = self._ray.put(packed)
+            self._put(self._pack())
             self._actor_class = actor_class(self._options)
             self._connection = connection
 
+    def _pack(self) -> Packed:
+        with self.setup.first_uses.undone():
+            return pack(Kit(self.setup.pipeline), same_machine=False)
+
+    def _put(self, packed: Packed) -> bool:
+        """Make it the kit that actors get. False if it is that already."""
+        # Actors have the environment of their own machines, but for what this program has set.
+        self._variables |= {name for name in packed.words if _was_set(name)}
+        variables = {name: os.environ.get(name) for name in sorted(self._variables)}
+        before, self._sent = self._sent, (packed.digest(), variables)
+        self._specs = packed.specs
+        if before != self._sent:
+            self._kit = self._ray.put((packed.data, variables))
+        return before != self._sent
+
+    def _update(self) -> bool:
+        if self._connection is None or self._connection != self._current_connection():
+            return False
+        packed = self._pack()
+        if has_reloaded(self._specs, packed.specs):
+            return False
+        if self._put(packed):
+            for actor in self._crew:
+                actor.send_kit(self._kit)
+        return True
+
     def _disconnect(self) -> None:
-        self._kit = self._actor_class = self._connection = None
+        self._kit = self._sent = self._actor_class = self._connection = None
 
     def _current_connection(self) -> tuple[str, str] | None:
         """What tells one ``ray.init`` from the next, since handles do not outlive theirs."""
@@ -115,8 +159,7 @@ class ActorEngine(Supervisor[Actor]):
             except ray.exceptions.RayError as error:
                 self._recover(awaited[call], error)
             else:
-                if findings := awaited[call].receive(reply):
-                    self._watch.hear(findings, self.workers)
+                awaited[call].receive(reply)
         self._relieve_late()
 
     def _recover(self, actor: Actor, error: Any) -> None:

@@ -9,7 +9,6 @@ from types import ModuleType
 from batchkit._core._errors import WorkerError, require
 from batchkit._workers._messages import Messages
 from batchkit._workers._shipping import unpack
-from batchkit._workers._watch import Findings, Watch
 from batchkit._workers._worker import ONE_THREAD
 from batchkit.serde._classes import Classes
 
@@ -22,9 +21,15 @@ class Remote:
     def locate(self) -> tuple[str, int]:
         return load_ray().get_runtime_context().get_node_id(), os.getpid()
 
-    def load(self, packed: bytes, threads: int) -> None:
+    def load(self, shipped: tuple[bytes, dict[str, str | None]], threads: int) -> None:
         from threadpoolctl import threadpool_limits
 
+        packed, variables = shipped
+        for name, value in variables.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
         # The variables are for libraries that are loaded later, by unpacking among others.
         os.environ.update(dict.fromkeys(ONE_THREAD, str(threads)))
         kit = unpack(packed)
@@ -32,9 +37,7 @@ class Remote:
             sys.modules["torch"].set_num_threads(threads)
         threadpool_limits(threads)
         self._pipeline = kit.pipeline
-        self._watch = Watch(kit.pipeline)
-        self._watch.settle()
         self._messages = Messages(Classes(in_worker=True, copies=kit.copies), allow_pickle=False)
 
-    def answer(self, task: bytes) -> tuple[bytes, Findings | None]:
-        return self._messages.answer(self._pipeline, task, None), self._watch.after_task()
+    def answer(self, task: bytes) -> bytes:
+        return self._messages.answer(self._pipeline, task, None)

@@ -1,0 +1,306 @@
+"""Giving a fresh worker the user's own modules as the program has them.
+
+The worker imports such a module, so that its classes keep their identity and whatever the import
+sets up is there. The values that the pipeline's code can reach are then laid over it: functions,
+globals and the attributes of classes. What cannot be pickled, such as a lock or a connection,
+stays as the import made it.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dis
+import enum
+import functools
+import importlib
+import importlib.util
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from batchkit._core._own_code import is_own_module
+from batchkit._core._tree import ATOMS
+
+# A module or a class, the steps from there to a place, and the value for that place. A step says
+# whether it is an item or else an attribute, and gives the key.
+Step = tuple[bool, Any]
+Entry = tuple[Any, tuple[Step, ...], Any]
+
+_DATA = ATOMS | {tuple, list, dict, set, frozenset}
+_METHODS = (types.FunctionType, staticmethod, classmethod, property)
+_ABOUT_FUNCTIONS = (
+    "__defaults__", "__kwdefaults__", "__dict__", "__doc__", "__module__", "__name__",
+    "__qualname__",
+)  # fmt: skip
+_DEEPEST = 5
+_ABSENT = object()
+
+
+class _Uses(NamedTuple):
+    variables: tuple[str, ...]  # Global ones.
+    imports: tuple[str, ...]  # With a dot for each level of a relative import.
+    words: tuple[str, ...]  # Whatever may name an attribute.
+
+
+class OwnModules:
+    """Notes what one pickler meets of the user's modules. ``travels`` tries to pickle a value."""
+
+    def __init__(self, travels: Callable[[Any], bool]) -> None:
+        self.modules: dict[str, types.ModuleType] = {}
+        self.words: set[str] = set()
+        self._travels = travels
+        self._variables: dict[tuple[str, str], None] = {}
+        self._held: dict[str, None] = {}  # Modules of which any attribute may be asked for.
+        self._classes: dict[type, None] = {}
+        self._done: set[object] = set()
+        self._laying = False
+
+    def reduce(self, value: Any) -> Any:
+        """Note the value. Give its pickled form, or None for the usual one."""
+        kind = type(value)
+        if kind is types.FunctionType:
+            self._follow(value)
+            module = self.module_of(value)
+            if module is not None and (not _parts(value) or self._travels(value)):
+                return reduce_function(value, module)
+        elif issubclass(kind, types.ModuleType):
+            self._hold(vars(value).get("__name__"))
+        elif issubclass(kind, type):
+            for cls in (*value.__mro__, kind) if _is_named(value) else ():
+                if _is_named(cls) and self._reach(cls.__module__):
+                    self._classes[cls] = None
+        elif kind is object:  # A marker, which only its identity tells from others.
+            for module in self.modules.values():
+                for name, other in vars(module).items():
+                    if other is value:
+                        return getattr, (module, name)
+        elif callable(value):
+            self._follow(value)
+        return None
+
+    def module_of(self, function: types.FunctionType) -> str | None:
+        """The module whose globals the function is to have in a worker, if not copies of them.
+
+        A lambda alone is no reason to import its module, which the worker may not find.
+        """
+        name = _home(function)
+        needed = _is_named(function) or (self._laying and name in self.modules)
+        return name if needed else None
+
+    def entries(self) -> list[Entry]:
+        """What has yet to be laid over the modules. Pickling it may bring up more."""
+        self._laying = True
+        found: list[Entry] = []
+        while not found and (places := [x for x in self._places() if x[:2] not in self._done]):
+            for root, name, value in places:
+                if (root, name) not in self._done:
+                    self._done.add((root, name))
+                    found += self._entries(root, ((False, name),), value)
+        return found
+
+    def _places(self) -> Iterator[tuple[Any, str, Any]]:
+        for module, name in self._variables:
+            if name in (scope := vars(self.modules[module])) and not _is_special(name):
+                yield module, name, scope[name]
+        for module in self._held:
+            for name, value in list(vars(self.modules[module]).items()):
+                if (name in self.words or type(value) in _DATA) and not _is_special(name):
+                    yield module, name, value
+        for cls in self._classes:
+            for name, value in list(vars(cls).items()):
+                # These are the work of a metaclass.
+                made = _is_special(name) or name == "_abc_impl" or issubclass(cls, enum.Enum)
+                if type(value) in _METHODS or not made:
+                    yield cls, name, value
+
+    def _entries(self, root: Any, steps: tuple[Step, ...], value: Any) -> list[Entry]:
+        kind = type(value)
+        describes = isinstance(root, type) and hasattr(kind, "__get__") and kind not in _METHODS
+        if kind in ATOMS or (not describes and self._travels(value)):
+            return [(root, steps, value)]
+        self._follow(value)
+        self.reduce(kind)
+        parts: list[tuple[Step, Any]] = []
+        if isinstance(value, dict):
+            parts = [((True, key), x) for key, x in dict.items(value) if type(key) in ATOMS]
+        elif kind in (list, tuple):
+            parts = [((True, at), x) for at, x in enumerate(value)]
+        if kind in (types.SimpleNamespace, argparse.Namespace) or is_own_module(kind.__module__):
+            parts += [((False, name), x) for name, x in _attributes(value).items()]
+        if describes or len(steps) >= _DEEPEST:
+            return []
+        return [entry for step, x in parts for entry in self._entries(root, (*steps, step), x)]
+
+    def _follow(self, value: Any) -> None:
+        """Note what a function uses, also behind wrappers that travel by name or not at all."""
+        if type(value) in (staticmethod, classmethod):
+            return self._follow(value.__func__)
+        if type(value) is property:
+            return self._follow(value.fget)
+        if type(value) is not types.FunctionType:
+            wrapped = _attributes(value)
+            inner = wrapped.get("__wrapped__") or wrapped.get("func")
+            return self._follow(inner) if type(inner) is types.FunctionType else None
+        seen = value, self.module_of(value)
+        if seen in self._done:
+            return None
+        self._done.add(seen)
+        for part in (vars(value).get("__wrapped__"), *_parts(value)):
+            if type(part) is types.FunctionType:
+                self._follow(part)
+                if _is_named(value) and (home := _home(part)) and self._reach(home):
+                    self._use(home, part)
+        if is_own_module(value.__globals__.get("__name__")):
+            self._use(seen[1], value)
+        return None
+
+    def _use(self, module: str | None, function: types.FunctionType) -> None:
+        uses = _uses(function.__code__)
+        self.words.update(uses.words)
+        if module is not None and self._reach(module):
+            self._variables.update({(module, name): None for name in uses.variables})
+            if "globals" in uses.variables:
+                self._hold(module)
+        for name in uses.imports:
+            with contextlib.suppress(ImportError):
+                name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
+                self._hold(name)
+                self._hold(name.partition(".")[0])
+
+    def _reach(self, name: Any) -> bool:
+        if name not in self.modules and _is_imported(name):
+            self.modules[name] = sys.modules[name]
+        return name in self.modules
+
+    def _hold(self, name: Any) -> None:
+        if self._reach(name):
+            self._held[name] = None
+
+
+def _is_imported(name: object) -> bool:
+    """Whether it is a module of the user's that a worker gets by importing it."""
+    if name in ("__main__", "__mp_main__") or not is_own_module(name):
+        return False
+    scope = _attributes(sys.modules.get(str(name)))
+    return str(scope.get("__file__") or "").endswith(".py") or "__path__" in scope
+
+
+def _home(function: types.FunctionType) -> str | None:
+    name = function.__globals__.get("__name__")
+    at_home = _is_imported(name) and vars(sys.modules[str(name)]) is function.__globals__
+    return name if at_home else None
+
+
+def _is_named(value: Any) -> bool:
+    """Whether a function or a class is found under its name in a module of the user's."""
+    found: Any = sys.modules[value.__module__] if _is_imported(value.__module__) else None
+    for name in value.__qualname__.split(".") if found else ():
+        found = getattr(found, name, None)
+    return found is value
+
+
+def _is_special(name: object) -> bool:
+    return not isinstance(name, str) or name.startswith("__")
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    try:
+        found = object.__getattribute__(value, "__dict__")
+        return found if type(found) is dict else {}
+    except (AttributeError, TypeError):
+        return {}
+
+
+def _parts(function: types.FunctionType) -> list[Any]:
+    """What a function holds besides its code and its globals."""
+    defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+    parts = (*defaults, *_cells(function).values(), *vars(function).values())
+    return [part for part in parts if type(part) not in ATOMS]
+
+
+def _cells(function: types.FunctionType) -> dict[int, Any]:
+    cells = {}
+    for at, cell in enumerate(function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            cells[at] = cell.cell_contents
+    return cells
+
+
+@functools.lru_cache(4096)
+def _uses(code: types.CodeType) -> _Uses:
+    variables: list[str] = []
+    imports: list[str] = []
+    words = [*code.co_names, *(text for text in code.co_consts if isinstance(text, str))]
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for at, step in enumerate(steps):
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            variables.append(step.argval)
+        elif step.opname == "IMPORT_NAME":
+            imports.append("." * steps[at - 2].argval + step.argval)
+    for inner in [_uses(part) for part in code.co_consts if isinstance(part, types.CodeType)]:
+        variables += inner.variables
+        imports += inner.imports
+        words += inner.words
+    return _Uses(tuple(variables), tuple(imports), tuple(words))
+
+
+def reduce_function(function: types.FunctionType, module: str) -> tuple[Any, ...]:
+    """Unlike cloudpickle's copy, this one shares its globals with the rest of its module."""
+    state = {name: getattr(function, name) for name in _ABOUT_FUNCTIONS}, _cells(function)
+    return _function, (function.__code__, module), state, None, None, _fill
+
+
+def _function(code: types.CodeType, module: str) -> types.FunctionType:
+    cells = tuple(types.CellType() for _ in code.co_freevars)
+    return types.FunctionType(code, vars(importlib.import_module(module)), closure=cells)
+
+
+def _fill(function: Any, state: tuple[dict[str, Any], dict[int, Any]]) -> None:
+    for name, value in state[0].items():
+        setattr(function, name, value)
+    for at, value in state[1].items():
+        function.__closure__[at].cell_contents = value
+
+
+# In a worker: the places that were last laid over, with what they had held.
+_covered: list[tuple[Any, Step, Any]] = []
+
+
+def uncover() -> None:
+    """Put the modules back as they were, since the program may have deleted what it had set."""
+    while _covered:
+        _put(*_covered.pop())
+
+
+def lay_over(entries: Iterable[Entry]) -> None:
+    for root, (*way, last), value in entries:
+        owner = importlib.import_module(root) if isinstance(root, str) else root
+        for step in way:
+            owner = _get(owner, step)
+        if owner is not _ABSENT:
+            _covered.append((owner, last, _get(owner, last)))
+            _put(owner, last, value)
+
+
+def _get(owner: Any, step: Step) -> Any:
+    is_item, key = step
+    try:
+        return owner[key] if is_item else vars(owner)[key]
+    except (LookupError, TypeError):
+        return _ABSENT
+
+
+def _put(owner: Any, step: Step, value: Any) -> None:
+    is_item, key = step
+    with contextlib.suppress(AttributeError, LookupError, TypeError):  # It cannot be changed.
+        if isinstance(owner, type):  # A metaclass may take setting an attribute for more.
+            if value is _ABSENT:
+                type.__delattr__(owner, key)
+            else:
+                type.__setattr__(owner, key, value)
+        elif value is _ABSENT:
+            del (owner if is_item else vars(owner))[key]
+        else:
+            (owner if is_item else vars(owner))[key] = value
