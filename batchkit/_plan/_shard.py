@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from batchkit._core._checks import whole_number
+from batchkit._core._versions import too_old
 
 
 @dataclass(frozen=True)
@@ -103,11 +104,15 @@ def joined_torch() -> Any:
 def joined_jax() -> Any:
     """``jax``, if this process is in a group of it."""
     jax = sys.modules.get("jax")
-    return jax if jax and jax.distributed.is_initialized() else None
+    # A JAX that is too old to be asked must not break a loader that has nothing to do with it.
+    has_joined = getattr(getattr(jax, "distributed", None), "is_initialized", None)
+    return jax if has_joined and has_joined() else None
 
 
 def _from_environment() -> Shard:
     rank, world_size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    if not world_size and (problem := too_old("jax")):
+        raise ValueError(f"shard='auto' cannot ask JAX for its group, since {problem}")
     if not world_size or (world_size == "1" and not rank):
         return WHOLE
     try:
