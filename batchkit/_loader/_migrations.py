@@ -9,8 +9,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from batchkit._plan._block_plan import BlockPlan
 from batchkit._plan._plan import Plan
-from batchkit._plan._position import LARGEST, Mark, Point, count_in
+from batchkit._plan._position import LARGEST, Mark, Point, count_in, plain
+from batchkit._plan._shard import Shard
+from batchkit._plan._task import BLOCK_ROWS
 from batchkit.sources._fingerprint import fingerprint, with_folders
 
 _FOR_GOOD = LARGEST - 1
@@ -28,6 +31,30 @@ def former_fingerprints(source: Any) -> list[str]:
     finally:
         with_folders.reset(token)
     return [first, fingerprint(source)]
+
+
+def split_once(state: Mapping[str, Any], plan: Plan, shard: Shard) -> Mapping[str, Any]:
+    """An old loader split a ``DistributedSampler`` or the like again, and so lost rows.
+
+    Its position counts the rows of that sampler or stream, and this loader takes all that follow.
+    Among shuffled or filtered blocks there is no such position, so that state is refused.
+    """
+    split, steps = plan.order.split, plain(state["steps"])
+    if not (
+        is_old(state) and split and isinstance(steps, list) and steps[1:2] == [split.world_size]
+    ):
+        return state
+    if not isinstance(plan, BlockPlan):
+        return {**state, "sampler_ranks": plan.order.splits_among(shard)}
+    if plan.window or not plan.counts_rows or plan.stream is None or state["origin"] is not None:
+        return state
+    position = state["position"]
+    if position is not None:
+        mark = plan.mark_at(Point(0, mark=plan.read_mark(position)))
+        first = (split.rank + mark.cycle) % split.world_size
+        blocks, last = divmod(first + max(mark.taken - 1, 0) * split.world_size, BLOCK_ROWS)
+        position = Mark(mark.cycle, mark.start + blocks * BLOCK_ROWS, taken=last + 1)
+    return {**state, "shard": [shard.rank, shard.world_size], "position": position}
 
 
 def last_former_cycle(state: Mapping[str, Any], at: Point, plan: Plan) -> int:

@@ -114,7 +114,7 @@ def _check_form(state: Any, fixed: Mapping[str, Any]) -> None:
 def _matching(state: Any, plan: Plan, shard: Shard, source: Identity) -> Mapping[str, Any]:
     fixed = _fixed(plan, shard, source)
     _check_form(state, fixed)
-    own = plan.own_state(state, shard)
+    own = plan.own_state(_migrations.split_once(state, plan, shard), shard)
     for key, value in fixed.items():
         if plain(own[key]) != value and not (key == "source" and own[key] is None):
             raise StateError(

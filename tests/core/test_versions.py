@@ -29,19 +29,9 @@ def test_a_framework_that_is_merely_imported_cannot_break_a_numpy_loader():
         assert [batch["x"].tolist() for batch in bk.Loader([{"x": 1j}])] == [[1j]]
         with pytest.raises(bk.BackendError, match=r"(?s)jax 0.3.1 is too old.*'jax>=0.5.1'"):
             bk.batchify([1], "jax")
+        with pytest.raises(ValueError, match=r"cannot ask JAX.*jax 0.3.1 is too old"):
+            len(bk.Loader([1], shard="auto"))
     """)
-
-
-@pytest.mark.backend("jax")
-def test_the_process_group_of_an_old_jax_is_still_found(monkeypatch):
-    import jax
-
-    monkeypatch.delattr(jax.distributed, "is_initialized")
-    monkeypatch.setattr(jax, "process_count", lambda: 2)
-    assert len(bk.Loader([1, 2], shard="auto")) == 2
-    monkeypatch.setattr(jax._src.distributed.global_state, "client", object())
-    monkeypatch.setattr(jax, "process_index", lambda: 0)
-    assert len(bk.Loader([1, 2], shard="auto")) == 1
 
 
 @pytest.mark.main_env("pyarrow")

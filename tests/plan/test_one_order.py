@@ -176,3 +176,24 @@ def test_an_order_that_moves_on_alike_everywhere_is_split_as_it_is(role, order):
         rows = np.concatenate(list(whole)).tolist()
         shares = [np.concatenate(list(rank)).tolist() for rank in ranks]
         assert sorted(shares) == sorted([rows[::2], rows[1::2]])
+
+
+@pytest.mark.main_env
+def test_a_state_of_an_order_that_was_split_twice_goes_on_with_all_its_rows():
+    import datasets
+    from datasets.distributed import split_dataset_by_node
+    from torch.utils.data import DistributedSampler
+
+    def rest(loader, **old):
+        state = {**loader.state_dict(), "version": 1, "source": None, **old}
+        del state["former"]
+        loader.load_state_dict(state)
+        return [row for rows in indices(loader) for row in rows]
+
+    shard, sampler = bk.Shard(1, 2, even=False), DistributedSampler(range(30), 2, 1, shuffle=False)
+    loader = bk.Loader(Rows(30), 5, sampler=sampler, shard=shard)
+    old = {"step": 1, "steps": [5, 2, None]}
+    assert rest(loader, position=10, sampler_ranks=None, **old) == [21, 23, 25, 27, 29]
+    whole = datasets.Dataset.from_dict({"i": range(400)}).to_iterable_dataset(num_shards=4)
+    loader = bk.Loader(split_dataset_by_node(whole, 1, 2), 5, shard=shard)
+    assert rest(loader, position=[0, 64, 0, 0, 28], shard=[1, 2], **old) == list(range(120, 200))
