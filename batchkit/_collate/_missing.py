@@ -23,7 +23,7 @@ from ._rules import IntegerPath, Pad, Ragged, Rules, Stack
 # The usual values, which are told from a null without a call.
 _FLOATS = frozenset({float, np.float32, np.float64})
 _NUMBERS = _FLOATS | {int}
-_WHOLE = frozenset({list, np.ndarray, int, bool, *(np.dtype(code).type for code in "?bhilBHIL")})
+_WHOLE = frozenset({list, int, bool, *(np.dtype(code).type for code in "?bhilBHIL")})
 
 
 def optional_paths(rules: Rules) -> list[str]:
@@ -72,7 +72,7 @@ def filled(
         return values
     stand_in = rule.missing
     # A null among floats or times still tells the column's dtype.
-    typed = (at for at in gaps if isinstance(values[at], (float, np.generic)))
+    typed = (at for at in gaps if type(values[at]) is float or hasattr(values[at], "dtype"))
     first = next((at for at, gap in enumerate(gaps) if at != gap), len(gaps))
     model = first if first < len(values) else next(typed, None)
     like = None if model is None else _as_array(values[model])

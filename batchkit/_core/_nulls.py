@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ._dtypes import DType
-from ._tensors import Array
+from ._tensors import Array, as_numpy, owner
 
 # The payload lies in the highest bits, which a cast between these widths keeps. Folders store it.
 _BITS: dict[str, Any] = {
@@ -39,7 +39,17 @@ def replace_nulls(floats: Array, number: float) -> None:
         bits ^= (bits == null) * (null ^ floats.dtype.type(number).view(null.dtype))
 
 
+def without_null_bits(value: Any) -> Any:
+    """A plain NaN in place of a null float, and any other value as it is."""
+    return type(value)("nan") if isinstance(value, np.floating) and is_null(value) else value
+
+
 def is_null(value: Any) -> bool:
+    if getattr(value, "ndim", 0):
+        return False
+    if owner(value) is not None:
+        array = as_numpy(value, "")
+        value = value if array is None else array[()]
     if isinstance(value, (float, np.floating)):
         return bool(value != value) and np.asarray(value).tobytes() in _BYTES
     if isinstance(value, (np.datetime64, np.timedelta64)):

@@ -109,6 +109,19 @@ def test_columns_of_any_length_are_filled_as_their_samples_are(dtype, missing):
         np.testing.assert_array_equal(column(source, rule, size), expected, strict=True)
 
 
+@pytest.mark.main_env
+@pytest.mark.parametrize("form", ["torch", "numpy"])
+@pytest.mark.parametrize("transform", [None, dict])
+def test_a_hugging_face_format_keeps_its_nulls_apart_from_nan(form, transform):
+    import datasets
+
+    for values in [1.5, None, NAN, None], [1, None, 2, None]:
+        dataset = datasets.Dataset.from_dict({"x": values}).select([3, 2, 1, 0]).with_format(form)
+        for size in 1, 4:
+            got = column(dataset, bk.Stack(missing=-1), size, transform=transform)
+            np.testing.assert_array_equal(got, [-1, values[2], -1, values[0]])
+
+
 def test_nulls_among_times_categories_and_the_fields_of_a_struct_are_filled():
     day = np.datetime64("2031-01-01")
     assert column(table([None, 1], "date32"), bk.Stack(missing=day))[0] == day
