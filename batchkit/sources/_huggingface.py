@@ -14,6 +14,7 @@ from batchkit._core._tensors import Array, as_numpy
 
 from ._arrow_values import as_pair, dense, form_of, is_plain_number
 from ._fingerprint import fingerprint
+from ._formatted_nulls import with_nulls
 from ._source import Source, positions
 
 # Under "numpy", the dtype of a row depends on whether it is read alone.
@@ -38,13 +39,12 @@ class HuggingFace(Source):
         return repr(self.dataset)
 
     def __getitem__(self, row: int) -> Any:
-        return self.dataset[row]
+        return with_nulls(self.dataset, [row], [self.dataset[row]])[0]
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
         table = self._plain_table()
         if table is None or table.has_tensors:
-            samples: list[Any] = self.dataset.__getitems__(rows)
-            return samples
+            return with_nulls(self.dataset, rows, self.dataset.__getitems__(rows))
         return samples_of(table.columns(positions(self, rows)))
 
     def _plain_table(self) -> _Table | None:
