@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import re
 import sys
-import warnings
 from collections.abc import Iterator
+
+from ._errors import BackendError
 
 # By the name of the module. The extras in pyproject.toml have the same floors.
 FLOORS = {
@@ -18,19 +19,15 @@ FLOORS = {
 }
 
 
-def too_old(module: str) -> str | None:
-    """What to tell the user if the imported library is below its floor, and else None.
-
-    Much works below a floor, so this is for the places that are known to fail there.
-    """
+def check_version(module: str, error: type[Exception] = BackendError) -> None:
+    """Raises ``error`` if the imported library is below its floor."""
     floor = FLOORS[module.removeprefix("pytorch_")]
     version = str(getattr(sys.modules.get(module), "__version__", ""))
-    if not () < _numbers(version) < _numbers(floor):
-        return None
-    return (
-        f"{module} {version} is too old: batchkit needs {floor} or later.\n"
-        f"To upgrade it: pip install '{module}>={floor}'"
-    )
+    if () < _numbers(version) < _numbers(floor):
+        raise error(
+            f"{module} {version} is too old: batchkit needs {floor} or later.\n"
+            f"To upgrade it: pip install '{module}>={floor}'"
+        )
 
 
 @contextlib.contextmanager
@@ -38,15 +35,9 @@ def failing_if_old(module: str, error: type[Exception]) -> Iterator[None]:
     """Raises ``error`` about the version where a library below its floor lacks what is used."""
     try:
         yield
-    except (AttributeError, NotImplementedError, TypeError) as cause:
-        if problem := too_old(module):
-            raise error(problem) from cause
+    except (AttributeError, NotImplementedError, TypeError):
+        check_version(module, error)
         raise
-
-
-def warn_if_old(module: str, consequence: str) -> None:
-    if problem := too_old(module):
-        warnings.warn(f"{consequence}, since {problem}", stacklevel=3)
 
 
 def _numbers(version: str) -> tuple[int, ...]:

@@ -14,15 +14,15 @@ from batchkit._core._batch import Batch, TupleBatch
 from batchkit._core._dtypes import DType, is_float, native
 from batchkit._core._errors import BackendError, require
 from batchkit._core._tensors import Array, notice_frameworks
-from batchkit._core._versions import failing_if_old
+from batchkit._core._versions import check_version
 
 from ._batcher import Batcher, is_flat, lacks_dtype, narrowed
 
 
 @functools.cache
-@failing_if_old("jax", BackendError)
 def _jax() -> Any:
     jax = require("jax", "The jax backend")
+    check_version("jax")
     trees = jax.tree_util
 
     # The rows stay out of the tree: there they would retrace at every step, or go stale.
@@ -42,8 +42,7 @@ def _jax() -> Any:
 
 def _is_a_place(device: Any) -> bool:
     jax = _jax()
-    abstract = getattr(jax.sharding, "AbstractMesh", ())  # Older versions have none.
-    placed = not isinstance(getattr(device, "mesh", None), abstract)
+    placed = not isinstance(getattr(device, "mesh", None), jax.sharding.AbstractMesh)
     return placed and isinstance(device, (jax.Device, jax.sharding.Sharding))
 
 

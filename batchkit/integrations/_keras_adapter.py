@@ -11,16 +11,16 @@ import importlib
 import inspect
 import weakref
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 from batchkit._core._errors import BackendError, StateError, name_field, require
 from batchkit._core._tensors import Array, in_field
-from batchkit._core._versions import too_old
+from batchkit._core._versions import check_version
 from batchkit._loader._door import Door
 from batchkit._loader._pass import Pass
 from batchkit.backends._batcher import narrowed
 
+from ._keras_feed import Feed, callers, check_ranks, ranks_must_agree
 from ._layout import Column, each
 from ._loaders import length_of
 from ._passes import is_loaded, look_ahead, open_pass
@@ -33,11 +33,7 @@ _RUN_STATE = {"on_epoch_begin", "_num_batches", "_current_iterator", "_steps_see
 
 def _internals(keras: Any) -> tuple[Any, Any]:
     """Keras' adapter for a ``PyDataset``, and the class that runs the epochs of one call."""
-    if int(keras.__version__.partition(".")[0]) < 3:
-        raise BackendError(
-            f"keras.as_dataset needs Keras 3, and this is {keras.__version__}.\n"
-            "With Keras 2, use bk.integrations.tensorflow.as_dataset."
-        )
+    check_version("keras")
     try:
         adapters = importlib.import_module("keras.src.trainers.data_adapters")
         base = adapters.py_dataset_adapter.PyDatasetAdapter
@@ -55,20 +51,10 @@ def _internals(keras: Any) -> tuple[Any, Any]:
         fits = False
     if not fits:
         raise BackendError(
-            too_old("keras")
-            or f"Keras {keras.__version__} lacks the hooks that keras.as_dataset relies on.\n"
+            f"Keras {keras.__version__} lacks the hooks that keras.as_dataset relies on.\n"
             "Install Keras 3.16, or use bk.integrations.tensorflow.as_dataset."
         )
     return base, run
-
-
-def _callers() -> Iterator[FrameType]:
-    """Keras' own frames on the stack, innermost first."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").startswith("keras."):
-            yield frame
-        frame = frame.f_back
 
 
 def _check_call(door: Door, columns: tuple[Any, ...], arguments: dict[str, Any]) -> None:
@@ -78,7 +64,7 @@ def _check_call(door: Door, columns: tuple[Any, ...], arguments: dict[str, Any])
     one_target = len(columns) == 2 and isinstance(columns[1], Column)
     if arguments["class_weight"] is not None and not one_target:
         raise ValueError("class_weight needs one field as y, and no sample_weight, in as_dataset.")
-    if any(frame.f_code.co_name == "predict" for frame in _callers()):
+    if any(frame.f_code.co_name == "predict" for frame in callers()):
         _check_row_order(door)
 
 
@@ -120,11 +106,13 @@ def _for_backend(column: Column, backend: str) -> Any:
 class _Run:
     """One call of ``fit``, ``evaluate`` or ``predict``."""
 
-    def __init__(self, class_weight: Any, steps_per_execution: int) -> None:
+    def __init__(self, class_weight: Any, steps_per_execution: int, epochs: Any = None) -> None:
+        self.epochs = (lambda: None) if epochs is None else weakref.ref(epochs)
         self.class_weight = class_weight
         # The most that Keras reads to build a model; a tf.distribute strategy prefetches the rest.
         self.look_ahead = 2 * steps_per_execution + 6
         self.batches: Pass | None = None
+        self.feed = Feed()
         self.has_begun = False
 
 
@@ -135,7 +123,7 @@ def adapter_class() -> Any:
 
     def calling(method: str | None = None) -> dict[str, Any] | None:
         """The locals of the epoch iterator that calls: Keras tells an adapter nothing itself."""
-        for frame in _callers():
+        for frame in callers():
             if isinstance(frame.f_locals.get("self"), epochs):
                 return dict(frame.f_locals) if method in (None, frame.f_code.co_name) else None
             # On JAX, Keras builds the model with a batch that it takes past the epoch iterator.
@@ -165,8 +153,8 @@ def adapter_class() -> Any:
             arguments = calling("__init__")
             if arguments is not None:
                 _check_call(self._door, self._columns, arguments)
-                run = _Run(arguments["class_weight"], arguments["steps_per_execution"])
-                self._runs[arguments["self"]] = run
+                caller, steps = arguments["self"], arguments["steps_per_execution"]
+                self._runs[caller] = _Run(arguments["class_weight"], steps, caller)
             return length_of(self._door.loader)
 
         def on_epoch_begin(self) -> None:
@@ -177,7 +165,7 @@ def adapter_class() -> Any:
             if epoch.steps_per_epoch and epoch._current_iterator is not None and epoch._steps_seen:
                 return  # The last epoch's pass goes on.
             # Keras would cut every pass to the length of the first.
-            _, epoch._num_batches = look_ahead(self._door)
+            _, epoch._num_batches = look_ahead(self._door, Feed())
             if epoch._num_batches == 0:
                 raise StateError(
                     "the loader has no batch left for this epoch, and Keras cannot run an empty "
@@ -192,6 +180,7 @@ def adapter_class() -> Any:
             if batches is not None and not run.has_begun and calling("reset") is not None:
                 batches.rewind()
             run.has_begun = True
+            run.feed.end_of_epoch()
 
         def get_tf_dataset(self) -> Any:
             tf, run = require("tensorflow", "Keras"), self._run()
@@ -209,10 +198,16 @@ def adapter_class() -> Any:
             return run or _Run(None, 0)
 
         def _elements(self, run: _Run) -> Iterator[Any]:
-            run.batches = batches = open_pass(self._door, 0 if run.has_begun else run.look_ahead)
+            door, feed = self._door, Feed(run.epochs(), run.look_ahead)
+            batches = open_pass(door, 0 if run.has_begun else run.look_ahead, feed)
+            run.batches, run.feed = batches, feed
+            agree_on = ranks_must_agree(keras) if door.shard.world_size > 1 else None
             weigher = base(keras.utils.PyDataset(), class_weight=run.class_weight)
-            for _, batch in batches:
-                yield weigher._standardize_batch(_element(self._takers, batch))
+            for batch in batches:
+                if agree_on is not None:
+                    check_ranks(door, feed.steps[-1], agree_on)
+                if feed.steps[-1].real:
+                    yield weigher._standardize_batch(_element(self._takers, batch))
 
     return LoaderDataset
 

@@ -109,17 +109,19 @@ def taken(columns: Any, batch: Any) -> Any:
     return each(lambda column: column.take(batch), columns)
 
 
-def full_rows(door: Door) -> int | None:
+def full_rows(door: Door, *, filler: bool = True) -> int | None:
     """The rows in a batch, if every batch has the same number."""
     settings = door.settings
-    full = settings.pad_last or (settings.drop_last and not settings.max_errors)
+    full = (filler and settings.pad_last) or (settings.drop_last and not settings.max_errors)
     return settings.batch_size if full else None
 
 
-def places(door: Door, batch: Any) -> Any:
-    """The batch as plain dicts, tuples and namedtuples, with a ``Place`` for each field."""
+def places(door: Door, batch: Any, rows: int | None) -> Any:
+    """The batch as plain dicts, tuples and namedtuples, with a ``Place`` for each field.
+
+    ``rows`` is the size of every batch, if they have one.
+    """
     settings, rules = door.settings, door.rules if door.rules_decide else {}
-    rows = full_rows(door)
 
     def walk(value: Any, route: _Route, path: str, axes: _Axes) -> Any:
         rule = rules.get(path)

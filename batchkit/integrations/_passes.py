@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from batchkit._core._errors import SourceError
+from batchkit._loader._consumer import Consumer
 from batchkit._loader._door import Door
 from batchkit._loader._pass import Pass
 from batchkit.backends._numpy import NumpyBatcher
@@ -12,9 +13,9 @@ from batchkit.backends._numpy import NumpyBatcher
 from ._loaders import length_of
 
 
-def open_pass(door: Door, keep: int, *, moves_on: bool = False) -> Pass:
-    """A pass of ``(indices, batch)``, whose first ``keep`` steps can be taken back."""
-    return door.open(NumpyBatcher(), indexed=True, keep=keep, moves_on=moves_on)
+def open_pass(door: Door, keep: int, consumer: Consumer, **options: bool) -> Pass:
+    """A pass of numpy batches, whose first ``keep`` steps can be taken back."""
+    return door.open(NumpyBatcher(), keep=keep, consumer=consumer, **options)
 
 
 def steps_in(door: Door, batches: Pass) -> int | None:
@@ -28,21 +29,21 @@ def steps_in(door: Door, batches: Pass) -> int | None:
     return 1 if batches.first.finished else length - batches.first.step + 1
 
 
-def look_ahead(door: Door, *, moves_on: bool = False) -> tuple[Any, int | None]:
+def look_ahead(door: Door, consumer: Consumer, *, moves_on: bool = False) -> tuple[Any, int | None]:
     """The next pass's first batch, and its number of steps. The loader stays where it is."""
-    batches = open_pass(door, 1, moves_on=moves_on)
+    batches = open_pass(door, 1, consumer, moves_on=moves_on)
     try:
-        return batches.peek()[1], steps_in(door, batches)
+        return batches.peek(), steps_in(door, batches)
     except StopIteration:
         return None, 0
     finally:
         batches.rewind()
 
 
-def example(door: Door) -> Any:
+def example(door: Door, consumer: Consumer) -> Any:
     """A batch to take shapes and dtypes from. The loader stays where it is."""
     # set_epoch may have asked for the rest of an epoch that was finished.
-    batch, steps = look_ahead(door, moves_on=True)
+    batch, steps = look_ahead(door, consumer, moves_on=True)
     if steps == 0:
         raise SourceError(
             "the loader's next pass has no batch to take shapes and dtypes from.\n"

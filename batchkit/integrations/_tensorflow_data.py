@@ -33,13 +33,18 @@ def dataset_of(door: Door, elements: Callable[[], Iterator[Any]], spec: Any) -> 
             if exiting.is_set():
                 return
 
-    options = tf.data.Options()
-    # TensorFlow would read ahead unasked, and a saved state would skip what it had read.
-    options.experimental_optimization.inject_prefetch = False
+    options = no_prefetch()
     if door.shard.world_size > 1:
         # A strategy with several workers would shard the shard.
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     return tf.data.Dataset.from_generator(until_exit, output_signature=spec).with_options(options)
+
+
+def no_prefetch() -> Any:
+    """TensorFlow would read ahead unasked, and a saved state would skip what it had read."""
+    options = _tf().data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    return options
 
 
 @functools.cache

@@ -10,7 +10,8 @@ from batchkit._core._tree import is_namedtuple
 from batchkit._loader._loader import Loader
 
 from ._keras_adapter import adapter_class
-from ._layout import columns_of, places
+from ._keras_feed import Feed
+from ._layout import columns_of, full_rows, places
 from ._loaders import door_of
 from ._passes import example
 
@@ -28,8 +29,8 @@ def as_dataset(loader: Loader, *, x: Any = None, y: Any = None, sample_weight: A
     if sample_weight is not None and y is None:
         raise ValueError("sample_weight weighs the loss on y.\nName the targets with y=.")
     door = door_of(loader, "as_dataset")
-    first = example(door)
-    found = places(door, first)
+    first = example(door, Feed())
+    found = places(door, first, full_rows(door, filler=False))
     chosen = [_select(found, choice) for choice in (y, sample_weight) if choice is not None]
     if x is not None:
         element = (_select(found, x), *chosen)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from batchkit._core._errors import StateError, require
+from batchkit._loader._consumer import Consumer
 from batchkit._loader._loader import Loader
 from batchkit._loader._pass import Pass
 
@@ -14,6 +15,7 @@ from ._layout import columns_of, full_rows, places, taken
 from ._loaders import door_of, length_of
 from ._passes import example, is_loaded, open_pass, steps_in
 from ._tensorflow_data import dataset_of, tensor_specs
+from ._tensorflow_reader import Readers
 
 __all__ = ["as_dataset"]
 
@@ -29,14 +31,15 @@ def as_dataset(loader: Loader, *, indices: bool = False) -> Any:
     """
     tf = require("tensorflow", "tensorflow.as_dataset")
     door = door_of(loader, "as_dataset")
-    first = example(door)
-    columns = columns_of(places(door, first), first)
+    first = example(door, Consumer())
+    columns = columns_of(places(door, first, full_rows(door)), first)
     spec = tensor_specs(columns)
     if indices:
         spec = tf.TensorSpec([full_rows(door)], tf.int64), spec
     # A step whose rows are all skipped gives no batch, and a resumed pass is short.
     uncertain = door.settings.max_errors or is_loaded(door)
     count = None if uncertain else length_of(loader)
+    readers = Readers()
 
     def check(batches: Pass) -> None:
         if count is not None and (steps := steps_in(door, batches)) != count:
@@ -48,16 +51,15 @@ def as_dataset(loader: Loader, *, indices: bool = False) -> Any:
             )
 
     def elements() -> Iterator[Any]:
-        batches = open_pass(door, 1)
+        batches = open_pass(door, 1, readers.consumer(), indexed=indices)
         with contextlib.suppress(StopIteration):
             batches.peek()
         check(batches)
-        for rows, batch in batches:
+        for given in batches:
             # TensorFlow takes over an aligned numpy array without a copy.
-            element = taken(columns, batch)
-            yield (rows, element) if indices else element
+            yield (given[0], taken(columns, given[1])) if indices else taken(columns, given)
 
     dataset = dataset_of(door, elements, spec)
-    if count is None:
-        return dataset
-    return dataset.apply(tf.data.experimental.assert_cardinality(count))
+    if count is not None:
+        dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))
+    return readers.follow(dataset)

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import accelerate
+import torch
 
 import batchkit as bk
 from batchkit.integrations.torch import as_dataloader
@@ -28,6 +29,39 @@ def fit(loader, *callbacks, start=None):
     return {"rows": model.seen, "weights": model.weights()}
 
 
+class Gathering(Model):
+    def on_validation_batch_end(self, _, batch, *__):
+        rows, valid = self.all_gather([batch["i"], torch.from_numpy(batch.valid)])
+        self.seen += rows[valid].tolist()
+
+
+def uneven():
+    """Loaders whose last steps have unequal shares, filler, and a rank with no row."""
+    return [
+        bk.Loader(POINTS, size, shard="auto", backend="torch", pad_last=pad_last)
+        for size, pad_last in [(4, False), (5, False), (4, True), (5, True), (1, False)]
+    ]
+
+
+def validated(loader):
+    model = Gathering()
+    (metrics,) = trainer(**DDP).validate(model, loader, verbose=False)
+    return metrics, sorted(model.seen), trainer(**DDP).predict(model, loader)
+
+
+def gathered(loader):
+    tensors, objects, losses, own = [], [], [], []
+    gather = accelerator.gather_for_metrics
+    for batch in accelerator.prepare(as_dataloader(loader)):
+        found, loss = gather(({"i": batch["i"]}, batch["x"].mean()))
+        tensors += found["i"].tolist()
+        losses.append(len(loss))
+        objects += gather([str(row) for row in batch["i"].tolist()])
+        own += batch["i"][batch.valid].tolist()
+    afterwards = gather(torch.tensor(own)).tolist()
+    return [sorted(map(int, rows)) for rows in (tensors, objects, afterwards)], losses[-1]
+
+
 def refusal(run):
     try:
         run()
@@ -47,12 +81,14 @@ seen = {
     "blocks": fit(blocks(), checkpoints("blocks", filename="{step}", every_n_train_steps=3)),
     "blocks resumed": fit(blocks(), start="blocks/step=3.ckpt"),
     "predict": trainer(**DDP).predict(Model(), as_dataloader(load())),
+    "validated": list(map(validated, uneven())),
     "no shard": refusal(lambda: fit(load(None))),
 }
 accelerator = accelerate.Accelerator(cpu=True)
 assert accelerator.num_processes == 2
 data = accelerator.prepare(as_dataloader(load()))
 seen["accelerate"] = [batch.indices[batch.valid].tolist() for batch in data]
+seen["gathered"] = list(map(gathered, uneven()))
 seen["accelerate, no shard"] = refusal(lambda: list(accelerator.prepare(as_dataloader(load(None)))))
 seen["rebuilt"] = refusal(lambda: next(iter(accelerate.data_loader.prepare_data_loader(data))))
 Path(f"{os.environ['RANK']}.json").write_text(json.dumps(seen))

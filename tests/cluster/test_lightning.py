@@ -44,6 +44,19 @@ def test_ranks_resume_from_any_checkpoint_to_the_same_weights(ranks):
         assert rank["blocks resumed"] == {**rank["blocks"], "rows": rank["blocks"]["rows"][3:]}
 
 
+def test_lightnings_metrics_gathers_and_predictions_have_each_row_once(ranks):
+    for first, second in zip(*(rank["validated"] for rank in ranks), strict=True):
+        assert first[0] == second[0] == pytest.approx({"mean row": 5, "rows": 11, "metric": 5})
+        assert first[1] == second[1] == list(range(11))
+        assert sorted(row for rows in first[2] + second[2] for row in rows) == list(range(11))
+
+
+def test_accelerate_gathers_each_row_once(ranks):
+    for rank in ranks:
+        assert [rows for rows, _ in rank["gathered"]] == [[list(range(11))] * 3] * 5
+        assert rank["gathered"][-1][1] == 1, "a rank with no row gave a loss"
+
+
 def test_a_loader_with_no_shard_is_refused(ranks):
     for rank in ranks:
         assert "shard='auto'" in rank["no shard"]

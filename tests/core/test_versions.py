@@ -51,37 +51,23 @@ def test_an_old_pyarrow_is_named_and_a_good_file_is_not_called_damaged(monkeypat
 
 
 @pytest.mark.main_env
-def test_an_old_accelerate_gets_a_warning_that_it_saves_no_position(monkeypatch):
+def test_an_old_accelerate_is_refused(monkeypatch):
     import accelerate
 
     monkeypatch.setattr(accelerate, "__version__", "0.33.0")
     data = bk.integrations.torch.as_dataloader(bk.Loader([1, 2], 2))
-    with pytest.warns(UserWarning, match=r"(?s)save_state.*accelerate 0.33.0 is too old"):
-        assert accelerate.Accelerator(cpu=True).prepare(data) is data
+    with pytest.raises(bk.BackendError, match=r"accelerate 0\.33\.0 is too old"):
+        accelerate.Accelerator(cpu=True).prepare(data)
 
 
 @pytest.mark.main_env
-def test_a_resume_on_an_old_lightning_gets_a_warning(monkeypatch, tmp_path, recwarn):
+def test_an_old_lightning_is_refused_only_where_it_reads_the_loader(monkeypatch):
     import lightning
-    import torch
 
-    class Model(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.weight = torch.nn.Parameter(torch.ones(()))
-
-        def training_step(self, batch):
-            return (self.weight * batch).sum()
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=0.1)
-
-    def warns(epochs, ckpt_path=None):
-        trainer = lightning.Trainer(max_epochs=epochs, barebones=True, accelerator="cpu")
-        trainer.fit(Model(), bk.Loader([1, 2], backend="torch"), ckpt_path=ckpt_path)
-        trainer.save_checkpoint(tmp_path / "last.ckpt")
-        return any("extra epoch, since lightning 2.4.0 is" in str(it.message) for it in recwarn)
+    from tests.integrations import lightning_model as lit
 
     monkeypatch.setattr(lightning, "__version__", "2.4.0")
-    assert not warns(1)
-    assert warns(2, tmp_path / "last.ckpt")
+    loader = bk.Loader(lit.POINTS, 4, backend="torch")
+    assert len(list(loader)) == 3
+    with pytest.raises(bk.BackendError, match=r"lightning 2\.4\.0 is too old"):
+        lit.trainer(max_epochs=1).fit(lit.Model(), loader)

@@ -115,6 +115,44 @@ def padded_widths_may_change_late_and_classes_are_weighed():
     close([history["loss"], history["val_loss"]], [[19 / 6] * 2, [7 / 6] * 2])
 
 
+def filler_is_never_counted():
+    model, loader = linear(), bk.Loader(ROWS, 8, pad_last=True)
+    model.fit(as_dataset(loader, x="x", y="y"), verbose=0)
+    weights = by_hand([bk.Loader(ROWS, 8)])
+    close(model.get_weights()[0], weights)
+    no_row_for_last_step = bk.Loader(ROWS[:5], shard=bk.Shard(1, 2))
+    for data, rows in [(loader, slice(None)), (no_row_for_last_step, [1, 3])]:
+        loss = model.evaluate(as_dataset(data, x="x", y="y"), verbose=0)
+        close(loss, ((X @ weights - Y)[rows] ** 2).mean())
+        close(model.predict(as_dataset(data, x="x"), verbose=0), X[rows] @ weights)
+
+
+def callbacks_save_the_steps_that_were_trained():
+    loader, saved = bk.Loader(ROWS, 4), []
+
+    def save(*_, **__):
+        state = loader.state_dict()
+        saved.append(6 * state["epoch"] + state["step"])
+
+    def check(model, data):
+        loader.set_epoch(0)
+        saved.clear()
+        hooks = dict.fromkeys(["on_train_batch_begin", "on_train_batch_end", "on_epoch_end"], save)
+        model.fit(data, epochs=2, callbacks=[keras.callbacks.LambdaCallback(**hooks)], verbose=0)
+        epoch = [0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6]
+        assert saved == epoch + [6 + step for step in epoch], saved
+
+    check(linear(), as_dataset(loader, x="x", y="y"))
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        pairs = bk.integrations.tensorflow.as_dataset(loader).map(lambda it: (it["x"], it["y"]))
+        check(linear(), pairs.prefetch(4))
+        with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
+            model = linear()
+        check(model, as_dataset(loader, x="x", y="y"))
+
+
 def fields_are_chosen_by_path():
     def first(sample, choice, **options):
         element = next(iter(as_dataset(bk.Loader([sample], **options), **choice)))
@@ -156,4 +194,6 @@ if __name__ == "__main__":
     each_keras_epoch_is_one_loader_epoch()
     building_a_model_takes_no_row_and_no_epoch()
     padded_widths_may_change_late_and_classes_are_weighed()
+    filler_is_never_counted()
+    callbacks_save_the_steps_that_were_trained()
     fields_are_chosen_by_path()

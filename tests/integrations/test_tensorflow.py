@@ -105,6 +105,57 @@ def test_the_loaders_state_is_never_ahead_of_the_loop():
     assert steps == list(range(1, 101))
 
 
+@pytest.mark.parametrize(
+    "chain",
+    [
+        lambda data: data.prefetch(-1),
+        lambda data: data.map(lambda *element: element, num_parallel_calls=4).prefetch(50).take(25),
+        lambda data: data.repeat(2).prefetch(7),
+        lambda data: data.filter(lambda rows, _: True).take(9),
+    ],
+)
+def test_a_state_leaves_out_what_tensorflow_has_read_ahead(chain):
+    def load():
+        return bk.Loader(Rows(40), 2, shuffle=True)
+
+    loader, twin = load(), load()
+    wanted = indices(twin) + indices(twin) + indices(twin)
+    dataset = chain(as_dataset(loader, indices=True))
+    states = [loader.state_dict() for _ in dataset.as_numpy_iterator()]
+    for seen, state in enumerate([*states, loader.state_dict()], 1):
+        resumed = load()
+        resumed.load_state_dict(state)
+        assert next(iter(resumed)).indices.tolist() == wanted[min(seen, len(states))]
+
+
+def test_a_state_counts_what_a_compiled_step_takes_from_a_prefetching_iterator(tf):
+    loader = bk.Loader(Rows(40), 2)
+    iterator = iter(as_dataset(loader).prefetch(10))
+    step = tf.function(lambda iterator: next(iterator), autograph=False)
+    for seen in range(1, 21):
+        step(iterator)
+        assert loader.state_dict()["step"] == seen
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        lambda data: data.shuffle(5),
+        lambda data: data.filter(lambda _: True).prefetch(2),
+        lambda data: data.map(lambda batch: batch, 2, False),
+    ],
+)
+def test_behind_a_reader_that_cannot_be_followed_only_an_epochs_start_is_saved(chain):
+    loader = bk.Loader(Rows(8), 2)
+    dataset = as_dataset(loader)
+    for _ in chain(dataset):
+        with pytest.raises(bk.StateError, match=r"call loader\.set_epoch"):
+            loader.state_dict()
+    loader.set_epoch(1)
+    assert (loader.state_dict()["epoch"], loader.state_dict()["step"]) == (1, 0)
+    assert [loader.state_dict()["step"] for _ in dataset] == [1, 2, 3, 4]
+
+
 def test_an_epoch_chosen_after_the_dataset_was_made_is_followed():
     loader, twin = (bk.Loader(Rows(10), 4, shuffle=True, backend="torch") for _ in range(2))
     dataset = as_dataset(loader, indices=True)

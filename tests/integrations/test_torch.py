@@ -127,6 +127,22 @@ def test_accelerate_ends_an_accumulation_with_the_epoch(torch, bt, accelerator, 
 
 
 @pytest.mark.main_env
+def test_gather_for_metrics_leaves_out_filler_or_says_that_it_cannot(torch, bt, accelerator):
+    gather = accelerator.gather_for_metrics
+    for batch in accelerator.prepare(bt.as_dataloader(bk.Loader(Rows(2), 3, pad_last=True))):
+        rows = batch["i"]
+        assert plain(gather({"pair": (rows, rows[batch.valid])})) == {"pair": [[0, 1], [0, 1]]}
+        assert gather(rows.sum()).shape == ()
+        assert gather(["a", "b", "c"]) == ["a", "b"]
+        assert gather((rows.tolist(), ["a", "b", "c"])) == ([0, 1], ["a", "b"])
+        with pytest.raises(bk.BackendError, match="6 entries for a batch of 3 rows"):
+            gather(rows.repeat(2))
+        assert accelerator.gather(rows[batch.valid].repeat(2)).tolist() == [0, 1, 0, 1]
+    for rows in accelerator.prepare(torch.utils.data.DataLoader(range(5), 3)):
+        assert gather(rows).tolist() == rows.tolist()
+
+
+@pytest.mark.main_env
 def test_a_prepared_pass_goes_on_after_an_error_and_is_forgotten_when_dropped(bt, accelerator):
     faults = [OSError("only once")]
 

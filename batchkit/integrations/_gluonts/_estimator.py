@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from batchkit._core._errors import log, name_type
+from batchkit._core._errors import name_type
 from batchkit._loader._loader import Loader
 
 from ._datasets import Stage, gluonts, take_apart
@@ -22,7 +22,9 @@ _VALIDATION = "create_validation_data_loader"
 # Validation reads every row once, in turn, whatever training does.
 _TRAINING_ONLY = ("shuffle", "sampler", "drop_last", "pad_last", "shard")
 
-_opened: ContextVar[list[Loader] | None] = ContextVar("batchkit_gluonts_loaders", default=None)
+_opened: ContextVar[list[_WatchedLoader] | None] = ContextVar(
+    "batchkit_gluonts_loaders", default=None
+)
 
 
 def use_batchkit(estimator: _E, **loader_options: Any) -> _E:
@@ -91,7 +93,7 @@ class _Creating:
         recipe.stages = stages[:cut]
         stacker = functools.partial(by_function, functools.partial(_through, stages[cut + 1 :]))
         size, limit = stages[cut].transformation.batch_size, theirs.length if sliced else None
-        loader = _LoggingLoader(recipe, stacker, size, limit, self.options)
+        loader = _WatchedLoader(recipe, stacker, size, limit, self.options)
         if (opened := _opened.get()) is not None:
             opened.append(loader)
         return loader
@@ -105,13 +107,14 @@ def _through(stages: list[Stage], entries: list[Any]) -> Any:
     return batch
 
 
-class _LoggingLoader(GluonLoader):
+class _WatchedLoader(GluonLoader):
+    failure: Exception | None = None
+
     def __iter__(self) -> Iterator[Any]:
         try:
             yield from super().__iter__()
-        except Exception:
-            # Once it has a checkpoint, gluonts.torch catches any error and returns that model.
-            log.exception("the loader failed, so training ends here")
+        except Exception as error:
+            self.failure = error
             raise
 
 
@@ -122,10 +125,15 @@ class _Closing:
     own: Any
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        opened: list[Loader] = []
+        opened: list[_WatchedLoader] = []
         token = _opened.set(opened)
         try:
-            return self.own(*args, **kwargs)
+            result = self.own(*args, **kwargs)
+            # Once it has a checkpoint, gluonts.torch catches any error and returns that model.
+            for loader in opened:
+                if loader.failure is not None:
+                    raise loader.failure
+            return result
         finally:
             _opened.reset(token)
             for loader in opened:

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from batchkit._core._errors import require
-from batchkit._core._versions import warn_if_old
+from batchkit._core._versions import check_version
 from batchkit._loader._door import Door
 from batchkit._loader._loader import Loader
 from batchkit.backends._torch import TorchBatcher
 from batchkit.integrations._loaders import door_of
 
-from ._accelerate import FollowedByAccelerate
+from ._accelerate import FollowedByAccelerate, extend_gathers
 
 _data: Any = require("torch.utils.data", "batchkit.integrations.torch")
 
@@ -80,8 +80,8 @@ class DataLoader(_data.DataLoader):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Any]:
         door = Door(self._loader)
-        batches = door.open(door.batcher(TorchBatcher))
-        return FollowedByAccelerate(batches, door) if self._accelerated else batches
+        batcher = door.batcher(TorchBatcher)
+        return FollowedByAccelerate(door, batcher) if self._accelerated else door.open(batcher)
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -98,8 +98,10 @@ class DataLoader(_data.DataLoader):  # type: ignore[misc]
     @property
     def _is_accelerate_prepared(self) -> bool:
         """accelerate asks this of what it is to prepare, and on True leaves it as it is."""
-        self.__dict__["_accelerated"] = "accelerate" in sys.modules
-        warn_if_old("accelerate", "save_state and load_state leave out the loader's position")
+        if "accelerate" in sys.modules:
+            check_version("accelerate")
+            extend_gathers()
+            self.__dict__["_accelerated"] = True
         return True
 
     @_is_accelerate_prepared.setter

@@ -1,0 +1,83 @@
+"""What Keras has taken from a pass: how far it has trained, and steps that it must not count."""
+
+from __future__ import annotations
+
+import collections
+import inspect
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from batchkit._core._errors import BackendError, StateError
+from batchkit._loader._consumer import Consumer, Step
+from batchkit._loader._door import Door
+from batchkit._plan._position import Point
+
+
+def callers() -> Iterator[FrameType]:
+    """Keras' own frames on the stack, innermost first."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").startswith("keras."):
+            yield frame
+        frame = frame.f_back
+
+
+class Feed(Consumer):
+    """``run`` is Keras' epoch iterator, which reads ahead under a strategy or on an accelerator."""
+
+    takes_filler = False
+
+    def __init__(self, run: Any = None, most_ahead: int = 1) -> None:
+        self.steps: collections.deque[Step] = collections.deque(maxlen=most_ahead)
+        self._run, self._taken = run, 0
+
+    def took(self, step: Step) -> None:
+        self.steps.append(step)
+        self._taken += 1
+
+    def end_of_epoch(self) -> None:
+        # With steps_per_epoch, the pass may go on. Keras counts from 0 again where it does not.
+        if self._run is not None and not 0 < self._run._steps_seen < self._taken:
+            self._run = None
+
+    def reached(self) -> Point | None:
+        if self._run is None:
+            return None
+        ahead = self._taken - self._run._steps_seen
+        if any(frame.f_code.co_name.endswith("_batch_begin") for frame in callers()):
+            ahead += self._run.steps_per_execution
+        if ahead > len(self.steps):
+            raise StateError(
+                f"Keras has read {ahead} batches that it has not trained on, so this state would "
+                "lose rows.\nSave the loader's state in on_epoch_end."
+            )
+        return self.steps[-ahead].before if ahead > 0 else None
+
+
+def ranks_must_agree(keras: Any) -> str | None:
+    """What all processes must have at each step: a ``"batch"``, its ``"size"``, or None."""
+    backend = keras.backend.backend()
+    if backend == "jax":
+        spread = keras.distribution.distribution() is not None
+        return "size" if spread and sys.modules["jax"].process_count() > 1 else None
+    if backend == "torch":
+        group = sys.modules["torch"].distributed
+        joined = group.is_available() and group.is_initialized()
+        methods = {frame.f_code.co_name for frame in callers()}
+        trains = "fit" in methods and not methods & {"evaluate", "predict"}
+        spread = keras.distribution.distribution() is not None
+        return "batch" if joined and (spread or trains) else None
+    return None  # A tf.distribute strategy copes with a worker whose data has ended.
+
+
+def check_ranks(door: Door, step: Step, agree_on: str) -> None:
+    """Every rank raises at the same step, so none is left waiting."""
+    counts = door.real_rows(step.before.epoch, step.before.step) or [step.real]
+    if min(counts) == 0 or (agree_on == "size" and min(counts) != max(counts)):
+        raise BackendError(
+            f"the ranks have {counts} rows at step {step.before.step}, and Keras could take that "
+            "step on all of them only by counting filler.\nPass drop_last=True or "
+            "batches_per_epoch. To evaluate or predict on every row, use one process."
+        )

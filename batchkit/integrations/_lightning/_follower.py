@@ -1,0 +1,199 @@
+"""A callback that joins the trainer, and keeps filler and unequal batches out of its results."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from batchkit._core._errors import BackendError
+from batchkit._loader._consumer import Consumer, Step
+from batchkit._loader._door import Door
+from batchkit._plan._position import Point
+from batchkit.integrations._gathering import gather_rows
+
+from ._callers import private
+from ._epochs import count_as_running
+
+
+class Feed(Consumer):
+    """One loader's batches that Lightning has taken, but whose steps have not begun."""
+
+    takes_filler = False
+
+    def __init__(self) -> None:
+        self.waiting: collections.deque[Step] = collections.deque()
+        self.has_ended = False
+
+    def took(self, step: Step) -> None:
+        if self.has_ended:  # The pass of an endless gluonts loader goes on in other loops.
+            self.waiting.clear()
+            return
+        if len(self.waiting) > 1:
+            raise BackendError(
+                "Lightning took three batches, and no step was seen to begin.\nDo not replace "
+                "trainer.callbacks while it runs: a loader follows it through a callback."
+            )
+        self.waiting.append(step)
+
+    def reached(self) -> Point | None:
+        return self.waiting[0].before if self.waiting else None
+
+
+class _Follower:
+    """It comes last, because Lightning and its users find other callbacks by their place."""
+
+    def __init__(self, lightning: Any) -> None:
+        self._lightning = lightning
+        # By whether they are for training, and then by the loader's id.
+        self._feeds: dict[bool, dict[int, Feed]] = {False: {}, True: {}}
+        self._side_by_side = {False: False, True: False}
+        self._step_is_filler = False
+        self._after_step = contextlib.ExitStack()
+        self._after_run = contextlib.ExitStack()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._lightning.Callback, ()
+
+    def feed(self, door: Door, loop: Any, fetcher: Any) -> Feed:
+        trainer, combined = loop.trainer, private(fetcher, "combined_loader")
+        trains = loop in (trainer.fit_loop, private(trainer.fit_loop, "epoch_loop"))
+        in_turn = private(combined, "_mode") == "sequential"
+        self._side_by_side[trains] = len(combined.flattened) > 1 and not in_turn
+        strategy = trainer.strategy
+        if trainer.world_size > 1 and _may_differ(door) and "all_gather" not in vars(strategy):
+            strategy.all_gather = functools.partial(_all_gather, strategy.all_gather)
+            self._after_run.callback(delattr, strategy, "all_gather")
+        return self._feeds[trains].setdefault(id(door.loader), Feed())
+
+    def _begin(self, trains: bool) -> Step | None:
+        """The step that begins, if its batch is that of one loader."""
+        waiting = [feed.waiting for feed in self._feeds[trains].values() if feed.waiting]
+        if not self._side_by_side[trains]:
+            return waiting[0].popleft() if waiting else None
+        for steps in waiting:
+            steps.popleft()
+        return None
+
+    def _begin_logging(self, trainer: Any, module: Any, trains: bool) -> None:
+        step = self._begin(trains)
+        self._step_is_filler = step is not None and not step.real
+        if step is None:
+            return
+        results = private(trainer, "_results")
+        private(results, "batch_size")
+        results.batch_size = step.real  # Lightning would guess it from the first tensor.
+        if self._step_is_filler:
+            # The step must run, since the other ranks wait for this one in its collectives.
+            self._after_step.callback(_undoing(lambda: [*module.modules(), *results.values()]))
+
+    def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
+        # After a resume from an epoch's last step, Lightning does not count the next as begun.
+        counts = private(trainer.fit_loop, "epoch_progress.current")
+        if counts.started <= counts.processed:
+            count_as_running(trainer.fit_loop, trainer.current_epoch)
+        self._begin_logging(trainer, module, True)
+
+    def on_before_backward(self, trainer: Any, module: Any, loss: Any) -> None:
+        if self._step_is_filler and loss.requires_grad:
+            loss.register_hook(sys.modules["torch"].zeros_like)
+
+    def on_validation_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
+        self._begin_logging(trainer, module, False)
+
+    on_test_batch_start = on_validation_batch_start
+
+    def on_predict_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
+        self._after_step.close()
+        step = self._begin(False)
+        if step is None or step.real:
+            return
+        for kept in private(trainer.predict_loop, "_predictions"):
+            self._after_step.callback(kept.__delitem__, slice(len(kept), None))
+        # Writers miss this step, and come back behind this callback, which acts first.
+        callbacks, kind = trainer.callbacks, self._lightning.callbacks.BasePredictionWriter
+        self._after_step.callback(
+            callbacks.extend, [it for it in callbacks if isinstance(it, kind)]
+        )
+        callbacks[:] = [it for it in callbacks if not isinstance(it, kind)]
+
+    def on_predict_epoch_end(self, *_: Any) -> None:
+        self._after_step.close()
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        self._after_step.close()
+        for metric in private(trainer, "_results").values() if trainer.world_size > 1 else ():
+            if metric.is_tensor and metric.meta.is_mean_reduction:
+                # Lightning averages the ranks' counts of rows, and would round an integer down.
+                metric.cumulated_batch_size = private(metric, "cumulated_batch_size").float()
+
+    on_validation_batch_end = on_test_batch_end = on_train_batch_end
+
+    def on_validation_end(self, *_: Any) -> None:
+        for feed in self._feeds[False].values():
+            feed.waiting.clear()
+
+    def teardown(self, trainer: Any, *_: Any, **__: Any) -> None:
+        self._after_step.close()
+        self._after_run.close()
+        for feed in (*self._feeds[False].values(), *self._feeds[True].values()):
+            feed.has_ended = True
+        trainer.callbacks = [it for it in trainer.callbacks if it is not self]
+
+    on_exception = teardown
+
+
+def follower_of(trainer: Any) -> _Follower:
+    for callback in trainer.callbacks:
+        if isinstance(callback, _Follower):
+            return callback
+    package = type(trainer.fit_loop).__module__.partition(".loops.")[0]
+    follower: _Follower = _follower_class(package)(sys.modules[package])
+    trainer.callbacks = [*trainer.callbacks, follower]
+    return follower
+
+
+@functools.cache
+def _follower_class(package: str) -> type:
+    return type("FollowsLoaders", (_Follower, sys.modules[package].Callback), {})
+
+
+def _undoing(candidates: Callable[[], list[Any]]) -> Callable[[], None]:
+    """A function that puts the torchmetrics among the candidates back as they are now."""
+    kind = sys.modules["torchmetrics"].Metric
+
+    def metrics() -> list[Any]:
+        return [it for it in candidates() if isinstance(it, kind)]
+
+    def saved(value: Any) -> Any:
+        return copy.copy(value) if isinstance(value, list) else value.clone()
+
+    before = {
+        id(it): {name: saved(value) for name, value in it.metric_state.items()} for it in metrics()
+    }
+
+    def undo() -> None:
+        for metric in metrics():
+            if id(metric) not in before:
+                kind.reset(metric)  # Lightning's own reset would take it out of the collectives.
+            for name, value in before.get(id(metric), {}).items():
+                setattr(metric, name, value)
+
+    return undo
+
+
+def _may_differ(door: Door) -> bool:
+    """Whether the ranks' batches may differ in size."""
+    settings = door.settings
+    full = settings.drop_last or settings.batches_per_epoch
+    return not full or bool(settings.max_errors) or settings.batch_sampler is not None
+
+
+def _all_gather(gather: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Rows that cannot be stacked by rank come as those of a single rank."""
+    rows = gather_rows(tensor, lambda part: gather(part, *args, **kwargs))
+    return gather(tensor, *args, **kwargs) if rows is None else rows[None]
