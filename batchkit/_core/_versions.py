@@ -19,15 +19,21 @@ FLOORS = {
 }
 
 
-def check_version(module: str, error: type[Exception] = BackendError) -> None:
-    """Raises ``error`` if the imported library is below its floor."""
+def too_old(module: str) -> str | None:
+    """What to tell the user if the imported library is below its floor, and else None."""
     floor = FLOORS[module.removeprefix("pytorch_")]
     version = str(getattr(sys.modules.get(module), "__version__", ""))
-    if () < _numbers(version) < _numbers(floor):
-        raise error(
-            f"{module} {version} is too old: batchkit needs {floor} or later.\n"
-            f"To upgrade it: pip install '{module}>={floor}'"
-        )
+    if not () < _numbers(version) < _numbers(floor):
+        return None
+    return (
+        f"{module} {version} is too old: batchkit needs {floor} or later.\n"
+        f"To upgrade it: pip install '{module}>={floor}'"
+    )
+
+
+def check_version(module: str, error: type[Exception] = BackendError) -> None:
+    if problem := too_old(module):
+        raise error(problem)
 
 
 @contextlib.contextmanager
