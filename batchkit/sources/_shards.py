@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import glob
 import json
-import logging
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -71,7 +70,7 @@ class _Search:
         self._recognise = recognise
         self._data_suffix = re.compile(f"({'|'.join(map(re.escape, suffixes))})(?![a-z])")
         self._matches: set[Path] = set()
-        self._left_out: dict[tuple[int, str], list[Path]] = {}
+        self._left_out: dict[tuple[bool, str], list[Path]] = {}
 
     def shards(self) -> list[str]:
         if os.path.exists(self._path) and not os.path.isdir(self._path):
@@ -85,15 +84,19 @@ class _Search:
                 f"{self._path!r} has no {self._what} file; it holds {names}.\n{_OWN_PATH}"
             )
         self._refuse_copies(shards)
-        for (level, reason), left in self._left_out.items():
+        for (may_be_rows, reason), left in self._left_out.items():
             more = f" and {len(left) - 8} more" if len(left) > 8 else ""
             names = ", ".join(map(str, left[:8])) + more
-            log.log(level, "Left out of %r as %s: %s. %s", self._path, reason, names, _OWN_PATH)
+            if may_be_rows:
+                raise SourceError(
+                    f"{self._path!r} holds what may be rows, but is {reason}: {names}.\n"
+                    "Move that away, or give a list of the files to read."
+                )
+            log.info("Left out of %r as %s: %s. %s", self._path, reason, names, _OWN_PATH)
         return [str(file) for file in shards]
 
-    def _leave(self, file: Path, reason: str, *, warn: bool) -> None:
-        level = logging.WARNING if warn else logging.INFO
-        self._left_out.setdefault((level, reason), []).append(file)
+    def _leave(self, file: Path, reason: str, *, may_be_rows: bool = False) -> None:
+        self._left_out.setdefault((may_be_rows, reason), []).append(file)
 
     def _files(self) -> list[Path]:
         is_folder = os.path.isdir(self._path)
@@ -130,8 +133,8 @@ class _Search:
                     yield from self._walk(os.path.join(path, name), visited)
 
     def _leave_hidden(self, file: Path) -> None:
-        like_data = not file.name.startswith(".") and file.name.lower().endswith(self._suffixes)
-        self._leave(file, "hidden by a leading '.' or '_'", warn=like_data)
+        like_data = file.name.startswith("_") and file.name.lower().endswith(self._suffixes)
+        self._leave(file, "hidden by a leading '.' or '_'", may_be_rows=like_data)
 
     def _spelling(self, file: Path) -> str:
         """The last part of the glob, if that is what matched the file."""
@@ -146,16 +149,19 @@ class _Search:
     def _may_be_data(self, file: Path) -> bool:
         name = _bare(file)
         if CACHE_OF_DATASETS.fullmatch(file.name) and not self._spelling(file).startswith("cache"):
-            self._leave(file, "a cache of Hugging Face datasets", warn=False)
+            self._leave(file, "a cache of Hugging Face datasets")
         elif self._is_asked_for(file):
             return True
         elif _SIDECAR.search(name):
-            self._leave(file, "notes, settings or a checksum", warn=False)
+            self._leave(file, "notes, settings or a checksum")
         elif _LEFTOVER.search(name):
             like_data = bool(self._data_suffix.search(name))
             with contextlib.suppress(SourceError):
                 like_data = like_data or bool(self._recognise(str(file)))
-            self._leave(file, "a backup, a log or an unfinished file", warn=like_data)
+            original = self._original(file) or file.with_suffix("")
+            is_spare = name.endswith(".log") or original.exists()
+            reason = "a backup, a log or an unfinished file"
+            self._leave(file, reason, may_be_rows=like_data and not is_spare)
         else:
             return True
         return False
@@ -185,7 +191,7 @@ class _Search:
             elif self._is_asked_for(file) and not _METADATA.fullmatch(name):
                 found.append(file)
             else:
-                self._leave(file, f"not {self._what}", warn=packed)
+                self._leave(file, f"not {self._what}", may_be_rows=packed)
         return found
 
     def _without_lone_values(
@@ -216,25 +222,18 @@ class _Search:
             if _METADATA.fullmatch(file.name.lower()):
                 if keys and keys in lone_keys and not sure:
                     return True
-                # Tools indent what they write, or write it under a few fixed names.
-                usual = verdicts[file] is False or file.name.startswith(("dataset_", "metadata"))
-                self._leave(file, "metadata", warn=overlaps or not usual)
+                self._leave(file, "metadata")
                 return False
             alike = _extension(file) in extensions
             if verdicts[file] is False or (sure and not alike and not overlaps):
-                self._leave(file, "one JSON value that is unlike the rows", warn=True)
+                self._leave(file, "one JSON value that is unlike the rows")
                 return False
             if not sure or (alike and (overlaps or keys in row_keys)):
                 return True
-            doubt = (
-                f"{file} holds one JSON value, whose keys are not those of the rows in {sure[0]}"
+            raise SourceError(
+                f"{file} holds one JSON value, whose keys are not those of the rows in {sure[0]}.\n"
+                "If it is a row, give a list of the files; if not, move it away."
             )
-            if not self._is_asked_for(file):
-                raise SourceError(
-                    f"{doubt}.\nIf it is a row, give a list of the files; if not, move it away."
-                )
-            log.warning("%s. It is read as a row, since %r matches it.", doubt, self._path)
-            return True
 
         return [file for file in files if file not in lone or is_row(file, lone[file])]
 

@@ -152,7 +152,7 @@ def boxes(torch):
 POOLS = {
     "inline": {},
     "threads": {"num_workers": 1, "pool": bk.Threads()},
-    "processes": {"num_workers": 1, "pool": bk.Processes("fork", allow_pickle=True)},
+    "processes": {"num_workers": 1, "pool": bk.Processes("fork")},
 }
 
 
@@ -163,8 +163,8 @@ def test_a_subclass_from_collate_fn_keeps_its_class_and_attributes(boxes, source
         return {"boxes": boxes.make(rows, rows[0]), "rows": np.array(rows)}
 
     with bk.Loader(source(range(6)), 2, collate_fn=collate, backend="torch", **options) as loader:
-        batches = list(loader)
-    for first, batch in zip((0, 2, 4), batches, strict=True):
+        batches = [loader.peek(), *loader]
+    for first, batch in zip((0, 0, 2, 4), batches, strict=True):
         assert batch["boxes"].tolist() == [first, first + 1]
         for kept in (batch, batch.to("meta")):
             assert (type(kept["boxes"]), kept["boxes"].canvas) == (boxes.cls, first)
@@ -186,20 +186,25 @@ def test_a_subclass_goes_to_the_loaders_device_and_is_then_forgotten(boxes):
     assert not subclasses
 
 
-@pytest.mark.parametrize(("allow_pickle", "canvas"), [(False, int), (True, threading.Lock)])
-def test_a_subclass_that_cannot_come_from_a_worker_gets_a_warning(
-    torch, boxes, allow_pickle, canvas
-):
+@pytest.mark.parametrize("allow_pickle", [False, True])
+def test_an_attribute_that_cannot_come_from_a_worker_is_an_error(boxes, allow_pickle):
     options = {"num_workers": 1, "pool": bk.Processes("fork", allow_pickle=allow_pickle)}
-    with pytest.warns(UserWarning, match=r"(?s)Boxes that is sent.*allow_pickle=True"):
-        (batch,) = bk.Loader(
-            [1, 2],
-            2,
-            collate_fn=lambda rows: boxes.make(rows, canvas()),
-            backend="torch",
-            **options,
-        )
-    assert (type(batch), batch.tolist()) == (torch.Tensor, [1, 2])
+    options["collate_fn"] = lambda rows: boxes.make(rows, threading.Lock())
+    with pytest.raises(bk.SerdeError, match="'canvas' holds a _thread"):
+        list(bk.Loader([1, 2], 2, backend="torch", **options))
+
+
+def test_a_subclass_keeps_its_slots(torch):
+    class Slotted(torch.Tensor):
+        __slots__ = ("canvas",)
+
+    def collate(rows):
+        made = torch.tensor(rows).as_subclass(Slotted)
+        made.canvas = 7
+        return {"x": made}
+
+    (batch,) = bk.Loader([1, 2], 2, collate_fn=collate, backend="torch", **POOLS["processes"])
+    assert batch["x"].canvas == batch.to("meta")["x"].canvas == 7
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1, "pool": bk.Processes("fork")}])
@@ -210,11 +215,9 @@ def test_on_another_backend_a_subclass_is_a_plain_array_without_a_word(boxes, op
     assert (type(batch), batch.tolist()) == (np.ndarray, [1, 2])
 
 
-def test_a_subclass_among_single_samples_gets_the_warning_in_both_directions(boxes):
-    options = {"num_workers": 1, "pool": bk.Processes("fork"), "collate_fn": len}
-    with pytest.warns(UserWarning, match="Boxes that is sent"):
-        list(bk.Loader(Stream([1]), transform=lambda row: boxes.make([row]), **options))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*Boxes")  # The worker warns, and so fails.
-        with pytest.raises(bk.WorkerError, match="Boxes that is sent"):
-            list(bk.Loader(Stream([boxes.make([1])]), transform=len, **options))
+def test_a_subclass_among_single_samples_travels_in_both_directions(boxes):
+    def widen(made):
+        return boxes.make(made.tolist(), made.canvas + 1)
+
+    options = {"transform": widen, "collate_fn": lambda rows: rows[0].canvas}
+    assert list(bk.Loader(Stream([boxes.make([1], 4)]), **options, **POOLS["processes"])) == [5]

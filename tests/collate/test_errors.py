@@ -41,7 +41,7 @@ def message(values, rule=None, error=bk.CollateError):
         ([1, None], "holds numbers in row 41 but None in row 7", f"{FILL} {KEEP}"),
         (["1", 1], "holds a str in row 41 but numbers in row 7", KEEP),
         (
-            [[1], [None]],
+            [[1], ["a"]],
             "holds numbers in row 41 but a list that is not all numbers in row 7",
             KEEP,
         ),

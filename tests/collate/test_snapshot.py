@@ -62,15 +62,21 @@ def described(copied, original):
     return [*shown, [(key, described(parts[key], children(original)[key])) for key in parts]]
 
 
+def same(value):
+    return value
+
+
 def in_python(value, up_to):
     with mock.patch.object(_snapshot, "snapshot", _snapshot._plain_snapshot):
-        return _snapshot.snapshot(value, up_to)
+        return _snapshot.snapshot(value, up_to, same)
 
 
 @settings(max_examples=300)
 @given(st.recursive(LEAVES, containers, max_leaves=6), st.sampled_from([None, 0, 8, 24, 2**70]))
 def test_both_paths_copy_alike(value, up_to):
-    assert described(snapshot(value, up_to), value) == described(in_python(value, up_to), value)
+    assert described(snapshot(value, up_to, same), value) == described(
+        in_python(value, up_to), value
+    )
 
 
 def test_the_kernel_is_used_wherever_it_was_compiled(request):
@@ -85,7 +91,7 @@ def test_tensors_are_copied_up_to_the_limit_with_their_strides_and_graph(up_to):
 
     dense = torch.arange(6.0).reshape(2, 3)
     for tensor in (dense, dense.T, torch.nn.Parameter(dense), dense.to_sparse()):
-        for copied in (in_python([tensor], up_to)[0], snapshot([tensor], up_to)[0]):
+        for copied in (in_python([tensor], up_to)[0], snapshot([tensor], up_to, same)[0]):
             assert (copied is tensor) == (up_to == 23 and not tensor.is_sparse)
             assert torch.equal(copied.to_dense(), tensor.to_dense())
             assert (copied.stride(), copied.requires_grad) == (

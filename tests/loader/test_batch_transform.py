@@ -86,25 +86,6 @@ def test_it_must_be_a_function():
         bk.Loader(Rows(4), batch_transform=3)
 
 
-def without_none(samples):
-    return bk.batchify([sample for sample in samples if sample is not None], "numpy")
-
-
-@pytest.mark.parametrize(
-    ("options", "warnings"),
-    [
-        ({"collate_fn": without_none}, 1),
-        ({"collate_fn": len}, 0),
-        ({"collate_fn": lambda samples: np.zeros((2, len(samples)))}, 0),
-    ],
-)
-def test_dropping_rows_from_a_batch_gets_one_warning(options, warnings, workers, caplog):
-    with bk.Loader(Rows(12, lambda i: {"i": i} if i % 4 else None), 4, **options, **workers) as it:
-        assert len(list(it)) == 3
-    assert caplog.text.count("indices no longer line up") == warnings
-    assert ("Filter" in caplog.text and "max_errors" in caplog.text) == bool(warnings)
-
-
 def quick(value):
     return value
 

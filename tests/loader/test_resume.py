@@ -340,10 +340,10 @@ def test_a_torch_sampler_with_a_generator_resumes_and_replays():
 
 class Wilful:
     def __init__(self):
-        self.generator = np.random.default_rng(0)
+        self.passes = itertools.count()
 
     def __iter__(self):
-        return iter(self.generator.permutation(50))
+        return iter(np.random.default_rng(next(self.passes)).permutation(50))
 
 
 @pytest.mark.parametrize("options", [{}, {"shuffle_window": 2}])

@@ -256,8 +256,6 @@ def test_copies_of_a_shard_are_refused_unless_both_are_listed(tmp_path, name):
     "name, data",
     [
         *((f"a.jsonl.{end}", TEXT) for end in ["old", "part", "backup", "swp", "bak.1", "old.gz"]),
-        ("b.jsonl.part", TEXT),
-        ("_b.jsonl", TEXT),
         ("train.log", TEXT),
         ("label_map.json", '{"cat": 0, "dog": 1}'),
         ("classes.json", '["cat", "dog"]'),
@@ -266,11 +264,20 @@ def test_copies_of_a_shard_are_refused_unless_both_are_listed(tmp_path, name):
     ],
     ids=lambda value: value[:16],
 )
-def test_what_only_looks_like_rows_is_left_out_with_a_warning(tmp_path, caplog, name, data):
+def test_what_only_looks_like_rows_is_left_out(tmp_path, caplog, name, data):
     write(tmp_path / "a.jsonl", TEXT)
     write(tmp_path / name, data)
     assert list(JsonLines(tmp_path)) == ROWS
-    assert name in warnings_in(caplog)
+    assert not warnings_in(caplog)
+
+
+@pytest.mark.parametrize("name", ["b.jsonl.part", "_b.jsonl"])
+def test_what_may_be_a_shard_is_not_left_out_unasked(tmp_path, name):
+    write(tmp_path / "a.jsonl", TEXT)
+    write(tmp_path / name, TEXT)
+    with pytest.raises(SourceError, match=rf"may be rows.*{name}"):
+        JsonLines(tmp_path)
+    assert list(JsonLines([tmp_path / "a.jsonl", tmp_path / name])) == ROWS * 2
 
 
 def test_usual_companions_of_shards_give_no_warning(tmp_path, caplog):
@@ -282,13 +289,13 @@ def test_usual_companions_of_shards_give_no_warning(tmp_path, caplog):
     assert not warnings_in(caplog)
 
 
-def test_one_value_that_may_or_may_not_be_a_row_is_not_guessed_at(tmp_path, caplog):
+def test_one_value_that_may_or_may_not_be_a_row_is_not_guessed_at(tmp_path):
     write(tmp_path / "data.json", TEXT)
     write(tmp_path / "labels.json", '{"cat": 0}')
-    with pytest.raises(SourceError, match=r"labels\.json holds one .*/data\.json"):
-        JsonLines(tmp_path)
-    assert list(JsonLines(tmp_path / "*.json")) == [*ROWS, {"cat": 0}]
-    assert "labels.json" in warnings_in(caplog)
+    for path in (tmp_path, tmp_path / "*.json"):
+        with pytest.raises(SourceError, match=r"labels\.json holds one .*/data\.json"):
+            JsonLines(path)
+    assert list(JsonLines(sorted(tmp_path.iterdir()))) == [*ROWS, {"cat": 0}]
 
 
 def test_without_posix_the_import_works_and_the_reader_says_what_it_needs(tmp_path):
