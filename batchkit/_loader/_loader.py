@@ -269,8 +269,8 @@ class Loader:
         if type(epoch) is int and 0 <= epoch < LARGEST and not runner.settings.is_stream:
             runner.enter_epoch(epoch)  # The source's length may depend on it.
         length, own = self._identity()
-        if _migrations.is_old(state) and isinstance(saved := state.get("source"), str):
-            own = saved if saved in _migrations.former_fingerprints(self._identified) else own
+        if _migrations.has_former_fingerprint(state, self._identified):
+            own = state["source"]
         runner.tracker.load(state, runner.shard(), (length, own))
         runner.drop_spare()
         if runner.settings.is_stream and runner.pipeline.former != runner.plan.former:

@@ -14,7 +14,7 @@ from batchkit._plan._plan import Plan
 from batchkit._plan._position import LARGEST, Mark, Point, count_in, plain
 from batchkit._plan._shard import Shard
 from batchkit._plan._task import BLOCK_ROWS
-from batchkit.sources._fingerprint import fingerprint, with_folders
+from batchkit.sources._former import former_fingerprints
 
 _FOR_GOOD = LARGEST - 1
 
@@ -23,14 +23,10 @@ def is_old(state: Any) -> bool:
     return isinstance(state, Mapping) and state.get("version") in (1, 2)
 
 
-def former_fingerprints(source: Any) -> list[str]:
-    """What an old state may hold. At first, a Hugging Face dataset's files had their folder."""
-    token = with_folders.set(True)
-    try:
-        first = fingerprint(source)
-    finally:
-        with_folders.reset(token)
-    return [first, fingerprint(source)]
+def has_former_fingerprint(state: Any, source: Any) -> bool:
+    """Whether this is an old state, and the source is the same by the rules of its time."""
+    saved = state.get("source") if is_old(state) else None
+    return isinstance(saved, str) and saved in former_fingerprints(source)
 
 
 def split_once(state: Mapping[str, Any], plan: Plan, shard: Shard) -> Mapping[str, Any]:

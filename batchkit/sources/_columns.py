@@ -14,8 +14,9 @@ from batchkit._core._tensors import Array, as_numpy, owner
 from batchkit._core._tree import join
 from batchkit._memory._arena import SCRATCH
 
-from ._fingerprint import digest, probes
+from ._fingerprint import fingerprint
 from ._source import Source, class_names
+from ._survey import Survey, digest, surveying
 from ._tables import (
     arrow_column,
     arrow_columns,
@@ -23,6 +24,8 @@ from ._tables import (
     series_column,
     take_column,
 )
+
+_PLAIN = list, tuple, range
 
 
 def as_columns(dataset: Any) -> ColumnSource | None:
@@ -100,7 +103,7 @@ class ColumnSource(Source):
                 self._frameworks[path] = owner(given)
         elif hasattr(given, "__getitem__") and not isinstance(given, (str, bytes, Mapping)):
             column = _Listed(given)
-            self._user_code |= type(given) not in (list, tuple, range)
+            self._user_code |= type(given) not in _PLAIN
         try:
             self._lengths[path] = len(column)
         except TypeError:
@@ -146,19 +149,31 @@ class ColumnSource(Source):
         return _each(take, self._tree, "")
 
     def _fingerprint(self) -> str:
+        with surveying() as survey:
+            return survey.columns(self)
+
+    def _hash(self, survey: Survey) -> str:
+        def hashed(column: Any, path: str) -> str | None:
+            if isinstance(column, np.ndarray):
+                return survey.sequence(column)
+            if not isinstance(column, _Listed):
+                return survey.rows(len(column), column.run)
+            return survey.sequence(column.values) if type(column.values) in _PLAIN else None
+
         if self._user_code:
-            return digest(list(self._lengths))
-        return digest(self.__getitems__(list(probes(self._length))))
+            survey.other(self)
+        return digest(_each(hashed, self._tree, ""))
 
 
 class PolarsColumns(ColumnSource):
     def __init__(self, frame: Any) -> None:
         require("pyarrow", "Reading the columns of a polars frame", SourceError)
         super().__init__({column.name: _from_polars(column) for column in frame.get_columns()})
-        self._name = type(frame).__name__
+        self._frame = frame
 
     def _fingerprint(self) -> str:
-        return self._name  # As when its rows are read as frames, so that a state serves both ways.
+        # As when its rows are read as frames, so that a state serves both ways.
+        return fingerprint(self._frame)
 
 
 def _from_polars(column: Any) -> Any:

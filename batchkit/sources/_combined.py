@@ -34,6 +34,7 @@ from ._source import (
     runs_user_code,
     whence,
 )
+from ._survey import surveying
 
 Rows = NDArray[np.int64]
 
@@ -220,7 +221,9 @@ class Subset(_Combined):
 
     def _fingerprint(self) -> str:
         rows = self._rows
-        return digest([super()._fingerprint(), str(rows) if type(rows) is range else rows])
+        with surveying() as survey:
+            chosen = str(rows) if type(rows) is range else survey.indices(rows)
+            return digest([super()._fingerprint(), chosen])
 
 
 class Mix(_Combined):

@@ -2,67 +2,68 @@
 
 from __future__ import annotations
 
-import contextvars
-import hashlib
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
-from batchkit._core._errors import BatchkitError
-from batchkit.serde._classes import ClassList
-from batchkit.serde._wire import WireEncoder
+from batchkit._core._tensors import owner
 
-from ._source import Source, class_names, own_fingerprint
+from ._source import Source, class_names, is_told_by_rows, own_fingerprint
+from ._survey import Survey, digest, surveying
 
+__all__ = ["PROBED_TOKENS", "digest", "fingerprint", "probes", "whole_fingerprint"]
+
+PROBED_TOKENS = 16
 _PROBES = 8
-with_folders = contextvars.ContextVar("with_folders", default=False)
-
-
-def digest(parts: Any) -> str:
-    try:
-        data = WireEncoder(ClassList(), allow_pickle=False).dumps(parts)
-    except BatchkitError:
-        data = b""  # Objects that serde does not know have no form that is the same in every run.
-    return hashlib.blake2b(data, digest_size=8).hexdigest()
+_OF_LIBRARIES = {"datasets.Dataset", "torch.Subset", "torch.ConcatDataset", "torch.TensorDataset"}
 
 
 def probes(length: int) -> Iterable[int]:
     return sorted({i * (length - 1) // (_PROBES - 1) for i in range(_PROBES)}) if length else ()
 
 
-def fingerprint(source: Any) -> str:
-    """By content where that can be had without running user code, and else by class."""
-    if isinstance(source, Source):
-        return own_fingerprint(source)
-    if type(source) in (list, tuple, range):
-        return digest([source[row] for row in probes(len(source))])
-    names = class_names(source)
-    if "datasets.Dataset" in names and len(source):
-        # In this format nothing is decoded, and no transform runs.
-        probed = source.with_format("arrow")[list(probes(len(source)))].to_pylist()
-        return digest(probed if with_folders.get() else _without_folder(probed))
-    if "torch.Subset" in names:
-        rows = [int(source.indices[at]) for at in probes(len(source))]
-        return digest([fingerprint(source.dataset), rows])
-    if "torch.ConcatDataset" in names:
-        return digest([[fingerprint(part), len(part)] for part in source.datasets])
-    return type(source).__name__
+def whole_fingerprint(source: Any, limit: int = 2**62) -> str | None:
+    """A fingerprint of all the data that a source's rows are made from, or None.
+
+    There is none of a stream, of files, of what user code reads, of objects that serde does not
+    know, or of more than about ``limit`` bytes.
+    """
+    survey = Survey(limit)
+    text = fingerprint(source, survey)
+    return text if survey.is_whole else None
 
 
-def _without_folder(rows: list[Any]) -> list[Any]:
-    """Rows whose pictures, sounds and the like are named from the folder that they share."""
-    files = [file for file in _files_in(rows) if os.path.isabs(file["path"])]
-    if files:
-        folder = os.path.commonpath([os.path.dirname(file["path"]) for file in files])
-        for file in files:
-            file["path"] = os.path.relpath(file["path"], folder)
-    return rows
+def fingerprint(source: Any, survey: Survey | None = None) -> str:
+    """By content where that can be had without running user code, and else by class.
+
+    The survey is left knowing whether all the content has counted, and which sources must be read.
+    """
+    with surveying(survey) as survey:
+        if isinstance(source, Source):
+            return _of_source(source, survey)
+        if type(source) in (list, tuple, range):
+            return survey.sequence(source)
+        names = class_names(source)
+        library = type(source).__module__.partition(".")[0]
+        if names & _OF_LIBRARIES and library not in ("datasets", "torch"):
+            survey.other(source)  # A subclass may give other rows than those that it holds.
+        if "datasets.Dataset" in names:
+            return survey.dataset(source)
+        if "polars.DataFrame" in names:
+            return survey.frame(source)
+        if "torch.Subset" in names:
+            return digest([fingerprint(source.dataset), survey.torch_indices(source.indices)])
+        if "torch.ConcatDataset" in names:
+            return digest([[fingerprint(part), len(part)] for part in source.datasets])
+        if ("torch.TensorDataset" in names and library == "torch") or owner(source) is not None:
+            return survey.tensors(source)
+        return survey.other(source)
 
 
-def _files_in(value: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(value, dict) and value.keys() == {"bytes", "path"}:
-        if isinstance(value["path"], str):
-            yield value
-    elif isinstance(value, (dict, list)):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from _files_in(part)
+def _of_source(source: Source, survey: Survey) -> str:
+    left = survey.left
+    text = own_fingerprint(source)
+    if is_told_by_rows(source):
+        survey.other(source)
+    # A source that has shown the survey nothing has a fingerprint of its own kind.
+    survey.is_whole &= survey.left != left
+    return text

@@ -17,6 +17,7 @@ from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
 
 from ._read import Misuse, as_plain_columns, checked_read, split
+from ._survey import surveying
 
 _ROW_METHODS = ("__getitem__", "__getitems__")
 # batchkit's own sources define at least one of these, where a user's class defines `read`.
@@ -82,9 +83,11 @@ class Source:
     def fingerprint(self) -> str:
         """A short text that is the same for the same rows, on any machine.
 
-        A loader refuses a saved state that was made with another. The default is the class's name.
+        A loader refuses a saved state that was made with another. The default is the class's name,
+        and the loader then also compares a few rows.
         """
-        return self._fingerprint() if _is_built_in(type(self)) else type(self).__name__
+        with surveying():
+            return self._fingerprint() if _is_built_in(type(self)) else type(self).__name__
 
     def __getitem__(self, row: int) -> Any:
         return _samples(self, [row])[0]
@@ -226,6 +229,13 @@ def own_fingerprint(source: Source) -> str:
             "Return a short str, such as a version or a hex digest."
         )
     return text
+
+
+def is_told_by_rows(source: Source) -> bool:
+    """Whether user code makes a source's rows, and the user has given it no fingerprint."""
+    if _is_built_in(type(source)):
+        return _changes_rows(source)
+    return type(source).fingerprint is Source.fingerprint
 
 
 def whence(source: Any, row: int) -> str | None:

@@ -27,6 +27,9 @@ class ValueColumn(Protocol):
 
     def take(self, rows: Array) -> list[Any]: ...
 
+    def run(self, start: int, stop: int) -> Any:
+        """Neighbouring rows, in a form that is quick to hash."""
+
 
 Column: TypeAlias = Array | ValueColumn
 
@@ -160,6 +163,14 @@ class _Values:
                 values[position] = None
         return values
 
+    def run(self, start: int, stop: int) -> Any:
+        values = self._values[start:stop]
+        if isinstance(values, np.ndarray):
+            return [values, None if self._missing is None else self._missing[start:stop]]
+        if hasattr(values, "asi8"):  # Periods, and times with a zone.
+            return [str(values.dtype), values.asi8]
+        return self.take(np.arange(start, stop))
+
 
 class _Chunks:
     """Arrow arrays end to end. pyarrow's own ``take`` would join them all at every call."""
@@ -182,6 +193,13 @@ class _Chunks:
     def __getitem__(self, row: int) -> Any:
         chunk = bisect.bisect_right(self._starts, row) - 1
         return self._readers[chunk](row - self._starts[chunk])
+
+    def run(self, start: int, stop: int) -> Any:
+        import pyarrow as pa
+
+        first = bisect.bisect_right(self._starts, start) - 1
+        chunks = self._chunks[first : bisect.bisect_left(self._starts, stop)]
+        return pa.chunked_array(chunks).slice(start - self._starts[first], stop - start)
 
     def from_offsets(self, rows: Array) -> Any:
         if len(self.pairs) == 1:

@@ -11,10 +11,8 @@ from batchkit._core._dtypes import DType, native
 from batchkit._core._tensors import Array
 from batchkit._files import Pieces
 
-from .._fingerprint import digest, probes
+from .._survey import surveying
 from ._gather import Parts
-
-PROBED_TOKENS = 16
 
 
 class RowShape(NamedTuple):
@@ -80,8 +78,8 @@ class ArrayTape(Tape):
         return rows * self._shape.length
 
     def fingerprint(self) -> Any:
-        tokens = self._tokens
-        return digest([tokens[at : at + PROBED_TOKENS].tolist() for at in probes(len(tokens))])
+        with surveying() as survey:
+            return survey.tokens(self._tokens)
 
 
 def as_read(dtype: DType) -> DType:

@@ -1,0 +1,210 @@
+"""Hashing data in memory: all of it up to a limit, and evenly spread runs of rows beyond that.
+
+Saved states hold these hashes, so they must never change. They depend on the values alone, and not
+on the process, the machine, or the chunks in which a library keeps them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import enum
+import hashlib
+import os
+from collections import UserDict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from batchkit._core._errors import BatchkitError
+from batchkit._core._tensors import Array, as_numpy
+from batchkit._core._tree import children, is_dataclass
+from batchkit.serde._classes import ClassList
+from batchkit.serde._wire import WireEncoder
+
+from ._arrow_content import arrow_content
+
+LIMIT = 64 << 20  # Bytes of arrays. Other things count as the bytes that would take as long.
+_PACKED, _OBJECT, _ENCODED = 4, 256, 4096  # A byte of msgpack, an object, and one through serde.
+_RUN, _RUN_ROWS = 64 << 10, 4096
+_LEAST_RUNS = 8
+
+_current: contextvars.ContextVar[Survey] = contextvars.ContextVar("survey")
+
+
+def encoded(value: Any) -> bytes:
+    """Nothing, for objects that serde does not know: no form of them is the same in every run."""
+    try:
+        return WireEncoder(ClassList(), allow_pickle=False).dumps(value)
+    except BatchkitError:
+        return b""
+
+
+def digest(parts: Any) -> str:
+    return hashlib.blake2b(encoded(parts), digest_size=8).hexdigest()
+
+
+@contextlib.contextmanager
+def surveying(survey: Survey | None = None) -> Iterator[Survey]:
+    """The survey that is under way, or a new one. The sources within a source share it."""
+    survey = survey or _current.get(None) or Survey()
+    token = _current.set(survey)
+    try:
+        yield survey
+    finally:
+        _current.reset(token)
+
+
+class Survey:
+    """The taking of one fingerprint."""
+
+    edition = 3  # Of the rules; see `_former.py`.
+
+    def __init__(self, limit: int = LIMIT) -> None:
+        self.left = limit
+        self.is_whole = True  # Whether every value so far has counted.
+        self.unread: list[Any] = []  # Sources whose rows only user code can tell.
+
+    def value(self, value: Any) -> str:
+        return hashlib.sha256(self._packed(value)).hexdigest()[:16]
+
+    def rows(self, length: int, run: Callable[[int, int], Any]) -> str:
+        """The hash of a column, of which ``run(start, stop)`` gives some rows."""
+        hashed = hashlib.sha256(b"%d" % length)
+        if length:
+            allowed = self.left
+            self.left = LIMIT  # The size of a run must not depend on the limit.
+            self._packed(run(0, 1))
+            size = max(min(_RUN // max(LIMIT - self.left, 1), _RUN_ROWS), 1)
+            self.left, count = allowed, -(-length // size)
+            for done, number in enumerate(_spread(count)):
+                spent = allowed - self.left
+                # A column that cannot fit leaves room for the smaller ones after it.
+                hopeless = spent > allowed / 4 and spent * count > 2 * allowed * done
+                if done >= _LEAST_RUNS and (hopeless or self.left < 0):
+                    self.is_whole = False
+                    break
+                hashed.update(self._packed(run(number * size, min(number * size + size, length))))
+        return hashed.hexdigest()[:16]
+
+    def sequence(self, values: Any) -> str:
+        """Of a list, a tuple, a range, an array or a tensor."""
+        if isinstance(values, range):
+            return self.rows(len(values), lambda start, stop: list(values[start:stop]))
+        return self.rows(len(values), lambda start, stop: values[start:stop])
+
+    def indices(self, rows: Array) -> Any:
+        return self.sequence(rows)
+
+    def torch_indices(self, rows: Any) -> Any:
+        return self.rows(len(rows), lambda start, stop: np.asarray(rows[start:stop], np.int64))
+
+    def tokens(self, tokens: Array) -> str:
+        return self.sequence(tokens)
+
+    def tensors(self, source: Any) -> str:
+        """Of an array, or of torch's ``TensorDataset``."""
+        return digest(list(map(self.sequence, getattr(source, "tensors", [source]))))
+
+    def columns(self, source: Any) -> str:
+        text: str = source._hash(self)
+        return text
+
+    def frame(self, frame: Any) -> str:
+        """Of a polars frame, whether or not pyarrow is there to read it as columns."""
+
+        def column(series: Any) -> str:
+            def run(start: int, stop: int) -> Any:
+                part = series[start:stop]
+                is_array = part.dtype.is_numeric() or part.dtype.is_temporal()
+                return part.to_physical().to_numpy() if is_array else part.to_list()
+
+            wide = "128" in str(series.dtype) or series.dtype.is_decimal()  # numpy has no such.
+            return self.rows(len(series), (lambda a, b: series[a:b].to_list()) if wide else run)
+
+        return digest([[series.name, column(series)] for series in frame.get_columns()])
+
+    def dataset(self, dataset: Any) -> str:
+        """Of a Hugging Face dataset. Nothing is decoded, and no transform runs."""
+        data, order = dataset.data, dataset._indices  # The order has no public name.
+        if dataset.format["type"] == "custom":
+            self.is_whole = False
+        if order is None:
+            return self.rows(len(dataset), lambda start, stop: data.fast_slice(start, stop - start))
+        rows = order.column(0).to_numpy()
+        if data.num_rows <= LIMIT and data.table.nbytes <= LIMIT:
+            table = data.table.combine_chunks()
+            return self.rows(len(rows), lambda start, stop: table.take(rows[start:stop]))
+
+        def gathered(start: int, stop: int) -> Any:
+            self.left -= _RUN * (stop - start)  # Each row may be on another page of a file.
+            return data.fast_gather(rows[start:stop].astype(np.int64))
+
+        return self.rows(len(rows), gathered)
+
+    def other(self, source: Any) -> str:
+        """Of a source that only its own code can read."""
+        self.is_whole = False
+        self.unread.append(source)
+        return type(source).__name__
+
+    def _packed(self, value: Any) -> bytes:
+        try:
+            data: bytes = msgpack.packb(value, default=self._plain, unicode_errors="surrogatepass")
+        except Exception:  # Such as a list that holds itself, or a tensor that numpy cannot.
+            data, self.is_whole = b"", False
+        self.left -= _PACKED * len(data)
+        return data
+
+    def _plain(self, value: Any) -> Any:
+        """What stands for a value that msgpack does not know."""
+        self.left -= _OBJECT
+        if isinstance(value, np.generic) and value.dtype.kind in "biu":
+            return value.item()
+        array = np.asarray(value) if isinstance(value, np.generic) else as_numpy(value, "")
+        if array is not None:
+            return self._array(array)
+        if type(value).__module__ == "pyarrow.lib" and hasattr(value, "slice"):
+            parts, names_files = arrow_content(value)
+            self.is_whole &= not names_files
+            return parts
+        if isinstance(value, enum.Enum):
+            return [value.value]
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if isinstance(value, UserDict):
+            return value.data
+        if is_dataclass(value):
+            return dict(children(value) or {})
+        self.left -= _ENCODED
+        data = encoded(value)
+        self.is_whole &= bool(data)
+        return data
+
+    def _array(self, array: Array) -> Any:
+        dtype = array.dtype
+        if dtype.names:
+            return {name: array[name] for name in dtype.names}
+        if dtype.kind in "OT":
+            return [array.tolist()]
+        if array.nbytes > max(self.left, _RUN):  # One huge row.
+            array, self.is_whole = array.flat[:: array.nbytes // _RUN | 1], False
+        if dtype.char in "gG":  # These have padding, and another width on each kind of machine.
+            array, self.is_whole = array.astype(np.complex128), False
+        self.left -= array.nbytes
+        little = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+        hashed = hashlib.sha256(little.reshape(-1).view(np.uint8).data)
+        return [little.dtype.str, array.shape, hashed.digest()]
+
+
+def _spread(count: int) -> Iterator[int]:
+    """The numbers below ``count``, in an order of which every beginning is evenly spread."""
+    yield count - 1
+    if count > 1:
+        yield 0
+    step = 1 << count.bit_length()
+    while step > 1:
+        yield from range(step // 2, count - 1, step)
+        step //= 2
