@@ -19,16 +19,16 @@ from batchkit._plan._shard import ShardChoice
 from batchkit._workers._engine import Pool
 from batchkit.backends._batcher import Batcher
 from batchkit.backends._choice import in_context, resolve
-from batchkit.sources._fingerprint import fingerprint
 from batchkit.sources._interleave import Interleave, is_one_shot
 from batchkit.sources._recognise import by_number
 from batchkit.sources._source import rotates
 from batchkit.sources._streams import Streams, warn_of_idle_workers
 from batchkit.transforms._chain import Transform, bound, ops_of
 
-from . import _migrations, _state
+from . import _state
 from ._describe import describe
 from ._door import Door, lightning
+from ._identity import Identity
 from ._pass import Pass
 from ._replay import replay
 from ._runner import Runner
@@ -151,7 +151,7 @@ class Loader:
                 "batches_per_epoch cannot be used with a Mix that has a length or shuffle=True, "
                 "whose rows change with each pass over it.\nLeave one out."
             )
-        self._identified = dataset if source is None else source  # What a state is checked against.
+        identified = dataset if source is None else source  # What a state is checked against.
         if read is not dataset:
             source = by_number(read)
         interleaved = type(read) is Interleave and not is_one_shot(read)
@@ -174,7 +174,7 @@ class Loader:
         self._backend = None if backend is None else resolve(backend, device)
         self._made_in = in_context.get()
         self._device = device
-        self._fingerprint: tuple[int | None, str] | None = None
+        self._identity = Identity(self._runner, identified)
 
     def __iter__(self) -> Iterator[Any]:
         return _only_next(Door(self).open())
@@ -254,7 +254,7 @@ class Loader:
         runner = self._runner
         runner.adopt()
         with runner.lock:
-            return runner.tracker.save(runner.shard(), self._identity())
+            return runner.tracker.save(runner.shard(), self._identity.rows, self._identity.describe)
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Make the next pass go on from a saved position, or raise ``StateError``.
@@ -263,15 +263,14 @@ class Loader:
         another world size.
         """
         runner = self._runner
+        runner.adopt()
         if not isinstance(state, Mapping):
             state = _state.among(state, runner.plan, runner.shard())
         epoch = state.get("epoch") if isinstance(state, Mapping) else None
         if type(epoch) is int and 0 <= epoch < LARGEST and not runner.settings.is_stream:
             runner.enter_epoch(epoch)  # The source's length may depend on it.
-        length, own = self._identity()
-        if _migrations.has_former_fingerprint(state, self._identified):
-            own = state["source"]
-        runner.tracker.load(state, runner.shard(), (length, own))
+        with runner.lock:
+            self._identity.load(state)
         runner.drop_spare()
         if runner.settings.is_stream and runner.pipeline.former != runner.plan.former:
             runner.close()  # Workers that are kept have the pipeline as it was.
@@ -300,13 +299,6 @@ class Loader:
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-    def _identity(self) -> _state.Identity:
-        source = self._identified
-        length = None if self._runner.settings.is_stream else len(source)
-        if self._fingerprint is None or self._fingerprint[0] != length:
-            self._fingerprint = length, fingerprint(source)
-        return self._fingerprint
 
 
 def _only_next(batches: Pass) -> Iterator[Any]:

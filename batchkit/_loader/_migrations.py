@@ -55,6 +55,9 @@ def split_once(state: Mapping[str, Any], plan: Plan, shard: Shard) -> Mapping[st
 
 def last_former_cycle(state: Mapping[str, Any], at: Point, plan: Plan) -> int:
     """The cycle that an old state is in. If that is not certain, the old rules hold for good."""
+    if not is_old(state):
+        version = state["version"]
+        return count_in("version", version[1]) if isinstance(version, (list, tuple)) else -1
     if plan.per_epoch is None:
         return at.epoch
     size, ranks, per_epoch = (count_in("steps", number) for number in state["steps"])

@@ -17,6 +17,7 @@ from batchkit._plan._position import Point
 from batchkit.backends._batcher import Batcher
 
 from ._consumer import Consumer, Step
+from ._identity import Identity
 from ._reading import Reading, check_aligned, delivered
 from ._runner import Runner
 from ._steps import is_step
@@ -38,6 +39,7 @@ class Pass:
     def __init__(
         self,
         runner: Runner,
+        identity: Identity,
         batcher: Batcher,
         *,
         indexed: bool = False,
@@ -47,6 +49,7 @@ class Pass:
     ) -> None:
         self.first: Point | None = None  # The point after its first batch, once that is made.
         self._runner = runner
+        self._identity = identity
         self._batcher = batcher
         self._indexed = indexed
         self._keep = keep
@@ -217,6 +220,7 @@ class Pass:
     def _begin(self) -> Point:
         runner, tracker = self._runner, self._runner.tracker
         runner.heed_users_epoch()
+        self._identity.begin(self, tracker.upcoming)
         self._before, recounted = tracker.memento(), tracker.recounted
         at = self._at = self._start = tracker.begin()
         if tracker.recounted is not recounted:

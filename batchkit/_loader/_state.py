@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from batchkit._core._errors import StateError
 from batchkit._plan._plan import Plan
@@ -18,7 +18,6 @@ NEWEST = 3
 _FARTHEST = 10**9
 _MOVING = ("epoch", "step", "position", "finished", "skipped", "steps", "origin", "opening")
 _MENDS = {
-    "source": "If these are the same rows in another form, set state['source'] = None.",
     "rows": "Resume on the same data, or start an epoch afresh with set_epoch.",
     "shard": "With a stream, Filter, FlatMap or shuffle_window, each rank needs its own state, "
     "and the world size cannot change. Only bk.sources.Streams can go on with another.",
@@ -27,16 +26,14 @@ _MENDS = {
     "tasks": "Use the same kind of source and transform.",
 }
 
-# The source's rows, or None for a stream, and its fingerprint.
-Identity: TypeAlias = tuple[int | None, str]
-
 
 def write(
-    at: Point, recounted: Point | None, plan: Plan, shard: Shard, source: Identity
+    at: Point, recounted: Point | None, plan: Plan, shard: Shard, rows: int | None, source: Any
 ) -> dict[str, Any]:
     shared = shard.world_size > 1 and plan.makes_batches
     return {
-        "version": NEWEST,
+        # A new key would make torch.distributed.checkpoint refuse older checkpoints.
+        "version": NEWEST if plan.former < 0 else [NEWEST, plan.former],
         "epoch": at.epoch,
         "step": at.step,
         "position": plain(at.mark),
@@ -46,13 +43,10 @@ def write(
         **plan.evidence(at, shard),
         "steps": plan.step_sizes(shard),
         "origin": recounted and [recounted.epoch, recounted.step, plain(recounted.mark)],
-        "former": plan.former if plan.former >= 0 else None,
-        **_fixed(plan, shard, source),
+        "rows": rows,
+        "source": source,
+        **plan.fixed(shard),
     }
-
-
-def _fixed(plan: Plan, shard: Shard, source: Identity) -> dict[str, Any]:
-    return {"rows": source[0], "source": source[1], **plan.fixed(shard)}
 
 
 def among(states: Any, plan: Plan, shard: Shard) -> Mapping[str, Any]:
@@ -66,12 +60,22 @@ def among(states: Any, plan: Plan, shard: Shard) -> Mapping[str, Any]:
         raise malformed("it has no version")
     for state in states:
         _check_form(state, plan.fixed(shard))
+    # A field with rare noise may have counted on one rank, and not on another.
+    probed = [state["source"] for state in states if isinstance(state["source"], (list, tuple))]
+    if len(probed) == len(states) and plan.makes_batches:
+        states = [{**state, "source": probed[0]} for state in states]
     return plan.among(states, shard)
 
 
-def read(state: Any, plan: Plan, shard: Shard, source: Identity) -> tuple[Point, Point | None]:
+def read(
+    state: Any,
+    plan: Plan,
+    shard: Shard,
+    rows: int | None,
+    check_source: Callable[[Mapping[str, Any]], None],
+) -> tuple[Point, Point | None]:
     """The point that a state stands for, and the one from which its steps are counted."""
-    state = _matching(state, plan, shard, source)
+    state = _matching(state, plan, shard, rows)
     if not isinstance(state["finished"], bool):
         raise malformed("'finished' is not a bool")
     point = _point([state["epoch"], state["step"], state["position"]], plan)._replace(
@@ -89,10 +93,8 @@ def read(state: Any, plan: Plan, shard: Shard, source: Identity) -> tuple[Point,
     if plain(state["steps"]) != plan.step_sizes(shard):
         point = recounted = _recounted(point, plan)
     _check_reach(point, plan, shard)
-    if _migrations.is_old(state):
-        former = _migrations.last_former_cycle(state, point, plan)
-    else:
-        former = -1 if state["former"] is None else count_in("former", state["former"])
+    former = _migrations.last_former_cycle(state, point, plan)
+    check_source(state)
     plan.trust(point, state)
     plan.order.former = former
     return point, recounted
@@ -101,22 +103,24 @@ def read(state: Any, plan: Plan, shard: Shard, source: Identity) -> tuple[Point,
 def _check_form(state: Any, fixed: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping) or "version" not in state:
         raise malformed("it has no version")
-    if state["version"] not in range(1, NEWEST + 1):
+    version = plain(state["version"])
+    is_carried = isinstance(version, list) and len(version) == 2 and version[0] == NEWEST
+    if not is_carried and version not in range(1, NEWEST + 1):
         raise StateError(
             f"the state has version {shown(state['version'])}, and this batchkit reads up to "
             f"version {NEWEST}.\nUpgrade batchkit."
         )
-    for key in (*fixed, *_MOVING, *["former"] * (not _migrations.is_old(state))):
+    for key in (*fixed, *_MOVING, "rows", "source"):
         if key not in state:
             raise malformed(f"it has no {key!r}")
 
 
-def _matching(state: Any, plan: Plan, shard: Shard, source: Identity) -> Mapping[str, Any]:
-    fixed = _fixed(plan, shard, source)
+def _matching(state: Any, plan: Plan, shard: Shard, rows: int | None) -> Mapping[str, Any]:
+    fixed = {"rows": rows, **plan.fixed(shard)}
     _check_form(state, fixed)
     own = plan.own_state(_migrations.split_once(state, plan, shard), shard)
     for key, value in fixed.items():
-        if plain(own[key]) != value and not (key == "source" and own[key] is None):
+        if plain(own[key]) != value:
             raise StateError(
                 f"the state was saved with {key}={shown(own[key])}, but this loader has "
                 f"{key}={value!r}, so rows would be lost or repeated.\n"

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from batchkit._core._errors import log
 from batchkit._plan._plan import REMEMBERED, Plan
 from batchkit._plan._position import AnyMark, Point
 from batchkit._plan._shard import Shard
@@ -14,7 +13,7 @@ from batchkit._plan._shard import Shard
 from . import _state
 from ._consumer import Consumer
 
-Memento: TypeAlias = tuple[Point, Point, bool, bool, Point | None, Point | None]
+Memento: TypeAlias = tuple[Point, Point, bool, bool, Point | None, Point | None, bool]
 
 
 class Tracker:
@@ -27,6 +26,7 @@ class Tracker:
         self._resuming = False
         self._recounted: Point | None = None
         self._loaded: Point | None = None
+        self._has_looked = False  # Whether a look at the loaded position has been taken back.
         self._recent: collections.deque[Point] = collections.deque(maxlen=REMEMBERED)
 
     @property
@@ -36,8 +36,13 @@ class Tracker:
 
     @property
     def upcoming(self) -> Point:
-        """Where the next pass starts."""
-        return self._upcoming
+        """Where the next pass starts. A loaded epoch is not left before its end."""
+        loaded, at, once = self._loaded, self._at, self._plan.once
+        if not (self._resuming and loaded and at.epoch == loaded.epoch < self._upcoming.epoch):
+            return self._upcoming
+        # Only once, or a loop that takes one batch from each pass would never get on.
+        is_look = at.step == loaded.step + 1 and not self._has_looked
+        return loaded if is_look and not (once and once.one_shot) else at
 
     @property
     def pinned(self) -> bool:
@@ -59,16 +64,23 @@ class Tracker:
         """After the last batch that was delivered, even if the epoch has been set since."""
         return self._recent[-1] if self._recent else None
 
+    def is_loaded(self, at: Point) -> bool:
+        """Whether a point is that of the state that was loaded last."""
+        return self._loaded is not None and at[:2] == self._loaded[:2]
+
     def set_epoch(self, epoch: int) -> None:
         self.consumer = None
-        if self._upcoming.epoch != epoch:
-            loaded = self._loaded if self._resuming else None
-            self._upcoming = loaded if loaded and loaded.epoch == epoch else Point(epoch)
+        if self._resuming and self._loaded and self._loaded.epoch == epoch:
+            self._upcoming = self._loaded
+        elif self._upcoming.epoch != epoch:
+            self._upcoming = Point(epoch)
         self._at, self._pinned = self._upcoming, True
 
     def begin(self) -> Point:
         """Where a new pass starts. If that is before ``recounted``, steps count from 0 again."""
-        start = self._upcoming
+        start = self.upcoming
+        self._has_looked |= start is not self._upcoming
+        self._upcoming = start
         if self.is_out_of_reach(start.epoch, start.step):
             self._recounted = self._loaded = None
             self._recent.clear()
@@ -78,7 +90,6 @@ class Tracker:
     def commit(self, at: Point, start: Point | None) -> None:
         """A batch is delivered. ``start`` is what ``begin`` gave, if this is its pass's first."""
         if start is not None:
-            self._warn_of_a_look(start)
             self._leave(start, at)
         if at.finished:
             self._resuming = False
@@ -102,39 +113,27 @@ class Tracker:
         if self._upcoming is start:
             self._upcoming, self._pinned = Point(at.epoch + 1), False
 
-    def _warn_of_a_look(self, start: Point) -> None:
-        loaded, at = self._loaded, self._at
-        if loaded is None or not self._resuming or start.epoch != loaded.epoch + 1:
-            return
-        if (at.epoch, at.step) == (loaded.epoch, loaded.step + 1):
-            log.warning(
-                "a state of epoch %d was loaded, and the pass that resumed it was left after one "
-                "batch. This pass starts epoch %d, so the rest of that epoch is skipped.\nTo look "
-                "at a batch without moving the loader, call loader.peek().",
-                loaded.epoch,
-                start.epoch,
-            )
-
     def memento(self) -> Memento:
         """What ``rewind`` takes."""
-        return self._at, self._upcoming, self._pinned, self._resuming, self._recounted, self._loaded
+        moving = self._at, self._upcoming, self._pinned, self._resuming
+        return *moving, self._recounted, self._loaded, self._has_looked
 
     def rewind(self, memento: Memento) -> None:
         """Take back whatever has been committed since ``memento``."""
         self._at, self._upcoming, self._pinned, self._resuming = memento[:4]
-        self._recounted, self._loaded = memento[4:]
+        self._recounted, self._loaded, self._has_looked = memento[4:]
 
-    def save(self, shard: Shard, source: _state.Identity) -> dict[str, Any]:
+    def save(self, shard: Shard, rows: int | None, source: Callable[[Point], Any]) -> dict[str, Any]:
         """The state, which leaves out what a consumer has read ahead."""
         at = (self.consumer and self.consumer.reached()) or self._at
         if at.mark is None and self._plan.per_epoch is not None:
             # In an endless stream, an epoch's start needs a position too.
             mark, skip = self.locate(at.epoch, at.step)
             at = at._replace(mark=self._plan.after(mark, skip, shard, None) if skip else mark)
-        return _state.write(at, self._recounted, self._plan, shard, source)
+        return _state.write(at, self._recounted, self._plan, shard, rows, source(at))
 
-    def load(self, state: Mapping[str, Any], shard: Shard, source: _state.Identity) -> None:
-        point, self._recounted = _state.read(state, self._plan, shard, source)
+    def load(self, point: Point, recounted: Point | None) -> None:
+        self._recounted, self._has_looked = recounted, False
         self._at = self._upcoming = self._loaded = point
         self.consumer = None
         self._pinned, self._resuming = False, True

@@ -95,7 +95,8 @@ class BlockPlan(Plan):
 
     def trust(self, at: Point, state: Mapping[str, Any]) -> None:
         super().trust(at, state)
-        self.digests.load(self._cycle_at(at), state.get("digest"))
+        saved = None if state["source"] is None else state.get("digest")
+        self.digests.load(self._cycle_at(at), saved)
 
     def _cycle_at(self, at: Point) -> int:
         return self.mark_at(at).cycle

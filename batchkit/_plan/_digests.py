@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from batchkit._core._errors import log
+from batchkit._core._errors import StateError
 
 from ._position import Mark, count_in, malformed
 
@@ -19,30 +19,26 @@ class Digests:
 
     def __init__(self) -> None:
         self._known: dict[int, dict[int, dict[int, str]]] = {}
-        self._warned: set[int] = set()
 
     def start_afresh(self, cycle: int) -> None:
         """A cycle is read from its start, so that no row of an earlier reading is relied on."""
         self._known.pop(cycle, None)
-        self._warned.discard(cycle)
 
     def note(self, cycle: int, stream: int, found: Mapping[int, str], name: str) -> None:
-        """Remember digests that were just taken, and warn if they are not what they were."""
+        """Remember digests that were just taken, and raise if they are not what they were."""
         if cycle not in self._known and len(self._known) >= _CYCLES:
             self.start_afresh(next(iter(self._known)))
         known = self._known.setdefault(cycle, {}).setdefault(stream, {})
         changed = [row for row, digest in found.items() if known.get(row, digest) != digest]
-        known.update(found)
-        if changed and cycle not in self._warned:
-            self._warned.add(cycle)
-            log.warning(
-                "row %d of %s is not what it was when it was first read. The loader finds its "
-                "place in a stream by counting rows, so rows may be lost or repeated.\nIf the "
-                "stream shuffles with a generator of its own, turn that off and pass "
-                "shuffle_window=, or seed it from bk.rng(). If it only adds noise, all is well.",
-                min(changed),
-                name,
+        if changed:
+            raise StateError(
+                f"row {min(changed)} of {name} is not what it was when it was first read. The "
+                "loader finds its place in a stream by counting rows, so rows would be lost or "
+                "repeated.\nLet the stream draw from bk.rng(), or from a generator that it keeps "
+                "as an attribute; the loader seeds both. If its rows are in the same order and "
+                "only noise in them differs, set state['source'] = None before load_state_dict."
             )
+        known.update(found)
 
     def ended(self, cycle: int, stream: int) -> None:
         if stream >= _SAVED_STREAMS:
@@ -68,4 +64,4 @@ class Digests:
                 raise malformed("its digest is malformed")
             stream, row = (count_in("digest", number) for number in entry[:2])
             streams.setdefault(stream, {})[row] = entry[2]
-        self._known, self._warned = {cycle: streams}, set()
+        self._known = {cycle: streams}

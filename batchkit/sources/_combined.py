@@ -20,7 +20,7 @@ from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
 
 from . import _mixing
-from ._epochs import pass_epoch
+from ._epochs import heeds_epoch, pass_epoch
 from ._fingerprint import digest, fingerprint
 from ._fixed import is_fixed
 from ._recognise import by_number
@@ -124,6 +124,9 @@ class _Combined(Source):
             blocks.append(source._lazy_columns(own, SCRATCH.empty, inner))
             which[at], places[at] = number, np.arange(len(at))
         return take_rows(blocks, which, places)
+
+    def _heeds_epoch(self) -> bool:
+        return any(map(heeds_epoch, self._parts))
 
     def _rotates(self) -> bool:
         return any(map(rotates, self._parts))

@@ -95,9 +95,13 @@ class StreamReader:
 
 
 def held_values(sample: Mapping[Any, Any]) -> list[Any]:
+    return list(held_fields(sample).values())
+
+
+def held_fields(sample: Mapping[Any, Any]) -> dict[Any, Any]:
     """Asked for its values, a mapping may load, draw or fail for a field that nobody reads."""
     held = sample.data if isinstance(sample, UserDict) else sample
-    return list(dict.values(held)) if isinstance(held, dict) else []
+    return held if type(held) is dict else dict(dict.items(held) if isinstance(held, dict) else ())
 
 
 def _excerpt(value: Any) -> bytes:

@@ -1,0 +1,162 @@
+"""What a state says about its source, and the check that a loader's source is that one."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Mapping
+from time import monotonic
+from typing import Any, NamedTuple
+
+from batchkit._core._errors import StateError
+from batchkit._plan._position import Point, count_in, malformed, shown
+from batchkit._plan._shard import WHOLE, group_size
+from batchkit.sources._epochs import users_epoch
+from batchkit.sources._fingerprint import fingerprint
+from batchkit.sources._fixed import is_fixed
+from batchkit.sources._row_probes import Prober, Probes
+from batchkit.sources._source import rotates
+from batchkit.sources._survey import Survey
+
+from . import _migrations, _state
+from ._runner import Runner
+
+# Within a pass, a description serves for a second, or for this many times as long as it took.
+_SERVES = 100
+_MEND = (
+    "Resume on the same rows in the same order: sort a list of files, and restore what the program "
+    "has changed, such as labels, before load_state_dict. If each row is still in its place and "
+    "only its values or its form differ, set state['source'] = None."
+)
+
+
+class _Description(NamedTuple):
+    text: str
+    epoch: int = 0  # The one that the source was in for the probes.
+    probes: Probes | None = None
+
+    def written(self) -> str | list[Any]:
+        if not self.probes:
+            return self.text
+        fields = ([number, path, ",".join(row)] for (number, path), row in self.probes.items())
+        return [self.text, self.epoch, *fields]
+
+
+def _read(saved: Any) -> _Description:
+    if not isinstance(saved, (list, tuple)):
+        return _Description(saved)
+    try:
+        text, epoch, *fields = saved
+        probes = {(number, path): str.split(row, ",") for number, path, row in fields}
+    except (TypeError, ValueError):
+        raise malformed("'source' is malformed") from None
+    return _Description(text, count_in("source", epoch), probes)
+
+
+class Identity:
+    def __init__(self, runner: Runner, source: Any) -> None:
+        self._runner = runner
+        self._source = source
+        self._pass: weakref.ref[Any] | None = None
+        self._kept: tuple[_Description, int | None, float] | None = None  # The rows; its expiry.
+        # Of a loaded state, if some fields differ. The loop may yet set these as it did before.
+        self._doubted: _Description | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_pass": None, "_kept": None}
+
+    @property
+    def rows(self) -> int | None:
+        return None if self._runner.settings.is_stream else len(self._source)
+
+    def describe(self, at: Point) -> str | list[Any]:
+        """A state's ``source``. Between passes, the program may have changed the data."""
+        if self._doubted is not None and self._runner.tracker.is_loaded(at):
+            return self._doubted.written()
+        kept, began = self._kept, monotonic()
+        in_pass = self._pass and self._pass() is not None and at.step and not at.finished
+        is_fresh = kept and (is_fixed(self._source) or (in_pass and began < kept[2]))
+        if kept is None or not is_fresh or kept[1] != self.rows:
+            description, ended = self._describe(at), monotonic()
+            expiry = ended + max((ended - began) * _SERVES, 1) if in_pass else 0
+            kept = self._kept = description, self.rows, expiry
+        return kept[0].written()
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        """Move the loader to a state, unless that is of other data or other settings."""
+        runner, doubted = self._runner, None
+
+        def check(own: Mapping[str, Any]) -> None:
+            nonlocal doubted
+            if own["source"] is None or _migrations.has_former_fingerprint(own, self._source):
+                return
+            saved = _read(own["source"])
+            if changes := self._changes(saved):
+                if len(changes) == len(saved.probes or ()):
+                    raise _other_rows(changes)
+                doubted = saved
+
+        runner.tracker.load(*_state.read(state, runner.plan, runner.shard(), self.rows, check))
+        self._doubted, self._pass = doubted, None
+
+    def begin(self, reader: object, at: Point) -> None:
+        """A pass is about to read from ``at`` on."""
+        if self._doubted is not None and self._runner.tracker.is_loaded(at):
+            if changes := self._changes(self._doubted):
+                raise _other_rows(changes)
+            self._doubted = None
+        self._pass = weakref.ref(reader)
+        if not is_fixed(self._source):
+            self._kept = None
+
+    def _describe(self, at: Point) -> _Description:
+        runner, survey = self._runner, Survey()
+        text = fingerprint(self._source, survey)
+        if not survey.unread or not self._needs_probes(at):
+            return _Description(text)
+        epoch = users_epoch(runner.dataset)
+        epoch = runner.plan.epoch_of_source(at) if epoch is None else epoch
+        with self._reading(epoch):
+            return _Description(text, epoch, Prober(survey.unread).take())
+
+    def _needs_probes(self, at: Point) -> bool:
+        runner = self._runner
+        plan = runner.plan
+        if runner.settings.is_stream:
+            return False
+        # Each rank may have data of its own, while a checkpoint keeps only one rank's state.
+        if runner.settings.shard in (False, WHOLE) and group_size() > 1:
+            return False
+        # Between epochs no row can be lost, and the loop may be about to change them.
+        return bool(plan.per_epoch or rotates(plan.source) or (at.step and not at.finished))
+
+    def _changes(self, saved: _Description) -> dict[tuple[int, str], int]:
+        survey = Survey()
+        own = fingerprint(self._source, survey)
+        if saved.text != own:
+            raise StateError(
+                f"the state was saved with source={shown(saved.text)}, but this loader has "
+                f"source={own!r}, so rows would be lost or repeated.\n{_MEND}"
+            )
+        if not saved.probes:
+            return {}
+        with self._reading(saved.epoch):
+            return Prober(survey.unread).changes(saved.probes)
+
+    @contextlib.contextmanager
+    def _reading(self, epoch: int) -> Iterator[None]:
+        runner = self._runner
+        with runner.engine.paused(), runner.keeping_epoch():
+            if users_epoch(runner.dataset) != epoch:
+                runner.pipeline.enter_epoch(epoch)
+            with runner.reading_here():
+                yield
+
+
+def _other_rows(changes: dict[tuple[int, str], int]) -> StateError:
+    (_, path), row = next(iter(changes.items()))
+    what = f"field {path!r} in row {row}" if path else f"row {row}"
+    return StateError(
+        f"{what} of the dataset is not what it was when the state was saved, so rows would be lost "
+        f"or repeated.\n{_MEND}"
+    )

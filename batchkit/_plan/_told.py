@@ -1,0 +1,33 @@
+"""What a source's ``set_epoch`` is told.
+
+A source may put its rows in another order there. With ``batches_per_epoch`` it is therefore told
+the cycle, which is what holds every row once, and one batch may have rows of several.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from batchkit._core._tensors import Array
+from batchkit.sources._epochs import heeds_epoch
+
+from ._position import Mark, Point
+from ._task import Places, Task
+
+if TYPE_CHECKING:
+    from ._plan import Plan
+
+
+def is_told_cycles(plan: Plan) -> bool:
+    return plan.per_epoch is not None and heeds_epoch(plan.source)
+
+
+def told_at(plan: Plan, at: Point) -> int:
+    """What the source was told for the last row before a point."""
+    if not is_told_cycles(plan):
+        return 0 if plan.per_epoch else at.epoch
+    if isinstance(at.mark, int):
+        return int(_told(plan, [max(at.mark - 1, 0)], plan.length, at.epoch)[0])
+    return at.mark.cycle if isinstance(at.mark, Mark) else 0
