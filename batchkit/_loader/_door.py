@@ -52,7 +52,13 @@ class Door:
             consumer = hooks.before_pass(self) or consumer
         batcher = batcher or self.batcher()
         return Pass(
-            self._runner, self.loader._identity, batcher, indexed=indexed, keep=keep, moves_on=moves_on, consumer=consumer
+            self._runner,
+            self.loader._identity,
+            batcher,
+            indexed=indexed,
+            keep=keep,
+            moves_on=moves_on,
+            consumer=consumer,
         )
 
     def batcher(self, kind: type[Batcher] | None = None) -> Batcher:

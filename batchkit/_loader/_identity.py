@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from batchkit._core._errors import StateError
 from batchkit._plan._position import Point, count_in, malformed, shown
 from batchkit._plan._shard import WHOLE, group_size
+from batchkit._plan._told import told_at
 from batchkit.sources._epochs import users_epoch
 from batchkit.sources._fingerprint import fingerprint
 from batchkit.sources._fixed import is_fixed
@@ -115,7 +116,7 @@ class Identity:
         if not survey.unread or not self._needs_probes(at):
             return _Description(text)
         epoch = users_epoch(runner.dataset)
-        epoch = runner.plan.epoch_of_source(at) if epoch is None else epoch
+        epoch = told_at(runner.plan, at) if epoch is None else epoch
         with self._reading(epoch):
             return _Description(text, epoch, Prober(survey.unread).take())
 

@@ -123,7 +123,9 @@ class Tracker:
         self._at, self._upcoming, self._pinned, self._resuming = memento[:4]
         self._recounted, self._loaded, self._has_looked = memento[4:]
 
-    def save(self, shard: Shard, rows: int | None, source: Callable[[Point], Any]) -> dict[str, Any]:
+    def save(
+        self, shard: Shard, rows: int | None, source: Callable[[Point], Any]
+    ) -> dict[str, Any]:
         """The state, which leaves out what a consumer has read ahead."""
         at = (self.consumer and self.consumer.reached()) or self._at
         if at.mark is None and self._plan.per_epoch is not None:

@@ -29,5 +29,20 @@ def told_at(plan: Plan, at: Point) -> int:
     if not is_told_cycles(plan):
         return 0 if plan.per_epoch else at.epoch
     if isinstance(at.mark, int):
-        return int(_told(plan, [max(at.mark - 1, 0)], plan.length, at.epoch)[0])
+        return int(_told(plan, range(max(at.mark, 1))[-1:], plan.length, at.epoch)[0])
     return at.mark.cycle if isinstance(at.mark, Mark) else 0
+
+
+def with_cycles(plan: Plan, task: Task, length: int) -> Task:
+    """A batch's task, whose payload says what the source is to be told for each run of its rows."""
+    told = _told(plan, task.places, length, task.epoch)
+    stops = [*(np.flatnonzero(told[1:] != told[:-1]) + 1).tolist(), len(told)]
+    runs = [[stop, int(told[stop - 1])] for stop in stops]
+    return task._replace(epoch=runs[0][1], payload=[length, runs])
+
+
+def _told(plan: Plan, places: Places, length: int, epoch: int) -> Array:
+    if isinstance(places, range):
+        places = np.arange(places.start, places.stop, places.step, dtype=np.int64)
+    cycles = plan.order.cycles_of(places, length)
+    return np.where(cycles > plan.former, cycles, epoch)

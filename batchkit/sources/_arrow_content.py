@@ -8,42 +8,36 @@ from typing import Any
 import numpy as np
 
 
-def arrow_content(data: Any) -> tuple[Any, bool]:
-    """Those of a table or a column, and whether it names files in place of holding them."""
-    files: list[Any] = []
-    return _parts(data, files), bool(files)
-
-
-def _parts(array: Any, files: list[Any]) -> Any:
+def arrow_content(array: Any) -> Any:
+    """Those of a table or a column."""
     import pyarrow as pa
 
     if isinstance(array, (pa.Table, pa.RecordBatch)):
-        return {name: _parts(part, files) for name, part in zip(array.schema.names, array.columns)}
+        return {name: arrow_content(part) for name, part in zip(array.schema.names, array.columns)}
     if not len(array):
         return None
     if isinstance(array, pa.ChunkedArray):
         array = array.chunk(0) if array.num_chunks == 1 else pa.concat_arrays(array.chunks)
     kind, types = array.type, pa.types
     if isinstance(array, pa.ExtensionArray):
-        return _parts(array.storage, files)
+        return arrow_content(array.storage)
     if types.is_dictionary(kind):
-        return _parts(array.dictionary_decode(), files)
+        return arrow_content(array.dictionary_decode())
     if types.is_null(kind):
         return len(array)
     if str(kind).endswith("_view"):  # Arrow's functions do not take these.
         return array.to_pylist()
     if array.null_count:
-        return [array.is_null().to_numpy(zero_copy_only=False), _parts(array.drop_null(), files)]
+        return [array.is_null().to_numpy(zero_copy_only=False), arrow_content(array.drop_null())]
     if types.is_struct(kind):
         fields = dict(zip((field.name for field in kind), array.flatten()))
         if fields.keys() == {"bytes", "path"} and types.is_string(fields["path"].type):
-            files += [array] * bool(fields["bytes"].null_count)
-            return [_parts(fields["bytes"], files), _without_folder(fields["path"].to_pylist())]
-        return {name: _parts(part, files) for name, part in fields.items()}
+            return [arrow_content(fields["bytes"]), _without_folder(fields["path"].to_pylist())]
+        return {name: arrow_content(part) for name, part in fields.items()}
     if types.is_fixed_size_list(kind):
-        return [kind.list_size, _parts(array.flatten(), files)]
+        return [kind.list_size, arrow_content(array.flatten())]
     if types.is_list(kind) or types.is_large_list(kind):
-        return [np.diff(array.offsets.to_numpy()).astype(np.int64), _parts(array.flatten(), files)]
+        return [np.diff(array.offsets.to_numpy()).astype(np.int64), arrow_content(array.flatten())]
     if str(kind).endswith(("string", "binary")):
         array = array.cast(pa.large_binary())
         _, offsets, data = array.buffers()

@@ -10,7 +10,7 @@ from batchkit._core._tensors import owner
 from ._source import Source, class_names, is_told_by_rows, own_fingerprint
 from ._survey import Survey, digest, surveying
 
-__all__ = ["PROBED_TOKENS", "digest", "fingerprint", "probes", "whole_fingerprint"]
+__all__ = ["PROBED_TOKENS", "digest", "fingerprint", "probes"]
 
 PROBED_TOKENS = 16
 _PROBES = 8
@@ -21,25 +21,16 @@ def probes(length: int) -> Iterable[int]:
     return sorted({i * (length - 1) // (_PROBES - 1) for i in range(_PROBES)}) if length else ()
 
 
-def whole_fingerprint(source: Any, limit: int = 2**62) -> str | None:
-    """A fingerprint of all the data that a source's rows are made from, or None.
-
-    There is none of a stream, of files, of what user code reads, of objects that serde does not
-    know, or of more than about ``limit`` bytes.
-    """
-    survey = Survey(limit)
-    text = fingerprint(source, survey)
-    return text if survey.is_whole else None
-
-
 def fingerprint(source: Any, survey: Survey | None = None) -> str:
     """By content where that can be had without running user code, and else by class.
 
-    The survey is left knowing whether all the content has counted, and which sources must be read.
+    The survey is left knowing which sources can be told apart only by reading rows.
     """
     with surveying(survey) as survey:
         if isinstance(source, Source):
-            return _of_source(source, survey)
+            if is_told_by_rows(source):
+                survey.other(source)
+            return own_fingerprint(source)
         if type(source) in (list, tuple, range):
             return survey.sequence(source)
         names = class_names(source)
@@ -57,13 +48,3 @@ def fingerprint(source: Any, survey: Survey | None = None) -> str:
         if ("torch.TensorDataset" in names and library == "torch") or owner(source) is not None:
             return survey.tensors(source)
         return survey.other(source)
-
-
-def _of_source(source: Source, survey: Survey) -> str:
-    left = survey.left
-    text = own_fingerprint(source)
-    if is_told_by_rows(source):
-        survey.other(source)
-    # A source that has shown the survey nothing has a fingerprint of its own kind.
-    survey.is_whole &= survey.left != left
-    return text

@@ -75,14 +75,13 @@ class Remembered:
 
     def __init__(self, source: Any) -> None:
         survey = Survey()
-        *_, second = former_fingerprints(source)
+        second = fingerprint(source, _Former(2))
         self._texts = {1: second, 2: second, 3: fingerprint(source, survey)}
         self._is_unread = bool(survey.unread)
 
     def fingerprint(self, holder: Any) -> str:
         """``holder`` has rows that were made from the source, and is read in its place."""
         with surveying() as survey:
-            survey.is_whole = False
             if self._is_unread:
                 survey.unread.append(holder)
             return self._texts[survey.edition]

@@ -27,6 +27,14 @@ _FURTHER_READINGS = 16  # A rare draw may well be missing from two.
 Probes: TypeAlias = dict[tuple[int, str], list[str]]
 
 
+class _Unseeded(Held):
+    """The seeds that the user gave do not count, since they may be the rank or the time."""
+
+    def __init__(self, holder: object) -> None:
+        super().__init__(holder)
+        self._seeded = [(path, "", one) for path, _, one in self._seeded]
+
+
 class Prober:
     def __init__(self, sources: Sequence[Any]) -> None:
         distinct = list({id(source): source for source in sources}.values())
@@ -41,7 +49,9 @@ class Prober:
     def changes(self, saved: Probes) -> dict[tuple[int, str], int]:
         """The fields that are steadily not what they were, each with a row that shows it."""
         now = self._read()
-        changed = {field: at for field, row in saved.items() if (at := _differ(row, now.get(field)))}
+        changed = {
+            field: at for field, row in saved.items() if (at := _differ(row, now.get(field)))
+        }
         for _ in range(_FURTHER_READINGS):
             if changed:
                 again = self._read()
@@ -55,7 +65,7 @@ class Prober:
     def _read(self) -> Probes:
         found: Probes = {}
         for number, source in enumerate(self._sources):
-            rows, held = self._rows(source), Held.without_seeds(source)
+            rows, held = self._rows(source), _Unseeded(source)
             for at, row in enumerate(rows):
                 for path, text in _hashes(source, row, held).items():
                     found.setdefault((number, path), [""] * len(rows))[at] = text
@@ -68,7 +78,10 @@ def _differ(one: list[str], other: list[str] | None) -> list[int]:
 
 
 def _hashes(source: Any, row: int, held: Held) -> dict[str, str]:
-    with OwnGlobals(derive_key("probe", row), held=held), Making(("probe",), [row], [row]) as making:
+    with (
+        OwnGlobals(derive_key("probe", row), held=held),
+        Making(("probe",), [row], [row]) as making,
+    ):
         try:
             samples, _ = making.read(source)
             fields = _fields(samples[0], "", _DEPTH) if samples else {}
@@ -79,7 +92,9 @@ def _hashes(source: Any, row: int, held: Held) -> dict[str, str]:
 
 def _fields(value: Any, path: str, depth: int) -> dict[str, Any]:
     is_long = isinstance(value, (list, tuple)) and len(value) > _FIELDS // 4
-    parts = held_fields(value) if isinstance(value, Mapping) else None if is_long else children(value)
+    parts = (
+        held_fields(value) if isinstance(value, Mapping) else None if is_long else children(value)
+    )
     if parts is None or not depth:
         return {path: value}
     found: dict[str, Any] = {}

@@ -62,9 +62,8 @@ class Survey:
 
     edition = 3  # Of the rules; see `_former.py`.
 
-    def __init__(self, limit: int = LIMIT) -> None:
-        self.left = limit
-        self.is_whole = True  # Whether every value so far has counted.
+    def __init__(self) -> None:
+        self.left = LIMIT
         self.unread: list[Any] = []  # Sources whose rows only user code can tell.
 
     def value(self, value: Any) -> str:
@@ -75,7 +74,7 @@ class Survey:
         hashed = hashlib.sha256(b"%d" % length)
         if length:
             allowed = self.left
-            self.left = LIMIT  # The size of a run must not depend on the limit.
+            self.left = LIMIT  # The size of a run must not depend on what is left.
             self._packed(run(0, 1))
             size = max(min(_RUN // max(LIMIT - self.left, 1), _RUN_ROWS), 1)
             self.left, count = allowed, -(-length // size)
@@ -84,7 +83,6 @@ class Survey:
                 # A column that cannot fit leaves room for the smaller ones after it.
                 hopeless = spent > allowed / 4 and spent * count > 2 * allowed * done
                 if done >= _LEAST_RUNS and (hopeless or self.left < 0):
-                    self.is_whole = False
                     break
                 hashed.update(self._packed(run(number * size, min(number * size + size, length))))
         return hashed.hexdigest()[:16]
@@ -129,8 +127,6 @@ class Survey:
     def dataset(self, dataset: Any) -> str:
         """Of a Hugging Face dataset. Nothing is decoded, and no transform runs."""
         data, order = dataset.data, dataset._indices  # The order has no public name.
-        if dataset.format["type"] == "custom":
-            self.is_whole = False
         if order is None:
             return self.rows(len(dataset), lambda start, stop: data.fast_slice(start, stop - start))
         rows = order.column(0).to_numpy()
@@ -146,7 +142,6 @@ class Survey:
 
     def other(self, source: Any) -> str:
         """Of a source that only its own code can read."""
-        self.is_whole = False
         self.unread.append(source)
         return type(source).__name__
 
@@ -154,7 +149,7 @@ class Survey:
         try:
             data: bytes = msgpack.packb(value, default=self._plain, unicode_errors="surrogatepass")
         except Exception:  # Such as a list that holds itself, or a tensor that numpy cannot.
-            data, self.is_whole = b"", False
+            data = b""
         self.left -= _PACKED * len(data)
         return data
 
@@ -167,9 +162,7 @@ class Survey:
         if array is not None:
             return self._array(array)
         if type(value).__module__ == "pyarrow.lib" and hasattr(value, "slice"):
-            parts, names_files = arrow_content(value)
-            self.is_whole &= not names_files
-            return parts
+            return arrow_content(value)
         if isinstance(value, enum.Enum):
             return [value.value]
         if isinstance(value, os.PathLike):
@@ -179,9 +172,7 @@ class Survey:
         if is_dataclass(value):
             return dict(children(value) or {})
         self.left -= _ENCODED
-        data = encoded(value)
-        self.is_whole &= bool(data)
-        return data
+        return encoded(value)
 
     def _array(self, array: Array) -> Any:
         dtype = array.dtype
@@ -190,9 +181,9 @@ class Survey:
         if dtype.kind in "OT":
             return [array.tolist()]
         if array.nbytes > max(self.left, _RUN):  # One huge row.
-            array, self.is_whole = array.flat[:: array.nbytes // _RUN | 1], False
+            array = array.flat[:: array.nbytes // _RUN | 1]
         if dtype.char in "gG":  # These have padding, and another width on each kind of machine.
-            array, self.is_whole = array.astype(np.complex128), False
+            array = array.astype(np.complex128)
         self.left -= array.nbytes
         little = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
         hashed = hashlib.sha256(little.reshape(-1).view(np.uint8).data)
