@@ -52,6 +52,8 @@ def arrow_content(array: Any) -> Any:
 
 def _without_folder(paths: list[str | None]) -> list[str | None]:
     """Pictures, sounds and the like are named from the folder that they share."""
-    shared = os.path.commonprefix([path for path in paths if path and os.path.isabs(path)])
-    folder = shared[: shared.rfind(os.sep) + 1]
+    found = [path for path in paths if path and os.path.isabs(path)]
+    if not found:
+        return paths
+    folder = os.path.commonpath([os.path.dirname(path) for path in (min(found), max(found))])
     return [path and path.removeprefix(folder) for path in paths]
