@@ -18,6 +18,7 @@ from batchkit._plan._plan import Plan
 from batchkit._plan._position import Point
 from batchkit._plan._shard import Shard
 from batchkit._plan._task import BLOCK_ROWS
+from batchkit._plan._told import is_told_cycles
 from batchkit._workers._auto import Auto
 from batchkit._workers._engine import Engine, Inline, Setup
 from batchkit._workers._processes import Processes
@@ -192,7 +193,9 @@ class Runner:
         plan = self.plan
         # With blocks and batches_per_epoch, the source is told each cycle's number instead.
         if plan.source is not None and (plan.makes_batches or not plan.per_epoch):
-            self.enter_epoch(epoch)
+            # Where each task names its cycle, the source stays in the one that it is in.
+            stays = is_told_cycles(plan) and plan.former < 0
+            self.enter_epoch((self.pipeline.epoch or 0) if stays else epoch)
             # Even persistent workers must have all the rows that will be asked for.
             length, self._length = self._length, len(plan.source)
             if length not in (None, self._length):

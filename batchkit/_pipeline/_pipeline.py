@@ -19,7 +19,7 @@ from batchkit._collate._guard import Guard
 from batchkit._collate._rules import Rules
 from batchkit._collate._snapshot import snapshot
 from batchkit._core._batch import Origin
-from batchkit._core._errors import BatchkitError, user_failure
+from batchkit._core._errors import BatchkitError, SourceError, user_failure
 from batchkit._core._global_random import OwnGlobals, seed_globals, this_thread
 from batchkit._core._held_random import Held
 from batchkit._core._rng import derive_key
@@ -73,6 +73,7 @@ class Pipeline:
     # An integration's work around each collation, which it gets as its last argument.
     fitting: Callable[[Pipeline, Block, Callable[[], None]], None] | None = None
     epoch: int | None = field(default=None, init=False)
+    _held_between: Held | None = field(default=None, init=False)
     former: int = field(default=-1, init=False)  # The plan's, for a stream.
     _readings: dict[int, dict[Any, StreamReader]] = field(default_factory=dict, init=False)
     lanes: dict[tuple[int, int], dict[int, Lane]] = field(default_factory=dict, init=False)
@@ -104,7 +105,7 @@ class Pipeline:
         self._by_row = by_row if splits else len(ops)  # The transforms that get single samples.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "epoch": None, "_readings": {}, "lanes": {}}
+        return {**vars(self), "epoch": None, "_held_between": None, "_readings": {}, "lanes": {}}
 
     def begin_pass(self) -> None:
         """The program may have changed since the last pass."""
@@ -119,13 +120,14 @@ class Pipeline:
             return derive_key(self.seed, task.cycle, place, task.payload[1])
         return derive_key(self.seed, task.cycle, int(task.places[at]), task.rows.item(at))
 
-    def enter_epoch(self, epoch: int) -> None:
+    def enter_epoch(self, epoch: int, held: Held | None = None) -> None:
         if not self.takes_epoch or epoch == self.epoch:
             return
+        held = Held(self._rows) if held is None else held
         try:
             # Every process must come to the same order, if the source draws one.
             with (
-                OwnGlobals(derive_key(self.seed, epoch, "set_epoch"), held=Held(self._rows)),
+                OwnGlobals(derive_key(self.seed, epoch, "set_epoch"), held=held),
                 epochs_as_formerly(epoch <= self.former),
             ):
                 pass_epoch(self.source, epoch)
@@ -143,6 +145,8 @@ class Pipeline:
                 return Block(NO_ROWS, error=error)
         if not self.runs_user_code:
             return self._run(task, arena)
+        if task.spans_epochs:  # Their own seeds cannot be told once the task has seeded them.
+            self._held_between = Held(self._rows)
         work, key = functools.partial(self._run, task, arena), lambda: self.global_key(task)
         return self.user_code.run(work, key, redoes=task.kind <= BLOCK)
 
@@ -153,7 +157,9 @@ class Pipeline:
                 run_lane(self, task, arena, block)
             elif task.kind > SHARD_BATCH:
                 self._blocks(task, block)
-            elif not (self._reads_columns and self._batch_of_columns(task, arena, block)):
+            elif (task.payload is not None and self._spans_cycles(task)) or not (
+                self._reads_columns and self._batch_of_columns(task, arena, block)
+            ):
                 self._batch_of_samples(task, arena, block)
         except BatchkitError as error:
             block.error = error
@@ -263,10 +269,36 @@ class Pipeline:
         block.real = 0 if task.filler else len(task.rows)
         self.collate(block, arena, collation, self.user_code.guard)
 
+    def _spans_cycles(self, task: Task) -> bool:
+        """Whether the rows are of several cycles. The source must be as long in each."""
+        if len(self.source) != task.payload[0]:
+            raise SourceError(
+                f"the source had {task.payload[0]} rows, and has {len(self.source)} after "
+                f"set_epoch({self.epoch}), so the loader cannot count its cycles.\nKeep its length "
+                "the same, or leave batches_per_epoch out."
+            )
+        return task.spans_epochs
+
+    def _read_cycles(self, task: Task, making: Making) -> tuple[list[Any], Sequence[int]]:
+        samples: list[Any] = []
+        ats: list[int] = []
+        first = 0
+        for stop, cycle in task.payload[1]:
+            self.enter_epoch(cycle, self._held_between)
+            self._spans_cycles(task)
+            read, theirs = making.read(self.source, first, stop)
+            # set_epoch may shuffle their memory in place.
+            samples += [snapshot(sample, sys.maxsize) for sample in read]
+            ats += theirs
+            first = stop
+        return samples, ats
+
     def _batch_of_samples(self, task: Task, arena: Arena, block: Block) -> None:
         start, rows = perf_counter(), task.rows.tolist()
         with self._making(task, rows, task.places) as making:
-            samples, ats = making.read(self.source)
+            samples, ats = (
+                self._read_cycles(task, making) if task.spans_epochs else making.read(self.source)
+            )
             read = perf_counter()
             block.source = read - start
             columns: Columns | None = None

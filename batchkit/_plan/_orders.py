@@ -115,6 +115,10 @@ class Order:
         """How many rows a pass over a source of that length has, if the order ``seeks``."""
         return length
 
+    def cycles_of(self, places: Array, length: int) -> Array:
+        """The cycle of each place in the endless stream, of those that have been dealt."""
+        return places // max(self.rows(length), 1)
+
     def count(self, length: int) -> int | None:
         """How many rows, or batches, a pass has."""
         return self.rows(length)

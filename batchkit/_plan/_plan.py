@@ -17,6 +17,7 @@ from ._position import AnyMark, Point, count_in, malformed, plain, rows_before
 from ._shard import Shard
 from ._shares import Share, count_steps, cut
 from ._task import BATCH, SHARD_BATCH, Task
+from ._told import is_told_cycles, with_cycles
 
 REMEMBERED = 1024  # Recent steps, which a replay finds without reading from the start.
 
@@ -87,11 +88,14 @@ class Plan:
                 self.batch_size * shard.world_size if self.drop_last else 1
             )
         epoch = cycle = at.epoch
+        by_cycle = is_told_cycles(self)
         for step, share in enumerate(self._shares(at, skip, shard, again), at.step):
             if per_epoch is not None:
                 # Places keep rising from cycle to cycle, so the draws need no cycle in their key.
                 epoch, step, cycle = at.epoch + step // per_epoch, step % per_epoch, 0
             task = tuple.__new__(Task, (kind, epoch, cycle, *share, share[3] > latest, None))
+            if by_cycle:
+                task = with_cycles(self, task, length)
             if not order.seeks:
                 self._sampled[epoch, step, shard] = task
                 if len(self._sampled) > REMEMBERED:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import sys
 import zlib
@@ -41,6 +42,7 @@ class SamplerOrder(Order):
         self.of_batches = of_batches
         self.lends = not of_batches  # The rows of a user's batch may belong together.
         self._sampler = sampler
+        self._starts = [0]  # Of each cycle that has been reached.
         self._name = "batch_sampler" if of_batches else "sampler"
         self.name = "sampler"
         self.once: Once = Once(sampler, f"the {self._name}")
@@ -70,11 +72,15 @@ class SamplerOrder(Order):
     def runs(self, length: int, epoch: int, start: int, *, again: bool = False) -> Iterator[Array]:
         return _from(self._all(length, epoch, again, start), start)
 
+    def cycles_of(self, places: Array, length: int) -> Array:
+        first, last = (bisect.bisect(self._starts, end) for end in (places.min(), places.max()))
+        return np.searchsorted(self._starts[first:last], places, "right") + first - 1
+
     def cycled(self, length: int, start: int, *, again: bool = False) -> Iterator[Array]:
         def cycles() -> Iterator[Array]:
             skipped = start
             for cycle in itertools.count():
-                run = None
+                run, self._starts[cycle : cycle + 1] = None, [start - skipped]
                 for run in self._all(length, cycle, again and not cycle, skipped):
                     skipped -= len(run)
                     yield run

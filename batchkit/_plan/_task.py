@@ -9,7 +9,7 @@ import numpy as np
 from batchkit._core._errors import name_rows
 from batchkit._core._tensors import Array
 
-BATCH = 0  # Read, transform and collate rows by number.
+BATCH = 0  # Read, transform and collate rows by number. `_told.py` may give it a payload.
 SHARD_BATCH = 1  # The same, for a rank that must have a row for this step.
 BLOCK = 2  # Read and transform rows by number.
 SAMPLES = 3  # Transform the samples in `payload`, which the loader has read from a stream.
@@ -40,6 +40,11 @@ class Task(NamedTuple):
     filler: bool = False  # The rank has no row of its own for this step, and borrows this one.
     last: bool = False  # No step of the epoch can follow.
     payload: Any = None  # Each kind of task above says what it has here.
+
+    @property
+    def spans_epochs(self) -> bool:
+        """Whether the source is told another epoch in the middle of the task."""
+        return self.kind <= SHARD_BATCH and self.payload is not None and len(self.payload[1]) > 1
 
     def describe(self) -> str:
         if self.kind == LANE_BATCH:

@@ -141,8 +141,11 @@ class _ThreadEngine(Engine):
         takes_epoch = self.setup.pipeline.takes_epoch
         for ticket in () if self._pausing or number >= self.workers else self._queue:
             # The threads share one source, which can be in only one epoch at a time.
-            epoch = ticket.task.epoch
-            if takes_epoch and any(other.task.epoch != epoch for other in self._running.values()):
+            task, others = ticket.task, (other.task for other in self._running.values())
+            if takes_epoch and any(
+                other.epoch != task.epoch or other.spans_epochs or task.spans_epochs
+                for other in others
+            ):
                 return None
             if ticket.affinity is None or ticket.affinity % self.workers == number:
                 return ticket

@@ -24,7 +24,8 @@ from batchkit.serde._classes import ClassList
 from batchkit.serde._wire import WireDecoder, WireEncoder
 from batchkit.transforms._chain import Op, Transform, bound
 
-from ._fingerprint import digest, fingerprint
+from ._fingerprint import digest
+from ._former import Remembered
 from ._making import Making
 from ._recognise import by_number
 from ._source import Source, positions
@@ -150,7 +151,7 @@ class _InMemory:
             sink.write(ends)
             sink.write(rows)
         self._length = len(rows)
-        self._digest = digest([fingerprint(source if numbered is None else numbered), len(ops)])
+        self._source, self._ops = Remembered(source if numbered is None else numbered), len(ops)
         self._attach()
 
     def _attach(self) -> None:
@@ -173,8 +174,10 @@ class _InMemory:
     def sample(self, row: int) -> Any:
         return self._decoder.read(self.data[self._ends[row] : self._ends[row + 1]])
 
+    __getitem__ = sample
+
     def fingerprint(self) -> str:
-        return self._digest
+        return digest([self._source.fingerprint(self), self._ops])
 
 
 def _blocks(source: Any, numbered: Any) -> Iterator[tuple[Making, list[Any], Sequence[int]]]:

@@ -18,7 +18,7 @@ from batchkit._core._errors import CollateError, SourceError, name_field, name_t
 from batchkit._core._tensors import Array, as_numpy
 from batchkit._memory._arena import HEAP
 from batchkit._plan._by_length import as_lengths, checksum, name_long_rows
-from batchkit.sources._epochs import pass_epoch
+from batchkit.sources._epochs import heeds_epoch, pass_epoch
 from batchkit.sources._fingerprint import digest, fingerprint
 from batchkit.sources._fixed import is_fixed
 from batchkit.sources._source import Source, runs_user_code
@@ -126,6 +126,9 @@ class Packed(Source):
     def set_epoch(self, epoch: int) -> None:
         """Pass the epoch on to the source. The plan stays, so no length may change."""
         pass_epoch(self._source, epoch)
+
+    def _heeds_epoch(self) -> bool:
+        return heeds_epoch(self._source)
 
     def __len__(self) -> int:
         return len(self._plan.edges) - 1
