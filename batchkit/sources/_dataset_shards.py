@@ -37,7 +37,7 @@ _PASSING = {
     "RepeatExamplesIterable",
     "SelectColumnsIterable",
 }
-_MOVED = object()  # In place of an attribute that datasets has renamed.
+_MOVED: Any = object()  # In place of an attribute that datasets has renamed.
 _formerly = contextvars.ContextVar("formerly", default=False)
 
 
@@ -136,10 +136,10 @@ def one_shard(dataset: Any, count: int, number: int) -> Any:
 
 def rows_of(dataset: Any) -> Iterator[Any]:
     """In any of torch's workers, even the only one, a dataset would shuffle with another seed."""
+    rows: Iterator[Any] = iter(dataset)  # It asks for the worker when its first row is read.
     if _formerly.get() or not _has_counting_stage(dataset):
-        return iter(dataset)
+        return rows
     with as_no_torch_worker():
-        rows = iter(dataset)
         return itertools.chain(list(itertools.islice(rows, 1)), rows)
 
 

@@ -9,6 +9,8 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
+
 from batchkit._core._errors import SourceError
 from batchkit._core._global_random import OwnGlobals
 from batchkit._core._held_random import Held
@@ -37,6 +39,7 @@ OPENING_ROWS = 17  # By so many rows, lanes that repeat each other are found out
 _CHECKED_EVERY = 128  # Rows. A checksum of each would take as long as reading it.
 # A dict whose only field has no checksum cancels that of all earlier rows, and leaves this.
 _BLIND = checksum({"": None})
+_PLAIN = frozenset((int, float, str, bytes, np.ndarray))
 _Worker: TypeAlias = tuple[int, int, int, Any, set[str] | None]  # For `as_torch_worker`.
 
 
@@ -78,7 +81,7 @@ class LaneReader(StreamReader):
         held: Callable[[Any, int], Held | None],
     ) -> None:
         by_workers, seed = corpus.split_by == "workers", run.seed
-        self._formerly = formerly = cycle <= run.former
+        formerly = cycle <= run.former
         own, datasets = corpus.given, list[Any]()
         if corpus.split_by != "shards":
             own, datasets = own_copy(own if by_workers else own[number])
@@ -87,7 +90,7 @@ class LaneReader(StreamReader):
             if by_workers and corpus.size > 1:
                 check_splits(dataset, corpus.name)
         self._last = last = collections.deque[Any](maxlen=1)
-        self._noted = 0
+        self._noted = noted = _Noted(formerly)
         first_rows: list[int] = []
         self._first_rows = first_rows
         worker: _Worker | None = None
@@ -105,10 +108,10 @@ class LaneReader(StreamReader):
             with epochs_as_formerly(formerly):
                 opened = _opened(stream, corpus, run, cycle)
             seen = itertools.filterfalse(last.append, opened)
-            if not by_workers:
-                return seen
             rest = itertools.islice(seen, None)  # Once it has ended, it asks the stream no more.
-            return itertools.chain(_noting(rest, first_rows), rest)
+            return itertools.chain.from_iterable(
+                _runs(rest, noted, first_rows if by_workers else None)
+            )
 
         stream = corpus.first + number
         super().__init__(rows, (seed, cycle, stream), f" of stream {stream}")
@@ -132,8 +135,8 @@ class LaneReader(StreamReader):
         self._asked, self.setting.worker = None, (*self._worker[:4], None)
 
     def check(self) -> int:
-        check = checksum(self._last[0], self._noted) if self._last else 0
-        return self._noted if check == _BLIND and not self._formerly else check
+        check = checksum(self._last[0], self._noted.crc) if self._last else 0
+        return self._noted.crc if check == _BLIND and not self._noted.formerly else check
 
     def opening(self, cycle: int) -> int | None:
         """None until enough rows have been read, and if lanes could well share them by chance."""
@@ -142,29 +145,41 @@ class LaneReader(StreamReader):
         varied = len(set(rows)) > max(len(rows) // 2, 1)
         return zlib.crc32(repr((cycle, rows)).encode()) if known and varied else None
 
-    def _advance(self, stop: int, wanted: range, add: Callable[[Any], object]) -> None:
-        if self._formerly:
-            super()._advance(stop, wanted, add)
-            return
-        with self.setting:
-            while self.position < stop and not self.ended:
-                due = self.position - self.position % _CHECKED_EVERY + _CHECKED_EVERY
-                rest = range(self.position, stop) if wanted else wanted
-                super()._advance(min(stop, due), rest, add)
-                if self.position == due:
-                    self._note(due - 1, self._last[0])
-
     def _note(self, position: int, sample: Any) -> None:
-        if self._formerly:
-            self._noted = checksum(sample, self._noted)
+        self._noted.add(sample)
+
+
+class _Noted:
+    """It is apart from the reader, since a cycle of references would keep the stream open."""
+
+    def __init__(self, formerly: bool) -> None:
+        self.crc, self.formerly = 0, formerly
+
+    def add(self, row: Any) -> None:
+        if self.formerly:
+            self.crc = checksum(row, self.crc)
         else:
-            self._noted = checksum(_legible(sample), self._noted, pictures=True)
+            self.crc = checksum(_legible(row), self.crc, pictures=True)
+
+
+def _runs(rows: Iterator[Any], noted: _Noted, opening: list[int] | None) -> Iterator[Iterable[Any]]:
+    """The rows in runs, so that Python code runs only for those that get a checksum."""
+    if opening is not None:
+        yield _noting(rows, opening)
+    if noted.formerly:
+        yield rows
+    while True:
+        yield itertools.islice(rows, _CHECKED_EVERY - 1)
+        if not (checked := list(itertools.islice(rows, 1))):
+            return
+        noted.add(checked[0])
+        yield checked
 
 
 def _legible(value: Any, depth: int = 3) -> Any:
     """A row whose objects are given by their public attributes, so that a checksum sees them."""
     kind = type(value)
-    if not depth:
+    if not depth or kind in _PLAIN:
         return value
     if kind is dict:
         return {name: _legible(part, depth - 1) for name, part in value.items()}

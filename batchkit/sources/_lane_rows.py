@@ -209,7 +209,7 @@ class Cursor:
     def _held(self, number: int, stream: Any, key: int) -> Held | None:
         """The generators of ``stream``, which may be a copy of the one with that number."""
         corpus, cycle, split_by = self._corpus, self.cycle, self._corpus.split_by
-        if cycle <= self._run.former or not Held(stream):
+        if cycle <= self._run.former or type(stream) in (list, tuple, range) or not Held(stream):
             return None
         shared = self._sharing[number] if split_by == "list" else split_by == "shards"
         shared = shared and corpus.size > 1
