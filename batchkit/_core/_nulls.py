@@ -40,7 +40,11 @@ def replace_nulls(floats: Array, number: float) -> None:
 
 
 def without_null_bits(value: Any) -> Any:
-    """A plain NaN in place of a null float, and any other value as it is."""
+    """Rows with a plain NaN in place of each null float, as older states have seen them."""
+    if type(value) is dict:
+        return {key: without_null_bits(part) for key, part in value.items()}
+    if type(value) is list:
+        return list(map(without_null_bits, value))
     return type(value)("nan") if isinstance(value, np.floating) and is_null(value) else value
 
 

@@ -141,3 +141,17 @@ def test_the_advice_for_a_null_inside_a_list_works(rule):
     with pytest.raises(bk.CollateError, match=r"(?s)inside a list in row 1.*0 if x is None"):
         column(source, rule)
     assert column(source, rule, transform=replace).ravel().tolist() == [1, 2, 3, 0]
+
+
+def test_a_state_from_when_nulls_were_plain_nans_loads():
+    import pyarrow as pa
+
+    source = table().append_column("s", pa.array([{"y": None}, {"y": 1.0}, None, None]))
+    loader = bk.Loader(source, 2, fields={"s": bk.Drop()})
+    state = """{"version": 1, "epoch": 0, "step": 1, "position": 2, "finished": false,
+    "skipped": 0, "opening": null, "steps": [2, 1, null], "origin": null, "rows": 4,
+    "source": "55909e375909500a", "seed": 0, "order": "in turn", "sampler_ranks":
+    null, "shuffle_window": null, "cycles": false, "tasks": "batches", "shard":
+    null}"""
+    loader.load_state_dict(json.loads(state))
+    assert [batch.indices.tolist() for batch in loader] == [[2, 3]]
