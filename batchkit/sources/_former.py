@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from batchkit._core._nulls import without_null_bits
 from batchkit._core._tensors import Array
 
 from ._fingerprint import PROBED_TOKENS, fingerprint, probes
@@ -42,7 +43,7 @@ class _Former(Survey):
     def columns(self, source: Any) -> str:
         if source._user_code:
             return digest(list(source._lengths))
-        return digest(source.__getitems__(list(probes(len(source)))))
+        return digest(without_null_bits(source.__getitems__(list(probes(len(source))))))
 
     def dataset(self, dataset: Any) -> str:
         if not len(dataset):
