@@ -93,24 +93,19 @@ def run_on_loader(case, checkpoint):
     return {"read": read, "records": steps, "weights": weights(trainer)}
 
 
-def run_unevenly(count, **options):
-    """One step on all rows, and the weights that one process would reach by it."""
-    rows = [{"input_ids": [row + 3] * (2 + row), "labels": [9] * (2 + row)} for row in range(count)]
+def run_unevenly(count, by_mean, **options):
+    """One step on all rows, and the loss and weights that one process would reach by it."""
+    sizes = [3 if by_mean else 2 + row for row in range(count)]
+    rows = [{"input_ids": [row + 3] * n, "labels": [9] * n} for row, n in enumerate(sizes)]
     fields = {"input_ids": bk.Pad(), "labels": bk.Pad(-100)}
-    alone = causal_model()
+    alone, model = causal_model(), causal_model()
     loss = alone(**bk.batchify(rows, fields=fields, backend="torch")).loss
     loss.backward()
     torch.optim.SGD(alone.parameters(), 0.01).step()
-    one_step = {"optim": "sgd", "max_grad_norm": 0, "max_steps": 1}
-    accumulation = 1 + count // 7
-    trainer = make_trainer(
-        "out",
-        None,
-        model=causal_model(),
-        ddp_backend="gloo",
-        gradient_accumulation_steps=accumulation,
-        **one_step,
-    )
+    model.accepts_loss_kwargs = not by_mean
+    one_step = {"optim": "sgd", "max_grad_norm": 0, "max_steps": 1, "logging_steps": 1}
+    one_step["gradient_accumulation_steps"] = 1 + count // 7
+    trainer = make_trainer("out", None, model=model, ddp_backend="gloo", **one_step)
     use_loader(trainer, bk.Loader(rows, fields=fields, shard="auto", **options))
     found = [trainer.train().training_loss, *weights(trainer)]
     trainer.model = alone
@@ -140,10 +135,12 @@ if __name__ == "__main__":
         for case in LOADERS
     }
     loaders["uneven"] = {
-        "one row": run_unevenly(1, batch_size=3),
-        "short": run_unevenly(5, batch_size=3),
-        "pad_last": run_unevenly(7, batch_size=3, pad_last=True),
-        "whole batches": run_unevenly(7, batch_sampler=[[0, 1, 2], [3], [4, 5, 6]]),
+        "one row": run_unevenly(1, False, batch_size=3),
+        "one row, by the mean": run_unevenly(1, True, batch_size=3),
+        "short": run_unevenly(5, False, batch_size=3),
+        "short, by the mean": run_unevenly(4, True, batch_size=3, pad_last=True),
+        "pad_last": run_unevenly(7, False, batch_size=3, pad_last=True),
+        "whole batches": run_unevenly(7, False, batch_sampler=[[0, 1, 2], [3], [4, 5, 6]]),
     }
     loaders.update({kind: run_trl(kind) for kind in ("SFT", "DPO")})
     trainer = make_trainer("out", None, ddp_backend="gloo")

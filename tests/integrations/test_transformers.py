@@ -130,6 +130,10 @@ def test_workers_that_ran_before_tracking_began_are_tracked_too(tmp_path):
     records = tracked(trainer)
     trainer.evaluate()
     assert indices(records) == [[0, 1, 2, 3], [4]]
+    with pytest.raises(bk.SourceError, match=r"(?s)first dataset again.*predict"):
+        trainer.evaluate(table(2))
+    trainer.predict(table(2))
+    assert indices(records)[-1] == [0, 1]
 
 
 def test_tokenizer_collator_and_model_init_work(tmp_path):

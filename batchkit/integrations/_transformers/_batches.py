@@ -7,6 +7,7 @@ from typing import Any
 
 from batchkit._core._batch import Batch
 from batchkit._core._errors import CollateError, name_type
+from batchkit._loader._consumer import Consumer, Step
 from batchkit._loader._door import Door
 from batchkit._loader._loader import Loader
 from batchkit.backends import TorchBatcher
@@ -14,9 +15,17 @@ from batchkit.backends._packed_rows import BOUNDS, LONGEST
 
 from ._fitting import Fitting
 from ._loader import KEY, CarriesRows, Rows
-from ._uneven import FillerInputs
+from ._uneven import Inputs
 
 _LABELS = ("label", "label_ids")  # transformers' default collator calls these "labels".
+
+
+class _Training(Consumer):
+    takes_filler = False  # The loss would count it.
+    real = 0
+
+    def took(self, step: Step) -> None:
+        self.real = step.real
 
 
 class Batches:
@@ -38,11 +47,14 @@ class Batches:
             self._loader.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        door = Door(self._loader)
+        door, training = Door(self._loader), _Training()
         with door.fitted(self._fitting):
-            for batch in door.open(door.batcher(TorchBatcher)):
-                inputs = self._inputs(batch, door.settings.index_field)
-                yield inputs if batch.valid.any() else FillerInputs(inputs)
+            for batch in door.open(door.batcher(TorchBatcher), consumer=training):
+                inputs = Inputs(self._inputs(batch, door.settings.index_field))
+                # A batch sampler's batches are meant to differ in their rows, as ByLength's do.
+                whole = door.settings.batch_sampler is not None
+                inputs.weight = min(training.real, 1) if whole else training.real
+                yield inputs
 
     def _inputs(self, batch: Any, index: str | None) -> dict[str, Any]:
         if not isinstance(batch, Batch):

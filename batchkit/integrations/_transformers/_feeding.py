@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from . import _checkpoints
 from ._batches import Batches, TrackedBatches
 from ._fitting import Fitting
 from ._hooks import check_hooks, check_trainer, reroute
-from ._uneven import FillerInputs, uneven_step
+from ._uneven import Inputs, weighed_step
 
 # Each method of Trainer that is wrapped, and the leading parameters that are relied on.
 _HOOKS = {
@@ -87,11 +88,11 @@ class _Feeder:
         # All batches of a step are fetched first, and a callback may stop the run between them.
         if trainer.args.gradient_accumulation_steps > 1:
             self._before = trainer.state.global_step, self.loader.state_dict()
-        filler: list[FillerInputs] = []
+        filler: list[Inputs] = []
 
         def uncounted() -> Iterator[Any]:
             for inputs in epoch_iterator:
-                if isinstance(inputs, FillerInputs):
+                if isinstance(inputs, Inputs) and not inputs.weight:
                     inputs.hide_labels()
                     filler.append(inputs)
                 yield inputs
@@ -104,12 +105,11 @@ class _Feeder:
     def training_step(
         self, trainer: Any, call: Any, /, model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        filler = isinstance(inputs, FillerInputs)
-        if trainer.args.world_size == 1 and not filler:
-            return call(model, inputs, *args, **kwargs)
-        with uneven_step(trainer.accelerator, filler=filler):
-            loss = call(model, inputs, *args, **kwargs)
-        return loss * 0 if filler else loss
+        step = functools.partial(call, model, inputs, *args, **kwargs)
+        if trainer.args.world_size == 1 or not isinstance(inputs, Inputs):
+            return step()
+        count = args[0] if args else kwargs.get("num_items_in_batch")
+        return weighed_step(trainer, step, inputs.weight, counted=count is not None)
 
     def save_model(
         self, trainer: Any, call: Any, /, output_dir: Any = None, *args: Any, **kwargs: Any

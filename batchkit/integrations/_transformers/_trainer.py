@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
-from batchkit._core._errors import BackendError, CollateError, name_rows, name_type
+from batchkit._core._errors import BackendError, CollateError, SourceError, name_rows, name_type
 
 from ._capture import Capture, snapshot, to_numpy
 from ._hooks import check_hooks, check_trainer, reroute
@@ -45,8 +45,6 @@ def track_rows(trainer: Any, callback: Callable[[Record], object], embeddings: A
       several GPUs in one process.
     - Filler is found for the samplers of transformers and accelerate, and for torch's
       ``DistributedSampler``. Repeats that a sampler of your own adds count as valid.
-    - With ``dataloader_persistent_workers``, the Trainer keeps its first evaluation loader, so
-      ``evaluate(other)`` reads the first dataset again. Use ``predict`` there.
     - With ``group_by_length`` and several processes, the Trainer itself can repeat some rows and
       miss others after the first epoch. The records show the rows that were really used.
     """
@@ -107,6 +105,7 @@ class _RowTracker:
         self._loop: tuple[Phase, str] | None = None
         self._capture: Capture | None = None
         self._records = 0
+        self._evaluated: list[tuple[Any, Any]] = []  # Each loader that is kept, and its dataset.
 
     @property
     def is_training(self) -> bool:
@@ -121,7 +120,21 @@ class _RowTracker:
         return carry_rows(loader, "train_dataset") if self.is_training else for_user(loader)
 
     def get_eval_dataloader(self, trainer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return for_user(call(*args, **kwargs))
+        loader = call(*args, **kwargs)
+        if trainer.args.dataloader_persistent_workers:
+            self._check_kept(trainer, loader, args[0] if args else kwargs.get("eval_dataset"))
+        return for_user(loader)
+
+    def _check_kept(self, trainer: Any, loader: Any, given: Any) -> None:
+        dataset = trainer.eval_dataset if given is None or isinstance(given, str) else given
+        first = [rows for kept, rows in self._evaluated if kept is loader]
+        if not first:
+            self._evaluated.append((loader, dataset))
+        elif first[0] is not dataset:
+            raise SourceError(
+                "with dataloader_persistent_workers, the Trainer would evaluate its first dataset "
+                "again in place of this one.\nUse predict, or turn that option off."
+            )
 
     def call_event(self, handler: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The Trainer's callbacks are handed its loaders, and may run the model on them."""

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
-class FillerInputs(dict[str, Any]):
-    """A batch with no real row. It must be run, since the other processes wait for gradients."""
+class Inputs(dict[str, Any]):
+    """A batch. One with no real row is run too, since the other processes wait for gradients."""
 
+    weight = 1  # Among the batches of its step; 0 if it is filler.
     _labels: dict[str, Any]
 
     def hide_labels(self) -> None:
@@ -27,13 +28,30 @@ class FillerInputs(dict[str, Any]):
         self.update(self._labels)
 
 
+def weighed_step(trainer: Any, step: Callable[[], Any], weight: int, *, counted: bool) -> Any:
+    """Run a training step. ``counted`` says that the Trainer has counted all processes' labels."""
+    import torch
+
+    accelerator, factor = trainer.accelerator, min(weight, 1)
+    is_share = trainer.loss_is_scaled_for_ga
+    if is_share is None:  # As Trainer.training_step decides it.
+        takes_count = trainer.model_accepts_loss_kwargs and counted
+        is_share = takes_count or trainer.compute_loss_func is not None
+    if not is_share:
+        # The processes' means are averaged, so a row of a short batch would weigh more.
+        weights = accelerator.gather(torch.tensor([float(weight)], device=accelerator.device))
+        factor = weight / weights.mean() if weight else 0
+    gather, backward = accelerator.gather, accelerator.backward
+    with _replaced(
+        accelerator,
+        gather=functools.partial(_gather, gather),
+        backward=lambda loss, **options: backward(loss * factor, **options),
+    ):
+        return step() * factor
+
+
 @contextlib.contextmanager
-def uneven_step(accelerator: Any, *, filler: bool) -> Iterator[None]:
-    """Inside ``with``, ``gather`` takes any numbers of rows, and filler has no gradient."""
-    backward = accelerator.backward
-    methods: dict[str, Any] = {"gather": functools.partial(_gather, accelerator.gather)}
-    if filler:
-        methods["backward"] = lambda loss, **options: backward(loss * 0, **options)
+def _replaced(accelerator: Any, **methods: Any) -> Iterator[None]:
     own = vars(accelerator)
     before = {name: own[name] for name in methods if name in own}
     own.update(methods)
@@ -46,6 +64,7 @@ def uneven_step(accelerator: Any, *, filler: bool) -> Iterator[None]:
 
 
 def _gather(gather: Any, tensor: Any) -> Any:
+    """As accelerate's, which aborts if the first axes differ. TRL gathers a value for each row."""
     import torch
     from accelerate.utils import recursively_apply
 
