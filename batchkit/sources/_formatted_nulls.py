@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from batchkit._core._nulls import null_of
-from batchkit._core._tensors import as_numpy, owner
+from batchkit._core._tensors import as_numpy
 
 
 def with_nulls(dataset: Any, rows: Sequence[int], samples: list[Any]) -> list[Any]:
@@ -29,9 +29,10 @@ def with_nulls(dataset: Any, rows: Sequence[int], samples: list[Any]) -> list[An
 def _as_null(value: Any) -> Any:
     if isinstance(value, np.floating):
         return null_of(value.dtype)
-    framework = owner(value)
-    if framework is None or value.ndim or (array := as_numpy(value, "")) is None:
+    is_on_host = hasattr(value, "new_tensor") and value.device.type == "cpu"
+    if not is_on_host or value.ndim or (array := as_numpy(value, "")) is None:
         return value
-    if array.dtype.char not in "efd" or getattr(value, "is_cuda", False):
-        return value
-    return framework.from_numpy(np.array(null_of(array.dtype)))
+    if array.dtype.char in "efd":
+        value = value.clone()
+        value.numpy()[()] = null_of(array.dtype)
+    return value
