@@ -76,13 +76,16 @@ class Collation:
     def by_function(
         self, function: Callable[[list[Any]], Any], values: list[Any], name: str, path: str = ""
     ) -> Any:
-        with Loan(self.guard) as loan:
-            try:
-                given = [snapshot(value, loan.up_to, loan.lend) for value in values]
-                made = function(left := given.copy())
-            except Exception as error:
-                loan.failed()
-                raise user_failure(f"{name} failed on {name_rows(self._rows)}", error) from error
+        loan = Loan(self.guard)
+        try:
+            up_to, lend = loan.up_to, loan.lend
+            given = [snapshot(value, up_to, lend) for value in values]
+            made = function(left := given.copy())
+        except Exception as error:
+            loan.failed()
+            raise user_failure(f"{name} failed on {name_rows(self._rows)}", error) from error
+        finally:
+            loan.end()
         if not path:
             self.order = _order(given, left)
         return self.adopt(made, path)

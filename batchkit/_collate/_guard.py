@@ -40,13 +40,14 @@ class Refused(Again):
 class Guard:
     """What is known of one pipeline's user code. Without ``redoes``, it never raises ``Again``."""
 
-    def __init__(self, *, redoes: bool = False) -> None:
+    def __init__(self, *, redoes: bool = False, watches_reads: bool = True) -> None:
         self.lends = redoes
-        self.reads, self.results = Refills(redoes), Refills(redoes)
+        self.reads = Refills(redoes) if watches_reads else None
+        self.results = Refills(redoes)
 
 
 class Loan:
-    """Inside ``with``, ``snapshot(sample, loan.up_to, loan.lend)`` is safe to give to user code."""
+    """Until ``end``, ``snapshot(sample, loan.up_to, loan.lend)`` is safe to give to user code."""
 
     __slots__ = ("_mode", "lent", "up_to")
 
@@ -55,10 +56,7 @@ class Loan:
         self._mode: Any = None
         self.lent: list[Any] = []
 
-    def __enter__(self) -> Loan:
-        return self
-
-    def __exit__(self, *error: object) -> None:
+    def end(self) -> None:
         if self._mode is not None:
             self._mode.__exit__(None, None, None)
 

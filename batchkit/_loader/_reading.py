@@ -12,7 +12,7 @@ from batchkit._core._batch import Origin, Unaligned, with_origin
 from batchkit._core._errors import CollateError, name_type
 from batchkit._core._global_random import OwnGlobals
 from batchkit._core._rng import derive_key
-from batchkit._memory._arena import HEAP
+from batchkit._memory._arena import HEAP, Arena
 from batchkit._pipeline._block import Block
 from batchkit._pipeline._pipeline import filled
 from batchkit._pipeline._whole_batch import origin_of
@@ -115,14 +115,14 @@ def _collate(block: Block, route: Route) -> None:
         key = (pipeline.seed, route.shard.rank, *block.after)
         columns, user_code, seed = block.columns, pipeline.user_code, derive_key(*key)
 
-        def collate() -> Block:
+        def collate(seed: int, arena: Arena) -> Block:
             block.columns = columns
             with Making(key, block.rows[:1].tolist(), [0]):
                 pipeline.collate(block, arena, None, user_code.guard)
             return block
 
         with OwnGlobals(seed):
-            user_code.run(collate, lambda: seed, redoes=True)
+            user_code.run(collate, int, seed, arena)
     else:
         pipeline.collate(block, arena)
     route.tally.add(block)

@@ -89,7 +89,7 @@ class Pipeline:
         # A stream's own generators belong to its reader.
         self._rows = self.source if hasattr(type(self.source), "__getitem__") else None
         self.user_code = UserCode(
-            [self._rows, ops, self.rules, self.collate_fn, self.batch_transform]
+            [self._rows, ops, self.rules, self.collate_fn, self.batch_transform], reading_draws
         )
         # One call of __getitems__ may refill what the last gave, which is not yet in a batch.
         copied = any(op._user_code for op in ops) or isinstance(self.source, Source)
@@ -147,8 +147,7 @@ class Pipeline:
             return self._run(task, arena)
         if task.spans_epochs:  # Their own seeds cannot be told once the task has seeded them.
             self._held_between = Held(self._rows)
-        work, key = functools.partial(self._run, task, arena), lambda: self.global_key(task)
-        return self.user_code.run(work, key, redoes=task.kind <= BLOCK)
+        return self.user_code.run(self._run, self.global_key, task, arena)
 
     def _run(self, task: Task, arena: Arena) -> Block:
         block = Block(NO_ROWS)

@@ -7,39 +7,42 @@ large array, or refills a buffer. Work that follows from its key is then simply 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from batchkit._collate._guard import Again, Guard, Refused
 from batchkit._core._errors import log
 from batchkit._core._global_random import seed_globals, this_thread
 from batchkit._core._held_random import Held
+from batchkit._memory._arena import Arena
+from batchkit._plan._task import BLOCK, Task
 
 from ._block import Block
 
+_T = TypeVar("_T")
 _MANY_HELD = 200  # Seeding this many generators takes some milliseconds.
 
 
 class UserCode:
     """``parts`` are the source and the functions of one pipeline."""
 
-    def __init__(self, parts: list[Any]) -> None:
+    def __init__(self, parts: list[Any], watches_reads: bool) -> None:
         self._parts = parts
         self._held: Held | None = None
-        self._has_run = self._has_warned = False
-        self.guard = Guard(redoes=True)
+        self._has_run = self._holds_none = self._has_warned = False
+        self.guard = Guard(redoes=True, watches_reads=watches_reads)
         self.stream_guard = Guard()  # A stream's rows cannot be read again.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return UserCode, (self._parts,)
+        return UserCode, (self._parts, self.guard.reads is not None)
 
     def forget(self) -> None:
         """The program may have changed what its code holds."""
-        self._held = None
+        self._held, self._has_run = None, False
 
     @property
     def held(self) -> Held:
         if self._held is None:
-            self._held, self._has_run = Held(self._parts), False
+            self._held = Held(self._parts)
             if len(self._held) > _MANY_HELD and not self._has_warned:
                 self._has_warned = True
                 log.warning(
@@ -49,36 +52,45 @@ class UserCode:
                 )
         return self._held
 
-    def run(self, work: Callable[[], Block], key: Callable[[], int], *, redoes: bool) -> Block:
-        """``work()``, with the held generators seeded. The caller has seeded the global ones."""
+    def run(
+        self, work: Callable[[_T, Arena], Block], key: Callable[[_T], int], job: _T, arena: Arena
+    ) -> Block:
+        """``work(job, arena)``, once the caller has seeded the globals with ``key(job)``."""
         was_refused = False
         while True:
             try:
-                block = work() if this_thread.in_pool else self._seeded(work, key)
+                if (self._has_run and self._holds_none) or this_thread.in_pool:
+                    block = work(job, arena)
+                    break
+                block = self._seeded(work, key, job, arena)
+                if self._has_run or not (self._has_made_more() and _can_be_redone(job)):
+                    break
             except Refused:
                 was_refused, self.guard.lends = True, False
             except Again:
                 pass
-            else:
-                if self._has_run or this_thread.in_pool or not (self._has_made_more() and redoes):
-                    break
-            seed_globals(key())
+            seed_globals(key(job))
         if was_refused and (block.failures or block.error):
             self.guard.lends = True  # It fails on copies too, so the row was at fault.
         return block
 
-    def _seeded(self, work: Callable[[], Block], key: Callable[[], int]) -> Block:
+    def _seeded(
+        self, work: Callable[[_T, Arena], Block], key: Callable[[_T], int], job: _T, arena: Arena
+    ) -> Block:
         held = self.held
-        if not len(held):
-            return work()
         saved = held.save()
         try:
-            held.seed(key())
-            return work()
+            held.seed(key(job))
+            return work(job, arena)
         finally:
             held.restore(saved)
 
     def _has_made_more(self) -> bool:
         before, self._held = self.held, Held(self._parts)
-        self._has_run = True
+        self._has_run, self._holds_none = True, not self._held
         return self._held.has_more_than(before)
+
+
+def _can_be_redone(job: object) -> bool:
+    """A stream's rows cannot be read again, and a transform may have changed them."""
+    return not isinstance(job, Task) or job.kind <= BLOCK

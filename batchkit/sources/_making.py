@@ -11,7 +11,7 @@ import numpy as np
 
 from batchkit._collate import _compiled
 from batchkit._collate._columns import Columns, Empty
-from batchkit._collate._guard import Guard, Loan
+from batchkit._collate._guard import Guard
 from batchkit._core import _rng
 from batchkit._core._errors import (
     MACHINE_ADVICE,
@@ -28,7 +28,7 @@ from batchkit.transforms._chain import BlockOp, Op
 
 from ._read import is_misuse
 from ._several_rows import NeedsOneRow, read_several
-from ._source import reads_many, runs_user_code, whence
+from ._source import reads_many, whence
 
 if TYPE_CHECKING:
     from . import _row_loops as loops
@@ -106,22 +106,22 @@ class Making:
     def read(self, source: Any, first: int = 0, stop: int | None = None) -> loops.Samples:
         """The samples of ``rows[first:stop]``, without those that fail."""
         stop = len(self.rows) if stop is None else stop
-        samples, self._source = None, source
-        ats: Sequence[int] = range(first, stop)
-        refills = self.guard.reads if runs_user_code(source) else None
+        samples, self._source, refills = None, source, self.guard.reads
         try:
             if type(source) is list:
                 samples = _compiled.kernel.pick(source, self.rows[first:stop])
             elif reads_many(source) and not (refills and refills.was_seen):
                 self.at = None
                 samples = read_several(source, list(self.rows[first:stop]))
-                if samples is not None and refills and not refills.admits(samples, ats, self.rows):
+                if (
+                    samples
+                    and refills
+                    and not refills.admits(samples, range(first, stop), self.rows)
+                ):
                     samples = None
             if samples is None:  # One at a time, each row has its own generator and its own error.
-                samples, ats = loops.read_each(self, source, first, stop, refills)
-                if refills is not None:
-                    refills.check(samples, ats, self.rows)
-            return samples, ats
+                return loops.read_each(self, source, first, stop, refills)
+            return samples, range(first, stop)
         finally:
             self.at = -1
 
@@ -146,14 +146,14 @@ class Making:
                 guarded |= guard and op._user_code
                 continue
             if by_row:
-                made = self._each(made, by_row, first, guarded=guarded, last=False)
+                made = loops.transform_each(self, made, by_row, first, guarded, False)
             start = perf_counter()
             made = self._whole_block(made, op, number)
             self._add_time(number, start)
             by_row, first, guard, guarded = [], number + 1, False, False
         if by_row:
             last = stop is None or stop == len(ops)
-            made = self._each(made, by_row, first, guarded=guarded, last=last)
+            made = loops.transform_each(self, made, by_row, first, guarded, last)
         self.at = -1
         return made
 
@@ -178,12 +178,6 @@ class Making:
             for at, rng, state in drawn:
                 self.generators[at], rng.bit_generator.state = rng, state
         return columns
-
-    def _each(
-        self, given: loops.Samples, ops: list[Op], first: int, *, guarded: bool, last: bool
-    ) -> loops.Samples:
-        with Loan(self.guard) as loan:
-            return loops.transform_each(self, given, ops, first, loan if guarded else None, last)
 
     def _start_clocks(self, ops: Sequence[Op]) -> None:
         if len(ops) > 1 and not self.seconds:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from batchkit._collate import _compiled
 from batchkit._collate._guard import Loan, Refills
-from batchkit._collate._snapshot import snapshot
+from batchkit._collate._snapshot import shares_memory, snapshot
 from batchkit.transforms._chain import FILTER, MANY, MAP, Op, returned_none
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ Samples = tuple[list[Any], Sequence[int]]
 
 _END = object()
 _WARMED_ROWS = 32
+_TOO_DEEP = "the sample contains itself, or is nested too deeply to be copied for the transform."
 
 
 def read_each(
@@ -41,28 +42,43 @@ def read_each(
                 break
         else:
             ats.append(at)
+    if refills is not None and (copies or shares_memory(samples)):
+        refills.check(samples, ats, rows)
     return samples, ats
 
 
 def transform_each(
-    making: "Making", given: Samples, ops: list[Op], first: Any, loan: Loan | None, last: Any
+    making: "Making", given: Samples, ops: list[Op], first: Any, guard: Any, last: Any
 ) -> Samples:
     """Put each row's samples through ``ops``, of which the first has the number ``first``.
 
-    With a ``loan``, they get copies. With ``last``, no op follows them, and so a row's generator
+    With ``guard``, they get copies. With ``last``, no op follows them, and so a row's generator
     can go with the row.
     """
+    if not guard:
+        return _transform_each(making, given, ops, first, None, last)
+    loan = Loan(making.guard)
+    try:
+        return _transform_each(making, given, ops, first, loan, last)
+    finally:
+        if loan.lent:
+            loan.end()
+
+
+def _transform_each(
+    making: "Making", given: Samples, ops: list[Op], first: Any, loan: Loan | None, last: Any
+) -> Samples:
     samples: list[Any] = given[0]
     ats: list[int] = list(given[1])
-    kinds = [op._call()[0] for op in ops]
-    calls = [op._call()[1] for op in ops]
+    pairs = [op._call() for op in ops]
+    kinds, calls = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     seconds: list[float] = making.seconds
     generators: dict[int, Any] = making.generators if last else {}
     timed: cython.bint = len(seconds) > 1
     guarded: cython.bint = loan is not None
     up_to, lend = (None, None) if loan is None else (loan.up_to, loan.lend)
     refills: Refills = making.guard.results
-    watched: cython.bint = True in [op._user_code for op in ops]
+    watched: cython.bint = MAP in kinds  # Of all ops, only the user's own may refill a buffer.
     copies: cython.bint = watched and refills.copies
     made: list[Any] = []
     made_ats: list[int] = []
@@ -93,12 +109,15 @@ def transform_each(
         number = 0
         try:
             if guarded:
-                sample = _guarded(sample, up_to, lend)
+                try:
+                    sample = snapshot(sample, up_to, lend)
+                except RecursionError:
+                    raise ValueError(_TOO_DEEP) from None
             before = perf_counter() if timed else 0.0
             while number < len(calls):
                 kind, call = kinds[number], calls[number]
                 if several is not None or kind is many:
-                    several = _apply(kind, call, several or [sample])
+                    several = _apply(kind, call, several or [sample], refills if copies else None)
                     kept = len(several)
                 elif kind is filtering:
                     kept = 1 if call(sample) else 0
@@ -115,10 +134,7 @@ def transform_each(
                     break
                 number += 1
             if copies and kept:
-                if several is None:
-                    sample = refills.keep(sample)
-                else:
-                    several = refills.keep(several)
+                sample = refills.keep(sample) if several is None else None
                 copies = refills.copies
         except Exception as error:
             if loan is not None:
@@ -136,21 +152,12 @@ def transform_each(
             made_ats += [at] * kept
     if emptied >= 0:
         making.emptied = max(making.emptied, first + emptied)
-    if watched:
+    if watched and (copies or shares_memory(made)):
         refills.check(made, made_ats, making.rows)
     return made, made_ats
 
 
-def _guarded(sample: object, up_to: Any, lend: Any) -> object:
-    try:
-        return snapshot(sample, up_to, lend)
-    except RecursionError:
-        raise ValueError(
-            "the sample contains itself, or is nested too deeply to be copied for the transform."
-        ) from None
-
-
-def _apply(kind: object, call: Any, samples: list[Any]) -> list[Any]:
+def _apply(kind: object, call: Any, samples: list[Any], refills: Refills | None) -> list[Any]:
     results = []
     for sample in samples:
         result = call(sample)
@@ -162,7 +169,7 @@ def _apply(kind: object, call: Any, samples: list[Any]) -> list[Any]:
         elif result is None and kind is MAP:
             raise returned_none()
         else:
-            results.append(result)
+            results.append(result if refills is None else refills.keep(result))
     return results
 
 
