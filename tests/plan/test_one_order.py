@@ -186,7 +186,6 @@ def test_a_state_of_an_order_that_was_split_twice_goes_on_with_all_its_rows():
 
     def rest(loader, **old):
         state = {**loader.state_dict(), "version": 1, "source": None, **old}
-        del state["former"]
         loader.load_state_dict(state)
         return [row for rows in indices(loader) for row in rows]
 
