@@ -124,7 +124,7 @@ class Mapped(Packed):
 
     def select(self, items: Array) -> Mapped:
         chosen = copy.copy(self)
-        vars(chosen).pop("fingerprint", None)
+        vars(chosen).pop("_probed", None)
         chosen.ids = Ids(self._batches, self.ids.rows[items])
         chosen.starts, chosen.lengths = self.starts[items], self.lengths[items]
         chosen.tables = {name: table[items] for name, table in self.tables.items()}
@@ -143,8 +143,11 @@ class Mapped(Packed):
             record["target"] = record["target"][0]
         return record
 
-    @functools.cached_property
     def fingerprint(self) -> str:
+        return self._probed
+
+    @functools.cached_property
+    def _probed(self) -> str:
         """It covers the last values of only a few series, so that the files need not be read."""
         ids = hashlib.blake2b()
         for item_id in self.ids:

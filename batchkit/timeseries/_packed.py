@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ import numpy as np
 
 from batchkit._core._dtypes import DType
 from batchkit._core._tensors import Array
+from batchkit.sources._survey import digest, surveying
 
 from ._cut import StoredTrack, Track
 from ._frequency import Frequency
@@ -132,15 +132,30 @@ class Packed:
             record["target"] = record["target"][0]
         return record
 
-    @functools.cached_property
     def fingerprint(self) -> str:
-        return self._digest([str(item_id) for item_id in self.ids], self.tables)
+        with surveying() as survey:
+            if survey.edition < 3:
+                return self._digest(list(map(str, self.ids)), self._former_tables())
+            ids = survey.rows(len(self.ids), lambda a, b: list(map(str, self.ids[a:b])))
+            arrays = {"starts": self.starts, "lengths": self.lengths, **self.tables}
+            hashes = {name: survey.sequence(array) for name, array in arrays.items()}
+            return digest([str(self.freq), self.ahead, self.target_shape, ids, hashes])
+
+    def _former_tables(self) -> dict[str, Array]:
+        """The tables as states of versions 1 and 2 knew them, with their gaps left open."""
+        tables = dict(self.tables)
+        for name, marks in self.gaps.items():
+            tables[name] = table = tables[name].copy()
+            table[marks == WAS_ZERO] = 0
+            if name in CARRIED:
+                table[marks == WAS_NAN] = np.nan
+        return tables
 
     def _digest(self, ids: list[str], tables: Mapping[str, Array]) -> str:
         summary = repr((str(self.freq), ids, self.ahead, self.target_shape))
-        digest = hashlib.blake2b(summary.encode(), digest_size=8)
+        hashed = hashlib.blake2b(summary.encode(), digest_size=8)
         arrays = {"starts": self.starts, "lengths": self.lengths, **tables}
         for name, array in sorted(arrays.items()):
-            digest.update(repr((name, array.dtype.name, array.shape)).encode())
-            digest.update(array.ravel().data)
-        return digest.hexdigest()
+            hashed.update(repr((name, array.dtype.name, array.shape)).encode())
+            hashed.update(array.ravel().data)
+        return hashed.hexdigest()

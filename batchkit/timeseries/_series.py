@@ -221,10 +221,10 @@ class Series(Source):
         return f"Series(freq={self.freq!r}, series={len(self)}, steps={steps})"
 
     def _fingerprint(self) -> str:
-        return self._packed.fingerprint
+        return self._packed.fingerprint()
 
     def _is_fixed(self) -> bool:
-        return isinstance(self._packed, Mapped)
+        return True  # What is in memory is a copy, to which the user has no access.
 
 
 def _reading(freq: Frequency, dtype: Any, item_id: Any, by_position: Any) -> Reading:

@@ -18,7 +18,6 @@ from ._fields import Fields
 from ._forecasts import forecast_frame
 from ._layout import MODES, SCALES, Layout
 from ._leaks import claim
-from ._mapped import Mapped
 from ._sampler import BySeries
 from ._series import Series
 from ._splits import Splits
@@ -203,7 +202,7 @@ class Windows(CutSource):
         return items, points
 
     def _fingerprint(self) -> str:
-        return digest([self._packed.fingerprint, self._layout.summary(self._packed)])
+        return digest([self._packed.fingerprint(), self._layout.summary(self._packed)])
 
     def _cut(self, rows: Array, arena: Arena, without: Collection[str] = ()) -> dict[str, Array]:
         items, points = self._splits.find(rows)
@@ -211,4 +210,4 @@ class Windows(CutSource):
         return self._fields.cut(items, points, arena, without)
 
     def _is_fixed(self) -> bool:
-        return isinstance(self._packed, Mapped)
+        return True

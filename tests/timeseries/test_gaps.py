@@ -243,3 +243,31 @@ def test_every_listed_time_is_checked_unless_values_go_by_position(load, kind):
         with pytest.raises(bk.SourceError, match=r"(?s)series 'b' has the time.*by_position=True"):
             load(records, freq)
         np.testing.assert_equal(list(load(records, freq, by_position=True)), wanted)
+
+
+def test_a_state_from_before_gaps_were_closed_still_resumes():
+    columns = {"price": [2, None, 3, 3, 4, 5], "event": [*"ab", None, *"aba"]}
+    frame = pd.DataFrame({"t": [0, 1, 3, 4, 5, 6], "target": 1.0, **columns})
+    features = {"feat_dynamic_real": "price", "feat_dynamic_cat": "event"}
+    record = {"target": range(7), "feat_dynamic_real": [1, None, 2, 3, None, 4, 5]}
+    # As version 0.1 saved them, after one batch.
+    state = {"version": 1, "epoch": 0, "step": 1, "position": 2, "finished": False, "skipped": 0}
+    state |= {"steps": [2, 1, None], "rows": 5, "seed": 0, "order": "shuffled", "cycles": False}
+    state |= dict.fromkeys(["opening", "origin", "sampler_ranks", "shuffle_window", "shard"])
+    for source, series in {
+        "375633495c9a85fe": Series.from_dataframe(frame, timestamp="t", **features),
+        "5c4c9df5d17201a9": Series.from_records([record], 1),
+    }.items():
+        loader = bk.Loader(Windows(series.select(series.item_ids), 2, 1), 2, shuffle=True)
+        loader.load_state_dict(state | {"tasks": "batches", "source": source})
+        assert [batch.indices.tolist() for batch in loader] == [[1, 3], [4]]
+
+
+def test_any_value_or_id_changes_the_fingerprint():
+    def fingerprint(**changes):
+        record = {"item_id": "a", "target": np.ones(50_000), "feat_static_cat": [1]}
+        return Series.from_records([record | changes], 1).fingerprint()
+
+    changes = [{}, {"item_id": "b"}, {"start": 1}, {"feat_static_cat": [2]}]
+    changes += [{"target": np.where(np.arange(50_000) == 31_007, value, 1)} for value in (0, NAN)]
+    assert len({fingerprint(**each) for each in changes * 2}) == len(changes)
