@@ -34,7 +34,12 @@ def dataset_of(door: Door, elements: Callable[[], Iterator[Any]], spec: Any) -> 
                 return
 
     options = no_prefetch()
-    if door.shard.world_size > 1:
+    settings = door.settings
+    if (
+        door.shard.world_size > 1
+        or settings._split
+        or (settings.shard is False and settings.has_sampler)
+    ):
         # A strategy with several workers would shard the shard.
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     return tf.data.Dataset.from_generator(until_exit, output_signature=spec).with_options(options)

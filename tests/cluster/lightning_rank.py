@@ -1,7 +1,9 @@
-"""One rank of Lightning, and then of accelerate, under torchrun. It writes <rank>.json."""
+"""One rank of Lightning, accelerate and Keras under torchrun. It writes <rank>.json."""
 
+import importlib
 import json
 import os
+import sys
 from pathlib import Path
 
 import accelerate
@@ -65,7 +67,7 @@ def gathered(loader):
 def refusal(run):
     try:
         run()
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, bk.BackendError) as error:
         return str(error)
 
 
@@ -91,6 +93,13 @@ seen["accelerate"] = [batch.indices[batch.valid].tolist() for batch in data]
 seen["gathered"] = list(map(gathered, uneven()))
 seen["accelerate, no shard"] = refusal(lambda: list(accelerator.prepare(as_dataloader(load(None)))))
 seen["rebuilt"] = refusal(lambda: next(iter(accelerate.data_loader.prepare_data_loader(data))))
+
+os.environ["KERAS_BACKEND"], sys.modules["tensorflow"] = "torch", None
+keras = importlib.import_module("keras")
+model = keras.Sequential([keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+single_rows = bk.integrations.keras.as_dataset(uneven()[-1], x="x", y="y")
+seen["keras"] = len(model.predict(single_rows)), refusal(lambda: model.fit(single_rows))
 Path(f"{os.environ['RANK']}.json").write_text(json.dumps(seen))
 accelerator.wait_for_everyone()
 accelerator.end_training()

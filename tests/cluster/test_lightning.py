@@ -1,4 +1,4 @@
-"""Lightning's DDP, and accelerate, on two ranks."""
+"""Lightning's DDP, accelerate and Keras on two ranks."""
 
 from pathlib import Path
 
@@ -55,6 +55,11 @@ def test_accelerate_gathers_each_row_once(ranks):
     for rank in ranks:
         assert [rows for rows, _ in rank["gathered"]] == [[list(range(11))] * 3] * 5
         assert rank["gathered"][-1][1] == 1, "a rank with no row gave a loss"
+
+
+def test_keras_predicts_no_filler_and_refuses_to_train_on_it_on_every_rank(ranks):
+    assert [rank["keras"][0] for rank in ranks] == [6, 5]
+    assert all("[1, 0] rows at step 5" in rank["keras"][1] for rank in ranks)
 
 
 def test_a_loader_with_no_shard_is_refused(ranks):

@@ -111,17 +111,15 @@ def test_later_options_replace_earlier_ones_and_survive_a_copy(framework):
 
 
 @pytest.mark.parametrize("framework", [TORCH])
-def test_error_that_gluonts_swallows_after_a_checkpoint_is_logged(framework, tmp_path, caplog):
+def test_error_that_gluonts_swallows_after_a_checkpoint_is_raised(framework, tmp_path):
     class Failing(gt.InstanceSampler):
         def __call__(self, ts):
             if list(tmp_path.rglob("*.ckpt")):
                 raise OSError("the disk has gone")
             return np.array([30])
 
-    use_batchkit(deepar(framework, train_sampler=Failing())).train(dataset())
-    [record] = [record for record in caplog.records if record.name == "batchkit"]
-    assert record.levelno == logging.ERROR
-    assert "row 0 failed: OSError: the disk has gone" in str(record.exc_info[1])
+    with pytest.raises(bk.SampleError, match="row 0 failed: OSError: the disk has gone"):
+        use_batchkit(deepar(framework, train_sampler=Failing())).train(dataset())
 
 
 @pytest.mark.parametrize("framework", [TORCH, MXNET])

@@ -228,6 +228,8 @@ def test_a_strategy_shards_only_what_the_loader_has_not():
     for shard in (bk.Shard(1, 2), None):
         dataset = as_dataset(bk.Loader(Rows(6), shard=shard), indices=True)
         assert rows_of(auto_shard_dataset(dataset, 2, 1)) == [[1], [3], [5]]
+    dataset = as_dataset(bk.Loader(Rows(6), sampler=[1, 3, 5], shard=False), indices=True)
+    assert rows_of(auto_shard_dataset(dataset, 2, 1)) == [[1], [3], [5]]
 
 
 def test_a_batch_whose_rows_are_all_skipped_breaks_no_promise():
