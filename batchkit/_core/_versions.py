@@ -11,7 +11,7 @@ from ._errors import BackendError
 
 # By the name of the module. The extras in pyproject.toml have the same floors.
 FLOORS = {
-    "accelerate": "0.34",
+    "accelerate": "1.1",
     "jax": "0.5.1",
     "keras": "3.7",
     "lightning": "2.5",
