@@ -204,6 +204,22 @@ def varied_streams():
     return [[row(n) for n in range(first, first + 4)] for first in (0, 4, 8)]
 
 
+def table():
+    import pyarrow as pa
+
+    def row(n):
+        when = dt.datetime(2031, 1, n + 1, tzinfo=dt.timezone.utc)
+        return {"n": n, "text": "é" * n or None, "at": when, "parts": [{"x": n / 2}] * n}
+
+    return pa.Table.from_pylist(list(map(row, range(5))))
+
+
+def hugging_face():
+    import datasets
+
+    return datasets.Dataset(table()).select([3, 1, 4, 0])
+
+
 def parts():
     return [range(9), range(100, 105)]
 
@@ -246,6 +262,14 @@ LOADERS = {
     ),
     "combined": lambda: (Concat([Subset(range(30), range(1, 30, 3)), Cached(range(6))]), SHUFFLED),
     "columns": lambda: ({"x": np.arange(19, dtype="f4"), "y": np.arange(19) % 3}, SHUFFLED),
+    "dataset": lambda: (Rows(19, drawn), {**SHUFFLED, **CYCLED}),
+    "carried": lambda: (range(7), {**SHUFFLED, **CYCLED}),
+    "table": lambda: (table(), {**ONE_BY_ONE, "transform": lambda row: drawn(row["n"])}),
+    "hugging-face": lambda: (hugging_face(), {**ONE_BY_ONE, "transform": lambda r: drawn(r["n"])}),
+    "beyond-the-limit": lambda: (
+        Subset(np.broadcast_to(np.arange(10**5, dtype="i8")[:, None], (10**5, 400)), range(9)),
+        {**SHUFFLED, "transform": lambda row: drawn(row[0])},
+    ),
     "json-lines": lambda: (JsonLines(STORED / "rows.jsonl"), SHUFFLED),
     "windows": lambda: (windows(), {**SHUFFLED, "transform": lambda w: drawn(w["past_target"])}),
     "by-series": by_series,
@@ -285,10 +309,19 @@ LOADERS = {
 
 VERSION_2 = {"by-series", "by-file", "by-file-cycled", "by-file-mix", "by-file-blocks"}
 VERSION_2 |= {"streams", "streams-window", "streams-mixed"}
+ONLY_VERSION_3 = {"dataset", "carried", "table", "hugging-face", "beyond-the-limit"}
 
 
-def state_file(kind):
+def state_files(kind):
     """Relative to STORED."""
+    return [*([] if kind in ONLY_VERSION_3 else [first_state_file(kind)]), newest_state_file(kind)]
+
+
+def newest_state_file(kind):
+    return f"../version-3/states/{kind}.json"
+
+
+def first_state_file(kind):
     return f"{'../version-2/' * (kind in VERSION_2)}states/{kind}.json"
 
 
@@ -310,8 +343,10 @@ def state_and_batches(kind):
         earlier.set_epoch(1)
         next(iter(earlier))
         running.load_state_dict(earlier.state_dict())
+    if kind == "carried":  # Such a state says how far the old rules hold.
+        running.load_state_dict(json.loads((STORED / "states/cycled.json").read_text())["state"])
     batches = iter(running)
-    list(itertools.islice(batches, 2))
+    list(itertools.islice(batches, 1 if kind == "carried" else 2))
     return running.state_dict(), [*map(everything, batches), *map(everything, running)]
 
 
@@ -428,7 +463,7 @@ def write_missing():
     for name, make in VALUES.items():
         writers[f"serde/{name}.msgpack"] = lambda p, m=make: p.write_bytes(bk.serde.dumps(m()))
     for kind in LOADERS:
-        writers[state_file(kind)] = lambda path, kind=kind: write_state(kind, path)
+        writers[newest_state_file(kind)] = lambda path, kind=kind: write_state(kind, path)
     for name, write in writers.items():
         if not (path := STORED / name).exists():
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,8 @@ from tests.compatibility.samples import HELD_OUT, IDS, STORED, TEXT
 from tests.support import ROOT, everything
 
 NEEDS = {name: pytest.mark.main_env(name) for name in ("ml_dtypes", "numpy-2")}
-NEEDS["arrow-columns"] = pytest.mark.main_env("pyarrow")
+NEEDS["hugging-face"] = pytest.mark.main_env
+NEEDS["arrow-columns"] = NEEDS["table"] = pytest.mark.main_env("pyarrow")
 
 
 def spelt_out(value):
@@ -58,10 +59,15 @@ def test_every_documented_kind_of_value_has_a_stored_sample():
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(kind, marks=NEEDS.get(kind, ())) for kind in samples.LOADERS]
+    ("kind", "name"),
+    [
+        pytest.param(kind, name, marks=NEEDS.get(kind, ()), id=name)
+        for kind in samples.LOADERS
+        for name in samples.state_files(kind)
+    ],
 )
-def test_a_stored_state_resumes_with_the_batches_that_followed_it(kind):
-    stored = json.loads((STORED / samples.state_file(kind)).read_text())
+def test_a_stored_state_resumes_with_the_batches_that_followed_it(kind, name):
+    stored = json.loads((STORED / name).read_text())
     assert {epoch for *_, epoch, _ in stored["then"]} == {1, 2}
     loader = samples.loader(kind)
     loader.load_state_dict(stored["state"])

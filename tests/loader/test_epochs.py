@@ -1,6 +1,7 @@
 """When an epoch is fixed, and which backend a pass has."""
 
 import importlib
+import json
 
 import numpy as np
 import pytest
@@ -97,6 +98,77 @@ def test_each_cycle_is_shuffled_anew_and_has_every_row():
     cycles = np.concatenate([indices(loader) for _ in range(4)]).reshape(3, 20)
     assert (np.sort(cycles) == np.arange(20)).all()
     assert len({tuple(cycle) for cycle in cycles}) == 3
+
+
+class Reordering:
+    """Shuffles in place, with a generator that it holds."""
+
+    def __init__(self):
+        self.order, self.generator = np.arange(10)[:, None], np.random.RandomState(0)
+
+    def set_epoch(self, epoch):
+        self.order[:, 0] = np.random.default_rng(epoch).permutation(10)
+
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, row):
+        return self.order[row]
+
+
+def cycles_of(*loaders):
+    batches = [batch for _ in range(5) for step in zip(*loaders) for batch in step]
+    rows = np.stack(batches).reshape(-1, len(loaders), len(batches[0])).transpose(0, 2, 1)
+    return rows.reshape(-1, 10).tolist()
+
+
+@pytest.mark.parametrize("order", [{"shuffle": True}, {"sampler": range(9, -1, -1)}], ids=str)
+def test_a_source_that_reorders_itself_gives_every_row_once_in_a_cycle(order, any_pool):
+    def make(size, **more):
+        source = bk.sources.Concat([Reordering()])
+        return bk.Loader(source, size, batches_per_epoch=2, **order, **more)
+
+    with make(4, **any_pool) as loader:
+        cycles = cycles_of(loader)
+    assert [sorted(cycle) for cycle in cycles] == [list(range(10))] * 4
+    assert cycles == cycles_of(*(make(2, shard=bk.Shard(rank, 2)) for rank in range(2)))
+    assert make(4).replay(1, 0).ravel().tolist() == [*cycles[0][8:], *cycles[1][:2]]
+
+
+def test_an_order_that_a_held_generator_draws_is_the_same_wherever_a_cycle_starts():
+    class Drawing(Reordering):
+        def set_epoch(self, epoch):
+            self.order[:, 0] = self.generator.permutation(10)
+
+    within = cycles_of(bk.Loader(Drawing(), 4, batches_per_epoch=2))
+    assert within == cycles_of(bk.Loader(Drawing(), 2, batches_per_epoch=4))
+
+
+def test_an_old_state_finishes_its_cycle_by_epochs_and_so_do_the_states_after_it():
+    def make(state):
+        loader = bk.Loader(Reordering(), 2, batches_per_epoch=2)
+        loader.load_state_dict(state)
+        return loader
+
+    def order(epoch):
+        return np.random.default_rng(epoch).permutation(10).tolist()
+
+    running = bk.Loader(Reordering(), 2, batches_per_epoch=2)
+    next(iter(running))
+    first = make({**running.state_dict(), "version": 1, "source": "Reordering"})
+    assert plain(list(first)) == [[[row] for row in order(0)[2:4]]]
+    second = make(json.loads(json.dumps(first.state_dict())))
+    rows = [row for _ in range(3) for batch in second for row in batch.ravel().tolist()]
+    assert rows == [*order(1)[4:8], *order(2)[8:], *order(1)[:6]]
+
+
+def test_a_source_whose_length_changes_with_the_cycle_is_refused():
+    class Growing(Rows):
+        def set_epoch(self, epoch):
+            self.length = 5 + epoch
+
+    with pytest.raises(bk.SourceError, match=r"has 6 after set_epoch\(1\)"):
+        list(bk.Loader(Growing(5), 2, batches_per_epoch=9))
 
 
 def test_an_endless_generator_as_sampler_goes_on_from_epoch_to_epoch(workers):

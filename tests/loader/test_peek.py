@@ -1,5 +1,6 @@
 """``peek`` shows the next pass's first batch, and changes nothing."""
 
+import itertools
 import json
 import os
 import pickle
@@ -170,18 +171,30 @@ def test_an_empty_pass_has_nothing_to_look_at_and_does_not_move_the_epoch():
     assert loader.state_dict()["epoch"] == 0
 
 
-def test_looking_with_next_after_a_resume_gets_a_warning_that_names_peek(caplog):
-    first = bk.Loader(Rows(20), 2)
+def resumed_at_row_2(source, **options):
+    first, resumed = (bk.Loader(source(), 2, transform=noisy, **options) for _ in range(2))
     next(iter(first))
-    state = json.loads(json.dumps(first.state_dict()))
-    careful, careless = bk.Loader(Rows(20), 2), bk.Loader(Rows(20), 2)
-    careful.load_state_dict(state)
-    assert indices([careful.peek()]) == [[2, 3]]
-    assert len(list(careful)) == 9 and len(list(careful)) == 10 and not caplog.text
-    careless.load_state_dict(state)
-    next(iter(careless))
-    assert next(iter(careless)).epoch == 1
-    assert "rest of that epoch is skipped" in caplog.text and "peek()" in caplog.text
+    resumed.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    return resumed
+
+
+@pytest.mark.parametrize("options", [{}, {"batches_per_epoch": 5}], ids=str)
+@pytest.mark.parametrize("source", [lambda: range(10), lambda: Stream(range(10))])
+def test_a_loaded_position_stands_after_a_look(source, options):
+    loader = resumed_at_row_2(source, **options)
+    assert indices([loader.peek(), next(iter(loader))]) == [[2, 3]] * 2
+    assert indices(loader) == [[2, 3], [4, 5], [6, 7], [8, 9]]
+    assert [batch.epoch for batch in loader] == [1] * 5
+
+
+def test_passes_that_are_left_early_get_through_a_loaded_epoch():
+    loader = resumed_at_row_2(lambda: Stream(range(10)))
+    passes = [[(b.epoch, b.step) for b in itertools.islice(loader, 2)] for _ in range(4)]
+    assert passes == [[(0, 1), (0, 2)], [(0, 3), (0, 4)], [(1, 0), (1, 1)], [(2, 0), (2, 1)]]
+    loader = resumed_at_row_2(lambda: range(8))
+    assert [next(iter(loader)).step for _ in range(5)] == [1, 1, 2, 3, 0]
+    loader = resumed_at_row_2(itertools.count, batches_per_epoch=3)
+    assert indices(next(iter(loader)) for _ in range(2)) == [[2, 3], [4, 5]]
 
 
 def test_the_iterator_offers_no_way_to_move_the_loader_but_next():

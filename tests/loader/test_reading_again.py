@@ -35,25 +35,35 @@ def state_after(loader, steps):
     return json.loads(json.dumps(loader.state_dict()))
 
 
-def warnings_in(caplog):
-    return caplog.text.count("rows may be lost or repeated")
-
-
 @pytest.mark.parametrize("source", [Reshuffling(), Interleave([Reshuffling(), range(0)])])
-def test_a_stream_that_comes_back_in_another_order_gets_one_warning(source, caplog):
-    def make():
-        return bk.Loader(source, 16, transform=only_id)
-
-    loader = make()
+def test_a_stream_that_comes_back_in_another_order_is_refused(source):
+    loader, resumed = (bk.Loader(source, 16, transform=only_id) for _ in range(2))
     state = state_after(loader, 8)
     loader.set_epoch(0)
-    list(loader)  # From the start, no row is skipped.
-    assert not caplog.text
-    resumed = make()
+    assert len(list(loader)) == 20  # From the start, no row is skipped.
     resumed.load_state_dict(state)
-    assert len(list(resumed)) == 12 and warnings_in(caplog) == 1
-    loader.replay(0, 9)
-    assert warnings_in(caplog) == 2
+    batches = iter(resumed)
+    for again in (batches.__next__, batches.__next__, lambda: loader.replay(0, 9)):
+        with pytest.raises(bk.StateError, match="rows would be lost or repeated"):
+            again()
+
+
+def test_a_stream_with_noise_resumes_as_its_error_advises():
+    class Noisy:
+        def __init__(self, generator):
+            self.generator = generator
+
+        def __iter__(self):
+            return ({"id": row, "noise": self.generator().random()} for row in range(100))
+
+    def rest(generator, **edits):
+        resumed = bk.Loader(Noisy(generator), 10)
+        resumed.load_state_dict(state_after(bk.Loader(Noisy(generator), 10), 4) | edits)
+        return np.concatenate([batch["id"] for batch in resumed]).tolist()
+
+    with pytest.raises(bk.StateError, match=r"bk.rng\(\).*state\['source'\] = None"):
+        rest(np.random.default_rng)
+    assert rest(np.random.default_rng, source=None) == rest(bk.rng) == list(range(40, 100))
 
 
 def test_a_released_state_has_no_digest_and_still_loads(caplog):
@@ -64,15 +74,15 @@ def test_a_released_state_has_no_digest_and_still_loads(caplog):
     assert np.concatenate(list(resumed)).tolist() == list(range(128, 320)) and not caplog.text
 
 
-def test_a_new_worker_checks_the_rows_that_it_skips(caplog):
+def test_a_new_worker_checks_the_rows_that_it_skips():
     with bk.Loader(
         Interleave([Reshuffling()]), 16, transform=only_id, num_workers=1, prefetch_factor=1
     ) as loader:
         batches = iter(loader)
         next(batches)
         os.kill(loader.worker_pids[0], signal.SIGKILL)
-        list(batches)
-    assert warnings_in(caplog) == 1 and "stream 0 of the Interleave" in caplog.text
+        with pytest.raises(bk.StateError, match="stream 0 of the Interleave"):
+            list(batches)
 
 
 @pytest.mark.parametrize("wrap", [Stream, lambda rows: Interleave([rows, rows[:9], rows])])

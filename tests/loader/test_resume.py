@@ -117,8 +117,9 @@ def test_a_resume_reads_no_earlier_row():
     source = Rows(1000, lambda i: read.append(i) or {"i": i})
     loader, resumed = (bk.Loader(source, shuffle=True) for _ in range(2))
     before = indices(itertools.islice(loader, 900))
-    read.clear()
     resumed.load_state_dict(saved(loader))
+    assert len(set(read[900:])) <= 8  # Those that tell the source from another.
+    read.clear()
     assert len(indices(resumed)) == len(read) == 100
     assert sorted(read + np.ravel(before).tolist()) == list(range(1000))
 

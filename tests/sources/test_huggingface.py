@@ -133,7 +133,7 @@ def test_a_state_still_loads_after_the_pictures_have_moved(datasets, tmp_path):
     with pytest.raises(bk.StateError):
         loader(tmp_path, ["a/0.png", "b/1.png"]).load_state_dict(state)
     # What the release that counted the folder saved.
-    loader("/data/old").load_state_dict({**state, "source": "d01e54ad0100d88b"})
+    loader("/data/old").load_state_dict({**state, "version": 1, "source": "d01e54ad0100d88b"})
 
 
 @pytest.mark.parametrize("shape", [(1, 2), (None, 2)])
