@@ -38,7 +38,8 @@ class _Former(Survey):
     def tensors(self, source: Any) -> str:
         return type(source).__name__
 
-    frame = tensors
+    def frame(self, frame: Any) -> str:
+        return type(frame).__name__
 
     def columns(self, source: Any) -> str:
         if source._user_code:

@@ -73,10 +73,7 @@ class Survey:
         """The hash of a column, of which ``run(start, stop)`` gives some rows."""
         hashed = hashlib.sha256(b"%d" % length)
         if length:
-            allowed = self.left
-            self.left = LIMIT  # The size of a run must not depend on what is left.
-            self._packed(run(0, 1))
-            size = max(min(_RUN // max(LIMIT - self.left, 1), _RUN_ROWS), 1)
+            allowed, size = self.left, self._run_length(length, run)
             self.left, count = allowed, -(-length // size)
             for done, number in enumerate(_spread(count)):
                 spent = allowed - self.left
@@ -86,6 +83,16 @@ class Survey:
                     break
                 hashed.update(self._packed(run(number * size, min(number * size + size, length))))
         return hashed.hexdigest()[:16]
+
+    def _run_length(self, length: int, run: Callable[[int, int], Any]) -> int:
+        size = 1
+        while size < min(length, _RUN_ROWS):
+            self.left = LIMIT  # The length must not depend on what is left.
+            self._packed(run(0, min(4 * size, length)))
+            if LIMIT - self.left > 2 * _RUN:
+                break
+            size *= 4
+        return size
 
     def sequence(self, values: Any) -> str:
         """Of a list, a tuple, a range, an array or a tensor."""

@@ -30,17 +30,20 @@ def test_columns_give_the_batches_that_their_rows_would(count, transform):
     assert (batches[0]["x"].dtype, batches[0]["y"].dtype) == (np.float64, np.int16)
 
 
-@pytest.mark.parametrize("wrap", [dict, lambda columns: Subset(columns, range(9000))])
+@pytest.mark.parametrize("wrap", [dict, lambda columns: Subset(columns, range(len(columns["y"])))])
 def test_columns_take_no_python_work_for_each_row(wrap):
-    loader = bk.Loader(wrap({"x": np.zeros((9000, 3)), "y": np.arange(9000)}), 9000, shuffle=True)
-    events = []
-    sys.settrace(lambda *_: (count := lambda *_: events.append(1) or count))
-    try:
-        (batch,) = loader
-    finally:
-        sys.settrace(None)
-    assert (batch["y"] == batch.indices).all()
-    assert 0 < len(events) < 2000
+    def work(rows):
+        columns = {"x": np.zeros((rows, 3)), "y": np.arange(rows)}
+        loader, events = bk.Loader(wrap(columns), rows, shuffle=True), []
+        sys.settrace(lambda *_: (count := lambda *_: events.append(1) or count))
+        try:
+            (batch,) = loader
+        finally:
+            sys.settrace(None)
+        assert (batch["y"] == batch.indices).all()
+        return len(events)
+
+    assert 0 < work(100) > work(9100) - 1000
 
 
 def test_a_transform_cannot_change_the_columns():
