@@ -13,6 +13,7 @@ one rank.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -78,6 +79,13 @@ class LanePlan(BlockPlan):
         fresh = 1 if self._must_move(shard) else None
         moves_from = self._moves_from if self._loaded else fresh
         return Run(self.seed, self.former, moves_from, shard.rank, shard.world_size)
+
+    @functools.cached_property
+    def first_rows(self) -> dict[str, Any]:
+        """For the ranks to compare, since they deal the streams as if all had the same ones."""
+        checks = enumerate(self.streams._first_rows())
+        rows = {f"source {corpus}": check for corpus, check in checks if check is not None}
+        return {"source": self.order.name, **rows}
 
     def _must_move(self, shard: Shard) -> bool:
         apart = shard.world_size > 1 or self.streams._shares is not None

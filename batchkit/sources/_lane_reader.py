@@ -128,7 +128,7 @@ class LaneReader(StreamReader):
                 "asking get_worker_info() for its id. So each lane of Streams would repeat the "
                 "rows of the others.\nIn its __iter__, give only the share that the id and "
                 "num_workers name, or pass lanes=1. If each run of it gives new rows, as random "
-                "draws or a queue do, pass Streams([dataset] * lanes)."
+                "draws do, pass Streams([dataset] * lanes)."
             )
         # Some streams ask for every row, and the plain answer is quicker.
         assert self._worker is not None

@@ -10,16 +10,18 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from batchkit._core._checks import mixing_weights, row_numbers, true_or_false, whole_number
-from batchkit._core._errors import SourceError, log
+from batchkit._core._errors import BatchkitError, SourceError, log
 
 from ._columns import as_columns
 from ._dataset_shards import check_same_shards, count_shards
 from ._interleave import is_one_shot, take_turns
-from ._lane_rows import Corpus, LaneRows, Run
+from ._lane_rows import Corpus, Cursor, LaneRows, Run
+from ._row_checksum import checksum
 from ._source import Source, class_names
 from ._stream_copies import is_iterable_dataset
 
 _PATTERN = 1 << 20  # The rows after which the pattern of a weighted mix repeats.
+_FIRST_ROWS = 4
 _FORMS = "a list of streams, a Hugging Face IterableDataset or a torch IterableDataset"
 
 
@@ -103,6 +105,21 @@ class Streams:
         for corpus in self._corpora:
             if corpus.split_by == "shards":
                 check_same_shards(corpus.given, corpus.name)
+
+    def _first_rows(self) -> list[int | None]:
+        """A checksum of how each corpus begins, or None where two readings differ or fail."""
+
+        def read(corpus: Corpus) -> int | None:
+            checks: list[int] = []
+            cursor = Cursor(self, corpus, 0, Run(), (0, 0, 0, 0))
+            try:
+                cursor.feed(_FIRST_ROWS, lambda row: checks.append(checksum(row, pictures=True)))
+            except BatchkitError:
+                return None
+            return checksum(checks) if len(checks) == _FIRST_ROWS else None
+
+        pairs = ((read(corpus), read(corpus)) for corpus in self._corpora)
+        return [first if first == again else None for first, again in pairs]
 
     def _order_name(self) -> str:
         """All that the dealing and the mixing depend on."""

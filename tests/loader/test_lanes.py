@@ -219,7 +219,8 @@ def test_the_streams_of_a_pass_that_was_left_are_closed(tmp_path, any_pool):
         with tempfile.NamedTemporaryFile(dir=tmp_path):
             yield from itertools.count()
 
-    with load(Streams([read] * 2, lanes=2), **any_pool) as loader:
+    kept = {"pool": bk.Processes(persistent=True)} if any_pool else {}
+    with load(Streams([read] * 2, lanes=2), **kept | any_pool) as loader:
         for _ in range(4):
             list(itertools.islice(loader, 4))
             gc.collect()
