@@ -297,3 +297,12 @@ def test_batches_of_large_arrays_equal_those_of_a_list(form, sizes, tmp_path):
     options = {"shuffle": True, "fields": {path: bk.Pad()}, "backend": "numpy"}
     stored, listed = (bk.Loader(s, 3, **options) for s in (Cached(samples, path=tmp_path), samples))
     assert bk.serde.dumps(list(stored)) == bk.serde.dumps(list(listed))
+
+
+@pytest.mark.main_env("pyarrow")
+def test_a_folder_that_stored_a_null_as_a_plain_nan_still_opens(tmp_path):
+    import pyarrow as pa
+
+    bk.sources.Cached(pa.table({"x": [1.5, float("nan")]}), path=tmp_path / "rows")
+    cached = bk.sources.Cached(pa.table({"x": [1.5, None]}), path=tmp_path / "rows")
+    assert np.array_equal([row["x"] for row in cached], [1.5, np.nan], equal_nan=True)

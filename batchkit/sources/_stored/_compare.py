@@ -50,6 +50,12 @@ def _between(old: Any, new: Any, path: str) -> str | None:
         return None
     if RecordEncoder().record(old)[0] == RecordEncoder().record(new)[0]:
         return None
+    if type(old) is type(new) and isinstance(old, (float, np.floating, np.ndarray)):
+        then, now = np.asarray(old), np.asarray(new)
+        # Version 1 stored a table's null as a plain NaN.
+        is_alike = then.dtype.kind == "f" and then.dtype == now.dtype
+        if is_alike and np.array_equal(then, now, equal_nan=True):
+            return None
     if isinstance(old, np.ndarray) and isinstance(new, np.ndarray):
         if (old.dtype, old.shape) != (new.dtype, new.shape):
             return f"{subject} was {old.dtype} {old.shape}, and is {new.dtype} {new.shape}"
