@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import collections
+import contextlib
 import errno
 import os
 import socket
@@ -135,6 +136,18 @@ class Channel:
             messages.append((body, self._received.popleft() if flags & _WITH_DESCRIPTOR else None))
         self._partial = data[at:]
         return messages
+
+    def hang_up(self) -> None:
+        """Let the other end see this one's end, while this one can still see the other's."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def wait_for_end(self, seconds: float) -> None:
+        """Drop what comes until the other end has closed, or has been silent for so long."""
+        with contextlib.suppress(OSError):
+            self._socket.settimeout(seconds)
+            while self._socket.recv_into(self._buffer):
+                pass
 
     def close(self) -> None:
         self.ended = True

@@ -8,7 +8,6 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
 from batchkit._core._errors import WorkerError
@@ -19,7 +18,7 @@ from ._channel import Channel
 from ._descriptors import read_positions
 from ._shipment import Shipment
 from ._shipping import Kit
-from ._worker import ONE_THREAD
+from ._worker import ONE_THREAD, thread_pools
 
 _BOOT = """\
 import sys
@@ -46,33 +45,62 @@ def why_fresh(start_method: str | None, names: set[str]) -> str | None:
     return None
 
 
-def launch_template(
-    what: Kit | Shipment, names: set[str], stacks: SharedFile
-) -> tuple[Channel, Callable[[], int | None]]:
-    """Give the channel to a new template, which is fresh for a shipment, and a function to end it.
+class Template:
+    """The loader's end of a new template, which is forked for a kit and fresh for a shipment.
 
     Its workers write their stacks to ``stacks`` when they are asked to.
     """
-    channel, theirs = Channel.pair()
-    program, positions, fresh = os.getpid(), read_positions(), None
-    # The child inherits the mask, and so cannot be ended before it has handlers of its own.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _signals.sent_to_jobs())
-    try:
-        if isinstance(what, Shipment):
-            fresh = _spawn(theirs, stacks.descriptor, what.file, what.descriptors)
-            pid = fresh.pid
-        elif not (pid := _template.fork()):
-            arguments = theirs, program, stacks.descriptor, what, positions, names
-            _template.run_and_exit(functools.partial(_template.run_forked, *arguments))
-    except BaseException as error:
-        channel.close()
-        if isinstance(error, OSError):
-            raise WorkerError(_template.cannot_start(error)) from error
-        raise
-    finally:
-        os.close(theirs)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    return channel, functools.partial(_end, channel, pid, fresh)
+
+    def __init__(self, what: Kit | Shipment, names: set[str]) -> None:
+        self.stacks = SharedFile()
+        self._fresh: Any = None
+        if isinstance(what, Kit):
+            thread_pools()  # Here, so that the next template finds them known.
+        self.channel, theirs = Channel.pair()
+        program, positions, stacks = os.getpid(), read_positions(), self.stacks.descriptor
+        # The child inherits the mask, and so cannot be ended before it has handlers of its own.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _signals.sent_to_jobs())
+        try:
+            if isinstance(what, Shipment):
+                self._fresh = _spawn(theirs, stacks, what.file, what.descriptors)
+                self._pid: int = self._fresh.pid
+            elif pid := _template.fork():
+                self._pid = pid
+            else:
+                arguments = theirs, program, stacks, what, positions, names
+                _template.run_and_exit(functools.partial(_template.run_forked, *arguments))
+        except BaseException as error:
+            self.channel.close()
+            if isinstance(error, OSError):
+                raise WorkerError(_template.cannot_start(error)) from error
+            raise
+        finally:
+            os.close(theirs)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def hang_up(self) -> None:
+        """Tell it to end its workers, and then itself."""
+        self.channel.hang_up()
+
+    def wait_for_workers(self) -> None:
+        """After ``hang_up``, wait until its workers have ended, and let go of all they held."""
+        self.channel.wait_for_end(_PATIENCE)
+
+    def end(self) -> int | None:
+        """Wait until it has ended too, and give its exit code."""
+        self.channel.close()
+        deadline = time.monotonic() + _PATIENCE
+        code = None
+        # Someone else may have reaped it, for one by ignoring SIGCHLD.
+        with contextlib.suppress(ChildProcessError, ProcessLookupError):
+            while not (found := os.waitpid(self._pid, os.WNOHANG))[0]:
+                if time.monotonic() > deadline:
+                    os.kill(self._pid, signal.SIGKILL)
+                time.sleep(0.0002)
+            code = os.waitstatus_to_exitcode(found[1])
+        if self._fresh is not None:
+            self._fresh.returncode = code or 0
+        return code
 
 
 def _spawn(theirs: int, stacks: int, file: SharedFile, descriptors: list[int]) -> Any:
@@ -87,20 +115,3 @@ def _spawn(theirs: int, stacks: int, file: SharedFile, descriptors: list[int]) -
         pass_fds=[theirs, stacks, file.descriptor, *descriptors],
         env={**os.environ, **_settings.environment(), **ONE_THREAD},
     )
-
-
-def _end(channel: Channel, pid: int, fresh: Any) -> int | None:
-    """Hang up, and wait for the template to end its workers."""
-    channel.close()
-    deadline = time.monotonic() + _PATIENCE
-    code = None
-    # Someone else may have reaped it, for one by ignoring SIGCHLD.
-    with contextlib.suppress(ChildProcessError, ProcessLookupError):
-        while not (found := os.waitpid(pid, os.WNOHANG))[0]:
-            if time.monotonic() > deadline:
-                os.kill(pid, signal.SIGKILL)
-            time.sleep(0.001)
-        code = os.waitstatus_to_exitcode(found[1])
-    if fresh is not None:
-        fresh.returncode = code or 0
-    return code

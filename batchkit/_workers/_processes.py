@@ -20,13 +20,11 @@ import numpy as np
 from batchkit._core._checks import true_or_false, whole_number
 from batchkit._core._errors import SampleError, WorkerError, log
 from batchkit._memory._lease import Leases
-from batchkit._memory._shared import SharedFile
 from batchkit._pipeline._block import Block
 
 from . import _descriptors
-from ._channel import Channel
 from ._engine import BUDGET_PER_WORKER, Engine, Pool, Setup, Ticket
-from ._launch import launch_template, why_fresh
+from ._launch import Template, why_fresh
 from ._link import Link
 from ._reach import files_among, libraries_of, objects_of
 from ._shipment import Shipment
@@ -110,11 +108,10 @@ class _ProcessEngine(Supervisor[Link]):
         self._pool = pool
         self._leases = Leases()
         self._keys = itertools.count()
-        self._template: Channel | None = None
-        self._end_template: Callable[[], int | None] = lambda: None
+        self._template: Template | None = None
+        self._former: Template | None = None  # It has been told to end, and is not reaped yet.
         self._why_fresh: str | None = None
         self._shipment: Shipment | None = None  # What fresh workers have.
-        self._stacks: SharedFile | None = None
         self._reviews = 0
 
     def flush(self) -> None:
@@ -141,10 +138,18 @@ class _ProcessEngine(Supervisor[Link]):
                 names = libraries_of(objects)
                 _descriptors.flush(files_among(objects))
                 self._shipment = self._shipment or self._ship(names)
-                self._stacks = SharedFile()
-                self._template, self._end_template = launch_template(
-                    self._shipment or self._kit(), names, self._stacks
-                )
+                self._template = Template(self._shipment or self._kit(), names)
+            if self._former is not None:
+                self._former.wait_for_workers()  # They may hold what new ones will open.
+
+    def close(self) -> None:
+        super().close()
+        self._reap()
+
+    def _reap(self) -> None:
+        former, self._former = self._former, None
+        if former is not None:
+            former.end()
 
     def _kit(self) -> Kit:
         setup, pool = self.setup, self._pool
@@ -179,26 +184,30 @@ class _ProcessEngine(Supervisor[Link]):
                 return True
             descriptor = shipment.file.descriptor
         self._shipment = shipment
-        template.send(msgpack.packb(["kit", 0]), os.dup(descriptor))
+        template.channel.send(msgpack.packb(["kit", 0]), os.dup(descriptor))
         for link in self._crew:
             link.send_kit(descriptor)
         return True
 
     def _disconnect(self) -> None:
-        template, self._template, self._stacks, self._shipment = self._template, None, None, None
+        template, self._template, self._shipment = self._template, None, None
         if template is not None:
-            self._end_template()
+            self._reap()
+            self._former = template
+            template.hang_up()  # It ends while the next one starts.
 
     def _launch(self, number: int) -> Link:
         self._connect()
         assert self._template is not None
-        return Link(self._template, next(self._keys), number, self.workers, self._note())
+        channel = self._template.channel
+        return Link(channel, next(self._keys), number, self.workers, self._note())
 
     def _is_unreachable(self, error: BaseException) -> bool:
         return isinstance(error, OSError) and error.errno is not None
 
     def _review(self) -> None:
         super()._review()
+        self._reap()
         self._reviews += 1
         if not self._reviews % _TRIM_EVERY:
             try:
@@ -222,8 +231,8 @@ class _ProcessEngine(Supervisor[Link]):
         )
 
     def _stack_of(self, pid: int) -> str:
-        assert self._stacks is not None
-        file = self._stacks.descriptor
+        assert self._template is not None
+        file = self._template.stacks.descriptor
         start = size = os.fstat(file).st_size
         with contextlib.suppress(OSError):
             os.kill(pid, SHOW_STACK)
@@ -272,7 +281,7 @@ class _ProcessEngine(Supervisor[Link]):
             return
         poller = select.poll()
         links = {}
-        for channel, link in [(template, None), *((k.channel, k) for k in self._crew)]:
+        for channel, link in [(template.channel, None), *((k.channel, k) for k in self._crew)]:
             if not channel.ended:
                 if channel.outbox:
                     channel.flush()
@@ -287,8 +296,8 @@ class _ProcessEngine(Supervisor[Link]):
         if None in ready and template is self._template:
             self._hear_template(template)
 
-    def _hear_template(self, template: Channel) -> None:
-        for data, _ in template.receive() or []:
+    def _hear_template(self, template: Template) -> None:
+        for data, _ in template.channel.receive() or []:
             verb, key, value = msgpack.unpackb(data)
             if verb == "failed":
                 raise WorkerError(value)
@@ -297,10 +306,10 @@ class _ProcessEngine(Supervisor[Link]):
                     link.pid = value
                 elif link.key == key:
                     self._ended(link, value)
-        if template.ended:
+        if template.channel.ended:
             # The system kills the workers of a template that has ended.
             self._template = None
-            code = self._end_template()
+            code = template.end()
             if self._shipment is None and (self.setup.may_change or self._pool.persistent):
                 raise WorkerError(
                     "the process that the workers are forked from was ended, and with it went the "

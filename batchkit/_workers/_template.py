@@ -235,8 +235,11 @@ def _run(
     finally:
         # An idle worker leaves by itself, and flushes what it has printed.
         deadline = time.monotonic() + _GRACE
-        while workers and time.monotonic() < deadline:
-            time.sleep(0.001)
+        poller.unregister(descriptor)
+        reap()
+        while workers and (left := deadline - time.monotonic()) > 0:
+            if poller.poll(left * 1000):
+                os.read(wake[0], 4096)
             reap()
         for worker in workers.values():
             worker.kill()

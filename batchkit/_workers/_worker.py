@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import importlib
 import os
 import struct
@@ -11,6 +12,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from typing import Any
 
 from batchkit._core import _pulse
 from batchkit._core._global_random import seed_globals
@@ -42,14 +44,26 @@ ONE_THREAD = dict.fromkeys(
 )
 
 
+def thread_pools() -> Any:
+    """Finding them takes longer than a fork, so it is done again only after an import."""
+    import threadpoolctl
+
+    return _found_once(threadpoolctl.ThreadpoolController, len(sys.modules))
+
+
+@functools.lru_cache(1)
+def _found_once(find: Callable[[], object], modules: int) -> object:
+    return find()
+
+
 def hold_to_one_thread() -> None:
     # The variables are for libraries that are loaded later.
     os.environ.update(ONE_THREAD)
     if "torch" in sys.modules:
         sys.modules["torch"].set_num_threads(1)  # Or its first op in a forked child hangs.
-    from threadpoolctl import threadpool_limits
-
-    threadpool_limits(1)
+    for pool in thread_pools().lib_controllers:
+        if pool.num_threads != 1:  # OpenBLAS starts its threads when it is given any number.
+            pool.set_num_threads(1)
 
 
 def keep_off_the_gpu(names: set[str]) -> None:
