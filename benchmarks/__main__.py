@@ -13,8 +13,8 @@ from .sections import Options
 from .workloads import WORKLOADS
 
 SECTIONS = [
-    "jobs", "collate", "loader", "columns", "backends", "latency", "memory", "workers", "ceiling",
-    "scaling", "timeseries", "loops", "text", "retrieval", "ops", "tuning",
+    "jobs", "collate", "loader", "columns", "backends", "latency", "memory", "workers", "starts",
+    "ceiling", "scaling", "timeseries", "loops", "text", "retrieval", "ops", "tuning",
 ]  # fmt: skip
 
 

@@ -45,6 +45,8 @@ POOLS: list[dict[str, Any]] = [
     {"num_workers": 1, "pool": bk.Processes(restarts=1000), "prefetch_factor": 16},
     {"num_workers": 3, "pool": bk.Processes(restarts=1000), "prefetch_factor": 1},
     {"num_workers": 2, "pool": bk.Processes(restarts=1000)},
+    # The lasting loaders have this one, so that a leak in a worker can grow.
+    {"num_workers": 2, "pool": bk.Processes(restarts=1000, persistent=True)},
 ]
 # A loader remembers its last 1,024 steps, so it takes this many rounds to reach its full size.
 WARM_UP = 56
@@ -157,12 +159,20 @@ class Reader:
         self.due = np.concatenate([np.stack([b["row"], b["draw"]], 1) for b in self.reference])
         self.batches = iter(self.loader)
 
+    def _next(self) -> Any:
+        try:
+            return next(self.batches, None)
+        except bk.WorkerError as error:
+            if "forked from was ended" not in str(error):
+                raise
+        return self._next()  # As the error advises, since the source is unchanged.
+
     def read(self) -> tuple[Any, Any]:
         if not len(self.due):
-            if next(self.batches, None) is not None:
+            if self._next() is not None:
                 raise Fault(f"epoch {self.epoch} has a batch too many")
             self.begin()
-        batch = next(self.batches, None)
+        batch = self._next()
         if batch is None or batch.epoch != self.epoch:
             raise Fault(f"epoch {self.epoch} ended {len(self.due)} rows early")
         labels, self.due = self.due[: batch.size].copy(), self.due[batch.size :]

@@ -10,6 +10,8 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from batchkit._collate._columns import samples_of
+from batchkit._collate._snapshot import snapshot
 from batchkit._core import _pulse
 from batchkit._core._errors import WorkerError
 from batchkit._core._global_random import this_thread
@@ -122,8 +124,7 @@ class _ThreadEngine(Engine):
             return  # Threads share the source, so only what they have made ahead can be stale.
         with self._held():
             for ticket in reversed(list(self._open)):
-                # A transform may have changed a stream's samples in place, so those stay as made.
-                if ticket.reply is not None and ticket.task.kind != SAMPLES:
+                if ticket.reply is not None:
                     ticket.reply = None
                     self._queue.appendleft(ticket)
 
@@ -151,6 +152,12 @@ class _ThreadEngine(Engine):
                 return ticket
         return None
 
+    def _to_run(self, task: Task) -> Task:
+        """A task may be done again, so a transform must not change the samples that it carries."""
+        if task.kind != SAMPLES or not self.setup.may_change:
+            return task
+        return task._replace(payload=snapshot(samples_of(task.payload), sys.maxsize))
+
     def _work(self, number: int, running: dict[int, Ticket]) -> None:
         pipeline = self.setup.pipeline
         this_thread.in_pool = True
@@ -174,7 +181,7 @@ class _ThreadEngine(Engine):
                     outcome = error
             try:
                 if outcome is None:
-                    outcome = pipeline.run(ticket.task, self.setup.arena)
+                    outcome = pipeline.run(self._to_run(ticket.task), self.setup.arena)
                     ticket.size += size_of((outcome.batch, outcome.columns))
             except BaseException as error:
                 outcome = error

@@ -22,7 +22,7 @@ def load(
     import batchkit as bk
 
     source = by_hand.stack(dataset) if columns else dataset
-    settings["pool"] = bk.Threads() if threads else None
+    settings["pool"] = bk.Threads() if threads else bk.Processes(persistent=True)
     with bk.Loader(source, batch_size, shuffle=True, fields=rules(dataset), **settings) as loader:
         yield from by_hand.epochs(loader)
 

@@ -91,6 +91,13 @@ def torch_sides(
     return [Side("torch", start, one, ("torch", *needs)) for one in each]
 
 
+def our_loader(source: Any, batch_size: int, **options: Any) -> Any:
+    """A batchkit loader whose workers persist, as those of `torch_loader` do."""
+    import batchkit as bk
+
+    return bk.Loader(source, batch_size, pool=bk.Processes(persistent=True), **options)
+
+
 def torch_loader(dataset: Any, batch_size: int | None, num_workers: int, **options: Any) -> Any:
     """A DataLoader whose workers, if it has any, persist and look well ahead."""
     from torch.utils.data import DataLoader

@@ -9,6 +9,7 @@ import numpy as np
 from .. import by_hand
 from ..workloads import Sample
 from . import Job, Peer, ours, torch_loader, torch_sides
+from ._job import our_loader
 
 BATCH = 128
 ROWS = 100 * BATCH
@@ -23,9 +24,8 @@ def digits() -> list[tuple[Any, int]]:
 
 
 def our_tensors(folder: Path, num_workers: int) -> Any:
-    import batchkit as bk
 
-    return bk.Loader(digits(), BATCH, shuffle=True, backend="torch", num_workers=num_workers)
+    return our_loader(digits(), BATCH, shuffle=True, backend="torch", num_workers=num_workers)
 
 
 def their_tensors(folder: Path, num_workers: int) -> Any:
@@ -84,7 +84,7 @@ def our_crops(folder: Path, crop: str, num_workers: int) -> Any:
         return CROPS[crop].at_random(sample, bk.rng())
 
     samples = labelled_pictures()
-    return bk.Loader(samples, BATCH, shuffle=True, transform=augment, num_workers=num_workers)
+    return our_loader(samples, BATCH, shuffle=True, transform=augment, num_workers=num_workers)
 
 
 class Augmented:
@@ -121,7 +121,7 @@ def our_filter(folder: Path, num_workers: int) -> Any:
     import batchkit as bk
 
     wanted = bk.transforms.Filter(is_wanted)
-    return bk.Loader(records(), BATCH, shuffle=True, transform=wanted, num_workers=num_workers)
+    return our_loader(records(), BATCH, shuffle=True, transform=wanted, num_workers=num_workers)
 
 
 def their_filter(folder: Path, num_workers: int) -> Any:

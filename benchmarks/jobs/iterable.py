@@ -9,6 +9,7 @@ import numpy as np
 from .. import by_hand
 from ..workloads import Sample
 from . import Job, Peer, ours, torch_loader, torch_sides
+from ._job import our_loader
 
 # For each kind of row: the number of rows, their shape and dtype, and the batch size.
 KINDS = {"floats": (25_600, (256,), np.float32, 128), "images": (1280, (3, 224, 224), np.uint8, 64)}
@@ -31,9 +32,8 @@ def stream(kind: str) -> Any:
 
 
 def our_stream(folder: Path, kind: str, num_workers: int) -> Any:
-    import batchkit as bk
 
-    return bk.Loader(stream(kind), KINDS[kind][-1], num_workers=num_workers)
+    return our_loader(stream(kind), KINDS[kind][-1], num_workers=num_workers)
 
 
 def their_stream(folder: Path, kind: str, num_workers: int, collate: str = "numpy") -> Any:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from . import Job, Peer, Side, ours, torch_loader
+from ._job import our_loader
 from ._rows import fields
 
 BATCH = 32
@@ -56,7 +57,7 @@ def our_files(folder: Path, num_workers: int, cached: bool = False) -> Any:
         shrink = bk.images.Decode("data", 256)
         source = bk.sources.Cached(source, shrink, path=folder / "cache", num_workers=num_workers)
     decode = bk.images.Decode("data", SIDE, crop="random", flip=True)
-    return bk.Loader(source, BATCH, shuffle=True, transform=decode, num_workers=num_workers)
+    return our_loader(source, BATCH, shuffle=True, transform=decode, num_workers=num_workers)
 
 
 def listing(folder: Path) -> tuple[list[str], list[int]]:

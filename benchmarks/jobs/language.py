@@ -18,6 +18,7 @@ from ..race import Pace
 from ..report import Report
 from ..same_data import DifferentData
 from . import Job, Measurement, Peer, Side, ours
+from ._job import our_loader
 
 BATCH, LENGTH = 64, 1024
 ROWS = 400 * BATCH
@@ -34,7 +35,7 @@ def our_tokens(folder: Path, num_workers: int) -> Any:
     import batchkit as bk
 
     source = bk.sources.Tokens(folder / "tokens.bin", LENGTH, dtype="uint16", shift=True)
-    return bk.Loader(source, BATCH, shuffle=True, num_workers=num_workers)
+    return our_loader(source, BATCH, shuffle=True, num_workers=num_workers)
 
 
 class ByHand:

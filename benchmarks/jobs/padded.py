@@ -11,6 +11,7 @@ import numpy as np
 from .. import by_hand
 from ..workloads import Sample
 from . import Job, Peer, Side, ours, torch_loader, torch_sides
+from ._job import our_loader
 
 BATCH = 128
 ROWS = 100 * BATCH
@@ -45,7 +46,7 @@ def our_rows(folder: Path, storage: str, num_workers: int) -> Any:
     else:
         source = bk.sources.Arrow(folder / "rows.parquet")
     padded = {"tokens": bk.Pad(0)}
-    return bk.Loader(source, BATCH, shuffle=True, fields=padded, num_workers=num_workers)
+    return our_loader(source, BATCH, shuffle=True, fields=padded, num_workers=num_workers)
 
 
 def pad_arrays(samples: list[Sample]) -> by_hand.Arrays:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..workloads import Sample
 from . import Job, Peer, ours
+from ._job import our_loader
 
 
 def samples(count: int) -> list[Sample]:
@@ -17,9 +18,8 @@ def samples(count: int) -> list[Sample]:
 
 
 def cheap_batches(folder: Path, **settings: Any) -> Any:
-    import batchkit as bk
 
-    return bk.Loader(samples(1000 * 64), 64, shuffle=True, **settings)
+    return our_loader(samples(1000 * 64), 64, shuffle=True, **settings)
 
 
 def now_and_then_slow(sample: Sample) -> Sample:
@@ -29,9 +29,8 @@ def now_and_then_slow(sample: Sample) -> Sample:
 
 
 def slow_rows(folder: Path, **settings: Any) -> Any:
-    import batchkit as bk
 
-    return bk.Loader(samples(3200), 32, shuffle=True, transform=now_and_then_slow, **settings)
+    return our_loader(samples(3200), 32, shuffle=True, transform=now_and_then_slow, **settings)
 
 
 def _against_tuned(name: str, about: str, start: Callable[..., Any], most_rounds: int) -> Job:

@@ -13,6 +13,7 @@ from ..fresh import Failed
 from ..race import Pace
 from ..report import Report
 from . import Job, Measurement, Peer, ours, torch_loader, torch_sides
+from ._job import our_loader
 
 BATCH = 64
 SHARDS = 32
@@ -61,14 +62,14 @@ def our_shards(root: object, num_workers: int, **where: Any) -> Any:
     import batchkit as bk
 
     source = bk.sources.Tar(names(root, "tar"), **where)
-    return bk.Loader(source, BATCH, shuffle=True, num_workers=num_workers)
+    return our_loader(source, BATCH, shuffle=True, num_workers=num_workers)
 
 
 def our_tables(root: object, num_workers: int, **where: Any) -> Any:
     import batchkit as bk
 
     source = bk.sources.Arrow(names(root, "parquet"), **where)
-    return bk.Loader(source, BATCH, shuffle=True, num_workers=num_workers)
+    return our_loader(source, BATCH, shuffle=True, num_workers=num_workers)
 
 
 def collate(rows: list[dict[str, Any]]) -> dict[str, Any]:

@@ -4,13 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from . import Job, Peer, ours, torch_sides
+from ._job import our_loader
 from .iterable import KINDS, stream, their_stream
 
 
 def our_lanes(folder: Path, kind: str, num_workers: int) -> Any:
     import batchkit as bk
 
-    return bk.Loader(bk.sources.Streams(stream(kind)), KINDS[kind][-1], num_workers=num_workers)
+    return our_loader(bk.sources.Streams(stream(kind)), KINDS[kind][-1], num_workers=num_workers)
 
 
 def both_collations(kind: str, workers: list[int]) -> list[Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from . import Job, Peer, Side, ours
+from ._job import our_loader
 
 BATCH = 4096
 ROWS = 100 * BATCH
@@ -26,7 +27,7 @@ def our_table(folder: Path, num_workers: int) -> Any:
     import batchkit as bk
 
     source = bk.sources.Arrow(folder / "table.parquet")
-    return bk.Loader(source, BATCH, shuffle=True, num_workers=num_workers)
+    return our_loader(source, BATCH, shuffle=True, num_workers=num_workers)
 
 
 class Take:

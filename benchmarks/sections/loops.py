@@ -19,6 +19,7 @@ def _as_dataloader(
 ) -> Generator[Any, None, None]:
     import batchkit as bk
 
+    settings["pool"] = bk.Processes(persistent=True)
     with bk.Loader(dataset, batch_size, shuffle=True, **settings) as loader:
         yield from by_hand.epochs(bk.integrations.torch.as_dataloader(loader))
 
@@ -28,6 +29,7 @@ def _as_dataset(
 ) -> Generator[Any, None, None]:
     import batchkit as bk
 
+    settings["pool"] = bk.Processes(persistent=True)
     with bk.Loader(dataset, batch_size, shuffle=True, **settings) as loader:
         yield from bk.integrations.tensorflow.as_dataset(loader).repeat().as_numpy_iterator()
 

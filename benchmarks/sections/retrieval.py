@@ -128,6 +128,7 @@ def native(folder: Path, rows: Sequence[Sample], batch_size: int, **settings: An
         bk.retrieval.RetroDataset(folder / "dataset"), range(len(rows))
     )
     fields = {"neighbor_mask": bk.Drop()}
+    settings["pool"] = bk.Processes(persistent=True)
     with bk.Loader(
         whole_batches, batch_size, shuffle=True, fields=fields, backend="torch", **settings
     ) as loader:

@@ -87,6 +87,7 @@ def transformed(records: Sequence[Sample], batch_size: int, **settings: Any) -> 
         transform=bk.integrations.gluonts.Transform(chain),
         batches_per_epoch=estimator.num_batches_per_epoch,
         backend="torch",
+        pool=bk.Processes(persistent=True),
         **settings,
     ) as loader:
         yield from by_hand.epochs(loader)
@@ -108,6 +109,7 @@ def native(records: Sequence[Sample], batch_size: int, **settings: Any) -> Batch
         drop_last=True,
         fields={"past_is_pad": bk.Drop()},
         backend="torch",
+        pool=bk.Processes(persistent=True),
         **settings,
     ) as loader:
         yield from by_hand.epochs(loader)

@@ -125,15 +125,24 @@ def test_memory_maps_and_cached_rows_are_copied_to_the_actors(tmp_path):
     assert batch["x"].tolist() == batch["i"].tolist() == [*range(6)]
 
 
-def test_actors_see_a_change_to_the_source_in_the_next_pass():
-    source = Rows(2, lambda i: i)
-    with on_actors(source, 2) as loader:
-        assert next(iter(loader)).tolist() == [0, 1]
-        source.function = lambda i: -i
-        assert next(iter(loader)).tolist() == [0, -1]
+def test_actors_stay_and_see_a_change_in_the_next_pass(monkeypatch):
+    source = Rows(999, lambda i: i)
+
+    def scaled(row):
+        return row * int(os.environ.get("SCALE", "1"))
+
+    with on_actors(source, 2, transform=scaled, batches_per_epoch=1) as loader:
+        assert [batch.tolist() for batch in loader] == [[0, 1]]
+        source.function, pids = lambda i: -i, loader.worker_pids
+        assert [batch.tolist() for batch in loader] == [[-2, -3]]
+        monkeypatch.setenv("SCALE", "10")
+        assert [batch.tolist() for batch in loader] == [[-40, -50]]
+        monkeypatch.setattr(Rows, "__getitem__", lambda self, row: 7)
+        assert [batch.tolist() for batch in loader] == [[70, 70]]
+        assert loader.worker_pids == pids
 
 
-def test_source_is_pickled_once_for_all_actors_and_epochs():
+def test_source_is_pickled_once_for_all_persistent_actors_and_epochs():
     times = []
 
     class Counted(Rows):
@@ -141,7 +150,7 @@ def test_source_is_pickled_once_for_all_actors_and_epochs():
             times.append(1)
             return Rows, (self.length,)
 
-    with on_actors(Counted(8), 2, 2) as loader:
+    with on_actors(Counted(8), 2, 2, Actors(persistent=True)) as loader:
         assert len(passes(loader, 2)) == 8
     assert len(times) == 1
 

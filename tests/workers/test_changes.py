@@ -117,6 +117,20 @@ def test_what_was_made_ahead_for_the_next_epoch_is_made_again(pool):
             assert plain(list(loader)) == [[40], [50], [60]], options
 
 
+@pytest.mark.parametrize("pool", [FORKED["pool"], bk.Threads()], ids=["forked", "threads"])
+def test_a_streams_rows_that_were_transformed_ahead_are_transformed_again_and_once(pool):
+    def add(sample):
+        sample["x"] += step
+        return sample
+
+    step, rows = 1, ({"x": np.zeros(1, "i8")} for _ in range(9999))
+    options = {"transform": add, "batches_per_epoch": 2, "num_workers": 2, "pool": pool}
+    with bk.Loader(rows, 32, **options) as loader:
+        assert {x for batch in loader for x in batch["x"].flat} == {1}
+        step = 10
+        assert {x for batch in loader for x in batch["x"].flat} == {10}
+
+
 def test_auto_sees_a_change_too():
     rows = [0] * 4
     with bk.Loader(rows, 4, num_workers="auto", timeout=30) as loader:
