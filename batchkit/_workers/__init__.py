@@ -1,4 +1,6 @@
 """Running a task: inline, on threads or in processes."""
 
 # The modules that other packages may import.
-_OFFERS = "_auto _engine _messages _processes _reach _shipping _supervisor _threads _worker"
+_OFFERS = """
+    _auto _engine _messages _own_modules _processes _reach _shipping _supervisor _threads _worker
+"""

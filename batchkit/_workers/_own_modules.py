@@ -15,11 +15,14 @@ import enum
 import functools
 import importlib
 import importlib.util
+import io
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from batchkit._core._errors import WorkerError
+from batchkit._core._held_search import objects_in
 from batchkit._core._own_code import is_own_module
 from batchkit._core._tree import ATOMS
 
@@ -44,6 +47,12 @@ class _Uses(NamedTuple):
     words: tuple[str, ...]  # Whatever may name an attribute.
 
 
+class _Left(NamedTuple):
+    """Stands for a value that cannot be pickled, by the name of its class."""
+
+    kind: str
+
+
 class OwnModules:
     """Notes what one pickler meets of the user's modules. ``travels`` tries to pickle a value."""
 
@@ -61,10 +70,14 @@ class OwnModules:
         """Note the value. Give its pickled form, or None for the usual one."""
         kind = type(value)
         if kind is types.FunctionType:
-            self._follow(value)
             module = self.module_of(value)
-            if module is not None and (not _parts(value) or self._travels(value)):
+            if module is not None and (_is_bare(value) or self._travels(value)):
+                self._use(module, value)
                 return reduce_function(value, module)
+            if _is_named(value):
+                self._search(value)
+            elif is_own_module(value.__globals__.get("__name__")):
+                self._use(None, value)
         elif issubclass(kind, types.ModuleType):
             self._hold(vars(value).get("__name__"))
         elif issubclass(kind, type):
@@ -76,8 +89,8 @@ class OwnModules:
                 for name, other in vars(module).items():
                     if other is value:
                         return getattr, (module, name)
-        elif callable(value):
-            self._follow(value)
+        elif callable(value) and "__wrapped__" in _attributes(value):
+            self._search(value)
         return None
 
     def module_of(self, function: types.FunctionType) -> str | None:
@@ -120,7 +133,8 @@ class OwnModules:
         describes = isinstance(root, type) and hasattr(kind, "__get__") and kind not in _METHODS
         if kind in ATOMS or (not describes and self._travels(value)):
             return [(root, steps, value)]
-        self._follow(value)
+        if describes or callable(value) or kind in _METHODS:
+            self._search(value)
         self.reduce(kind)
         parts: list[tuple[Step, Any]] = []
         if isinstance(value, dict):
@@ -129,32 +143,20 @@ class OwnModules:
             parts = [((True, at), x) for at, x in enumerate(value)]
         if kind in (types.SimpleNamespace, argparse.Namespace) or is_own_module(kind.__module__):
             parts += [((False, name), x) for name, x in _attributes(value).items()]
-        if describes or len(steps) >= _DEEPEST:
+        if describes:
             return []
-        return [entry for step, x in parts for entry in self._entries(root, (*steps, step), x)]
+        found: list[Entry] = [(root, steps, _Left(kind.__qualname__))]
+        for step, part in parts if len(steps) < _DEEPEST else ():
+            found += self._entries(root, (*steps, step), part)
+        return found
 
-    def _follow(self, value: Any) -> None:
-        """Note what a function uses, also behind wrappers that travel by name or not at all."""
-        if type(value) in (staticmethod, classmethod):
-            return self._follow(value.__func__)
-        if type(value) is property:
-            return self._follow(value.fget)
-        if type(value) is not types.FunctionType:
-            wrapped = _attributes(value)
-            inner = wrapped.get("__wrapped__") or wrapped.get("func")
-            return self._follow(inner) if type(inner) is types.FunctionType else None
-        seen = value, self.module_of(value)
-        if seen in self._done:
-            return None
-        self._done.add(seen)
-        for part in (vars(value).get("__wrapped__"), *_parts(value)):
-            if type(part) is types.FunctionType:
-                self._follow(part)
-                if _is_named(value) and (home := _home(part)) and self._reach(home):
-                    self._use(home, part)
-        if is_own_module(value.__globals__.get("__name__")):
-            self._use(seen[1], value)
-        return None
+    def _search(self, wrapper: Any) -> None:
+        """Note the code behind something that travels by its name, or not at all."""
+        for found in objects_in(wrapper):
+            if type(found) is types.FunctionType and (home := _home(found)):
+                self._use(home, found)
+            elif issubclass(type(found), type):
+                self.reduce(found)
 
     def _use(self, module: str | None, function: types.FunctionType) -> None:
         uses = _uses(function.__code__)
@@ -213,11 +215,11 @@ def _attributes(value: Any) -> dict[str, Any]:
         return {}
 
 
-def _parts(function: types.FunctionType) -> list[Any]:
-    """What a function holds besides its code and its globals."""
+def _is_bare(function: types.FunctionType) -> bool:
+    """Whether it holds nothing that may fail to be pickled."""
     defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
     parts = (*defaults, *_cells(function).values(), *vars(function).values())
-    return [part for part in parts if type(part) not in ATOMS]
+    return ATOMS.issuperset(map(type, parts))
 
 
 def _cells(function: types.FunctionType) -> dict[int, Any]:
@@ -246,6 +248,16 @@ def _uses(code: types.CodeType) -> _Uses:
     return _Uses(tuple(variables), tuple(imports), tuple(words))
 
 
+def check_return(value: Any) -> None:
+    """Raise for a value that can be pickled, but is better left to the import."""
+    kind = type(value)
+    if kind is io.TextIOWrapper:
+        raise TypeError("cloudpickle would send the file's whole text")
+    if hasattr(kind, "__getattr__") and is_own_module(kind.__module__):
+        # Unpickling asks an empty object for this, which sends many a config class into a loop.
+        getattr(kind.__new__(kind), "__setstate__", None)
+
+
 def reduce_function(function: types.FunctionType, module: str) -> tuple[Any, ...]:
     """Unlike cloudpickle's copy, this one shares its globals with the rest of its module."""
     state = {name: getattr(function, name) for name in _ABOUT_FUNCTIONS}, _cells(function)
@@ -266,22 +278,43 @@ def _fill(function: Any, state: tuple[dict[str, Any], dict[int, Any]]) -> None:
 
 # In a worker: the places that were last laid over, with what they had held.
 _covered: list[tuple[Any, Step, Any]] = []
+_left: list[Entry] = []
 
 
 def uncover() -> None:
     """Put the modules back as they were, since the program may have deleted what it had set."""
+    _left.clear()
     while _covered:
         _put(*_covered.pop())
 
 
 def lay_over(entries: Iterable[Entry]) -> None:
-    for root, (*way, last), value in entries:
-        owner = importlib.import_module(root) if isinstance(root, str) else root
-        for step in way:
-            owner = _get(owner, step)
-        if owner is not _ABSENT:
-            _covered.append((owner, last, _get(owner, last)))
-            _put(owner, last, value)
+    for root, steps, value in entries:
+        if type(value) is _Left:
+            _left.append((root, steps, value))
+        elif (owner := _found(root, steps[:-1])) is not _ABSENT:
+            _covered.append((owner, steps[-1], _get(owner, steps[-1])))
+            _put(owner, steps[-1], value)
+
+
+def check_what_was_left() -> None:
+    """Refuse a value that is plainly not the program's, unless it stands for "not opened yet"."""
+    for root, steps, left in _left:
+        found = _found(root, steps)
+        is_blank = type(found) is object or (type(found) in _DATA and not found)
+        if not is_blank and type(found).__qualname__ != left.kind:
+            path = "".join(f"[{key!r}]" if is_item else f".{key}" for is_item, key in steps)
+            name = getattr(root, "__name__", root) + path
+            raise WorkerError(
+                f"the program has set {name} to a value of type {left.kind}, which cannot be "
+                f"pickled, and its import makes one of type {type(found).__qualname__}.\n"
+                "Set it in pool=bk.Processes(init=...) too, or pass pool=bk.Threads()."
+            )
+
+
+def _found(root: Any, steps: Iterable[Step]) -> Any:
+    start = importlib.import_module(root) if isinstance(root, str) else root
+    return functools.reduce(_get, steps, start)
 
 
 def _get(owner: Any, step: Step) -> Any:

@@ -59,16 +59,12 @@ class FirstUses:
     def noting(self) -> Iterator[None]:
         """Inside ``with``, the loader reads rows. It must not change the source's epoch."""
         objects = objects_of(self._pipeline) if self._pipeline.runs_user_code else []
-        scopes = [
-            vars(value)
-            for value in objects
-            if type(value).__dictoffset__ and is_own_module(type(value).__module__)
-        ]
-        noted = [scope for scope, _ in self._set]
+        scopes = {id(scope): scope for scope in map(_own_scope, objects) if type(scope) is dict}
+        for noted, _ in self._set:
+            scopes.pop(id(noted), None)
         before = [
-            (scope, {name: {} if _is_empty(x) else x for name, x in scope.items()})
-            for scope in scopes
-            if type(scope) is dict and not any(scope is other for other in noted)
+            (scope, {name: {} if _is_empty(x) else x for name, x in list(scope.items())})
+            for scope in scopes.values()
         ]
         try:
             yield
@@ -76,7 +72,7 @@ class FirstUses:
             for scope, old in before:
                 changes = {
                     name: (old.get(name, _ABSENT), new)
-                    for name, new in scope.items()
+                    for name, new in list(scope.items())
                     if old.get(name, _ABSENT) is not new and not _is_empty(new)
                 }
                 if any(x is None or x is _ABSENT or _is_empty(x) for x, _ in changes.values()):
@@ -103,6 +99,14 @@ class FirstUses:
                     scope.pop(name, None)
                 else:
                     scope[name] = values[side]
+
+
+def _own_scope(value: Any) -> Any:
+    """Where the user's code keeps what it opens: an object's attributes or a function's globals."""
+    if type(value) is types.FunctionType:
+        return value.__globals__ if is_own_module(value.__globals__.get("__name__")) else None
+    is_own = type(value).__dictoffset__ and is_own_module(type(value).__module__)
+    return vars(value) if is_own else None
 
 
 def _is_empty(value: Any) -> bool:

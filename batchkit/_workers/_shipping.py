@@ -23,7 +23,7 @@ from batchkit.serde import _registry
 from batchkit.serde._classes import is_importable
 
 from ._maps import reduce_mapped
-from ._own_modules import OwnModules, lay_over, reduce_function, uncover
+from ._own_modules import OwnModules, check_return, lay_over, reduce_function, uncover
 
 _LARGE = 1 << 16
 
@@ -101,6 +101,7 @@ def pack(kit: Kit, *, same_machine: bool) -> Packed:
     def try_reduce(value: Any) -> Any:
         if type(value) is types.FunctionType and (module := own.module_of(value)):
             return reduce_function(value, module)
+        check_return(value)
         return by_reference(value)
 
     def travels(value: Any) -> bool:
@@ -197,7 +198,8 @@ def _as_multiprocessing_does(value: Any) -> Any:
         return None
     if reducer.__module__.startswith("torch"):
         # torch would move any other tensor into /dev/shm.
-        shared = getattr(value, "is_shared", None)
+        # The public method of a typed storage gives a warning.
+        shared = getattr(value, "_is_shared", None) or getattr(value, "is_shared", None)
         return reducer(value) if shared and shared() else None
     return reducer(value)
 

@@ -23,6 +23,7 @@ from batchkit.serde._classes import Classes
 
 from ._channel import Channel
 from ._messages import Messages
+from ._own_modules import check_what_was_left
 from ._shipping import Kit
 
 # Before a task: the slot to use or -1, and whether that slot's memory must be replaced first.
@@ -113,6 +114,7 @@ def serve(channel: Channel, number: int, count: int, load: Load, idle: Callable[
         try:
             kit = load(file)
             _initialise(kit, number, count)
+            check_what_was_left()
         except Exception:
             channel.send(traceback.format_exc().encode(errors="replace"))
             sys.exit()

@@ -244,8 +244,16 @@ from random import random
 import batchkit as bk
 from . import config
 
-LOCK, UNSET, TABLE, CALLS = threading.Lock(), object(), {"a": 1}, []
+LOCK, UNSET, TABLE = threading.Lock(), object(), {"a": 1}
 MIXED = {"lock": threading.Lock(), "value": 1}
+
+class Options:
+    def __init__(self, **values):
+        self.values = values
+    def __getattr__(self, name):
+        return self.values[name]
+
+OPTIONS = Options(size=1)
 
 class Kind(enum.Enum):
     A = 1
@@ -276,10 +284,15 @@ def wrapped():
 def cached(given=UNSET):
     return CACHED + (given is UNSET)
 
+@functools.singledispatch
+def dispatched(value): ...
+
+dispatched.register(int, lambda value: DISPATCHED)
+
 def helper():
     return 1
 
-WRAPPED = CACHED = 1
+WRAPPED = CACHED = DISPATCHED = 1
 
 class Base:
     scale = 1
@@ -295,7 +308,7 @@ class Data(Base):
         with LOCK:
             found = [config.SIZE, LATE, getattr(config, "BY_" + "name".upper()), TABLE["a"]]
         found += [MIXED["value"], self.scale, helper(), wrapped(), cached(), super().__len__()]
-        return {"row": Row([*found, random(), len(CALLS)]), "own": Registered()}
+        return {"row": Row([*found, random(), dispatched(0), OPTIONS.size]), "own": Registered()}
 """,
 }
 
@@ -318,6 +331,7 @@ def test_fresh_workers_get_the_users_own_modules_as_the_program_has_them(tmp_pat
             "", "config.LATE = 2", "config.BY_NAME = 2", "data.TABLE['a'] = 2",
             "data.MIXED['value'] = 2", "data.Base.scale = 2", "data.Data.scale = 3",
             "del data.Data.scale", "data.helper = lambda: 2", "data.WRAPPED = 2", "data.CACHED = 2",
+            "data.OPTIONS.values['size'] = 2", "data.DISPATCHED = 2",
         ]:
             exec(change)
             ((got,), (wanted,)) = fresh, inline
@@ -330,4 +344,10 @@ def test_fresh_workers_get_the_users_own_modules_as_the_program_has_them(tmp_pat
             file.write("class New(Data):\\n    scale = 9")
         source.__class__ = importlib.reload(data).New
         assert list(fresh)[0]["row"] == list(inline)[0]["row"]
+
+        data.TABLE = data.Options(lock=data.LOCK)
+        try:
+            list(fresh), sys.exit("the worker kept the TABLE of its import")
+        except bk.WorkerError as error:
+            assert "set project.data.TABLE to a value of type Options" in str(error)
     """)

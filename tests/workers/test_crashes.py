@@ -65,8 +65,7 @@ def test_a_killed_template_is_replaced_where_nothing_can_have_changed():
     batches = iter(loader)
     first = next(batches)
     psutil.Process(loader.worker_pids[0]).parent().kill()
-    expected = list(map(everything, bk.Loader(range(400), 2)))
-    assert list(map(everything, [first, *batches])) == expected
+    assert [row for batch in (first, *batches) for row in batch] == list(range(400))
 
 
 @pytest.mark.parametrize(

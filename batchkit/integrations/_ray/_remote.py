@@ -8,6 +8,7 @@ from types import ModuleType
 
 from batchkit._core._errors import WorkerError, require
 from batchkit._workers._messages import Messages
+from batchkit._workers._own_modules import check_what_was_left
 from batchkit._workers._shipping import unpack
 from batchkit._workers._worker import ONE_THREAD
 from batchkit.serde._classes import Classes
@@ -33,6 +34,7 @@ class Remote:
         # The variables are for libraries that are loaded later, by unpacking among others.
         os.environ.update(dict.fromkeys(ONE_THREAD, str(threads)))
         kit = unpack(packed)
+        check_what_was_left()
         if "torch" in sys.modules:
             sys.modules["torch"].set_num_threads(threads)
         threadpool_limits(threads)
