@@ -29,8 +29,10 @@ _Parts = Iterable[tuple[object, Any]]
 
 # A longer container is searched only if one of a few of its items leads to a generator.
 _OPENED, _PROBED = 64, 8
+_INERT = ATOMS | {range, slice, *np.sctypeDict.values()}
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 _CLOSED = ("logging", "threading", "batchkit._loader", "batchkit._core", "batchkit._files")
+_OPAQUE = (types.ModuleType, np.ndarray, np.dtype)
 _ENTRIES = ("__call__", "__getitem__", "__getitems__", "__iter__")
 _WRAPPERS = {
     functools.partial: ("func", "args", "keywords"),
@@ -73,7 +75,7 @@ def _search(root: object, seen: dict[int, object]) -> dict[str, Any]:
     def search() -> None:
         while waiting:
             path, value = waiting.popleft()
-            if type(value) in ATOMS or id(value) in seen:
+            if id(value) in seen:
                 continue
             seen[id(value)] = value
             if is_generator(value):
@@ -88,7 +90,7 @@ def _search(root: object, seen: dict[int, object]) -> dict[str, Any]:
     def add(path: Any, parts: _Parts) -> None:
         # Another thread may be changing the object.
         with contextlib.suppress(RuntimeError):
-            waiting.extend([((path, name), x) for name, x in parts if type(x) not in ATOMS])
+            waiting.extend([((path, name), x) for name, x in parts if type(x) not in _INERT])
 
     search()
     while long:
@@ -111,7 +113,8 @@ def _spelt(path: Any) -> str:
 
 def _base(container: Any) -> Any:
     """The built-in class, whose methods give what is stored whatever a subclass overrides."""
-    return next(base for base in _CONTAINERS if issubclass(type(container), base))
+    kind = type(container)
+    return kind if kind in _CONTAINERS else next(x for x in _CONTAINERS if issubclass(kind, x))
 
 
 def _length(container: Any) -> int:
@@ -127,42 +130,44 @@ def _items(container: Any) -> _Parts:
     return enumerate(base.__iter__(container))
 
 
-def _parts(value: Any) -> Iterator[tuple[object, Any]]:
+def _parts(value: Any) -> _Parts:
     kind = type(value)
+    if kind in _CONTAINERS:
+        return _items(value)
     if kind is types.FunctionType:
-        yield from _of_function(value)
-    elif issubclass(kind, type):
-        yield from _of_class(value)
-    elif kind in _WRAPPERS:
-        yield from ((name, getattr(value, name)) for name in _WRAPPERS[kind])
-    elif not (issubclass(kind, types.ModuleType) or str(kind.__module__).startswith(_CLOSED)):
-        if issubclass(kind, _CONTAINERS):
-            yield from _items(value)
-        if kind not in _CONTAINERS and kind is not np.ndarray:
-            yield from _attributes(value)
+        return _of_function(value)
+    if issubclass(kind, type):
+        return _of_class(value)
+    if kind in _WRAPPERS:
+        return [(name, getattr(value, name)) for name in _WRAPPERS[kind]]
+    if issubclass(kind, _OPAQUE) or str(kind.__module__).startswith(_CLOSED):
+        return ()
+    items = _items(value) if issubclass(kind, _CONTAINERS) else ()
+    return itertools.chain(items, _attributes(value))
 
 
-def _attributes(value: Any) -> Iterator[tuple[object, Any]]:
-    kind = type(value)
-    # Hugging Face datasets draw from copies of their generators, which stand for their seeds.
-    copies = str(kind.__module__).startswith("datasets.")
+def _attributes(value: Any) -> _Parts:
+    kind, found = type(value), []
+    library = str(kind.__module__).partition(".")[0]
     with contextlib.suppress(AttributeError, TypeError):
-        held = object.__getattribute__(value, "__dict__").items()
-        yield from ((name, x) for name, x in held if not (copies and is_generator(x)))
-    for cls in kind.__mro__:
+        found = list(object.__getattribute__(value, "__dict__").items())
+    if library == "datasets":  # It draws from copies of its generators, which stand for seeds.
+        found = [(name, part) for name, part in found if not is_generator(part)]
+    for cls in kind.__mro__ if hasattr(kind, "__slots__") else ():
         for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
             if type(slot) is types.MemberDescriptorType:
                 with contextlib.suppress(AttributeError):
-                    yield name, slot.__get__(value)
-    yield "__class__", kind
+                    found.append((name, slot.__get__(value)))
+    return found if library in ("batchkit", "builtins") else [*found, ("__class__", kind)]
 
 
-def _of_class(cls: type) -> Iterator[tuple[object, Any]]:
-    if is_own_module(cls.__module__):
-        yield from vars(cls).items()
-    elif not str(cls.__module__).startswith(("batchkit", "builtins")):
-        yield from ((name, x) for name, x in vars(cls).items() if name in _ENTRIES)
-    yield from (("__base__", base) for base in cls.__bases__)
+def _of_class(cls: type) -> _Parts:
+    library = str(cls.__module__).partition(".")[0]
+    if library in ("batchkit", "builtins"):
+        return ()
+    parts = vars(cls)
+    names = parts if is_own_module(cls.__module__) else [n for n in _ENTRIES if n in parts]
+    return [(name, parts[name]) for name in names] + [("__base__", x) for x in cls.__bases__]
 
 
 def _of_function(function: types.FunctionType) -> Iterator[tuple[object, Any]]:

@@ -87,9 +87,10 @@ class Pipeline:
             self.collates_with_user_code or reading_draws or any(op._user_code for op in ops)
         )
         # A stream's own generators belong to its reader.
-        self._rows = self.source if hasattr(type(self.source), "__getitem__") else None
+        rows = self.source if hasattr(type(self.source), "__getitem__") else None
+        self._rows = rows if reading_draws else None
         self.user_code = UserCode(
-            [self._rows, ops, self.rules, self.collate_fn, self.batch_transform], reading_draws
+            [rows, ops, self.rules, self.collate_fn, self.batch_transform], reading_draws
         )
         # One call of __getitems__ may refill what the last gave, which is not yet in a batch.
         copied = any(op._user_code for op in ops) or isinstance(self.source, Source)
