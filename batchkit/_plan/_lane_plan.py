@@ -125,6 +125,9 @@ class LanePlan(BlockPlan):
         self._moves_from = None if saved is None else count_in("moves_from", saved)
         self._loaded = True
 
+    def _cycle_at(self, at: Point) -> int:
+        return at.epoch  # The lanes' own cycles differ, and ranks have only this in common.
+
     def read_mark(self, saved: Any) -> LanesMark:
         size = PLACE + len(self.streams._start(0))
         if not (_has(saved, 2) and _has(saved[1]) and all(_has(mark, size) for mark in saved[1])):
