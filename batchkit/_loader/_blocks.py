@@ -90,7 +90,9 @@ def _from_tasks(route: Route, plan: BlockPlan, mark: Mark) -> Blocks:
                 # A bad row has a place in a window, but none in a batch.
                 entries += len(block.rows) - (0 if plan.window else len(block.failures))
                 each = max(each, BLOCK_ROWS, len(block.rows) // len(block.firsts))
-                if engine.workers:
+                # Blocks that the loader holds beyond its pass must be no more than without workers.
+                outlives = plan.per_epoch and (plan.window or plan.once) and engine.setup.may_change
+                if engine.workers and not outlives:
                     for_workers = min(_fitting(block), 4 * for_workers, _most_blocks(plan))
                 block.starts = range(task.start, task.start + len(block.firsts) * width, width)
                 yield block
