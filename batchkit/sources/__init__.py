@@ -45,6 +45,7 @@ else:
 # The modules that other packages may import.
 _OFFERS = """
     _arrow _arrow_chunks _arrow_file _combined _cut _dataset_shards _epochs _fingerprint _fixed
-    _interleave _jsonlines _lane_rows _making _mixing _piece_map _read _recognise _row_checksum
-    _shards _source _stream_reader _streams _survey _text_file _token_ids _wrapped
+    _former _interleave _jsonlines _lane_rows _making _mixing _piece_map _read _recognise
+    _row_checksum _row_probes _shards _source _stream_reader _streams _survey _text_file _token_ids
+    _wrapped
 """
