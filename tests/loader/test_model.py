@@ -1,4 +1,4 @@
-"""Random pipelines, pools, save points and kills, against a plain single-process reference."""
+"""Random pipelines, pools, save points, kills and edits, against a single-process reference."""
 
 import contextlib
 import io
@@ -64,9 +64,31 @@ def written(kind, length, folder, draw, shuffled):
     return lambda: getattr(bk.sources, kind)(path, **where)
 
 
+class Habits:
+    """A transform with the habits of real ones: it holds a generator, and reads changing labels."""
+
+    def __init__(self, labels):
+        self.labels, self.generator = labels, np.random.default_rng()
+        self.buffer = np.zeros(1)
+
+    def __call__(self, sample):
+        self.buffer[0] = self.generator.random()
+        label = self.labels[sample["value"] % len(self.labels)]
+        return {**sample, "label": label, "held": self.buffer}
+
+
+def with_noise(value):
+    return {"value": value, "noise": bk.rng().random()}
+
+
+def worked_in_place(row):
+    row["count"][:1] += 1
+    return row["row"] * int(row["count"][0])
+
+
 class Pipeline:
     def __init__(self, draw, folder=None):
-        kinds = ["rows", "rows", "columns", "pieces", "pieces", "stream", "interleave"]
+        kinds = ["rows", "list", "list", "columns", "pieces", "pieces", "stream", "interleave"]
         self.kind = draw.choice(list(FILES) if folder else kinds)
         self.length = draw.choice([draw.randint(12, 20), draw.randint(60, 150)])
         self.steps = draw.sample(list(FUNCTIONS), draw.choice([0, 0, 1, 2]))
@@ -83,6 +105,11 @@ class Pipeline:
         self.rank = draw.randrange(self.world)
         self.seed = draw.randrange(100)
         self.files = folder and written(self.kind, self.length, folder, draw, self.shuffle)
+        self.carries = self.per_epoch and (self.window or not numbered)
+        self.labels = np.zeros(7, int)
+        # The first rows' arrays are too large to be copied unless the transform writes to them.
+        sizes = [draw.choice([1, 300_000]) if row < 3 else 1 for row in range(self.length)]
+        self.list = [{"row": row, "count": np.zeros(size)} for row, size in enumerate(sizes)]
 
     def source(self):
         values = range(self.length)
@@ -91,6 +118,7 @@ class Pipeline:
         return {
             "pieces": InPieces([len(rows) for rows in chunks(values, 7)]),
             "rows": Rows(self.length, int),
+            "list": self.list,
             "columns": np.arange(self.length),
             "stream": Stream(values),
             "interleave": bk.sources.Interleave([values[start::3] for start in range(3)]),
@@ -99,12 +127,14 @@ class Pipeline:
     def loader(self, **pool):
         field = "data" if self.files else "row"
         transform = Map(lambda row: int(row[field] if isinstance(row, dict) else row))
+        if self.kind == "list":
+            transform = Map(worked_in_place)
         for step in self.steps:
             transform += step(FUNCTIONS[step])
         return bk.Loader(
             self.source(),
             self.size,
-            transform=transform + (lambda value: {"value": value, "noise": bk.rng().random()}),
+            transform=transform + with_noise + Habits(self.labels),
             shuffle=self.shuffle,
             shuffle_window=self.window,
             seed=self.seed,
@@ -178,13 +208,11 @@ def chunks(items, size):
     return iter(lambda: list(itertools.islice(items, size)), [])
 
 
-def any_pool(draw):
-    count = draw.choice([0, 1, 2, 3, "auto"])
+def any_pool(draw, threads):
+    count = draw.choice([0, 1, 2, 3, "auto"] if threads else [0, 1, 2, 3])
     if not count:
         return {}
-    pool = draw.choice(
-        [bk.Threads(), bk.Processes("fork", restarts=20), bk.Processes("fork", restarts=20)]
-    )
+    pool = bk.Threads() if threads and draw.random() < 0.5 else bk.Processes("fork", restarts=20)
     return {"num_workers": count, "pool": pool, "prefetch_factor": draw.choice([1, 2, 8])}
 
 
@@ -192,29 +220,41 @@ def run(seed, folder=None):
     draw = random.Random(seed)
     pipeline = Pipeline(draw, folder)
     expected = list(pipeline.reference())
+    threads = draw.random() < 0.4  # They would share the held generator and its buffer.
+    drawn = ["noise"] if threads else ["noise", "held"]
     unbroken = pipeline.loader()
-    noise = [batch["noise"].tolist() for _ in range(EPOCHS) for batch in unbroken]
-    loader = pipeline.loader(**any_pool(draw))
+    noise = [[b[name].tolist() for name in drawn] for _ in range(EPOCHS) for b in unbroken]
+    loader = pipeline.loader(**any_pool(draw, threads))
     seen = []
     while len(seen) < len(expected):
+        if draw.random() < 0.7:
+            pipeline.labels[draw.randrange(7)] += 1
         for batch in loader:
             seen.append(batch)
+            # An endless stream or window holds samples that were made in an earlier pass.
+            now = pipeline.labels[batch["value"] % 7]
+            assert (batch["label"] <= now if pipeline.carries else batch["label"] == now).all()
             luck = draw.random()
             if luck < 0.06 and loader.worker_pids:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(draw.choice(loader.worker_pids), signal.SIGKILL)
             elif luck < 0.1:
                 old = draw.choice(seen)
-                assert everything(loader.replay(old.epoch, old.step)) == everything(old)
+                again = loader.replay(old.epoch, old.step)
+                for name in ("value", *drawn):
+                    assert again[name].tolist() == old[name].tolist()
+                assert everything(again)[1:] == everything(old)[1:]
             elif luck < 0.16:
                 state = json.dumps(loader.state_dict())
                 loader.close()
-                loader = pipeline.loader(**any_pool(draw))
+                loader = pipeline.loader(**any_pool(draw, threads))
                 loader.load_state_dict(json.loads(state))
                 break
     loader.close()
     assert [(b.epoch, b.step, b.indices.tolist(), b["value"].tolist()) for b in seen] == expected
-    assert [batch["noise"].tolist() for batch in seen] == noise
+    assert [[batch[name].tolist() for name in drawn] for batch in seen] == noise
+    held = [value for batch in seen for value in batch["held"].ravel().tolist()]
+    assert threads or len(set(held)) == len(held)
 
 
 @pytest.mark.parametrize("first", range(0, 120, 30))
