@@ -18,39 +18,27 @@ import importlib.util
 import io
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from batchkit._core._errors import WorkerError
 from batchkit._core._held_search import objects_in
 from batchkit._core._own_code import is_own_module
 from batchkit._core._tree import ATOMS
 
-# A module or a class, the steps from there to a place, and the value for that place. A step says
-# whether it is an item or else an attribute, and gives the key.
-Step = tuple[bool, Any]
-Entry = tuple[Any, tuple[Step, ...], Any]
+from ._overlay import DATA, Entry, Left, Step
 
-_DATA = ATOMS | {tuple, list, dict, set, frozenset}
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
 _ABOUT_FUNCTIONS = (
     "__defaults__", "__kwdefaults__", "__dict__", "__doc__", "__module__", "__name__",
     "__qualname__",
 )  # fmt: skip
 _DEEPEST = 5
-_ABSENT = object()
 
 
 class _Uses(NamedTuple):
     variables: tuple[str, ...]  # Global ones.
     imports: tuple[str, ...]  # With a dot for each level of a relative import.
     words: tuple[str, ...]  # Whatever may name an attribute.
-
-
-class _Left(NamedTuple):
-    """Stands for a value that cannot be pickled, by the name of its class."""
-
-    kind: str
 
 
 class OwnModules:
@@ -85,10 +73,10 @@ class OwnModules:
                 if _is_named(cls) and self._reach(cls.__module__):
                     self._classes[cls] = None
         elif kind is object:  # A marker, which only its identity tells from others.
-            for module in self.modules.values():
-                for name, other in vars(module).items():
+            for home in self.modules.values():
+                for name, other in vars(home).items():
                     if other is value:
-                        return getattr, (module, name)
+                        return getattr, (home, name)
         elif callable(value) and "__wrapped__" in _attributes(value):
             self._search(value)
         return None
@@ -119,7 +107,7 @@ class OwnModules:
                 yield module, name, scope[name]
         for module in self._held:
             for name, value in list(vars(self.modules[module]).items()):
-                if (name in self.words or type(value) in _DATA) and not _is_special(name):
+                if (name in self.words or type(value) in DATA) and not _is_special(name):
                     yield module, name, value
         for cls in self._classes:
             for name, value in list(vars(cls).items()):
@@ -145,7 +133,7 @@ class OwnModules:
             parts += [((False, name), x) for name, x in _attributes(value).items()]
         if describes:
             return []
-        found: list[Entry] = [(root, steps, _Left(kind.__qualname__))]
+        found: list[Entry] = [(root, steps, Left(kind.__qualname__))]
         for step, part in parts if len(steps) < _DEEPEST else ():
             found += self._entries(root, (*steps, step), part)
         return found
@@ -250,7 +238,7 @@ def _uses(code: types.CodeType) -> _Uses:
 
 def check_return(value: Any) -> None:
     """Raise for a value that can be pickled, but is better left to the import."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is io.TextIOWrapper:
         raise TypeError("cloudpickle would send the file's whole text")
     if hasattr(kind, "__getattr__") and is_own_module(kind.__module__):
@@ -274,66 +262,3 @@ def _fill(function: Any, state: tuple[dict[str, Any], dict[int, Any]]) -> None:
         setattr(function, name, value)
     for at, value in state[1].items():
         function.__closure__[at].cell_contents = value
-
-
-# In a worker: the places that were last laid over, with what they had held.
-_covered: list[tuple[Any, Step, Any]] = []
-_left: list[Entry] = []
-
-
-def uncover() -> None:
-    """Put the modules back as they were, since the program may have deleted what it had set."""
-    _left.clear()
-    while _covered:
-        _put(*_covered.pop())
-
-
-def lay_over(entries: Iterable[Entry]) -> None:
-    for root, steps, value in entries:
-        if type(value) is _Left:
-            _left.append((root, steps, value))
-        elif (owner := _found(root, steps[:-1])) is not _ABSENT:
-            _covered.append((owner, steps[-1], _get(owner, steps[-1])))
-            _put(owner, steps[-1], value)
-
-
-def check_what_was_left() -> None:
-    """Refuse a value that is plainly not the program's, unless it stands for "not opened yet"."""
-    for root, steps, left in _left:
-        found = _found(root, steps)
-        is_blank = type(found) is object or (type(found) in _DATA and not found)
-        if not is_blank and type(found).__qualname__ != left.kind:
-            path = "".join(f"[{key!r}]" if is_item else f".{key}" for is_item, key in steps)
-            name = getattr(root, "__name__", root) + path
-            raise WorkerError(
-                f"the program has set {name} to a value of type {left.kind}, which cannot be "
-                f"pickled, and its import makes one of type {type(found).__qualname__}.\n"
-                "Set it in pool=bk.Processes(init=...) too, or pass pool=bk.Threads()."
-            )
-
-
-def _found(root: Any, steps: Iterable[Step]) -> Any:
-    start = importlib.import_module(root) if isinstance(root, str) else root
-    return functools.reduce(_get, steps, start)
-
-
-def _get(owner: Any, step: Step) -> Any:
-    is_item, key = step
-    try:
-        return owner[key] if is_item else vars(owner)[key]
-    except (LookupError, TypeError):
-        return _ABSENT
-
-
-def _put(owner: Any, step: Step, value: Any) -> None:
-    is_item, key = step
-    with contextlib.suppress(AttributeError, LookupError, TypeError):  # It cannot be changed.
-        if isinstance(owner, type):  # A metaclass may take setting an attribute for more.
-            if value is _ABSENT:
-                type.__delattr__(owner, key)
-            else:
-                type.__setattr__(owner, key, value)
-        elif value is _ABSENT:
-            del (owner if is_item else vars(owner))[key]
-        else:
-            (owner if is_item else vars(owner))[key] = value

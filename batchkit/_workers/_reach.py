@@ -62,7 +62,7 @@ class FirstUses:
         scopes = {id(scope): scope for scope in map(_own_scope, objects) if type(scope) is dict}
         for noted, _ in self._set:
             scopes.pop(id(noted), None)
-        before = [
+        before: list[tuple[dict[str, Any], dict[str, Any]]] = [
             (scope, {name: {} if _is_empty(x) else x for name, x in list(scope.items())})
             for scope in scopes.values()
         ]

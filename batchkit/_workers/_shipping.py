@@ -23,7 +23,8 @@ from batchkit.serde import _registry
 from batchkit.serde._classes import is_importable
 
 from ._maps import reduce_mapped
-from ._own_modules import OwnModules, check_return, lay_over, reduce_function, uncover
+from ._overlay import lay_over, uncover
+from ._own_modules import OwnModules, check_return, reduce_function
 
 _LARGE = 1 << 16
 

@@ -23,7 +23,7 @@ from batchkit.serde._classes import Classes
 
 from ._channel import Channel
 from ._messages import Messages
-from ._own_modules import check_what_was_left
+from ._overlay import check_what_was_left
 from ._shipping import Kit
 
 # Before a task: the slot to use or -1, and whether that slot's memory must be replaced first.

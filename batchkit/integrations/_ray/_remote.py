@@ -8,7 +8,7 @@ from types import ModuleType
 
 from batchkit._core._errors import WorkerError, require
 from batchkit._workers._messages import Messages
-from batchkit._workers._own_modules import check_what_was_left
+from batchkit._workers._overlay import check_what_was_left
 from batchkit._workers._shipping import unpack
 from batchkit._workers._worker import ONE_THREAD
 from batchkit.serde._classes import Classes
