@@ -123,6 +123,7 @@ class _ThreadEngine(Engine):
         if not self._open:
             return  # Threads share the source, so only what they have made ahead can be stale.
         with self._held():
+            self.setup.pipeline.lanes.clear()  # They hold rows that are transformed already.
             for ticket in reversed(list(self._open)):
                 if ticket.reply is not None:
                     ticket.reply = None
