@@ -142,7 +142,7 @@ class Reader:
         self.first = [bk.transforms.Filter(lambda row: row % 5 != 0)] * filtered
         self.reference = bk.Loader(source, size, transform=self._chain(label), **order)
         self.loader = self._make(size, POOLS[-1])
-        self.epoch = -1
+        self.epoch, self.has_resumed = -1, False
         self.begin()
 
     def _chain(self, last: Any) -> Any:
@@ -156,6 +156,8 @@ class Reader:
     def begin(self) -> None:
         """Start a pass, wherever the last one was."""
         self.epoch += 1
+        if self.has_resumed:  # A break alone does not leave a loaded position.
+            self.loader.set_epoch(self.epoch)
         self.due = np.concatenate([np.stack([b["row"], b["draw"]], 1) for b in self.reference])
         self.batches = iter(self.loader)
 
@@ -186,6 +188,7 @@ class Reader:
             self.loader.close()
         self.loader = self._make(size, pool)
         self.loader.load_state_dict(state)
+        self.has_resumed = True
         self.batches = iter(self.loader)
         if not len(self.due):
             self.begin()
