@@ -1,4 +1,4 @@
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 from .. import by_hand
@@ -12,6 +12,14 @@ def rules(dataset: Sequence[Sample]) -> dict[str, Any] | None:
     return {"tokens": bk.Pad(0)} if "tokens" in dataset[0] else None
 
 
+def persistent(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings, with workers that persist, as torch's do in these benchmarks."""
+    import batchkit as bk
+
+    pool = bk.Processes(persistent=True) if settings.get("num_workers") else None
+    return {**settings, "pool": pool}
+
+
 def load(
     dataset: Sequence[Sample],
     batch_size: int,
@@ -22,7 +30,7 @@ def load(
     import batchkit as bk
 
     source = by_hand.stack(dataset) if columns else dataset
-    settings["pool"] = bk.Threads() if threads else bk.Processes(persistent=True)
+    settings = {**settings, "pool": bk.Threads()} if threads else persistent(settings)
     with bk.Loader(source, batch_size, shuffle=True, fields=rules(dataset), **settings) as loader:
         yield from by_hand.epochs(loader)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..contenders.batchkit import persistent
 from ..race import Pace
 from ..report import Report
 from ._rows import digest
@@ -95,7 +96,7 @@ def our_loader(source: Any, batch_size: int, **options: Any) -> Any:
     """A batchkit loader whose workers persist, as those of `torch_loader` do."""
     import batchkit as bk
 
-    return bk.Loader(source, batch_size, pool=bk.Processes(persistent=True), **options)
+    return bk.Loader(source, batch_size, **persistent(options))
 
 
 def torch_loader(dataset: Any, batch_size: int | None, num_workers: int, **options: Any) -> Any:

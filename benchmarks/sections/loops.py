@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import by_hand
 from ..contenders import batchkit, tensorflow
+from ..contenders.batchkit import persistent
 from ..race import Contender, race
 from ..report import Report
 from ..workloads import IMAGE, SERIES, Sample
@@ -19,7 +20,7 @@ def _as_dataloader(
 ) -> Generator[Any, None, None]:
     import batchkit as bk
 
-    settings["pool"] = bk.Processes(persistent=True)
+    settings = persistent(settings)
     with bk.Loader(dataset, batch_size, shuffle=True, **settings) as loader:
         yield from by_hand.epochs(bk.integrations.torch.as_dataloader(loader))
 
@@ -29,7 +30,7 @@ def _as_dataset(
 ) -> Generator[Any, None, None]:
     import batchkit as bk
 
-    settings["pool"] = bk.Processes(persistent=True)
+    settings = persistent(settings)
     with bk.Loader(dataset, batch_size, shuffle=True, **settings) as loader:
         yield from bk.integrations.tensorflow.as_dataset(loader).repeat().as_numpy_iterator()
 

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from .. import by_hand
+from ..contenders.batchkit import persistent
 from ..fresh import Fresh
 from ..race import Contender, race
 from ..report import Report
@@ -115,9 +116,9 @@ def from_json(folder: Path, alphabet: str, _: Any, batch_size: int, **settings: 
 
     torch.set_num_threads(1)  # More only slow its small copies down.
     samples = JsonSamples(folder / "dataset.json", alphabet)
-    persistent = bool(settings.get("num_workers"))
+    stay = bool(settings.get("num_workers"))
     yield from by_hand.epochs(
-        DataLoader(samples, batch_size, shuffle=True, persistent_workers=persistent, **settings)
+        DataLoader(samples, batch_size, shuffle=True, persistent_workers=stay, **settings)
     )
 
 
@@ -128,7 +129,7 @@ def native(folder: Path, rows: Sequence[Sample], batch_size: int, **settings: An
         bk.retrieval.RetroDataset(folder / "dataset"), range(len(rows))
     )
     fields = {"neighbor_mask": bk.Drop()}
-    settings["pool"] = bk.Processes(persistent=True)
+    settings = persistent(settings)
     with bk.Loader(
         whole_batches, batch_size, shuffle=True, fields=fields, backend="torch", **settings
     ) as loader:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from .. import by_hand, series_on_disk
+from ..contenders.batchkit import persistent
 from ..fresh import Fresh
 from ..race import Contender, Pace, Result, _run, touch
 from ..report import Report
@@ -87,8 +88,7 @@ def transformed(records: Sequence[Sample], batch_size: int, **settings: Any) -> 
         transform=bk.integrations.gluonts.Transform(chain),
         batches_per_epoch=estimator.num_batches_per_epoch,
         backend="torch",
-        pool=bk.Processes(persistent=True),
-        **settings,
+        **persistent(settings),
     ) as loader:
         yield from by_hand.epochs(loader)
 
@@ -109,8 +109,7 @@ def native(records: Sequence[Sample], batch_size: int, **settings: Any) -> Batch
         drop_last=True,
         fields={"past_is_pad": bk.Drop()},
         backend="torch",
-        pool=bk.Processes(persistent=True),
-        **settings,
+        **persistent(settings),
     ) as loader:
         yield from by_hand.epochs(loader)
 
