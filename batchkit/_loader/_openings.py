@@ -12,6 +12,7 @@ from batchkit._core._errors import BatchkitError
 from batchkit._plan._agreement import Agreement, Opening, compare_with_twin
 from batchkit._plan._block_plan import BlockPlan
 from batchkit._plan._board import has_board
+from batchkit._plan._lane_plan import LanePlan
 from batchkit._plan._plan import Plan
 from batchkit._plan._position import Mark, Point
 from batchkit._plan._sampler import SamplerOrder
@@ -56,6 +57,8 @@ def agreed(steps: Steps, route: Route, agreement: Agreement, at: Point) -> Steps
 
 def _of_settings(plan: Plan, dataset: Any) -> Opening:
     opening: Opening = {"seed": plan.seed if plan.order._shuffle else None}
+    if isinstance(plan, LanePlan):
+        opening |= plan.first_rows
     if "datasets.Dataset" in class_names(dataset):
         # Unlike an IterableDataset, it does not say that split_dataset_by_node has cut it.
         rows = dataset.with_format("arrow")[:_DATASET_ROWS].to_pylist()

@@ -105,7 +105,7 @@ class Settings:
         return shard
 
     def _agreement(self, source: ByNumber | None, dataset: Any, sampler: Any) -> Agreement | None:
-        if not self.shard or self._split or isinstance(dataset, Streams):
+        if not self.shard or self._split:
             return None
         names = [getattr(x, "__qualname__", type(x).__qualname__) for x in (dataset, sampler)]
         # Parts of a Hugging Face dataset are to be matched with each other, whatever their lengths.

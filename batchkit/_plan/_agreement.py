@@ -31,6 +31,7 @@ _REPEATABLE = (
 )
 _MENDS = {
     "seed": "Pass the same seed on all ranks. Each rank's rows still get draws of their own.",
+    "source": f"Give Streams the same streams on all ranks, in the same order. {_OR_WHOLE}",
     "dataset": f"Give all ranks the same dataset, without split_dataset_by_node. {_OR_WHOLE}",
 }
 

@@ -137,6 +137,7 @@ def test_distributed_sampler_is_not_sharded_again(ranks, case):
         ("own stream", "stream", "shard=False"),
         ("own generator", "stream", "shard=False"),
         ("own Interleave", "stream", "shard=False"),
+        ("own Streams", "source", "shard=False"),
         ("own sampler", "sampler", "shard=False"),
         ("own seed", "seed", "the same seed"),
         ("own dataset", "dataset", "without split_dataset_by_node"),
@@ -151,6 +152,7 @@ def test_an_order_that_differs_between_ranks_is_refused_without_waiting(ranks, c
 
 def test_ranks_that_agree_or_split_nothing_are_not_refused(ranks):
     assert ranks["same dataset"] == [[list(range(rank, 40, 2))] * 2 for rank in (0, 1)]
+    assert ranks["same Streams"] == [[100, 100]] * 2
     assert ranks["own and whole"] == [list(range(100))] * 2
 
 

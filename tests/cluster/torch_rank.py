@@ -115,6 +115,8 @@ seen = {
     "own stream": in_turn(lambda: read(Every(rank, 2), 3)),
     "own generator": in_turn(lambda: read((i for i in Every(rank, 2)), 3)),
     "own Interleave": in_turn(lambda: read(bk.sources.Interleave([Every(rank, 2)]), 3)),
+    "own Streams": in_turn(lambda: read(bk.sources.Streams([Every(rank, 2)] * 2), 3)),
+    "same Streams": in_turn(lambda: len(read(bk.sources.Streams([Every(0, 2)] * 2), 4))),
     "own sampler": in_turn(lambda: read(range(200), 3, sampler=Every(rank, 2))),
     "own seed": in_turn(lambda: read(range(200), 3, shuffle=True, seed=rank)),
     "own dataset": in_turn(lambda: read(split_dataset_by_node(table, rank, 2), 3)),
