@@ -207,15 +207,16 @@ def numbers(dataset):
     return [row["row"] for row in dataset]
 
 
-def test_a_stage_that_does_not_work_row_by_row_is_refused_by_name(hub):
+def test_a_stage_that_does_not_work_row_by_row_is_refused_by_name():
     from datasets import concatenate_datasets, interleave_datasets
 
+    hub = in_memory()
     refused = {
         "skip()": hub.skip(6).map(dict),
         "take()": concatenate_datasets([hub, hub.take(6)]),
         "map(with_indices=True)": hub.map(lambda _, at: {"row": -at}, with_indices=True),
         "filter(with_indices=True)": hub.filter(lambda _, at: at % 7, with_indices=True),
-        "add_column()": hub.add_column("label", range(120)),
+        "add_column()": hub.add_column("label", range(60)),
         "drop_last_batch": hub.map(dict, batched=True, batch_size=7, drop_last_batch=True),
         "batch_size=None": hub.map(dict, batched=True, batch_size=None),
         "interleave_datasets()": interleave_datasets([hub, hub], [0.9, 0.1], seed=0),
@@ -231,14 +232,15 @@ def test_a_stage_that_does_not_work_row_by_row_is_refused_by_name(hub):
         list(load(Streams(wrapper)))
 
 
-def test_stages_that_work_row_by_row_or_on_one_shard_give_the_datasets_own_rows(hub):
+def test_stages_that_work_row_by_row_or_on_one_shard_give_the_datasets_own_rows():
     from datasets import Value, concatenate_datasets, interleave_datasets
 
+    hub = in_memory()
     odd = hub.filter(lambda row: row["row"] % 2).rename_column("row", "x").rename_column("x", "row")
     for dataset in (
         odd.select_columns("row").cast_column("row", Value("int32")).repeat(2),
         hub.with_format("numpy").map(dict, batched=True, batch_size=7),
-        concatenate_datasets([hub.shard(6, 0).skip(3), odd]),
+        concatenate_datasets([hub.shard(4, 0).skip(3), odd]),
         interleave_datasets([hub, odd], stopping_strategy="all_exhausted_without_replacement"),
     ):
         loader = load(Streams(dataset, lanes=2))
