@@ -167,6 +167,7 @@ class Runner:
         if pad_to != self.pipeline.pad_to:
             self.close()
             self.pipeline.pad_to = pad_to
+            self.plan.order.lends = not pad_to
 
     def interrupt_passes(self) -> None:
         """A sampler or a stream is about to be opened beside a pass that may be under way.
