@@ -19,7 +19,7 @@ LONGEST = ("max_length_q", "max_length_k")
 
 def as_arguments(batch: dict[Any, Any]) -> dict[Any, Any]:
     """A numpy batch that has a field ``use_cache``; unchanged unless its rows are packed."""
-    cache, positions = batch["use_cache"], batch.get("position_ids")
+    cache, positions = batch["use_cache"], batch.get("position_ids", ())
     arrays = type(cache) is type(positions) is np.ndarray
     if not (arrays and cache.dtype == bool and positions.ndim == 2 and not cache.any()):
         return batch

@@ -44,7 +44,7 @@ class Fitting:
         self._pretrained = isinstance(model, transformers.PreTrainedModel)
 
     def __call__(self, pipeline: Pipeline, block: Block, collate: Callable[[], None]) -> None:
-        columns = block.columns
+        columns: Any = block.columns
         rows = columns if isinstance(columns, list) else [columns]
         if not all(isinstance(row, Mapping) for row in rows):
             return collate()
@@ -69,7 +69,7 @@ class Fitting:
             block.batch = self._apart(batch) if packed else batch
 
     def _apart(self, batch: dict[Any, Any]) -> dict[Any, Any]:
-        if np.ndim(batch.get("attention_mask")) > 2 or "segment_ids" in self.named:
+        if np.ndim(batch.get("attention_mask", ())) > 2 or "segment_ids" in self.named:
             return batch
         taken = self.named.intersection(batch, _POSITIONS)
         if "position_ids" in taken and "use_cache" in self.named:
@@ -133,7 +133,7 @@ def _restarts(row: Mapping[Any, Any], name: str) -> bool:
         return False
     if positions.ndim != 1 or positions.dtype.kind not in "iu":
         return False
-    if np.shape(mask := row.get("attention_mask")) == positions.shape:
+    if np.shape(mask := row.get("attention_mask", 0)) == positions.shape:
         positions = positions[np.not_equal(mask, 0)]
     counts = (positions[1:] == positions[:-1] + 1) | (positions[1:] == 0)
     return bool(counts.all() and (positions[1:] == 0).any())
