@@ -72,7 +72,7 @@ def test_ranks_on_a_loader_resume_within_an_epoch_to_the_same_weights(folder, ca
             assert resumed["read"] == [row for r in resumed["records"] for row in r["rows"]]
 
 
-def test_an_uneven_step_has_the_loss_and_the_gradient_of_each_row_once(folder):
+def test_an_uneven_step_counts_each_row_once_in_loss_gradient_and_predictions(folder):
     for _, loaders in written(folder):
         for case, (found, wanted) in loaders["uneven"].items():
             assert found == pytest.approx(wanted, abs=1e-5), case

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import batchkit as bk
+from batchkit.integrations.torch import as_dataloader
 from batchkit.integrations.transformers import ToParquet, track_rows, use_loader
 from batchkit.transforms import Filter
 from tests.integrations.transformers_tiny import (
@@ -112,6 +113,25 @@ def run_unevenly(count, by_mean, **options):
     return found, [loss.item(), *weights(trainer)]
 
 
+class OnLoader(transformers.Trainer):
+    def get_test_dataloader(self, loader):
+        return loader
+
+
+def predict_on_loader(count, wrap, **options):
+    """The loss and the logits, and those of all rows in one batch."""
+    rows = [{"input_ids": row["input_ids"], "labels": row["label"]} for row in samples(count)]
+    trainer = make_trainer("out", None, cls=OnLoader, ddp_backend="gloo")
+    trainer.model_accepts_loss_kwargs = False
+    use_loader(trainer, make_loader(rows, shard="auto"))
+    output = trainer.predict(wrap(make_loader(rows, shard="auto", **options)))
+    alone = trainer.model(**make_loader(rows, count, backend="torch", shard=bk.Shard(0, 1)).peek())
+    return (
+        [output.metrics["test_loss"], *sorted(output.predictions[:, 0].tolist())],
+        [alone.loss.item(), *sorted(alone.logits[:, 0].tolist())],
+    )
+
+
 def run_trl(kind):
     trainer = trl_trainer(kind, "out", 7, ddp_backend="gloo", logging_steps=1)
     rows = trainer.train_dataset
@@ -141,6 +161,9 @@ if __name__ == "__main__":
         "short, by the mean": run_unevenly(4, True, batch_size=3, pad_last=True),
         "pad_last": run_unevenly(7, False, batch_size=3, pad_last=True),
         "whole batches": run_unevenly(7, False, batch_sampler=[[0, 1, 2], [3], [4, 5, 6]]),
+        "predicting one row": predict_on_loader(1, lambda loader: loader),
+        "predicting": predict_on_loader(7, as_dataloader),
+        "predicting with pad_last": predict_on_loader(10, lambda loader: loader, pad_last=True),
     }
     loaders.update({kind: run_trl(kind) for kind in ("SFT", "DPO")})
     trainer = make_trainer("out", None, ddp_backend="gloo")

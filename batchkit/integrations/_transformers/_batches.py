@@ -7,7 +7,6 @@ from typing import Any
 
 from batchkit._core._batch import Batch
 from batchkit._core._errors import CollateError, name_type
-from batchkit._loader._consumer import Consumer, Step
 from batchkit._loader._door import Door
 from batchkit._loader._loader import Loader
 from batchkit.backends import TorchBatcher
@@ -15,17 +14,9 @@ from batchkit.backends._packed_rows import BOUNDS, LONGEST
 
 from ._fitting import Fitting
 from ._loader import KEY, CarriesRows, Rows
-from ._uneven import Inputs
+from ._uneven import Inputs, Unpadded
 
 _LABELS = ("label", "label_ids")  # transformers' default collator calls these "labels".
-
-
-class _Training(Consumer):
-    takes_filler = False  # The loss would count it.
-    real = 0
-
-    def took(self, step: Step) -> None:
-        self.real = step.real
 
 
 class Batches:
@@ -47,7 +38,7 @@ class Batches:
             self._loader.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        door, training = Door(self._loader), _Training()
+        door, training = Door(self._loader), Unpadded()
         with door.fitted(self._fitting):
             for batch in door.open(door.batcher(TorchBatcher), consumer=training):
                 inputs = Inputs(self._inputs(batch, door.settings.index_field))

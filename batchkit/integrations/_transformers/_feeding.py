@@ -13,6 +13,7 @@ from batchkit.integrations._loaders import door_of
 
 from . import _checkpoints
 from ._batches import Batches, TrackedBatches
+from ._evaluation import Evaluation, loader_in
 from ._fitting import Fitting
 from ._hooks import check_hooks, check_trainer, reroute
 from ._uneven import Inputs, weighed_step
@@ -24,6 +25,8 @@ _HOOKS = {
     "get_resumed_dataloader": ("dataloader",),
     "get_batch_samples": ("epoch_iterator",),
     "training_step": ("model", "inputs"),
+    "evaluation_loop": ("dataloader",),
+    "prediction_step": (),
     "save_model": ("output_dir",),
 }
 
@@ -55,6 +58,7 @@ class _Feeder:
         self.loader = loader
         self._resumed = False
         self._fitting: Fitting | None = None  # Only while it trains.
+        self._evaluation: Evaluation | None = None
         # At the last fetch of batches: the count of optimizer steps, and the loader's state.
         self._before: tuple[int, dict[str, Any]] | None = None
 
@@ -110,6 +114,25 @@ class _Feeder:
             return step()
         count = args[0] if args else kwargs.get("num_items_in_batch")
         return weighed_step(trainer, step, inputs.weight, counted=count is not None)
+
+    def evaluation_loop(
+        self, trainer: Any, call: Any, /, dataloader: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        loader = loader_in(dataloader)
+        if loader is None:
+            return call(dataloader, *args, **kwargs)
+        self._evaluation = Evaluation(loader, trainer.accelerator)
+        gather, trainer.gather_function = trainer.gather_function, self._evaluation.gather
+        try:
+            return call(self._evaluation, *args, **kwargs)
+        finally:
+            self._evaluation, trainer.gather_function = None, gather
+
+    def prediction_step(self, trainer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = call(*args, **kwargs)
+        if self._evaluation is not None:
+            self._evaluation.loss_is_next = result[0] is not None
+        return result
 
     def save_model(
         self, trainer: Any, call: Any, /, output_dir: Any = None, *args: Any, **kwargs: Any

@@ -1,4 +1,4 @@
-"""Training steps in which the processes have unequal numbers of rows, or one has only filler."""
+"""Steps in which the processes have unequal numbers of rows, or one has only filler."""
 
 from __future__ import annotations
 
@@ -6,6 +6,19 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from batchkit._loader._consumer import Consumer, Step
+from batchkit.integrations._gathering import gather_rows
+
+
+class Unpadded(Consumer):
+    """Switches ``pad_last`` off, since a loss would count its rows."""
+
+    takes_filler = False
+    real = 0  # Of the latest batch.
+
+    def took(self, step: Step) -> None:
+        self.real = step.real
 
 
 class Inputs(dict[str, Any]):
@@ -44,7 +57,7 @@ def weighed_step(trainer: Any, step: Callable[[], Any], weight: int, *, counted:
     gather, backward = accelerator.gather, accelerator.backward
     with _replaced(
         accelerator,
-        gather=functools.partial(_gather, gather),
+        gather=functools.partial(gather_unequal, gather),
         backward=lambda loss, **options: backward(loss * factor, **options),
     ):
         return step() * factor
@@ -63,17 +76,12 @@ def _replaced(accelerator: Any, **methods: Any) -> Iterator[None]:
         own.update(before)
 
 
-def _gather(gather: Any, tensor: Any) -> Any:
+def gather_unequal(gather: Any, tensor: Any) -> Any:
     """As accelerate's, which aborts if the first axes differ. TRL gathers a value for each row."""
-    import torch
     from accelerate.utils import recursively_apply
 
     def rows(part: Any) -> Any:
-        if not part.ndim:
-            return gather(part)
-        counts = gather(torch.tensor([len(part)], device=part.device)).tolist()
-        most = max(counts)
-        whole = gather(torch.cat([part, part.new_zeros(most - len(part), *part.shape[1:])]))
-        return torch.cat([whole[at * most : at * most + n] for at, n in enumerate(counts)])
+        gathered = gather_rows(part, gather)
+        return gather(part) if gathered is None else gathered
 
     return recursively_apply(rows, tensor, error_on_other_type=True)
