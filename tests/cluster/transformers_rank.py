@@ -12,6 +12,7 @@ from batchkit.integrations.torch import as_dataloader
 from batchkit.integrations.transformers import ToParquet, track_rows, use_loader
 from batchkit.transforms import Filter
 from tests.integrations.transformers_tiny import (
+    Noted,
     causal_model,
     collate,
     make_loader,
@@ -21,7 +22,6 @@ from tests.integrations.transformers_tiny import (
     watch,
     weights,
 )
-from tests.support import Rows
 
 
 class OwnLoader(transformers.Trainer):
@@ -81,8 +81,8 @@ def run(case, track):
 
 
 def run_on_loader(case, checkpoint):
-    read, records, data = [], [], samples(13)
-    source = Rows(13, lambda row: read.append(row) or data[row])
+    read, records = [], []
+    source = Noted(13, read)
     options = {"save_strategy": "steps", "save_steps": 3, "gradient_accumulation_steps": 2}
     trainer = make_trainer(case, None, ddp_backend="gloo", num_train_epochs=3, **options)
     use_loader(trainer, make_loader(source, shuffle=True, shard="auto", **LOADERS[case]))

@@ -10,6 +10,7 @@ from batchkit.integrations.transformers import track_rows, use_loader
 from batchkit.transforms import Filter
 from tests.compatibility.samples import STORED
 from tests.integrations.transformers_tiny import (
+    Noted,
     causal_model,
     collate,
     make_loader,
@@ -19,7 +20,7 @@ from tests.integrations.transformers_tiny import (
     watch,
     weights,
 )
-from tests.support import Rows, Stream
+from tests.support import Stream
 
 pytestmark = [pytest.mark.main_env, pytest.mark.usefixtures("one_torch_thread")]
 
@@ -53,10 +54,10 @@ def test_the_weights_equal_those_from_the_trainers_own_loader(backend_name, tmp_
 def test_a_resume_from_any_step_gives_the_same_weights_and_reads_no_earlier_row(
     accumulation, tmp_path
 ):
-    data, read = samples(13), []
+    read = []
 
     def start(**options):
-        loader = make_loader(Rows(13, lambda row: read.append(row) or data[row]), shuffle=True)
+        loader = make_loader(Noted(13, read), shuffle=True)
         return fed(tmp_path, loader, gradient_accumulation_steps=accumulation, **options)
 
     whole, seen = start(**SAVING)

@@ -12,6 +12,23 @@ def samples(count):
     ]
 
 
+class Noted(bk.sources.Source):
+    """Adds the rows that are read to a list. With a fingerprint, none is read to make one."""
+
+    def __init__(self, count, read):
+        self.rows, self.noted = samples(count), read
+
+    def __len__(self):
+        return len(self.rows)
+
+    def read(self, rows, empty):
+        self.noted += rows.tolist()
+        return {name: [self.rows[row][name] for row in rows] for name in self.rows[0]}
+
+    def fingerprint(self):
+        return "samples"
+
+
 def table(count):
     import datasets
 
