@@ -201,7 +201,8 @@ def adapter_class() -> Any:
             door, feed = self._door, Feed(run.epochs(), run.look_ahead)
             batches = open_pass(door, 0 if run.has_begun else run.look_ahead, feed)
             run.batches, run.feed = batches, feed
-            agree_on = ranks_must_agree(keras) if door.shard.world_size > 1 else None
+            shard = door.shard
+            agree_on = ranks_must_agree(keras) if shard.world_size > 1 and shard.even else None
             weigher = base(keras.utils.PyDataset(), class_weight=run.class_weight)
             for batch in batches:
                 if agree_on is not None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import inspect
-import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -13,6 +12,7 @@ from batchkit._core._errors import BackendError, StateError
 from batchkit._loader._consumer import Consumer, Step
 from batchkit._loader._door import Door
 from batchkit._plan._position import Point
+from batchkit._plan._shard import joined_jax, joined_torch
 
 
 def callers() -> Iterator[FrameType]:
@@ -58,18 +58,14 @@ class Feed(Consumer):
 
 def ranks_must_agree(keras: Any) -> str | None:
     """What all processes must have at each step: a ``"batch"``, its ``"size"``, or None."""
-    backend = keras.backend.backend()
-    if backend == "jax":
-        spread = keras.distribution.distribution() is not None
-        return "size" if spread and sys.modules["jax"].process_count() > 1 else None
-    if backend == "torch":
-        group = sys.modules["torch"].distributed
-        joined = group.is_available() and group.is_initialized()
-        methods = {frame.f_code.co_name for frame in callers()}
-        trains = "fit" in methods and not methods & {"evaluate", "predict"}
-        spread = keras.distribution.distribution() is not None
-        return "batch" if joined and (spread or trains) else None
-    return None  # A tf.distribute strategy copes with a worker whose data has ended.
+    backend, spread = keras.backend.backend(), keras.distribution.distribution() is not None
+    if backend == "jax" and spread and joined_jax():
+        return "size"
+    if backend == "torch" and joined_torch():
+        # In a group, Keras reduces the gradients and the metrics at every step.
+        predicts = any(frame.f_code.co_name == "predict" for frame in callers())
+        return "batch" if spread or not predicts else None
+    return None
 
 
 def check_ranks(door: Door, step: Step, agree_on: str) -> None:
@@ -79,5 +75,5 @@ def check_ranks(door: Door, step: Step, agree_on: str) -> None:
         raise BackendError(
             f"the ranks have {counts} rows at step {step.before.step}, and Keras could take that "
             "step on all of them only by counting filler.\nPass drop_last=True or "
-            "batches_per_epoch. To evaluate or predict on every row, use one process."
+            "batches_per_epoch. To evaluate on every row, pass shard=False."
         )

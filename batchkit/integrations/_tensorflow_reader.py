@@ -93,7 +93,8 @@ class Readers:
 
 def _followed(dataset: Any, readers: Readers, chain: _Chain) -> Any:
     own = _tf().data.Dataset.with_options(dataset, _tf().data.Options())  # Always a new object.
-    own.__class__ = _followed_class(type(own))
+    plain: Any = type(own)
+    own.__class__ = _followed_class(plain)
     own._batchkit = readers, chain
     return own
 

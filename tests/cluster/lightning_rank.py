@@ -96,10 +96,14 @@ seen["rebuilt"] = refusal(lambda: next(iter(accelerate.data_loader.prepare_data_
 
 os.environ["KERAS_BACKEND"], sys.modules["tensorflow"] = "torch", None
 keras = importlib.import_module("keras")
-model = keras.Sequential([keras.layers.Dense(1)])
+model = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)])
 model.compile("sgd", "mse")
 single_rows = bk.integrations.keras.as_dataset(uneven()[-1], x="x", y="y")
-seen["keras"] = len(model.predict(single_rows)), refusal(lambda: model.fit(single_rows))
+seen["keras"] = len(model.predict(single_rows)), refusal(lambda: model.evaluate(single_rows))
+seen["keras losses"] = [
+    model.evaluate(bk.integrations.keras.as_dataset(loader, x="x", y="y"))
+    for loader in (load(False), *uneven()[:-1])
+]
 Path(f"{os.environ['RANK']}.json").write_text(json.dumps(seen))
 accelerator.wait_for_everyone()
 accelerator.end_training()

@@ -57,7 +57,9 @@ def test_accelerate_gathers_each_row_once(ranks):
         assert rank["gathered"][-1][1] == 1, "a rank with no row gave a loss"
 
 
-def test_keras_predicts_no_filler_and_refuses_to_train_on_it_on_every_rank(ranks):
+def test_keras_counts_no_filler_or_refuses_the_step_on_every_rank(ranks):
+    whole, *shared = ranks[0]["keras losses"]
+    assert shared == pytest.approx([whole] * 4, rel=1e-5)
     assert [rank["keras"][0] for rank in ranks] == [6, 5]
     assert all("[1, 0] rows at step 5" in rank["keras"][1] for rank in ranks)
 
