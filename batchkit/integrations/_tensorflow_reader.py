@@ -12,6 +12,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from batchkit._core._errors import StateError
 from batchkit._loader._consumer import Consumer, Step
 from batchkit._plan._position import Point
@@ -19,6 +21,7 @@ from batchkit.backends._tensorflow import _tf
 
 from ._tensorflow_data import no_prefetch
 
+_KEY = np.zeros((), np.int64)
 _MAY_READ_AHEAD = ("map", "prefetch", "with_options")
 _LEAVE_OUT = ("filter", "skip", "take")
 _FOLLOWED = (*_MAY_READ_AHEAD, *_LEAVE_OUT, "enumerate", "repeat")
@@ -38,18 +41,37 @@ class _Counted(Consumer):
     """For a loop that gets one element for each batch, in order."""
 
     def __init__(self) -> None:
-        self._unseen: collections.deque[Point] = collections.deque()
+        tf = _tf()
+        # Counting in Python doubles an element's cost, and a strategy takes over a Variable.
+        with tf.device("CPU:0"):
+            self._seen = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0)
+        self._starts: collections.deque[Point] = collections.deque()
+        self._taken = 0
+
+    def counting(self, numbered: Any) -> Any:
+        """The count is a last stage, so it also sees what a ``tf.function`` takes."""
+
+        def count(number: Any, element: Any) -> Any:
+            self._seen.insert(_KEY, number + 1)  # This is stateful, so no thread runs it ahead.
+            return element
+
+        plain = _tf().autograph.experimental.do_not_convert(count)
+        return numbered.map(plain).with_options(no_prefetch())
 
     def took(self, step: Step) -> None:
-        self._unseen.append(step.before)
-
-    def saw(self) -> bool:
-        if self._unseen:
-            self._unseen.popleft()
-        return True
+        self._starts.append(step.before)
+        self._taken += 1
+        if self._taken % 256 == 0:
+            self._forget_seen()
 
     def reached(self) -> Point | None:
-        return self._unseen[0] if self._unseen else None
+        self._forget_seen()
+        return self._starts[0] if self._starts else None
+
+    def _forget_seen(self) -> None:
+        unseen = max(self._taken - int(self._seen.lookup(_KEY)), 0)
+        while len(self._starts) > unseen:
+            self._starts.popleft()
 
 
 class _Chain(NamedTuple):
@@ -121,7 +143,7 @@ def _followed_class(plain: Any) -> type:
             iterator, consumer = plain.__iter__(self), Consumer()
         elif chain.one_to_one and self.options().deterministic is not False:
             consumer = _Counted()
-            iterator = iter(_counting(plain.enumerate(self), consumer))
+            iterator = iter(consumer.counting(plain.enumerate(self)))
         else:
             iterator, consumer = plain.__iter__(self), _Unknown()
         readers.expect(iterator, consumer, chain.repeats)
@@ -129,15 +151,3 @@ def _followed_class(plain: Any) -> type:
 
     methods = {name: noting(name) for name in _FOLLOWED}
     return type("LoaderDataset", (plain,), {**methods, "__iter__": iterate})
-
-
-def _counting(numbered: Any, consumer: _Counted) -> Any:
-    """The count is a last stage, so it also sees what a ``tf.function`` takes from the iterator."""
-    tf = _tf()
-
-    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-    def count(_: Any, element: Any) -> Any:
-        tf.numpy_function(consumer.saw, [], tf.bool)  # Stateful, so no thread runs it ahead.
-        return element
-
-    return numbered.map(count).with_options(no_prefetch())
