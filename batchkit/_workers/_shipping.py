@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import io
 import os
@@ -123,6 +124,8 @@ def pack(kit: Kit, *, same_machine: bool) -> Packed:
         # multiprocessing lets its objects be pickled only while it seems to start a child.
         child: Any = types.SimpleNamespace(duplicate_for_child=keep_open, DupFd=_Inherited)
         context.set_spawning_popen(child)
+    collects = gc.isenabled()
+    gc.disable()  # The pickler keeps all that it makes, so collections would only cost time.
     try:
         pickler = _pickler(file, reduce, stays_inside)
         pickler.dump((kit, list(_registry.by_class.values()), foreign))
@@ -139,6 +142,8 @@ def pack(kit: Kit, *, same_machine: bool) -> Packed:
             "connections on first use, or pass pool=bk.Threads()."
         ) from error
     finally:
+        if collects:
+            gc.enable()
         context.set_spawning_popen(None)
         vars(own).clear()  # Or a cycle would keep all that was pickled alive.
 
@@ -154,6 +159,12 @@ def _pickler(
     alive = weakref.proxy(pickler)
 
     def override(value: Any) -> Any:
+        # Rows are pickled for every pass, and numpy's own way takes three times as long.
+        if type(value) is np.ndarray and value.nbytes < _LARGE and value.dtype.kind in "biuf":
+            base = value.base
+            in_memory = base is None or (type(base) is np.ndarray and base.base is None)
+            if in_memory and value.flags.carray:
+                return np.ndarray, (value.shape, value.dtype, bytearray(value.data))
         reduced = reduce(value)
         return usual(alive, value) if reduced is None else reduced
 

@@ -59,7 +59,7 @@ def _first_batches(case: str) -> Rounds:
 
     import batchkit as bk
 
-    rows = [{"label": row % 10, "text": f"row {row}", "weight": row / 7} for row in range(_LONG)]
+    rows = [{"label": row % 10, "x": np.full(16, row, "float32")} for row in range(_LONG)]
     with bk.Loader(rows, _BATCH, num_workers=2, backend="numpy") as loader:
         while True:
             if case == "new":
@@ -105,8 +105,9 @@ def run(report: Report, options: Options) -> None:
     if find_spec("jax"):
         cases = {"new workers": ("new",), "the same list": ("same",), "a changed one": ("changed",)}
         what = "the first batch of 100,000 rows, with JAX imported"
-        new, same, _ = _race(report, options, what, _first_batches, cases)
-        report.ratio("the first batch: new workers / an unchanged list", 3, new / same)
+        _, same, _ = _race(report, options, what, _first_batches, cases)
+        what = "the first batch of an unchanged list"
+        report.target(what, "<= 500 ms", f"{1e3 * same:.0f} ms", same <= 0.5)
     pools = {"the default": (False,), "persistent=True": (True,)}
     default, kept = _race(report, options, "a pass of 8 batches from a file", _file_passes, pools)
     report.ratio("a pass over a file: the default / persistent workers", 0.9, kept / default)

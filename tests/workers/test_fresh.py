@@ -68,6 +68,19 @@ def test_fresh_workers_share_large_arrays_until_they_write_to_them():
         assert sum(part.anonymous for part in worker.memory_maps()) < data.size
 
 
+def test_small_arrays_of_every_layout_reach_a_fresh_worker_as_they_are():
+    table = np.arange(12, dtype="i2").reshape(3, 4)
+    locked = np.ones(2)
+    locked.flags.writeable = False
+    arrays = [table, table[1], table.T, table[:, 1], table[:0], np.array(True), locked]
+    arrays.append(table.astype(">i2"))
+
+    def look(row):
+        return repr([(one, one.dtype.str, one.flags.writeable) for one in arrays])
+
+    assert list(bk.Loader([0], transform=look, **FRESH)) == [[look(0)]]
+
+
 @pytest.mark.backend("jax")
 @pytest.mark.filterwarnings("ignore:os.fork")
 def test_a_jax_that_was_imported_before_the_fork_is_kept_off_the_gpu_too():
