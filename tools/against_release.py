@@ -20,6 +20,8 @@ from pipelines import choose
 TOOLS = Path(__file__).resolve().parent
 PATIENCE = 120  # Seconds, after which a pipeline is taken to hang.
 ABSENT = "(absent)"
+# A state's version and its source's fingerprint are shown to be right by the resumes.
+MAY_CHANGE = ("version", "source")
 
 
 class Checkout:
@@ -72,8 +74,9 @@ def differences(released, here, ignored, path=()):
         if released != here:
             yield path, released, here
         return
-    for key in released if path[-1:] == ("state",) else {**released, **here}:
-        if key not in ignored:
+    is_state = path[-1:] == ("state",)
+    for key in released if is_state else {**released, **here}:
+        if key not in ignored and not (is_state and key in MAY_CHANGE):
             parts = released.get(key, ABSENT), here.get(key, ABSENT)
             yield from differences(*parts, ignored, (*path, key))
 

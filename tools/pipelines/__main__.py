@@ -83,6 +83,9 @@ def observe(pipeline, state):
         seen = {"length": attempt(lambda: len(loader))}
         seen["steps"] = one_pass(loader)
         seen["between"] = {"state": loader.state_dict()}
+        is_cut = len(seen["steps"]) == MOST_STEPS or any("error" in step for step in seen["steps"])
+        if state is not None and is_cut:  # Releases differ on where the next pass would start.
+            loader.set_epoch(loader.state_dict()["epoch"] + 1)
         seen["steps"] += one_pass(loader)
         place = pipeline.get("epoch", 0), pipeline.get("resume_after", 0) // 3
         seen["replay"] = attempt(lambda: described_batch(loader.replay(*place)))
