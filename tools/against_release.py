@@ -106,7 +106,40 @@ class Comparison:
                 yield from differences(old, new, self.ignored, ("resume of this tree's state",))
 
     def first_difference(self, pipeline):
-        return next(self.differences(pipeline), None)
+        found = next(self.differences(pipeline), None)
+        return None if found is None or self.was_wrong(pipeline) else found
+
+    def was_wrong(self, pipeline):
+        """Whether the pipeline is of a kind whose batches CHANGELOG.md says have changed."""
+        if pipeline.get("source") == "rows-of-epoch" and "batches_per_epoch" in pipeline:
+            return True
+        text = json.dumps(pipeline)
+        if "read-only" in text and ("in-place" in text or "batchified" in text):
+            return True
+        # A rank without a row for the last step got filler, and borrows a row in its place.
+        for key in ("shard", "resume_with"):
+            options = pipeline if key == "shard" else pipeline.get(key, {})
+            if options.get("shard", [False])[-1] and "batches_per_epoch" not in pipeline:
+                world = options["shard"][1]
+                ends = [
+                    self.step_counts(pipeline, key, [rank, world, False]) for rank in (0, world - 1)
+                ]
+                if ends[0] != ends[1]:
+                    return True
+        return False
+
+    def step_counts(self, pipeline, key, shard):
+        """The released steps of a run or of its resume, on a rank that takes no filler."""
+        dealing = ("rows", "combined", "order", "batch_size", "seed", "epoch", "drop_last", "shard")
+        changed = {name: pipeline[name] for name in dealing if name in pipeline}
+        changed[key] = shard if key == "shard" else {"shard": shard}
+        self.released.ask(changed)
+        steps = self.released.answer().get("steps", [])
+        if key == "resume_with" and steps:
+            at = min(pipeline.get("resume_after", 1), len(steps)) - 1
+            self.released.ask(changed, steps[at]["state"])
+            steps = self.released.answer().get("steps", [])
+        return len(steps)
 
     def smallest(self, pipeline, difference):
         while True:

@@ -26,7 +26,8 @@ def described(value):
         data = value.detach().float() if value.dtype == torch.bfloat16 else value.detach()
         return {kind: described(data.numpy()), "dtype": str(value.dtype)}
     if isinstance(value, np.ndarray):
-        data = repr(value.tolist()).encode() if value.dtype.hasobject else value.tobytes()
+        same = np.where(np.isnan(value), np.nan, value) if value.dtype.kind == "f" else value
+        data = repr(value.tolist()).encode() if value.dtype.hasobject else same.tobytes()
         flags = f"writable={value.flags.writeable} contiguous={value.flags.c_contiguous}"
         digest = hashlib.sha256(data).hexdigest()[:8]
         return f"{kind} {value.dtype!r} {value.shape} {flags} {value.ravel()[:6].tolist()} {digest}"
