@@ -133,11 +133,6 @@ class Door:
         return self._runner.tracker.at
 
     @property
-    def latest(self) -> Point | None:
-        """As ``at``, even if the epoch has been set since; None before any batch."""
-        return self._runner.tracker.latest
-
-    @property
     def upcoming(self) -> Point:
         """Where the next pass starts."""
         return self._runner.tracker.upcoming
