@@ -81,13 +81,15 @@ def _library(kind: type) -> str:
     return str(kind.__module__).partition(".")[0]
 
 
-@functools.lru_cache(maxsize=256)
-def _is_record(kind: type) -> bool:
+def _holds_values(kind: type) -> bool:
     """Whether objects of this class are plain holders of values, and close nothing as they go."""
     if kind is SimpleNamespace:
         return True
     plain = all(base is object or is_own_module(base.__module__) for base in kind.__mro__)
     return plain and kind.__dictoffset__ != 0 and not hasattr(kind, "__del__")
+
+
+_is_record: Callable[[Any], bool] = functools.lru_cache(maxsize=256)(_holds_values)
 
 
 def _with_parts(value: Any, parts: Mapping[str, Any], up_to: int | None, large: Large) -> Any:

@@ -99,6 +99,7 @@ def _state(one: Any) -> Any:
 
 def _seed(one: Any, parts: tuple[int | str, ...]) -> None:
     core = _core(one)
+    state: Any
     if isinstance(one, random.Random):
         one.seed(derive_key(*parts))
     elif not isinstance(core, np.random.BitGenerator):
