@@ -8,8 +8,8 @@ HAS_MXNET := $(shell $(PYTHON) -c "import platform, sys; \
 NO_MXNET := @echo "MXNet is left out: it needs x86-64 Linux and Python 3.10 or 3.11 (make PYTHON=...)."
 BESIDE_MXNET := numpy,torch,tensorflow,mxnet
 PYTEST := -m pytest -q --numprocesses 2 --dist loadgroup --no-loadscope-reorder
-KERNELS := $(wildcard batchkit/*/*.pyx)
-INCLUDED := $(wildcard batchkit/*/*.pxi) batchkit/sources/_row_loops.py
+KERNELS := $(shell find batchkit -name '*.pyx')
+INCLUDED := $(wildcard batchkit/*/*.pxi) batchkit/sources/_rows/_row_loops.py
 SOURCES := $(KERNELS) $(INCLUDED) $(shell find batchkit -name '*.py')
 
 # The demo installs only the frameworks that it runs. MXNet needs an environment of its own.
@@ -85,4 +85,4 @@ bench: .venv/main/peers
 	touch $@
 
 clean:
-	rm -rf .venv build dist site *.egg-info $(KERNELS:.pyx=.c) batchkit/*/*.so
+	rm -rf .venv build dist site *.egg-info $(KERNELS:.pyx=.c) $(KERNELS:.pyx=.*.so)

@@ -24,9 +24,9 @@ kernels = [
             ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"),
             ("NPY_TARGET_VERSION", "NPY_1_22_API_VERSION"),
         ],
-        extra_compile_args=LEAN + (VECTORISED if source.parent.name in WITH_LOOPS else []),
+        extra_compile_args=LEAN + (VECTORISED if source.parts[1] in WITH_LOOPS else []),
     )
-    for source in sorted(Path("batchkit").glob("*/*.pyx"))
+    for source in sorted(Path("batchkit").rglob("*.pyx"))
 ]
 extensions = cythonize(kernels)
 for extension in extensions:

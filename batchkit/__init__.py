@@ -16,7 +16,7 @@ from ._core._errors import (
     StateError,
     WorkerError,
 )
-from ._core._rng import rng
+from ._random._rng import rng
 from .backends import (
     Batcher,
     JaxBatcher,
@@ -89,19 +89,19 @@ for _class in (Batch, TupleBatch, BatchkitError, *BatchkitError.__subclasses__()
 if _typing.TYPE_CHECKING:
     from . import images, integrations, ops, retrieval, serde, sources, text, timeseries, transforms
     from ._loader._loader import Loader
-    from ._plan._by_file import ByFile
-    from ._plan._by_length import ByLength
-    from ._plan._shard import Shard
+    from ._order._by_file import ByFile
+    from ._order._by_length import ByLength
+    from ._order._shard import Shard
     from ._workers._processes import Processes
     from ._workers._threads import Threads
 else:
     # These, and the packages in __all__, are imported on first use.
     _LATE = {
-        "ByFile": "_plan._by_file",
-        "ByLength": "_plan._by_length",
+        "ByFile": "_order._by_file",
+        "ByLength": "_order._by_length",
         "Loader": "_loader._loader",
         "Processes": "_workers._processes",
-        "Shard": "_plan._shard",
+        "Shard": "_order._shard",
         "Threads": "_workers._threads",
     }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -78,3 +79,18 @@ def map_leaves(
     if parts is None or (whole is not None and whole(tree)):
         return leaf(tree, path)
     return rebuild(tree, {k: map_leaves(leaf, v, join(path, k), whole) for k, v in parts.items()})
+
+
+def class_names(value: Any) -> set[str]:
+    """Such as 'pandas.DataFrame', so that no library is imported to ask about it."""
+    return {f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(value).__mro__}
+
+
+def held_values(sample: Mapping[Any, Any]) -> list[Any]:
+    return list(held_fields(sample).values())
+
+
+def held_fields(sample: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Asked for its values, a mapping may load, draw or fail for a field that nobody reads."""
+    held = sample.data if isinstance(sample, UserDict) else sample
+    return held if type(held) is dict else dict(dict.items(held) if isinstance(held, dict) else ())

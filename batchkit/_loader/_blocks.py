@@ -13,15 +13,15 @@ import numpy as np
 
 from batchkit._core._errors import BatchkitError
 from batchkit._memory._arena import SCRATCH, round_up
+from batchkit._order._once import Once
+from batchkit._order._position import Mark
+from batchkit._order._shard import Shard
+from batchkit._order._task import BLOCK_ROWS, SAMPLES, Task, joined
 from batchkit._pipeline._block import Block
 from batchkit._pipeline._packing import PackerOutput, arrays_of, assembled, stream_packer
 from batchkit._plan._block_plan import BlockPlan, in_cycle
-from batchkit._plan._once import Once
 from batchkit._plan._plan import Plan
-from batchkit._plan._position import Mark
-from batchkit._plan._shard import Shard
-from batchkit._plan._task import BLOCK_ROWS, SAMPLES, Task, joined
-from batchkit.sources._stream_reader import StreamReader
+from batchkit.sources._streams._stream_reader import StreamReader
 
 from ._idle import watched
 from ._interleaved import interleaved

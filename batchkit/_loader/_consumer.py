@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from batchkit._plan._position import Point
+from batchkit._order._position import Point
 
 
 class Step(NamedTuple):

@@ -10,8 +10,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from batchkit._collate._rules import Rules
-from batchkit._plan._position import Point
-from batchkit._plan._shard import Shard
+from batchkit._order._position import Point
+from batchkit._order._shard import Shard
 from batchkit.backends._batcher import Batcher
 from batchkit.backends._choice import get_backend, in_context, resolve
 from batchkit.sources._source import ByNumber

@@ -9,15 +9,15 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from batchkit._core._errors import StateError
-from batchkit._plan._position import Point, count_in, malformed, shown
-from batchkit._plan._shard import WHOLE, group_size
+from batchkit._order._position import Point, count_in, malformed, shown
+from batchkit._order._shard import WHOLE, group_size
 from batchkit._plan._told import told_at
 from batchkit.sources._epochs import users_epoch
-from batchkit.sources._fingerprint import fingerprint
 from batchkit.sources._fixed import is_fixed
-from batchkit.sources._row_probes import Prober, Probes
+from batchkit.sources._identity._fingerprint import fingerprint
+from batchkit.sources._identity._row_probes import Prober, Probes
+from batchkit.sources._identity._survey import Survey
 from batchkit.sources._source import rotates
-from batchkit.sources._survey import Survey
 
 from . import _migrations, _state
 from ._runner import Runner

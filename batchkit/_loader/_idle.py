@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Sequence
 
 from batchkit._core._errors import SourceError, log
+from batchkit._order._orders import empty_cycle
+from batchkit._order._position import Mark
 from batchkit._plan._block_plan import BlockPlan
-from batchkit._plan._orders import empty_cycle
-from batchkit._plan._position import Mark
 from batchkit.transforms._chain import Op
 
 from ._route import Blocks

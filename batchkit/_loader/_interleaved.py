@@ -12,12 +12,12 @@ import numpy as np
 
 from batchkit._collate._columns import samples_of
 from batchkit._core._errors import BatchkitError, SampleError
+from batchkit._order._position import Mark
+from batchkit._order._task import BLOCK_ROWS, INTERLEAVED, Task
 from batchkit._pipeline._block import NO_ROWS, Block, Failed
 from batchkit._plan._block_plan import BlockPlan, in_cycle
-from batchkit._plan._position import Mark
-from batchkit._plan._task import BLOCK_ROWS, INTERLEAVED, Task
 from batchkit._workers._engine import Ticket
-from batchkit.sources._interleave import take_turns
+from batchkit.sources._streams._interleave import take_turns
 
 from ._route import Blocks, Route, Steps
 

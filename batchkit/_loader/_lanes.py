@@ -12,14 +12,14 @@ from collections.abc import Callable
 import numpy as np
 
 from batchkit._core._errors import SourceError
+from batchkit._order._position import Mark, Point
+from batchkit._order._task import LANE_BATCH, Task
 from batchkit._pipeline._block import NO_ROWS, Block
 from batchkit._pipeline._lane import Report, Request, read_note
 from batchkit._pipeline._packing import sliced
 from batchkit._plan._lane_plan import CYCLE, PLACE, LanePlan
-from batchkit._plan._position import Mark, Point
-from batchkit._plan._task import LANE_BATCH, Task
 from batchkit._workers._engine import Ticket
-from batchkit.sources._lane_rows import read_differently
+from batchkit.sources._streams._lane_rows import read_differently
 
 from ._idle import watched
 from ._route import Blocks, Route, Steps

@@ -12,17 +12,17 @@ from numpy.typing import NDArray
 from batchkit._collate._rules import Fields, rules_by_path
 from batchkit._core._checks import whole_number
 from batchkit._core._errors import SourceError
+from batchkit._order._by_file import ByFile
+from batchkit._order._position import LARGEST
+from batchkit._order._shard import ShardChoice
 from batchkit._pipeline._pipeline import Pipeline
-from batchkit._plan._by_file import ByFile
-from batchkit._plan._position import LARGEST
-from batchkit._plan._shard import ShardChoice
 from batchkit._workers._engine import Pool
 from batchkit.backends._batcher import Batcher
 from batchkit.backends._choice import in_context, resolve
-from batchkit.sources._interleave import Interleave, is_one_shot
 from batchkit.sources._recognise import by_number
 from batchkit.sources._source import rotates
-from batchkit.sources._streams import Streams, warn_of_idle_workers
+from batchkit.sources._streams._interleave import Interleave, is_one_shot
+from batchkit.sources._streams._streams import Streams, warn_of_idle_workers
 from batchkit.transforms._chain import Transform, bound, ops_of
 
 from . import _state

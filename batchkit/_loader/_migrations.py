@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from batchkit._order._position import LARGEST, Mark, Point, count_in, plain
+from batchkit._order._shard import Shard
+from batchkit._order._task import BLOCK_ROWS
 from batchkit._plan._block_plan import BlockPlan
 from batchkit._plan._plan import Plan
-from batchkit._plan._position import LARGEST, Mark, Point, count_in, plain
-from batchkit._plan._shard import Shard
-from batchkit._plan._task import BLOCK_ROWS
-from batchkit.sources._former import former_fingerprints
+from batchkit.sources._identity._former import former_fingerprints
 
 _FOR_GOOD = LARGEST - 1
 

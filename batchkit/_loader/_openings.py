@@ -9,15 +9,15 @@ import zlib
 from typing import Any
 
 from batchkit._core._errors import BatchkitError
-from batchkit._plan._agreement import Agreement, Opening, compare_with_twin
+from batchkit._core._tree import class_names
+from batchkit._order._agreement import Agreement, Opening, compare_with_twin
+from batchkit._order._board import has_board
+from batchkit._order._position import Mark, Point
+from batchkit._order._sampler import SamplerOrder
+from batchkit._order._twin import twin_of
 from batchkit._plan._block_plan import BlockPlan
-from batchkit._plan._board import has_board
 from batchkit._plan._lane_plan import LanePlan
 from batchkit._plan._plan import Plan
-from batchkit._plan._position import Mark, Point
-from batchkit._plan._sampler import SamplerOrder
-from batchkit._plan._twin import twin_of
-from batchkit.sources._source import class_names
 
 from ._blocks import reader_of
 from ._route import Route, Steps

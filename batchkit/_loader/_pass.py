@@ -12,8 +12,8 @@ from batchkit._core._errors import BatchkitError, SampleError, log
 from batchkit._core._subclasses import remember, subclasses
 from batchkit._core._tree import map_leaves
 from batchkit._memory._arena import HEAP
+from batchkit._order._position import Point
 from batchkit._pipeline._block import Block
-from batchkit._plan._position import Point
 from batchkit.backends._batcher import Batcher
 
 from ._consumer import Consumer, Step

@@ -10,15 +10,15 @@ from typing import Any
 
 from batchkit._core._batch import Origin, Unaligned, with_origin
 from batchkit._core._errors import CollateError, name_type
-from batchkit._core._global_random import OwnGlobals
-from batchkit._core._rng import derive_key
 from batchkit._memory._arena import HEAP, Arena
+from batchkit._order._position import Mark, Point
 from batchkit._pipeline._block import Block
 from batchkit._pipeline._pipeline import filled
 from batchkit._pipeline._whole_batch import origin_of
-from batchkit._plan._position import Mark, Point
+from batchkit._random._global import OwnGlobals
+from batchkit._random._rng import derive_key
 from batchkit.backends._batcher import Batcher
-from batchkit.sources._making import Making
+from batchkit.sources._rows._making import Making
 
 from ._route import Route, Steps
 from ._steps import steps_from

@@ -11,11 +11,11 @@ import numpy as np
 from batchkit._collate._columns import take_rows
 from batchkit._core._errors import BatchkitError
 from batchkit._core._tensors import Array
+from batchkit._order._position import Mark
 from batchkit._pipeline._block import NO_ROWS, Block, Failed
 from batchkit._pipeline._packing import sliced
 from batchkit._plan._block_plan import BlockPlan
-from batchkit._plan._permutation import Permutation
-from batchkit._plan._position import Mark
+from batchkit._random._permutation import Permutation
 
 from ._route import Steps
 

@@ -6,8 +6,8 @@ import contextlib
 from typing import Any
 
 from batchkit._core._errors import StateError
+from batchkit._order._position import Point
 from batchkit._pipeline._block import Block
-from batchkit._plan._position import Point
 from batchkit._workers._engine import Inline
 from batchkit.backends._batcher import Batcher
 

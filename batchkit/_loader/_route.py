@@ -8,11 +8,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from batchkit._core._tensors import Array
+from batchkit._order._shard import Shard
+from batchkit._order._task import Task
 from batchkit._pipeline._block import NO_ROWS, Block
 from batchkit._pipeline._pipeline import Pipeline
 from batchkit._plan._plan import Plan
-from batchkit._plan._shard import Shard
-from batchkit._plan._task import Task
 from batchkit._workers._engine import Engine
 from batchkit.sources._piece_map import uses_cache
 from batchkit.sources._source import announcer

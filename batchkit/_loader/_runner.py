@@ -12,12 +12,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from batchkit._memory._private import Buffers
+from batchkit._order._position import Point
+from batchkit._order._shard import Shard
+from batchkit._order._task import BLOCK_ROWS
 from batchkit._pipeline._block import NO_ROWS
 from batchkit._pipeline._pipeline import Pipeline
 from batchkit._plan._plan import Plan
-from batchkit._plan._position import Point
-from batchkit._plan._shard import Shard
-from batchkit._plan._task import BLOCK_ROWS
 from batchkit._plan._told import is_told_cycles
 from batchkit._workers._auto import Auto
 from batchkit._workers._engine import Engine, Inline, Setup

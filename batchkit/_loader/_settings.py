@@ -7,21 +7,22 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from batchkit._core._checks import whole_number
-from batchkit._plan._agreement import Agreement
+from batchkit._core._tree import class_names
+from batchkit._order._agreement import Agreement
+from batchkit._order._by_file import ByFile
+from batchkit._order._by_length import ByLength
+from batchkit._order._cache_needs import refuse_full_shuffle, warn_of_sampler
+from batchkit._order._once import Once
+from batchkit._order._orders import Order, Ordering
+from batchkit._order._sampler import SamplerOrder
+from batchkit._order._shard import Shard, ShardChoice, Split, resolve_shard
+from batchkit._order._split import split_of_sampler, split_of_stream
 from batchkit._plan._block_plan import BlockPlan
-from batchkit._plan._by_file import ByFile
-from batchkit._plan._by_length import ByLength
-from batchkit._plan._cache_needs import refuse_full_shuffle, warn_of_sampler
 from batchkit._plan._lane_plan import LanePlan
-from batchkit._plan._once import Once
-from batchkit._plan._orders import Order, Ordering
 from batchkit._plan._plan import Plan
-from batchkit._plan._sampler import SamplerOrder
-from batchkit._plan._shard import Shard, ShardChoice, Split, resolve_shard
-from batchkit._plan._split import split_of_sampler, split_of_stream
 from batchkit._workers._engine import Pool
-from batchkit.sources._source import ByNumber, class_names
-from batchkit.sources._streams import Streams
+from batchkit.sources._source import ByNumber
+from batchkit.sources._streams._streams import Streams
 
 
 @dataclass

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from batchkit._core._errors import StateError
+from batchkit._order._position import Point, count_in, malformed, plain, shown
+from batchkit._order._shard import Shard
 from batchkit._plan._plan import Plan
-from batchkit._plan._position import Point, count_in, malformed, plain, shown
-from batchkit._plan._shard import Shard
 
 from . import _migrations
 

@@ -7,11 +7,11 @@ import functools
 import itertools
 from collections.abc import Iterator
 
+from batchkit._order._position import Point
+from batchkit._order._task import Task
 from batchkit._pipeline._block import Block
 from batchkit._plan._block_plan import BlockPlan
 from batchkit._plan._lane_plan import LanePlan
-from batchkit._plan._position import Point
-from batchkit._plan._task import Task
 
 from ._blocks import blocks_from
 from ._lanes import lane_steps

@@ -6,9 +6,9 @@ import collections
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from batchkit._order._position import AnyMark, Point
+from batchkit._order._shard import Shard
 from batchkit._plan._plan import REMEMBERED, Plan
-from batchkit._plan._position import AnyMark, Point
-from batchkit._plan._shard import Shard
 
 from . import _state
 from ._consumer import Consumer

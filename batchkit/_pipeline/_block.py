@@ -12,7 +12,7 @@ import numpy as np
 from batchkit._collate._columns import Columns
 from batchkit._core._errors import BatchkitError
 from batchkit._core._tensors import Array
-from batchkit._plan._position import AnyMark
+from batchkit._order._position import AnyMark
 
 NO_ROWS = np.empty(0, np.int64)
 

@@ -14,17 +14,23 @@ import numpy as np
 
 from batchkit._collate._columns import samples_of
 from batchkit._core._errors import BatchkitError, SampleError, SourceError
-from batchkit._core._global_random import OwnGlobals, seed_globals, this_thread
 from batchkit._core._pulse import beat
-from batchkit._core._rng import derive_key
 from batchkit._memory._arena import SCRATCH, Arena
+from batchkit._order._position import LaneMark
+from batchkit._order._task import BLOCK_ROWS, Task
 from batchkit._plan._lane_plan import CHECK, CYCLE, PLACE
-from batchkit._plan._permutation import Permutation
-from batchkit._plan._position import LaneMark
-from batchkit._plan._task import BLOCK_ROWS, Task
-from batchkit.sources._lane_rows import EMPTY_CYCLES, OPENING_ROWS, LaneRows, Run, read_differently
-from batchkit.sources._making import Making
-from batchkit.sources._row_checksum import checksum
+from batchkit._random._global import OwnGlobals, seed_globals, this_thread
+from batchkit._random._permutation import Permutation
+from batchkit._random._rng import derive_key
+from batchkit._random._row_checksum import checksum
+from batchkit.sources._rows._making import Making
+from batchkit.sources._streams._lane_rows import (
+    EMPTY_CYCLES,
+    OPENING_ROWS,
+    LaneRows,
+    Run,
+    read_differently,
+)
 
 from ._block import NO_ROWS, Block, Failed
 from ._packing import are_arrays, arrays_of, assembled, sliced, stream_packer

@@ -20,12 +20,9 @@ from batchkit._collate._rules import Rules
 from batchkit._collate._snapshot import snapshot
 from batchkit._core._batch import Origin
 from batchkit._core._errors import BatchkitError, SourceError, user_failure
-from batchkit._core._global_random import OwnGlobals, seed_globals, this_thread
-from batchkit._core._held_random import Held
-from batchkit._core._rng import derive_key
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import Arena
-from batchkit._plan._task import (
+from batchkit._order._task import (
     BLOCK,
     BLOCK_ROWS,
     INTERLEAVED,
@@ -34,12 +31,15 @@ from batchkit._plan._task import (
     Places,
     Task,
 )
-from batchkit.sources._dataset_shards import epochs_as_formerly
+from batchkit._random._global import OwnGlobals, seed_globals, this_thread
+from batchkit._random._held import Held
+from batchkit._random._rng import derive_key
 from batchkit.sources._epochs import pass_epoch
-from batchkit.sources._making import Making
 from batchkit.sources._read import split
+from batchkit.sources._rows._making import Making
 from batchkit.sources._source import Source, gives_columns, read_columns, reads_many, runs_user_code
-from batchkit.sources._stream_reader import StreamReader
+from batchkit.sources._streams._dataset_shards import epochs_as_formerly
+from batchkit.sources._streams._stream_reader import StreamReader
 from batchkit.transforms._chain import BlockOp, Op
 
 from ._block import NO_ROWS, Block, Failed

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 from batchkit._collate._guard import Again, Guard, Refused
 from batchkit._core._errors import log
-from batchkit._core._global_random import seed_globals, this_thread
-from batchkit._core._held_random import Held
 from batchkit._memory._arena import Arena
-from batchkit._plan._task import BLOCK, Task
+from batchkit._order._task import BLOCK, Task
+from batchkit._random._global import seed_globals, this_thread
+from batchkit._random._held import Held
 
 from ._block import Block
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from batchkit._core._errors import StateError
+from batchkit._order._once import Once
+from batchkit._order._position import AnyMark, Mark, Point, count_in, malformed, plain
+from batchkit._order._shard import Shard
+from batchkit._order._task import BLOCK, BLOCK_ROWS, Task
 
 from ._digests import Digests
-from ._once import Once
 from ._plan import Plan
-from ._position import AnyMark, Mark, Point, count_in, malformed, plain
-from ._shard import Shard
-from ._task import BLOCK, BLOCK_ROWS, Task
 
 
 @dataclass(eq=False)

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from batchkit._core._errors import StateError
-
-from ._position import Mark, count_in, malformed
+from batchkit._order._position import Mark, count_in, malformed
 
 _SAVED_STREAMS = 4
 _SAVED = 8

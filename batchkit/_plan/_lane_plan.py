@@ -19,12 +19,12 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from batchkit._core._errors import StateError, log
-from batchkit.sources._lane_rows import Run
-from batchkit.sources._streams import Streams
+from batchkit._order._position import LaneMark, LanesMark, Point, count_in, malformed, plain, shown
+from batchkit._order._shard import Shard
+from batchkit.sources._streams._lane_rows import Run
+from batchkit.sources._streams._streams import Streams
 
 from ._block_plan import BlockPlan
-from ._position import LaneMark, LanesMark, Point, count_in, malformed, plain, shown
-from ._shard import Shard
 
 CHECK, PLACE, CYCLE = 3, 4, 5  # Where these are in a lane's mark.
 _OWN = ("shard", "position", "origin", "skipped", "finished", "step")  # May differ between ranks.

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from batchkit._core._errors import StateError
+from batchkit._order._agreement import Agreement
+from batchkit._order._once import Once
+from batchkit._order._orders import Order
+from batchkit._order._position import AnyMark, Point, count_in, malformed, plain, rows_before
+from batchkit._order._shard import Shard
+from batchkit._order._shares import Share, count_steps, cut
+from batchkit._order._task import BATCH, SHARD_BATCH, Task
 from batchkit.sources._source import ByNumber
 
-from ._agreement import Agreement
-from ._once import Once
-from ._orders import Order
-from ._position import AnyMark, Point, count_in, malformed, plain, rows_before
-from ._shard import Shard
-from ._shares import Share, count_steps, cut
-from ._task import BATCH, SHARD_BATCH, Task
 from ._told import is_told_cycles, with_cycles
 
 REMEMBERED = 1024  # Recent steps, which a replay finds without reading from the start.

@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from batchkit._core._tensors import Array
+from batchkit._order._position import Mark, Point
+from batchkit._order._task import Places, Task
 from batchkit.sources._epochs import heeds_epoch
-
-from ._position import Mark, Point
-from ._task import Places, Task
 
 if TYPE_CHECKING:
     from ._plan import Plan

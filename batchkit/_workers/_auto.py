@@ -10,9 +10,9 @@ from pathlib import Path
 from time import perf_counter
 
 from batchkit._core._errors import SerdeError, WorkerError, log
+from batchkit._order._shard import ranks_on_machine
+from batchkit._order._task import Task
 from batchkit._pipeline._block import Block
-from batchkit._plan._shard import ranks_on_machine
-from batchkit._plan._task import Task
 
 from ._engine import Engine, Inline, Pool, Setup, Ticket, ticket_numbers
 

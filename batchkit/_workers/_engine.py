@@ -13,11 +13,11 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from batchkit._core._errors import BatchkitError, WorkerError, log
-from batchkit._core._global_random import OwnGlobals
 from batchkit._memory._arena import Arena
+from batchkit._order._task import Task
 from batchkit._pipeline._block import Block
 from batchkit._pipeline._pipeline import Pipeline
-from batchkit._plan._task import Task
+from batchkit._random._global import OwnGlobals
 
 from ._reach import FirstUses
 from ._shipping import Kit, pack

@@ -18,14 +18,14 @@ from batchkit._core._errors import (
     Unavailable,
     WorkerError,
 )
-from batchkit._core._global_random import seed_globals
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
 from batchkit._memory._shared import Slot
+from batchkit._order._task import LANE_BATCH, SAMPLES, SHARD_BATCH, Places, Task
 from batchkit._pipeline._block import NO_ROWS, Block, Failed
 from batchkit._pipeline._packing import assembled, taken_apart
 from batchkit._pipeline._pipeline import Pipeline
-from batchkit._plan._task import LANE_BATCH, SAMPLES, SHARD_BATCH, Places, Task
+from batchkit._random._global import seed_globals
 from batchkit.serde._classes import Classes
 from batchkit.serde._wire import WireDecoder, WireEncoder
 

@@ -21,9 +21,9 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from batchkit._core._held_search import objects_in
 from batchkit._core._own_code import is_own_module
 from batchkit._core._tree import ATOMS
+from batchkit._random._held_search import objects_in
 
 from ._overlay import DATA, Entry, Left, Step
 

@@ -8,9 +8,9 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from batchkit._core._held_search import objects_in
 from batchkit._core._own_code import is_own_module
 from batchkit._pipeline._pipeline import Pipeline
+from batchkit._random._held_search import objects_in
 
 _ABSENT = object()
 

@@ -10,8 +10,8 @@ from time import perf_counter
 from typing import Generic, NoReturn, TypeVar, cast
 
 from batchkit._core._errors import WorkerError, log
+from batchkit._order._task import Task
 from batchkit._pipeline._block import Block
-from batchkit._plan._task import Task
 from batchkit.serde._classes import Classes
 
 from ._engine import Engine, Setup, Ticket

@@ -14,9 +14,9 @@ from batchkit._collate._columns import samples_of
 from batchkit._collate._snapshot import snapshot
 from batchkit._core import _pulse
 from batchkit._core._errors import WorkerError
-from batchkit._core._global_random import this_thread
+from batchkit._order._task import SAMPLES, Task
 from batchkit._pipeline._block import Block
-from batchkit._plan._task import SAMPLES, Task
+from batchkit._random._global import this_thread
 
 from ._engine import Engine, Pool, Setup, Ticket
 from ._sizes import size_of

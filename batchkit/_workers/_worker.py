@@ -15,10 +15,10 @@ from collections.abc import Callable
 from typing import Any
 
 from batchkit._core import _pulse
-from batchkit._core._global_random import seed_globals
-from batchkit._core._rng import derive_key
 from batchkit._core._torch_worker import as_torch_worker
 from batchkit._memory._shared import Slot
+from batchkit._random._global import seed_globals
+from batchkit._random._rng import derive_key
 from batchkit.serde._classes import Classes
 
 from ._channel import Channel

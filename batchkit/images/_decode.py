@@ -12,8 +12,8 @@ import numpy as np
 from batchkit._collate._columns import Columns, views_of
 from batchkit._core._checks import true_or_false, whole_number
 from batchkit._core._errors import BatchkitError, require
-from batchkit._core._rng import rng
 from batchkit._core._tensors import Array
+from batchkit._random._rng import rng
 from batchkit.transforms._chain import Op, RowsAtHand
 from batchkit.transforms._fields import Select
 from batchkit.transforms._paths import field_at, keys_to, with_field

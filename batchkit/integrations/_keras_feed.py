@@ -11,8 +11,8 @@ from typing import Any
 from batchkit._core._errors import BackendError, StateError
 from batchkit._loader._consumer import Consumer, Step
 from batchkit._loader._door import Door
-from batchkit._plan._position import Point
-from batchkit._plan._shard import joined_jax, joined_torch
+from batchkit._order._position import Point
+from batchkit._order._shard import joined_jax, joined_torch
 
 
 def callers() -> Iterator[FrameType]:

@@ -16,7 +16,7 @@ import numpy as np
 
 from batchkit._core._errors import StateError
 from batchkit._loader._consumer import Consumer, Step
-from batchkit._plan._position import Point
+from batchkit._order._position import Point
 from batchkit.backends._tensorflow import _tf
 
 from ._tensorflow_data import no_prefetch

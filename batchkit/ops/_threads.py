@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from batchkit._core._global_random import this_thread
+from batchkit._random._global import this_thread
 from batchkit._workers._auto import cpu_quota
 
 # With less of one array than this, a thread takes longer to wake than it saves.

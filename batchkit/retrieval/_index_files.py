@@ -11,7 +11,7 @@ import numpy as np
 from batchkit._core._errors import SourceError
 from batchkit._core._stored_folder import MANIFEST, Format, spot_checks
 from batchkit._core._tensors import Array
-from batchkit.sources._fingerprint import probes
+from batchkit.sources._identity._fingerprint import probes
 
 from ._corpus import Corpus
 from ._embedding import Embed, check_function, embedded

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from batchkit._core._errors import SourceError
-from batchkit.sources._text_file import TextFile
+from batchkit.sources._records._text_file import TextFile
 
 from ._corpus import Corpus
 from ._folder import checksum, stored_alphabet

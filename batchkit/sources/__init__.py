@@ -19,23 +19,37 @@ __all__ = [
 ]
 
 if _typing.TYPE_CHECKING:
-    from ._arrow import Arrow
-    from ._cached import Cached
+    from ._cached._cached import Cached
     from ._combined import Concat, Mix, Subset
     from ._folder import Folder
-    from ._interleave import Interleave
-    from ._jsonlines import JsonLines
+    from ._records._jsonlines import JsonLines
+    from ._records._tar import Tar
     from ._source import Source
-    from ._streams import Streams
-    from ._tar import Tar
-    from ._tokens import Tokens
+    from ._streams._interleave import Interleave
+    from ._streams._streams import Streams
+    from ._tables._arrow import Arrow
+    from ._tokens._tokens import Tokens
 else:
     # Each is imported on first use, so that a loader over a list loads no reader of files.
+    _HOMES = {
+        "Arrow": "._tables._arrow",
+        "Cached": "._cached._cached",
+        "Concat": "._combined",
+        "Folder": "._folder",
+        "Interleave": "._streams._interleave",
+        "JsonLines": "._records._jsonlines",
+        "Mix": "._combined",
+        "Source": "._source",
+        "Streams": "._streams._streams",
+        "Subset": "._combined",
+        "Tar": "._records._tar",
+        "Tokens": "._tokens._tokens",
+    }
+
     def __getattr__(name: str) -> _typing.Any:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = "combined" if name in ("Concat", "Mix", "Subset") else name.lower()
-        found = globals()[name] = getattr(_importlib.import_module(f"._{module}", __name__), name)
+        found = globals()[name] = getattr(_importlib.import_module(_HOMES[name], __name__), name)
         return found
 
     def __dir__() -> list[str]:
@@ -44,8 +58,6 @@ else:
 
 # The modules that other packages may import.
 _OFFERS = """
-    _arrow _arrow_chunks _arrow_file _combined _cut _dataset_shards _epochs _fingerprint _fixed
-    _former _interleave _jsonlines _lane_rows _making _mixing _piece_map _read _recognise
-    _row_checksum _row_probes _shards _source _stream_reader _streams _survey _text_file _token_ids
-    _wrapped
+    _combined _cut _epochs _fixed _identity _mix _piece_map _read _recognise _records _rows _shards
+    _source _streams _tables _tokens
 """

@@ -19,10 +19,11 @@ from batchkit._core._errors import SourceError, log
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
 
-from . import _mixing
 from ._epochs import heeds_epoch, pass_epoch
-from ._fingerprint import digest, fingerprint
 from ._fixed import is_fixed
+from ._identity._fingerprint import digest, fingerprint
+from ._identity._survey import surveying
+from ._mix import _mixing
 from ._recognise import by_number
 from ._source import (
     Source,
@@ -34,7 +35,6 @@ from ._source import (
     runs_user_code,
     whence,
 )
-from ._survey import surveying
 
 Rows = NDArray[np.int64]
 

@@ -6,7 +6,7 @@ import contextlib
 import weakref
 from typing import Any
 
-from ._dataset_shards import epoch_for
+from ._streams._dataset_shards import epoch_for
 
 # The `epoch` attribute of each, as a loader last left it.
 _left: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()

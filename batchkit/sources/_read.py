@@ -11,11 +11,11 @@ import numpy as np
 
 from batchkit._collate._columns import Columns, Empty, Taken
 from batchkit._collate._snapshot import snapshot
-from batchkit._core import _rng
 from batchkit._core._dtypes import as_dtype, native
 from batchkit._core._errors import BackendError, SourceError, name_type
 from batchkit._core._tensors import Array, as_numpy
 from batchkit._core._tree import is_namedtuple, join
+from batchkit._random import _rng
 
 _FORM = "Return a dict or a tuple of columns, each an array or a list with one entry a row."
 _TUPLE = "A tuple stands for several columns. Return the values of one column as a list."

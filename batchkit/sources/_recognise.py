@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from batchkit._core._errors import SourceError, name_type
+from batchkit._core._tree import class_names
 
-from ._columns import PolarsColumns, as_columns, refuse_sparse
-from ._huggingface import HuggingFace
-from ._source import class_names
+from ._tables._columns import PolarsColumns, as_columns, refuse_sparse
+from ._tables._huggingface import HuggingFace
 
 _STREAMS = {"torch.IterableDataset", "datasets.IterableDataset"}
 

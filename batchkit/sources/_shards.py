@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from batchkit._core._errors import SourceError, log
 from batchkit._files import CACHE_OF_DATASETS, Paths, entries_of
 
-from ._text_file import PADDING, TextFile
+from ._records._text_file import PADDING, TextFile
 
 # These are matched against names in lower case.
 _PACKING = r"\.(gz|gzip|bz2|xz|lzma|zst|zstd|lz4|lzo|br|snappy|deflate|z|zip|7z|rar|tar|tgz)"

@@ -16,8 +16,8 @@ from batchkit._core._errors import SourceError, Unavailable
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
 
+from ._identity._survey import surveying
 from ._read import Misuse, as_plain_columns, checked_read, split
-from ._survey import surveying
 
 _ROW_METHODS = ("__getitem__", "__getitems__")
 # batchkit's own sources define at least one of these, where a user's class defines `read`.
@@ -254,8 +254,3 @@ def announcer(source: object) -> Callable[[Array], None] | None:
 def rotates(source: Any) -> bool:
     """Whether a row's number stands for another row in each epoch."""
     return isinstance(source, Source) and source._rotates()
-
-
-def class_names(value: Any) -> set[str]:
-    """Such as 'pandas.DataFrame', so that no library is imported to ask about it."""
-    return {f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(value).__mro__}

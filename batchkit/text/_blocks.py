@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchkit._core._checks import whole_number
-from batchkit.sources._token_ids import token_ids
+from batchkit.sources._tokens._ids import token_ids
 
 
 def blocks(

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from batchkit._core._checks import whole_number
 from batchkit._core._errors import SourceError, name_field, name_type
 from batchkit._core._tree import children, rebuild
-from batchkit.sources._wrapped import numbered, read_rows
+from batchkit.sources._rows._wrapped import numbered, read_rows
 from batchkit.transforms._chain import Op
 from batchkit.transforms._paths import field_at, keys_to, with_field
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from batchkit._core._global_random import OwnGlobals
+from batchkit._random._global import OwnGlobals
 
 from ._splitters import Splitter, splitter
 

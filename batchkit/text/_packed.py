@@ -17,12 +17,12 @@ from batchkit._core._checks import whole_number
 from batchkit._core._errors import CollateError, SourceError, name_field, name_type
 from batchkit._core._tensors import Array, as_numpy
 from batchkit._memory._arena import HEAP
-from batchkit._plan._by_length import as_lengths, checksum, name_long_rows
+from batchkit._order._by_length import as_lengths, checksum, name_long_rows
 from batchkit.sources._epochs import heeds_epoch, pass_epoch
-from batchkit.sources._fingerprint import digest, fingerprint
 from batchkit.sources._fixed import is_fixed
+from batchkit.sources._identity._fingerprint import digest, fingerprint
+from batchkit.sources._rows._wrapped import each_row, numbered, read_rows
 from batchkit.sources._source import Source, runs_user_code
-from batchkit.sources._wrapped import each_row, numbered, read_rows
 
 from ._no_cache import no_cache
 from ._packing import counting_up, pack

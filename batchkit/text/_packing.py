@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchkit._core._tensors import Array
-from batchkit._plan._permutation import Permutation
+from batchkit._random._permutation import Permutation
 
 
 class Packing(NamedTuple):

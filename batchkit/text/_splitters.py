@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeAlias
 
 from batchkit._core._errors import name_type
-from batchkit.sources._source import class_names
+from batchkit._core._tree import class_names
 
 Span: TypeAlias = tuple[str, int, int]  # The piece, its start and its end.
 

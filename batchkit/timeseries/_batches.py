@@ -12,8 +12,8 @@ import numpy as np
 from batchkit._core._errors import SourceError, require
 from batchkit._core._tensors import Array
 from batchkit._files import Decoded, Where, default_folder
-from batchkit.sources._arrow_chunks import Chunks
-from batchkit.sources._arrow_file import ArrowFile
+from batchkit.sources._tables._arrow_chunks import Chunks
+from batchkit.sources._tables._arrow_file import ArrowFile
 
 from ._chronos import HEAD, TIMES, gluonts_names
 from ._files import is_arrow

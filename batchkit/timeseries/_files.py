@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from batchkit._core._errors import SourceError, require
-from batchkit.sources import _arrow, _jsonlines
-from batchkit.sources._arrow_file import ArrowFile
+from batchkit.sources._records import _jsonlines
 from batchkit.sources._shards import find_shards
+from batchkit.sources._tables import _arrow
+from batchkit.sources._tables._arrow_file import ArrowFile
 
 from ._chronos import HEAD, TIMES, frequency_of, record_has_times
 from ._frequency import Frequency

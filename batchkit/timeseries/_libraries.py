@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from batchkit._core._errors import SourceError, name_type, require
-from batchkit.sources._source import class_names
+from batchkit._core._tree import class_names
 
 from ._frequency import pandas
 

@@ -15,7 +15,7 @@ import numpy as np
 from batchkit._core._dtypes import DType
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
-from batchkit.sources._fingerprint import probes
+from batchkit.sources._identity._fingerprint import probes
 
 from ._batches import Batches, has, has_times
 from ._chronos import TIMES, first_misfit, wrong_count

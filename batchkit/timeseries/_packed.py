@@ -10,7 +10,7 @@ import numpy as np
 
 from batchkit._core._dtypes import DType
 from batchkit._core._tensors import Array
-from batchkit.sources._survey import digest, surveying
+from batchkit.sources._identity._survey import digest, surveying
 
 from ._cut import StoredTrack, Track
 from ._frequency import Frequency

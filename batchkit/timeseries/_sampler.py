@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from batchkit._core._errors import SourceError
-from batchkit._core._rng import derive_key
 from batchkit._core._tensors import Array
-from batchkit._plan._orders import Order, Ordering
-from batchkit.sources._fingerprint import digest
+from batchkit._order._orders import Order, Ordering
+from batchkit._random._rng import derive_key
+from batchkit.sources._identity._fingerprint import digest
 
 from ._packed import first_rows, name_series
 

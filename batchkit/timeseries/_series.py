@@ -12,7 +12,8 @@ from numpy.typing import DTypeLike
 
 from batchkit._core._checks import true_or_false, whole_number
 from batchkit._core._errors import SourceError
-from batchkit.sources._source import Source, class_names
+from batchkit._core._tree import class_names
+from batchkit.sources._source import Source
 
 from ._batches import Batches
 from ._cells import CellReader

@@ -11,7 +11,7 @@ from batchkit._core._errors import SourceError, name_type
 from batchkit._core._tensors import Array, as_numpy
 from batchkit._memory._arena import Arena
 from batchkit.sources._cut import CutSource
-from batchkit.sources._fingerprint import digest
+from batchkit.sources._identity._fingerprint import digest
 
 from ._calendar import feature_names
 from ._fields import Fields

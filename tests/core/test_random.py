@@ -13,9 +13,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from batchkit._core import _rng, _twisters
-from batchkit._core._global_random import OwnGlobals, seed_globals, this_thread
-from batchkit._core._rng import derive_key, generator
+from batchkit._random import _rng, _twisters
+from batchkit._random._global import OwnGlobals, seed_globals, this_thread
+from batchkit._random._rng import derive_key, generator
 
 PARTS = st.lists(
     st.one_of(

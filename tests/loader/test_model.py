@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import batchkit as bk
-from batchkit._plan._permutation import Permutation
+from batchkit._random._permutation import Permutation
 from batchkit.transforms import Filter, FlatMap, Map
 from tests.plan.pieces import InPieces
 from tests.shards import tar_bytes

@@ -3,7 +3,7 @@ import collections
 import numpy as np
 import pytest
 
-from batchkit._plan._permutation import Permutation
+from batchkit._random._permutation import Permutation
 
 
 @pytest.mark.parametrize("length", [0, 1, 2, 7, 4096, 4097, 8191, 8192, 65_536, 100_003])

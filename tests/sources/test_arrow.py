@@ -13,8 +13,8 @@ import pytest
 
 import batchkit as bk
 from batchkit._core._errors import SourceError
-from batchkit.sources._arrow import Arrow
-from batchkit.sources._tables import arrow_columns
+from batchkit.sources._tables._arrow import Arrow
+from batchkit.sources._tables._frames import arrow_columns
 
 pytestmark = pytest.mark.main_env("pyarrow")
 

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import batchkit as bk
-from batchkit.sources import Arrow, _arrow
+from batchkit.sources import Arrow
+from batchkit.sources._tables import _arrow
 
 pytestmark = pytest.mark.main_env("pyarrow")
 

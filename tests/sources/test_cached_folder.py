@@ -133,7 +133,7 @@ def test_a_stream_that_fails_or_ends_early_is_not_taken_for_complete(tmp_path):
 
 BUILD = """
 import os, signal, sys, time, batchkit as bk
-from batchkit.sources._stored import _writer
+from batchkit.sources._cached import _writer
 _writer._SAVE_SECONDS = 0
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
 

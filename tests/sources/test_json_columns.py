@@ -7,7 +7,7 @@ import pytest
 
 import batchkit as bk
 from batchkit._collate._columns import samples_of
-from batchkit.sources import _json_values
+from batchkit.sources._records import _json_values
 from tests.support import everything
 
 LISTS = ["[]", "[ ]", "[0]", "[-0, 7,\t-12 ]", f"[{'9' * 18},-{'9' * 18}]"]

@@ -19,8 +19,8 @@ from hypothesis import strategies as st
 
 from batchkit._core._errors import SourceError
 from batchkit._files._compression import _ZSTD
-from batchkit.sources._jsonlines import JsonLines
-from batchkit.sources._text_file import TextFile
+from batchkit.sources._records._jsonlines import JsonLines
+from batchkit.sources._records._text_file import TextFile
 from tests.support import run_python
 
 ROWS = [{"id": i, "text": "é\u2028\x85😀" * i, "x": [0.1109, 2**70, None]} for i in range(5)]

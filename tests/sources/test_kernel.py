@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batchkit.sources import _token_kernel
-from batchkit.sources._token_ids import KINDS
+from batchkit.sources._tokens import _kernel as _token_kernel
 from batchkit.sources._tokens._gather import Table, with_numpy
+from batchkit.sources._tokens._ids import KINDS
 
 DATA = np.random.default_rng(0).integers(256, size=400, dtype="u1")
 PARTS = st.lists(st.tuples(st.integers(0, 80), st.integers(0, 40), st.integers(0, len(KINDS) - 1)))

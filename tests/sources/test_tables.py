@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from batchkit._core._errors import SourceError
-from batchkit.sources._tables import arrow_columns, dataframe_columns, series_column
+from batchkit.sources._tables._frames import arrow_columns, dataframe_columns, series_column
 
 BIG = 2**63 + 1
 NOON = datetime.datetime(2031, 2, 3, 12)

@@ -7,7 +7,7 @@ import tarfile
 import pytest
 
 import batchkit as bk
-from batchkit.sources import _tar
+from batchkit.sources._records import _tar
 
 NAMES = ["{}.cls", "a.b/{}.TXT", "./{}.seg.json", "é\udce9{}.bin", "{}.", "d/" * 60 + "{}.txt"]
 NAMES += ["{}." + "x" * 97, "__{}__/a.txt", "__{}.txt", "d/._{}.txt", "d{}/", "bare{}"]

@@ -9,5 +9,6 @@ _absent = os.environ.get("BATCHKIT_TESTS_WITHOUT", "").split(",")
 if "memfd" in _absent:
     vars(os).pop("memfd_create", None)
 if "kernels" in _absent:
-    for _source in Path(__file__).parents[2].glob("batchkit/*/*.pyx"):
-        sys.modules[f"batchkit.{_source.parent.name}.{_source.stem}"] = None
+    _root = Path(__file__).parents[2]
+    for _source in _root.glob("batchkit/**/*.pyx"):
+        sys.modules[".".join(_source.relative_to(_root).with_suffix("").parts)] = None

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from batchkit._core._batch import with_origin
 from batchkit._core._checks import whole_number
 from batchkit._core._errors import user_failure
-from batchkit._core._global_random import OwnGlobals
-from batchkit._core._rng import derive_key
 from batchkit._loader._door import Door
 from batchkit._loader._loader import Loader
 from batchkit._loader._pass import Pass
+from batchkit._random._global import OwnGlobals
+from batchkit._random._rng import derive_key
 from batchkit.backends._batcher import Batcher
 from batchkit.backends._functions import convert
 from batchkit.sources._recognise import by_number

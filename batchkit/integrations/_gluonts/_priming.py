@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from batchkit._collate._snapshot import snapshot
-from batchkit._core._global_random import OwnGlobals, seed_globals
-from batchkit._core._rng import derive_key
-from batchkit.sources._making import Making
+from batchkit._random._global import OwnGlobals, seed_globals
+from batchkit._random._rng import derive_key
 from batchkit.sources._recognise import by_number
+from batchkit.sources._rows._making import Making
 from batchkit.transforms._chain import Op
 
 _T = TypeVar("_T")

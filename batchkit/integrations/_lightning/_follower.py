@@ -13,7 +13,7 @@ from typing import Any
 from batchkit._core._errors import BackendError
 from batchkit._loader._consumer import Consumer, Step
 from batchkit._loader._door import Door
-from batchkit._plan._position import Point
+from batchkit._order._position import Point
 from batchkit.integrations._gathering import gather_rows
 
 from ._callers import private

@@ -18,12 +18,12 @@ from batchkit._core._tensors import Array
 from batchkit._files import Pieces
 from batchkit._memory._arena import SCRATCH
 
-from .._cached import Cached
-from .._fingerprint import fingerprint
+from .._cached._cached import Cached
+from .._identity._fingerprint import fingerprint
+from .._rows._wrapped import each_row, read_rows
 from .._source import Source, gives_columns, read_columns, runs_user_code
-from .._token_ids import token_ids
-from .._wrapped import each_row, read_rows
 from ._gather import Parts, Table
+from ._ids import token_ids
 from ._tape import RowShape, Tape
 
 _BLOCK = 1024

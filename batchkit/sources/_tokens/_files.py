@@ -12,7 +12,7 @@ from batchkit._core._dtypes import DType
 from batchkit._core._tensors import Array
 from batchkit._files import SPAN, File, Paths, Pieces, Span, Where, each
 
-from .._fingerprint import PROBED_TOKENS, probes
+from .._identity._fingerprint import PROBED_TOKENS, probes
 from ._formats import Layout, layout_of
 from ._gather import Parts
 from ._tape import RowShape, Tape, as_read

@@ -15,7 +15,7 @@ from batchkit._core._errors import SourceError, Unavailable
 from batchkit._core._stored_folder import MANIFEST
 from batchkit._files import File
 
-from .._stored import FORMAT, INDEX, SAMPLES
+from .._cached._samples import FORMAT, INDEX, SAMPLES
 
 # Gives the bytes of a file from a start to a stop, or to its end.
 Read: TypeAlias = Callable[[File, int, int], bytes]

@@ -10,7 +10,7 @@ import numpy as np
 
 from batchkit._core._tensors import Array
 
-from .._token_ids import KINDS
+from ._ids import KINDS
 
 NO_EOS = -1
 
@@ -66,7 +66,7 @@ def with_numpy(
 
 
 try:
-    from .. import _token_kernel
+    from . import _kernel as _token_kernel
 
     gather = _token_kernel.gather
 except ImportError:

@@ -11,7 +11,7 @@ from batchkit._core._dtypes import DType, native
 from batchkit._core._tensors import Array
 from batchkit._files import Pieces
 
-from .._survey import surveying
+from .._identity._survey import surveying
 from ._gather import Parts
 
 

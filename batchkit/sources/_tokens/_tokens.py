@@ -20,14 +20,14 @@ from batchkit._memory._arena import Arena
 
 from .._cut import CutSource
 from .._epochs import pass_epoch
-from .._fingerprint import digest
 from .._fixed import is_fixed
+from .._identity._fingerprint import digest
+from .._rows._wrapped import numbered
 from .._source import runs_user_code
-from .._token_ids import token_ids
-from .._wrapped import numbered
 from ._documents import DocumentTape
 from ._files import FileTape
 from ._gather import NO_EOS, gather
+from ._ids import token_ids
 from ._tape import ArrayTape, RowShape, Tape
 
 _INT64 = np.dtype(np.int64)

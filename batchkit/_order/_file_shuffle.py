@@ -1,0 +1,141 @@
+"""The rows at any positions of one pass in ``ByFile``'s order, before they are dealt to ranks.
+
+Saved loader states count positions in this order, so it must never change.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from batchkit._core._tensors import Array
+from batchkit._random._permutation import Permutation
+from batchkit._random._rng import derive_key
+from batchkit.sources._mix import _mixing
+from batchkit.sources._piece_map import PieceMap
+
+Shuffle: TypeAlias = Callable[[Array], Array]
+
+_TICKS = 1024  # A window may end at this many places in a piece.
+_FEW_ROWS = 128  # A source of a Mix with fewer rows starts over too often to be laid out each time.
+
+
+def shuffle_of(pieces: PieceMap, at_once: int, lanes: int, *key: int) -> Shuffle:
+    if pieces.counts.max(initial=0) <= 1:
+        # Once single rows are permuted, lanes and windows have nothing to add.
+        return Permutation(pieces.starts.item(-1), *key, "rows")
+    return _Lanes(pieces, at_once, lanes, key)
+
+
+class _Lanes:
+    """The permuted pieces lie end to end on a line, which is cut into lanes and those into windows.
+
+    The tables have an entry for each piece or window, and none for a row.
+    """
+
+    def __init__(self, pieces: PieceMap, at_once: int, lanes: int, key: tuple[int, ...]) -> None:
+        self._pieces, self._key = pieces, key
+        used = np.flatnonzero(pieces.counts)
+        laid = used[Permutation(len(used), *key, "pieces")(np.arange(len(used)))]
+        self._counts = pieces.counts[laid]
+        self._starts = np.append(0, np.cumsum(self._counts))
+        self._shifts = pieces.starts[laid] - self._starts[:-1]
+        length = self._starts.item(-1)
+        self._lanes = min(lanes, length)
+        each, longer = divmod(length, self._lanes)
+        numbers = np.arange(self._lanes + 1, dtype=np.int64)
+        self._lane_starts = numbers * each + np.minimum(numbers, longer)
+        self._edges = self._window_edges(min(max(at_once, lanes) * _TICKS // lanes, 1 << 40))
+        self._sizes = np.diff(self._edges)
+
+    def _window_edges(self, width: int) -> Array:
+        """Windows are measured in pieces, not rows, so that small pieces do not crowd into one."""
+        lanes, bounds = self._lanes, self._lane_starts
+        piece = self._starts[:-1].searchsorted(bounds, "right") - 1
+        ticks = piece * _TICKS + (bounds - self._starts[piece]) * _TICKS // self._counts[piece]
+        # The first windows end evenly apart, so that the lanes take turns to need new pieces.
+        turns = Permutation(lanes, *self._key, "lanes")(np.arange(lanes))
+        shortened = (derive_key(*self._key, "stagger") % width + turns * (width // lanes)) % width
+        firsts = ticks[:-1] + width - shortened
+        cuts = np.maximum(-((firsts - ticks[1:]) // width), 0)
+        nth = np.arange(cuts.sum()) - np.repeat(np.cumsum(cuts) - cuts, cuts)
+        piece, tick = np.divmod(np.repeat(firsts, cuts) + nth * width, _TICKS)
+        return np.union1d(bounds, self._starts[piece] + self._counts[piece] * tick // _TICKS)
+
+    def __call__(self, positions: Array) -> Array:
+        offsets, lanes = np.divmod(positions, self._lanes)
+        ats = self._lane_starts[lanes] + offsets
+        windows = self._edges.searchsorted(ats, "right") - 1
+        firsts, sizes = self._edges[windows], self._sizes[windows]
+        ats = firsts + _mixing.shuffled(ats - firsts, sizes, lanes, windows, *self._key)
+        return self._pieces.rows(ats + self._shifts[self._starts.searchsorted(ats, "right") - 1])
+
+
+class MixShuffle:
+    """Each position keeps its source, and each source's rows are shuffled among its positions.
+
+    ``firsts`` has the row at which this epoch starts in each source.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[tuple[int, PieceMap | None]],
+        counts: Sequence[int],
+        firsts: Sequence[int],
+        at_once: int,
+        lanes: int,
+        *key: int,
+    ) -> None:
+        self._sources, self._counts, self._firsts = sources, counts, firsts
+        self._shape, self._key = (at_once, lanes), key
+        self._cycle = functools.lru_cache(2 * len(counts))(self._lay_out)
+
+    def __call__(self, positions: Array) -> Array:
+        parts, turns = _mixing.evenly(positions, self._counts)
+        for part in np.unique(parts).tolist():
+            own = parts == part
+            turns[own] = self._shuffled(part, turns[own])
+        return _mixing.places_in_evenly(parts, turns, self._counts)
+
+    def _shuffled(self, part: int, turns: Array) -> Array:
+        """A source that starts over has a new order for each cycle, whole or not."""
+        (length, pieces), first = self._sources[part], self._firsts[part]
+        cycles = (first + turns) // length
+        begins = np.maximum(cycles * length - first, 0)
+        ats = turns - begins
+        if pieces is None or length < _FEW_ROWS:
+            sizes = np.minimum((cycles + 1) * length - first, self._counts[part]) - begins
+            ats = _mixing.shuffled(ats, sizes, np.full_like(ats, part), cycles, *self._key)
+        else:
+            for cycle in np.unique(cycles).tolist():
+                own = cycles == cycle
+                ats[own] = self._cycle(part, cycle)(ats[own])
+        shuffled: Array = begins + ats
+        return shuffled
+
+    def _lay_out(self, part: int, cycle: int) -> Shuffle:
+        length, pieces = self._sources[part]
+        assert pieces is not None
+        first = self._firsts[part] - cycle * length
+        rows = range(max(first, 0), min(first + self._counts[part], length))
+        pieces = pieces if len(rows) == length else pieces.only(rows)
+        return shuffle_of(pieces, *self._shape, *self._key, part, cycle)
+
+
+def lanes_in_mix(places: Array, counts: Sequence[int], lanes: int) -> Array:
+    """Values that sort the places of a ``Mix`` by lane, and within a lane by chance.
+
+    A row's lane follows from its turn in its own source, so that every lane has all sources.
+    """
+    cycles, positions = np.divmod(places, sum(counts))
+    parts, turns = _mixing.evenly(positions, counts)
+    turns += cycles * np.array(counts, np.int64)[parts]
+    # Two sources go through the lanes in opposite directions, and so fill them equally: the lanes
+    # that one has reached in a step are those that the other has not. Each pair starts elsewhere.
+    pairs, backwards = np.divmod(np.cumsum(np.array(counts) > 0) - 1, 2)
+    own = (np.where(backwards[parts], ~turns, turns) + 3 * pairs[parts]) % lanes
+    values: Array = own << 32 | (_mixing.hashed(places.view(np.uint64)) >> np.uint64(32)).view("i8")
+    return values

@@ -1,0 +1,155 @@
+"""Seeding, saving and restoring the global generators of ``random``, numpy and torch."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import random
+import sys
+import threading
+from typing import Any
+
+import numpy as np
+
+from ._held import Held
+from ._twisters import Twisters, twisters
+
+# numpy's bit generator, the way to the states, and the states of random and numpy.
+_Saved = tuple[Any, Twisters, Any]
+
+_PYTHON: random.Random = random._inst
+_NUMPY: Any = np.random.mtrand._rand
+_twisters = functools.lru_cache(maxsize=1)(lambda bit_generator: twisters(_PYTHON, _NUMPY))
+
+
+def _save_twisters() -> _Saved:
+    bits = _NUMPY._bit_generator
+    way = _twisters(bits)
+    return bits, way, way.save()
+
+
+def _restore_twisters(saved: _Saved) -> None:
+    bits, way, states = saved
+    if _NUMPY._bit_generator is not bits:
+        np.random.mtrand.set_bit_generator(bits)
+    way.restore(states)
+
+
+class _LateTorch:
+    """Seeds torch if it is user code that first imports it, in the middle of a task."""
+
+    seed: int | None = None
+    _installed = _searching = False
+
+    def expect(self, seed: int) -> None:
+        self.seed = seed
+        if not self._installed:
+            self._installed = True
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, *rest: Any) -> Any:
+        if name != "torch" or self.seed is None or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None:
+            spec.loader.exec_module = functools.partial(self._load, spec.loader.exec_module)
+        return spec
+
+    def _load(self, execute: Any, module: Any) -> None:
+        saved = _save_twisters()
+        execute(module)
+        _restore_twisters(saved)
+        if self.seed is not None:
+            module.default_generator.manual_seed(self.seed)
+
+
+_late_torch = _LateTorch()
+
+
+class _Thread(threading.local):
+    # Such a thread runs beside the user's own code, whose generators it must not swap.
+    in_pool = False
+
+
+this_thread = _Thread()
+if hasattr(os, "register_at_fork"):  # A forked child has generators of its own.
+    os.register_at_fork(after_in_child=lambda: setattr(this_thread, "in_pool", False))
+
+
+def seed_globals(key: int, held: Held | None = None) -> None:
+    """Seed the global generators and ``held`` from a 128-bit key, except in a pool's thread."""
+    if not this_thread.in_pool:
+        _twisters(_NUMPY._bit_generator).seed(key)
+        _seed_torch(key)
+        if held is not None:
+            held.seed(key)
+
+
+def _seed_torch(key: int) -> None:
+    torch = sys.modules.get("torch")
+    if torch is not None:
+        torch.default_generator.manual_seed(key >> 64)
+    else:
+        _late_torch.expect(key >> 64)
+
+
+def _save() -> tuple[_Saved, Any]:
+    torch = sys.modules.get("torch")
+    return _save_twisters(), torch and torch.default_generator.get_state()
+
+
+def _restore(saved: tuple[_Saved, Any]) -> None:
+    _restore_twisters(saved[0])
+    if saved[1] is not None:
+        sys.modules["torch"].default_generator.set_state(saved[1])
+
+
+class OwnGlobals:
+    """Inside ``with``, the global generators are seeded from ``key``; after it, as before.
+
+    With ``resumes``, each further ``with`` goes on from where the last one left them. Without a
+    key they are only put back, for a caller that uses ``seed_globals`` inside. The generators in
+    ``held`` are treated as the global ones are.
+    """
+
+    def __init__(
+        self, key: int | None = None, *, resumes: bool = False, held: Held | None = None
+    ) -> None:
+        self._held = held or None
+        self._key = key
+        self._resumes = resumes
+        self._inner: tuple[_Saved, Any] | None = None
+
+    def __enter__(self) -> None:
+        if this_thread.in_pool:
+            return
+        self._outer = _save()
+        self._outer_seed = _late_torch.seed
+        if self._held is not None:
+            self._outer_held = self._held.save()
+        if self._inner is not None:
+            _restore(self._inner)
+            if self._held is not None:
+                self._held.restore(self._inner_held)
+            if self._inner[1] is None and self._key is not None:  # torch was not loaded then.
+                _seed_torch(self._key)
+        elif self._key is not None:
+            seed_globals(self._key, self._held)
+
+    def __exit__(self, *error: object) -> None:
+        if this_thread.in_pool:
+            return
+        if self._resumes:
+            self._inner = _save()
+        if self._held is not None:
+            self._inner_held: list[Any] = self._held.save() if self._resumes else []
+            self._held.restore(self._outer_held)
+        _restore(self._outer)
+        _late_torch.seed = self._outer_seed
+        if self._outer[1] is None and sys.modules.get("torch") is not None:
+            sys.modules["torch"].default_generator.seed()  # As if it had been imported outside.

@@ -1,0 +1,85 @@
+"""A keyed permutation of ``range(length)`` that can be read at any position in constant memory.
+
+Saved loader states count positions in this order, so it must never change.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from batchkit._core._tensors import Array
+
+from ._rng import derive_key
+
+_SORTED_UP_TO = 4096
+_TABLED_UP_TO = 1 << 15
+_ROUNDS = 6
+_U = np.uint64
+
+
+def _hashed(values: Array, key: np.uint64) -> Array:
+    mixed: Array = values + key
+    mixed *= _U(0xBF58476D1CE4E5B9)
+    mixed ^= mixed >> _U(32)
+    mixed *= _U(0x94D049BB133111EB)
+    return mixed
+
+
+class Permutation:
+    def __init__(self, length: int, *key: int | str) -> None:
+        self._length = length
+        self._table: Array | None = None
+        keys = [_U(derive_key(*key, "shuffle", i) >> 64) for i in range(_ROUNDS)]
+        if length <= _SORTED_UP_TO:
+            # A Feistel network on a few bits reaches only some orders, and those unevenly.
+            ranks = _hashed(_hashed(np.arange(length, dtype=_U), keys[0]) >> _U(7), keys[1])
+            self._table = np.argsort(ranks, kind="stable").astype(np.int64, copy=False)
+            return
+        bits = self._bits = math.isqrt(length).bit_length()
+        size = (length >> bits) + 1
+
+        def shift(key: np.uint64, low: Array) -> Array:
+            return (_hashed(low.view(_U), key) >> _U(32)) * _U(size) >> _U(32)
+
+        def flip(key: np.uint64, high: Array) -> Array:
+            return _hashed((high % size).view(_U), key) >> _U(64 - bits)
+
+        # The high half counts modulo `size`, but is reduced only where it is looked at.
+        highs = size * (_ROUNDS // 2 + 1)
+        self._rounds = [
+            (_quick(partial(shift, high_key), 1 << bits), _quick(partial(flip, low_key), highs))
+            for high_key, low_key in zip(keys[::2], keys[1::2])
+        ]
+        self._upper = _quick(lambda high: high % size << bits, highs)
+
+    def __call__(self, positions: Array) -> Array:
+        if self._table is not None:
+            rows: Array = self._table[positions]
+            return rows
+        rows = self._feistel(positions.astype(np.int64, copy=False))
+        # The network permutes a slightly larger range; what lands beyond the end goes again.
+        beyond = np.flatnonzero(rows.view(_U) >= _U(self._length))
+        while len(beyond):
+            rows[beyond] = again = self._feistel(rows[beyond])
+            beyond = beyond[again.view(_U) >= _U(self._length)]
+        return rows
+
+    def _feistel(self, values: Array) -> Array:
+        high = (values.view(_U) >> _U(self._bits)).view(np.int64)
+        low = values & (1 << self._bits) - 1
+        for shift, flip in self._rounds:
+            high += shift(low)
+            low ^= flip(high)
+        low |= self._upper(high)
+        return low
+
+
+def _quick(function: Callable[[Array], Array], domain: int) -> Callable[[Array], Array]:
+    """``function`` on ``range(domain)``, as int64, and from a table if that is small."""
+    if domain > _TABLED_UP_TO:
+        return lambda values: function(values).view(np.int64)
+    return function(np.arange(domain, dtype=np.int64)).view(np.int64).take

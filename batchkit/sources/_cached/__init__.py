@@ -1,0 +1,1 @@
+"""Rows that are computed once. docs/formats.md describes their folder."""

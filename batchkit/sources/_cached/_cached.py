@@ -1,0 +1,201 @@
+"""Rows computed once, and held once for all workers."""
+
+from __future__ import annotations
+
+import array
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from batchkit._collate._columns import Columns, Empty
+from batchkit._collate._rules import Rules
+from batchkit._core._checks import row_numbers, whole_number
+from batchkit._core._errors import SerdeError
+from batchkit._core._tensors import Array
+from batchkit._memory._shared import SharedFile
+from batchkit._random._global import OwnGlobals
+from batchkit._random._held import Held
+from batchkit._random._rng import derive_key
+from batchkit.serde._classes import ClassList
+from batchkit.serde._wire import WireDecoder, WireEncoder
+from batchkit.transforms._chain import Op, Transform, bound
+
+from .._identity._fingerprint import digest
+from .._identity._former import Remembered
+from .._recognise import by_number
+from .._rows._making import Making
+from .._source import Source, positions
+from .._streams._stream_reader import StreamReader
+from ._build import open_or_build
+from ._maker import KEY
+from ._samples import StoredSamples
+
+_BLOCK = 256
+
+
+class Cached(Source):
+    """The samples of a source or a finite stream, after ``transform``, by row number.
+
+    All are computed now, with fixed random seeds, and kept encoded in one piece of shared memory.
+    Workers read them from there, so their private memory does not grow as it does with a list.
+
+    With ``path``, they are kept in that folder instead, and computed by ``num_workers`` processes.
+    A build that was interrupted goes on where it stopped, and later runs and other ranks only open
+    the folder. It keeps hashes of the source and of the transform's code and captured values. If
+    these are new to it, or cannot be had, all rows are made again, and a difference is a
+    ``SourceError``. ``version`` is your word in place of the hashes: change it whenever the rows
+    change. With None as the source, the folder is opened unchecked.
+
+    >>> from batchkit.sources import Cached
+    >>> cached = Cached(["to be", "or not"], str.split)
+    >>> cached[1]
+    ['or', 'not']
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        transform: Transform | None = None,
+        *,
+        path: str | os.PathLike[str] | None = None,
+        num_workers: int = 0,
+        version: str | None = None,
+    ) -> None:
+        workers = whole_number("num_workers", num_workers)
+        if path is None and workers:
+            raise ValueError(
+                "Cached uses num_workers only to build a folder.\nPass path=, or leave it out."
+            )
+        unchecked = source is None and path is not None
+        if version is not None and not isinstance(version, str):
+            raise TypeError(f"version must be a str, such as '1', not {version!r}.")
+        if version is not None and (path is None or unchecked):
+            raise ValueError(
+                "version stands for the source and the transform of a folder.\n"
+                "Pass both a source and path=, or leave it out."
+            )
+        if unchecked and transform is not None:
+            raise ValueError(
+                "Cached(None, path=...) opens a folder as it is, and applies no transform.\n"
+                "Give the source too, or give the transform to the loader."
+            )
+        ops, source = bound(transform, source)
+        numbered = None if unchecked else by_number(source)
+        self._samples: _InMemory | StoredSamples
+        if path is None:
+            self._samples = _InMemory(source, numbered, ops)
+        else:
+            self._samples = open_or_build(path, source, numbered, ops, workers, version)
+        self._length = len(self._samples)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, row: int) -> Any:
+        return self._samples.sample(self._position(row))
+
+    def __repr__(self) -> str:
+        return f"Cached(rows={self._length}, bytes={len(self._samples.data)})"
+
+    def locate(self, indices: ArrayLike) -> NDArray[np.int64]:
+        """For each of a batch's ``indices``, the source's row that the sample was made from."""
+        rows = row_numbers("indices", indices, self._length)
+        return np.asarray(self._samples.source_rows, np.int64)[rows]
+
+    def _fingerprint(self) -> str:
+        return self._samples.fingerprint()
+
+    def _made_of(self) -> tuple[list[str], Any]:
+        stored = self._samples
+        if isinstance(stored, StoredSamples):
+            return [str(stored.folder.path / name) for name in stored.files() if len(stored)], None
+        return [], (np.frombuffer(stored.data, np.uint8), stored.classes)
+
+    def _sequences(self, field: str) -> tuple[Array, Array, Array, Array] | None:
+        stored = self._samples
+        return stored.sequences(field) if isinstance(stored, StoredSamples) else None
+
+    def _gives_columns(self) -> bool:
+        return isinstance(self._samples, StoredSamples)
+
+    def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
+        assert isinstance(self._samples, StoredSamples)
+        return self._samples.columns(positions(self, rows).tolist())
+
+    def _is_fixed(self) -> bool:
+        return True
+
+
+class _InMemory:
+    def __init__(self, source: Any, numbered: Any, ops: Sequence[Op]) -> None:
+        self.classes = ClassList()
+        encoder = WireEncoder(self.classes, allow_pickle=True)
+        ends, rows = array.array("q", [0]), array.array("q")
+        self._file = SharedFile()
+        held = Held.for_pass((numbered, ops), first=True)
+        with self._file.writing() as sink, OwnGlobals(derive_key(*KEY), held=held):
+            for making, samples, ats in _blocks(source, numbered):
+                with making:
+                    made, ats = making.transform(samples, ats, ops, guard=numbered is not None)
+                if making.failures:
+                    raise making.failures[min(making.failures)]
+                for row, sample in zip(map(making.rows.__getitem__, ats), made):
+                    try:
+                        ends.append(ends[-1] + sink.write(encoder.dumps(sample)))
+                    except SerdeError as error:
+                        raise SerdeError(f"row {row} cannot be cached: {error}") from error
+                    rows.append(row)
+            self._index_start = ends[-1] + sink.write(bytes(-ends[-1] % 8))
+            sink.write(ends)
+            sink.write(rows)
+        self._length = len(rows)
+        self._source, self._ops = Remembered(source if numbered is None else numbered), len(ops)
+        self._attach()
+
+    def _attach(self) -> None:
+        self.data = self._file.view()
+        index = self.data[self._index_start :].cast("q")
+        self._ends, self.source_rows = index[: self._length + 1], index[self._length + 1 :]
+        self._decoder = WireDecoder(self.classes)
+
+    def __getstate__(self) -> dict[str, Any]:
+        derived = ("data", "_ends", "source_rows", "_decoder")
+        return {name: value for name, value in vars(self).items() if name not in derived}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._attach()
+
+    def __len__(self) -> int:
+        return self._length
+
+    def sample(self, row: int) -> Any:
+        return self._decoder.read(self.data[self._ends[row] : self._ends[row + 1]])
+
+    __getitem__ = sample
+
+    def fingerprint(self) -> str:
+        return digest([self._source.fingerprint(self), self._ops])
+
+
+def _blocks(source: Any, numbered: Any) -> Iterator[tuple[Making, list[Any], Sequence[int]]]:
+    if numbered is not None:
+        for start in range(0, len(numbered), _BLOCK):
+            rows = range(start, min(start + _BLOCK, len(numbered)))
+            with Making(KEY, rows, rows, tolerance=0) as making:
+                samples, ats = making.read(numbered)
+            yield making, samples, ats
+        return
+    reader = StreamReader(lambda: iter(source), KEY, held=Held.for_pass(source, first=True))
+    for start in itertools.count(0, _BLOCK):
+        rows = range(start, start + _BLOCK)
+        samples = reader.read(start, rows.stop, rows)
+        if reader.error is not None:
+            raise reader.error
+        yield Making(KEY, rows, rows, tolerance=0), samples, list(range(len(samples)))
+        if reader.ended:
+            return

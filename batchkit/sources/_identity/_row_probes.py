@@ -1,0 +1,108 @@
+"""Telling sources apart by a few of their rows, where only user code can read them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from batchkit._core._tree import children, class_names, held_fields
+from batchkit._random._global import OwnGlobals
+from batchkit._random._held import Held
+from batchkit._random._rng import derive_key
+
+from .._rows._making import Making
+from ._fingerprint import probes
+from ._survey import Survey
+
+_ROWS = 16  # Of all the sources together.
+_FIELDS, _DEPTH = 32, 3
+_FURTHER_READINGS = 16  # A rare draw may well be missing from two.
+
+# By a source's number and a field's path: a short hash for each row, or "" if it has none.
+Probes: TypeAlias = dict[tuple[int, str], list[str]]
+
+
+class _Unseeded(Held):
+    """The seeds that the user gave do not count, since they may be the rank or the time."""
+
+    def __init__(self, holder: object) -> None:
+        super().__init__(holder)
+        self._seeded = [(path, "", one) for path, _, one in self._seeded]
+
+
+class Prober:
+    def __init__(self, sources: Sequence[Any]) -> None:
+        distinct = list({id(source): source for source in sources}.values())
+        self._sources = [distinct[number] for number in probes(len(distinct))]
+
+    def take(self) -> Probes:
+        """The fields that are the same in two readings."""
+        first, second = self._read(), self._read()
+        steady = {field: row for field, row in first.items() if not _differ(row, second.get(field))}
+        return dict(sorted(steady.items())[:: -(-len(steady) // _FIELDS) or 1])
+
+    def changes(self, saved: Probes) -> dict[tuple[int, str], int]:
+        """The fields that are steadily not what they were, each with a row that shows it."""
+        now = self._read()
+        changed = {
+            field: at for field, row in saved.items() if (at := _differ(row, now.get(field)))
+        }
+        for _ in range(_FURTHER_READINGS):
+            if changed:
+                again = self._read()
+                changed = {f: at for f, at in changed.items() if not _differ(now[f], again.get(f))}
+        return {f: self._rows(self._sources[f[0]])[at[0]] for f, at in changed.items()}
+
+    def _rows(self, source: Any) -> list[int]:
+        rows = list(probes(len(source)))
+        return rows[:: -(-len(rows) * len(self._sources) // _ROWS) or 1]
+
+    def _read(self) -> Probes:
+        found: Probes = {}
+        for number, source in enumerate(self._sources):
+            rows, held = self._rows(source), _Unseeded(source)
+            for at, row in enumerate(rows):
+                for path, text in _hashes(source, row, held).items():
+                    found.setdefault((number, path), [""] * len(rows))[at] = text
+        return found
+
+
+def _differ(one: list[str], other: list[str] | None) -> list[int]:
+    """Where they do. A row that could not be read says nothing."""
+    return [at for at, pair in enumerate(zip(one, other or ())) if all(pair) and len(set(pair)) > 1]
+
+
+def _hashes(source: Any, row: int, held: Held) -> dict[str, str]:
+    with (
+        OwnGlobals(derive_key("probe", row), held=held),
+        Making(("probe",), [row], [row]) as making,
+    ):
+        try:
+            samples, _ = making.read(source)
+            fields = _fields(samples[0], "", _DEPTH) if samples else {}
+            return {path: Survey().value(_comparable(value))[:4] for path, value in fields.items()}
+        except Exception:  # A bad row is the pass's to report.
+            return {}
+
+
+def _fields(value: Any, path: str, depth: int) -> dict[str, Any]:
+    is_long = isinstance(value, (list, tuple)) and len(value) > _FIELDS // 4
+    parts = (
+        held_fields(value) if isinstance(value, Mapping) else None if is_long else children(value)
+    )
+    if parts is None or not depth:
+        return {path: value}
+    found: dict[str, Any] = {}
+    for key, part in parts.items():
+        if isinstance(key, (str, int)):  # Any other may print its address.
+            found |= _fields(part, f"{path}.{key}" if path else str(key), depth - 1)
+    return found
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, (str, os.PathLike)) and os.path.isabs(value) and os.path.exists(value):
+        return os.path.basename(value)  # The folder may lie elsewhere on another machine.
+    return np.asarray(value) if "PIL.Image" in class_names(value) else value

@@ -1,0 +1,1 @@
+"""Files whose rows are runs of bytes, one after another."""

@@ -1,0 +1,211 @@
+"""JSON Lines files as rows by number."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from batchkit._collate._columns import Columns, Empty
+from batchkit._collate._rules import Rules
+from batchkit._core._errors import SourceError
+from batchkit._core._tensors import Array
+from batchkit._files import PACKINGS, Paths, Where
+
+from .._read import split
+from .._shards import find_shards
+from ._json_values import IS_COMPILED, columns_of, quickly
+from ._records import BLOCK, Records
+from ._text_file import PADDING, LineCounter, TextFile, line_at
+
+_SUFFIXES = tuple(
+    name + packing for name in (".jsonl", ".ndjson", ".jsonlines", ".json") for packing in PACKINGS
+)
+_HEAD = 1 << 16
+
+
+class JsonLines(Records):
+    """The values in JSON Lines files, one for each line that is not blank.
+
+    ``path`` is a file, a folder, a glob, a URL or a list of those. Each file is read once to note
+    where its lines start; a line is parsed when its row is asked for. Files may be compressed with
+    gzip, bzip2, xz or Zstandard, and are then unpacked once, into a temporary file or the cache.
+
+    Lines are parsed by msgspec, and by ``json`` where msgspec refuses them, as it does NaN. Lists
+    of integers are quickest when all lines have the same keys in the same order and there is no
+    transform. A line that does not fit in memory is an error that ``max_errors`` never skips. A
+    file with no rows is allowed if another has some. The fingerprint covers all of the content.
+
+    >>> import pathlib, tempfile
+    >>> import batchkit as bk
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = pathlib.Path(folder, "a.jsonl").write_text('{"x": 1}\\n{"x": 2}\\n')
+    ...     bk.sources.JsonLines(folder)[1]
+    {'x': 2}
+    """
+
+    _without_rows = ": line 1 and any after it are blank"
+
+    def __init__(
+        self,
+        path: Paths,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_limit: int | str | None = None,
+    ) -> None:
+        where, what = Where(storage_options, cache_dir, cache_limit), "JSON Lines"
+        files = where.find(
+            path, what, _SUFFIXES, lambda local: find_shards(local, what, _SUFFIXES, _recognise)
+        )
+        super().__init__(where, files, _JsonFile)
+        self._refuse_lone_arrays()
+        self._has_integer_lists = any(notes["has_integer_lists"] for notes in self._notes)
+
+    def __getitem__(self, row: int) -> Any:
+        return self._get_one(row)
+
+    def __getitems__(self, rows: Sequence[int]) -> list[Any]:
+        return self._get(rows, self._parse)
+
+    def _gives_columns(self) -> bool:
+        return IS_COMPILED and self._has_integer_lists
+
+    def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
+        return self._get(rows, self._columns)
+
+    def _columns(self, records: list[bytes], rows: Array) -> Columns:
+        columns = columns_of(records)
+        if columns is not None:
+            return columns
+        samples = self._parse(records, rows)
+        is_alike = set(map(type, samples)) == {dict} and len(set(map(tuple, samples))) == 1
+        return split(samples) if is_alike else samples
+
+    def _fingerprint(self) -> str:
+        return self._digest()
+
+    def _parse(self, records: list[bytes], rows: Sequence[int] | Array) -> list[Any]:
+        return quickly(records) or list(map(self._value, records, rows))
+
+    def _value(self, raw: bytes, row: int) -> Any:
+        try:
+            return (quickly([raw]) or [json.loads(raw.decode().strip(PADDING))])[0]
+        except (ValueError, RecursionError) as cause:
+            advice = "Mend or remove the line, or let the loader skip it with max_errors."
+            if isinstance(cause, UnicodeDecodeError):
+                problem = f"byte {raw[cause.start]:#04x} is not UTF-8"
+                advice = "Save the file as UTF-8."
+            elif isinstance(cause, json.JSONDecodeError):
+                near = cause.doc[max(cause.pos - 30, 0) : cause.pos + 30]
+                problem = f"not valid JSON ({cause.msg.removesuffix(' at')}, near {near!r})"
+                if not raw.rstrip(b" \t").endswith((b"\n", b"\r")):
+                    problem += "; the file ends here and may have been cut short"
+            elif isinstance(cause, RecursionError):
+                problem = f"the value is nested too deeply ({cause})"
+            else:
+                problem = str(cause)
+            raise SourceError(f"{self._place(row)}: {problem}.\n{advice}") from cause
+
+    def _place(self, row: int) -> str:
+        """The line that an editor shows. Only errors need it, so it is not kept."""
+        number, place = self._part_of(row)
+        file, piece = self._files[number], int(self._piece_starts.searchsorted(row, "right")) - 1
+        if self._notes[number]["has_no_blank_lines"]:
+            return f"{file.path}, line {place + 1}"
+        offset = self._bounds.item(row + number)
+        if self._piece_starts[piece] == row - place and not self._offsets[piece]:
+            spans = ((at, min(at + BLOCK, offset)) for at in range(0, offset, BLOCK))
+            blocks = (self._held.read(piece, [start], [stop])[0] for start, stop in spans)
+            return f"{file.path}, line {line_at(blocks, offset)}"
+        return f"{file.path}, line {line_at(TextFile(file).blocks(), offset)}"
+
+    def _refuse_lone_arrays(self) -> None:
+        """A file of one array is a JSON document, unless other files show that rows are lists."""
+        arrays = [number for number, notes in enumerate(self._notes) if notes["starts_with_array"]]
+        lengths = {self._starts[n + 1] - self._starts[n]: n for n in reversed(arrays)}
+        if list(lengths) == [1]:
+            place = self._place(self._starts.item(lengths[1]))
+            raise _not_lines(place, "the whole file is one JSON array", "[")
+
+
+class _JsonFile(TextFile):
+    what = "JSON Lines 1"
+
+    def scan(self, blocks: Iterator[bytes]) -> Iterator[Array]:
+        _refuse_spread_value(self)
+        counter, rows, is_ended = LineCounter(), 0, True
+
+        def counted() -> Iterator[bytes]:
+            nonlocal is_ended
+            for block in blocks:
+                counter.add(block)
+                is_ended = block.endswith((b"\n", b"\r")) if block else is_ended
+                yield block
+
+        # The count saves downloading a file again, just to tell the number of a bad line.
+        for starts in super().scan(counted() if self.file.is_remote else blocks):
+            rows += len(starts)
+            yield starts
+        head = _head(self)
+        self.notes = {
+            "has_integer_lists": bool(re.search(r'":[ \t]*\[[ \t]*-?\d+[ \t]*[,\]]', head)),
+            "starts_with_array": head.lstrip(PADDING).startswith("["),
+            "has_no_blank_lines": counter.line - is_ended == rows,
+        }
+
+
+def _head(file: TextFile) -> str:
+    return file.head(_HEAD).decode(errors="replace")
+
+
+def _recognise(path: str) -> bool | None:
+    try:
+        text = _head(TextFile(path)).strip(PADDING)
+    except SourceError:
+        return None
+    if re.match(r"\{[ \t]*[\r\n]", text) and _is_json(text):
+        return False  # One indented object describes the data; it is not a row of it.
+    first, *rest = re.split(r"[\r\n]", text, maxsplit=1)
+    if re.match(r'\{\s*"', first) or (first.startswith("[") and rest and _is_json(first)):
+        return True
+    return None
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _refuse_spread_value(file: TextFile) -> None:
+    """Some lines of an indented document are valid JSON alone, and would pass for rows."""
+    head = _head(file)
+    text = head.lstrip(PADDING)
+    text = text[: max(text.rfind("\n"), text.rfind("\r")) + 1] if len(head) > _HEAD // 4 else text
+    first, *rest = re.split(r"[\r\n]", text.rstrip(PADDING), maxsplit=1)
+    if not first.startswith(("[", "{")) or _is_json(first):
+        return
+    try:
+        end = json.JSONDecoder().raw_decode(text)[1]
+    except json.JSONDecodeError as error:
+        # A bad first line fails early; the start of a long document only runs out.
+        end = error.pos if rest and error.pos == len(text) else 0
+    except (ValueError, RecursionError):
+        return
+    if end > len(first) or first.rstrip() in ("[", "{"):
+        line = len(re.findall(r"\r\n?|\n", head[: len(head) - len(head.lstrip(PADDING))])) + 1
+        place = f"{file.file.path}, line {line}"
+        raise _not_lines(place, "a JSON value spreads over several lines", first[0])
+
+
+def _not_lines(place: str, problem: str, opening: str) -> SourceError:
+    query = ".[]" if opening == "[" else "."
+    return SourceError(
+        f"{place}: {problem}, but JSON Lines has one row on each line.\n"
+        f"Give the loader the list that json.load reads, or convert the file with jq -c '{query}'."
+    )

@@ -1,0 +1,1 @@
+"""Making samples: reading rows and running transforms on them."""

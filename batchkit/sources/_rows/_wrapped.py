@@ -1,0 +1,50 @@
+"""Reading the rows of a source that another source wraps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from batchkit._core._errors import SourceError
+from batchkit._random._global import OwnGlobals
+from batchkit._random._rng import derive_key
+
+from .._recognise import never_a_stream
+from .._source import reads_many, rotates
+from ._making import Making
+
+_BLOCK = 256
+
+
+def numbered(source: Any, purpose: str) -> Any:
+    """``source`` as rows by number, each of which stands for one row for good."""
+    rows = never_a_stream(source, purpose, "Wrap it in bk.sources.Cached.")
+    if rotates(rows):
+        raise SourceError(
+            f"{purpose} needs fixed rows, and those of a Mix with a length change with the epoch.\n"
+            "Use the Mix's own sources, or leave its length out."
+        )
+    return rows
+
+
+def read_rows(source: Any, rows: list[int]) -> list[Any]:
+    if rows and reads_many(source):
+        samples = source.__getitems__(rows)
+        # Some give a collated batch.
+        if isinstance(samples, list) and len(samples) == len(rows):
+            return samples
+    return [source[row] for row in rows]
+
+
+def each_row(source: Any, rows: Sequence[int], key: str) -> Iterator[tuple[int, Any]]:
+    """Rows and their samples, read outside a loader, with random seeds that ``key`` fixes."""
+    for start in range(0, len(rows), _BLOCK):
+        block = rows[start : start + _BLOCK]
+        with (
+            OwnGlobals(derive_key(key, start)),
+            Making((key,), block, range(start, len(rows)), tolerance=0) as making,
+        ):
+            samples, _ = making.read(source)
+        if making.failures:
+            raise making.failures[min(making.failures)]
+        yield from zip(block, samples)

@@ -1,0 +1,1 @@
+"""Columns in memory, and Parquet and Arrow files."""

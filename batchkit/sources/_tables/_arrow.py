@@ -1,0 +1,310 @@
+"""Parquet and Arrow IPC files as rows by number."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchkit._collate._columns import Columns, Empty, Form, Taken, samples_of
+from batchkit._collate._rules import Rules
+from batchkit._core._errors import SourceError, require
+from batchkit._core._tensors import Array
+from batchkit._files import File, LocalFile, Paths, Where, as_given
+
+from .._file_rows import FileRows
+from .._shards import find_shards
+from ._arrow_chunks import Chunks, Loaded
+from ._arrow_file import ArrowFile, format_of
+from ._arrow_types import as_read, common_type, with_nulls_typed
+from ._arrow_values import form_of, object_lists
+from ._folders import check_folders, partition_column, partitions_of, warn_of_partitions
+from ._frames import arrow_column, column_names, for_collation, from_offsets
+
+_SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
+_SAMPLED_BYTES = 1 << 25
+_SAMPLE = 1 << 12
+# Linux allows a process 65,530 mappings, which libraries and other sources need too.
+_MOST_MAPPED = 8192
+
+
+class Arrow(FileRows):
+    """The rows of Parquet, Arrow IPC or Feather files, as dicts.
+
+    ``path`` is a file, a folder, a glob, a URL or a list of those. With ``columns``, only those
+    are read, and they may name hive partitions, as ``"year"`` does the folders ``year=2031``.
+
+    Uncompressed Arrow files are mapped. A row group or a compressed file is decoded once, when a
+    row of it is first read, into a temporary file or the cache, which the workers share.
+
+    A partition's values are int64 if all of them are plain integers, and otherwise text.
+    ``__HIVE_DEFAULT_PARTITION__`` is None.
+
+    Files may differ in the order of their columns, in dictionary encoding and in the ``large_``
+    variants of a type. The type ``null``, which pandas writes for a column of None, matches any
+    type, and the schema of a file with no rows is ignored.
+
+    The fingerprint covers the files' sizes and row counts, and about 32 MiB spread over them. With
+    ``columns`` or a URL, it covers the footers in place of those 32 MiB.
+
+    >>> import batchkit as bk
+    >>> import pyarrow as pa, pyarrow.parquet as pq, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     pq.write_table(pa.table({"x": [1, 2], "y": [3, 4]}), f"{folder}/a.parquet")
+    ...     bk.Loader(bk.sources.Arrow(folder, columns=["y"]), 2).peek()
+    Batch of rows 0, 1 (epoch 0, step 0)
+      y  numpy int64 (2,)
+    """
+
+    def __init__(
+        self,
+        path: Paths,
+        *,
+        columns: Iterable[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_limit: int | str | None = None,
+    ) -> None:
+        require("pyarrow", "bk.sources.Arrow", SourceError)
+        self._wanted = wanted = None if columns is None else _checked_names(columns)
+        where, what = Where(storage_options, cache_dir, cache_limit), "Parquet or Arrow"
+        files = where.find(
+            path, what, _SUFFIXES, lambda local: find_shards(local, what, _SUFFIXES, _recognise)
+        )
+        paths, given = [file.path for file in files], as_given(path, what)
+        check_folders(set(given), [file.path for file in files if not file.is_remote])
+
+        def index(file: File) -> tuple[ArrowFile, Any]:
+            opened = ArrowFile(file, wanted, where)
+            return opened, opened.index()
+
+        indexed = where.each(index, files, "Reading footers")
+        self._files = [file for file, _ in indexed]
+        found, all_columns = {}, []
+        for file_path, (file, schema) in zip(paths, indexed):
+            # With no values to go by, a writer guesses the types.
+            if any(file.lengths):
+                with file.reading():
+                    found[file_path] = _column_types(schema, file_path, wanted)
+                    all_columns = schema.names
+        lengths = [length for file in self._files for length in file.lengths]
+        super().__init__(paths, lengths, [len(file.lengths) for file in self._files])
+        if not len(self):
+            raise SourceError(
+                f"There are no rows in {self._paths_shown}.\n"
+                "Check that whatever writes the data has finished."
+            )
+        types = _common_types(found)
+        self._partly_null = {
+            name: kind
+            for name, kind in types.items()
+            if any(own[name] != kind for own in found.values())
+        }
+        self._object_lists = {name: object_lists(kind) for name, kind in types.items()}
+        self._forms: list[Form] = [form_of(kind) or "numpy" for kind in types.values()]
+        self._names = list(types)
+        self._chunks = Chunks(where, self._files)
+        self._file_of = self._chunks.file_of
+        self._is_remote = all(file.is_remote for file in files)
+        self._hold(self._chunks.pieces, self._chunks.piece_lengths)
+        if wanted is None:
+            warn_of_partitions(given, list(found), self._names)
+        self._partitions = {
+            name: _partition(name, paths, found, all_columns)
+            for name in wanted or ()
+            if name not in types
+        }
+        self._digest: str | None = None
+        self._forget_chunks()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_loaded"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forget_chunks()
+
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        chunk, place = self._part_of(row)
+        number = self._file_of[chunk]
+        loaded = self._loaded
+        if self._held.limit is None and loaded.ready[chunk]:
+            self._files[number].file.check()
+        else:
+            loaded = self._with(np.array([chunk]))
+        sample = {name: self._value(loaded, i, chunk, place) for i, name in enumerate(self._names)}
+        sample.update({name: values[number] for name, values in self._partitions.items()})
+        return self._in_order(sample)
+
+    def __getitems__(self, rows: Sequence[int]) -> list[dict[str, Any]]:
+        samples: list[dict[str, Any]] = [{} for _ in rows]
+        for name, column in self._take(rows, False).items():
+            for sample, value in zip(samples, samples_of(column)):
+                sample[name] = value
+        return samples
+
+    def _gives_columns(self) -> bool:
+        return True
+
+    def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
+        return self._take(rows, rules is not None)
+
+    def _take(self, rows: Sequence[int] | Array, collated: bool) -> dict[str, Any]:
+        chunks, places = self._parts_of(rows)
+        numbers = self._file_of[chunks]
+        loaded = self._with(chunks)
+        columns: dict[str, Any] = {}
+        for i, name in enumerate(self._names):
+            if i not in loaded.not_arrays or not loaded.not_arrays[i][chunks].any():
+                columns[name] = Taken(loaded.parts[i], chunks, places)
+                continue
+            columns[name] = from_offsets(loaded.pairs[i], chunks, places, self._forms[i])
+            if columns[name] is None:
+                pairs = zip(chunks.tolist(), places.tolist())
+                values = [self._value(loaded, i, chunk, place) for chunk, place in pairs]
+                columns[name] = for_collation(values, collated and self._object_lists[name])
+        for name, partition in self._partitions.items():
+            columns[name] = Taken([partition], None, numbers)
+        return self._in_order(columns)
+
+    def _in_order(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return {name: fields[name] for name in self._wanted or ()} if self._partitions else fields
+
+    def _fingerprint(self) -> str:
+        if self._digest is None:
+            digest = hashlib.blake2b(digest_size=8)
+            count = max(_SAMPLED_BYTES // _SAMPLE // len(self._files), 8)
+            for one in self._files:
+                digest.update(repr((one.file.size, one.lengths)).encode())
+                by_footer = self._wanted or one.file.is_remote
+                digest.update(one.footer_digest() if by_footer else _sample(one.file, count))
+            if self._wanted:
+                values = [list(map(str, column)) for column in self._partitions.values()]
+                digest.update(ascii((self._wanted, values)).encode())
+            self._digest = digest.hexdigest()
+        return self._digest
+
+    def _made_of(self) -> tuple[list[File], Any]:
+        return [one.file for one in self._files], self._wanted
+
+    def _forget_chunks(self) -> None:
+        self._loaded = Loaded(len(self._names), len(self._file_of))
+
+    def _with(self, chunks: Array) -> Loaded:
+        """What is loaded, once that includes these chunks, whose files are checked."""
+        if not self._is_remote:
+            for number in set(self._file_of[chunks].tolist()) if len(self._files) > 1 else [0]:
+                if not self._files[number].file.is_remote:
+                    self._files[number].file.check()
+        loaded = self._loaded
+        if self._held.limit is not None:
+            self._held.touch(self._chunks.piece_of[chunks])
+        if loaded.ready[chunks].all():
+            return loaded
+        if len(loaded.mapped) >= _MOST_MAPPED:
+            self._forget_chunks()
+            for file in list(loaded.mapped):
+                file.close()
+        elif evicted := self._held.let_go():
+            dropped = np.flatnonzero(np.isin(self._chunks.piece_of, evicted))
+            self._loaded = loaded.without(dropped.tolist())
+            for number in set(self._file_of[dropped].tolist()):
+                self._files[number].close()
+        loaded = self._loaded
+        missing = chunks[~loaded.ready[chunks]]
+        self._held.need(self._chunks.piece_of[missing].tolist())
+        for chunk in dict.fromkeys(missing.tolist()):
+            file = self._files[self._file_of[chunk]]
+            if file.is_mapped:
+                loaded.mapped.add(file)
+            loaded.put(chunk, self._load(chunk) if self._names else [])
+        return loaded
+
+    def _load(self, chunk: int) -> list[Any]:
+        table, memory = self._chunks.table(chunk)
+        with self._files[self._file_of[chunk]].reading():
+            stored = {name: table.column(name) for name in self._names}
+            for name, kind in self._partly_null.items():
+                stored[name] = with_nulls_typed(stored[name], kind)
+            named = {name: arrow_column(column) for name, column in stored.items()}
+        return self._chunks.shared(chunk, named, memory)
+
+    def _value(self, loaded: Loaded, column: int, chunk: int, place: int) -> Any:
+        values = loaded.parts[column][chunk]
+        try:
+            value = values[place]
+        except MemoryError:
+            raise
+        except Exception as cause:  # Those of pyarrow, pandas and pytz have no other common base.
+            number = self._file_of[chunk]
+            row = self._starts[chunk] - self._file_starts[number] + place
+            raise SourceError(
+                f"{self._files[number].file.path}, row {row}: the value of "
+                f"{self._names[column]!r} cannot be read ({cause}).\n"
+                "Write the file again, or let the loader skip the row with max_errors."
+            ) from cause
+        return value.copy() if isinstance(values, np.ndarray) and values.ndim > 1 else value
+
+
+def _sample(file: File, count: int) -> bytes:
+    """All of a small file, or ``count`` spans spread over a large one."""
+    if file.size <= count * _SAMPLE:
+        return b"".join(file.read([(0, file.size)]))
+    starts = [i * (file.size - _SAMPLE) // (count - 1) for i in range(count)]
+    return b"".join(file.read([(start, start + _SAMPLE) for start in starts]))
+
+
+def _checked_names(columns: Iterable[str]) -> list[str]:
+    is_list = isinstance(columns, Iterable) and not isinstance(columns, (str, set, frozenset))
+    names = list(columns) if is_list else []
+    if not is_list or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"columns must be a list of names, as in ['x', 'y'], not {columns!r}.")
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f"columns must name at least one column, and each once, not {names}.")
+    return list(map(str, names))
+
+
+def _partition(name: str, paths: list[str], with_rows: Iterable[str], columns: list[str]) -> Array:
+    """The value of a hive partition for each file."""
+    known = dict.fromkeys(key for path in with_rows for key in partitions_of(path))
+    if name not in known:
+        raise SourceError(
+            f"There is no column {name!r} in {paths[0]}.\nChoose columns from {[*columns, *known]}."
+        )
+    numbers = {path: number for number, path in enumerate(with_rows)}
+    return partition_column(name, list(numbers))[[numbers.get(path, 0) for path in paths]]
+
+
+def _recognise(path: str) -> bool | None:
+    return True if format_of(LocalFile(path)) else None
+
+
+def _column_types(schema: Any, path: str, wanted: list[str] | None) -> dict[str, Any]:
+    types = dict(zip(schema.names, schema.types))
+    return {name: as_read(types[name]) for name in column_names(schema, path, wanted)}
+
+
+def _common_types(files: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    common: dict[str, Any] = {}
+    for name in dict.fromkeys(name for types in files.values() for name in types):
+        # The first file of each type. Any two are compared, so that an error names two that clash.
+        kinds: dict[str, Any] = {}
+        for path, types in files.items():
+            kind = types.get(name)
+            if any(kind is seen or kind == seen for seen in kinds.values()):
+                continue
+            for earlier, other in kinds.items():
+                if kind is None or other is None or common_type(other, kind) is None:
+                    raise SourceError(
+                        f"Column {name!r} is {files[earlier].get(name, 'missing')} in {earlier} "
+                        f"but {types.get(name, 'missing')} in {path}.\n"
+                        "Write the files with one schema, make a source of each, or leave the "
+                        "column out with columns=."
+                    )
+            kinds[path] = kind
+        common[name] = functools.reduce(common_type, kinds.values())
+    return common

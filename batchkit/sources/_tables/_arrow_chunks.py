@@ -1,0 +1,106 @@
+"""The row groups and record batches of a source's files, and what a process keeps of them."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from typing import Any
+
+import numpy as np
+
+from batchkit._core._tensors import Array
+from batchkit._files import Decoded, Pieces, Where
+from batchkit._memory._arena import round_up
+
+from ._arrow_file import ArrowFile
+from ._frames import pair_of
+
+
+class Chunks:
+    """Chunks are numbered through all the files, which must have been indexed."""
+
+    def __init__(self, where: Where, files: list[ArrowFile]) -> None:
+        self._where = where
+        self._files = files
+        counts = [len(file.lengths) for file in files]
+        self.first = np.cumsum([0, *counts])
+        self.file_of = np.repeat(np.arange(len(files), dtype=np.int64), counts)
+        owned = [file.pieces() for file in files]
+        self.pieces = Pieces(where, [piece for own in owned for piece, _ in own])
+        runs = [(file, run) for file, own in zip(files, owned) for _, run in own]
+        self.piece_lengths = [sum(file.lengths[run.start : run.stop]) for file, run in runs]
+        self.piece_of = np.repeat(
+            np.arange(len(runs)), np.array([len(run) for _, run in runs], int)
+        )
+        if not all(where.cache_for(file.file) for file in files):
+            where.spool()  # Now, so that workers share the columns that they convert.
+
+    def table(self, chunk: int) -> tuple[Any, Array]:
+        """A table or record batch, and the memory that it is in."""
+        number: int = self.file_of.item(chunk)
+        file, piece = self._files[number], self.piece_of.item(chunk)
+        return file.chunk(chunk - self.first[number], lambda: self.pieces.view(piece))
+
+    def shared(self, chunk: int, columns: dict[str, Any], memory: Array) -> list[Any]:
+        """Move the columns that had to be converted to disk, or every worker would hold them."""
+        moved = {
+            name: column
+            for name, column in columns.items()
+            if isinstance(column, np.ndarray)
+            and column.size
+            and not (column.flags.c_contiguous and np.may_share_memory(column, memory))
+        }
+        if not moved:
+            return list(columns.values())
+        sizes = [round_up(column.nbytes) for column in moved.values()]
+
+        def fill(sink: Any) -> None:
+            for column, size in zip(moved.values(), sizes):
+                sink.write(column.ravel().view(np.uint8).data)
+                sink.write(bytes(size - column.nbytes))
+
+        number = self.file_of[chunk]
+        layout = [(name, column.dtype.str, column.shape) for name, column in moved.items()]
+        what = f"chunk {chunk - self.first[number]} converted to {layout!a}"
+        stored = self._where.view(Decoded(self._files[number].file, what, sum(sizes), fill))
+        for (name, column), start in zip(moved.items(), itertools.accumulate(sizes, initial=0)):
+            place = stored[start : start + column.nbytes]
+            moved[name] = place.view(column.dtype).reshape(column.shape)
+        return list((columns | moved).values())
+
+
+class Loaded:
+    """The chunks that a process has looked into: for each column, a list with an entry a chunk.
+
+    To let go of some, the source takes a new one, so a batch that is being made keeps its own.
+    """
+
+    def __init__(self, columns: int, chunks: int) -> None:
+        self.ready = np.zeros(chunks, bool)
+        self.parts: list[list[Any]] = [[None] * chunks for _ in range(columns)]
+        self.pairs: list[list[Any]] = [[None] * chunks for _ in range(columns)]
+        self.not_arrays: dict[int, Array] = {}  # For a column that has any, which chunks those are.
+        self.mapped: set[ArrowFile] = set()
+
+    def put(self, chunk: int, columns: list[Any]) -> None:
+        for i, column in enumerate(columns):
+            # Another thread may be copying from the part that it put there first.
+            if self.parts[i][chunk] is None:
+                self.parts[i][chunk] = column
+            if not isinstance(column, np.ndarray):
+                self.pairs[i][chunk] = self.pairs[i][chunk] or pair_of(column)
+                if i not in self.not_arrays:
+                    self.not_arrays.setdefault(i, np.zeros_like(self.ready))
+                self.not_arrays[i][chunk] = True
+        self.ready[chunk] = True
+
+    def without(self, chunks: list[int]) -> Loaded:
+        # `ready` is copied first, so that a chunk that another thread is putting counts as absent.
+        rest = copy.copy(self)
+        rest.ready = self.ready.copy()
+        rest.ready[chunks] = False
+        rest.not_arrays = {i: flags.copy() for i, flags in list(self.not_arrays.items())}
+        rest.parts, rest.pairs = list(map(list, self.parts)), list(map(list, self.pairs))
+        for entries, chunk in itertools.product([*rest.parts, *rest.pairs], chunks):
+            entries[chunk] = None
+        return rest

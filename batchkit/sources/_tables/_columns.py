@@ -1,0 +1,190 @@
+"""Columns in memory, as rows by number that are gathered a batch at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchkit._collate._columns import Empty, Taken, samples_of
+from batchkit._collate._rules import Rules
+from batchkit._core._errors import SourceError, name_type, require
+from batchkit._core._tensors import Array, as_numpy, owner
+from batchkit._core._tree import class_names, join
+from batchkit._memory._arena import SCRATCH
+
+from .._identity._fingerprint import fingerprint
+from .._identity._survey import Survey, digest, surveying
+from .._source import Source
+from ._frames import (
+    arrow_column,
+    arrow_columns,
+    dataframe_columns,
+    series_column,
+    take_column,
+)
+
+_PLAIN = list, tuple, range
+
+
+def as_columns(dataset: Any) -> ColumnSource | None:
+    names = class_names(dataset)
+    tables = {"pandas.DataFrame", "pandas.Series", "pyarrow.Table", "pyarrow.RecordBatch"}
+    if names & tables or owner(dataset) is not None:
+        return ColumnSource(dataset)
+    if "torch.TensorDataset" in names and type(dataset).__name__ == "TensorDataset":
+        return ColumnSource(tuple(dataset.tensors), several=True)
+    # A dict with numbers for keys holds rows; a mapping with a __getitem__ of its own may, too.
+    if isinstance(dataset, Mapping) and all(isinstance(key, str) for key in dataset):
+        return ColumnSource(dataset)
+    return None
+
+
+def refuse_sparse(given: Any, what: str) -> None:
+    if class_names(given) & {"scipy._spbase", "scipy.spmatrix"}:
+        raise SourceError(
+            f"{what} is a sparse {type(given).__name__}, and a batch is dense.\nIf it fits in "
+            "memory, pass matrix.toarray(). If not, make it a CSR matrix, and subclass "
+            "bk.sources.Source with a read that returns {'x': matrix[rows].toarray()}."
+        )
+
+
+class _Listed:
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.values = values
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, rows: Array) -> list[Any]:
+        return list(map(self.values.__getitem__, rows.tolist()))
+
+
+class ColumnSource(Source):
+    """One column, or dicts or a tuple of them."""
+
+    def __init__(self, columns: Any, *, several: bool = False) -> None:
+        self._lengths: dict[str, int] = {}
+        self._frameworks: dict[str, Any] = {}
+        self._user_code = False
+        if several:
+            self._tree: Any = tuple(self._column(c, str(at)) for at, c in enumerate(columns))
+        else:
+            self._tree = self._column(columns, "")
+        self._is_flat = type(self._tree) is dict and set(map(type, self._tree.values())) == {
+            np.ndarray
+        }
+        if not self._lengths:
+            raise SourceError("the source has no columns.\nGive it at least one.")
+        (first, self._length), *others = self._lengths.items()
+        for path, length in others:
+            if length != self._length:
+                raise SourceError(
+                    f"column {first!r} has {self._length} rows but column {path!r} has {length}."
+                    "\nGive every column one value for each row."
+                )
+
+    def _column(self, given: Any, path: str) -> Any:
+        names = class_names(given)
+        refuse_sparse(given, f"column {path!r}")
+        if "pandas.DataFrame" in names:
+            return self._table(dataframe_columns(given), path)
+        if names & {"pyarrow.Table", "pyarrow.RecordBatch"}:
+            return self._table(arrow_columns(given), path)
+        if isinstance(given, Mapping) and given:
+            return {key: self._column(part, join(path, key)) for key, part in given.items()}
+        if "pandas.Series" in names:
+            column: Any = series_column(given)
+        elif names & {"pyarrow.Array", "pyarrow.ChunkedArray"}:
+            column = arrow_column(given)
+        elif (column := as_numpy(given, path)) is not None:
+            if not isinstance(given, np.ndarray):
+                self._frameworks[path] = owner(given)
+        elif hasattr(given, "__getitem__") and not isinstance(given, (str, bytes, Mapping)):
+            column = _Listed(given)
+            self._user_code |= type(given) not in _PLAIN
+        try:
+            self._lengths[path] = len(column)
+        except TypeError:
+            what = f"column {path!r}" if path else "the source"
+            raise SourceError(
+                f"{what} is a {name_type(type(given))} with no rows.\n"
+                "A column is an array or a list, with one value for each row."
+            ) from None
+        return column
+
+    def _table(self, columns: dict[Any, Any], path: str) -> dict[Any, Any]:
+        self._lengths.update({join(path, name): len(column) for name, column in columns.items()})
+        return columns
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        return f"Columns({list(self._lengths)}, rows={self._length})"
+
+    def __getitem__(self, row: int) -> Any:
+        return self.__getitems__([self._position(row)])[0]
+
+    def __getitems__(self, rows: Sequence[int]) -> list[Any]:
+        return samples_of(self._lazy_columns(np.asarray(rows, np.int64), SCRATCH.empty, None))
+
+    def _runs_user_code(self) -> bool:
+        return self._user_code
+
+    def _gives_columns(self) -> bool:
+        return not self._user_code
+
+    def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Any:
+        if self._is_flat and (rules is not None or not self._frameworks):
+            return {name: Taken([column], None, rows) for name, column in self._tree.items()}
+
+        def take(column: Any, path: str) -> Any:
+            if rules is None and path in self._frameworks:
+                # A transform gets tensors of the kind that were given.
+                return list(self._frameworks[path].from_numpy(column[rows]))
+            return take_column(column, rows, rules is not None)
+
+        return _each(take, self._tree, "")
+
+    def _fingerprint(self) -> str:
+        with surveying() as survey:
+            return survey.columns(self)
+
+    def _hash(self, survey: Survey) -> str:
+        def hashed(column: Any, path: str) -> str | None:
+            if isinstance(column, np.ndarray):
+                return survey.sequence(column)
+            if not isinstance(column, _Listed):
+                return survey.rows(len(column), column.run)
+            return survey.sequence(column.values) if type(column.values) in _PLAIN else None
+
+        if self._user_code:
+            survey.other(self)
+        return digest(_each(hashed, self._tree, ""))
+
+
+class PolarsColumns(ColumnSource):
+    def __init__(self, frame: Any) -> None:
+        require("pyarrow", "Reading the columns of a polars frame", SourceError)
+        super().__init__({column.name: _from_polars(column) for column in frame.get_columns()})
+        self._frame = frame
+
+    def _fingerprint(self) -> str:
+        # As when its rows are read as frames, so that a state serves both ways.
+        return fingerprint(self._frame)
+
+
+def _from_polars(column: Any) -> Any:
+    # Arrow has no integers of 128 bits, and would hold the addresses of objects.
+    has_arrow_form = str(column.dtype) != "Object" and "Int128" not in str(column.dtype)
+    return column.to_arrow() if has_arrow_form else column.to_list()
+
+
+def _each(function: Callable[[Any, str], Any], tree: Any, path: str) -> Any:
+    if type(tree) is dict:
+        return {key: _each(function, part, join(path, key)) for key, part in tree.items()}
+    if type(tree) is tuple:
+        return tuple(function(part, str(at)) for at, part in enumerate(tree))
+    return function(tree, path)

@@ -1,0 +1,168 @@
+"""A Hugging Face ``Dataset``, read from its Arrow table where that gives the same values."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from batchkit._collate._columns import Columns, Empty, Form, Taken, samples_of
+from batchkit._collate._rules import Rules, see_only_numbers
+from batchkit._core._tensors import Array, as_numpy
+
+from .._identity._fingerprint import fingerprint
+from .._source import Source, positions
+from ._arrow_values import as_pair, dense, form_of, is_plain_number
+from ._formatted_nulls import with_nulls
+
+# Under "numpy", the dtype of a row depends on whether it is read alone.
+_FORMATS = None, "torch"
+
+
+class HuggingFace(Source):
+    """The dataset's format can be changed in place, so it is looked at again for each batch."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self._table: _Table | None = None
+        self._plain_table()  # Before workers are forked, so that they share the row numbers.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HuggingFace, (self.dataset,)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __repr__(self) -> str:
+        return repr(self.dataset)
+
+    def __getitem__(self, row: int) -> Any:
+        return with_nulls(self.dataset, [row], [self.dataset[row]])[0]
+
+    def __getitems__(self, rows: Sequence[int]) -> list[Any]:
+        table = self._plain_table()
+        if table is None or table.has_tensors:
+            return with_nulls(self.dataset, rows, self.dataset.__getitems__(rows))
+        return samples_of(table.columns(positions(self, rows)))
+
+    def _plain_table(self) -> _Table | None:
+        dataset, table = self.dataset, self._table
+        form = dataset.format
+        if form["type"] not in _FORMATS or form["format_kwargs"] or form["output_all_columns"]:
+            return None
+        if table is None or table.data is not dataset.data or table.format != form:
+            table = self._table = _Table(dataset)
+        return table if table.is_plain else None
+
+    def _gives_columns(self) -> bool:
+        return self._plain_table() is not None
+
+    def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
+        table = self._plain_table()
+        if table is None or (table.has_tensors and not see_only_numbers(rules)):
+            raise LookupError("the rows must be in the dataset's format, and are read as samples")
+        return table.columns(rows)
+
+    def _runs_user_code(self) -> bool:
+        return True  # set_transform may be called at any time.
+
+    def _fingerprint(self) -> str:
+        return fingerprint(self.dataset)
+
+
+class _Table:
+    """A dataset's record batches. Each is looked into when a row of it is first read."""
+
+    def __init__(self, dataset: Any) -> None:
+        from datasets.features.features import require_decoding
+
+        self.data, self.format = dataset.data, copy.deepcopy(dataset.format)
+        self.has_tensors = self.format["type"] is not None
+        self._names = [name for name in dataset.column_names if name in self.format["columns"]]
+        decoded = any(require_decoding(dataset.features[name]) for name in self._names)
+        self.is_plain = bool(self._names and len(dataset)) and not decoded
+        if not self.is_plain:
+            return
+        table = dataset.data.table.select(self._names)
+        self._batches = [batch for batch in table.to_batches() if batch.num_rows]
+        self._starts = np.cumsum([0, *map(len, self._batches)], dtype=np.int64)
+        self._forms: list[Form] = [form_of(kind) or "python" for kind in table.schema.types]
+        if self.has_tensors:
+            forms = _forms_of_tensors(dataset, table.schema)
+            self.is_plain, self._forms = forms is not None, forms or []
+        self._parts: list[list[Any]] = [[None] * len(self._batches) for _ in self._names]
+        self._ready = np.zeros(len(self._batches), bool)
+        mapping = dataset._indices  # What shuffle, select and filter leave; it has no public name.
+        self._order = None if mapping is None else mapping.column(0).to_numpy()
+
+    def columns(self, rows: Array) -> Columns:
+        if self._order is not None:
+            rows = self._order[rows].astype(np.int64)
+        which = self._starts.searchsorted(rows, "right") - 1
+        rows = rows - self._starts[which]
+        for number in dict.fromkeys(which[~self._ready[which]].tolist()):
+            for parts, array in zip(self._parts, self._batches[number].columns):
+                if parts[number] is None:
+                    parts[number] = _part(array)
+            self._ready[number] = True
+        columns: dict[Any, Columns] = {}
+        for name, parts, form in zip(self._names, self._parts, self._forms):
+            column = Taken(parts, which, rows, form)
+            if self.has_tensors and not _are_numbers(column):
+                raise LookupError("what the format makes of gaps and empty lists is its own affair")
+            # Text that cannot be decoded must fail here, where its row can be found and skipped.
+            columns[name] = column.values() if form == "str" else column
+        return columns
+
+
+def _forms_of_tensors(dataset: Any, schema: Any) -> list[Form] | None:
+    """For each column, the form that collates to the dtype which the format gives it, if all have.
+
+    That dtype has changed between versions of datasets, so the dataset's first row is asked.
+    """
+    import pyarrow as pa
+
+    forms: list[Form] = []
+    lists = pa.ListType, pa.LargeListType, pa.FixedSizeListType
+    stored = [kind.value_type if isinstance(kind, lists) else kind for kind in schema.types]
+    exact = pa.bool_(), pa.float32(), pa.int64()
+    if not all(
+        kind in exact or (pa.types.is_integer(kind) and kind.bit_width < 64) for kind in stored
+    ):
+        return None
+    first = dataset[0]
+    for name, kind in zip(schema.names, stored):
+        given = getattr(as_numpy(first[name], name), "dtype", np.dtype(object))
+        if given == kind.to_pandas_dtype():
+            forms.append("numpy")
+        elif given == np.int64 and pa.types.is_integer(kind):
+            forms.append("python")
+        else:
+            return None
+    return forms
+
+
+def _are_numbers(column: Taken) -> bool:
+    if column.may_hold_objects():
+        return False
+    return type(column.parts[column.which[0]]) is not tuple or column.measure() is not None  # type: ignore[index]
+
+
+def _part(array: Any) -> Any:
+    if is_plain_number(array):
+        return dense(array)
+    pair = as_pair(array)
+    if pair is not None and (form_of(array.type) or is_plain_number(array.values)):
+        return pair
+    return _AsPython(array)
+
+
+class _AsPython:
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __getitem__(self, row: int) -> Any:
+        # The arrays of datasets' own types have their own to_pylist, but no scalar of their own.
+        return self._array.slice(row, 1).to_pylist()[0]
