@@ -27,7 +27,7 @@ from batchkit.transforms._chain import Transform, bound, ops_of
 
 from . import _state
 from ._describe import describe
-from ._door import Door, lightning
+from ._handle import Handle, lightning
 from ._identity import Identity
 from ._pass import Pass
 from ._replay import replay
@@ -177,18 +177,18 @@ class Loader:
         self._identity = Identity(self._runner, identified)
 
     def __iter__(self) -> Iterator[Any]:
-        return _only_next(Door(self).open())
+        return _only_next(Handle(self).open())
 
     def indexed(self) -> Iterator[tuple[NDArray[np.int64], Any]]:
         """A pass that yields ``(indices, batch)``, for samples of any type."""
-        return _only_next(Door(self).open(indexed=True))
+        return _only_next(Handle(self).open(indexed=True))
 
     def peek(self) -> Any:
         """The batch that a pass would start with. Nothing moves, and no row is used up."""
         runner = self._runner
         runner.adopt()
         with runner.lock, runner.keeping_epoch():
-            batches = Door(self).open(keep=1)
+            batches = Handle(self).open(keep=1)
             try:
                 return batches.peek_at_copy()
             except StopIteration:
@@ -281,7 +281,7 @@ class Loader:
         epoch, step = whole_number("epoch", epoch), whole_number("step", step)
         self._runner.adopt()
         with self._runner.lock:
-            return replay(self._runner, epoch, step, Door(self).batcher())
+            return replay(self._runner, epoch, step, Handle(self).batcher())
 
     def stats(self) -> Stats:
         """Where the time has gone. Printed, it names the bottleneck and what to try.
@@ -308,11 +308,11 @@ def _only_next(batches: Pass) -> Iterator[Any]:
 
 class _EpochHandle:
     def __init__(self, loader: Loader) -> None:
-        self._door = Door(loader)
+        self._handle = Handle(loader)
 
     def set_epoch(self, epoch: int) -> None:
         epoch, hooks = whole_number("epoch", epoch), lightning()
         if hooks is None:
-            self._door.set_epoch(epoch)
+            self._handle.set_epoch(epoch)
         else:
-            hooks.set_epoch(self._door, epoch)
+            hooks.set_epoch(self._handle, epoch)

@@ -18,7 +18,7 @@ from batchkit._pipeline._whole_batch import origin_of
 from batchkit._random._global import OwnGlobals
 from batchkit._random._rng import derive_key
 from batchkit.backends._batcher import Batcher
-from batchkit.sources._rows._making import Making
+from batchkit.sources._rows._row_context import RowContext
 
 from ._route import Route, Steps
 from ._steps import steps_from
@@ -117,7 +117,7 @@ def _collate(block: Block, route: Route) -> None:
 
         def collate(seed: int, arena: Arena) -> Block:
             block.columns = columns
-            with Making(key, block.rows[:1].tolist(), [0]):
+            with RowContext(key, block.rows[:1].tolist(), [0]):
                 pipeline.collate(block, arena, None, user_code.guard)
             return block
 

@@ -23,7 +23,7 @@ from batchkit._random._global import OwnGlobals, seed_globals, this_thread
 from batchkit._random._permutation import Permutation
 from batchkit._random._rng import derive_key
 from batchkit._random._row_checksum import checksum
-from batchkit.sources._rows._making import Making
+from batchkit.sources._rows._row_context import RowContext
 from batchkit.sources._streams._lane_rows import (
     EMPTY_CYCLES,
     OPENING_ROWS,
@@ -126,7 +126,7 @@ def _collate(pipeline: Pipeline, lane: Lane, arena: Arena, block: Block) -> None
         return
     place = lane.mark[:CHECK] + lane.mark[PLACE : CYCLE + 1]
     key: tuple[int | str, ...] = (pipeline.seed, "lane", *place)
-    with _seeded(pipeline, derive_key(*key)), Making(key, block.rows[:1].tolist(), [0]):
+    with _seeded(pipeline, derive_key(*key)), RowContext(key, block.rows[:1].tolist(), [0]):
         pipeline.collate(block, arena)
 
 
@@ -368,19 +368,19 @@ class Lane:
     ) -> list[tuple[int, Any]]:
         began = perf_counter()
         key = derive_key(self._seed, "lane", cycles[0], indices[0])
-        making = Making(
+        context = RowContext(
             (self._seed, "lane"), indices, cycles, guard=pipeline.user_code.stream_guard
         )
-        with _seeded(pipeline, key), making:
+        with _seeded(pipeline, key), context:
             ats: Sequence[int] = range(len(samples))
-            samples, ats = making.transform(samples, ats, pipeline.ops, guard=False)
-        block.emptied = max(block.emptied, making.emptied)
+            samples, ats = context.transform(samples, ats, pipeline.ops, guard=False)
+        block.emptied = max(block.emptied, context.emptied)
         block.op_seconds = [
-            sum(pair) for pair in zip(making.seconds, block.op_seconds)
-        ] or making.seconds
-        if making.failures:
-            good = [entry for entry in zip(ats, samples) if entry[0] not in making.failures]
-            bad = [(at, self._failed(error, indices[at])) for at, error in making.failures.items()]
+            sum(pair) for pair in zip(context.seconds, block.op_seconds)
+        ] or context.seconds
+        if context.failures:
+            good = [entry for entry in zip(ats, samples) if entry[0] not in context.failures]
+            bad = [(at, self._failed(error, indices[at])) for at, error in context.failures.items()]
             entries = [(indices[at], x) for at, x in sorted(good + bad, key=lambda entry: entry[0])]
         else:
             entries = list(zip(map(indices.__getitem__, ats), samples))

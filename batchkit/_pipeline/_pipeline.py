@@ -36,7 +36,7 @@ from batchkit._random._held import Held
 from batchkit._random._rng import derive_key
 from batchkit.sources._epochs import pass_epoch
 from batchkit.sources._read import split
-from batchkit.sources._rows._making import Making
+from batchkit.sources._rows._row_context import RowContext
 from batchkit.sources._source import Source, gives_columns, read_columns, reads_many, runs_user_code
 from batchkit.sources._streams._dataset_shards import epochs_as_formerly
 from batchkit.sources._streams._stream_reader import StreamReader
@@ -228,8 +228,8 @@ class Pipeline:
         """Of the transforms, in the order of a block's ``op_seconds``."""
         return [*map(repr, self.ops), *["batch_transform"] * (self.batch_transform is not None)]
 
-    def _making(self, task: Task, rows: list[int], places: Places) -> Making:
-        return Making(
+    def _context(self, task: Task, rows: list[int], places: Places) -> RowContext:
+        return RowContext(
             (self.seed, task.cycle),
             rows,
             places,
@@ -252,12 +252,12 @@ class Pipeline:
         if not (self.ops or self.batch_transform):
             self._deliver(task, columns, arena, block, collation)
             return True
-        with self._making(task, rows.tolist(), task.places) as making:
-            columns = making.transform_columns(columns, self.ops, 0, collation.empty)
+        with self._context(task, rows.tolist(), task.places) as context:
+            columns = context.transform_columns(columns, self.ops, 0, collation.empty)
             if columns is not None:
                 block.transform, block.op_seconds = (
                     perf_counter() - start - block.source,
-                    making.seconds,
+                    context.seconds,
                 )
                 self._deliver(task, columns, arena, block, collation)
         return columns is not None
@@ -279,14 +279,14 @@ class Pipeline:
             )
         return task.spans_epochs
 
-    def _read_cycles(self, task: Task, making: Making) -> tuple[list[Any], Sequence[int]]:
+    def _read_cycles(self, task: Task, context: RowContext) -> tuple[list[Any], Sequence[int]]:
         samples: list[Any] = []
         ats: list[int] = []
         first = 0
         for stop, cycle in task.payload[1]:
             self.enter_epoch(cycle, self._held_between)
             self._spans_cycles(task)
-            read, theirs = making.read(self.source, first, stop)
+            read, theirs = context.read(self.source, first, stop)
             # set_epoch may shuffle their memory in place.
             samples += [snapshot(sample, sys.maxsize) for sample in read]
             ats += theirs
@@ -295,9 +295,9 @@ class Pipeline:
 
     def _batch_of_samples(self, task: Task, arena: Arena, block: Block) -> None:
         start, rows = perf_counter(), task.rows.tolist()
-        with self._making(task, rows, task.places) as making:
+        with self._context(task, rows, task.places) as context:
             samples, ats = (
-                self._read_cycles(task, making) if task.spans_epochs else making.read(self.source)
+                self._read_cycles(task, context) if task.spans_epochs else context.read(self.source)
             )
             read = perf_counter()
             block.source = read - start
@@ -305,18 +305,18 @@ class Pipeline:
             collation = None
             if self.ops:
                 first = self._by_row if self.pad_to <= len(rows) else len(self.ops)
-                samples, ats = making.transform(samples, ats, self.ops, guard=True, stop=first)
-                if first < len(self.ops) and not making.failures:
+                samples, ats = context.transform(samples, ats, self.ops, guard=True, stop=first)
+                if first < len(self.ops) and not context.failures:
                     collation = Collation(self.rules, arena, task.rows)
                     whole = split(samples)
-                    columns = making.transform_columns(whole, self.ops, first, collation.empty)
+                    columns = context.transform_columns(whole, self.ops, first, collation.empty)
                 if first < len(self.ops) and columns is None:
-                    samples, ats = making.transform(
+                    samples, ats = context.transform(
                         samples, ats, self.ops, guard=False, first=first
                     )
-                block.transform, block.op_seconds = perf_counter() - read, making.seconds
-            if making.failures:
-                self._without_bad_rows(task, making, samples, ats, arena, block)
+                block.transform, block.op_seconds = perf_counter() - read, context.seconds
+            if context.failures:
+                self._without_bad_rows(task, context, samples, ats, arena, block)
             elif columns is None:
                 self._deliver(task, samples, arena, block, None)
             else:
@@ -325,13 +325,13 @@ class Pipeline:
     def _without_bad_rows(
         self,
         task: Task,
-        making: Making,
+        context: RowContext,
         samples: list[Any],
         ats: Sequence[int],
         arena: Arena,
         block: Block,
     ) -> None:
-        failures = [(making.rows[at], error) for at, error in sorted(making.failures.items())]
+        failures = [(context.rows[at], error) for at, error in sorted(context.failures.items())]
         block.failures = failures
         if len(failures) > self.max_errors:
             return
@@ -347,8 +347,8 @@ class Pipeline:
     def _stand_in(self, task: Task, failure: BatchkitError) -> tuple[list[Any], Array]:
         """Any good row, for a rank whose rows were all skipped: the other ranks take this step."""
         for row in range(min(len(self.source), self.max_errors + _STAND_INS)):
-            with self._making(task, [row], task.places) as making:
-                samples, _ = making.transform(*making.read(self.source), self.ops, guard=True)
+            with self._context(task, [row], task.places) as context:
+                samples, _ = context.transform(*context.read(self.source), self.ops, guard=True)
             if samples:
                 return samples, np.array([row], np.int64)
         raise failure
@@ -383,15 +383,15 @@ class Pipeline:
         together = self._reseeds_by_row or not self.runs_user_code
         size = max(len(rows), 1) if together else BLOCK_ROWS
         guard = self.user_code.guard if given is None else self.user_code.stream_guard
-        with Making(key, rows, task.places, suffix=suffix, guard=guard) as making:
+        with RowContext(key, rows, task.places, suffix=suffix, guard=guard) as context:
             if together and self.runs_user_code:
-                making.reseeds, making.reseed = BLOCK_ROWS, reseed
+                context.reseeds, context.reseed = BLOCK_ROWS, reseed
             try:
                 for first in range(0, len(rows), size):
                     if first:
                         reseed(first)
                     stop = min(first + size, len(rows))
-                    samples, theirs = self._block(making, first, stop, given, block)
+                    samples, theirs = self._block(context, first, stop, given, block)
                     entries += samples
                     ats += theirs
                     done = stop
@@ -399,28 +399,28 @@ class Pipeline:
                 # The blocks before an error are still delivered.
                 block.columns, block.rows, block.read = entries, task.rows.take(ats), done
                 block.firsts = [bisect.bisect_left(ats, at) for at in range(0, done, BLOCK_ROWS)]
-                block.failures = [(rows[at], error) for at, error in making.failures.items()]
-                block.emptied, block.op_seconds = making.emptied, making.seconds
+                block.failures = [(rows[at], error) for at, error in context.failures.items()]
+                block.emptied, block.op_seconds = context.emptied, context.seconds
                 block.transform = perf_counter() - start - block.source
         block.error = ended
 
     def _block(
-        self, making: Making, first: int, stop: int, given: list[Any] | None, block: Block
+        self, context: RowContext, first: int, stop: int, given: list[Any] | None, block: Block
     ) -> tuple[list[Any], Sequence[int]]:
         """The entries of some rows, and for each its row's place in the task."""
-        failures = len(making.failures)
+        failures = len(context.failures)
         if given is None:
             start = perf_counter()
-            samples, ats = making.read(self.source, first, stop)
+            samples, ats = context.read(self.source, first, stop)
             if self._may_share_reads:
                 samples = [snapshot(sample, sys.maxsize) for sample in samples]
             block.source += perf_counter() - start
         else:
             samples, ats = given[first:stop], range(first, stop)
-        samples, ats = making.transform(samples, ats, self.ops, guard=given is None)
-        if len(making.failures) == failures:
+        samples, ats = context.transform(samples, ats, self.ops, guard=given is None)
+        if len(context.failures) == failures:
             return samples, ats
-        bad = {at: Failed(error) for at, error in making.failures.items() if at >= first}
+        bad = {at: Failed(error) for at, error in context.failures.items() if at >= first}
         good = [entry for entry in zip(ats, samples) if entry[0] not in bad]
         entries = sorted([*good, *bad.items()], key=lambda entry: entry[0])
         return [sample for _, sample in entries], [at for at, _ in entries]

@@ -16,7 +16,7 @@ from typing import Any
 from batchkit._core._errors import BackendError, StateError, name_field, require
 from batchkit._core._tensors import Array, in_field
 from batchkit._core._versions import check_version
-from batchkit._loader._door import Door
+from batchkit._loader._handle import Handle
 from batchkit._loader._pass import Pass
 from batchkit.backends._batcher import narrowed
 
@@ -57,7 +57,7 @@ def _internals(keras: Any) -> tuple[Any, Any]:
     return base, run
 
 
-def _check_call(door: Door, columns: tuple[Any, ...], arguments: dict[str, Any]) -> None:
+def _check_call(handle: Handle, columns: tuple[Any, ...], arguments: dict[str, Any]) -> None:
     for name in ("y", "sample_weight"):
         if arguments[name] is not None:
             raise ValueError(f"{name} must come from the loader.\nName its field in as_dataset.")
@@ -65,13 +65,13 @@ def _check_call(door: Door, columns: tuple[Any, ...], arguments: dict[str, Any])
     if arguments["class_weight"] is not None and not one_target:
         raise ValueError("class_weight needs one field as y, and no sample_weight, in as_dataset.")
     if any(frame.f_code.co_name == "predict" for frame in callers()):
-        _check_row_order(door)
+        _check_row_order(handle)
 
 
-def _check_row_order(door: Door) -> None:
-    if door.shuffles:
+def _check_row_order(handle: Handle) -> None:
+    if handle.shuffles:
         fault, mend = "shuffles", "Pass a loader, and a sampler, that do not shuffle."
-    elif is_loaded(door) or (door.settings.batches_per_epoch and door.upcoming.epoch):
+    elif is_loaded(handle) or (handle.settings.batches_per_epoch and handle.upcoming.epoch):
         fault, mend = "goes on from an earlier pass", "Pass a new loader."
     else:
         return
@@ -132,9 +132,9 @@ def adapter_class() -> Any:
         return None
 
     class LoaderDataset(base):  # type: ignore[misc, valid-type]
-        def __init__(self, door: Door, columns: tuple[Any, ...]) -> None:
+        def __init__(self, handle: Handle, columns: tuple[Any, ...]) -> None:
             super().__init__(keras.utils.PyDataset())
-            self._door = door
+            self._handle = handle
             self._columns = columns
             self._takers = each(lambda it: _for_backend(it, keras.backend.backend()), columns)
             self._runs: weakref.WeakKeyDictionary[Any, _Run] = weakref.WeakKeyDictionary()
@@ -143,7 +143,7 @@ def adapter_class() -> Any:
             return self._elements(_Run(None, 0))
 
         def __len__(self) -> int:
-            return len(self._door.loader)
+            return len(self._handle.loader)
 
         def __bool__(self) -> bool:
             return True  # Keras asks this of validation data, whose length may be unknown.
@@ -152,10 +152,10 @@ def adapter_class() -> Any:
         def num_batches(self) -> int | None:
             arguments = calling("__init__")
             if arguments is not None:
-                _check_call(self._door, self._columns, arguments)
+                _check_call(self._handle, self._columns, arguments)
                 caller, steps = arguments["self"], arguments["steps_per_execution"]
                 self._runs[caller] = _Run(arguments["class_weight"], steps, caller)
-            return length_of(self._door.loader)
+            return length_of(self._handle.loader)
 
         def on_epoch_begin(self) -> None:
             caller = calling("_enumerate_iterator")
@@ -165,7 +165,7 @@ def adapter_class() -> Any:
             if epoch.steps_per_epoch and epoch._current_iterator is not None and epoch._steps_seen:
                 return  # The last epoch's pass goes on.
             # Keras would cut every pass to the length of the first.
-            _, epoch._num_batches = look_ahead(self._door, Feed())
+            _, epoch._num_batches = look_ahead(self._handle, Feed())
             if epoch._num_batches == 0:
                 raise StateError(
                     "the loader has no batch left for this epoch, and Keras cannot run an empty "
@@ -187,7 +187,7 @@ def adapter_class() -> Any:
             spec = tensor_specs(self._columns)
             if run.class_weight is not None:
                 spec = (*spec, tf.TensorSpec([None], keras.config.floatx()))
-            return dataset_of(self._door, functools.partial(self._elements, run), spec)
+            return dataset_of(self._handle, functools.partial(self._elements, run), spec)
 
         def _get_iterator(self) -> Iterator[Any]:
             return self._elements(self._run())
@@ -198,15 +198,15 @@ def adapter_class() -> Any:
             return run or _Run(None, 0)
 
         def _elements(self, run: _Run) -> Iterator[Any]:
-            door, feed = self._door, Feed(run.epochs(), run.look_ahead)
-            batches = open_pass(door, 0 if run.has_begun else run.look_ahead, feed)
+            handle, feed = self._handle, Feed(run.epochs(), run.look_ahead)
+            batches = open_pass(handle, 0 if run.has_begun else run.look_ahead, feed)
             run.batches, run.feed = batches, feed
-            shard = door.shard
+            shard = handle.shard
             agree_on = ranks_must_agree(keras) if shard.world_size > 1 and shard.even else None
             weigher = base(keras.utils.PyDataset(), class_weight=run.class_weight)
             for batch in batches:
                 if agree_on is not None:
-                    check_ranks(door, feed.steps[-1], agree_on)
+                    check_ranks(handle, feed.steps[-1], agree_on)
                 if feed.steps[-1].real:
                     yield weigher._standardize_batch(_element(self._takers, batch))
 

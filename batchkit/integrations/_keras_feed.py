@@ -10,7 +10,7 @@ from typing import Any
 
 from batchkit._core._errors import BackendError, StateError
 from batchkit._loader._consumer import Consumer, Step
-from batchkit._loader._door import Door
+from batchkit._loader._handle import Handle
 from batchkit._order._position import Point
 from batchkit._order._shard import joined_jax, joined_torch
 
@@ -68,9 +68,9 @@ def ranks_must_agree(keras: Any) -> str | None:
     return None
 
 
-def check_ranks(door: Door, step: Step, agree_on: str) -> None:
+def check_ranks(handle: Handle, step: Step, agree_on: str) -> None:
     """Every rank raises at the same step, so none is left waiting."""
-    counts = door.real_rows(step.before.epoch, step.before.step) or [step.real]
+    counts = handle.real_rows(step.before.epoch, step.before.step) or [step.real]
     if min(counts) == 0 or (agree_on == "size" and min(counts) != max(counts)):
         raise BackendError(
             f"the ranks have {counts} rows at step {step.before.step}, and Keras could take that "

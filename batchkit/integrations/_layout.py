@@ -14,7 +14,7 @@ from batchkit._core._dtypes import DType, is_numeric
 from batchkit._core._errors import BackendError, CollateError, name_field
 from batchkit._core._tensors import Array
 from batchkit._core._tree import children, is_namedtuple, join
-from batchkit._loader._door import Door
+from batchkit._loader._handle import Handle
 
 # What the first axes are: the batch's rows, of any length, or as in the first batch.
 _ROWS, _FREE, _FIXED = "rows", "free", "fixed"
@@ -109,19 +109,19 @@ def taken(columns: Any, batch: Any) -> Any:
     return each(lambda column: column.take(batch), columns)
 
 
-def full_rows(door: Door, *, filler: bool = True) -> int | None:
+def full_rows(handle: Handle, *, filler: bool = True) -> int | None:
     """The rows in a batch, if every batch has the same number."""
-    settings = door.settings
+    settings = handle.settings
     full = (filler and settings.pad_last) or (settings.drop_last and not settings.max_errors)
     return settings.batch_size if full else None
 
 
-def places(door: Door, batch: Any, rows: int | None) -> Any:
+def places(handle: Handle, batch: Any, rows: int | None) -> Any:
     """The batch as plain dicts, tuples and namedtuples, with a ``Place`` for each field.
 
     ``rows`` is the size of every batch, if they have one.
     """
-    settings, rules = door.settings, door.rules if door.rules_decide else {}
+    settings, rules = handle.settings, handle.rules if handle.rules_decide else {}
 
     def walk(value: Any, route: _Route, path: str, axes: _Axes) -> Any:
         rule = rules.get(path)
@@ -156,7 +156,7 @@ def places(door: Door, batch: Any, rows: int | None) -> Any:
             return tuple.__new__(type(value), made.values())
         return tuple(made.values()) if in_order else made
 
-    return walk(batch, (), "", (_ROWS,) if door.rules_decide else None)
+    return walk(batch, (), "", (_ROWS,) if handle.rules_decide else None)
 
 
 def _axes_of(rule: Rule, ndim: int) -> _Axes:

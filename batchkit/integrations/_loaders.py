@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from batchkit._core._errors import name_type
-from batchkit._loader._door import Door
+from batchkit._loader._handle import Handle
 from batchkit._loader._loader import Loader
 
 
-def door_of(loader: object, who: str) -> Door:
+def handle_of(loader: object, who: str) -> Handle:
     if not isinstance(loader, Loader):
         raise TypeError(
             f"{who} takes a bk.Loader, not a {name_type(type(loader))}.\n"
@@ -20,7 +20,7 @@ def door_of(loader: object, who: str) -> Door:
             "Iterate it directly, or pass a plain bk.Loader with a transform or a collate_fn. "
             "bk.integrations.gluonts.Transform makes a transform of gluonts' transformations."
         )
-    return Door(loader)
+    return Handle(loader)
 
 
 def length_of(loader: Loader) -> int | None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from batchkit._core._dtypes import is_ml_dtype
 from batchkit._core._tensors import in_field
-from batchkit._loader._door import Door
+from batchkit._loader._handle import Handle
 from batchkit.backends._batcher import lacks_dtype
 from batchkit.backends._tensorflow import _tf
 
@@ -22,7 +22,7 @@ from ._layout import Column, each
 _EXIT_SECONDS = 30  # For a batch that is being read when the program ends.
 
 
-def dataset_of(door: Door, elements: Callable[[], Iterator[Any]], spec: Any) -> Any:
+def dataset_of(handle: Handle, elements: Callable[[], Iterator[Any]], spec: Any) -> Any:
     tf, exiting = _tf(), _exit_flag()
 
     def until_exit() -> Iterator[Any]:
@@ -34,9 +34,9 @@ def dataset_of(door: Door, elements: Callable[[], Iterator[Any]], spec: Any) -> 
                 return
 
     options = no_prefetch()
-    settings = door.settings
+    settings = handle.settings
     if (
-        door.shard.world_size > 1
+        handle.shard.world_size > 1
         or settings._split
         or (settings.shard is False and settings.has_sampler)
     ):

@@ -12,7 +12,7 @@ from batchkit._loader._loader import Loader
 from ._keras_adapter import adapter_class
 from ._keras_feed import Feed
 from ._layout import columns_of, full_rows, places
-from ._loaders import door_of
+from ._loaders import handle_of
 from ._passes import example
 
 __all__ = ["as_dataset"]
@@ -28,15 +28,15 @@ def as_dataset(loader: Loader, *, x: Any = None, y: Any = None, sample_weight: A
     adapter = adapter_class()
     if sample_weight is not None and y is None:
         raise ValueError("sample_weight weighs the loss on y.\nName the targets with y=.")
-    door = door_of(loader, "as_dataset")
-    first = example(door, Feed())
-    found = places(door, first, full_rows(door, filler=False))
+    handle = handle_of(loader, "as_dataset")
+    first = example(handle, Feed())
+    found = places(handle, first, full_rows(handle, filler=False))
     chosen = [_select(found, choice) for choice in (y, sample_weight) if choice is not None]
     if x is not None:
         element = (_select(found, x), *chosen)
     else:
-        element = _with_inputs(found, chosen, door.settings.index_field)
-    return adapter(door, columns_of(element, first))
+        element = _with_inputs(found, chosen, handle.settings.index_field)
+    return adapter(handle, columns_of(element, first))
 
 
 def _parts(node: Any) -> dict[Any, Any]:

@@ -12,7 +12,7 @@ from batchkit._loader._loader import Loader
 from batchkit._loader._pass import Pass
 
 from ._layout import columns_of, full_rows, places, taken
-from ._loaders import door_of, length_of
+from ._loaders import handle_of, length_of
 from ._passes import example, is_loaded, open_pass, steps_in
 from ._tensorflow_data import dataset_of, tensor_specs
 from ._tensorflow_reader import Readers
@@ -30,19 +30,19 @@ def as_dataset(loader: Loader, *, indices: bool = False) -> Any:
     become dicts, and so does a namedtuple from which a field is dropped.
     """
     tf = require("tensorflow", "tensorflow.as_dataset")
-    door = door_of(loader, "as_dataset")
-    first = example(door, Consumer())
-    columns = columns_of(places(door, first, full_rows(door)), first)
+    handle = handle_of(loader, "as_dataset")
+    first = example(handle, Consumer())
+    columns = columns_of(places(handle, first, full_rows(handle)), first)
     spec = tensor_specs(columns)
     if indices:
-        spec = tf.TensorSpec([full_rows(door)], tf.int64), spec
+        spec = tf.TensorSpec([full_rows(handle)], tf.int64), spec
     # A step whose rows are all skipped gives no batch, and a resumed pass is short.
-    uncertain = door.settings.max_errors or is_loaded(door)
+    uncertain = handle.settings.max_errors or is_loaded(handle)
     count = None if uncertain else length_of(loader)
     readers = Readers()
 
     def check(batches: Pass) -> None:
-        if count is not None and (steps := steps_in(door, batches)) != count:
+        if count is not None and (steps := steps_in(handle, batches)) != count:
             batches.rewind()
             raise StateError(
                 f"the dataset has promised {count} batches a pass, but the loader's next pass has "
@@ -51,7 +51,7 @@ def as_dataset(loader: Loader, *, indices: bool = False) -> Any:
             )
 
     def elements() -> Iterator[Any]:
-        batches = open_pass(door, 1, readers.consumer(), indexed=indices)
+        batches = open_pass(handle, 1, readers.consumer(), indexed=indices)
         with contextlib.suppress(StopIteration):
             batches.peek()
         check(batches)
@@ -59,7 +59,7 @@ def as_dataset(loader: Loader, *, indices: bool = False) -> Any:
             # TensorFlow takes over an aligned numpy array without a copy.
             yield (given[0], taken(columns, given[1])) if indices else taken(columns, given)
 
-    dataset = dataset_of(door, elements, spec)
+    dataset = dataset_of(handle, elements, spec)
     if count is not None:
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))
     return readers.follow(dataset)

@@ -162,14 +162,14 @@ def test_wrong_arguments_are_refused(make):
     ],
 )
 def test_frameworks_are_told_which_axes_vary(rule, shapes):
-    from batchkit._loader._door import Door
+    from batchkit._loader._handle import Handle
     from batchkit.integrations._layout import columns_of, places
 
     samples = [{"x": np.ones((3, 4, 5))}] * 2
     loader = bk.Loader(samples, 2, drop_last=True, fields={"x": rule}, backend="numpy")
     (batch,) = loader
     assert [
-        column.shape for column in columns_of(places(Door(loader), batch), batch).values()
+        column.shape for column in columns_of(places(Handle(loader), batch), batch).values()
     ] == shapes
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import batchkit as bk
-from batchkit._loader._door import Door
+from batchkit._loader._handle import Handle
 from tests.support import Rows, indices
 
 
@@ -52,7 +52,7 @@ def test_filler_comes_only_where_it_cannot_be_avoided(files, order, length, size
     passes, answers, states = [], [], []
     for rank in range(world):
         own = loader(rank, world)
-        steps = [(seen(b), Door(own).real_rows(0, b.step), own.state_dict()) for b in own]
+        steps = [(seen(b), Handle(own).real_rows(0, b.step), own.state_dict()) for b in own]
         for kept, part in zip((passes, answers, states), zip(*steps)):
             kept.append(list(part))
         assert order == "sampler" or len(own) == len(steps)

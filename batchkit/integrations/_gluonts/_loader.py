@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from batchkit._core._batch import with_origin
 from batchkit._core._checks import whole_number
 from batchkit._core._errors import user_failure
-from batchkit._loader._door import Door
+from batchkit._loader._handle import Handle
 from batchkit._loader._loader import Loader
 from batchkit._loader._pass import Pass
 from batchkit._random._global import OwnGlobals
@@ -112,13 +112,13 @@ class GluonLoader(Loader):
         return map(operator.itemgetter(1), self.indexed())
 
     def indexed(self) -> Iterator[tuple[NDArray[np.int64], Any]]:
-        batches = self._only_pass or Door(self).open()
+        batches = self._only_pass or Handle(self).open()
         self._only_pass = batches if self._goes_on else None
         return _Stacked(self, batches)
 
     def peek(self) -> Any:
         held = super().peek() if self._only_pass is None else self._only_pass.peek_at_copy()
-        return self._finish(held, Door(self).batcher())
+        return self._finish(held, Handle(self).batcher())
 
     def __len__(self) -> int:
         if self._goes_on or not self._cyclic:
@@ -136,7 +136,7 @@ class GluonLoader(Loader):
     def replay(self, epoch: int, step: int) -> Any:
         if self._goes_on and epoch:
             raise ValueError(f"this loader has one endless epoch, 0, and no epoch {epoch}.")
-        return self._finish(super().replay(epoch, step), Door(self).batcher())
+        return self._finish(super().replay(epoch, step), Handle(self).batcher())
 
     def _finish(self, held: Any, batcher: Batcher) -> Any:
         with OwnGlobals(derive_key(self._stack_seed, held.epoch, held.step, "stack")):
@@ -151,7 +151,7 @@ class _Stacked:
     """Like the loader's own pass, and unlike ``islice``, it tries a step again after an error."""
 
     def __init__(self, loader: GluonLoader, batches: Pass) -> None:
-        self._loader, self._batches, self._batcher = loader, batches, Door(loader).batcher()
+        self._loader, self._batches, self._batcher = loader, batches, Handle(loader).batcher()
         self._count = 0
 
     def __iter__(self) -> _Stacked:

@@ -12,7 +12,7 @@ from batchkit._collate._snapshot import snapshot
 from batchkit._random._global import OwnGlobals, seed_globals
 from batchkit._random._rng import derive_key
 from batchkit.sources._recognise import by_number
-from batchkit.sources._rows._making import Making
+from batchkit.sources._rows._row_context import RowContext
 from batchkit.transforms._chain import Op
 
 _T = TypeVar("_T")
@@ -33,8 +33,8 @@ def with_fixed_part(
         if seen:  # Only the first op's draws follow those of the reading.
             seed_globals(derive_key(*_KEY))
         rows = range(max(len(part), 1))
-        with Making(_KEY, rows, rows) as making:
-            return prime(making.transform(part, list(range(len(part))), earlier, guard=True)[0])
+        with RowContext(_KEY, rows, rows) as context:
+            return prime(context.transform(part, list(range(len(part))), earlier, guard=True)[0])
 
 
 def _fixed_part(dataset: Any) -> list[Any]:
@@ -42,10 +42,10 @@ def _fixed_part(dataset: Any) -> list[Any]:
     draw, source = random.Random(0), by_number(dataset)
     if source is not None:
         rows = sorted(draw.sample(range(len(source)), min(len(source), _ROWS)))
-        with Making(_KEY, rows, range(len(rows))) as making:
-            return making.read(source)[0]
+        with RowContext(_KEY, rows, range(len(rows))) as context:
+            return context.read(source)[0]
     samples: list[Any] = []
-    with Making(_KEY, [0], [0]), contextlib.suppress(Exception):
+    with RowContext(_KEY, [0], [0]), contextlib.suppress(Exception):
         for count, sample in enumerate(itertools.islice(dataset, _REACH)):
             place = count if count < _ROWS else draw.randrange(count + 1)
             if place < _ROWS:

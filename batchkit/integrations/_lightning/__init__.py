@@ -7,26 +7,26 @@ from __future__ import annotations
 
 from batchkit._core._errors import BackendError
 from batchkit._loader._consumer import Consumer, Step
-from batchkit._loader._door import Door
+from batchkit._loader._handle import Handle
 
 from ._callers import callers
 from ._epochs import enter_epoch, prepare_fit
 from ._follower import follower_of
 
 
-def set_epoch(door: Door, told: int) -> None:
+def set_epoch(handle: Handle, told: int) -> None:
     """For ``sampler.set_epoch``."""
     loop = callers().get("fit_loop.on_advance_start")
     if loop is None:
-        door.set_epoch(told)
+        handle.set_epoch(told)
     else:
-        enter_epoch(loop, door)
+        enter_epoch(loop, handle)
 
 
-def before_pass(door: Door) -> Consumer | None:
+def before_pass(handle: Handle) -> Consumer | None:
     """The consumer of a pass that Lightning is opening."""
     try:
-        return _feed(door)
+        return _feed(handle)
     except BackendError as error:
         return _Refusal(error)
 
@@ -41,21 +41,21 @@ class _Refusal(Consumer):
         raise self._error
 
 
-def _feed(door: Door) -> Consumer | None:
+def _feed(handle: Handle) -> Consumer | None:
     found = callers()
     fetcher = found.get("fetchers.__iter__") or found.get("fetchers.__next__")
     loop = next((it for it in found.values() if hasattr(it, "trainer")), None)
     if loop is None or fetcher is None:
         return None
     if "fit_loop.setup_data" in found:
-        prepare_fit(loop, door)
+        prepare_fit(loop, handle)
     if type(fetcher).__name__ == "_DataLoaderIterDataFetcher":
         return None  # The user's step takes the batches itself.
-    feed = follower_of(loop.trainer).feed(door, loop, fetcher)
+    feed = follower_of(loop.trainer).feed(handle, loop, fetcher)
     if "fetchers.__iter__" in found:
         # Without a length, Lightning has read an epoch's first batch, and may now start again.
         held = feed.reached()
         if "training_epoch_loop.on_run_start" in found and held is not None and held.step == 0:
-            door.set_epoch(held.epoch)
+            handle.set_epoch(held.epoch)
         feed.waiting.clear()
     return feed

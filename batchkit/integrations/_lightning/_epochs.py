@@ -6,39 +6,39 @@ import math
 from typing import Any
 
 from batchkit._core._errors import StateError
-from batchkit._loader._door import Door
+from batchkit._loader._handle import Handle
 from batchkit.integrations._loaders import length_of
 
 from ._callers import private
 
 
-def prepare_fit(loop: Any, door: Door) -> None:
+def prepare_fit(loop: Any, handle: Handle) -> None:
     """A loader with no length is read before it is told the epoch."""
     progress = private(loop, "epoch_progress")
     if _resumes_within_an_epoch(loop):
-        _reopen_epoch(loop, door)
-    elif door.resuming and _resumes_after_fit(loop):
+        _reopen_epoch(loop, handle)
+    elif handle.resuming and _resumes_after_fit(loop):
         # Lightning would end the next epoch after one step. From an epoch's end it goes on well.
         progress.current.completed -= 1
         progress.total.completed -= 1
-    if not door.resuming:
-        door.set_epoch(_epoch(loop, door, progress.current.processed))
+    if not handle.resuming:
+        handle.set_epoch(_epoch(loop, handle, progress.current.processed))
 
 
-def enter_epoch(loop: Any, door: Door) -> None:
+def enter_epoch(loop: Any, handle: Handle) -> None:
     """For ``sampler.set_epoch``, whose argument is one too many where an ended epoch is resumed."""
     batches = loop.trainer.num_training_batches
     if math.isinf(batches):
         return  # The pass has begun.
     combined, passes = private(loop, "_combined_loader"), 1
     if len(combined.flattened) > 1 and private(combined, "_mode") == "max_size_cycle":
-        if door.resuming and _resumes_within_an_epoch(loop):
+        if handle.resuming and _resumes_within_an_epoch(loop):
             return
         # Each pass over a shorter loader is an epoch of its own, with another order.
-        passes = math.ceil(batches / (length_of(door.loader) or batches))
-    door.set_epoch(_epoch(loop, door, loop.trainer.current_epoch * passes))
+        passes = math.ceil(batches / (length_of(handle.loader) or batches))
+    handle.set_epoch(_epoch(loop, handle, loop.trainer.current_epoch * passes))
     if len(combined.flattened) == 1:
-        _follow_length(loop, length_of(door.loader))
+        _follow_length(loop, length_of(handle.loader))
 
 
 def _follow_length(loop: Any, steps: int | None) -> None:
@@ -60,9 +60,9 @@ def count_as_running(loop: Any, epoch: int) -> None:
         counts.processed = counts.completed = done
 
 
-def _epoch(loop: Any, door: Door, epoch: int) -> int:
+def _epoch(loop: Any, handle: Handle, epoch: int) -> int:
     # Lightning cannot turn the shuffling off, and one epoch's order gives the same batches too.
-    return 0 if loop.trainer.overfit_batches and door.shuffles else epoch
+    return 0 if loop.trainer.overfit_batches and handle.shuffles else epoch
 
 
 def _resumes_within_an_epoch(loop: Any) -> bool:
@@ -77,7 +77,7 @@ def _resumes_after_fit(loop: Any) -> bool:
     return bool(loop.restarting and ended and private(loop, "_loaded_from_state_dict"))
 
 
-def _reopen_epoch(loop: Any, door: Door) -> None:
+def _reopen_epoch(loop: Any, handle: Handle) -> None:
     """Lightning counts an epoch as ended when max_steps, max_time or a callback cuts it short."""
     counts, combined = private(loop, "epoch_progress.current"), private(loop, "_combined_loader")
     if counts.started > counts.processed:
@@ -86,10 +86,10 @@ def _reopen_epoch(loop: Any, door: Door) -> None:
         private(combined, "_load_state_dicts")(private(loop, "_combined_loader_states_to_load"))
     except (StateError, RuntimeError):
         return  # The training goes on with other loaders, and so with a new epoch.
-    if not door.resuming:
+    if not handle.resuming:
         return
     loop._combined_loader_states_to_load = []
     # Where Lightning had lost count before it saved, the epoch that ran was not counted as begun.
-    uncounted = len(combined.flattened) == 1 and door.upcoming.epoch == counts.started
+    uncounted = len(combined.flattened) == 1 and handle.upcoming.epoch == counts.started
     count_as_running(loop, counts.started - (not uncounted))
     loop.restarting = True

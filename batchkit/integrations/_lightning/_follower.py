@@ -12,7 +12,7 @@ from typing import Any
 
 from batchkit._core._errors import BackendError
 from batchkit._loader._consumer import Consumer, Step
-from batchkit._loader._door import Door
+from batchkit._loader._handle import Handle
 from batchkit._order._position import Point
 from batchkit.integrations._gathering import gather_rows
 
@@ -59,16 +59,16 @@ class _Follower:
     def __reduce__(self) -> tuple[Any, ...]:
         return self._lightning.Callback, ()
 
-    def feed(self, door: Door, loop: Any, fetcher: Any) -> Feed:
+    def feed(self, handle: Handle, loop: Any, fetcher: Any) -> Feed:
         trainer, combined = loop.trainer, private(fetcher, "combined_loader")
         trains = loop in (trainer.fit_loop, private(trainer.fit_loop, "epoch_loop"))
         in_turn = private(combined, "_mode") == "sequential"
         self._side_by_side[trains] = len(combined.flattened) > 1 and not in_turn
         strategy = trainer.strategy
-        if trainer.world_size > 1 and _may_differ(door) and "all_gather" not in vars(strategy):
+        if trainer.world_size > 1 and _may_differ(handle) and "all_gather" not in vars(strategy):
             strategy.all_gather = functools.partial(_all_gather, strategy.all_gather)
             self._after_run.callback(delattr, strategy, "all_gather")
-        return self._feeds[trains].setdefault(id(door.loader), Feed())
+        return self._feeds[trains].setdefault(id(handle.loader), Feed())
 
     def _begin(self, trains: bool) -> Step | None:
         """The step that begins, if its batch is that of one loader."""
@@ -186,9 +186,9 @@ def _undoing(candidates: Callable[[], list[Any]]) -> Callable[[], None]:
     return undo
 
 
-def _may_differ(door: Door) -> bool:
+def _may_differ(handle: Handle) -> bool:
     """Whether the ranks' batches may differ in size."""
-    settings = door.settings
+    settings = handle.settings
     full = settings.drop_last or settings.batches_per_epoch
     return not full or bool(settings.max_errors) or settings.batch_sampler is not None
 

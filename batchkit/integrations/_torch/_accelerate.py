@@ -10,7 +10,7 @@ from typing import Any
 
 from batchkit._core._errors import BackendError, require
 from batchkit._loader._consumer import Consumer, Step
-from batchkit._loader._door import Door
+from batchkit._loader._handle import Handle
 from batchkit.backends._batcher import Batcher
 from batchkit.integrations._gathering import gather_rows
 from batchkit.integrations._loaders import length_of
@@ -34,15 +34,15 @@ class FollowedByAccelerate(Iterator[Any]):
     A generator would end at an error, and so lose the rest of the epoch for a caller that goes on.
     """
 
-    def __init__(self, door: Door, batcher: Batcher) -> None:
+    def __init__(self, handle: Handle, batcher: Batcher) -> None:
         state = self._state = require("accelerate.state", "A prepared DataLoader").GradientState()
         if not (hasattr(state, "_add_dataloader") and hasattr(state, "_remove_dataloader")):
             raise BackendError(
                 "this version of accelerate cannot be told where an epoch ends.\n"
                 "Install accelerate 1.16, or upgrade batchkit."
             )
-        self._door, self._epoch = door, _Epoch()
-        self._batches = door.open(batcher, consumer=self._epoch)
+        self._handle, self._epoch = handle, _Epoch()
+        self._batches = handle.open(batcher, consumer=self._epoch)
         self._steps: float | None = None
         self._leave: Callable[[], object] = lambda: None
 
@@ -53,10 +53,10 @@ class FollowedByAccelerate(Iterator[Any]):
             self._leave()
             raise
         if self._steps is None:
-            self._steps = length_of(self._door.loader) or math.inf
+            self._steps = length_of(self._handle.loader) or math.inf
             self._state._add_dataloader(self._epoch)
             self._leave = weakref.finalize(self, self._state._remove_dataloader, self._epoch)
-        at = self._door.at
+        at = self._handle.at
         self._epoch.end_of_dataloader = at.finished or at.step >= self._steps
         return batch
 

@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 
 from batchkit._core._errors import require
 from batchkit._core._versions import check_version
-from batchkit._loader._door import Door
+from batchkit._loader._handle import Handle
 from batchkit._loader._loader import Loader
 from batchkit.backends._torch import TorchBatcher
-from batchkit.integrations._loaders import door_of
+from batchkit.integrations._loaders import handle_of
 
 from ._accelerate import FollowedByAccelerate, extend_gathers
 
@@ -24,16 +24,16 @@ def as_dataloader(loader: Loader) -> Any:
     The two share their workers, epoch and position. Only the loader's ``shard`` splits the rows:
     neither accelerate nor Lightning splits them again.
     """
-    return DataLoader(_StandIn(door_of(loader, "as_dataloader")))
+    return DataLoader(_StandIn(handle_of(loader, "as_dataloader")))
 
 
 class _StandIn(_data.IterableDataset):  # type: ignore[misc]
     """Stands for the loader's source. Libraries put no sampler over an ``IterableDataset``."""
 
-    def __init__(self, door: Door) -> None:
-        self._door, self._loader = door, door.loader
+    def __init__(self, handle: Handle) -> None:
+        self._handle, self._loader = handle, handle.loader
         # A table's own length and subscript are those of its columns.
-        self._rows = door.loader.dataset if door.source is None else door.source
+        self._rows = handle.loader.dataset if handle.source is None else handle.source
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -65,7 +65,7 @@ class DataLoader(_data.DataLoader):  # type: ignore[misc]
     def __init__(self, dataset: _StandIn, **_: Any) -> None:
         super().__init__(dataset)
         loader = self._loader = dataset._loader
-        settings = dataset._door.settings
+        settings = dataset._handle.settings
         workers = 0 if settings.num_workers == "auto" else settings.num_workers
         # torch refuses to set these once it is initialised.
         self.__dict__.update(
@@ -79,9 +79,9 @@ class DataLoader(_data.DataLoader):  # type: ignore[misc]
         )
 
     def __iter__(self) -> Iterator[Any]:
-        door = Door(self._loader)
-        batcher = door.batcher(TorchBatcher)
-        return FollowedByAccelerate(door, batcher) if self._accelerated else door.open(batcher)
+        handle = Handle(self._loader)
+        batcher = handle.batcher(TorchBatcher)
+        return FollowedByAccelerate(handle, batcher) if self._accelerated else handle.open(batcher)
 
     def __len__(self) -> int:
         return len(self._loader)

@@ -7,7 +7,7 @@ from typing import Any
 
 from batchkit._core._batch import Batch
 from batchkit._core._errors import CollateError, name_type
-from batchkit._loader._door import Door
+from batchkit._loader._handle import Handle
 from batchkit._loader._loader import Loader
 from batchkit.backends import TorchBatcher
 from batchkit.backends._packed_rows import BOUNDS, LONGEST
@@ -38,12 +38,12 @@ class Batches:
             self._loader.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        door, training = Door(self._loader), Unpadded()
-        with door.fitted(self._fitting):
-            for batch in door.open(door.batcher(TorchBatcher), consumer=training):
-                inputs = Inputs(self._inputs(batch, door.settings.index_field))
+        handle, training = Handle(self._loader), Unpadded()
+        with handle.fitted(self._fitting):
+            for batch in handle.open(handle.batcher(TorchBatcher), consumer=training):
+                inputs = Inputs(self._inputs(batch, handle.settings.index_field))
                 # A batch sampler's batches are meant to differ in their rows, as ByLength's do.
-                whole = door.settings.batch_sampler is not None
+                whole = handle.settings.batch_sampler is not None
                 inputs.weight = min(training.real, 1) if whole else training.real
                 yield inputs
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from batchkit._loader._door import Door
+from batchkit._loader._handle import Handle
 from batchkit._loader._loader import Loader
 from batchkit.backends import TorchBatcher
 
@@ -33,8 +33,8 @@ class Evaluation:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        door = Door(self._loader)
-        return door.open(door.batcher(TorchBatcher), consumer=self._latest)
+        handle = Handle(self._loader)
+        return handle.open(handle.batcher(TorchBatcher), consumer=self._latest)
 
     def gather(self, values: Any) -> Any:
         from accelerate.utils import recursively_apply

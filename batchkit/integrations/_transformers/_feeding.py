@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from batchkit._loader._door import Door
+from batchkit._loader._handle import Handle
 from batchkit._loader._loader import Loader
-from batchkit.integrations._loaders import door_of
+from batchkit.integrations._loaders import handle_of
 
 from . import _checkpoints
 from ._batches import Batches, TrackedBatches
@@ -39,7 +39,7 @@ def use_loader(trainer: Any, loader: Loader) -> None:
     the collation. With several processes, give it ``shard="auto"``.
     """
     check_trainer(trainer, "use_loader")
-    door_of(loader, "use_loader")
+    handle_of(loader, "use_loader")
     if trainer.args.auto_find_batch_size:
         raise ValueError(
             "auto_find_batch_size cannot change the batch size of a bk.Loader.\nTurn it off."
@@ -70,7 +70,7 @@ class _Feeder:
         try:
             self._fitting = Fitting(trainer)
             # Once for all epochs, so that persistent workers stay.
-            with Door(self.loader).fitted(self._fitting):
+            with Handle(self.loader).fitted(self._fitting):
                 return call(*args, **kwargs)
         finally:
             self._resumed = False

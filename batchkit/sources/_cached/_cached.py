@@ -27,7 +27,7 @@ from batchkit.transforms._chain import Op, Transform, bound
 from .._identity._fingerprint import digest
 from .._identity._former import Remembered
 from .._recognise import by_number
-from .._rows._making import Making
+from .._rows._row_context import RowContext
 from .._source import Source, positions
 from .._streams._stream_reader import StreamReader
 from ._build import open_or_build
@@ -138,12 +138,12 @@ class _InMemory:
         self._file = SharedFile()
         held = Held.for_pass((numbered, ops), first=True)
         with self._file.writing() as sink, OwnGlobals(derive_key(*KEY), held=held):
-            for making, samples, ats in _blocks(source, numbered):
-                with making:
-                    made, ats = making.transform(samples, ats, ops, guard=numbered is not None)
-                if making.failures:
-                    raise making.failures[min(making.failures)]
-                for row, sample in zip(map(making.rows.__getitem__, ats), made):
+            for context, samples, ats in _blocks(source, numbered):
+                with context:
+                    made, ats = context.transform(samples, ats, ops, guard=numbered is not None)
+                if context.failures:
+                    raise context.failures[min(context.failures)]
+                for row, sample in zip(map(context.rows.__getitem__, ats), made):
                     try:
                         ends.append(ends[-1] + sink.write(encoder.dumps(sample)))
                     except SerdeError as error:
@@ -182,13 +182,13 @@ class _InMemory:
         return digest([self._source.fingerprint(self), self._ops])
 
 
-def _blocks(source: Any, numbered: Any) -> Iterator[tuple[Making, list[Any], Sequence[int]]]:
+def _blocks(source: Any, numbered: Any) -> Iterator[tuple[RowContext, list[Any], Sequence[int]]]:
     if numbered is not None:
         for start in range(0, len(numbered), _BLOCK):
             rows = range(start, min(start + _BLOCK, len(numbered)))
-            with Making(KEY, rows, rows, tolerance=0) as making:
-                samples, ats = making.read(numbered)
-            yield making, samples, ats
+            with RowContext(KEY, rows, rows, tolerance=0) as context:
+                samples, ats = context.read(numbered)
+            yield context, samples, ats
         return
     reader = StreamReader(lambda: iter(source), KEY, held=Held.for_pass(source, first=True))
     for start in itertools.count(0, _BLOCK):
@@ -196,6 +196,6 @@ def _blocks(source: Any, numbered: Any) -> Iterator[tuple[Making, list[Any], Seq
         samples = reader.read(start, rows.stop, rows)
         if reader.error is not None:
             raise reader.error
-        yield Making(KEY, rows, rows, tolerance=0), samples, list(range(len(samples)))
+        yield RowContext(KEY, rows, rows, tolerance=0), samples, list(range(len(samples)))
         if reader.ended:
             return

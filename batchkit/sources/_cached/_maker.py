@@ -16,7 +16,7 @@ from batchkit._random._held import Held
 from batchkit._random._rng import derive_key
 from batchkit.transforms._chain import Op
 
-from .._rows._making import Making
+from .._rows._row_context import RowContext
 from .._source import runs_user_code
 from ._record import RecordEncoder
 
@@ -56,9 +56,9 @@ class Maker:
         """For consecutive rows of a source by number."""
         samples = None
         if not self._reads_singly:
-            with Making(KEY, rows, rows, tolerance=0) as making:
-                samples, _ = making.read(self._source)
-            if making.failures:
+            with RowContext(KEY, rows, rows, tolerance=0) as context:
+                samples, _ = context.read(self._source)
+            if context.failures:
                 samples = None  # Read them again one by one, to keep those before the bad row.
         return self._records(rows, samples)
 
@@ -95,11 +95,11 @@ class Maker:
     def _encoded(self, encoder: RecordEncoder, row: int, given: list[Any] | None) -> Iterator[Any]:
         if self._seeds_globals:
             seed_globals(derive_key(*KEY, "globals", row), self.held or None)
-        with Making(KEY, [row], [row], tolerance=0, source=self._source) as making:
-            samples, ats = making.read(self._source) if given is None else (given, [0])
-            made, _ = making.transform(samples, ats, self._ops, guard=self._source is not None)
-        if making.failures:
-            raise making.failures[0]
+        with RowContext(KEY, [row], [row], tolerance=0, source=self._source) as context:
+            samples, ats = context.read(self._source) if given is None else (given, [0])
+            made, _ = context.transform(samples, ats, self._ops, guard=self._source is not None)
+        if context.failures:
+            raise context.failures[0]
         for sample in made:
             try:
                 yield encoder.record(sample)

@@ -13,7 +13,7 @@ from batchkit._random._global import OwnGlobals
 from batchkit._random._held import Held
 from batchkit._random._rng import derive_key
 
-from .._rows._making import Making
+from .._rows._row_context import RowContext
 from ._fingerprint import probes
 from ._survey import Survey
 
@@ -78,10 +78,10 @@ def _differ(one: list[str], other: list[str] | None) -> list[int]:
 def _hashes(source: Any, row: int, held: Held) -> dict[str, str]:
     with (
         OwnGlobals(derive_key("probe", row), held=held),
-        Making(("probe",), [row], [row]) as making,
+        RowContext(("probe",), [row], [row]) as context,
     ):
         try:
-            samples, _ = making.read(source)
+            samples, _ = context.read(source)
             fields = _fields(samples[0], "", _DEPTH) if samples else {}
             return {path: Survey().value(_comparable(value))[:4] for path, value in fields.items()}
         except Exception:  # A bad row is the pass's to report.

@@ -1,4 +1,7 @@
-"""The loops over rows. ``_row_kernel.pyx`` compiles this very file, and its types make it quick."""
+"""The loops over rows. ``_row_kernel.pyx`` compiles this very file, and its types make it quick.
+
+Each takes the ``RowContext`` that calls it.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
@@ -12,8 +15,6 @@ from batchkit.transforms._chain import FILTER, MANY, MAP, Op, returned_none
 if TYPE_CHECKING:
     import cython
 
-    from ._making import Making
-
 # Samples, and for each the number of its row among those that are being made.
 Samples = tuple[list[Any], Sequence[int]]
 
@@ -22,23 +23,21 @@ _WARMED_ROWS = 32
 _TOO_DEEP = "the sample contains itself, or is nested too deeply to be copied for the transform."
 
 
-def read_each(
-    making: "Making", source: Any, first: Any, stop: Any, refills: Refills | None
-) -> Samples:
+def read_each(context: Any, source: Any, first: Any, stop: Any, refills: Refills | None) -> Samples:
     """``source[row]`` for the rows from ``first`` to ``stop``, without those that fail."""
     samples = []
     ats = []
-    rows = making.rows
+    rows = context.rows
     copies: cython.bint = refills is not None and refills.copies
     for at in range(first, stop):
-        making.at = at
+        context.at = at
         try:
             sample = source[rows[at]]
             if copies and refills is not None:
                 sample, copies = refills.keep(sample), refills.copies
             samples.append(sample)
         except Exception as error:
-            if making.fail(error, "reading"):
+            if context.fail(error, "reading"):
                 break
         else:
             ats.append(at)
@@ -48,7 +47,7 @@ def read_each(
 
 
 def transform_each(
-    making: "Making", given: Samples, ops: list[Op], first: Any, guard: Any, last: Any
+    context: Any, given: Samples, ops: list[Op], first: Any, guard: Any, last: Any
 ) -> Samples:
     """Put each row's samples through ``ops``, of which the first has the number ``first``.
 
@@ -56,35 +55,35 @@ def transform_each(
     can go with the row.
     """
     if not guard:
-        return _transform_each(making, given, ops, first, None, last)
-    loan = Loan(making.guard)
+        return _transform_each(context, given, ops, first, None, last)
+    loan = Loan(context.guard)
     try:
-        return _transform_each(making, given, ops, first, loan, last)
+        return _transform_each(context, given, ops, first, loan, last)
     finally:
         if loan.lent:
             loan.end()
 
 
 def _transform_each(
-    making: "Making", given: Samples, ops: list[Op], first: Any, loan: Loan | None, last: Any
+    context: Any, given: Samples, ops: list[Op], first: Any, loan: Loan | None, last: Any
 ) -> Samples:
     samples: list[Any] = given[0]
     ats: list[int] = list(given[1])
     pairs = [op._call() for op in ops]
     kinds, calls = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-    seconds: list[float] = making.seconds
-    generators: dict[int, Any] = making.generators if last else {}
+    seconds: list[float] = context.seconds
+    generators: dict[int, Any] = context.generators if last else {}
     timed: cython.bint = len(seconds) > 1
     guarded: cython.bint = loan is not None
     up_to, lend = (None, None) if loan is None else (loan.up_to, loan.lend)
-    refills: Refills = making.guard.results
+    refills: Refills = context.guard.results
     watched: cython.bint = MAP in kinds  # Of all ops, only the user's own may refill a buffer.
     copies: cython.bint = watched and refills.copies
     made: list[Any] = []
     made_ats: list[int] = []
     filtering, many, mapping = FILTER, MANY, MAP
     emptied: cython.Py_ssize_t = -1
-    reseeds: cython.Py_ssize_t = making.reseeds
+    reseeds: cython.Py_ssize_t = context.reseeds
     start: cython.Py_ssize_t = 0
     number: cython.Py_ssize_t = 0
     kept: cython.Py_ssize_t = 0
@@ -97,8 +96,8 @@ def _transform_each(
         at = ats[start]
         row = at
         if row >= reseeds:
-            reseeds = making.reseed(at)
-        making.at = at
+            reseeds = context.reseed(at)
+        context.at = at
         sample = samples[start]
         several: Any = None  # The row's samples, once it has other than one.
         start += 1
@@ -139,7 +138,7 @@ def _transform_each(
         except Exception as error:
             if loan is not None:
                 loan.failed()
-            if making.fail(error, f"the transform {ops[number]!r} on"):
+            if context.fail(error, f"the transform {ops[number]!r} on"):
                 break
             kept = 0
         if generators:
@@ -151,9 +150,9 @@ def _transform_each(
             made += several
             made_ats += [at] * kept
     if emptied >= 0:
-        making.emptied = max(making.emptied, first + emptied)
+        context.emptied = max(context.emptied, first + emptied)
     if watched and (copies or shares_memory(made)):
-        refills.check(made, made_ats, making.rows)
+        refills.check(made, made_ats, context.rows)
     return made, made_ats
 
 
@@ -174,7 +173,7 @@ def _apply(kind: object, call: Any, samples: list[Any], refills: Refills | None)
 
 
 def pull(
-    making: "Making",
+    context: Any,
     iterator: Iterator[Any],
     span: range,
     wanted: range,
@@ -183,7 +182,7 @@ def pull(
 ) -> bool:
     """Read a stream's rows at the positions ``span``, and ``add`` those that are ``wanted``.
 
-    The rows at 0 and at the powers of two go to ``note``. ``making.at`` is left at the first row
+    The rows at 0 and at the powers of two go to ``note``. ``context.at`` is left at the first row
     that was not read. The result says whether the stream has ended.
     """
     position: cython.longlong = span.start
@@ -193,7 +192,7 @@ def pull(
     noted: cython.longlong = 1 << (span.start - 1).bit_length() if position else 0
     end = _END
     while position < stop:
-        making.at = position
+        context.at = position
         sample = next(iterator, end)
         if sample is end:
             return True
@@ -204,5 +203,5 @@ def pull(
             add(sample)
             due += stride
         position += 1
-    making.at = position
+    context.at = position
     return False

@@ -11,7 +11,7 @@ from batchkit._random._rng import derive_key
 
 from .._recognise import never_a_stream
 from .._source import reads_many, rotates
-from ._making import Making
+from ._row_context import RowContext
 
 _BLOCK = 256
 
@@ -42,9 +42,9 @@ def each_row(source: Any, rows: Sequence[int], key: str) -> Iterator[tuple[int, 
         block = rows[start : start + _BLOCK]
         with (
             OwnGlobals(derive_key(key, start)),
-            Making((key,), block, range(start, len(rows)), tolerance=0) as making,
+            RowContext((key,), block, range(start, len(rows)), tolerance=0) as context,
         ):
-            samples, _ = making.read(source)
-        if making.failures:
-            raise making.failures[min(making.failures)]
+            samples, _ = context.read(source)
+        if context.failures:
+            raise context.failures[min(context.failures)]
         yield from zip(block, samples)

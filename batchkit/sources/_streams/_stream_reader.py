@@ -17,7 +17,7 @@ from batchkit._random._held import Held
 from batchkit._random._rng import derive_key
 
 from .._identity._fingerprint import digest
-from .._rows._making import Making, loops, row_failure
+from .._rows._row_context import RowContext, loops, row_failure
 
 _SKIPPED_AT_ONCE = 4096
 _DIGESTED = 256  # About how many values of a field, and how many fields, go into a digest.
@@ -73,17 +73,17 @@ class StreamReader:
 
     def _advance(self, stop: int, wanted: range, add: Callable[[Any], object]) -> None:
         assert self._globals is not None
-        with self._globals, Making(self._key, _POSITIONS, _POSITIONS) as making:
-            making.at = self.position
+        with self._globals, RowContext(self._key, _POSITIONS, _POSITIONS) as context:
+            context.at = self.position
             try:
                 if self._iterator is None:
                     self._iterator = self._open()
                 span = range(self.position, stop)
-                ended = loops.pull(making, self._iterator, span, wanted, add, self._note)
+                ended = loops.pull(context, self._iterator, span, wanted, add, self._note)
             except Exception as error:
-                doing = f"reading row {making.at}{self._suffix or ' of the stream'}"
-                ended, self.error = True, row_failure(error, doing, making.at)
-        self.position = making.at
+                doing = f"reading row {context.at}{self._suffix or ' of the stream'}"
+                ended, self.error = True, row_failure(error, doing, context.at)
+        self.position = context.at
         if ended:
             self._iterator = self._globals = None
 

@@ -38,11 +38,11 @@ else:
     except ImportError:
         from . import _row_loops as loops
 
-__all__ = ["Making", "loops", "row_failure"]
+__all__ = ["RowContext", "loops", "row_failure"]
 
 
-class Making:
-    """The making of some rows' samples. Inside ``with``, ``rng()`` belongs to the row at hand.
+class RowContext:
+    """Reads and transforms some rows. Inside ``with``, ``rng()`` belongs to the row at hand.
 
     ``rows[i]`` has the place ``places[i]`` in the unsharded order that ``key`` names. A row that
     fails is noted in ``failures``, and work stops after more than ``tolerance`` of them. Samples
@@ -84,7 +84,7 @@ class Making:
         self._suffix = suffix
         self.generators: dict[int, np.random.Generator] = {}
 
-    def __enter__(self) -> Making:
+    def __enter__(self) -> RowContext:
         self._outer, _rng.current.provider = _rng.current.provider, self.rng
         return self
 

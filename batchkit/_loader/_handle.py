@@ -1,4 +1,4 @@
-"""``Door``: all that an integration may know of a loader, or do to it, beyond its public side."""
+"""``Handle``: all that an integration may know of a loader, or do to it, beyond its public side."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import importlib
 import sys
 from collections.abc import Iterator
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from batchkit._collate._rules import Rules
 from batchkit._order._position import Point
@@ -18,10 +18,8 @@ from batchkit.sources._source import ByNumber
 
 from ._consumer import Consumer
 from ._pass import Pass
+from ._runner import Runner
 from ._settings import Settings
-
-if TYPE_CHECKING:
-    from ._loader import Loader
 
 
 def lightning() -> ModuleType | None:
@@ -31,12 +29,12 @@ def lightning() -> ModuleType | None:
     return None
 
 
-class Door:
+class Handle:
     """Opens passes, which have ``peek``, ``commit`` and ``rewind``, and answers questions."""
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Any) -> None:
         self.loader = loader
-        self._runner = loader._runner
+        self._runner: Runner = loader._runner
 
     def open(
         self,
