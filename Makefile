@@ -8,6 +8,9 @@ HAS_MXNET := $(shell $(PYTHON) -c "import platform, sys; \
 NO_MXNET := @echo "MXNet is left out: it needs x86-64 Linux and Python 3.10 or 3.11 (make PYTHON=...)."
 BESIDE_MXNET := numpy,torch,tensorflow,mxnet
 PYTEST := -m pytest -q --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+# What runs again without the kernels. It must take less than a minute on two cores.
+CORE_TESTS := core/test_random.py collate pipeline compatibility/test_draws.py \
+	compatibility/test_stored.py loader/test_printing.py loader/test_rows.py loader/test_streams.py
 KERNELS := $(shell find batchkit -name '*.pyx')
 INCLUDED := $(wildcard batchkit/*/*.pxi) batchkit/sources/_rows/_row_loops.py
 SOURCES := $(KERNELS) $(INCLUDED) $(shell find batchkit -name '*.py')
@@ -22,12 +25,15 @@ NEEDS_torch := $(shell grep '^torch' requirements/tests.txt)
 NEEDS_jax := jax
 NEEDS_tensorflow := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),tensorflow-cpu,tensorflow)
 
-.PHONY: test test-main test-mxnet test-cluster lint docs demo bench clean
+.PHONY: test test-main test-plain test-mxnet test-cluster lint docs demo bench clean
 
-test: test-main test-mxnet test-cluster
+test: test-main test-plain test-mxnet test-cluster
 
 test-main: .venv/main/ready
 	$(MAIN) $(PYTEST) $(ARGS)
+
+test-plain: .venv/main/ready
+	$(MAIN) $(PYTEST) --without kernels --backends numpy $(addprefix tests/,$(CORE_TESTS)) $(ARGS)
 
 test-mxnet: $(if $(HAS_MXNET),.venv/mxnet/ready)
 	$(if $(HAS_MXNET),$(MXNET) $(PYTEST) --backends $(BESIDE_MXNET) --no-repeats $(ARGS),$(NO_MXNET))

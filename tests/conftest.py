@@ -10,6 +10,7 @@ that need MXNet and those in `DEPEND_ON_NUMPY`; the main environment runs the re
 import importlib
 import os
 import runpy
+import sys
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -59,6 +60,9 @@ def pytest_addoption(parser):
         choices=["kernels", "memfd"],
         help="run as on a machine with no compiler, or with no memfd",
     )
+    # Now, because the conftest.py of a folder may import batchkit before pytest_configure.
+    if "kernels" in parser.parse_known_args(sys.argv[1:]).without:
+        os.environ["BATCHKIT_NO_KERNELS"] = "1"
 
 
 def _backends(config):
@@ -144,9 +148,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.xdist_group(group))
 
 
-def _take_away(absent):
+def _take_away_memfd():
     folder = Path(__file__).with_name("without")
-    os.environ["BATCHKIT_TESTS_WITHOUT"] = ",".join(absent)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))
     runpy.run_path(str(folder / "sitecustomize.py"))
 
@@ -154,8 +157,8 @@ def _take_away(absent):
 def pytest_configure(config):
     from hypothesis import HealthCheck, settings
 
-    if absent := config.getoption("--without"):
-        _take_away(absent)
+    if "memfd" in config.getoption("--without"):
+        _take_away_memfd()
 
     settings.register_profile(
         "seeded",

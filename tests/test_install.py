@@ -26,12 +26,12 @@ assert window.ravel().tolist() == [0, 5, 6]
 h = bk.ops.forget_mult(numpy.full((3, 1, 40), 0.5), numpy.full((3, 1, 40), 8.0), lengths=[2])
 assert (h.T == [4, 6, 6]).all()
 
-from batchkit._collate._compiled import kernel
-from batchkit._memory._arena import aligned
-from batchkit.ops import _host
-functions = kernel.stack, aligned, cut, _host.kernel.forward
-compiled = [f.__module__.endswith("._kernel") for f in functions]
-print(numpy.__version__[0], {4: "compiled", 0: "plain"}.get(sum(compiled), compiled))
+loader = bk.Loader(rows, 3, fields={"ids": bk.Pad()})
+list(loader)
+told = ["install a C compiler" in repr(shown) for shown in (loader, loader.stats())]
+used = cut.__module__.endswith("._kernel")
+assert told == [not used] * 2
+print(numpy.__version__[0], "compiled" if used else "plain")
 """
 
 

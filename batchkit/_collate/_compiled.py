@@ -3,6 +3,8 @@
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
+from batchkit._core._kernels import has_kernel
+
 
 def _decline(*args: object) -> None:
     return None
@@ -13,12 +15,9 @@ _OF_TENSORS = ["view_tensors", "stack_tensors"]
 _OF_PARTS = ["take", "measure_taken", "lay_taken", "take_strings"]
 NO_KERNEL = SimpleNamespace(**dict.fromkeys(_OF_SAMPLES + _OF_TENSORS + _OF_PARTS, _decline))
 
-if TYPE_CHECKING:
+if TYPE_CHECKING or has_kernel("_collate._kernel"):
     from . import _kernel as kernel
 else:
-    try:
-        from . import _kernel as kernel
-    except ImportError:
-        kernel = NO_KERNEL
+    kernel = NO_KERNEL
 
 __all__ = ["NO_KERNEL", "kernel"]

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from batchkit._core._kernels import has_kernel
 from batchkit._core._own_code import is_own_module
 from batchkit._core._tensors import Array, Framework, _owners, owner
 from batchkit._core._tree import ATOMS, children, is_dataclass, is_namedtuple
@@ -144,7 +145,7 @@ def _addresses(value: Any) -> list[int]:
 
 
 snapshot, shares_memory = _plain_snapshot, _plain_shares_memory
-with contextlib.suppress(ImportError):
+if has_kernel("_collate._copies"):
     from ._copies import Copier
 
     _copier = Copier(_plain_snapshot, _copy_tensor, _owners, _addresses)

@@ -1,7 +1,7 @@
-"""What every other package stands on: batches, errors, trees, randomness and tensor types."""
+"""What every other package stands on: batches, errors, trees, tensor types and small tools."""
 
 # The modules that other packages may import.
 _OFFERS = """
-    _batch _checks _dtypes _errors _nulls _own_code _progress_bar _pulse _stored_folder _subclasses
-    _tensors _torch_worker _tree _versions
+    _batch _checks _dtypes _errors _kernels _nulls _own_code _progress_bar _pulse _stored_folder
+    _subclasses _tensors _torch_worker _tree _versions
 """

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Sized
 from typing import Any
 
+from batchkit._core._kernels import absent_kernels
 from batchkit.backends._batcher import Batcher
 
 from ._runner import Runner
@@ -33,6 +34,7 @@ def describe(name: str, runner: Runner, backend: Batcher | None, device: Any) ->
         "workers": given("num_workers", "pool", "prefetch_factor", "timeout"),
         "backend": [backend.name if backend else "the one in force"]
         + [f"device={device!r}"] * (device is not None),
+        "kernels": [absence] if (absence := absent_kernels()) else [],
     }
     width = max(map(len, stages))
     lines = [f"  {label:{width}}  {', '.join(parts)}" for label, parts in stages.items() if parts]

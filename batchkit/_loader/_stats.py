@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from batchkit._core._kernels import absent_kernels
 from batchkit._pipeline._block import Block
 
 _STAGES = ("source", "transform", "collate", "transport")
@@ -89,6 +90,8 @@ class Stats:
                 f"Slowest transform: {name}, number {at} of {len(self._transforms)}, with "
                 f"{seconds / total:.0%} of their time."
             )
+        if absence := absent_kernels():
+            lines.append(f"Compiled kernels: {absence}")
         return "\n".join([*lines, f"Bottleneck: {self.bottleneck}. {self._advice()}"])
 
     def _advice(self) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import math
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from batchkit._core._dtypes import DType
+from batchkit._core._kernels import has_kernel
 from batchkit._core._tensors import Array
 
 # TensorFlow aborts on data that is not 64-byte aligned, and JAX copies it.
@@ -41,7 +41,7 @@ def _aligned(shape: Sequence[int], dtype: DType) -> Array:
 # Neither is for a dtype that holds objects, and `base` is always contiguous bytes.
 aligned: Callable[[Sequence[int], DType], Array] = _aligned
 view: Callable[[Sequence[int], DType, Array, int], Array] = np.ndarray
-with contextlib.suppress(ImportError):
+if has_kernel("_memory._kernel"):
     from . import _kernel
 
     aligned, view = _kernel.aligned, _kernel.view

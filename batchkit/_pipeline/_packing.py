@@ -12,6 +12,7 @@ from batchkit._collate._columns import Columns, Empty, Taken
 from batchkit._collate._rules import Pad, Ragged, Rules, Stack
 from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import BackendError
+from batchkit._core._kernels import has_kernel
 from batchkit._core._tensors import Array, as_numpy
 
 # What a packer gives: the keys of dict samples, the length of tuples or else None; the values of
@@ -46,13 +47,10 @@ class _Listing:
         return None, [self._samples], [False]
 
 
-if TYPE_CHECKING:
+if TYPE_CHECKING or has_kernel("_pipeline._packer"):
     from ._packer import Packer
 else:
-    try:
-        from ._packer import Packer
-    except ImportError:
-        Packer = _Listing
+    Packer = _Listing
 
 
 def _as_array(value: Any) -> Array | None:

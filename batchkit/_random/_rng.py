@@ -9,6 +9,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from batchkit._core._kernels import has_kernel
+
 _Parts = tuple[int | str, ...]
 
 
@@ -21,7 +23,7 @@ def _plain_key(*parts: int | str) -> int:
 
 
 derive_key = _plain_key
-with contextlib.suppress(ImportError):
+if has_kernel("_random._kernel"):
     from ._kernel import derive_key
 
 
@@ -43,6 +45,8 @@ def _maker() -> Callable[[_Parts], np.random.Generator]:
         state, draw = made.bit_generator.state, made.integers(9, dtype=np.uint32)
         return state, draw, type(sequence), sequence.state, sequence.pool.tolist()
 
+    if not has_kernel("_random._kernel"):
+        return _plain_generator
     with contextlib.suppress(Exception):
         from ._kernel import Generators, Seed
 

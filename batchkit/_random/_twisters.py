@@ -14,6 +14,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from batchkit._core._kernels import has_kernel
+
 _WORDS = 624  # The Mersenne Twister's state, without its position.
 _WORD = 0xFFFFFFFF
 
@@ -76,6 +78,8 @@ def _offset(holder: object, layout: str, *values: float) -> int:
 
 @functools.cache
 def _checked_offsets() -> tuple[int, int, int] | None:
+    if not has_kernel("_random._kernel"):
+        return None
     python, numpy = random.Random(1), np.random.RandomState(2)
     public = Public(python, numpy)
     python.gauss(0, 1), numpy.standard_normal()  # Each now has a position and a spare normal.
@@ -90,7 +94,7 @@ def _checked_offsets() -> tuple[int, int, int] | None:
         if ctypes.c_int.from_address(id(numpy) + offsets[2] - 8).value != state["has_gauss"]:
             return None
         quick = _in_memory(python, numpy, offsets)
-    except (ImportError, KeyError, ValueError):
+    except (KeyError, ValueError):
         return None
     saved, key = quick.save(), 3**80
     quick.seed(key)

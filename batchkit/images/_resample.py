@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from batchkit._core._kernels import has_kernel
 from batchkit._core._tensors import Array
 
 from ._boxes import Box
@@ -52,9 +53,9 @@ def _weights(start: float, extent: float, size: int, count: int) -> tuple[Array,
 
 
 resample: Callable[[Array, Box, Array, Array | None], None]
-try:
+if has_kernel("images._kernel"):
     from ._kernel import resample
-except ImportError:
+else:
     resample = with_numpy
 
 __all__ = ["resample", "with_numpy"]

@@ -9,19 +9,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchkit._core._dtypes import native
+from batchkit._core._kernels import has_kernel
 from batchkit._core._tensors import Array
 from batchkit._memory._private import Buffers
 
 from . import _steps, _threads
 from ._checks import check_lengths, check_shapes
 
-if TYPE_CHECKING:
+if TYPE_CHECKING or has_kernel("ops._kernel"):
     from . import _kernel as kernel
 else:
-    try:
-        from . import _kernel as kernel
-    except ImportError:
-        kernel = _steps
+    kernel = _steps
 
 _BUFFERS = Buffers()
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from batchkit._core._kernels import has_kernel
 from batchkit._core._tensors import Array
 
 from ._carry import carry_in_windows
@@ -111,9 +112,9 @@ def stored_with_numpy(
     return True
 
 
-try:
+if has_kernel("timeseries._kernel"):
     from ._kernel import cut, cut_stored
-except ImportError:
+else:
     cut, cut_stored = with_numpy, stored_with_numpy
 
 __all__ = ["Piece", "StoredTrack", "Track", "cut", "cut_stored", "with_numpy"]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from batchkit._core._kernels import has_kernel
 from batchkit._core._tensors import Array
 
 _LANES = 16
@@ -53,9 +54,9 @@ def lag_with_numpy(history: Array, starts: Array, out: Array) -> None:
     out[...] = history[:, np.arange(out.shape[1])[:, None] + starts]
 
 
-try:
+if has_kernel("timeseries._kernel"):
     from ._kernel import lag, measure, rescale
-except ImportError:
+else:
     lag, measure, rescale = lag_with_numpy, measure_with_numpy, rescale_with_numpy
 
 __all__ = ["lag", "measure", "rescale"]

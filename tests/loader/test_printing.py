@@ -43,7 +43,7 @@ def test_the_parts_of_a_list_are_named_and_not_printed():
     ]
 
 
-def test_a_loader_prints_its_pipeline_without_reading_a_row():
+def test_a_loader_prints_its_pipeline_without_reading_a_row(pytestconfig):
     loader = bk.Loader(
         Rows(1200, lambda i: 1 / 0),
         32,
@@ -53,7 +53,10 @@ def test_a_loader_prints_its_pipeline_without_reading_a_row():
         batch_transform=dict,
         num_workers=2,
     )
-    assert repr(loader).splitlines() == [
+    lines = repr(loader).splitlines()
+    if "kernels" in pytestconfig.getoption("--without"):
+        assert lines.pop().startswith("  kernels          switched off")
+    assert lines == [
         "Loader",
         "  source           Rows, 1,200 rows",
         "  order            shuffle=True, seed=0",

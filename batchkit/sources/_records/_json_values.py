@@ -9,13 +9,12 @@ import msgspec
 import numpy as np
 
 from batchkit._collate._columns import Taken
+from batchkit._core._kernels import has_kernel
 
-try:
+# Without the kernel every row becomes a sample, which gives the same batches.
+IS_COMPILED = has_kernel("sources._records._json_kernel")
+if IS_COMPILED:
     from . import _json_kernel
-
-    IS_COMPILED = True
-except ImportError:
-    IS_COMPILED = False  # Every row then becomes a sample, which gives the same batches.
 
 _decode = msgspec.json.Decoder().decode
 # What msgspec refuses includes NaN, lone surrogates and byte-order marks, which json reads.

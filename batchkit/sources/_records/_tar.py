@@ -13,6 +13,7 @@ import msgpack
 import numpy as np
 
 from batchkit._core._errors import SourceError, Unavailable
+from batchkit._core._kernels import has_kernel
 from batchkit._core._tensors import Array
 from batchkit._files import PACKINGS, Paths, Where
 
@@ -20,12 +21,9 @@ from ._json_values import loads
 from ._records import Records
 from ._tar_file import Damaged, TarFile, Unsupported, members, split_name
 
-try:
+IS_COMPILED = has_kernel("sources._records._tar_kernel")
+if IS_COMPILED:
     from . import _tar_kernel
-
-    IS_COMPILED = True
-except ImportError:
-    IS_COMPILED = False
 
 _SUFFIXES = (*(f".tar{packing}" for packing in PACKINGS), ".tgz", ".tbz2", ".txz", ".tzst")
 

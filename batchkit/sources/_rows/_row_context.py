@@ -21,6 +21,7 @@ from batchkit._core._errors import (
     is_machine_fault,
     user_failure,
 )
+from batchkit._core._kernels import has_kernel
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
 from batchkit._random import _rng
@@ -30,13 +31,10 @@ from .._read import is_misuse
 from .._source import reads_many, whence
 from ._several_rows import NeedsOneRow, read_several
 
-if TYPE_CHECKING:
+if TYPE_CHECKING or not has_kernel("sources._rows._row_kernel"):
     from . import _row_loops as loops
 else:
-    try:
-        from . import _row_kernel as loops
-    except ImportError:
-        from . import _row_loops as loops
+    from . import _row_kernel as loops
 
 __all__ = ["RowContext", "loops", "row_failure"]
 

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from batchkit._core._kernels import has_kernel
 from batchkit._core._tensors import Array
 
 from ._ids import KINDS
@@ -65,9 +66,9 @@ def with_numpy(
             targets[at] = window[1:]
 
 
-try:
+if has_kernel("sources._tokens._kernel"):
     from . import _kernel as _token_kernel
 
     gather = _token_kernel.gather
-except ImportError:
+else:
     gather = with_numpy
