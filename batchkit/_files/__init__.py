@@ -1,8 +1,9 @@
 """Files wherever they are: finding them, reading them, and the cache of their pieces."""
 
 from ._compression import PACKINGS, compression_of, unpacking
-from ._file import File, LocalFile, read_whole
+from ._file import File, LocalFile, Origin, read_whole
 from ._find import CACHE_OF_DATASETS, Listing, Paths, as_given, entries_of
+from ._named import local_named, remote_named
 from ._pieces import SPAN, Decoded, Piece, Pieces, Span
 from ._spool import Spool
 from ._threads import each, undisturbed
@@ -16,6 +17,7 @@ __all__ = [
     "File",
     "Listing",
     "LocalFile",
+    "Origin",
     "Paths",
     "Piece",
     "Pieces",
@@ -27,7 +29,9 @@ __all__ = [
     "default_folder",
     "each",
     "entries_of",
+    "local_named",
     "read_whole",
+    "remote_named",
     "undisturbed",
     "unpacking",
 ]

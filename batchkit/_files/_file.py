@@ -8,17 +8,20 @@ import itertools
 import os
 import stat
 from collections.abc import Callable, Iterable
-from typing import BinaryIO, ClassVar
+from typing import BinaryIO
 
 from batchkit._core._errors import SourceError, Unavailable
 
 _MOST_AT_ONCE = 1 << 30  # Linux gives less than 2 GiB for one read.
 
 
-class File(abc.ABC):
-    """``path`` is for messages, and holds no credentials. ``version`` changes with the content."""
+class Origin(abc.ABC):
+    """What pieces are made of: a file, or an array that is kept in many.
 
-    is_remote: ClassVar[bool]
+    ``path`` is for messages, and holds no credentials. ``version`` changes with the content.
+    """
+
+    is_remote: bool
     path: str
     size: int
     version: str
@@ -26,18 +29,6 @@ class File(abc.ABC):
     @abc.abstractmethod
     def check(self) -> None:
         """Raise if the file has changed or is gone."""
-
-    @abc.abstractmethod
-    def read(self, spans: Iterable[tuple[int, int]]) -> list[bytes]:
-        """The bytes from each start to its stop, or to the end of the file."""
-
-    @abc.abstractmethod
-    def opener(self) -> Callable[[], BinaryIO]:
-        """A function that opens the file at its start. Looking at the start again is cheap."""
-
-    @abc.abstractmethod
-    def sibling(self, name: str) -> File | None:
-        """The file of this name in the same folder, if there is one."""
 
     def _address(self) -> str:
         return self.path
@@ -53,6 +44,22 @@ class File(abc.ABC):
             f"{self.path} has changed since it was indexed: {detail}.\n"
             "Make the source again, once nothing writes to the file."
         )
+
+
+class File(Origin):
+    """Bytes on a disk or behind a URL."""
+
+    @abc.abstractmethod
+    def read(self, spans: Iterable[tuple[int, int]]) -> list[bytes]:
+        """The bytes from each start to its stop, or to the end of the file."""
+
+    @abc.abstractmethod
+    def opener(self) -> Callable[[], BinaryIO]:
+        """A function that opens the file at its start. Looking at the start again is cheap."""
+
+    @abc.abstractmethod
+    def sibling(self, name: str) -> File | None:
+        """The file of this name in the same folder, if there is one."""
 
 
 class LocalFile(File):

@@ -19,7 +19,7 @@ from batchkit._memory._shared import map_shared
 
 from ._ahead import Ahead
 from ._cache import Cache
-from ._file import File, LocalFile, read_at, unreadable
+from ._file import File, LocalFile, Origin, read_at, unreadable
 from ._remote import RemoteFile
 from ._spool import Spool
 from ._threads import each
@@ -61,7 +61,7 @@ class Span(NamedTuple):
 class Decoded(NamedTuple):
     """What ``fill`` makes of a file. ``what`` tells it from all else that is made of that file."""
 
-    file: File
+    file: Origin
     what: str
     size: int
     fill: Callable[[io.RawIOBase], object]
@@ -263,7 +263,7 @@ def open_cached(cache: Cache, name: str, piece: Piece) -> int:
     return descriptor
 
 
-def map_file(descriptor: int, file: File) -> Array:
+def map_file(descriptor: int, file: Origin) -> Array:
     """All the bytes of a descriptor, which is then closed. Errors name ``file``."""
     try:
         size = os.fstat(descriptor).st_size
@@ -276,7 +276,7 @@ def map_file(descriptor: int, file: File) -> Array:
     return memory
 
 
-def _opened(file: File) -> int:
+def _opened(file: Origin) -> int:
     try:
         return os.open(file.path, os.O_RDONLY)
     except OSError as cause:

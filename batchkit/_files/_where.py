@@ -18,7 +18,7 @@ from batchkit._core._errors import log
 from batchkit._core._tensors import Array
 
 from ._cache import Cache, NoRoom
-from ._file import File, LocalFile
+from ._file import File, LocalFile, Origin
 from ._find import Paths, entries_of, find_local, find_remote, is_url
 from ._pieces import Decoded, Piece, map_file, open_cached
 from ._secrets import shown
@@ -84,7 +84,7 @@ class Where:
         is_remote = any(file.is_remote for file in files)
         return each(function, files, title, AT_ONCE if is_remote else min(os.cpu_count() or 1, 8))
 
-    def cache_for(self, file: File) -> Cache | None:
+    def cache_for(self, file: Origin) -> Cache | None:
         if self._folder is None and not file.is_remote:
             return None
         if self._cache is None:
