@@ -6,8 +6,8 @@ from ._find import CACHE_OF_DATASETS, Listing, Paths, as_given, entries_of
 from ._named import local_named, remote_named
 from ._pieces import SPAN, Decoded, Piece, Pieces, Span
 from ._spool import Spool
+from ._storage import Storage, default_folder
 from ._threads import each, undisturbed
-from ._where import Where, default_folder
 
 __all__ = [
     "CACHE_OF_DATASETS",
@@ -23,7 +23,7 @@ __all__ = [
     "Pieces",
     "Span",
     "Spool",
-    "Where",
+    "Storage",
     "as_given",
     "compression_of",
     "default_folder",

@@ -25,7 +25,7 @@ from ._spool import Spool
 from ._threads import each
 
 if TYPE_CHECKING:
-    from ._where import Where
+    from ._storage import Storage
 
 SPAN = 1 << 25  # Orders and states depend on this.
 _MOST_MAPPED = 4096  # A process may have about 65,000 mappings.
@@ -74,7 +74,7 @@ Piece: TypeAlias = Span | Decoded
 class Pieces:
     """Pieces by number. ``stored`` has the bytes that each takes of the cache's ``limit``."""
 
-    def __init__(self, where: Where, pieces: Sequence[Piece]) -> None:
+    def __init__(self, where: Storage, pieces: Sequence[Piece]) -> None:
         self._pieces = pieces
         in_place = [type(piece) is Span and not piece.file.is_remote for piece in pieces]
         self._caches = [

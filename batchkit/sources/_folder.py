@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from batchkit._core._checks import row_numbers
 from batchkit._core._errors import SourceError, log
 from batchkit._core._tensors import Array
-from batchkit._files import File, Listing, Pieces, Span, Where, read_whole
+from batchkit._files import File, Listing, Pieces, Span, Storage, read_whole
 
 from ._source import Source, positions
 
@@ -51,7 +51,7 @@ class Folder(Source):
         cache_dir: str | os.PathLike[str] | None = None,
         cache_limit: int | str | None = None,
     ) -> None:
-        where = Where(storage_options, cache_dir, cache_limit)
+        where = Storage(storage_options, cache_dir, cache_limit)
         listing = Listing(path, where.options)
         self._root = listing.root
         names = _matching(listing, pattern)

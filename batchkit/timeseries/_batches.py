@@ -11,7 +11,7 @@ import numpy as np
 
 from batchkit._core._errors import SourceError, require
 from batchkit._core._tensors import Array
-from batchkit._files import Decoded, Where, default_folder
+from batchkit._files import Decoded, Storage, default_folder
 from batchkit.sources._tables._arrow_chunks import Chunks
 from batchkit.sources._tables._arrow_file import ArrowFile
 
@@ -31,7 +31,7 @@ class Batches:
                 "or convert the dataset, as with gluonts.dataset.arrow.ArrowWriter."
             )
         pa = require("pyarrow", "Series.load(mmap=True)", SourceError)
-        where = Where(cache_dir=default_folder())
+        where = Storage(cache_dir=default_folder())
         self._files = [ArrowFile(path, None, where, in_parts=True) for path in paths]
         for file in self._files:
             file.index()
@@ -93,7 +93,7 @@ def _renamed(batch: Any, id_fields: tuple[str, ...] | None) -> Any:
     return batch.from_pydict(columns)
 
 
-def _with_room(where: Where, files: list[ArrowFile]) -> Where:
+def _with_room(where: Storage, files: list[ArrowFile]) -> Storage:
     """A cache with room for all the decoded files.
 
     They are all mapped at once, so evicting one would free no disk, and each worker would have to
@@ -102,4 +102,4 @@ def _with_room(where: Where, files: list[ArrowFile]) -> Where:
     pieces = [piece for file in files for piece, _ in file.pieces() if isinstance(piece, Decoded)]
     needed = 2 * sum(piece.size for piece in pieces)  # The sizes are estimates.
     cache = where.cache_for(files[0].file)
-    return Where(None, cache.folder, needed) if cache and needed > cache.limit else where
+    return Storage(None, cache.folder, needed) if cache and needed > cache.limit else where

@@ -169,7 +169,7 @@ def test_frameworks_are_told_which_axes_vary(rule, shapes):
     loader = bk.Loader(samples, 2, drop_last=True, fields={"x": rule}, backend="numpy")
     (batch,) = loader
     assert [
-        column.shape for column in columns_of(places(Handle(loader), batch), batch).values()
+        column.shape for column in columns_of(places(Handle(loader), batch, 2), batch).values()
     ] == shapes
 
 

@@ -12,7 +12,7 @@ from batchkit._collate._columns import Columns, Empty
 from batchkit._collate._rules import Rules
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
-from batchkit._files import PACKINGS, Paths, Where
+from batchkit._files import PACKINGS, Paths, Storage
 
 from .._read import split
 from .._shards import find_shards
@@ -56,7 +56,7 @@ class JsonLines(Records):
         cache_dir: str | os.PathLike[str] | None = None,
         cache_limit: int | str | None = None,
     ) -> None:
-        where, what = Where(storage_options, cache_dir, cache_limit), "JSON Lines"
+        where, what = Storage(storage_options, cache_dir, cache_limit), "JSON Lines"
         files = where.find(
             path, what, _SUFFIXES, lambda local: find_shards(local, what, _SUFFIXES, _recognise)
         )

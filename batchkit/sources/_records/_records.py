@@ -21,7 +21,7 @@ from batchkit._files import (
     Piece,
     Pieces,
     Span,
-    Where,
+    Storage,
     compression_of,
     unpacking,
 )
@@ -92,7 +92,7 @@ class Records(FileRows):
 
     _without_rows: ClassVar[str]  # Why files may have no rows, for the error.
 
-    def __init__(self, where: Where, files: list[File], content: type[Content]) -> None:
+    def __init__(self, where: Storage, files: list[File], content: type[Content]) -> None:
         self._files = files
         indexes = where.each(functools.partial(_index, where, content), files, "Indexing")
         super().__init__([file.path for file in files], [len(one.bounds) - 1 for one in indexes])
@@ -196,13 +196,13 @@ def _copy(content: type[Content], file: File, sink: io.RawIOBase) -> None:
     file.check()
 
 
-def _index(where: Where, content: type[Content], file: File) -> Index:
+def _index(where: Storage, content: type[Content], file: File) -> Index:
     stored = where.index(file, f"{content.what} index", lambda: _scan(where, content(file)))
     bounds, dtype, *rest = msgpack.unpackb(stored)
     return Index(np.frombuffer(b"".join(bounds), dtype), *rest)
 
 
-def _scan(where: Where, content: Content) -> bytes:
+def _scan(where: Storage, content: Content) -> bytes:
     """Reads a file for its index, and keeps what would otherwise be fetched or unpacked again."""
 
     def scan(
@@ -241,7 +241,7 @@ def _scan(where: Where, content: Content) -> bytes:
 class _SpanKeeper:
     """Cuts a download into the pieces that its rows will be read from, as the rows are found."""
 
-    def __init__(self, where: Where, file: File) -> None:
+    def __init__(self, where: Storage, file: File) -> None:
         self._where = where
         self._file = file
         self._held = bytearray()

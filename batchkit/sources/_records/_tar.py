@@ -15,7 +15,7 @@ import numpy as np
 from batchkit._core._errors import SourceError, Unavailable
 from batchkit._core._kernels import has_kernel
 from batchkit._core._tensors import Array
-from batchkit._files import PACKINGS, Paths, Where
+from batchkit._files import PACKINGS, Paths, Storage
 
 from ._json_values import loads
 from ._records import Records
@@ -81,7 +81,7 @@ class Tar(Records):
         cache_dir: str | os.PathLike[str] | None = None,
         cache_limit: int | str | None = None,
     ) -> None:
-        where = Where(storage_options, cache_dir, cache_limit)
+        where = Storage(storage_options, cache_dir, cache_limit)
         super().__init__(where, where.find(path, "tar", _SUFFIXES), TarFile)
 
     def __getitem__(self, row: int) -> dict[str, Any]:

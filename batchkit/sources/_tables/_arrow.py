@@ -14,7 +14,7 @@ from batchkit._collate._columns import Columns, Empty, Form, Taken, samples_of
 from batchkit._collate._rules import Rules
 from batchkit._core._errors import SourceError, require
 from batchkit._core._tensors import Array
-from batchkit._files import File, LocalFile, Paths, Where, as_given
+from batchkit._files import File, LocalFile, Paths, Storage, as_given
 
 from .._file_rows import FileRows
 from .._shards import find_shards
@@ -71,7 +71,7 @@ class Arrow(FileRows):
     ) -> None:
         require("pyarrow", "bk.sources.Arrow", SourceError)
         self._wanted = wanted = None if columns is None else _checked_names(columns)
-        where, what = Where(storage_options, cache_dir, cache_limit), "Parquet or Arrow"
+        where, what = Storage(storage_options, cache_dir, cache_limit), "Parquet or Arrow"
         files = where.find(
             path, what, _SUFFIXES, lambda local: find_shards(local, what, _SUFFIXES, _recognise)
         )

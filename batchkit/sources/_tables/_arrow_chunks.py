@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from batchkit._core._tensors import Array
-from batchkit._files import Decoded, Pieces, Where
+from batchkit._files import Decoded, Pieces, Storage
 from batchkit._memory._arena import round_up
 
 from ._arrow_file import ArrowFile
@@ -19,7 +19,7 @@ from ._frames import pair_of
 class Chunks:
     """Chunks are numbered through all the files, which must have been indexed."""
 
-    def __init__(self, where: Where, files: list[ArrowFile]) -> None:
+    def __init__(self, where: Storage, files: list[ArrowFile]) -> None:
         self._where = where
         self._files = files
         counts = [len(file.lengths) for file in files]

@@ -26,7 +26,7 @@ from batchkit._core._errors import (
 )
 from batchkit._core._tensors import Array
 from batchkit._core._versions import failing_if_old
-from batchkit._files import Decoded, File, LocalFile, Piece, Pieces, Span, Where, undisturbed
+from batchkit._files import Decoded, File, LocalFile, Piece, Pieces, Span, Storage, undisturbed
 
 from .._other_formats import HEAD, refuse_other_format
 from ._parquet_ranges import Fetched, decoded_size, fetch_footer, leaves_of, spans_of
@@ -56,14 +56,14 @@ class ArrowFile:
         self,
         file: File | str,
         columns: Sequence[str] | None = None,
-        where: Where | None = None,
+        where: Storage | None = None,
         *,
         in_parts: bool = False,
     ) -> None:
         self._in_parts = in_parts
         self.file = LocalFile(file) if isinstance(file, str) else file
         self._columns = columns
-        self._where = where or Where()
+        self._where = where or Storage()
         self.lengths: list[int] = []
         self._sizes: list[int] = []  # Of the pieces, once they are decoded.
         self._is_compressed = False

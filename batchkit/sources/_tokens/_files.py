@@ -10,7 +10,7 @@ import numpy as np
 
 from batchkit._core._dtypes import DType
 from batchkit._core._tensors import Array
-from batchkit._files import SPAN, File, Paths, Pieces, Span, Where, each
+from batchkit._files import SPAN, File, Paths, Pieces, Span, Storage, each
 
 from .._identity._fingerprint import PROBED_TOKENS, probes
 from ._formats import Layout, layout_of
@@ -45,7 +45,7 @@ class FileTape(Tape):
     an earlier file began. It is kept in memory, so that no row needs a second piece to be fetched.
     """
 
-    def __init__(self, paths: Paths, dtype: DType | None, shape: RowShape, where: Where) -> None:
+    def __init__(self, paths: Paths, dtype: DType | None, shape: RowShape, where: Storage) -> None:
         files = where.find(paths, "token", (".bin", ".npy"))
         self._shape, self._read = shape, functools.partial(_read_once, where)
         layouts = where.each(lambda file: layout_of(file, dtype, self._read), files, "Indexing")
@@ -71,7 +71,7 @@ class FileTape(Tape):
         positions = one.first + np.append(tokens, layout.length)
         return sorted(set(self._shape.rows_before(positions, self._firsts.item(-1)).tolist()))
 
-    def _lay_out(self, starts: list[list[int]], where: Where) -> list[_Part]:
+    def _lay_out(self, starts: list[list[int]], where: Storage) -> list[_Part]:
         length, width = self._shape
         remote = [one for one in self._files if one.file.is_remote and one.layout.length]
         ends = [one.first + -one.first % length + width - length for one in remote]
@@ -133,7 +133,7 @@ class FileTape(Tape):
             self._pieces.expect(self._pieces_of(rows))
 
 
-def _read_once(where: Where, file: File, start: int, stop: int) -> bytes:
+def _read_once(where: Storage, file: File, start: int, stop: int) -> bytes:
     """A few bytes of a file. The cache keeps those of a remote one for other ranks and runs."""
     stop = min(stop, file.size)
     if start >= stop:

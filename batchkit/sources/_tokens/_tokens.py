@@ -15,7 +15,7 @@ from batchkit._core._checks import row_numbers, true_or_false, whole_number
 from batchkit._core._dtypes import DType
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array, as_numpy
-from batchkit._files import Pieces, Where
+from batchkit._files import Pieces, Storage
 from batchkit._memory._arena import Arena
 
 from .._cut import CutSource
@@ -98,7 +98,7 @@ class Tokens(CutSource):
             )
         self._tape: Tape
         if is_files:
-            place = Where(storage_options, cache_dir, cache_limit)
+            place = Storage(storage_options, cache_dir, cache_limit)
             self._tape = FileTape(tokens, _token_dtype(dtype), shape, place)
         elif flat is not None:
             self._tape = ArrayTape(flat, shape)

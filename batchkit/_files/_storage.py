@@ -35,7 +35,7 @@ _INDEX = struct.Struct("<16sI")
 _MARK = b"batchkit index 1"
 
 
-class Where:
+class Storage:
     """Finds a source's files, and keeps what is made of them in the cache or in a spool."""
 
     def __init__(
