@@ -81,8 +81,8 @@ def read_by_a_rank(make):
 def read_again(make):
     seen, state, rest = stopped(make(), 90)
     resumed = make()
-    reads.clear()
     resumed.load_state_dict(state)
+    reads.clear()
     assert rows(resumed) == rest
     again = len(set(reads) & set(seen))
     if again in (0, len(seen)):

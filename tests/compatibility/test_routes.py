@@ -10,10 +10,13 @@ RECORDS = routes.stored_records()
 
 
 def was_right(record):
-    """The release gave some ranks filler here, or showed some rows more often than others."""
+    """The release gave some ranks filler here, or kept each stream in one lane for good."""
     route, world, cycled = record["run"]
+    shuffles = route == "lanes-unequal"
     if cycled:
-        return not (route == "lanes-weighted" or (route == "lanes-unequal" and world > 1))
+        return not (
+            route == "lanes-weighted" or (route.startswith("lanes") and world > 1 and not shuffles)
+        )
     return not (route in ("one-row-over", "one-row-over-padded", "by-length") and world > 1)
 
 
