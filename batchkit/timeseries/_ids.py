@@ -9,7 +9,8 @@ from typing import Any
 from batchkit._core._errors import SourceError
 
 _LIKE_AN_ID = re.compile(
-    r"(?i:(.*[ _.-])?(id|name|key)|item|series|sku|symbol|ticker)|.*[a-z]I[Dd]"
+    r"(?!(?i:(\w*day|month|season|event).name))"  # These describe a time, not a series.
+    r"((?i:(.*[ _.-])?(id|name|key)|item|series|sku|symbol|ticker)|.*[a-z]I[Dd])"
 )
 
 

@@ -1,4 +1,4 @@
-"""Refusing training windows that name no holdout and cover what other windows evaluate.
+"""Refusing windows that would be evaluated on what was trained on, or under other codes.
 
 Windows leave a `Use`, which lives as long as they do. Their `Series` keeps the latest of each kind
 too, since training is often over, and its windows gone, when evaluation begins. Uses are compared
@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import gc
 import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -30,11 +31,13 @@ _SERIES_AT_ONCE, _GLANCE, _STEPS_AT_ONCE = 4096, 16, 1 << 20
 class History:
     """What has been made from a ``Series`` and from its selections."""
 
+    categories: Mapping[Any, list[Any]]
+    chose_codes: bool = False  # Whether the user gave those.
     has_trained: bool = False
     latest: dict[bool, Use] = dataclasses.field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return History, (self.has_trained,)
+        return History, (dict(self.categories), self.chose_codes, self.has_trained)
 
 
 @dataclasses.dataclass(eq=False)
@@ -45,28 +48,82 @@ class Use:
     trains: bool
     firsts: Array
     stops: Array
+    need: int  # The steps that a series needs for one window.
     history: weakref.ref[History]
 
 
 _uses: weakref.WeakValueDictionary[int, Use] = weakref.WeakValueDictionary()
+_trained: weakref.WeakValueDictionary[int, History] = weakref.WeakValueDictionary()
 
 
 def claim(history: History, packed: Packed, layout: Layout, splits: Splits) -> Use | None:
-    """Note what new windows cover, or raise. They must keep the result."""
+    """Note what new windows cover, or raise. They must keep the result and ``history``."""
+    _check_codes(history, packed, layout.mode)
+    use = _use_of(history, packed, layout, splits)
+    if layout.mode == "train":
+        history.has_trained, _trained[id(history)] = True, history
+    return use
+
+
+def _check_codes(history: History, packed: Packed, mode: str) -> None:
+    """Raise if a model would get other codes for its labels than it was trained on."""
+    if mode == "train" or history.has_trained or history.chose_codes:
+        return
+    if mode == "predict" and packed.numbered:
+        raise SourceError(
+            f"the codes of column {packed.numbered[0]!r} depend on the labels in this frame, "
+            "so they may not be those of training.\nPass the categories of the training series "
+            "to Series.from_dataframe, as in categories=train.categories. If the model was "
+            "trained on this very frame, pass the categories of these series."
+        )
+    _refuse(lambda: _other_codes(packed))
+
+
+def _other_codes(packed: Packed) -> str | None:
+    for name, labels in packed.categories.items():
+        ours = {label: code for code, label in enumerate(labels)}
+        trained = [
+            history.categories.get(name, ()) for ref in _trained.valuerefs() if (history := ref())
+        ]
+        clashes = [
+            next(
+                (pair for pair in enumerate(theirs) if ours.get(pair[1], pair[0]) != pair[0]), None
+            )
+            for theirs in trained
+            if not ours.keys().isdisjoint(theirs)
+        ]
+        # Training that agrees may be the one that these windows belong to.
+        if all(clashes) and (clash := next(iter(clashes), None)):
+            code, label = clash
+            return (
+                f"{label!r:.80} in column {name!r} has the code {ours[label]}, but training "
+                f"windows have {code} for it.\nPass the categories of the training series to "
+                "Series.from_dataframe, as in categories=train.categories. For another model, pass "
+                "the categories of these series."
+            )
+    return None
+
+
+def _refuse(find: Callable[[], str | None]) -> None:
+    """Only text leaves ``find``, because a traceback would keep the other windows alive."""
+    if find():
+        gc.collect()  # They may be garbage, which must not decide the matter.
+        if problem := find():
+            raise SourceError(problem)
+
+
+def _use_of(history: History, packed: Packed, layout: Layout, splits: Splits) -> Use | None:
     trains = layout.mode == "train"
     firsts, lasts = splits.bounds()
     firsts = np.maximum(firsts + (-layout.past if trains else layout.lead_time), 0)
     stops = np.minimum(lasts + layout.reach, packed.lengths) * (splits.counts > 0)
-    use = Use(packed, trains, firsts, stops, weakref.ref(history))
+    use = Use(packed, trains, firsts, stops, layout.min_past + layout.reach, weakref.ref(history))
     if trains and layout.names_holdout:
         _replace_earlier_training(use)
         return None
     if not (firsts < stops).any():
         return None
-    if _leak(use):
-        gc.collect()  # The other windows may be garbage, which must not decide the matter.
-        if problem := _leak(use):
-            raise SourceError(problem)
+    _refuse(lambda: _leak(use))
     _uses[id(use)] = history.latest[trains] = use
     return use
 
@@ -84,17 +141,19 @@ def _replace_earlier_training(use: Use) -> None:
 
 
 def _leak(use: Use) -> str | None:
-    """Only text leaves this, because a traceback would keep the other use alive."""
     for other in _others(not use.trains):
         training, evaluation = (use, other) if use.trains else (other, use)
         if found := _overlap(training, evaluation):
             item, step, holdout = found
             packed = training.packed
             time = packed.freq.period(packed.starts[item] + step * packed.freq.multiple)
+            advice = f"Give the training windows holdout={holdout}"
+            if (packed.lengths - holdout < training.need).all():
+                advice = "Evaluate fewer steps, as with windows=1, and give training their holdout"
             return (
                 f"{name_series(packed.ids[item])} is evaluated from {time} on, but training "
-                f"windows that name no holdout cover those steps too.\nGive the training windows "
-                f"holdout={holdout}, or holdout=0 to train on everything all the same."
+                f"windows that name no holdout cover those steps too.\n{advice}, or "
+                "holdout=0 to train on everything all the same."
             )
     return None
 

@@ -45,7 +45,7 @@ class Series(Source):
     def __init__(self, packed: Packed, /) -> None:
         if not isinstance(packed, Packed):
             raise TypeError("Make a Series with Series.from_records, from_dataframe or load.")
-        self._packed, self._history = packed, History()
+        self._packed, self._history = packed, History(packed.categories)
 
     @classmethod
     def from_records(
@@ -133,7 +133,9 @@ class Series(Source):
         ahead = whole_number("future_length", future_length)
         max_gap = None if max_gap is None else whole_number("max_gap", max_gap, 1)
         reader = CellReader(float_type(dtype), fill, categories)
-        return cls(pack_frame(dataframe, roles, step, ahead, end, max_gap, reader))
+        series = cls(pack_frame(dataframe, roles, step, ahead, end, max_gap, reader))
+        series._history.chose_codes = categories is not None
+        return series
 
     @classmethod
     def load(

@@ -7,7 +7,7 @@ from numbers import Number
 from typing import Any, Literal
 
 from batchkit._core._checks import row_numbers, whole_number
-from batchkit._core._errors import SourceError, name_type
+from batchkit._core._errors import name_type
 from batchkit._core._tensors import Array, as_numpy
 from batchkit._memory._arena import Arena
 from batchkit.sources._cut import CutSource
@@ -119,16 +119,7 @@ class Windows(CutSource):
             raise ValueError(f"min_observed must be at most past, {past}, not {min_observed}.")
         self._splits = Splits(packed, self._layout)
         self._fields: Fields = Fields(packed, self._layout)
-        history = series._history
-        if mode == "predict" and packed.numbered and not history.has_trained:
-            raise SourceError(
-                f"the codes of column {packed.numbered[0]!r} depend on the labels in this frame, "
-                "so they may not be those of training.\nPass the categories of the training series "
-                "to Series.from_dataframe, as in categories=train.categories. If the model was "
-                "trained on this very frame, pass the categories of these series."
-            )
-        self._use = claim(history, packed, self._layout, self._splits)
-        history.has_trained |= mode == "train"
+        self._use = series._history, claim(series._history, packed, self._layout, self._splits)
 
     def _ordinal(self, holdout: Any) -> int:
         freq, style = self._packed.freq, self._packed.style

@@ -271,3 +271,10 @@ def test_any_value_or_id_changes_the_fingerprint():
     changes = [{}, {"item_id": "b"}, {"start": 1}, {"feat_static_cat": [2]}]
     changes += [{"target": np.where(np.arange(50_000) == 31_007, value, 1)} for value in (0, NAN)]
     assert len({fingerprint(**each) for each in changes * 2}) == len(changes)
+
+
+def test_the_names_of_days_and_events_are_not_taken_for_ids():
+    days = pd.date_range("2031-01-01", periods=60)
+    names = {"day_name": days.day_name(), "Month Name": days.month_name()}
+    frame = pd.DataFrame({"target": 1.0, "holiday_name": ["new year"] + [""] * 59, **names}, days)
+    assert len(Series.from_dataframe(frame)) == 1

@@ -114,3 +114,31 @@ def test_prediction_needs_the_codes_of_training(labels):
     Windows(series, 1, 1)
     for trained in (series, series.select(series.item_ids), pickle.loads(pickle.dumps(series))):
         assert len(Windows(trained, 1, 1, mode="predict")) == 1
+
+
+@pytest.mark.parametrize(
+    ("mode", "dtype"), [("validation", object), ("backtest", "category"), ("predict", "category")]
+)
+def test_evaluation_needs_the_codes_that_training_has(mode, dtype):
+    def made(shops, **options):
+        frame = pd.DataFrame({"item_id": sorted(shops * 3), "target": 1.0})
+        frame[mode] = frame["item_id"].astype(dtype)
+        return Series.from_dataframe(frame, feat_static_cat=mode, **options)
+
+    training = Windows(made("abc"), 1, 1, holdout=1)
+    with pytest.raises(bk.SourceError, match=r"(?s)'b' .* code 0, .* have 1.*categories="):
+        Windows(made("bc"), 1, 1, mode=mode)
+    agreeing = made("bc", categories=made("abc").categories)
+    assert Windows(agreeing, 1, 1, mode=mode)[-1]["feat_static_cat"] == 2
+    Windows(made("ab"), 1, 1, mode=mode)
+    Windows(made("bc", categories=made("bc").categories), 1, 1, mode=mode)
+    other_model = Windows(made("bc"), 1, 1, holdout=1)
+    Windows(made("bc"), 1, 1, mode=mode)
+    del training, other_model
+
+
+def test_no_holdout_is_advised_that_would_leave_nothing_to_train_on():
+    series = series_of(base=0.125)
+    Windows(series, 14, 7)
+    with pytest.raises(bk.SourceError, match="windows=1"):
+        Windows(series, 14, 7, mode="backtest")
