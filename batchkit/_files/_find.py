@@ -296,15 +296,15 @@ def _described(store: Store, listed: list[Info]) -> list[File]:
 def _chosen(found: dict[str, bool], entry: str, what: str, suffixes: tuple[str, ...]) -> list[str]:
     """Of files that are noted with whether a glob spells their extension, those to read."""
     names = sorted((name for name in found if not name.endswith("/")), key=_parts)
-    chosen = [name for name in names if found[name] or name.lower().endswith(suffixes)]
+    chosen = [name for name in names if found[name] or _has_suffix(name, suffixes)]
     if not chosen and glob.has_magic(entry):  # Hive and Athena give their files no extension.
         chosen = [name for name in names if "." not in os.path.basename(name)]
     left = sorted(os.path.basename(name) for name in set(names) - set(chosen))
     if not chosen:
         raise SourceError(
             f"{entry!r} has no {what} file; it holds {', '.join(left[:8]) or 'no files'}.\n"
-            f"The names must end in one of {', '.join(suffixes)}. To read a file whatever its "
-            "name, give its own path."
+            f"The names must end in one of {', '.join(suffixes[:12])}. To read a file whatever "
+            "its name, give its own path."
         )
     if left:
         like_data = any(suffix in name.lower() for name in left for suffix in suffixes)
@@ -318,6 +318,12 @@ def _chosen(found: dict[str, bool], entry: str, what: str, suffixes: tuple[str, 
             doubts,
         )
     return chosen
+
+
+def _has_suffix(name: str, suffixes: tuple[str, ...]) -> bool:
+    """In a suffix, ``-N-of-N`` stands for a shard's number, such as ``-00007-of-00128``."""
+    name = name.lower()
+    return name.endswith(suffixes) or re.sub(r"-\d+-of-\d+", "-N-of-N", name).endswith(suffixes)
 
 
 def _doubtful(names: list[str], suffixes: tuple[str, ...]) -> list[str]:
