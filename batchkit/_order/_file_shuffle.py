@@ -12,9 +12,9 @@ from typing import TypeAlias
 import numpy as np
 
 from batchkit._core._tensors import Array
+from batchkit._random import _mixing
 from batchkit._random._permutation import Permutation
 from batchkit._random._rng import derive_key
-from batchkit.sources._mix import _mixing
 from batchkit.sources._piece_map import PieceMap
 
 Shuffle: TypeAlias = Callable[[Array], Array]

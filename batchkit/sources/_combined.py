@@ -18,12 +18,12 @@ from batchkit._core._checks import mixing_weights, row_numbers, true_or_false, w
 from batchkit._core._errors import SourceError, log
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
+from batchkit._random import _mixing
 
 from ._epochs import heeds_epoch, pass_epoch
 from ._fixed import is_fixed
 from ._identity._fingerprint import digest, fingerprint
 from ._identity._survey import surveying
-from ._mix import _mixing
 from ._recognise import by_number
 from ._source import (
     Source,

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import batchkit as bk
+from batchkit._random import _mixing
 from batchkit.sources import Concat, Mix, Subset, Tokens
-from batchkit.sources._mix import _mixing
 from batchkit.transforms import Filter
 from tests.plan.pieces import InPieces
 from tests.support import everything

@@ -18,9 +18,9 @@ from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import BatchkitError, SampleError, SourceError, StateError
 from batchkit._core._pulse import beat
 from batchkit._random._held import Held
+from batchkit._random._mixing import evenly
 from batchkit._random._rng import derive_key
 
-from .._mix._mixing import evenly
 from ._lane_random import StreamHeld, sharing
 from ._lane_reader import OPENING_ROWS as OPENING_ROWS
 from ._lane_reader import LaneReader

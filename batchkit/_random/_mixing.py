@@ -1,5 +1,8 @@
 """The arithmetic of ``Mix``: which source has a place, and which of its rows, for many at once.
 
+``shuffled`` is the second permutation, beside ``_permutation.py``: each place has a length and a
+key of its own, so one call serves many sources or windows.
+
 Saved loader states count places in these orders, so they must never change.
 """
 
@@ -13,7 +16,8 @@ from typing import TypeAlias
 import numpy as np
 
 from batchkit._core._tensors import Array
-from batchkit._random._rng import derive_key
+
+from ._rng import derive_key
 
 _U = np.uint64
 _ROUNDS = 4
