@@ -5,6 +5,7 @@ from ._file import File, LocalFile, Origin, read_whole
 from ._find import CACHE_OF_DATASETS, Listing, Paths, as_given, entries_of
 from ._named import local_named, remote_named
 from ._pieces import SPAN, Decoded, Piece, Pieces, Span
+from ._secrets import shown
 from ._spool import Spool
 from ._storage import Storage, default_folder
 from ._threads import each, undisturbed
@@ -32,6 +33,7 @@ __all__ = [
     "local_named",
     "read_whole",
     "remote_named",
+    "shown",
     "undisturbed",
     "unpacking",
 ]
