@@ -7,7 +7,7 @@ import numpy as np
 from batchkit._core._tensors import Array
 
 _BASE = 0x9E3779B97F4A7C15
-_BLOCK = 1 << 20
+_BLOCK, _COMMON = 1 << 20, 1024
 
 
 class Copies:
@@ -24,20 +24,30 @@ class Copies:
             self._hashes[at : at + _BLOCK] = _hashes(indexed[at : at + _BLOCK + width - 1], width)
         self._starts = self._hashes.argsort()
         self._hashes.sort()
+        self._latest: tuple[bytes, Array] = b"", np.empty(0, np.int64)
 
     def chunks(self, sample: Array, start: int | None) -> Array:
         """Those that overlap a copy, or the sample itself if it is at ``start``. They rise."""
-        hashes = np.unique(_hashes(sample, self._width))
+        hashes = _distinct(_hashes(sample, self._width))
         first, stop = (self._hashes.searchsorted(hashes, side) for side in ("left", "right"))
-        starts = self._starts[_ranges(first, stop)]
-        ends = starts + self._width - 1
+        common = stop - first > _COMMON
+        # Sample after sample has the same common runs, such as a line of blanks.
+        if (key := first[common].tobytes()) != self._latest[0]:
+            starts = self._starts[_ranges(first[common], stop[common])]
+            self._latest = key, self._overlapping(starts, self._width)
+        rare = self._starts[_ranges(first[~common], stop[~common])]
+        found = [self._latest[1], self._overlapping(rare, self._width)]
         if start is not None:
-            starts, ends = np.append(starts, start), np.append(ends, start + len(sample) - 1)
+            found.append(self._overlapping(np.array([start]), len(sample)))
+        return _distinct(np.concatenate(found))
+
+    def _overlapping(self, starts: Array, length: int) -> Array:
+        ends = starts + length - 1
         # From the chunk whose continuation holds the first item, to that of the last.
         first = (starts // self._chunk_len - 1).clip(0, self._count)
         stop = (ends // self._chunk_len + 1).clip(0, self._count)
-        first, stop = np.divmod(np.unique(first * (self._count + 1) + stop), self._count + 1)
-        return np.unique(_ranges(first, stop))
+        first, stop = np.divmod(_distinct(first * (self._count + 1) + stop), self._count + 1)
+        return _distinct(_ranges(first, stop))
 
 
 def _hashes(items: Array, width: int) -> Array:
@@ -57,3 +67,9 @@ def _ranges(first: Array, stop: Array) -> Array:
     counts = stop - first
     numbers: Array = np.arange(counts.sum()) + np.repeat(stop - np.cumsum(counts), counts)
     return numbers
+
+
+def _distinct(numbers: Array) -> Array:
+    """As ``np.unique``, which hashes, and is many times slower on these nearly sorted numbers."""
+    numbers = np.sort(numbers)
+    return np.delete(numbers, np.flatnonzero(numbers[1:] == numbers[:-1]))

@@ -80,17 +80,19 @@ class Searcher:
         keys = np.concatenate([*(own + n * count for n, own in enumerate(barred.rows)), [2**62]])
         possible = np.minimum(k, count - lost)
         wanting = np.flatnonzero(possible)
-        # With room for all that are barred, only lists that are too short leave a query wanting.
-        # The first try leaves less, so that one much repeated text does not slow all the others.
         tries, most = self._widening(), int(lost.max(initial=0))
-        first = [(tries[0], barred.usual)] if most > barred.usual else []
-        for probes, room in [*first, *((probes, most) for probes in tries)]:
-            width = min(count, k * _CANDIDATES_PER_NEIGHBOR + room)
-            step = max(1, _CELLS // width)
-            for at in range(0, len(wanting), step):
-                part = wanting[at : at + step]
+        width = min(count, k * _CANDIDATES_PER_NEIGHBOR + min(most, barred.usual))
+        step = max(1, _CELLS // width)
+        # Copies of a much repeated text may take up all the candidates. After the first try, each
+        # group that still wants some is searched by itself, without its barred rows.
+        sifts = most > barred.usual
+        for attempt, probes in enumerate(tries[:sifts] + tries):
+            alone = sifts and attempt > 0
+            parts = wanting // barred.group if alone else np.arange(len(wanting)) // step
+            for part in filter(len, np.split(wanting, np.flatnonzero(np.diff(parts)) + 1)):
                 asked = queries[part]
-                found = self._propose(asked, width, probes)
+                without = barred.rows[part[0] // barred.group] if alone else None
+                found = self._propose(asked, width, probes, without)
                 own_keys = found + firsts[part, None]
                 found[keys[keys.searchsorted(own_keys)] == own_keys] = -1
                 found, exact = self._ranked(asked, found)
@@ -107,13 +109,18 @@ class Searcher:
                 tries.append(probes)
         return [*tries, None]
 
-    def _propose(self, queries: Array, width: int, probes: int | None) -> Array:
+    def _propose(self, queries: Array, width: int, probes: int | None, without: Any) -> Array:
         faiss = load_faiss()
-        if probes is None:
+        if probes is not None:
+            only = None if without is None else faiss.IDSelectorNot(faiss.IDSelectorBatch(without))
+            settings = faiss.SearchParametersIVF(nprobe=probes, sel=only)
+            _, rows = self.ivfpq.search(_widened(queries, self.ivfpq.d), width, params=settings)
+        elif without is None:
             _, rows = faiss.knn(queries, self.vectors, width)
         else:
-            settings = faiss.SearchParametersIVF(nprobe=probes)
-            _, rows = self.ivfpq.search(_widened(queries, self.ivfpq.d), width, params=settings)
+            allowed = np.delete(np.arange(len(self.vectors)), without)
+            _, rows = faiss.knn(queries, self.vectors[allowed], width)
+            rows = np.append(allowed, -1)[rows]
         return np.asarray(rows)
 
     def _ranked(self, queries: Array, rows: Array) -> tuple[Array, Array]:

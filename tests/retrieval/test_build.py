@@ -106,6 +106,7 @@ def test_no_neighbour_overlaps_a_passage_that_its_sample_has_too(
     kind, chunk_len, chunks, held_out, tmp_path
 ):
     text = TEXT[:2500] + TEXT[301:700] * 40 + TEXT[2500:] + TEXT[2001:2101]
+    text += "".join(TEXT[at : at + 50] + " " * 300 for at in range(0, 400, 50))
     index = build_index(text, chunk_len, kind=kind)
     dataset = build(index, tmp_path, corpus=held_out, chunks_per_sample=chunks, skip_range=500)
     span = chunks * chunk_len
