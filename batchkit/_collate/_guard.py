@@ -78,7 +78,7 @@ class Loan:
         if torch is not None and self._mode is None:
             from ._torch_writes import RefuseWrites
 
-            self._mode = RefuseWrites(self.lent).__enter__()
+            self._mode = RefuseWrites(self.lent, Refused).__enter__()
         return view
 
 

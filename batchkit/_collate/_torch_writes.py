@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ._guard import Refused
-
 _OPERATORS = "add and floordiv lshift matmul mod mul or pow rshift sub truediv div xor"
 _ASSIGNMENTS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 _AS_ARRAY = ("numpy", "__array__")
@@ -21,11 +19,11 @@ with warnings.catch_warnings():
 
 
 class RefuseWrites(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Inside ``with``, an op of this thread that would write to ``lent`` raises ``Refused``."""
+    """Inside ``with``, an op of this thread that would write to ``lent`` raises ``refusal``."""
 
-    def __init__(self, lent: list[Any]) -> None:
+    def __init__(self, lent: list[Any], refusal: type[BaseException]) -> None:
         super().__init__()
-        self._lent = lent
+        self._lent, self._refusal = lent, refusal
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -36,7 +34,7 @@ class RefuseWrites(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if in_place or name in _ASSIGNMENTS or kwargs.get("inplace"):
             target = args[0] if args else list(kwargs.values())
         if target is not None and self._is_lent(target):
-            raise Refused
+            raise self._refusal
         result = function(*args, **kwargs)
         if name in _AS_ARRAY and self._is_lent(args[0]):
             result.flags.writeable = False

@@ -4,7 +4,8 @@ from ._compression import PACKINGS, compression_of, unpacking
 from ._file import File, LocalFile, Origin, read_whole
 from ._find import CACHE_OF_DATASETS, Listing, Paths, as_given, entries_of
 from ._named import local_named, remote_named
-from ._pieces import SPAN, Decoded, Piece, Pieces, Span
+from ._piece import SPAN, Decoded, Piece, Span
+from ._pieces import Pieces
 from ._secrets import shown
 from ._spool import Spool
 from ._storage import Storage, default_folder

@@ -13,7 +13,6 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,10 +20,8 @@ from batchkit._core._errors import log
 from batchkit._core._tensors import Array
 
 from ._cache import Cache, NoRoom
+from ._piece import Piece
 from ._threads import AT_ONCE, FETCHER
-
-if TYPE_CHECKING:
-    from ._pieces import Piece
 
 _MOST_BYTES = 1 << 30
 _MOST_PIECES = 256

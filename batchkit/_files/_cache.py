@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from batchkit._core._errors import Unavailable
 
 from ._locks import Locks, locks_in
+from ._piece import Piece
 
 _FOLDERS = {"piece": "pieces", "index": "indexes"}
 _OURS = re.compile(r"([0-9a-f]{40})\.(piece|index)(\.part)?")
@@ -59,6 +60,17 @@ class Cache:
             return None
         with contextlib.suppress(OSError):  # A cache that cannot be written to is still read.
             os.utime(descriptor)
+        return descriptor
+
+    def fetch(self, name: str, piece: Piece) -> int:
+        """A descriptor of a piece's entry, which is made unless some process has done so."""
+        size = piece.size if piece.is_exact else None
+        descriptor = self.open(name, size)
+        if descriptor is None:
+            with self.making(name):
+                descriptor = self.open(name, size)
+                if descriptor is None:
+                    descriptor = self.write(name, piece.size, piece.fill)
         return descriptor
 
     @contextlib.contextmanager

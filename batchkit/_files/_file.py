@@ -10,7 +10,11 @@ import stat
 from collections.abc import Callable, Iterable
 from typing import BinaryIO
 
+import numpy as np
+
 from batchkit._core._errors import SourceError, Unavailable
+from batchkit._core._tensors import Array
+from batchkit._memory._shared import map_shared
 
 _MOST_AT_ONCE = 1 << 30  # Linux gives less than 2 GiB for one read.
 
@@ -129,6 +133,19 @@ def read_at(descriptor: int, starts: list[int], sizes: list[int]) -> list[bytes]
         )
         for start, size in zip(starts, sizes)
     ]
+
+
+def map_file(descriptor: int, file: Origin) -> Array:
+    """All the bytes of a descriptor, which is then closed. Errors name ``file``."""
+    try:
+        size = os.fstat(descriptor).st_size
+        memory = np.frombuffer(map_shared(descriptor, size, writable=False) if size else b"", "u1")
+    except OSError as cause:
+        raise unreadable(file.path, cause) from cause
+    finally:
+        os.close(descriptor)
+    memory.flags.writeable = False
+    return memory
 
 
 def read_whole(path: str) -> bytes:

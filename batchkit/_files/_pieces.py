@@ -4,71 +4,26 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import io
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
-from batchkit._memory._shared import map_shared
 
 from ._ahead import Ahead
-from ._cache import Cache
-from ._file import File, LocalFile, Origin, read_at, unreadable
-from ._remote import RemoteFile
+from ._file import File, LocalFile, Origin, map_file, read_at, unreadable
+from ._piece import Decoded, Piece, Span
 from ._spool import Spool
+from ._storage import Storage
 from ._threads import each
 
-if TYPE_CHECKING:
-    from ._storage import Storage
-
-SPAN = 1 << 25  # Orders and states depend on this.
 _MOST_MAPPED = 4096  # A process may have about 65,000 mappings.
 _OFTEN = 0.03  # Seconds within which a second use of a piece is not noted.
-
-
-class Span(NamedTuple):
-    """Some bytes of a file, as they are."""
-
-    file: File
-    start: int
-    stop: int
-
-    @property
-    def size(self) -> int:
-        return self.stop - self.start
-
-    @property
-    def what(self) -> str:
-        return f"bytes {self.start} {self.stop}"
-
-    @property
-    def is_exact(self) -> bool:
-        return True
-
-    def fill(self, sink: io.RawIOBase) -> None:
-        assert isinstance(self.file, RemoteFile)
-        for chunk in self.file.chunks(self.start, self.stop):
-            sink.write(chunk)
-        self.file.check()
-
-
-class Decoded(NamedTuple):
-    """What ``fill`` makes of a file. ``what`` tells it from all else that is made of that file."""
-
-    file: Origin
-    what: str
-    size: int
-    fill: Callable[[io.RawIOBase], object]
-    is_exact: bool = True  # Whether ``size`` is more than an estimate.
-
-
-Piece: TypeAlias = Span | Decoded
 
 
 class Pieces:
@@ -219,7 +174,7 @@ class Pieces:
 
     def _open(self, number: int) -> int:
         assert self._cache is not None
-        return open_cached(self._cache, self._name(number), self._pieces[number])
+        return self._cache.fetch(self._name(number), self._pieces[number])
 
     def _touch(self, number: int) -> None:
         if cache := self._caches[number]:
@@ -249,31 +204,6 @@ class Pieces:
                 f"bytes, but cache_limit is {self.limit}.\nTo read the rows in order, raise the "
                 f"limit to at least {4 * self.stored[largest]}."
             )
-
-
-def open_cached(cache: Cache, name: str, piece: Piece) -> int:
-    """A descriptor of a piece's entry, which is made unless some process has done so."""
-    size = piece.size if piece.is_exact else None
-    descriptor = cache.open(name, size)
-    if descriptor is None:
-        with cache.making(name):
-            descriptor = cache.open(name, size)
-            if descriptor is None:
-                descriptor = cache.write(name, piece.size, piece.fill)
-    return descriptor
-
-
-def map_file(descriptor: int, file: Origin) -> Array:
-    """All the bytes of a descriptor, which is then closed. Errors name ``file``."""
-    try:
-        size = os.fstat(descriptor).st_size
-        memory = np.frombuffer(map_shared(descriptor, size, writable=False) if size else b"", "u1")
-    except OSError as cause:
-        raise unreadable(file.path, cause) from cause
-    finally:
-        os.close(descriptor)
-    memory.flags.writeable = False
-    return memory
 
 
 def _opened(file: Origin) -> int:

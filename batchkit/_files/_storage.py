@@ -18,9 +18,9 @@ from batchkit._core._errors import log
 from batchkit._core._tensors import Array
 
 from ._cache import Cache, NoRoom
-from ._file import File, LocalFile, Origin
+from ._file import File, LocalFile, Origin, map_file
 from ._find import Paths, entries_of, find_local, find_remote, is_url
-from ._pieces import Decoded, Piece, map_file, open_cached
+from ._piece import Decoded, Piece
 from ._secrets import shown
 from ._spool import Spool
 from ._threads import AT_ONCE, each, is_one_of_many
@@ -144,7 +144,7 @@ class Storage:
         cache, name = self.cache_for(piece.file), piece.file.entry(piece.what)
         if cache is None:
             return self.spool().view(name, piece.fill)
-        return map_file(open_cached(cache, name, piece), piece.file)
+        return map_file(cache.fetch(name, piece), piece.file)
 
     def spool(self) -> Spool:
         if not self._spools:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,10 +16,11 @@ from batchkit._memory._private import Buffers
 from . import _steps, _threads
 from ._checks import check_lengths, check_shapes
 
-if TYPE_CHECKING or has_kernel("ops._kernel"):
-    from . import _kernel as kernel
-else:
-    kernel = _steps
+_forward: Callable[..., None] = _steps.forward
+_backward: Callable[..., None] = _steps.backward
+if _IS_COMPILED := has_kernel("ops._kernel"):
+    from ._kernel import backward as _backward
+    from ._kernel import forward as _forward
 
 _BUFFERS = Buffers()
 
@@ -28,14 +29,14 @@ def forward(
     arrays: Sequence[Any], reverse: bool, out: Sequence[Array] = (), most_threads: int | None = None
 ) -> Sequence[Array]:
     """``[h]`` from ``f, x, h0, lengths``."""
-    return _run(kernel.forward, 1, arrays, reverse, out, most_threads)
+    return _run(_forward, 1, arrays, reverse, out, most_threads)
 
 
 def backward(
     arrays: Sequence[Any], reverse: bool, out: Sequence[Array] = (), most_threads: int | None = None
 ) -> Sequence[Array]:
     """``[df, dx, dh0]`` from ``f, x, h0, lengths, h, dh``."""
-    return _run(kernel.backward, 3, arrays, reverse, out, most_threads)
+    return _run(_backward, 3, arrays, reverse, out, most_threads)
 
 
 def _run(
@@ -56,7 +57,7 @@ def _run(
         check_lengths(lengths, f)
     out = out or [_BUFFERS.empty(like.shape, like.dtype) for like in (f, x, h0)[:results]]
     work = functools.partial(sweep, f, x, h0, lengths.astype(np.int64), reverse, *more, *out)
-    threads = 1 if kernel is _steps else _threads.threads_for(f.nbytes, steps)
+    threads = _threads.threads_for(f.nbytes, steps) if _IS_COMPILED else 1
     _threads.share(work, rows, min(threads, most_threads or threads))
     return out
 

@@ -68,7 +68,7 @@ class Encode(Op):
         self._vocab, self._field, self._to = vocab, field, to
         self._splitter = splitter(tokenizer)
         if tokenizer is not None:
-            check_tokenizer(vocab, self._splitter)
+            check_tokenizer(vocab._examples, vocab._tokenizer, vocab._unmarked_ids, self._splitter)
         self._missing_tokenizer = vocab._tokenizer if tokenizer is None else None
         self._before, self._after = _marker(vocab, "bos", bos), _marker(vocab, "eos", eos)
         self._room = None

@@ -6,16 +6,15 @@ be written in many ways.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 from batchkit._random._global import OwnGlobals
 
 from ._splitters import Splitter, splitter
 
-if TYPE_CHECKING:
-    from ._vocab import Vocab
-
 Examples: TypeAlias = dict[str, list[int]]
+_IdsOf: TypeAlias = Callable[[list[str]], list[int]]
 
 # They are short, so that a tokenizer which also cuts long texts counts as the same.
 _TEXTS = (
@@ -31,38 +30,33 @@ _TEXTS = (
 )
 _TRIES = 16
 # All that a file of version 1 says of its tokenizer is the name.
-_BY_NAME = {"list": list, "str.split": str.split}
+BY_NAME = {"list": list, "str.split": str.split}
 
 
-def examples_of(vocab: Vocab, tokenizer: Any) -> Examples:
+def examples_of(words: list[str], ids_of: _IdsOf, tokenizer: Any) -> Examples:
     """No text of the corpus is among them, since a vocabulary is often published without it."""
     split = splitter(tokenizer)
-    words = [token for token in vocab.tokens if token not in vocab.specials]
     step = max(1, len(words) // 8)
     own = [" ".join(words[at : at + 3])[:24].strip() for at in range(0, len(words), step)]
     examples = {}
     with OwnGlobals(0):
         for text in filter(None, [*_TEXTS, *own]):
-            ids = _ids(vocab, split, text)
-            if ids is not None and all(_ids(vocab, split, text) == ids for _ in range(2)):
+            ids = _ids(ids_of, split, text)
+            if ids is not None and all(_ids(ids_of, split, text) == ids for _ in range(2)):
                 examples[text] = ids
     return examples
 
 
-def examples_by_name(vocab: Vocab, name: str | None) -> Examples:
-    return examples_of(vocab, _BY_NAME[name]) if name in _BY_NAME else {}
-
-
-def check_tokenizer(vocab: Vocab, split: Splitter) -> None:
+def check_tokenizer(examples: Examples, own: str | None, ids_of: _IdsOf, split: Splitter) -> None:
     """One that draws random numbers, as BPE dropout does, cannot be told by what it gives."""
     with OwnGlobals(0):
-        for text, expected in vocab._examples.items():
-            ids = _ids(vocab, split, text)
+        for text, expected in examples.items():
+            ids = _ids(ids_of, split, text)
             if ids is None or ids == expected:
                 continue
-            if any(_ids(vocab, split, text) != ids for _ in range(_TRIES)):
+            if any(_ids(ids_of, split, text) != ids for _ in range(_TRIES)):
                 return
-            name = f"the tokenizer {vocab._tokenizer}" if vocab._tokenizer else "the default one"
+            name = f"the tokenizer {own}" if own else "the default one"
             raise ValueError(
                 f"this tokenizer is not the vocabulary's, which was made with {name}: it splits "
                 f"{text!r} into {split.pieces(text)}, which have the ids {ids} in place of "
@@ -72,11 +66,10 @@ def check_tokenizer(vocab: Vocab, split: Splitter) -> None:
             )
 
 
-def _ids(vocab: Vocab, split: Splitter, text: str) -> list[int] | None:
-    """Without the markers that a function may add. None if the tokenizer takes no such text."""
+def _ids(ids_of: _IdsOf, split: Splitter, text: str) -> list[int] | None:
+    """None if the tokenizer takes no such text."""
     try:
         pieces = split.pieces(text)
     except Exception:
         return None
-    unknown, skipped = -1 if vocab.unk_id is None else vocab.unk_id, vocab._skipped()
-    return [vocab._ids.get(vocab._key(p) or p, unknown) for p in pieces if p not in skipped]
+    return ids_of(pieces)

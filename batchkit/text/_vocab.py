@@ -17,7 +17,7 @@ from batchkit._core._errors import name_type
 
 from . import _vocab_file
 from ._arrays import on_host
-from ._examples import Examples, examples_by_name, examples_of
+from ._examples import BY_NAME, Examples, examples_of
 from ._splitters import hugging_face_backend, splitter
 from ._tokens import Token, pieces_of
 
@@ -123,7 +123,7 @@ class Vocab:
         vocab = cls(tokens, pad=pad, unk=unk, bos=bos, eos=eos, specials=first, lowercase=lowercase)
         vocab._tokenizer = _name_of(tokenizer)
         if was_split or tokenizer is not None:
-            vocab._examples = examples_of(vocab, tokenizer)
+            vocab._examples = vocab._examples_of(tokenizer)
         return vocab
 
     @classmethod
@@ -164,7 +164,7 @@ class Vocab:
             eos=named("sep", "eos"),
             specials=[token.content for token in added if token.special],
         )
-        vocab._tokenizer, vocab._examples = _name_of(tokenizer), examples_of(vocab, tokenizer)
+        vocab._tokenizer, vocab._examples = _name_of(tokenizer), vocab._examples_of(tokenizer)
         return vocab
 
     def encode(self, tokens: Iterable[str | Token]) -> NDArray[np.int64]:
@@ -222,7 +222,9 @@ class Vocab:
                 path, str(error).partition(".\n")[0].rstrip(".")
             ) from None
         vocab._tokenizer = tokenizer
-        vocab._examples = examples_by_name(vocab, tokenizer) if examples is None else examples
+        if examples is None:
+            examples = vocab._examples_of(BY_NAME[tokenizer]) if tokenizer in BY_NAME else {}
+        vocab._examples = examples
         return vocab
 
     def __len__(self) -> int:
@@ -258,6 +260,15 @@ class Vocab:
         if not isinstance(piece, str):
             return None
         return piece.lower() if self.lowercase and piece not in self._ids else piece
+
+    def _examples_of(self, tokenizer: Any) -> Examples:
+        words = [token for token in self.tokens if token not in self._specials]
+        return examples_of(words, self._unmarked_ids, tokenizer)
+
+    def _unmarked_ids(self, pieces: list[str]) -> list[int]:
+        """Without the markers that a tokenizer may add."""
+        unknown, skipped = -1 if self.unk_id is None else self.unk_id, self._skipped()
+        return [self._ids.get(self._key(p) or p, unknown) for p in pieces if p not in skipped]
 
     def _arguments(self) -> dict[str, Any]:
         lists = {"specials": self.specials, "tokens": self.tokens}

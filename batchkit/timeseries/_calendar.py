@@ -12,7 +12,8 @@ from batchkit._core._tensors import Array
 
 from ._cut import Track
 from ._frequency import Frequency, pandas
-from ._packed import Packed, first_rows
+from ._offsets import first_rows
+from ._packed import Packed
 
 AGE = "age"
 # By gluonts' names: an attribute of a PeriodIndex, with the values that map to -0.5 and 0.5.

@@ -17,7 +17,8 @@ from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 
 from ._frequency import Frequency, pandas
-from ._packed import FEATURES, first_rows, ranges
+from ._offsets import first_rows, ranges
+from ._packed import FEATURES
 from ._timeline import MICROSECONDS, Timeline, timestamps
 
 TIMES = "timestamp"

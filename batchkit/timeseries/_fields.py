@@ -15,8 +15,9 @@ from batchkit._memory._arena import SCRATCH, Arena
 from . import _cut, _scaling
 from ._calendar import time_tracks
 from ._cut import StoredTrack, Track
+from ._ids import name_series
 from ._layout import Layout
-from ._packed import KNOWN_AHEAD, PAST_ONLY, Packed, name_series
+from ._packed import KNOWN_AHEAD, PAST_ONLY, Packed
 
 _INT64 = np.dtype(np.int64)
 

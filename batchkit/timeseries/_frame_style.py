@@ -15,7 +15,7 @@ from batchkit._core._tensors import Array
 
 from ._frequency import WITHIN_DAYS, Frequency, pandas
 from ._libraries import Library
-from ._packed import first_rows
+from ._offsets import first_rows
 from ._timeline import Timeline
 
 # A time that the frame lacks is the median of what this many of the series' last rows suggest, so

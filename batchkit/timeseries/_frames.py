@@ -16,9 +16,10 @@ from ._cells import CellReader, Grid
 from ._frame_style import FrameStyle, Stamps
 from ._frequency import Frequency, pandas
 from ._gaps import check_gaps
-from ._ids import check_one_series
+from ._ids import check_one_series, name_series
 from ._libraries import to_pandas
-from ._packed import KNOWN_AHEAD, STATIC, Packed, first_rows, name_series
+from ._offsets import first_rows
+from ._packed import KNOWN_AHEAD, STATIC, Packed
 from ._timeline import Timeline
 
 _LIKE_A_TIME = re.compile(r"\s*\d{1,4}[-/.]\d\d?([-/.]\d{1,4}\b|\s*$)")

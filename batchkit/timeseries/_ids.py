@@ -14,6 +14,10 @@ _LIKE_AN_ID = re.compile(
 )
 
 
+def name_series(item_id: Any) -> str:
+    return f"series {item_id!r:.80}"
+
+
 def like_ids(names: Iterable[Any]) -> list[Any]:
     return [name for name in names if name != "item_id" and _LIKE_AN_ID.fullmatch(str(name))]
 

@@ -20,8 +20,9 @@ from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
 
 from ._fields import Field
+from ._ids import name_series
 from ._layout import Layout
-from ._packed import Packed, name_series
+from ._packed import Packed
 from ._splits import Splits
 
 _SERIES_AT_ONCE, _GLANCE, _STEPS_AT_ONCE = 4096, 16, 1 << 20

@@ -22,9 +22,9 @@ from ._chronos import TIMES, first_misfit, wrong_count
 from ._cut import AS_STORED, OBSERVED, ZEROED, Piece, StoredTrack
 from ._files import SHAPE
 from ._frequency import pandas
-from ._ids import check_unnamed_record
+from ._ids import check_unnamed_record, name_series
 from ._lists import Lists, is_list, leaves, lists, offsets_of, piece, plain, unlike
-from ._packed import CARRIED, FEATURES, KNOWN_AHEAD, PAST_ONLY, STATIC, Packed, name_series
+from ._packed import CARRIED, FEATURES, KNOWN_AHEAD, PAST_ONLY, STATIC, Packed
 from ._records import Reading, check_names, refuse_change_of_clocks
 from ._values import WHOLE_IN_FLOAT32, categories, reals
 

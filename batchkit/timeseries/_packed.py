@@ -14,6 +14,7 @@ from batchkit.sources._identity._survey import digest, surveying
 
 from ._cut import StoredTrack, Track
 from ._frequency import Frequency
+from ._offsets import first_rows, ranges
 
 if TYPE_CHECKING:
     from ._frame_style import FrameStyle
@@ -25,21 +26,6 @@ FEATURES = (*STATIC, *KNOWN_AHEAD, PAST_ONLY)
 CARRIED = ("feat_dynamic_real", PAST_ONLY)
 # What version 0.1 held in a cell of a feature that has no value in the data.
 WAS_ZERO, WAS_NAN = 1, 2
-
-
-def name_series(item_id: Any) -> str:
-    return f"series {item_id!r:.80}"
-
-
-def first_rows(lengths: Array) -> Array:
-    firsts: Array = np.cumsum(lengths) - lengths
-    return firsts
-
-
-def ranges(firsts: Array, lengths: Array) -> Array:
-    """``range(first, first + length)`` for each pair, end to end."""
-    rows: Array = np.arange(lengths.sum()) + (firsts - first_rows(lengths)).repeat(lengths)
-    return rows
 
 
 class Packed:

@@ -15,18 +15,9 @@ from batchkit._core._tensors import Array
 from ._carry import carry_in_table
 from ._chronos import TIMES, first_misfit, record_has_times, renamed_record, wrong_count
 from ._frequency import WITHIN_DAYS, Frequency, pandas
-from ._ids import check_unnamed_record, like_ids
-from ._packed import (
-    CARRIED,
-    FEATURES,
-    KNOWN_AHEAD,
-    PAST_ONLY,
-    STATIC,
-    WAS_NAN,
-    Packed,
-    first_rows,
-    name_series,
-)
+from ._ids import check_unnamed_record, like_ids, name_series
+from ._offsets import first_rows
+from ._packed import CARRIED, FEATURES, KNOWN_AHEAD, PAST_ONLY, STATIC, WAS_NAN, Packed
 from ._values import categories, reals
 
 _LIKE_A_FEATURE = re.compile(r"(past_)?feat_\w+|dynamic_feat|cat")

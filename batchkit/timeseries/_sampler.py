@@ -13,7 +13,8 @@ from batchkit._order._orders import Order, Ordering
 from batchkit._random._rng import derive_key
 from batchkit.sources._identity._fingerprint import digest
 
-from ._packed import first_rows, name_series
+from ._ids import name_series
+from ._offsets import first_rows
 
 _RUN = 8192
 _U = np.uint64

@@ -20,11 +20,11 @@ from ._cells import CellReader
 from ._files import Records, find_files, find_frequency
 from ._frames import Roles, pack_frame
 from ._frequency import Frequency
-from ._ids import id_fields
+from ._ids import id_fields, name_series
 from ._leaks import History
 from ._libraries import FRAMES
 from ._mapped import Mapped
-from ._packed import Packed, name_series
+from ._packed import Packed
 from ._records import Reading, pack_records
 from ._values import float_type
 

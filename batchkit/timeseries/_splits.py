@@ -9,8 +9,10 @@ from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
 
 from ._fields import Field
+from ._ids import name_series
 from ._layout import Layout
-from ._packed import Packed, first_rows, name_series
+from ._offsets import first_rows
+from ._packed import Packed
 
 _VALUES_AT_ONCE = 1 << 20
 

@@ -14,7 +14,7 @@ from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 
 from ._frequency import DASHED_CLOCK, DAYS, MONTHS, WITHIN_DAYS, Frequency, pandas
-from ._packed import name_series
+from ._ids import name_series
 
 _DAY = 86_400_000_000
 MICROSECONDS = {"D": _DAY, "h": _DAY // 24, "min": 60_000_000, "s": 1_000_000, "ms": 1000, "us": 1}

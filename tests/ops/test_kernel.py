@@ -35,7 +35,7 @@ def test_the_kernel_on_any_threads_equals_numpy_to_the_bit(shape, dtype, reverse
 
 
 def test_the_kernel_is_the_one_in_use():
-    assert _host.kernel is _kernel
+    assert (_host._forward, _host._backward) == (_kernel.forward, _kernel.backward)
 
 
 @pytest.mark.parametrize(
