@@ -123,6 +123,43 @@ def test_a_replaced_file_is_noticed_though_it_has_the_same_size_and_time(make, c
         compares(*make())
 
 
+@pytest.mark.parametrize(
+    ("rows", "text"),
+    [
+        (range(1), "make = lambda row: np.loadtxt('words')"),
+        (["words"], "make = lambda row: np.loadtxt(f'{row}.txt')"),
+        (["a"], "roots = {'x': 'files'}\nmake = lambda r: np.loadtxt(roots['x'] + f'/{r}.txt')"),
+        (["files/a.jpg"], "make = lambda row: np.loadtxt(row.replace('.jpg', '.txt'))"),
+        ({"path": np.array(["files/a.txt"])}, "make = lambda row: np.loadtxt(str(row['path']))"),
+        (range(1), "NAME = 'MOST'\nmake = lambda row: os.environ[NAME]"),
+    ],
+)
+def test_what_a_transform_reads_by_a_roundabout_name_is_noticed(
+    rows, text, compares, tmp_path, monkeypatch
+):
+    def write(value):
+        monkeypatch.setenv("MOST", value)
+        for name in "words", "words.txt", "files/a.txt":
+            (tmp_path / name).write_text(value)
+
+    (tmp_path / "files").mkdir()
+    (tmp_path / "files/a.jpg").touch()
+    write("1")
+    compares(rows, program(text, monkeypatch))
+    write("22")
+    with pytest.raises(bk.SourceError, match="another source"):
+        compares(rows, program(text, monkeypatch))
+
+
+def test_a_log_beside_a_named_file_leaves_the_key(compares, tmp_path, monkeypatch):
+    make = program("make = lambda row: np.loadtxt('files/a.txt')", monkeypatch)
+    (tmp_path / "files").mkdir()
+    (tmp_path / "files/a.txt").write_text("1")
+    compares(range(1), make)
+    (tmp_path / "files/log").touch()
+    assert not compares(range(1), make)
+
+
 def test_folders_beside_the_files_that_they_read_come_to_open_at_once(compares, tmp_path, capfd):
     (tmp_path / "files").mkdir()
     (tmp_path / "files/0.jsonl").write_text("1")

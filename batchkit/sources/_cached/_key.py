@@ -13,6 +13,7 @@ import hashlib
 import json
 import os
 import pickle
+import re
 import sys
 import types
 from collections.abc import Iterator, Sequence
@@ -40,6 +41,11 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     type(functools.cache(len)): ("__wrapped__",),
 }
 _LONGEST_PATH = 1024
+_READS = re.compile(
+    r"(url|im)?open|connect|imread|load(txt|mat|_(file|im.*|audio))?|(from|genfrom)(txt|file)|"
+    r"read_(text|bytes|file|image|video|csv|json|parquet|table)|memmap|sf|soundfile|wavfile"
+)
+_SETS_UP = re.compile(r"__(post_)?init__|save.*|from_.*")  # These do not run for a row.
 
 
 def key_of(numbered: Any, ops: Sequence[Op], held: Held, folder: str) -> str:
@@ -66,6 +72,8 @@ class _Walk(pickle.Pickler):
         self._texts: list[str] = []  # Its constants.
         self._modules: list[types.ModuleType] = []
         self._folders: list[tuple[str | None, Any]] = []  # Perhaps; each with its attribute's name.
+        self._reads = False  # Whether it seems to read files.
+        self._names_a_file = False
 
     def finish(self, folder: str) -> None:
         """Add what counts only if the user's code names it, now that all of that is known."""
@@ -75,16 +83,34 @@ class _Walk(pickle.Pickler):
             self._note_folders((name, value) for (_, name), value in new)
             self.dump(new)
         if self._names & {"environ", "getenv"}:
-            self.dump([os.environ.get(text) for text in self._texts if text.isidentifier()])
+            texts = [*self._texts, *(str(text) for _, text in self._folders)]
+            self.dump([os.environ.get(text) for text in texts if text.isidentifier()])
         if "argv" in self._names:
             self.dump(sys.argv)
+        self._stamp_paths(folder)
+
+    def _stamp_paths(self, folder: str) -> None:
         paths = [path for name, path in self._folders if name is None or name in self._names]
-        paths += [text.rpartition(os.sep)[0] for text in self._texts]
+        # Beside a file that is named whole lie logs and checkpoints, which do not count.
+        paths += [text.rpartition(os.sep)[0] for text in self._texts if not os.path.isfile(text)]
         if "Path" in self._names or {"path", "join"} <= self._names:
             paths += self._texts
-        for path in sorted(set(map(os.fsdecode, paths))):
-            if path.strip(os.sep + ".") and os.path.isdir(path):
-                self.dump(stamps_under(path, folder))
+        named = sorted(set(map(os.fsdecode, paths)))
+        folders = [path for path in named if path.strip(os.sep + ".") and os.path.isdir(path)]
+        self.dump([stamps_under(path, folder) for path in folders])
+        if self._reads and not folders:
+            self.dump([self._file(text) for text in (*named, *self._texts)])
+            # With an ending of its own, it may read a picture's label from the file beside it.
+            derives = any(re.fullmatch(r"\.\w+", text) for text in self._texts)
+            if derives or not self._names_a_file:
+                raise NoKey("the transform seems to read files, and it is unclear which")
+
+    def _file(self, text: str) -> bytes | None:
+        """A transform may read the file that a row or a variable names."""
+        if not os.path.isfile(text):
+            return None
+        self._names_a_file = True
+        return ascii(stamp(text)).encode()
 
     def _attributes(self) -> Iterator[tuple[tuple[str, str], Any]]:
         takes_any = bool(self._names & {"getattr", "vars", "__dict__", "attrgetter"})
@@ -100,8 +126,8 @@ class _Walk(pickle.Pickler):
         """For the built-in types that ``reducer_override`` is not asked about."""
         kind = type(value)
         if kind is str:
-            if len(value) < _LONGEST_PATH and ("." in value[-9:-1] or os.sep in value):
-                return _named_file(value)
+            if len(value) < _LONGEST_PATH and ("." in value[-13:-1] or os.sep in value):
+                return self._file(value)
         elif kind is set or kind is frozenset:  # Their order differs between processes.
             return kind is set, sorted(value, key=repr)
         return None
@@ -136,12 +162,16 @@ class _Walk(pickle.Pickler):
 
     def _function(self, function: types.FunctionType) -> Any:
         is_users = is_own_function(function)
+        self._reads |= not is_users and bool(_READS.fullmatch(function.__qualname__))
         if not (is_users or function.__closure__ or "<" in function.__qualname__):
             return _by_name(function.__globals__["__name__"], function.__qualname__)
         code = Code(function)
         captured = code.captured()
         if not is_users:
             return code.form, captured
+        if not (_SETS_UP.fullmatch(function.__name__) or code.names & {"BytesIO", "StringIO"}):
+            only_logs = "a" in code.texts and not any("read" in name for name in code.names)
+            self._reads |= any(map(_READS.fullmatch, code.names - {"open" * only_logs}))
         self._names |= code.names
         self._texts += code.texts
         self._note_folders((None, value) for value in captured.values())
@@ -154,7 +184,7 @@ class _Walk(pickle.Pickler):
         if issubclass(kind, Source) and not is_own(kind.__module__):
             return contents_of(value)
         if issubclass(kind, os.PathLike) and not is_own(kind.__module__):
-            return kind, str(value), _named_file(os.fsdecode(value))
+            return kind, str(value), self._file(os.fsdecode(value))
         if kind is np.memmap:
             return np.asarray(value)  # Its own pickle would copy it.
         if owner(value) is not None and not issubclass(kind, np.ndarray):
@@ -193,8 +223,3 @@ def _by_name(module: str, name: str) -> bytes:
     if is_own(module):
         raise NoKey(f"{module}.{name} is compiled, and not an installed library's")
     return f"{module} {name} {library(module)}".encode()
-
-
-def _named_file(text: str) -> bytes | None:
-    """A transform may read the file that a row or a variable names."""
-    return ascii(stamp(text)).encode() if os.path.isfile(text) else None
