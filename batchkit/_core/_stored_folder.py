@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ._errors import MACHINE_ADVICE, SourceError, Unavailable, is_machine_fault, log
+from ._locks import locked
 from ._tensors import Array
 
 MANIFEST = "manifest.json"
@@ -141,8 +142,8 @@ class StoredFolder:
                 f"{self.path} holds other files, such as {min(others)!r}.\n"
                 "Give a new or empty folder."
             )
-        self.path.mkdir(parents=True, exist_ok=True)
-        with _locked(self.path / _LOCK):
+        waiting = "Waiting for another process that is writing %s"
+        with locked(str(self.path / _LOCK), lambda: log.warning(waiting, self.path)):
             yield self.manifest()
 
     def write(self, manifest: Mapping[str, Any], arrays: Mapping[str, Array] | None = None) -> None:
@@ -180,26 +181,3 @@ def _fits(value: Any, rule: Any) -> bool:
 def sync(file: BinaryIO) -> None:
     file.flush()
     os.fsync(file.fileno())
-
-
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    if os.name != "posix":
-        yield
-        return
-    import fcntl
-
-    with open(path, "a") as file:
-        # Some network file systems have no locks.
-        with contextlib.suppress(OSError):
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                log.warning("Waiting for another process that is writing %s", path.parent)
-                fcntl.flock(file, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            # Closing is not enough: a child that was forked meanwhile shares the lock.
-            with contextlib.suppress(OSError):
-                fcntl.flock(file, fcntl.LOCK_UN)

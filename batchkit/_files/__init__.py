@@ -7,7 +7,6 @@ from ._named import local_named, remote_named
 from ._piece import SPAN, Decoded, Piece, Span
 from ._pieces import Pieces
 from ._secrets import shown
-from ._spool import Spool
 from ._storage import Storage, default_folder
 from ._threads import each, undisturbed
 
@@ -24,7 +23,6 @@ __all__ = [
     "Piece",
     "Pieces",
     "Span",
-    "Spool",
     "Storage",
     "as_given",
     "compression_of",

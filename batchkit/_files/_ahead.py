@@ -19,8 +19,8 @@ import numpy as np
 from batchkit._core._errors import log
 from batchkit._core._tensors import Array
 
-from ._cache import Cache, NoRoom
-from ._piece import Piece
+from ._cache import Cache
+from ._piece import NoRoom, Piece
 from ._threads import AT_ONCE, FETCHER
 
 _MOST_BYTES = 1 << 30

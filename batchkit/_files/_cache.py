@@ -3,6 +3,10 @@
 An entry is written under its lock and a temporary name, and renamed when it is whole. Room for it
 is taken beforehand, so the folder is never over its limit, and a writer may be killed at any
 moment. The modification time of an entry says when it was last read.
+
+There is no server. The processes agree through one file, which holds the count of bytes in use and
+three locks for each entry: that of its maker, and two pins. Eviction takes the least recently read
+first, in this order: unpinned entries, those pinned as coming, those pinned as in use, indexes.
 """
 
 from __future__ import annotations
@@ -11,14 +15,18 @@ import contextlib
 import io
 import os
 import re
+import struct
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from batchkit._core._errors import Unavailable
+from batchkit._core._errors import Unavailable, log
+from batchkit._core._locks import Locks, locks_in
+from batchkit._core._tensors import Array
 
-from ._locks import Locks, locks_in
-from ._piece import Piece
+from ._file import map_file, read_at, unreadable
+from ._piece import Fill, NoRoom, Piece
 
 _FOLDERS = {"piece": "pieces", "index": "indexes"}
 _OURS = re.compile(r"([0-9a-f]{40})\.(piece|index)(\.part)?")
@@ -26,10 +34,9 @@ _TOTAL = 0  # The lock of the count of bytes in use, which is kept in the file o
 _COUNT = 8  # The bytes that the count takes.
 _COMING, _IN_USE = 1, 2  # The locks of the two kinds of pin, counted from that of their entry.
 _PATIENCE = 600  # Seconds to wait for room that only unfinished entries take up.
-
-
-class NoRoom(Exception):
-    """What is not needed yet would push out something that is."""
+# An index is this mark, a CRC-32 of the rest, and what its source made of the file.
+_INDEX = struct.Struct("<16sI")
+_MARK = b"batchkit index 1"
 
 
 class _Found(NamedTuple):
@@ -40,6 +47,8 @@ class _Found(NamedTuple):
 
 
 class Cache:
+    """A ``PieceStore`` that outlasts the program."""
+
     def __init__(self, folder: str, limit: int) -> None:
         self.folder = folder
         self.limit = limit
@@ -47,7 +56,55 @@ class Cache:
     def path(self, name: str, kind: str = "piece") -> str:
         return f"{self.folder}/{_FOLDERS[kind]}/{name}.{kind}"
 
-    def open(self, name: str, size: int | None, kind: str = "piece") -> int | None:
+    def view(self, name: str, piece: Piece) -> Array:
+        return map_file(self.fetch(name, piece), piece.file)
+
+    def read(self, name: str, piece: Piece, starts: list[int], sizes: list[int]) -> list[bytes]:
+        descriptor = self.fetch(name, piece)
+        try:
+            return read_at(descriptor, starts, sizes)
+        except OSError as cause:
+            raise unreadable(self.path(name), cause) from cause
+        finally:
+            os.close(descriptor)
+
+    def offer(self, name: str, piece: Piece, fill: Fill) -> None:
+        with self.making(name):
+            if not self.has(name):
+                os.close(self.write(name, piece.size, fill, early=True))
+
+    def has(self, name: str) -> bool:
+        return os.path.exists(self.path(name))
+
+    def touch(self, name: str) -> None:
+        with contextlib.suppress(OSError):  # A mapping outlives an evicted entry.
+            os.utime(self.path(name))
+
+    def index(self, name: str, make: Callable[[], bytes]) -> bytes:
+        """What ``make`` gives, or gave under this name in any earlier run."""
+        if (found := self._stored_index(name)) is not None:
+            return found
+        with self.making(name):
+            if (found := self._stored_index(name)) is not None:
+                return found
+            made = make()
+            data = _INDEX.pack(_MARK, zlib.crc32(made)) + made
+            if len(data) <= self.limit // 2:
+                os.close(self.write(name, len(data), lambda sink: sink.write(data), kind="index"))
+        return made
+
+    def _stored_index(self, name: str) -> bytes | None:
+        descriptor = self._open(name, None, "index")
+        if descriptor is None:
+            return None
+        with self.errors(), open(descriptor, "rb") as stream:
+            header, data = stream.read(_INDEX.size), stream.read()
+        if header != _INDEX.pack(_MARK, zlib.crc32(data)):
+            log.warning("The index %s is damaged, and is made again.", self.path(name, "index"))
+            return None
+        return data
+
+    def _open(self, name: str, size: int | None, kind: str = "piece") -> int | None:
         """A descriptor of an entry, which now counts as read. None if it is absent or damaged."""
         try:
             descriptor = os.open(self.path(name, kind), os.O_RDONLY)
@@ -65,10 +122,10 @@ class Cache:
     def fetch(self, name: str, piece: Piece) -> int:
         """A descriptor of a piece's entry, which is made unless some process has done so."""
         size = piece.size if piece.is_exact else None
-        descriptor = self.open(name, size)
+        descriptor = self._open(name, size)
         if descriptor is None:
             with self.making(name):
-                descriptor = self.open(name, size)
+                descriptor = self._open(name, size)
                 if descriptor is None:
                     descriptor = self.write(name, piece.size, piece.fill)
         return descriptor
@@ -85,7 +142,7 @@ class Cache:
         self,
         name: str,
         size: int,
-        fill: Callable[[io.RawIOBase], object],
+        fill: Fill,
         *,
         kind: str = "piece",
         early: bool = False,

@@ -1,10 +1,12 @@
-"""A piece: the unit in which a file is downloaded or decoded, kept and evicted."""
+"""A piece: the unit in which a file is downloaded or decoded, kept and evicted; and its stores."""
 
 from __future__ import annotations
 
 import io
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
+
+from batchkit._core._tensors import Array
 
 from ._file import File, Origin
 from ._remote import RemoteFile
@@ -49,3 +51,29 @@ class Decoded(NamedTuple):
 
 
 Piece: TypeAlias = Span | Decoded
+Fill: TypeAlias = Callable[[io.RawIOBase], object]
+
+
+class NoRoom(Exception):
+    """What is not needed yet would push out something that is."""
+
+
+class PieceStore(Protocol):
+    """Keeps the pieces that cannot be read in place, for all processes: a cache or a spool.
+
+    Whoever first asks for a piece makes it, and the others wait. ``name`` is what ``Origin.entry``
+    gives for the piece, which callers remember since it takes a hash.
+    """
+
+    @property
+    def limit(self) -> int | None:
+        """The bytes beyond which it evicts pieces. None if it never does."""
+
+    def view(self, name: str, piece: Piece) -> Array:
+        """The bytes of a piece, mapped. They outlive its eviction."""
+
+    def read(self, name: str, piece: Piece, starts: list[int], sizes: list[int]) -> list[bytes]:
+        """Some spans of a piece."""
+
+    def offer(self, name: str, piece: Piece, fill: Fill) -> None:
+        """Keep what ``fill`` writes as a piece that nobody waits for. It may raise ``NoRoom``."""

@@ -1,4 +1,9 @@
-"""The pieces of a source's files: read in place where that can be, and else from a copy."""
+"""The pieces of a source's files: read in place where that can be, and else from a copy.
+
+A span of a local file is read where it lies. Every other piece is made into a ``PieceStore`` by
+whichever process first wants it, so a read is right even if nothing was fetched ahead. A process
+keeps the pieces that it has mapped, and must notice their eviction, or the disk would not be freed.
+"""
 
 from __future__ import annotations
 
@@ -16,9 +21,9 @@ from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 
 from ._ahead import Ahead
-from ._file import File, LocalFile, Origin, map_file, read_at, unreadable
-from ._piece import Decoded, Piece, Span
-from ._spool import Spool
+from ._cache import Cache
+from ._file import File, LocalFile, Origin, map_file, unreadable
+from ._piece import Piece, Span
 from ._storage import Storage
 from ._threads import each
 
@@ -32,15 +37,14 @@ class Pieces:
     def __init__(self, where: Storage, pieces: Sequence[Piece]) -> None:
         self._pieces = pieces
         in_place = [type(piece) is Span and not piece.file.is_remote for piece in pieces]
-        self._caches = [
-            None if own else where.cache_for(p.file) for p, own in zip(pieces, in_place)
+        self._stores = [
+            None if own else where.store_for(p.file) for p, own in zip(pieces, in_place)
         ]
-        self._spool: Spool | None = None
-        self._cache = next(filter(None, self._caches), None)
+        self._cache = next((store for store in self._stores if isinstance(store, Cache)), None)
         self.limit = self._cache.limit if self._cache else None
         self.folder = self._cache.folder if self._cache else None
         self.stored: Array = np.array(
-            [piece.size if cache else 0 for piece, cache in zip(pieces, self._caches)], np.int64
+            [p.size * isinstance(store, Cache) for p, store in zip(pieces, self._stores)], np.int64
         )
         self.is_remote = any(piece.file.is_remote for piece in pieces)
         # The spans of one local file are read together, through the first of them.
@@ -51,8 +55,6 @@ class Pieces:
             if isinstance(piece, Span) and in_place[number]:
                 self._together[number] = firsts.setdefault(piece.file, number)
                 self._shift[number] = piece.start
-            elif self._caches[number] is None:
-                self._spool = where.spool()  # Now, so that workers share it.
         self._refuse_small_limit()
         self._own = _Own()
 
@@ -85,21 +87,21 @@ class Pieces:
 
     def view(self, number: int) -> Array:
         """The bytes of a piece, mapped. Asking again checks the file, and notes the use."""
-        piece, cache = self._pieces[number], self._caches[number]
+        piece, store = self._pieces[number], self._stores[number]
         if not piece.file.is_remote:
             piece.file.check()
-        if cache is None and self._spool and isinstance(piece, Decoded):
-            return self._spool.view(self._name(number), piece.fill)
+        if store and store.limit is None:
+            return store.view(self._name(number), piece)
         mapped = self._own.mapped
         key = self._together.item(number)
         memory = mapped.pop(key, None)
         if memory is None:
             self._drop_evicted()
-            memory = map_file(self._open(number) if cache else _opened(piece.file), piece.file)
-        elif cache is not None:
+            memory = store.view(self._name(number), piece) if store else _mapped(piece.file)
+        else:
             self._touch(number)
         mapped[key] = memory
-        return memory[piece.start : piece.stop] if isinstance(piece, Span) and not cache else memory
+        return memory[piece.start : piece.stop] if isinstance(piece, Span) and not store else memory
 
     def touch(self, numbers: Array) -> None:
         """Note the use of pieces whose views are kept. It costs little to do so for each batch."""
@@ -120,19 +122,17 @@ class Pieces:
 
     def need(self, numbers: Iterable[int]) -> None:
         """Fetch side by side those of these pieces that the cache lacks."""
-        if self._cache is None:
+        if (cache := self._cache) is None:
             return
-        own, path = self._own, self._cache.path
         missing = [
             number
             for number in dict.fromkeys(numbers)
-            if number not in own.names
-            and self._caches[number]
-            and not os.path.exists(path(self._name(number)))
+            if number not in self._own.names and self._is_missing(number)
         ]
         # Fetching more than fits would evict the first of them before they are read.
-        fits = np.cumsum(self.stored[missing]) <= self._cache.limit // 2
-        each(lambda number: os.close(self._open(number)), missing[: int(fits.sum())])
+        fits = np.cumsum(self.stored[missing]) <= cache.limit // 2
+        missing = missing[: int(fits.sum())]
+        each(lambda n: os.close(cache.fetch(self._name(n), self._pieces[n])), missing)
 
     def expect(self, numbers: Array) -> None:
         """Fetch ahead for the next rows, whose pieces these are. No rows end the reading."""
@@ -155,39 +155,27 @@ class Pieces:
         return name
 
     def _read(self, number: int, starts: list[int], sizes: list[int]) -> list[bytes]:
-        piece, cache = self._pieces[number], self._caches[number]
-        if cache is None:
-            if isinstance(piece, Span):
-                assert isinstance(piece.file, LocalFile)
-                return piece.file.read_at(starts, sizes)
-            memory = self.view(number).data
-            return [bytes(memory[start : start + size]) for start, size in zip(starts, sizes)]
+        piece, store = self._pieces[number], self._stores[number]
+        if store is None:
+            assert isinstance(piece.file, LocalFile)
+            return piece.file.read_at(starts, sizes)
         if not piece.file.is_remote:
             piece.file.check()
-        descriptor = self._open(number)
-        try:
-            return read_at(descriptor, starts, sizes)
-        except OSError as cause:
-            raise unreadable(cache.path(self._name(number)), cause) from cause
-        finally:
-            os.close(descriptor)
+        return store.read(self._name(number), piece, starts, sizes)
 
-    def _open(self, number: int) -> int:
-        assert self._cache is not None
-        return self._cache.fetch(self._name(number), self._pieces[number])
+    def _is_missing(self, number: int) -> bool:
+        cache = self._stores[number]
+        return isinstance(cache, Cache) and not cache.has(self._name(number))
 
     def _touch(self, number: int) -> None:
-        if cache := self._caches[number]:
-            with contextlib.suppress(OSError):  # The mapping outlives an evicted entry.
-                os.utime(cache.path(self._name(number)))
+        if isinstance(cache := self._stores[number], Cache):
+            cache.touch(self._name(number))
 
     def _drop_evicted(self) -> None:
         """An evicted entry takes up the disk for as long as it is mapped."""
         own, kept = self._own, 0
         for number in list(own.mapped) if self._cache or len(own.mapped) >= _MOST_MAPPED else ():
-            cache = self._caches[number]
-            is_there = cache is None or os.path.exists(cache.path(self._name(number)))
-            if not is_there or len(own.mapped) >= _MOST_MAPPED:
+            if self._is_missing(number) or len(own.mapped) >= _MOST_MAPPED:
                 own.mapped.pop(number, None)
                 own.dropped.add(number)
             # The cache evicts in about the order in which they were last read.
@@ -206,9 +194,9 @@ class Pieces:
             )
 
 
-def _opened(file: Origin) -> int:
+def _mapped(file: Origin) -> Array:
     try:
-        return os.open(file.path, os.O_RDONLY)
+        return map_file(os.open(file.path, os.O_RDONLY), file)
     except OSError as cause:
         raise unreadable(file.path, cause) from cause
 

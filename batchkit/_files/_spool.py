@@ -1,42 +1,36 @@
-"""Decoded data on disk, written once and shared by the workers."""
+"""The ``PieceStore`` of local files without a ``cache_dir``: written once, shared by the workers.
+
+It has no name, so nothing is left behind however the program ends, and it never evicts. A maker
+locks the byte that stands for its piece, and the end of the file only from its first write on.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import io
 import os
 import shutil
 import stat
 import struct
 import tempfile
-import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
 
 from batchkit._core._errors import Unavailable
+from batchkit._core._locks import Locks
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import ALIGNMENT, round_up
 from batchkit._memory._shared import map_shared
 
+from ._piece import Fill, Piece
+from ._threads import is_one_of_many
+
 _RECORD = struct.Struct("16sq")
 _TAIL, _END = 0, 1  # The bytes that are locked to append, and to use the header.
-
-# Record locks belong to a process, not a thread. They exclude no thread of their owner, and the
-# kernel reports false deadlocks if one thread holds one while another waits.
-_turn = threading.Lock()
-
-
-def _new_turn() -> None:
-    global _turn
-    _turn = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_new_turn)
+_STAGED = 1 << 29  # The size of a file that is too large to be unpacked beside the spool first.
 
 
 class Spool:
@@ -47,6 +41,8 @@ class Spool:
     Linux while the process that pickled it lives. Otherwise it is an empty one.
     """
 
+    limit = None
+
     def __init__(self) -> None:
         token = os.urandom(16)
         with _disk_errors(), tempfile.TemporaryFile(prefix="batchkit-", buffering=0) as file:
@@ -55,6 +51,7 @@ class Spool:
 
     def _adopt(self, descriptor: int, token: bytes) -> None:
         self.descriptor = descriptor
+        self._locks = Locks(descriptor)
         self._token = token
         self._known: dict[bytes, tuple[int, int]] = {}
         self._seen = ALIGNMENT
@@ -66,27 +63,33 @@ class Spool:
         path = f"/proc/{os.getpid()}/fd/{self.descriptor}"
         return _reopened, (self._token, path, os.fstat(self.descriptor).st_ino)
 
-    def fetch(self, key: object, fill: Callable[[io.RawIOBase], object]) -> tuple[int, int]:
+    def fetch(self, name: str, fill: Fill) -> tuple[int, int]:
         """The offset and size of a piece, which ``fill`` writes unless some process has done so."""
-        name = hashlib.blake2b(str(key).encode(), digest_size=16).digest()
-        if name not in self._known:
-            with _turn, _locked(self.descriptor, 2 + int.from_bytes(name[:7], "big")):
+        if (key := bytes.fromhex(name[:32])) not in self._known:
+            with _locked(self._locks, 2 + int.from_bytes(key[:7], "big")):
                 self._catch_up()
-                if name not in self._known:
-                    self._append(name, fill)
+                if key not in self._known:
+                    self._append(key, fill)
                     self._catch_up()
-        return self._known[name]
+        return self._known[key]
 
-    def stage(self, key: object, fill: Callable[[io.RawIOBase], object]) -> tuple[int, int]:
-        """As ``fetch``, by way of a file of its own, so that ``fill`` holds up no other thread."""
+    def offer(self, name: str, piece: Piece, fill: Fill) -> None:
+        # Threads that index side by side would take turns at the end of the spool, so each fills a
+        # file of its own first. A large file does take its turn, rather than twice its room.
+        if not is_one_of_many() or piece.file.size >= _STAGED:
+            self.fetch(name, fill)
+            return
         with _disk_errors(), tempfile.TemporaryFile(prefix="batchkit-") as file:
             fill(cast(io.RawIOBase, file))
             file.seek(0)
-            return self.fetch(key, lambda sink: shutil.copyfileobj(file, sink, 1 << 20))
+            self.fetch(name, lambda sink: shutil.copyfileobj(file, sink, 1 << 20))
 
-    def view(self, key: object, fill: Callable[[io.RawIOBase], object]) -> Array:
-        """The bytes of a piece, mapped."""
-        offset, size = self.fetch(key, fill)
+    def read(self, name: str, piece: Piece, starts: list[int], sizes: list[int]) -> list[bytes]:
+        memory = self.view(name, piece).data
+        return [bytes(memory[start : start + size]) for start, size in zip(starts, sizes)]
+
+    def view(self, name: str, piece: Piece) -> Array:
+        offset, size = self.fetch(name, piece.fill)
         memory = self._memory
         if offset + size > len(memory):
             # Mapping well past the end costs nothing, and keeps the mappings few as the file grows.
@@ -97,16 +100,16 @@ class Spool:
         return memory[offset : offset + size]
 
     def _catch_up(self) -> None:
-        with _locked(self.descriptor, _END):
+        with _locked(self._locks, _END):
             end = _record(self.descriptor, 0)[1]
-        while self._seen < end:
-            name, size = _record(self.descriptor, self._seen)
-            self._known[name] = self._seen + ALIGNMENT, size
-            self._seen = round_up(self._seen + ALIGNMENT + size)
+            while self._seen < end:
+                key, size = _record(self.descriptor, self._seen)
+                self._known[key] = self._seen + ALIGNMENT, size
+                self._seen = round_up(self._seen + ALIGNMENT + size)
 
-    def _append(self, name: bytes, fill: Callable[[io.RawIOBase], object]) -> None:
-        with contextlib.ExitStack() as locks:
-            tail = _Tail(self.descriptor, locks)
+    def _append(self, key: bytes, fill: Fill) -> None:
+        with contextlib.ExitStack() as stack:
+            tail = _Tail(self._locks, stack)
             try:
                 fill(tail)
                 tail.write(b"")
@@ -115,8 +118,8 @@ class Spool:
                     os.ftruncate(self.descriptor, tail.start - ALIGNMENT)
                 raise
             header = _RECORD.pack(self._token, round_up(tail.start + tail.size))
-            with _disk_errors(), _locked(self.descriptor, _END):
-                os.pwrite(self.descriptor, _RECORD.pack(name, tail.size), tail.start - ALIGNMENT)
+            with _disk_errors(), _locked(self._locks, _END):
+                os.pwrite(self.descriptor, _RECORD.pack(key, tail.size), tail.start - ALIGNMENT)
                 os.pwrite(self.descriptor, header, 0)
 
 
@@ -145,10 +148,10 @@ def _record(descriptor: int, offset: int) -> tuple[bytes, int]:
 class _Tail(io.RawIOBase):
     """The end of a spool. It is locked at the first write, so processes can decode side by side."""
 
-    def __init__(self, descriptor: int, locks: contextlib.ExitStack) -> None:
+    def __init__(self, locks: Locks, stack: contextlib.ExitStack) -> None:
         self.start = self.size = 0
-        self._descriptor = descriptor
-        self._locks = locks
+        self._descriptor = locks.descriptor
+        self._locks, self._stack = locks, stack
 
     def writable(self) -> bool:
         return True
@@ -158,7 +161,7 @@ class _Tail(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         if not self.start:
-            self._locks.enter_context(_locked(self._descriptor, _TAIL))
+            self._stack.enter_context(_locked(self._locks, _TAIL))
             self.start = _record(self._descriptor, 0)[1] + ALIGNMENT
         view, done = memoryview(data).cast("B"), 0
         with _disk_errors():
@@ -169,15 +172,11 @@ class _Tail(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def _locked(descriptor: int, byte: int) -> Iterator[None]:
-    import fcntl  # Windows has none, and must still be able to import batchkit.
-
-    try:
+def _locked(locks: Locks, byte: int) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
         with _disk_errors():
-            fcntl.lockf(descriptor, fcntl.LOCK_EX, 1, byte)
+            stack.enter_context(locks.alone(byte))
         yield
-    finally:
-        fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, byte)
 
 
 @contextlib.contextmanager

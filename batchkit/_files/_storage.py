@@ -8,8 +8,6 @@ import math
 import os
 import re
 import shutil
-import struct
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -17,22 +15,18 @@ from batchkit._core._checks import whole_number
 from batchkit._core._errors import log
 from batchkit._core._tensors import Array
 
-from ._cache import Cache, NoRoom
-from ._file import File, LocalFile, Origin, map_file
+from ._cache import Cache
+from ._file import File, LocalFile, Origin
 from ._find import Paths, entries_of, find_local, find_remote, is_url
-from ._piece import Decoded, Piece
+from ._piece import Decoded, NoRoom, Piece, PieceStore
 from ._secrets import shown
 from ._spool import Spool
-from ._threads import AT_ONCE, each, is_one_of_many
+from ._threads import AT_ONCE, each
 
 R = TypeVar("R")
 
 _DEFAULT_LIMIT = 50 * 10**9
-_STAGED = 1 << 29  # The size of a file that is too large to be unpacked beside the spool first.
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgtp])(i?))?b?\s*", re.IGNORECASE)
-# An index is this mark, a CRC-32 of the rest, and what its source made of the file.
-_INDEX = struct.Struct("<16sI")
-_MARK = b"batchkit index 1"
 
 
 class Storage:
@@ -95,23 +89,10 @@ class Storage:
     def index(self, file: File, what: str, make: Callable[[], bytes]) -> bytes:
         """What ``make`` gives, or gave for this version of the file in any earlier run."""
         cache = self.cache_for(file)
-        if cache is None:
-            return make()
-        name = file.entry(what)
-        if (found := _stored_index(cache, name)) is not None:
-            return found
-        with cache.making(name):
-            if (found := _stored_index(cache, name)) is not None:
-                return found
-            made = make()
-            data = _INDEX.pack(_MARK, zlib.crc32(made)) + made
-            if len(data) <= cache.limit // 2:
-                os.close(cache.write(name, len(data), lambda sink: sink.write(data), kind="index"))
-        return made
+        return make() if cache is None else cache.index(file.entry(what), make)
 
     def keep(self, piece: Piece, read: Callable[[Callable[[bytes], object]], R]) -> R:
         """The result of ``read(write)``. What it writes is kept as ``piece``, room allowing."""
-        cache, name = self.cache_for(piece.file), piece.file.entry(piece.what)
         results: list[R] = []
 
         def fill(sink: io.RawIOBase) -> None:
@@ -126,27 +107,18 @@ class Storage:
             if sink.closed:
                 raise NoRoom
 
-        if cache is None:
-            # Threads that index side by side would take turns at the end of the spool. A large
-            # file still does, rather than take twice its room.
-            if is_one_of_many() and piece.file.size < _STAGED:
-                self.spool().stage(name, fill)
-            else:
-                self.spool().fetch(name, fill)
-        else:
-            with contextlib.suppress(NoRoom), cache.making(name):
-                if not os.path.exists(cache.path(name)):
-                    os.close(cache.write(name, piece.size, fill, early=True))
+        with contextlib.suppress(NoRoom):
+            self.store_for(piece.file).offer(piece.file.entry(piece.what), piece, fill)
         return results[0] if results else read(lambda data: None)  # It was there, or has no room.
 
     def view(self, piece: Decoded) -> Array:
         """The bytes of something that is no piece of the order, such as a converted column."""
-        cache, name = self.cache_for(piece.file), piece.file.entry(piece.what)
-        if cache is None:
-            return self.spool().view(name, piece.fill)
-        return map_file(cache.fetch(name, piece), piece.file)
+        return self.store_for(piece.file).view(piece.file.entry(piece.what), piece)
 
-    def spool(self) -> Spool:
+    def store_for(self, file: Origin) -> PieceStore:
+        """Ask before workers start, or each of them would have a spool of its own."""
+        if cache := self.cache_for(file):
+            return cache
         if not self._spools:
             self._spools.append(spool := Spool())
             if self._limit is not None and spool is self._spools[0]:
@@ -177,15 +149,3 @@ def _bytes(limit: int | str) -> int:
         power = " kmgtp".index((found[2] or " ").lower())
         limit = round(float(found[1]) * (1024 if found[3] else 1000) ** power)
     return min(whole_number("cache_limit", limit, 1), 2**62)
-
-
-def _stored_index(cache: Cache, name: str) -> bytes | None:
-    descriptor = cache.open(name, None, "index")
-    if descriptor is None:
-        return None
-    with cache.errors(), open(descriptor, "rb") as stream:
-        header, data = stream.read(_INDEX.size), stream.read()
-    if header != _INDEX.pack(_MARK, zlib.crc32(data)):
-        log.warning("The index %s is damaged, and is made again.", cache.path(name, "index"))
-        return None
-    return data

@@ -11,7 +11,8 @@ import pytest
 
 import batchkit as bk
 from batchkit._core._errors import SourceError
-from batchkit._files import Spool
+from batchkit._files import Decoded
+from batchkit._files._spool import Spool
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -24,14 +25,15 @@ def test_writer_killed_midway_leaves_no_lock_no_half_piece_and_no_file(tmp_path,
         os.kill(os.getpid(), signal.SIGKILL)
 
     def work():
-        spool.fetch(0, lambda sink: sink.write(b"done"))
-        spool.fetch(1, die)
+        spool.fetch("00" * 20, lambda sink: sink.write(b"done"))
+        spool.fetch("11" * 20, die)
 
     fork = multiprocessing.get_context("fork").Process(target=work)
     fork.start()
     fork.join()
     assert fork.exitcode == -signal.SIGKILL
-    pieces = [spool.view(key, lambda sink: sink.write(b"again")).tobytes() for key in (0, 1)]
+    again = Decoded(None, "", 5, lambda sink: sink.write(b"again"))
+    pieces = [spool.view(digit * 40, again).tobytes() for digit in "01"]
     assert pieces == [b"done", b"again"]
     assert not os.listdir(tmp_path)
 

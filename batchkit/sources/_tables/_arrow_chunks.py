@@ -32,8 +32,8 @@ class Chunks:
         self.piece_of = np.repeat(
             np.arange(len(runs)), np.array([len(run) for _, run in runs], int)
         )
-        if not all(where.cache_for(file.file) for file in files):
-            where.spool()  # Now, so that workers share the columns that they convert.
+        for file in files:
+            where.store_for(file.file)  # Now, so that workers share the columns that they convert.
 
     def table(self, chunk: int) -> tuple[Any, Array]:
         """A table or record batch, and the memory that it is in."""

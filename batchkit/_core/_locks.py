@@ -1,8 +1,9 @@
-"""Locks on the bytes of one file, between the threads and processes of a machine.
+"""The library's one kind of lock between processes: on the bytes of a file.
 
 These are POSIX record locks, which a forked process does not inherit, and which the kernel frees
-when their process dies. They belong to a whole process, so its threads are told apart here, and
-they are polled, since the kernel would report false deadlocks between waiting threads.
+when their process dies. They belong to a whole process, which has three consequences. Its threads
+must be told apart here. Locks are polled, since the kernel would report false deadlocks between
+waiting threads. And closing any descriptor of a file drops them all, so each file is opened once.
 """
 
 from __future__ import annotations
@@ -14,9 +15,9 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-# Closing any descriptor of a file drops all the process's locks on it, so each is opened once.
+_alive: weakref.WeakSet[Locks] = weakref.WeakSet()
 _opened: dict[str, Locks] = {}
 _opening = threading.Lock()
 
@@ -24,9 +25,11 @@ _opening = threading.Lock()
 def _forget() -> None:
     global _opening
     _opening = threading.Lock()
+    for locks in _alive:
+        locks.reset()
     while _opened:
         with contextlib.suppress(OSError):
-            os.close(_opened.popitem()[1].descriptor)
+            _opened.popitem()[1].close()
 
 
 if hasattr(os, "register_at_fork"):
@@ -34,17 +37,49 @@ if hasattr(os, "register_at_fork"):
 
 
 def locks_in(path: str) -> Locks:
+    """The locks in a file, which is made if need be, and stays open."""
     with _opening:
-        if path not in _opened or not os.fstat(_opened[path].descriptor).st_nlink:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            _opened[path] = Locks(os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
-        return _opened[path]
+        return _open(path)
+
+
+@contextlib.contextmanager
+def locked(path: str, waiting: Callable[[], None]) -> Iterator[None]:
+    """Hold a file alone, where its file system has locks. It is open only for that long."""
+    with _opening:
+        locks = _open(path := os.path.realpath(path))
+        locks.users += 1
+    try:
+        with contextlib.ExitStack() as stack:
+            # Windows and some network file systems have none.
+            with contextlib.suppress(ImportError, OSError):
+                stack.enter_context(locks.alone(0, waiting))
+            yield
+    finally:
+        with _opening:
+            locks.users -= 1
+            if not locks.users:
+                locks.close()
+                if _opened.get(path) is locks:
+                    del _opened[path]
+
+
+def _open(path: str) -> Locks:
+    if path not in _opened or not os.fstat(_opened[path].descriptor).st_nlink:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        _opened[path] = Locks(os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
+    return _opened[path]
 
 
 class Locks:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self.is_new = True  # Until its owner has looked at what the file stands for.
+        self.users = 0
+        self.reset()
+        _alive.add(self)
+
+    def reset(self) -> None:
+        """Hold nothing, as a forked process must."""
         self._held: collections.Counter[int] = collections.Counter()
         self._guard = threading.RLock()
         # This process's threads queue for a byte here, so that only one of them polls for it.
@@ -52,14 +87,24 @@ class Locks:
             weakref.WeakValueDictionary()
         )
 
+    def close(self) -> None:
+        descriptor, self.descriptor = self.descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
     @contextlib.contextmanager
-    def alone(self, byte: int) -> Iterator[None]:
+    def alone(self, byte: int, waiting: Callable[[], None] | None = None) -> Iterator[None]:
+        """Hold ``byte`` inside. ``waiting`` is called if another process has it."""
         with self._guard:
             queue = self._queues.setdefault(byte, threading.Lock())
         with queue:
-            pause = 0.0005
+            start = time.monotonic()
             while not self._take(byte):
-                time.sleep(pause := min(2 * pause, 0.02))
+                if waiting is not None:
+                    waiting()
+                    waiting = None
+                # So the pauses add a sixteenth to a wait at most.
+                time.sleep(min(max((time.monotonic() - start) / 16, 0.0002), 0.02))
             try:
                 yield
             finally:
@@ -107,4 +152,5 @@ class Locks:
     def _unlock(self, byte: int) -> None:
         import fcntl
 
-        fcntl.lockf(self.descriptor, fcntl.LOCK_UN, 1, byte)
+        if self.descriptor >= 0:  # Else a forked process is letting go of what its parent took.
+            fcntl.lockf(self.descriptor, fcntl.LOCK_UN, 1, byte)
