@@ -60,6 +60,17 @@ def test_a_batch_weighs_as_much_as_it_has_rows_whatever_its_first_field(lit):
     assert second["mean row/dataloader_idx_1"] == pytest.approx(2)
 
 
+def test_a_batch_is_not_weighed_by_dropped_rows_or_by_those_of_the_next_loader(lit):
+    def drop(batch):
+        return {"i": batch["i"][batch["i"] > 2]}
+
+    torchs = lit.torch.utils.data.DataLoader(lit.POINTS, 3)
+    loaders = [torchs, load(Stream(lit.POINTS)), torchs, load(lit.POINTS, batch_transform=drop)]
+    results = lit.trainer().validate(lit.Model(), loaders, verbose=False)
+    means = [logged[f"mean row/dataloader_idx_{n}"] for n, logged in enumerate(results)]
+    assert means == pytest.approx([5, 5, 5, 6.5])
+
+
 def test_a_step_that_is_all_filler_moves_no_weight_and_gives_no_result(lit):
     written = []
 

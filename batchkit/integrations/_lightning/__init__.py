@@ -52,7 +52,7 @@ def _feed(handle: Handle) -> Consumer | None:
     if type(fetcher).__name__ == "_DataLoaderIterDataFetcher":
         return None  # The user's step takes the batches itself.
     feed = follower_of(loop.trainer).feed(handle, loop, fetcher)
-    if "fetchers.__iter__" in found:
+    if feed is not None and "fetchers.__iter__" in found:
         # Without a length, Lightning has read an epoch's first batch, and may now start again.
         held = feed.reached()
         if "training_epoch_loop.on_run_start" in found and held is not None and held.step == 0:

@@ -25,7 +25,8 @@ class Feed(Consumer):
 
     takes_filler = False
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_rows: bool) -> None:
+        self.keeps_rows = keeps_rows  # A collate_fn or batch_transform may drop rows, or add some.
         self.waiting: collections.deque[Step] = collections.deque()
         self.has_ended = False
 
@@ -51,7 +52,7 @@ class _Follower:
         self._lightning = lightning
         # By whether they are for training, and then by the loader's id.
         self._feeds: dict[bool, dict[int, Feed]] = {False: {}, True: {}}
-        self._side_by_side = {False: False, True: False}
+        self._combined: dict[bool, Any] = {}
         self._step_is_filler = False
         self._after_step = contextlib.ExitStack()
         self._after_run = contextlib.ExitStack()
@@ -59,34 +60,42 @@ class _Follower:
     def __reduce__(self) -> tuple[Any, ...]:
         return self._lightning.Callback, ()
 
-    def feed(self, handle: Handle, loop: Any, fetcher: Any) -> Feed:
+    def feed(self, handle: Handle, loop: Any, fetcher: Any) -> Feed | None:
         trainer, combined = loop.trainer, private(fetcher, "combined_loader")
         trains = loop in (trainer.fit_loop, private(trainer.fit_loop, "epoch_loop"))
-        in_turn = private(combined, "_mode") == "sequential"
-        self._side_by_side[trains] = len(combined.flattened) > 1 and not in_turn
+        self._combined[trains] = combined
+        if _in_turn(combined) and id(handle.loader) not in map(_key, combined.flattened):
+            return None  # Inside a wrapper, it cannot be told whose turn it is.
         strategy = trainer.strategy
         if trainer.world_size > 1 and _may_differ(handle) and "all_gather" not in vars(strategy):
             strategy.all_gather = functools.partial(_all_gather, strategy.all_gather)
             self._after_run.callback(delattr, strategy, "all_gather")
-        return self._feeds[trains].setdefault(id(handle.loader), Feed())
+        return self._feeds[trains].setdefault(id(handle.loader), Feed(handle.rules_decide))
 
-    def _begin(self, trains: bool) -> Step | None:
-        """The step that begins, if its batch is that of one loader."""
-        waiting = [feed.waiting for feed in self._feeds[trains].values() if feed.waiting]
-        if not self._side_by_side[trains]:
-            return waiting[0].popleft() if waiting else None
-        for steps in waiting:
-            steps.popleft()
+    def _begin(self, trains: bool, turn: int) -> int | None:
+        """The real rows of the step that begins, if they are known and from one loader."""
+        feeds = {key: feed for key, feed in self._feeds[trains].items() if feed.waiting}
+        if not feeds:
+            return None
+        combined = self._combined[trains]
+        if _in_turn(combined):  # Lightning may have read ahead into the next loader.
+            feeds = {key: feeds[key] for key in feeds if key == _key(combined.flattened[turn])}
+        elif len(combined.flattened) > 1:
+            for feed in feeds.values():
+                feed.waiting.popleft()
+            return None
+        for feed in feeds.values():
+            real = feed.waiting.popleft().real
+            return real if feed.keeps_rows or not real else None
         return None
 
-    def _begin_logging(self, trainer: Any, module: Any, trains: bool) -> None:
-        step = self._begin(trains)
-        self._step_is_filler = step is not None and not step.real
-        if step is None:
+    def _begin_logging(self, trainer: Any, module: Any, rows: int | None) -> None:
+        self._step_is_filler = rows == 0
+        if rows is None:
             return
         results = private(trainer, "_results")
         private(results, "batch_size")
-        results.batch_size = step.real  # Lightning would guess it from the first tensor.
+        results.batch_size = rows  # Lightning would guess it from the first tensor.
         if self._step_is_filler:
             # The step must run, since the other ranks wait for this one in its collectives.
             self._after_step.callback(_undoing(lambda: [*module.modules(), *results.values()]))
@@ -96,21 +105,24 @@ class _Follower:
         counts = private(trainer.fit_loop, "epoch_progress.current")
         if counts.started <= counts.processed:
             count_as_running(trainer.fit_loop, trainer.current_epoch)
-        self._begin_logging(trainer, module, True)
+        self._begin_logging(trainer, module, self._begin(True, 0))
 
     def on_before_backward(self, trainer: Any, module: Any, loss: Any) -> None:
         if self._step_is_filler and loss.requires_grad:
             loss.register_hook(sys.modules["torch"].zeros_like)
 
-    def on_validation_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
-        self._begin_logging(trainer, module, False)
+    def on_validation_batch_start(
+        self, trainer: Any, module: Any, batch: Any, step: int, turn: int = 0
+    ) -> None:
+        self._begin_logging(trainer, module, self._begin(False, turn))
 
     on_test_batch_start = on_validation_batch_start
 
-    def on_predict_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
+    def on_predict_batch_start(
+        self, trainer: Any, module: Any, batch: Any, step: int, turn: int = 0
+    ) -> None:
         self._after_step.close()
-        step = self._begin(False)
-        if step is None or step.real:
+        if self._begin(False, turn) != 0:
             return
         for kept in private(trainer.predict_loop, "_predictions"):
             self._after_step.callback(kept.__delitem__, slice(len(kept), None))
@@ -160,6 +172,15 @@ def follower_of(trainer: Any) -> _Follower:
 @functools.cache
 def _follower_class(package: str) -> type:
     return type("FollowsLoaders", (_Follower, sys.modules[package].Callback), {})
+
+
+def _in_turn(combined: Any) -> bool:
+    return len(combined.flattened) > 1 and private(combined, "_mode") == "sequential"
+
+
+def _key(dataloader: Any) -> int:
+    """The id of a loader, or of the one behind ``as_dataloader``."""
+    return id(getattr(dataloader, "_loader", dataloader))
 
 
 def _undoing(candidates: Callable[[], list[Any]]) -> Callable[[], None]:
