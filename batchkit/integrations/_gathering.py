@@ -22,3 +22,14 @@ def gather_rows(tensor: Any, gather: Callable[[Any], Any]) -> Any | None:
     padded = torch.cat([tensor, tensor.new_zeros(most - len(tensor), *inner)])
     parts = gather(padded).reshape(len(counts), most, *inner)
     return torch.cat([part[:count] for part, count in zip(parts, counts)])
+
+
+def gather_unequal(gather: Callable[[Any], Any], tensors: Any) -> Any:
+    """As accelerate's ``gather``, which aborts if the first axes differ."""
+    from accelerate.utils import recursively_apply
+
+    def rows(part: Any) -> Any:
+        gathered = gather_rows(part, gather)
+        return gather(part) if gathered is None else gathered
+
+    return recursively_apply(rows, tensors, error_on_other_type=True)

@@ -143,6 +143,15 @@ def test_gather_for_metrics_leaves_out_filler_or_says_that_it_cannot(torch, bt, 
 
 
 @pytest.mark.main_env
+def test_a_loss_that_is_repeated_for_a_full_batch_counts_once_for_each_row(bt, accelerator):
+    gather = accelerator.gather_for_metrics
+    for pad_last in (False, True):
+        data = accelerator.prepare(bt.as_dataloader(bk.Loader(Rows(4), 3, pad_last=pad_last)))
+        losses = [gather(batch["i"].float().mean().repeat(3)).tolist() for batch in data]
+        assert losses == [[1, 1, 1], [3]]
+
+
+@pytest.mark.main_env
 def test_a_prepared_pass_goes_on_after_an_error_and_is_forgotten_when_dropped(bt, accelerator):
     faults = [OSError("only once")]
 

@@ -12,7 +12,7 @@ from batchkit._core._errors import BackendError, require
 from batchkit._loader._consumer import Consumer, Step
 from batchkit._loader._handle import Handle
 from batchkit.backends._batcher import Batcher
-from batchkit.integrations._gathering import gather_rows
+from batchkit.integrations._gathering import gather_unequal
 from batchkit.integrations._loaders import length_of
 
 
@@ -23,6 +23,9 @@ class _Epoch(Consumer):
     # With a remainder, accelerate cuts rows off the end, and each rank's filler is at its own end.
     remainder = 0
     step: Step
+
+    def __init__(self, batch_size: int | None) -> None:
+        self.batch_size = batch_size
 
     def took(self, step: Step) -> None:
         self.step = step
@@ -41,7 +44,11 @@ class FollowedByAccelerate(Iterator[Any]):
                 "this version of accelerate cannot be told where an epoch ends.\n"
                 "Install accelerate 1.16, or upgrade batchkit."
             )
-        self._handle, self._epoch = handle, _Epoch()
+        settings = handle.settings
+        self._handle, self._epoch = (
+            handle,
+            _Epoch(None if settings.batch_sampler is not None else settings.batch_size),
+        )
         self._batches = handle.open(batcher, consumer=self._epoch)
         self._steps: float | None = None
         self._leave: Callable[[], object] = lambda: None
@@ -73,13 +80,9 @@ def extend_gathers() -> None:
 
     @functools.wraps(plain_gather)
     def gather(self: Any, tensor: Any) -> Any:
-        def gathered(leaf: Any) -> Any:
-            rows = gather_rows(leaf, functools.partial(plain_gather, self))
-            return plain_gather(self, leaf) if rows is None else rows
-
         if self.num_processes == 1:
             return plain_gather(self, tensor)
-        return apply(gathered, tensor, error_on_other_type=True)
+        return gather_unequal(functools.partial(plain_gather, self), tensor)
 
     @functools.wraps(plain_for_metrics)
     def gather_for_metrics(self: Any, input_data: Any, use_gather_object: bool = False) -> Any:
@@ -92,6 +95,8 @@ def extend_gathers() -> None:
                 use_gather_object = True
             if self.num_processes > 1 and not use_gather_object:
                 input_data = apply(lambda leaf: leaf if leaf.ndim else leaf[None], input_data)
+            if epoch.step.size != epoch.batch_size and _is_repeated(input_data, epoch.batch_size):
+                input_data = input_data[: epoch.step.size]
             input_data = _real(input_data, epoch.step, use_gather_object)
         return plain_for_metrics(self, input_data, use_gather_object)
 
@@ -118,6 +123,12 @@ def _real(value: Any, step: Step, objects: bool) -> Any:
             "Leave out pad_last, or select by batch.valid and call accelerator.gather."
         )
     return value[: step.real]
+
+
+def _is_repeated(value: Any, times: int | None) -> bool:
+    """``loss.repeat(batch_size)``, which accelerate's examples leave it to cut to a short batch."""
+    is_tensor = hasattr(value, "is_floating_point") and value.shape == (times,)
+    return is_tensor and value.is_floating_point() and bool((value == value[0]).all())
 
 
 def _is_column(value: Any) -> bool:

@@ -8,8 +8,9 @@ from typing import Any
 from batchkit._loader._handle import Handle
 from batchkit._loader._loader import Loader
 from batchkit.backends import TorchBatcher
+from batchkit.integrations._gathering import gather_unequal
 
-from ._uneven import Unpadded, gather_unequal
+from ._uneven import Unpadded
 
 
 def loader_in(dataloader: Any) -> Loader | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from batchkit._loader._consumer import Consumer, Step
-from batchkit.integrations._gathering import gather_rows
+from batchkit.integrations._gathering import gather_unequal
 
 
 class Unpadded(Consumer):
@@ -57,7 +57,7 @@ def weighed_step(trainer: Any, step: Callable[[], Any], weight: int, *, counted:
     gather, backward = accelerator.gather, accelerator.backward
     with _replaced(
         accelerator,
-        gather=functools.partial(gather_unequal, gather),
+        gather=functools.partial(gather_unequal, gather),  # TRL gathers a value for each row.
         backward=lambda loss, **options: backward(loss * factor, **options),
     ):
         return step() * factor
@@ -74,14 +74,3 @@ def _replaced(accelerator: Any, **methods: Any) -> Iterator[None]:
         for name in methods:
             own.pop(name, None)
         own.update(before)
-
-
-def gather_unequal(gather: Any, tensor: Any) -> Any:
-    """As accelerate's, which aborts if the first axes differ. TRL gathers a value for each row."""
-    from accelerate.utils import recursively_apply
-
-    def rows(part: Any) -> Any:
-        gathered = gather_rows(part, gather)
-        return gather(part) if gathered is None else gathered
-
-    return recursively_apply(rows, tensor, error_on_other_type=True)
