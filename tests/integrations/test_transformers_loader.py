@@ -178,8 +178,10 @@ def test_the_model_gets_what_the_trainers_own_loader_gives_it(tmp_path):
         options = {"collator": collator, "train_sampling_strategy": "sequential"}
         trainer = make_trainer(tmp_path, rows, model=causal_model(), **options)
         wanted = [dict(batch) for batch in trainer.get_train_dataloader()]
-        use_loader(trainer, bk.Loader(rows, 3, collate_fn=collator, num_workers=1))
+        use_loader(trainer, bk.Loader(rows, 3, collate_fn=collator))
         torch.testing.assert_close(list(trainer.get_train_dataloader()), wanted)
+    use_loader(trainer, bk.Loader(rows, 3, collate_fn=collate, num_workers=1))
+    torch.testing.assert_close(list(trainer.get_train_dataloader()), wanted)
 
 
 @pytest.mark.parametrize("options", [{}, {"transform": Filter(len), "num_workers": 1}])
@@ -195,7 +197,9 @@ def test_an_unused_column_need_not_be_one_that_collates(options, tmp_path):
 
 def test_user_code_may_read_an_unused_column_and_what_it_adds_is_kept(tmp_path):
     def collate_fn(rows):
-        return {**collate(rows), "size": [len(row["text"]) for row in rows]}
+        assert all(row["text"] == row.get("text") == row.pop("text") for row in rows)
+        assert not any(row.get("text") for row in rows)
+        return {**collate(rows), "size": [1] * len(rows)}
 
     def batch_transform(batch):
         return {**batch, "size": [len(text) for text in batch["text"]]}

@@ -104,10 +104,18 @@ class _Used(dict[Any, Any]):
 
     def __init__(self, sample: Mapping[Any, Any], used: frozenset[str]) -> None:
         super().__init__((key, sample[key]) for key in sample if key in used)
-        self._sample = sample
+        self._unused = {key: sample[key] for key in sample if key not in used}
 
     def __missing__(self, key: Any) -> Any:
-        return snapshot(self._sample[key])
+        return snapshot(self._unused[key])
+
+    def get(self, key: Any, default: Any = None, /) -> Any:
+        return self[key] if key in self or key in self._unused else default
+
+    def pop(self, key: Any, /, *default: Any) -> Any:
+        if key in self._unused and key not in self:
+            return snapshot(self._unused.pop(key))
+        return super().pop(key, *default)
 
 
 def _without(fields: Mapping[Any, Any], keys: set[Any]) -> dict[Any, Any]:
