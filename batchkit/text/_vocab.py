@@ -43,6 +43,9 @@ class Vocab:
     ['<unk>', 'to', 'be']
     """
 
+    # Not set in __init__, so that a vocabulary that was pickled without them opens.
+    _examples: Examples = {}  # noqa: RUF012
+
     def __init__(
         self,
         tokens: Iterable[str],
@@ -82,7 +85,6 @@ class Vocab:
                 raise ValueError(f"with lowercase=True, the token {token!r} would never be found.")
         self._of_words = 2 * sum(len(token) > 1 for token in ordinary) > len(ordinary)
         self._tokenizer: str | None = None  # Its name, if the default one did not give the tokens.
-        self._examples: Examples = {}
 
     @classmethod
     def build(

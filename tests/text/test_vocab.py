@@ -79,6 +79,13 @@ def test_odd_tokens_survive_saving_and_pickling(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["vocab.json"]
 
 
+def test_a_vocabulary_that_was_pickled_without_examples_encodes():
+    vocab = Vocab.build(TEXTS, tokenizer=str.split)
+    del vars(vocab)["_examples"]
+    encode = bk.text.Encode(pickle.loads(pickle.dumps(vocab)), tokenizer=str.split)
+    assert encode({"text": "the cat"})["text"].tolist() == [vocab["the"], vocab["cat"]]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_version_1_is_read_however_it_was_saved(tmp_path, encoding):
     path = tmp_path / "vocab.json"
