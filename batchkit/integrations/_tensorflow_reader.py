@@ -14,20 +14,33 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchkit._core._errors import StateError
+from batchkit._core._errors import BackendError, StateError
 from batchkit._loader._consumer import Consumer, Step
 from batchkit._order._position import Point
 from batchkit.backends._tensorflow import _tf
 
+from ._keras_feed import callers
 from ._tensorflow_data import no_prefetch
 
 _KEY = np.zeros((), np.int64)
 _MAY_READ_AHEAD = ("map", "prefetch", "with_options")
 _LEAVE_OUT = ("filter", "skip", "take")
 _FOLLOWED = (*_MAY_READ_AHEAD, *_LEAVE_OUT, "enumerate", "repeat")
+_SCORING = ("fit", "evaluate")  # Keras' methods.
 
 
-class _Unknown(Consumer):
+class _Reader(Consumer):
+    counts_filler = False
+
+    def took(self, step: Step) -> None:
+        if self.counts_filler and step.real < step.size:
+            raise BackendError(
+                "Keras would count the filler of pad_last in its loss and metrics.\n"
+                "Leave out pad_last, or use bk.integrations.keras.as_dataset."
+            )
+
+
+class _Unknown(_Reader):
     def reached(self) -> Point | None:
         raise StateError(
             "TensorFlow may have read more batches than your loop has seen, so this state could "
@@ -37,7 +50,7 @@ class _Unknown(Consumer):
         )
 
 
-class _Counted(Consumer):
+class _Counted(_Reader):
     """For a loop that gets one element for each batch, in order."""
 
     def __init__(self) -> None:
@@ -59,6 +72,7 @@ class _Counted(Consumer):
         return numbered.map(plain).with_options(no_prefetch())
 
     def took(self, step: Step) -> None:
+        super().took(step)
         self._starts.append(step.before)
         self._taken += 1
         if self._taken % 256 == 0:
@@ -95,13 +109,16 @@ class _Chain(NamedTuple):
 class Readers:
     """Tells a pass which iterator it is for: the latest, if that is still waiting for one."""
 
-    def __init__(self) -> None:
+    def __init__(self, unmarked_filler: bool) -> None:
+        self._unmarked_filler = unmarked_filler
         self._latest: tuple[weakref.ref[Any], Consumer, bool] | None = None
 
     def follow(self, dataset: Any) -> Any:
         return _followed(dataset, self, _Chain())
 
-    def expect(self, iterator: Any, consumer: Consumer, repeats: bool) -> None:
+    def expect(self, iterator: Any, consumer: _Reader, repeats: bool) -> None:
+        if self._unmarked_filler:
+            consumer.counts_filler = any(it.f_code.co_name in _SCORING for it in callers())
         self._latest = weakref.ref(iterator), consumer, repeats
 
     def consumer(self) -> Consumer:
@@ -136,11 +153,11 @@ def _followed_class(plain: Any) -> type:
 
     def iterate(self: Any) -> Any:
         tf, (readers, chain) = _tf(), self._batchkit
-        consumer: Consumer
+        consumer: _Reader
         if not tf.executing_eagerly():
             return plain.__iter__(self)
         if not chain.reads_ahead:
-            iterator, consumer = plain.__iter__(self), Consumer()
+            iterator, consumer = plain.__iter__(self), _Reader()
         elif chain.one_to_one and self.options().deterministic is not False:
             consumer = _Counted()
             iterator = iter(consumer.counting(plain.enumerate(self)))

@@ -39,7 +39,8 @@ def as_dataset(loader: Loader, *, indices: bool = False) -> Any:
     # A step whose rows are all skipped gives no batch, and a resumed pass is short.
     uncertain = handle.settings.max_errors or is_loaded(handle)
     count = None if uncertain else length_of(loader)
-    readers = Readers()
+    # By an index_field, the dataset can give filler a sample weight of 0.
+    readers = Readers(handle.settings.pad_last and handle.settings.index_field is None)
 
     def check(batches: Pass) -> None:
         if count is not None and (steps := steps_in(handle, batches)) != count:

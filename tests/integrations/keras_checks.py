@@ -125,6 +125,11 @@ def filler_is_never_counted():
         loss = model.evaluate(as_dataset(data, x="x", y="y"), verbose=0)
         close(loss, ((X @ weights - Y)[rows] ** 2).mean())
         close(model.predict(as_dataset(data, x="x"), verbose=0), X[rows] @ weights)
+    if keras.backend.backend() == "tensorflow":
+        pairs = bk.integrations.tensorflow.as_dataset(loader).map(lambda it: (it["x"], it["y"]))
+        close(model.predict(pairs, verbose=0)[: len(X)], X @ weights)
+        with pytest.raises(Exception, match="Keras would count the filler"):
+            model.evaluate(pairs, verbose=0)
 
 
 def callbacks_save_the_steps_that_were_trained():
