@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import sys
+import threading
 from collections import UserDict, deque
 from collections.abc import Callable, Iterable, Mapping
-from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from batchkit._core._kernels import has_kernel
-from batchkit._core._own_code import is_own_module
+from batchkit._core._own_code import attributes_of
 from batchkit._core._tensors import Array, Framework, _owners, owner
 from batchkit._core._tree import ATOMS, children, is_dataclass, is_namedtuple
 
@@ -22,6 +21,14 @@ Large: TypeAlias = Callable[[Any], Any] | None
 
 _BUFFERS = (bytearray, set, deque)
 _COPIED = ("PIL", "pandas", "scipy")
+_NESTED_RECORDS = 2
+
+
+class _Nesting(threading.local):
+    depth = 0
+
+
+_nesting = _Nesting()
 
 
 def _plain_snapshot(value: Any, up_to: int | None = None, large: Large = None) -> Any:
@@ -68,29 +75,31 @@ def _plain_snapshot(value: Any, up_to: int | None = None, large: Large = None) -
         return value
     if up_to is None:
         return _deep_copy(value)
-    if _is_record(kind):
-        # The objects that it refers to, such as its dataset, are no part of the sample.
-        parts = {name: x for name, x in vars(value).items() if not _is_record(type(x))}
-        with contextlib.suppress(RecursionError, TypeError):
-            return _with_parts(value, parts, up_to, large)
-    # A picture that is not decoded yet has no pixels to share, and its file may still be drafted.
-    is_data = kind in _BUFFERS or (_library(kind) in _COPIED and not getattr(value, "tile", None))
+    if (attributes := attributes_of(value)) is not None:
+        return _record(value, attributes, up_to, large)
+    if _library(kind) == "PIL" and getattr(value, "tile", None):
+        # A copy would decode the picture, whose file a transform may want to draft.
+        return value if large is None else large(value)
+    is_data = kind in _BUFFERS or _library(kind) in _COPIED
     return value.copy() if is_data and hasattr(kind, "copy") else value
+
+
+def _record(value: Any, attributes: dict[str, Any], up_to: int, large: Large) -> Any:
+    """What a sample refers to, such as its dataset or its neighbours' neighbours, stays shared."""
+    depth = _nesting.depth
+    if depth >= _NESTED_RECORDS or (depth and hasattr(type(value), "__getitem__")):
+        return value
+    _nesting.depth = depth + 1
+    try:
+        return _with_parts(value, attributes, up_to, large)
+    except (AttributeError, TypeError):
+        return value
+    finally:
+        _nesting.depth = depth
 
 
 def _library(kind: type) -> str:
     return str(kind.__module__).partition(".")[0]
-
-
-def _holds_values(kind: type) -> bool:
-    """Whether objects of this class are plain holders of values, and close nothing as they go."""
-    if kind is SimpleNamespace:
-        return True
-    plain = all(base is object or is_own_module(base.__module__) for base in kind.__mro__)
-    return plain and kind.__dictoffset__ != 0 and not hasattr(kind, "__del__")
-
-
-_is_record: Callable[[Any], bool] = functools.lru_cache(maxsize=256)(_holds_values)
 
 
 def _with_parts(value: Any, parts: Mapping[str, Any], up_to: int | None, large: Large) -> Any:
@@ -135,9 +144,8 @@ def _addresses(value: Any) -> list[int]:
         parts = dict.values(value) if isinstance(value, dict) else value.data.values()
     elif isinstance(value, (list, tuple)):
         parts = () if kind is list and value and type(value[0]) in ATOMS else value
-    elif is_dataclass(value) or _is_record(kind):
-        held = children(value) or vars(value)
-        parts = [part for part in held.values() if not _is_record(type(part))]
+    elif (held := children(value) if is_dataclass(value) else attributes_of(value)) is not None:
+        parts = [part for part in held.values() if owner(part) is not None]
     else:
         return [id(value)] if kind in _BUFFERS or _library(kind) == "PIL" else []
     own = [] if isinstance(value, tuple) else [id(value)]

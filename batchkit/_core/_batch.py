@@ -75,7 +75,9 @@ class _KnowsRows:
                 "frameworks do when they rebuild a batch.\nTo carry the rows as a field, pass "
                 "index_field='index' to the Loader."
             )
-        if type(self._origin) is Unaligned and attribute in ("indices", "valid"):
+        has_filler = self._origin.real < len(self._origin.indices)
+        is_doubted = attribute == "indices" or (attribute == "valid" and has_filler)
+        if type(self._origin) is Unaligned and is_doubted:
             raise self._origin.error()
         return self._origin
 

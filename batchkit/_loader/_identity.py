@@ -12,6 +12,7 @@ from batchkit._core._errors import StateError
 from batchkit._order._position import Point, count_in, malformed, shown
 from batchkit._order._shard import WHOLE, group_size
 from batchkit._plan._told import told_at
+from batchkit._workers._threads import Threads
 from batchkit.sources._epochs import users_epoch
 from batchkit.sources._fixed import is_fixed
 from batchkit.sources._identity._fingerprint import fingerprint
@@ -118,7 +119,7 @@ class Identity:
         epoch = users_epoch(runner.dataset)
         epoch = told_at(runner.plan, at) if epoch is None else epoch
         with self._reading(epoch):
-            return _Description(text, epoch, Prober(survey.unread).take())
+            return _Description(text, epoch, self._prober(survey).take())
 
     def _needs_probes(self, at: Point) -> bool:
         runner = self._runner
@@ -142,7 +143,7 @@ class Identity:
         if not saved.probes:
             return {}
         with self._reading(saved.epoch):
-            return Prober(survey.unread).changes(saved.probes)
+            return self._prober(survey).changes(saved.probes)
 
     @contextlib.contextmanager
     def _reading(self, epoch: int) -> Iterator[None]:
@@ -150,8 +151,10 @@ class Identity:
         with runner.engine.paused(), runner.keeping_epoch():
             if users_epoch(runner.dataset) != epoch:
                 runner.pipeline.enter_epoch(epoch)
-            with runner.reading_here():
-                yield
+            yield
+
+    def _prober(self, survey: Survey) -> Prober:
+        return Prober(survey.unread, restores=not isinstance(self._runner.settings.pool, Threads))
 
 
 def _other_rows(changes: dict[tuple[int, str], int]) -> StateError:

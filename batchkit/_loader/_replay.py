@@ -25,7 +25,7 @@ def replay(runner: Runner, epoch: int, step: int, batcher: Batcher) -> Any:
             f"step {step} of epoch {epoch} was made before the batch size or world size changed.\n"
             "Replay it with a loader that has the settings of that time."
         )
-    pipeline.begin_pass()
+    runner.begin_pass()
     engine, tally = Inline(runner.engine.setup), Tally(pipeline.names())
     route = Route(
         plan, pipeline, engine, runner.shard(), tally, again=True, skips=True, goes_on=False

@@ -13,7 +13,7 @@ from typing import Any
 
 from batchkit._memory._private import Buffers
 from batchkit._order._position import Point
-from batchkit._order._shard import Shard
+from batchkit._order._shard import Shard, own_rank
 from batchkit._order._task import BLOCK_ROWS
 from batchkit._pipeline._block import NO_ROWS
 from batchkit._pipeline._pipeline import Pipeline
@@ -29,6 +29,7 @@ from batchkit.sources._combined import warn_of_mixes
 from batchkit.sources._epochs import users_epoch
 from batchkit.sources._fixed import is_fixed
 from batchkit.sources._source import announcer
+from batchkit.sources._streams._dataset_shards import check_same_shards, is_dataset
 
 from ._reading import Reading
 from ._route import Route
@@ -76,6 +77,16 @@ class Runner:
 
     def shard(self) -> Shard:
         return self.settings.resolved_shard()
+
+    def begin_pass(self) -> None:
+        """Before rows are read, and before workers get their copies of the pipeline."""
+        shard = self.shard()
+        self.pipeline.user_code.rank = rank = own_rank() if shard.world_size == 1 else 0
+        if self.plan.once is not None:
+            self.plan.once.rank = rank
+        if shard.world_size > 1 and not self._has_begun and is_dataset(self.dataset):
+            check_same_shards(self.dataset, "the loader", with_shards=1)
+        self.pipeline.begin_pass()
 
     @property
     def engine(self) -> Engine:
@@ -201,7 +212,7 @@ class Runner:
             length, self._length = self._length, len(plan.source)
             if length not in (None, self._length):
                 self.close()
-        self.pipeline.begin_pass()
+        self.begin_pass()
         self.engine.start()
 
     def enter_epoch(self, epoch: int) -> None:

@@ -24,6 +24,7 @@ class Once:
 
     def __init__(self, iterable: Iterable[Any], what: str) -> None:
         self.one_shot = is_one_shot(iterable)
+        self.rank = 0  # As ``Held`` takes it.
         self._iterable = iterable
         self._what = what
         self._used = False
@@ -41,7 +42,7 @@ class Once:
 
     def held(self, *, first: bool) -> Held:
         """The generators that the iterable holds, for one pass over it."""
-        return Held.for_pass(self._iterable, first=first)
+        return Held.for_pass(self._iterable, first=first, rank=self.rank)
 
     def keep(self, keeping: bool) -> None:
         """A reading begins. ``keeping`` says that it may be taken back, so its rows are kept."""

@@ -76,6 +76,12 @@ def _refuse_several_ranks() -> None:
         )
 
 
+def own_rank() -> int:
+    """This process's rank, whether or not a loader splits its rows."""
+    group, rank = process_group(), os.environ.get("RANK", "")
+    return group.rank if group else int(rank) if rank.isdecimal() else 0
+
+
 def group_size() -> int:
     return (process_group() or WHOLE).world_size
 

@@ -441,7 +441,9 @@ class Pipeline:
                 readers.pop(name, None)
             opener = functools.partial(self.source._open, stream)
             held = Held.for_pass(
-                self.source._streams[stream], first=task.cycle <= max(self.former, 0)
+                self.source._streams[stream],
+                first=task.cycle <= max(self.former, 0),
+                rank=self.user_code.rank,
             )
             reader = readers[which] = StreamReader(opener, key, suffix, held)
         return reader

@@ -19,21 +19,25 @@ from batchkit._random._held import Held
 from ._block import Block
 
 _T = TypeVar("_T")
-_MANY_HELD = 200  # Seeding this many generators takes some milliseconds.
+_WATCHED = 32  # The user's nearest objects and functions.
+_MANY_HELD = 50  # Seeding this many generators takes some milliseconds.
 
 
 class UserCode:
     """``parts`` are the source and the functions of one pipeline."""
 
-    def __init__(self, parts: list[Any], watches_reads: bool) -> None:
+    def __init__(self, parts: list[Any], watches_reads: bool, rank: int = 0) -> None:
+        self.rank = rank  # As ``Held`` takes it.
         self._parts = parts
+        self._blanks: list[tuple[dict[str, Any], str]] = []
+        self._sizes: list[tuple[dict[str, Any], int]] = []
         self._held: Held | None = None
         self._has_run = self._holds_none = self._has_warned = False
         self.guard = Guard(redoes=True, watches_reads=watches_reads)
         self.stream_guard = Guard()  # A stream's rows cannot be read again.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return UserCode, (self._parts, self.guard.reads is not None)
+        return UserCode, (self._parts, self.guard.reads is not None, self.rank)
 
     def forget(self) -> None:
         """The program may have changed what its code holds."""
@@ -42,7 +46,7 @@ class UserCode:
     @property
     def held(self) -> Held:
         if self._held is None:
-            self._held = Held(self._parts)
+            self._held = Held(self._parts, self.rank)
             if len(self._held) > _MANY_HELD and not self._has_warned:
                 self._has_warned = True
                 log.warning(
@@ -59,11 +63,13 @@ class UserCode:
         was_refused = False
         while True:
             try:
-                if (self._has_run and self._holds_none) or this_thread.in_pool:
+                if this_thread.in_pool or (self._has_run and self._holds_none):
                     block = work(job, arena)
+                else:
+                    block = self._seeded(work, key, job, arena)
+                if this_thread.in_pool or (self._has_run and not self._has_filled_a_blank()):
                     break
-                block = self._seeded(work, key, job, arena)
-                if self._has_run or not (self._has_made_more() and _can_be_redone(job)):
+                if not (self._has_made_more() and _can_be_redone(job)):
                     break
             except Refused:
                 was_refused, self.guard.lends = True, False
@@ -86,9 +92,24 @@ class UserCode:
             held.restore(saved)
 
     def _has_made_more(self) -> bool:
-        before, self._held = self.held, Held(self._parts)
+        before, self._held = self.held, Held(self._parts, self.rank)
         self._has_run, self._holds_none = True, not self._held
+        scopes = self._held.scopes()[:_WATCHED]
+        self._blanks = [
+            (scope, x) for scope, names in scopes for x in names if scope.get(x) is None
+        ]
+        self._sizes = [(scope, len(scope)) for scope, _ in scopes if "__builtins__" not in scope]
         return self._held.has_more_than(before)
+
+    def _has_filled_a_blank(self) -> bool:
+        """Whether the user's code has set what was None or missing, as it does on first use."""
+        for scope, name in self._blanks:
+            if scope.get(name) is not None:
+                return True
+        for scope, size in self._sizes:  # noqa: SIM110  A generator would take twice as long.
+            if len(scope) != size:
+                return True
+        return False
 
 
 def _can_be_redone(job: object) -> bool:

@@ -47,24 +47,27 @@ def origin_of(batch: Any, rows: Array, block: Block) -> Origin:
         # Filler repeats the last row, and so may change places with it.
         if block.real and min(block.order[block.real :], default=len(rows)) < block.real - 1:
             return Unaligned(rows, block.real)
-    first, second = _lengths(batch, len(rows))
+    return (Unaligned if _has_other_rows(batch, len(rows)) else Origin)(rows, block.real)
+
+
+def _has_other_rows(batch: Any, rows: int) -> bool:
+    """Graphs and sequences that lie end to end have lengths of their own, and lack no row."""
+    shapes = [] if rows == 1 else _shapes(batch, rows, True)
     # The rows may be on the second axis, as in a batch that has time first.
-    is_aligned = len(rows) in first or second <= {len(rows)}
-    return (Origin if is_aligned else Unaligned)(rows, block.real)
+    if any(shape[0] == rows for shape in shapes) or all(s[1:2] == (rows,) for s in shapes):
+        return False
+    agree = len({shape[0] for shape in shapes}) == 1
+    return agree or any(len(shape) == 1 and shape[0] < rows for shape in shapes)
 
 
-def _lengths(tree: Any, rows: int) -> tuple[set[int], set[int]]:
-    """The lengths of a batch's fields on their first and second axes, where -1 is none."""
+def _shapes(tree: Any, rows: int, is_whole: bool) -> list[tuple[int, ...]]:
+    """Those of a batch's fields. A list or a tuple has an entry for each row, or else fields."""
     if isinstance(tree, np.ndarray):
-        shape = (*tree.shape, -1)
-        return ({shape[0]}, {shape[1]}) if tree.ndim else (set(), set())
-    first, second = ({len(tree)}, {-1}) if isinstance(tree, list) else (set(), set())
-    if isinstance(tree, list) and tree and all(isinstance(x, np.ndarray) for x in tree):
-        second = set()  # It may be a list of fields.
-    for part in (children(tree) or {}).values():
-        if rows in first:
-            break
-        if type(part) not in ATOMS:
-            more = _lengths(part, rows)
-            first, second = first | more[0], second | more[1]
-    return first, second
+        return [tree.shape] if tree.ndim else []
+    is_column = type(tree) is list or (type(tree) is tuple and not is_whole)
+    if is_column and len(tree) == rows:
+        return [(rows,)]
+    parts = [part for part in (children(tree) or {}).values() if type(part) not in ATOMS]
+    inner = [shape for part in parts for shape in _shapes(part, rows, False)]
+    are_fields = inner and all(rows in shape[:2] for shape in inner)
+    return [(len(tree),)] if is_column and not are_fields else inner

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ._held_search import generators_in
+from ._held_search import generators_in, own_scopes
 from ._rng import derive_key, generator
 
 _UNSEEDED = ""  # In place of a seed: the generator took its state from the operating system.
@@ -24,28 +24,44 @@ _WORD = 0xFFFFFFFF
 
 
 class Held:
-    """The generators that can be reached from ``holder``, apart from the global ones."""
+    """The generators that can be reached from ``holder``, apart from the global ones.
 
-    def __init__(self, holder: object = None) -> None:
+    ``rank`` is that of a process whose rows are its own. There, a generator that the user left
+    unseeded must draw otherwise than on the other ranks.
+    """
+
+    def __init__(self, holder: object = None, rank: int = 0) -> None:
         self._all: dict[str, Any] = {}
+        self._seen: dict[int, object] = {}
+        self._rank = rank
         if holder is not None:
             states = {id(_core(own)) for own in _global_generators()}
-            for path, found in generators_in(holder).items():
+            for path, found in generators_in(holder, self._seen).items():
                 if id(_core(found)) not in states:
                     states.add(id(_core(found)))
                     self._all[path] = found
-        self._seeded = [(path, _seed_of(one) or "", one) for path, one in self._all.items()]
+        seeds = [_seed_of(one) for one in self._all.values()]
+        # One that has drawn already is taken for unseeded only beside another that is, as in an
+        # albumentations pipeline whose pictures have been looked at.
+        self._seeded = [
+            (path, seed or "" if seed is not None or _UNSEEDED in seeds else _checksum(one), one)
+            for (path, one), seed in zip(self._all.items(), seeds)
+        ]
 
     @classmethod
-    def for_pass(cls, iterable: object, *, first: bool) -> Held:
+    def for_pass(cls, iterable: object, *, first: bool, rank: int = 0) -> Held:
         """Those of a stream or a sampler. In its ``first`` pass, a seed of the user's stands."""
-        held = cls(iterable)
+        held = cls(iterable, rank)
         held._seeded = []
         for path, one in held._all.items():
             seed = _seed_of(one)
             if seed == _UNSEEDED or not first:
                 held._seeded.append((path, _checksum(one) if seed is None else seed, one))
         return held
+
+    def scopes(self) -> list[tuple[dict[str, Any], list[str]]]:
+        """Where the holder's code may yet put a generator."""
+        return own_scopes(self._seen.values())
 
     def __len__(self) -> int:
         return len(self._all)
@@ -60,13 +76,15 @@ class Held:
 
     def seed(self, key: int) -> None:
         for path, seed, one in self._seeded:
-            _seed(one, (key, path, seed))
+            _seed(one, (key, path, seed or (f"rank {self._rank}" if self._rank else "")))
 
     def save(self) -> list[Any]:
-        return [_state(one) for one in self._all.values()]
+        return [(_state(one), _spawned(one)) for one in self._all.values()]
 
     def restore(self, saved: list[Any]) -> None:
-        for one, state in zip(self._all.values(), saved):
+        for one, (state, spawned) in zip(self._all.values(), saved):
+            if spawned is not None:
+                _set_spawned(one, spawned)
             if isinstance(one, random.Random):
                 one.setstate(state)
             elif isinstance(one, (np.random.Generator, np.random.BitGenerator)):
@@ -116,6 +134,20 @@ def _seed(one: Any, parts: tuple[int | str, ...]) -> None:
             one.set_state(state)  # This also drops a spare normal.
         else:
             core.state = state
+        if _spawned(one) is not None:
+            _set_spawned(one, derive_key(*parts) & _WORD >> 1)
+
+
+def _spawned(one: Any) -> int | None:
+    """How many generators ``spawn`` has made, which alone decides the next one's draws."""
+    sequence = getattr(_core(one), "_seed_seq", None) if type(one) is np.random.Generator else None
+    return sequence.n_children_spawned if type(sequence) is np.random.SeedSequence else None
+
+
+def _set_spawned(one: Any, count: int) -> None:
+    sequence = _core(one)._seed_seq
+    state = sequence.entropy, count, sequence.pool, sequence.pool_size, sequence.spawn_key
+    sequence.__setstate__(state)
 
 
 def _checksum(one: Any) -> str:

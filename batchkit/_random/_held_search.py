@@ -6,6 +6,9 @@ miss the globals of every module that it names by reference.
 
 A generator is known by the path that leads to it, so that it is seeded alike in every process,
 whatever else the program holds by then.
+
+Rows, tries and trees are left out, since their parts are alike: of the objects of one class that
+are held in one way, only a few are opened, unless one of those leads to a generator.
 """
 
 from __future__ import annotations
@@ -18,7 +21,7 @@ import random
 import sys
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,8 +30,9 @@ from batchkit._core._tree import ATOMS
 
 _Parts = Iterable[tuple[object, Any]]
 
-# A longer container is searched only if one of a few of its items leads to a generator.
-_OPENED, _PROBED = 64, 8
+_ALIKE, _ITEMS = 64, 256  # The objects that are opened, and a container's items that are seen.
+_FEW = 16
+_NESTED = 6  # Containers that lie deeper within each other all count as held in one way.
 _INERT = ATOMS | {range, slice, *np.sctypeDict.values()}
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 _CLOSED = ("logging", "threading", "batchkit._loader", "batchkit._random", "batchkit._files")
@@ -54,61 +58,78 @@ def is_generator(value: Any) -> bool:
     return kind is getattr(torch, "Generator", None)
 
 
-def generators_in(root: object) -> dict[str, Any]:
-    """The generators by their shortest paths."""
-    return _search(root, {})
-
-
 def objects_in(root: object) -> list[Any]:
     """All that the search comes by."""
     seen: dict[int, object] = {}
-    _search(root, seen)
+    generators_in(root, seen)
     return list(seen.values())
 
 
-def _search(root: object, seen: dict[int, object]) -> dict[str, Any]:
-    # The values of `seen` keep their ids from being used again.
+class _Path(NamedTuple):
+    before: _Path | None
+    name: object
+    way: tuple[Any, ...]  # The nearest object's class and attribute, and the containers since.
+    kind: type
+
+    def spelt(self) -> str:
+        names, path = [], self
+        while path.before is not None:
+            names.append(str(path.name) if type(path.name) in (str, int) else "")
+            path = path.before
+        return ".".join(reversed(names))
+
+
+def generators_in(root: object, seen: dict[int, object]) -> dict[str, Any]:
+    """The generators by their paths. ``seen`` gets all that the search comes by, under its id."""
     found: dict[str, Any] = {}
-    waiting: collections.deque[tuple[Any, Any]] = collections.deque([(None, root)])
-    long: list[tuple[Any, Any]] = []
+    waiting = collections.deque([(_Path(None, "", (None, None), type(root)), root)])
+    opened: dict[object, int] = {}
+    fruitful: set[object] = set()
+    put_off: dict[object, list[tuple[_Path, Any]]] = {}
 
-    def search() -> None:
-        while waiting:
-            path, value = waiting.popleft()
-            if id(value) in seen:
-                continue
-            seen[id(value)] = value
-            if is_generator(value):
-                name = _spelt(path)
-                found[name + "'" * len(found) * (name in found)] = value
-            elif issubclass(type(value), _CONTAINERS) and _length(value) > _OPENED:
-                long.append((path, value))
-                add(path, _attributes(value))
-            else:
-                add(path, _parts(value))
+    def add(path: _Path, holder: Any, parts: _Parts) -> None:
+        is_code = path.kind in (types.FunctionType, type)
+        deeper = (*path.way[:_NESTED], "") if issubclass(path.kind, _CONTAINERS) else None
+        # The few items of an attribute, such as a config's, are as unlike as attributes are.
+        by_name = deeper and len(path.way) == 2 and holder is not None and _length(holder) <= _FEW
+        with contextlib.suppress(RuntimeError):  # Another thread may be changing the object.
+            for name, part in parts:
+                if (kind := type(part)) not in _INERT:
+                    way = deeper or (id(holder) if is_code else path.kind, name)
+                    way = (*path.way, name if type(name) in (str, int) else "") if by_name else way
+                    waiting.append((_Path(path, name, way, kind), part))
 
-    def add(path: Any, parts: _Parts) -> None:
-        # Another thread may be changing the object.
-        with contextlib.suppress(RuntimeError):
-            waiting.extend([((path, name), x) for name, x in parts if type(x) not in _INERT])
-
-    search()
-    while long:
-        (path, container), count = long.pop(), len(found)
-        add(path, itertools.islice(_items(container), _PROBED))
-        search()
-        if len(found) > count:
-            add(path, _items(container))
-            search()
+    while waiting:
+        path, value = waiting.popleft()
+        place = path[2:]
+        if type(value) is _Rest:
+            add(path, None, value.items)
+        elif id(value) in seen:
+            continue
+        elif is_generator(value):
+            name, seen[id(value)] = path.spelt(), value
+            found[name + "'" * len(found) * (name in found)] = value
+            before: _Path | None = path
+            while before is not None:
+                fruitful.add(before[2:])
+                waiting.extend(put_off.pop(before[2:], ()))
+                before = before.before
+        elif opened.get(place, 0) >= _ALIKE and place not in fruitful:
+            put_off.setdefault(place, []).append((path, value))
+        else:
+            seen[id(value)], opened[place] = value, opened.get(place, 0) + 1
+            parts = _parts(value)
+            is_long = issubclass(path.kind, _CONTAINERS) and _length(value) > _ITEMS
+            if is_long and place not in fruitful:
+                rest = _Rest(iter(parts))
+                put_off.setdefault(place, []).append((path, rest))
+                parts = itertools.islice(rest.items, _ITEMS)
+            add(path, value, parts)
     return found
 
 
-def _spelt(path: Any) -> str:
-    names = []
-    while path is not None:
-        path, name = path
-        names.append(str(name) if type(name) in (str, int) else "")
-    return ".".join(reversed(names))
+class _Rest(NamedTuple):
+    items: Iterator[tuple[object, Any]]
 
 
 def _base(container: Any) -> Any:
@@ -143,7 +164,7 @@ def _parts(value: Any) -> _Parts:
     if issubclass(kind, _OPAQUE) or str(kind.__module__).startswith(_CLOSED):
         return ()
     items = _items(value) if issubclass(kind, _CONTAINERS) else ()
-    return itertools.chain(items, _attributes(value))
+    return itertools.chain(_attributes(value), items)
 
 
 def _attributes(value: Any) -> _Parts:
@@ -197,3 +218,20 @@ def _names(code: types.CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names(constant)
+
+
+def own_scopes(objects: Iterable[Any]) -> list[tuple[dict[str, Any], list[str]]]:
+    """Where the user's code keeps what it opens on first use, with the names that it has there.
+
+    Those are the attributes of its objects, and the globals that its functions name.
+    """
+    scopes = []
+    for value in objects:
+        kind = type(value)
+        if kind is types.FunctionType:
+            if is_own_module(value.__globals__.get("__name__")):
+                named = [name for name in _names(value.__code__) if name in value.__globals__]
+                scopes.append((value.__globals__, named))
+        elif kind.__dictoffset__ and is_own_module(kind.__module__) and type(vars(value)) is dict:
+            scopes.append((vars(value), list(vars(value))))
+    return scopes

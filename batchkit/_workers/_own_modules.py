@@ -38,6 +38,7 @@ _DEEPEST = 5
 class _Uses(NamedTuple):
     variables: tuple[str, ...]  # Global ones.
     imports: tuple[str, ...]  # With a dot for each level of a relative import.
+    assigned: tuple[str, ...]  # The global variables that it sets.
     words: tuple[str, ...]  # Whatever may name an attribute.
 
 
@@ -151,6 +152,11 @@ class OwnModules:
         self.words.update(uses.words)
         if module is not None and self._reach(module):
             self._variables.update({(module, name): None for name in uses.variables})
+            scope = vars(self.modules[module])
+            # A flag that says "opened" must not come without the handle that it stands for.
+            if not all(self._travels(scope.get(name)) for name in uses.assigned):
+                flags = [name for name in uses.assigned if type(scope.get(name)) in ATOMS]
+                self._done.update((module, name) for name in flags)
             if "globals" in uses.variables:
                 self._hold(module)
         for name in uses.imports:
@@ -222,18 +228,21 @@ def _cells(function: types.FunctionType) -> dict[int, Any]:
 def _uses(code: types.CodeType) -> _Uses:
     variables: list[str] = []
     imports: list[str] = []
+    assigned: list[str] = []
     words = [*code.co_names, *(text for text in code.co_consts if isinstance(text, str))]
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for at, step in enumerate(steps):
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             variables.append(step.argval)
+        elif step.opname == "STORE_GLOBAL":
+            assigned.append(step.argval)
         elif step.opname == "IMPORT_NAME":
             imports.append("." * steps[at - 2].argval + step.argval)
     for inner in [_uses(part) for part in code.co_consts if isinstance(part, types.CodeType)]:
         variables += inner.variables
         imports += inner.imports
         words += inner.words
-    return _Uses(tuple(variables), tuple(imports), tuple(words))
+    return _Uses(tuple(variables), tuple(imports), tuple(assigned), tuple(words))
 
 
 def check_return(value: Any) -> None:

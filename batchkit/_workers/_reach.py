@@ -10,7 +10,7 @@ from typing import Any
 
 from batchkit._core._own_code import is_own_module
 from batchkit._pipeline._pipeline import Pipeline
-from batchkit._random._held_search import objects_in
+from batchkit._random._held_search import objects_in, own_scopes
 
 _ABSENT = object()
 
@@ -59,7 +59,7 @@ class FirstUses:
     def noting(self) -> Iterator[None]:
         """Inside ``with``, the loader reads rows. It must not change the source's epoch."""
         objects = objects_of(self._pipeline) if self._pipeline.runs_user_code else []
-        scopes = {id(scope): scope for scope in map(_own_scope, objects) if type(scope) is dict}
+        scopes = {id(scope): scope for scope, _ in own_scopes(objects)}
         for noted, _ in self._set:
             scopes.pop(id(noted), None)
         before: list[tuple[dict[str, Any], dict[str, Any]]] = [
@@ -99,14 +99,6 @@ class FirstUses:
                     scope.pop(name, None)
                 else:
                     scope[name] = values[side]
-
-
-def _own_scope(value: Any) -> Any:
-    """Where the user's code keeps what it opens: an object's attributes or a function's globals."""
-    if type(value) is types.FunctionType:
-        return value.__globals__ if is_own_module(value.__globals__.get("__name__")) else None
-    is_own = type(value).__dictoffset__ and is_own_module(type(value).__module__)
-    return vars(value) if is_own else None
 
 
 def _is_empty(value: Any) -> bool:

@@ -58,6 +58,6 @@ else:
 
 # The modules that other packages may import.
 _OFFERS = """
-    _combined _cut _epochs _fixed _identity _mix _piece_map _read _recognise _records _rows _shards
+    _combined _cut _epochs _fixed _identity _piece_map _read _recognise _records _rows _shards
     _source _streams _tables _tokens
 """

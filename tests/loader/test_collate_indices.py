@@ -79,6 +79,8 @@ def test_rows_that_are_not_known_are_not_given_as_a_field_or_a_pair():
         lambda rows: {"x": [np.zeros((9, len(rows))), np.zeros((7, len(rows)))]},
         lambda rows: {"x": np.zeros(20), "lengths": np.ones(len(rows))},
         lambda rows: {"pictures": [np.zeros((3, 2)) for _ in rows]},
+        lambda rows: tuple(zip(*[(np.zeros((3, 2)), {"boxes": np.zeros(4)}) for _ in rows])),
+        lambda rows: {"x": np.zeros((20, 3)), "edges": np.zeros((2, 9)), "ptr": np.zeros(7)},
         lambda rows: {"graph": object(), "scale": np.array(1.0)},
     ],
 )

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import batchkit as bk
+from batchkit._random._held_search import generators_in
 from tests.support import run_python
 
 MODULE_RNG = np.random.default_rng()
@@ -77,6 +78,20 @@ class Lazy(Noisy):
         return draw(self.generator)
 
 
+class Late(Noisy):
+    def __getitem__(self, row):
+        if row < 20:
+            return bk.rng().random()
+        self.generator = self.generator or np.random.default_rng(0)
+        return draw(self.generator)
+
+
+class Spawning(Noisy):
+    def __getitem__(self, row):
+        (seed,) = self.generator.bit_generator._seed_seq.spawn(1)
+        return draw(np.random.default_rng(seed))
+
+
 class Shuffling:
     def __init__(self, generator):
         self.generator = generator
@@ -115,6 +130,8 @@ KEEP = bk.transforms.Filter(lambda row: True)
 HOLDERS = {
     "source": lambda: {"dataset": Noisy(np.random.default_rng())},
     "made on first use": lambda: {"dataset": Lazy(None)},
+    "made late": lambda: {"dataset": Late(None)},
+    "spawning": lambda: {"dataset": Spawning(np.random.default_rng(0))},
     "wrapped source": lambda: {"dataset": bk.sources.Subset(Noisy(random.Random()), range(48))},
     "long list": lambda: {"transform": functools.partial(lambda all_, i: all_[69 - i][0], many())},
     "closure": lambda: {"transform": closure()},
@@ -176,8 +193,30 @@ def test_each_kind_of_generator_is_seeded_and_put_back(make, seed):
 
 @each_kind
 def test_sources_that_differ_only_in_their_seeds_give_other_rows(make):
-    training, validation = (two_epochs(bk.Loader(Noisy(make(seed)), 8)) for seed in (0, 1))
-    assert set(training).isdisjoint(validation)
+    sources = Noisy(make(0)), Noisy(make(1))
+    for _ in range(2):
+        training, validation = (two_epochs(bk.Loader(source, 8)) for source in sources)
+        assert set(training).isdisjoint(validation)
+        sources[0][0], sources[1][0]  # A generator that has drawn still has its seed.
+
+
+@pytest.mark.parametrize("kind", [Noisy, Shuffling])
+def test_ranks_that_take_their_own_rows_draw_differently_from_an_unseeded_one(kind, monkeypatch):
+    def rows(rank):
+        monkeypatch.setenv("WORLD_SIZE", "2")
+        monkeypatch.setenv("RANK", str(rank))
+        return two_epochs(bk.Loader(kind(np.random.default_rng()), 8, shard=False))
+
+    assert rows(0) != rows(1) == rows(1)
+
+
+def test_the_search_leaves_out_a_trie_and_finds_what_lies_beside_it():
+    trie = {}
+    for word in np.random.default_rng(0).integers(26, size=(20_000, 8)).tolist():
+        functools.reduce(lambda node, letter: node.setdefault(letter, {}), word, trie)
+    seen = {}
+    assert len(generators_in([trie, {"a": {"b": {"c": Noisy(random.Random())}}}], seen)) == 1
+    assert len(seen) < 1000
 
 
 def test_a_source_that_cannot_be_pickled_is_searched_too():

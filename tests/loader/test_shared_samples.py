@@ -54,12 +54,7 @@ def firsts(loader):
     [
         pytest.param(np.asarray, divide, id="numpy"),
         pytest.param(np.asarray, lambda x: divide(x[:5]), id="window"),
-        torch_case(np.asarray, lambda x: tensor(x).div_(2), id="numpy as a tensor"),
-        torch_case(tensor, divide, id="tensor"),
         torch_case(tensor, lambda x: x[1:6].mul_(0.5), id="tensor's window"),
-        torch_case(tensor, lambda x: divide(x.numpy()), id="tensor as numpy"),
-        torch_case(tensor, by_out, id="out"),
-        torch_case(tensor, by_option, id="inplace"),
     ],
 )
 def test_a_transform_that_works_in_place_gives_the_same_rows_each_epoch(wrap, halve, size, route):
@@ -82,10 +77,12 @@ def test_collation_that_works_in_place_leaves_large_arrays_alone(by, route):
 
 def test_a_refused_write_changes_no_draw():
     def noisy(row):
-        row["x"] += np.float32(np.random.random() + bk.rng().random())
+        noise = np.float32(np.random.random() + bk.rng().random())
+        if row["late"]:
+            row["x"] += noise
         return row
 
-    small, large = ([{"x": ones(size)} for _ in range(4)] for size in (10, LARGE))
+    small, large = ([{"x": ones(n), "late": i > 9} for i in range(12)] for n in (10, LARGE))
     assert firsts(bk.Loader(large, 2, transform=noisy)) == firsts(
         bk.Loader(small, 2, transform=noisy)
     )
@@ -100,10 +97,10 @@ def test_a_refused_write_changes_no_draw():
     ],
 )
 def test_a_long_recording_is_not_copied_for_a_window_even_after_a_bad_row(wrap, cut):
-    recordings, shared = [ones(LARGE) for _ in range(4)], []
+    recordings, shared = [ones(LARGE) for _ in range(24)], []
 
     def window(row):
-        if row["number"] == 0:
+        if row["number"] == 20:
             raise ValueError("a bad row")
         shared.append(np.shares_memory(np.asarray(row["x"]), recordings[row["number"]]))
         return {"x": cut(row["x"])}
@@ -111,8 +108,52 @@ def test_a_long_recording_is_not_copied_for_a_window_even_after_a_bad_row(wrap, 
     rows = [{"x": wrap(x), "number": number} for number, x in enumerate(recordings)]
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert firsts(bk.Loader(rows, 1, transform=window, max_errors=1)) == [1] * 3
-    assert shared == [True] * 3
+        assert firsts(bk.Loader(rows, 1, transform=window, max_errors=1)) == [1] * 23
+    assert all(shared[8:])
+
+
+def test_a_write_that_the_transform_would_take_for_a_damaged_row_is_not_refused():
+    def careful(row):
+        try:
+            return {"x": divide(row["x"])}
+        except Exception:
+            return {"x": np.zeros(LARGE, "float32")}
+
+    rows = [{"x": ones(LARGE)} for _ in range(12)]
+    assert firsts(bk.Loader(rows, 2, transform=careful)) == [0.5] * 12
+
+
+@pytest.mark.parametrize(
+    ("wrap", "halve"),
+    [
+        pytest.param(np.asarray, divide, id="numpy"),
+        torch_case(np.asarray, lambda x: tensor(x).div_(2), id="numpy as a tensor"),
+        torch_case(tensor, divide, id="tensor"),
+        torch_case(tensor, lambda x: divide(x.numpy()), id="tensor as numpy"),
+        torch_case(tensor, by_out, id="out"),
+        torch_case(tensor, by_option, id="inplace"),
+    ],
+)
+def test_a_first_write_after_many_rows_changes_nothing_either(wrap, halve):
+    rows = [{"x": wrap(ones(LARGE)), "late": number > 9} for number in range(12)]
+    loader = bk.Loader(rows, 2, transform=lambda r: {"x": halve(r["x"]) if r["late"] else r["x"]})
+    assert firsts(loader) == [1] * 10 + [0.5] * 2
+    assert all((row["x"] == 1).all() for row in rows)
+
+
+class Boxed:
+    __slots__ = ("inner",)
+
+    def __init__(self, owner):
+        self.inner = Graph()
+
+    @property
+    def x(self):
+        return self.inner.x
+
+    @x.setter
+    def x(self, value):
+        self.inner.x = value
 
 
 class Graph:
@@ -120,9 +161,9 @@ class Graph:
         self.x, self.owner = ones(3), owner
 
 
-@pytest.mark.parametrize("make", [Graph, lambda owner: types.SimpleNamespace(x=ones(3))])
+@pytest.mark.parametrize("make", [Graph, Boxed, lambda owner: types.SimpleNamespace(x=ones(3))])
 def test_a_transform_cannot_change_a_plain_object_of_the_dataset(make):
-    owner = Graph()
+    owner = Refilling([])
     rows = [make(owner) for _ in range(2)]
 
     def halve(graph):

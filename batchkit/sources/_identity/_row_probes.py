@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from batchkit._core._own_code import attributes_of
 from batchkit._core._tree import children, class_names, held_fields
 from batchkit._random._global import OwnGlobals
 from batchkit._random._held import Held
@@ -34,9 +37,11 @@ class _Unseeded(Held):
 
 
 class Prober:
-    def __init__(self, sources: Sequence[Any]) -> None:
+    def __init__(self, sources: Sequence[Any], *, restores: bool) -> None:
+        """With ``restores``, which needs the sources to itself, reading leaves no trace in them."""
         distinct = list({id(source): source for source in sources}.values())
         self._sources = [distinct[number] for number in probes(len(distinct))]
+        self._restores = restores
 
     def take(self) -> Probes:
         """The fields that are the same in two readings."""
@@ -64,10 +69,38 @@ class Prober:
         found: Probes = {}
         for number, source in enumerate(self._sources):
             rows, held = self._rows(source), _Unseeded(source)
-            for at, row in enumerate(rows):
-                for path, text in _hashes(source, row, held).items():
+            scopes = held.scopes()
+            # Such a source ignores the row's number, and what is read of it would be lost.
+            if any(_is_cursor(scope[name]) for scope, names in scopes for name in names):
+                continue
+            with _restored(scopes if self._restores else []):
+                hashes = [_hashes(source, row, held) for row in rows]
+                if (made := _Unseeded(source)).has_more_than(held):  # It was made on first use.
+                    hashes = [_hashes(source, row, made) for row in rows]
+            for at, fields in enumerate(hashes):
+                for path, text in fields.items():
                     found.setdefault((number, path), [""] * len(rows))[at] = text
         return found
+
+
+def _is_cursor(value: Any) -> bool:
+    return hasattr(type(value), "__next__") and not isinstance(value, io.IOBase)
+
+
+@contextlib.contextmanager
+def _restored(scopes: list[tuple[dict[str, Any], list[str]]]) -> Iterator[None]:
+    """What reading opens, counts or keeps in a cache is gone again after ``with``."""
+    saved = [(scope, set(scope), {name: scope[name] for name in names}) for scope, names in scopes]
+    caches = [x for *_, old in saved for x in old.values() if type(x) is dict and not x]
+    try:
+        yield
+    finally:
+        for scope, names, old in saved:
+            scope.update(old)
+            for name in scope.keys() - names:
+                del scope[name]
+        for cache in caches:
+            cache.clear()
 
 
 def _differ(one: list[str], other: list[str] | None) -> list[int]:
@@ -93,6 +126,8 @@ def _fields(value: Any, path: str, depth: int) -> dict[str, Any]:
     parts = (
         held_fields(value) if isinstance(value, Mapping) else None if is_long else children(value)
     )
+    if parts is None and not is_long:
+        parts = attributes_of(value)
     if parts is None or not depth:
         return {path: value}
     found: dict[str, Any] = {}

@@ -19,8 +19,9 @@ import msgpack
 import numpy as np
 
 from batchkit._core._errors import BatchkitError
-from batchkit._core._tensors import Array, as_numpy
-from batchkit._core._tree import children, is_dataclass
+from batchkit._core._own_code import attributes_of
+from batchkit._core._tensors import Array, as_numpy, owner
+from batchkit._core._tree import ATOMS, children, is_dataclass
 from batchkit.serde._classes import ClassList
 from batchkit.serde._wire import WireEncoder
 
@@ -179,6 +180,8 @@ class Survey:
         if is_dataclass(value):
             return dict(children(value) or {})
         self.left -= _ENCODED
+        if (parts := attributes_of(value)) is not None:
+            return {name: part for name, part in parts.items() if _is_data(part)}
         return encoded(value)
 
     def _array(self, array: Array) -> Any:
@@ -206,3 +209,8 @@ def _spread(count: int) -> Iterator[int]:
     while step > 1:
         yield from range(step // 2, count - 1, step)
         step //= 2
+
+
+def _is_data(part: Any) -> bool:
+    """Other parts of a plain object may lead to anything, and back to itself."""
+    return type(part) in ATOMS or isinstance(part, np.generic) or owner(part) is not None

@@ -60,8 +60,7 @@ def transform_each(
     try:
         return _transform_each(context, given, ops, first, loan, last)
     finally:
-        if loan.lent:
-            loan.end()
+        loan.end()
 
 
 def _transform_each(

@@ -73,16 +73,16 @@ def check_ranks(dataset: Any, name: str, rank: int, world: int) -> None:
         raise _split_twice(name)
 
 
-def check_same_shards(dataset: Any, name: str) -> None:
+def check_same_shards(dataset: Any, name: str, with_shards: int = 2) -> None:
     """Raise if each rank would put the shards in an order of its own before they are dealt."""
     # datasets keeps copies of generators, and before numpy 2 a copy forgets its seed.
     if _is_seeded(copy.deepcopy(np.random.default_rng(0))):
-        for stage in _stages(_root(dataset), with_shards=2):
+        for stage in _stages(_root(dataset), with_shards=with_shards):
             shuffles = type(stage).__name__ == "BufferShuffledExamplesIterable"
             if shuffles and not _is_seeded(getattr(stage, "generator", None)):
                 raise SourceError(
-                    f"the dataset in {name} uses shuffle() without a seed, so each rank numbers "
-                    "its shards differently, and rows would be lost or repeated.\nPass the same "
+                    f"the dataset in {name} uses shuffle() without a seed, so each rank has an "
+                    "order of its own, and rows would be lost or repeated.\nPass the same "
                     "seed= to shuffle() on all ranks."
                 )
 
@@ -90,6 +90,8 @@ def check_same_shards(dataset: Any, name: str) -> None:
 def epoch_for(target: Any, epoch: int) -> int:
     """What ``set_epoch`` is told. It is always 0 where another would move rows across a take."""
     if not epoch or _formerly.get() or not is_dataset(target):
+        return epoch
+    if target.epoch == epoch:  # The program has set that itself.
         return epoch
     stages = list(_stages(_root(target)))
     # skip and take keep their shards in order, but a concatenation takes those apart regardless.

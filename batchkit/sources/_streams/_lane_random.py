@@ -24,7 +24,7 @@ class StreamHeld(Held):
         self._common, self._all_alike = common, all_alike
 
     def seed(self, key: int) -> None:
-        part = Held()
+        part = Held(None, self._rank)
         for entry in self._seeded:
             alike = self._all_alike or entry[1]  # Without a seed of the user's, that is empty.
             part._seeded = [entry]
