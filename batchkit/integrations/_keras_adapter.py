@@ -33,6 +33,11 @@ _RUN_STATE = {"on_epoch_begin", "_num_batches", "_current_iterator", "_steps_see
 
 def _internals(keras: Any) -> tuple[Any, Any]:
     """Keras' adapter for a ``PyDataset``, and the class that runs the epochs of one call."""
+    if keras.__version__.startswith("2."):
+        raise BackendError(
+            f"keras.as_dataset needs Keras 3, and this is {keras.__version__}.\n"
+            "With Keras 2, use bk.integrations.tensorflow.as_dataset."
+        )
     check_version("keras")
     try:
         adapters = importlib.import_module("keras.src.trainers.data_adapters")
