@@ -1,4 +1,10 @@
-"""Walking the samples of one batch, field by field."""
+"""Walking the samples of one batch, field by field.
+
+Rows come as a list of samples or as ``Columns``, and both walks must give the same batch. At each
+field the kernel is tried first. It declines all but the common cases, so promotion and every error
+belong to the numpy path. Each array of the result lies in the arena, and shares nothing with the
+source; one that was already written there, through ``empty``, is not copied again.
+"""
 
 from __future__ import annotations
 

@@ -6,11 +6,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from batchkit._core._errors import Unavailable
-
 from ._file import File, LocalFile, unreadable
-from ._remote import RemoteFile, look
-from ._store import Store, is_missing
+from ._remote import RemoteFile, remote_if_there
+from ._store import Store
 from ._threads import each
 
 
@@ -36,15 +34,7 @@ def remote_named(url: str, names: Sequence[str], options: Mapping[str, Any]) -> 
         client.invalidate_cache()
         return dict(client.find(folder, detail=True))
 
-    def file(key: str) -> File | None:
-        try:
-            return RemoteFile(store, key, look(store, key))
-        except Unavailable as error:
-            if is_missing(error):
-                return None
-            raise
-
     if store.is_http:  # A web server need not list its files.
-        return each(file, keys, "Finding files")
+        return each(lambda key: remote_if_there(store, key), keys, "Finding files")
     listed = store.ask(url, listing)
     return [RemoteFile(store, key, listed[key]) if key in listed else None for key in keys]

@@ -62,13 +62,7 @@ class RemoteFile(File):
 
     def sibling(self, name: str) -> File | None:
         path, mark, query = self._key.partition("?") if self._store.is_http else (self._key, "", "")
-        key = f"{path.rpartition('/')[0]}/{name}{mark}{query}"
-        try:
-            return RemoteFile(self._store, key, look(self._store, key))
-        except Unavailable as error:
-            if is_missing(error):
-                return None
-            raise
+        return remote_if_there(self._store, f"{path.rpartition('/')[0]}/{name}{mark}{query}")
 
     def _address(self) -> str:
         return address(self._store.url(self._key))
@@ -109,6 +103,15 @@ class _Download(io.RawIOBase):
         count = min(len(buffer), len(self._held))
         buffer[:count], self._held = self._held[:count], self._held[count:]
         return count
+
+
+def remote_if_there(store: Store, key: str) -> File | None:
+    try:
+        return RemoteFile(store, key, look(store, key))
+    except Unavailable as error:
+        if is_missing(error):
+            return None
+        raise
 
 
 def look(store: Store, key: str) -> Mapping[str, Any]:

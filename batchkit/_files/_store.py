@@ -92,11 +92,8 @@ class Store:
                 idle.append(client)
 
     def _connect(self) -> Any:
-        import fsspec.asyn
+        import fsspec
 
-        # An older fsspec, in a forked process, would wait for ever for its parent's thread.
-        if (thread := fsspec.asyn.iothread[0]) is not None and not thread.is_alive():
-            fsspec.asyn.reset_lock()
         options = {**self._options, "skip_instance_cache": True}
         if self.is_http:
             import aiohttp

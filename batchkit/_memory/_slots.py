@@ -1,4 +1,9 @@
-"""The loader's end of the slots that one worker writes its results to."""
+"""The loader's end of the slots that one worker writes its results to.
+
+A slot goes round: idle, taken for a task, lent to the user as a batch, and idle again once the last
+view of that batch has died. The worker owns its file and grows it. If a fork may have kept a view,
+the slot is marked ``renew``, and the worker takes fresh memory for it.
+"""
 
 from __future__ import annotations
 

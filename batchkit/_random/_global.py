@@ -1,4 +1,9 @@
-"""Seeding, saving and restoring the global generators of ``random``, numpy and torch."""
+"""Seeding, saving and restoring the global generators of ``random``, numpy and torch.
+
+User code draws from these without asking, so they are seeded from each task's key, and put back
+afterwards where the task runs in the user's own process. torch may be imported only in the middle
+of a task, and is then seeded as it loads. A pool's threads share them, and so leave them alone.
+"""
 
 from __future__ import annotations
 

@@ -50,11 +50,14 @@ def register_backend(name: str, factory: Callable[..., Batcher]) -> None:
 def make_backend(name: str, device: Any = None) -> Batcher:
     if device is None and name in _made:
         return _made[name]
-    factory = _factories.get(name) or _entry_point(name)
     try:
+        factory = _factories.get(name) or _entry_point(name)
         batcher = factory() if device is None else factory(device=device)
     except ImportError as error:
-        raise _not_importable(name, error) from error
+        raise BackendError(
+            f"the {name} backend cannot be loaded ({error}).\n"
+            f"Install {error.name or 'its library'}."
+        ) from error
     if not isinstance(batcher, Batcher):
         raise BackendError(f"the factory of backend {name!r} gave {batcher!r}, not a Batcher.")
     add_framework(batcher)
@@ -70,14 +73,5 @@ def _entry_point(name: str) -> Callable[..., Batcher]:
     if name not in points:
         choices = ", ".join(map(repr, {**_factories, **points}))
         raise BackendError(f"there is no backend {name!r}.\nThe choices are: {choices}.")
-    try:
-        _factories[name] = points[name].load()
-    except ImportError as error:
-        raise _not_importable(name, error) from error
+    _factories[name] = points[name].load()
     return _factories[name]
-
-
-def _not_importable(name: str, error: ImportError) -> BackendError:
-    return BackendError(
-        f"the {name} backend cannot be loaded ({error}).\nInstall {error.name or 'its library'}."
-    )

@@ -1,4 +1,8 @@
-"""The codec between a loader and its own workers, which trust each other."""
+"""The codec between a loader and its own workers, which trust each other.
+
+It extends the public format with kinds that are never stored: arrays as offsets into a slot, and
+classes by reference. Saved states hold digests of these bytes, so existing kinds must not change.
+"""
 
 from __future__ import annotations
 
