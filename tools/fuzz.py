@@ -86,8 +86,8 @@ def saved(data, name="input"):
 def fuzz_jsonlines():
     def check(data):
         rows = read_rows(source := sources.JsonLines(saved(data)))
-        if source._gives_columns():
-            columns = source._lazy_columns(np.arange(len(rows)), np.empty, None)
+        if source.__reader__.gives_columns:
+            columns = source.__reader__.columns(np.arange(len(rows)), np.empty, None)
             assert repr(samples_of(columns)) == repr(rows)
         if data.startswith(b'{"') and data.isascii():
             lines = [line for line in re.split(rb"[\r\n]", data) if line.strip(b" \t")]

@@ -14,11 +14,10 @@ from batchkit._order._shard import WHOLE, group_size
 from batchkit._plan._told import told_at
 from batchkit._workers._threads import Threads
 from batchkit.sources._epochs import users_epoch
-from batchkit.sources._fixed import is_fixed
 from batchkit.sources._identity._fingerprint import fingerprint
 from batchkit.sources._identity._row_probes import Prober, Probes
 from batchkit.sources._identity._survey import Survey
-from batchkit.sources._source import rotates
+from batchkit.sources._reader import reader_of
 
 from . import _migrations, _state
 from ._runner import Runner
@@ -77,7 +76,7 @@ class Identity:
             return self._doubted.written()
         kept, began = self._kept, monotonic()
         in_pass = self._pass and self._pass() is not None and at.step and not at.finished
-        is_fresh = kept and (is_fixed(self._source) or (in_pass and began < kept[2]))
+        is_fresh = kept and (reader_of(self._source).is_fixed or (in_pass and began < kept[2]))
         if kept is None or not is_fresh or kept[1] != self.rows:
             description, ended = self._describe(at), monotonic()
             expiry = ended + max((ended - began) * _SERVES, 1) if in_pass else 0
@@ -108,7 +107,7 @@ class Identity:
                 raise _other_rows(changes)
             self._doubted = None
         self._pass = weakref.ref(reader)
-        if not is_fixed(self._source):
+        if not reader_of(self._source).is_fixed:
             self._kept = None
 
     def _describe(self, at: Point) -> _Description:
@@ -130,7 +129,9 @@ class Identity:
         if runner.settings.shard in (False, WHOLE) and group_size() > 1:
             return False
         # Between epochs no row can be lost, and the loop may be about to change them.
-        return bool(plan.per_epoch or rotates(plan.source) or (at.step and not at.finished))
+        return bool(
+            plan.per_epoch or reader_of(plan.source).rotates or (at.step and not at.finished)
+        )
 
     def _changes(self, saved: _Description) -> dict[tuple[int, str], int]:
         survey = Survey()

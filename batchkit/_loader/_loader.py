@@ -19,8 +19,8 @@ from batchkit._pipeline._pipeline import Pipeline
 from batchkit._workers._engine import Pool
 from batchkit.backends._batcher import Batcher
 from batchkit.backends._choice import in_context, resolve
+from batchkit.sources._reader import reader_of
 from batchkit.sources._recognise import by_number
-from batchkit.sources._source import rotates
 from batchkit.sources._streams._interleave import Interleave, is_one_shot
 from batchkit.sources._streams._streams import Streams, warn_of_idle_workers
 from batchkit.transforms._chain import Transform, bound, ops_of
@@ -146,7 +146,7 @@ class Loader:
             timeout=timeout,
         )
         ops, read = bound(transform, dataset)
-        if batches_per_epoch is not None and rotates(source):
+        if batches_per_epoch is not None and reader_of(source).rotates:
             raise ValueError(
                 "batches_per_epoch cannot be used with a Mix that has a length or shuffle=True, "
                 "whose rows change with each pass over it.\nLeave one out."

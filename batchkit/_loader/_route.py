@@ -14,8 +14,7 @@ from batchkit._pipeline._block import NO_ROWS, Block
 from batchkit._pipeline._pipeline import Pipeline
 from batchkit._plan._plan import Plan
 from batchkit._workers._engine import Engine
-from batchkit.sources._piece_map import uses_cache
-from batchkit.sources._source import announcer
+from batchkit.sources._reader import cached_pieces, reader_of
 
 from ._stats import Tally
 
@@ -52,7 +51,7 @@ class Route(NamedTuple):
     def announced(self, tasks: Iterator[Task]) -> Iterator[Task]:
         """The same tasks. A source that fetches files is told of their rows well in advance."""
         source = self.plan.source
-        expect = announcer(source) if self.goes_on and uses_cache(source) else None
+        expect = reader_of(source).expect if self.goes_on and cached_pieces(source) else None
         if expect is None:
             return tasks
         return _announced(tasks, expect, far_ahead=self.plan.order.seeks)

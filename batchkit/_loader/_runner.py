@@ -25,10 +25,9 @@ from batchkit._workers._processes import Processes
 from batchkit._workers._reach import FirstUses
 from batchkit._workers._threads import Threads
 from batchkit.backends._batcher import Batcher
-from batchkit.sources._combined import warn_of_mixes
 from batchkit.sources._epochs import users_epoch
-from batchkit.sources._fixed import is_fixed
-from batchkit.sources._source import announcer
+from batchkit.sources._mix._mix import warn_of_mixes
+from batchkit.sources._reader import reader_of
 from batchkit.sources._streams._dataset_shards import check_same_shards, is_dataset
 
 from ._reading import Reading
@@ -120,7 +119,9 @@ class Runner:
         if pool is not None and pool.persistent:
             return False
         has_code = pipeline.collates_with_user_code or getattr(pool, "init", None) is not None
-        return has_code or not all(map(is_fixed, (pipeline.source, *pipeline.ops)))
+        return has_code or not (
+            reader_of(pipeline.source).is_fixed and all(op._is_fixed for op in pipeline.ops)
+        )
 
     @property
     def _holds_streams(self) -> bool:
@@ -247,8 +248,8 @@ class Runner:
         self._spare = None
         if self._engine is not None:
             _close(self._engine, self._pid)
-        if (expect := announcer(self.plan.source)) is not None:
-            expect(NO_ROWS)  # It may be fetching files for rows that will not be read.
+        # It may be fetching files for rows that will not be read.
+        reader_of(self.plan.source).expect(NO_ROWS)
 
 
 def _close(engine: Engine, pid: int) -> None:

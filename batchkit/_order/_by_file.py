@@ -17,8 +17,9 @@ import numpy as np
 from batchkit._core._checks import whole_number
 from batchkit._core._errors import SourceError, log
 from batchkit._core._tensors import Array
-from batchkit.sources._combined import Mix
-from batchkit.sources._piece_map import PieceMap, family, parts_of, piece_map
+from batchkit.sources._mix._mix import Mix
+from batchkit.sources._piece_map import PieceMap
+from batchkit.sources._reader import family, parts_of, reader_of
 
 from ._cache_needs import refuse_small_cache
 from ._file_shuffle import MixShuffle, Shuffle, lanes_in_mix, shuffle_of
@@ -84,8 +85,9 @@ class _ByFileOrder(Order):
             raise SourceError(
                 f"ByFile shuffles the pieces of files, and the rows of this "
                 f"{type(source).__name__} lie in none that it knows of.\nPass shuffle=True. "
-                "ByFile is for Arrow, JsonLines, Tar, Folder and Tokens of bk.sources, also inside "
-                "Concat, Subset and Mix. Tokens over a Subset needs its rows in rising order."
+                "ByFile is for the sources of files in bk.sources, and for a Source of your own "
+                "that defines pieces, also inside Concat, Subset and Mix. Tokens over a Subset "
+                "needs its rows in rising order."
             )
         # The same rows in other row groups have another order, which a state must not pass for.
         counts = np.concatenate([own.counts[own.counts > 1] for own in maps]).astype("<i8")
@@ -96,7 +98,10 @@ class _ByFileOrder(Order):
         """For the source, or each of a Mix. One that is no file may change its length."""
         lengths = [len(member) for member in family(self._source)]
         if lengths != self._lengths:
-            self._maps, self._lengths = [piece_map(part) for part in self._parts], lengths
+            self._maps, self._lengths = (
+                [reader_of(part).piece_map() for part in self._parts],
+                lengths,
+            )
         return self._maps
 
     def check(self, shard: Shard, size: int) -> None:
@@ -104,10 +109,12 @@ class _ByFileOrder(Order):
         together = ranks_on_machine()
         machines = -(-world // (together or 1))
         maps, source = self._piece_maps(), self._source
-        read = itertools.compress(maps, source._counts) if isinstance(source, Mix) else maps
+        read = (
+            itertools.compress(maps, source.__reader__.counts) if isinstance(source, Mix) else maps
+        )
         own_lanes = _most_lanes(lanes, size * world, size * (together or 1))
         refuse_small_cache(list(filter(None, read)), at_once, lanes, own_lanes)
-        if isinstance(source, Mix) and (stretch := source._partly_read()):
+        if isinstance(source, Mix) and (stretch := source.__reader__.partly_read()):
             log.warning(
                 "Each epoch of this Mix holds %d neighbouring rows of the %d in its source %d, and "
                 "ByFile shuffles only those.\nTo draw from all its files, leave out the Mix's "
@@ -131,8 +138,8 @@ class _ByFileOrder(Order):
         if not isinstance(source, Mix):
             assert maps[0] is not None
             return shuffle_of(maps[0], *shape, self._seed, epoch)
-        lengths, counts = [len(part) for part in self._parts], source._counts
-        firsts = [c * epoch * source._goes_on % (n or 1) for c, n in zip(counts, lengths)]
+        lengths, counts = [len(part) for part in self._parts], source.__reader__.counts
+        firsts = [c * epoch * source.__reader__.goes_on % (n or 1) for c, n in zip(counts, lengths)]
         return MixShuffle(list(zip(lengths, maps)), counts, firsts, *shape, self._seed, epoch)
 
     def runs(self, length: int, epoch: int, start: int, *, again: bool = False) -> Iterator[Array]:
@@ -181,7 +188,7 @@ class _ByFileOrder(Order):
         """The places of some steps, a step a line, each sorted by lane."""
         places, lanes = np.arange(start, start + steps * width, dtype=np.int64), self._choice.lanes
         if isinstance(self._source, Mix):
-            values = lanes_in_mix(places, self._source._counts, lanes)
+            values = lanes_in_mix(places, self._source.__reader__.counts, lanes)
         else:
             # numpy sorts 16-bit numbers in linear time.
             values = (places % len(self._source) % lanes).astype(np.uint16)
@@ -216,7 +223,7 @@ def _most_lanes(lanes: int, width: int, taken: int) -> int:
 
 def _refuse_mixes(source: Any) -> None:
     for member in family(source):
-        if isinstance(member, Mix) and member._shuffle:
+        if isinstance(member, Mix) and member.__reader__.shuffle:
             raise ValueError(
                 "ByFile cannot be used with Mix(shuffle=True), which reads from all files at "
                 "once.\nLeave out the Mix's shuffle: ByFile shuffles each of its sources."

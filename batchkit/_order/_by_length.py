@@ -17,7 +17,7 @@ from batchkit._core._tensors import Array, as_numpy
 from batchkit._random._permutation import Permutation
 from batchkit._random._rng import derive_key
 from batchkit.sources._epochs import pass_epoch
-from batchkit.sources._source import rotates
+from batchkit.sources._reader import reader_of
 
 from ._orders import Order, Ordering
 
@@ -182,7 +182,7 @@ class LengthOrder(Order):
         self.name = f"ByLength({sampler._settings}, lengths={sampler._checksum:08x})"
         self._rows = len(sampler._lengths)
         self._kept: tuple[int, _Epoch] | None = None
-        if rotates(source):
+        if reader_of(source).rotates:
             raise ValueError(
                 "ByLength cannot be used with a Mix that has a length, whose rows change with the "
                 "epoch.\nLeave the Mix's length out."

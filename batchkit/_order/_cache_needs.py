@@ -11,8 +11,10 @@ import numpy as np
 
 from batchkit._core._errors import SourceError, log
 from batchkit._core._tensors import Array
-from batchkit.sources._combined import Mix, Subset
-from batchkit.sources._piece_map import PieceMap, family, parts_of, piece_map, stored
+from batchkit.sources._combined import Subset
+from batchkit.sources._mix._mix import Mix
+from batchkit.sources._piece_map import PieceMap
+from batchkit.sources._reader import cached_pieces, family, parts_of, reader_of
 
 if TYPE_CHECKING:
     from batchkit._files import Pieces
@@ -26,7 +28,9 @@ _Cache = tuple[str, int]  # Its folder and its limit.
 def refuse_full_shuffle(source: Any, *, shuffled: bool) -> None:
     """``shuffled`` says that the loader permutes all rows. A ``Mix`` or ``Subset`` may, too."""
     for (_, limit), size in _over_at_random(source, shuffled).items():
-        has_mix = any(isinstance(member, Mix) and member._shuffle for member in family(source))
+        has_mix = any(
+            isinstance(member, Mix) and member.__reader__.shuffle for member in family(source)
+        )
         why = "A full shuffle" if shuffled or has_mix else "A Subset whose rows are not sorted"
         raise SourceError(
             f"{why} reads from {size} bytes of this source at once, but cache_limit is {limit}, so "
@@ -50,7 +54,7 @@ def warn_of_sampler(source: Any) -> None:
 
 
 def _over_at_random(source: Any, shuffled: bool) -> dict[_Cache, int]:
-    if not _over((held, held.stored) for held in map(stored, family(source)) if held):
+    if not _over((held, held.stored) for held in cached_pieces(source)):
         return {}  # All of it fits, which is much quicker to tell.
     return _over(_read_at_random(source, shuffled))
 
@@ -58,14 +62,15 @@ def _over_at_random(source: Any, shuffled: bool) -> dict[_Cache, int]:
 def _read_at_random(source: Any, shuffled: bool) -> Iterator[tuple[Pieces, Array]]:
     """The bytes of each piece that is wanted again and again during an epoch."""
     if isinstance(source, Mix):
-        for part, count in zip(source._parts, source._counts):
+        mix = source.__reader__
+        for part, count in zip(mix.parts, mix.counts):
             # An epoch of a Mix with a length may hold only a stretch of a source.
-            share = min(count / len(part), 1) if count and not source._shuffle else bool(count)
-            for held, sizes in _read_at_random(part, shuffled or source._shuffle):
+            share = min(count / len(part), 1) if count and not mix.shuffle else bool(count)
+            for held, sizes in _read_at_random(part, shuffled or mix.shuffle):
                 yield held, sizes * share
         return
     has_mix = any(isinstance(member, Mix) for member in family(source))
-    pieces = None if has_mix else piece_map(source)
+    pieces = None if has_mix else reader_of(source).piece_map()
     if pieces and shuffled:
         # A piece with one row is fetched once in any order.
         yield from _sizes(pieces, pieces.counts > 1)

@@ -36,8 +36,9 @@ from batchkit._random._held import Held
 from batchkit._random._rng import derive_key
 from batchkit.sources._epochs import pass_epoch
 from batchkit.sources._read import split
+from batchkit.sources._reader import read_columns, reader_of
 from batchkit.sources._rows._row_context import RowContext
-from batchkit.sources._source import Source, gives_columns, read_columns, reads_many, runs_user_code
+from batchkit.sources._source import Source, reads_many
 from batchkit.sources._streams._dataset_shards import epochs_as_formerly
 from batchkit.sources._streams._stream_reader import StreamReader
 from batchkit.transforms._chain import BlockOp, Op
@@ -82,7 +83,7 @@ class Pipeline:
         ops = self.ops
         needs_samples = self.collate_fn is not None or any(map(callable, self.rules.values()))
         self.collates_with_user_code = needs_samples or self.batch_transform is not None
-        reading_draws = self.source is not None and runs_user_code(self.source)
+        reading_draws = self.source is not None and reader_of(self.source).runs_user_code
         self.runs_user_code = (
             self.collates_with_user_code or reading_draws or any(op._user_code for op in ops)
         )
@@ -94,14 +95,14 @@ class Pipeline:
         )
         # One call of __getitems__ may refill what the last gave, which is not yet in a batch.
         copied = any(op._user_code for op in ops) or isinstance(self.source, Source)
-        self._may_share_reads = not copied and reads_many(self.source)
+        self._may_share_reads = not copied and reads_many(type(self.source))
         self._reseeds_by_row = not (reading_draws or any(isinstance(op, BlockOp) for op in ops))
         self.takes_epoch = hasattr(self.source, "set_epoch")
         # The rules to pack samples for; None if something needs each sample as it was made.
         self.packing = None if needs_samples or "" in self.rules else self.rules
         self._as_packed = not (self.rules or self.collates_with_user_code)
         by_row = max((at + 1 for at, op in enumerate(ops) if not op._takes_columns), default=0)
-        self._reads_columns = not (needs_samples or by_row) and gives_columns(self.source)
+        self._reads_columns = not (needs_samples or by_row) and reader_of(self.source).gives_columns
         splits = not needs_samples and any(op._prefers_columns for op in ops[by_row:])
         self._by_row = by_row if splits else len(ops)  # The transforms that get single samples.
 

@@ -13,14 +13,14 @@ import numpy as np
 from batchkit._core._tensors import Array
 from batchkit._order._position import Mark, Point
 from batchkit._order._task import Places, Task
-from batchkit.sources._epochs import heeds_epoch
+from batchkit.sources._reader import reader_of
 
 if TYPE_CHECKING:
     from ._plan import Plan
 
 
 def is_told_cycles(plan: Plan) -> bool:
-    return plan.per_epoch is not None and heeds_epoch(plan.source)
+    return plan.per_epoch is not None and reader_of(plan.source).heeds_epoch
 
 
 def told_at(plan: Plan, at: Point) -> int:

@@ -171,7 +171,11 @@ def _attributes(value: Any) -> _Parts:
     kind, found = type(value), []
     library = str(kind.__module__).partition(".")[0]
     with contextlib.suppress(AttributeError, TypeError):
-        found = list(object.__getattribute__(value, "__dict__").items())
+        scope = object.__getattribute__(value, "__dict__")
+        found = list(scope.items())
+        if (reader := scope.get("__reader__")) is not None:
+            # Paths decide seeds, and those through a source lead straight to its reader's names.
+            found = [*vars(reader).items(), *(pair for pair in found if pair[1] is not reader)]
     if library == "datasets":  # It draws from copies of its generators, which stand for seeds.
         found = [(name, part) for name, part in found if not is_generator(part)]
     for cls in kind.__mro__ if hasattr(kind, "__slots__") else ():

@@ -30,7 +30,7 @@ from ._resample import resample
 _SPARE = 4 / 3
 
 
-class Decode(Op):
+class Decode(Op, fixed=True):
     """Replace a field by its picture: decoded, cropped, resized, flipped and normalised.
 
     Resizing uses Pillow's antialiased bilinear filter, on each channel by itself. A JPEG file is
@@ -188,9 +188,6 @@ class Decode(Op):
         names.append(getattr(value, "filename", None) or None)  # A Pillow image's.
         name = next((f" {str(name)!r}" for name in names if name is not None), "")
         return f"the picture{name} in field {self._field!r}"
-
-    def _is_fixed(self) -> bool:
-        return True
 
 
 @functools.cache

@@ -12,7 +12,8 @@ from batchkit._collate._arrays import gather
 from batchkit._core._errors import SourceError, name_rows
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH, Arena
-from batchkit.sources._cut import CutSource
+from batchkit.sources._cut import CutReader
+from batchkit.sources._reader import BuiltIn
 from batchkit.text import Vocab
 from batchkit.text._arrays import on_host
 
@@ -25,7 +26,7 @@ from ._samples import Samples, open_samples
 _ID, _BOOL = np.dtype(np.int64), np.dtype(bool)
 
 
-class RetroDataset(CutSource):
+class RetroDataset(BuiltIn):
     """The samples that ``build_dataset`` wrote to ``path``. Opening them needs only numpy.
 
     A row has ``src`` and ``tgt`` of shape ``(chunks * chunk_len,)`` and ``neighbors`` of shape
@@ -36,12 +37,12 @@ class RetroDataset(CutSource):
     ``bk.text.Vocab`` or a mapping of characters to ids.
     """
 
-    _fields = ("src", "tgt", "neighbors", "neighbor_mask")
+    __reader__: _Chunks
 
     def __init__(
         self, path: str | os.PathLike[str], vocab: Vocab | Mapping[str, int] | None = None
     ) -> None:
-        self._take(open_samples(path), os.fspath(path), vocab)
+        self.__reader__ = _Chunks(open_samples(path), os.fspath(path), vocab)
 
     @classmethod
     def from_labml(
@@ -58,26 +59,14 @@ class RetroDataset(CutSource):
         unless ``drop_short`` leaves it out. The file has no offsets, so the dataset has none.
         """
         dataset = cls.__new__(cls)
-        dataset._take(read_labml(os.path.expanduser(path), drop_short), os.fspath(path), vocab)
+        samples = read_labml(os.path.expanduser(path), drop_short)
+        dataset.__reader__ = _Chunks(samples, os.fspath(path), vocab)
         return dataset
-
-    def _take(self, samples: Samples, name: str, vocab: Any) -> None:
-        if samples.alphabet is None and vocab is not None:
-            raise ValueError(f"{name} holds token ids, not text, so it takes no vocab.")
-        self._samples, self._name = samples, name
-        alphabet = samples.alphabet
-        self._numbering = None if alphabet is None else Numbering(alphabet, vocab, name)
-
-    def __len__(self) -> int:
-        return len(self._samples.offsets)
-
-    def __repr__(self) -> str:
-        return f"RetroDataset({self._name!r}, rows={len(self)})"
 
     @property
     def chunk_len(self) -> int:
         """The characters or token ids in a chunk."""
-        return self._samples.chunk_len
+        return self.__reader__.samples.chunk_len
 
     @property
     def alphabet(self) -> str | None:
@@ -86,12 +75,13 @@ class RetroDataset(CutSource):
         Those of the index come first, sorted, and then any that only a held-out text has. So all
         datasets of one index give a character of that index the same id.
         """
-        return self._samples.alphabet
+        return self.__reader__.samples.alphabet
 
     @property
     def offsets(self) -> Array | None:
         """Where each row starts in the corpus that it was cut from. None for labml's files."""
-        return None if self._samples.folder is None else self._samples.offsets
+        samples = self.__reader__.samples
+        return None if samples.folder is None else samples.offsets
 
     @property
     def neighbor_offsets(self) -> Array | None:
@@ -99,7 +89,8 @@ class RetroDataset(CutSource):
 
         The shape is ``(rows, chunks, k)``. None for labml's files.
         """
-        return None if self._samples.folder is None else self._samples.neighbor_offsets
+        samples = self.__reader__.samples
+        return None if samples.folder is None else samples.neighbor_offsets
 
     def decode(self, ids: Any, mask: Any = None) -> Any:
         """The text of a row of ids, in any framework; for more axes, nested lists of texts.
@@ -107,9 +98,10 @@ class RetroDataset(CutSource):
         Where ``mask``, such as a batch's ``neighbor_mask``, is False, the text is empty. An id
         that stands for nothing, or for several characters, gives U+FFFD.
         """
-        if self._numbering is None:
+        own = self.__reader__
+        if own.numbering is None:
             raise TypeError(
-                f"{self._name} holds token ids, not text. Decode them with their tokenizer."
+                f"{own.name} holds token ids, not text. Decode them with their tokenizer."
             )
         array = on_host(ids, "ids")
         if not array.ndim or (array.size and array.dtype.kind not in "iu"):
@@ -119,14 +111,30 @@ class RetroDataset(CutSource):
                 f"mask must have a value for each row of ids, so the shape {array.shape[:-1]}, "
                 f"not {mask.shape}."
             )
-        return self._numbering.decode(array, mask)
+        return own.numbering.decode(array, mask)
 
-    def _fingerprint(self) -> str:
-        ids = None if self._numbering is None else self._numbering.ids.tolist()
-        return checksum(self._samples.fingerprint, ids)[:16]
+
+class _Chunks(CutReader):
+    is_fixed = True
+    _fields = ("src", "tgt", "neighbors", "neighbor_mask")
+
+    def __init__(self, samples: Samples, name: str, vocab: Any) -> None:
+        if samples.alphabet is None and vocab is not None:
+            raise ValueError(f"{name} holds token ids, not text, so it takes no vocab.")
+        self.samples, self.name = samples, name
+        alphabet = samples.alphabet
+        self.numbering = None if alphabet is None else Numbering(alphabet, vocab, name)
+        self.length = len(samples.offsets)
+
+    def describe(self) -> str:
+        return f"{self.name!r}, rows={self.length}"
+
+    def identity(self) -> str:
+        ids = None if self.numbering is None else self.numbering.ids.tolist()
+        return checksum(self.samples.fingerprint, ids)[:16]
 
     def _cut(self, rows: Array, arena: Arena, without: Collection[str] = ()) -> dict[str, Array]:
-        samples = self._samples
+        samples = self.samples
         starts, found = samples.offsets[rows], samples.neighbor_offsets[rows]
         mask, width = found >= 0, 2 * samples.chunk_len
         batch = {}
@@ -145,7 +153,7 @@ class RetroDataset(CutSource):
                     batch["neighbors"][~mask] = 0
         except IndexError:
             raise SourceError(
-                f"{self._name} is damaged: there is an offset outside the corpus, or a character "
+                f"{self.name} is damaged: there is an offset outside the corpus, or a character "
                 f"outside the alphabet, in {name_rows(rows)}.\nCopy or build it again."
             ) from None
         if "neighbor_mask" not in without:
@@ -153,12 +161,9 @@ class RetroDataset(CutSource):
         return batch
 
     def _numbered(self, items: Array, arena: Arena) -> Array:
-        if self._numbering is not None and items.max(initial=0) >= len(self._numbering.ids):
+        if self.numbering is not None and items.max(initial=0) >= len(self.numbering.ids):
             raise IndexError
-        if self._numbering is None or self._numbering.is_plain:
+        if self.numbering is None or self.numbering.is_plain:
             return arena.copy(items, _ID)
         # Any other mode copies the result once more.
-        return self._numbering.ids.take(items, out=arena.empty(items.shape, _ID), mode="clip")
-
-    def _is_fixed(self) -> bool:
-        return True
+        return self.numbering.ids.take(items, out=arena.empty(items.shape, _ID), mode="clip")

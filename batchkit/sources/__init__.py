@@ -20,8 +20,9 @@ __all__ = [
 
 if _typing.TYPE_CHECKING:
     from ._cached._cached import Cached
-    from ._combined import Concat, Mix, Subset
+    from ._combined import Concat, Subset
     from ._folder import Folder
+    from ._mix._mix import Mix
     from ._records._jsonlines import JsonLines
     from ._records._tar import Tar
     from ._source import Source
@@ -38,7 +39,7 @@ else:
         "Folder": "._folder",
         "Interleave": "._streams._interleave",
         "JsonLines": "._records._jsonlines",
-        "Mix": "._combined",
+        "Mix": "._mix._mix",
         "Source": "._source",
         "Streams": "._streams._streams",
         "Subset": "._combined",
@@ -58,6 +59,6 @@ else:
 
 # The modules that other packages may import.
 _OFFERS = """
-    _combined _cut _epochs _fixed _identity _piece_map _read _recognise _records _rows _shards
+    _combined _cut _epochs _identity _mix _piece_map _read _reader _recognise _records _rows _shards
     _source _streams _tables _tokens
 """

@@ -20,14 +20,6 @@ def pass_epoch(target: Any, epoch: int) -> None:
             _left[target] = getattr(target, "epoch", None)
 
 
-def heeds_epoch(source: Any) -> bool:
-    """Whether ``set_epoch`` may do anything. batchkit's wrappers know if they only pass it on."""
-    owner = getattr(getattr(type(source), "set_epoch", None), "__module__", "")
-    if owner.startswith("batchkit.") and hasattr(source, "_heeds_epoch"):
-        return bool(source._heeds_epoch())
-    return hasattr(source, "set_epoch")
-
-
 def users_epoch(target: Any) -> int | None:
     """The epoch that the user has set on a source or sampler itself, as is the habit in torch."""
     epoch = getattr(target, "epoch", None) if hasattr(target, "set_epoch") else None

@@ -6,7 +6,7 @@ import fnmatch
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,11 @@ from batchkit._core._errors import SourceError, log
 from batchkit._core._tensors import Array
 from batchkit._files import File, Listing, Pieces, Span, Storage, read_whole
 
-from ._source import Source, positions
+from ._piece_map import PieceMap
+from ._reader import BuiltIn, Reader
 
 
-class Folder(Source):
+class Folder(BuiltIn):
     """A row for each file in a folder, at any depth: its ``data``, ``path`` and ``label``.
 
     ``data`` is the file's bytes, and ``path`` is relative to the folder. ``label`` is the place of
@@ -42,6 +43,8 @@ class Folder(Source):
     (['cat', 'dog'], {'data': b'dog', 'path': 'dog/1.txt', 'label': 1})
     """
 
+    __reader__: _Files
+
     def __init__(
         self,
         path: str | os.PathLike[str],
@@ -51,7 +54,19 @@ class Folder(Source):
         cache_dir: str | os.PathLike[str] | None = None,
         cache_limit: int | str | None = None,
     ) -> None:
-        where = Storage(storage_options, cache_dir, cache_limit)
+        self.__reader__ = _Files(path, pattern, Storage(storage_options, cache_dir, cache_limit))
+        self.classes = self.__reader__.classes
+
+    def locate(self, indices: ArrayLike) -> tuple[list[str], NDArray[np.int64]]:
+        """For each of a batch's ``indices``: the full path of its file, and its row there, 0."""
+        rows = row_numbers("indices", indices, len(self))
+        return self.__reader__.paths(rows), np.zeros_like(rows)
+
+
+class _Files(Reader):
+    is_fixed = True
+
+    def __init__(self, path: str | os.PathLike[str], pattern: str | None, where: Storage) -> None:
         listing = Listing(path, where.options)
         self._root = listing.root
         names = _matching(listing, pattern)
@@ -67,39 +82,31 @@ class Folder(Source):
         # Forked workers would come to copy a list of a million strings, by counting references.
         self._names = "".join(names)
         self._bounds = np.cumsum([0, *map(len, names)])
-        self._held: Pieces | None = None
+        self.length = len(names)
         self._remote: list[File] = []
         if listing.is_remote:
             self._remote = files = listing.files(names)
             self._sizes = np.array([file.size for file in files], np.int64)
-            self._held = Pieces(where, [Span(file, 0, file.size) for file in files])
+            self.stored = Pieces(where, [Span(file, 0, file.size) for file in files])
 
-    def __len__(self) -> int:
-        return len(self._bounds) - 1
+    def describe(self) -> str:
+        return f"{self._root!r}, rows={self.length}"
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._root!r}, rows={len(self)})"
+    def row(self, row: int) -> dict[str, Any]:
+        return self.rows(np.array([row], np.int64))[0]
 
-    def __getitem__(self, row: int) -> dict[str, Any]:
-        return self._samples(positions(self, [self._position(row)]))[0]
+    def paths(self, rows: Array) -> list[str]:
+        return [f"{self._root}/{name}" for name in self._names_of(rows)]
 
-    def __getitems__(self, rows: Sequence[int]) -> list[dict[str, Any]]:
-        return self._samples(positions(self, rows))
+    def whence(self, row: int) -> str:
+        return self.paths(np.array([row]))[0]
 
-    def locate(self, indices: ArrayLike) -> tuple[list[str], NDArray[np.int64]]:
-        """For each of a batch's ``indices``: the full path of its file, and its row there, 0."""
-        rows = row_numbers("indices", indices, len(self))
-        return [f"{self._root}/{name}" for name in self._names_of(rows)], np.zeros_like(rows)
-
-    def _whence(self, row: int) -> str | None:
-        return self.locate([row])[0][0]
-
-    def _samples(self, rows: Array) -> list[dict[str, Any]]:
+    def rows(self, rows: Array) -> list[dict[str, Any]]:
         names = self._names_of(rows)
-        if self._held is None:
+        if self.stored is None:
             contents = [read_whole(f"{self._root}/{name}") for name in names]
         else:
-            contents = self._held.gather(rows, np.zeros_like(rows), self._sizes[rows])
+            contents = self.stored.gather(rows, np.zeros_like(rows), self._sizes[rows])
         samples: list[dict[str, Any]] = [{"data": d, "path": n} for d, n in zip(contents, names)]
         for sample, label in zip(samples, self._labels[rows].tolist() if len(self._labels) else ()):
             sample["label"] = label
@@ -109,29 +116,21 @@ class Folder(Source):
         spans = zip(self._bounds[rows].tolist(), self._bounds[rows + 1].tolist())
         return [self._names[start:stop] for start, stop in spans]
 
-    def _fingerprint(self) -> str:
+    def identity(self) -> str:
         names = self._names.encode(errors="surrogateescape")
         return hashlib.blake2b(
             names + self._labels.astype("<i4").tobytes(), digest_size=8
         ).hexdigest()
 
-    def _made_of(self) -> tuple[Iterable[File | str], Any]:
-        """The files and all else that decides the rows, for the key of a ``Cached`` folder."""
-        files = self._remote or self.locate(np.arange(len(self)))[0]
-        return files, (self._names, self._labels)
+    def made_of(self) -> tuple[Iterable[File | str], Any]:
+        return self._remote or self.paths(np.arange(self.length)), (self._names, self._labels)
 
-    def _pieces(self) -> Array:
-        return np.ones(len(self), np.int64)
+    def piece_map(self) -> PieceMap:
+        return PieceMap(np.ones(self.length, np.int64), [(0, self.stored)] if self.stored else [])
 
-    def _stored(self) -> Pieces | None:
-        return self._held
-
-    def _expect(self, rows: Array) -> None:
-        if self._held is not None:
-            self._held.expect(rows)
-
-    def _is_fixed(self) -> bool:
-        return True
+    def expect(self, rows: Array) -> None:
+        if self.stored is not None:
+            self.stored.expect(rows)
 
 
 def _matching(listing: Listing, pattern: str | None) -> list[str]:

@@ -1,21 +1,16 @@
-"""Which piece of which file holds a source's rows, also through the sources that wrap others."""
+"""Which piece holds each of a source's rows. A piece is a run that is cheap to read together."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from batchkit._core._tensors import Array
 
-from ._combined import Concat, Subset, _Combined
-from ._source import Source
-
 if TYPE_CHECKING:
     from batchkit._files import Pieces
-
-    from ._tokens._documents import DocumentTape
 
 
 class PieceMap:
@@ -95,68 +90,14 @@ class _Joined(PieceMap):
             yield first, part, inside, own[inside]
 
 
-def piece_map(source: Any) -> PieceMap | None:
-    """None if the rows lie in no files, or are a ``Mix``'s.
-
-    In a ``Concat`` of files and other sources, the others are cut into pieces like the files'.
-    """
-    if isinstance(source, Subset):
-        whole = piece_map(source._parts[0])
-        return whole and whole.only(source._rows)
-    if isinstance(source, Concat):
-        maps = [piece_map(part) for part in source._parts]
-        if not any(maps):
-            return None
-        counts = np.concatenate([own.counts for own in maps if own])
-        usual = max(int(counts.sum() // max(np.count_nonzero(counts), 1)), 1)
-        return _Joined([own or _cut(len(part), usual) for own, part in zip(maps, source._parts)])
-    if tape := _documents(source):
-        inner = piece_map(tape.source)
-        if inner is None or not inner.in_turn:
-            return None  # A row that joins documents from many pieces lies in none.
-        return PieceMap(tape.rows_among(inner.counts), inner.stores)
-    counts = _ask(source, "_pieces")
-    if counts is None:
+def joined(maps: Sequence[PieceMap | None], lengths: Sequence[int]) -> PieceMap | None:
+    """The map of sources end to end. Those without pieces are cut into pieces like the others'."""
+    if not any(maps):
         return None
-    held = stored(source)
-    return PieceMap(counts, [] if held is None else [(0, held)])
+    counts = np.concatenate([own.counts for own in maps if own])
+    usual = max(int(counts.sum() // max(np.count_nonzero(counts), 1)), 1)
+    return _Joined([own or _cut(length, usual) for own, length in zip(maps, lengths)])
 
 
 def _cut(length: int, size: int) -> PieceMap:
     return PieceMap(np.diff(np.arange(0, length, size, dtype=np.int64), append=length))
-
-
-def parts_of(source: Any) -> Sequence[Any]:
-    """The sources that this one reads its rows from."""
-    if tape := _documents(source):
-        return [tape.source]
-    return source._parts if isinstance(source, _Combined) else ()
-
-
-def family(source: Any) -> Iterator[Any]:
-    """A source, and all that it is made of."""
-    yield source
-    for part in parts_of(source):
-        yield from family(part)
-
-
-def stored(source: Any) -> Pieces | None:
-    """The stored pieces of a source that reads files itself."""
-    held: Pieces | None = None if parts_of(source) else _ask(source, "_stored")
-    return held
-
-
-def uses_cache(source: Any) -> bool:
-    """Whether any of the rows are read from a cache, which can then be filled ahead."""
-    return any(held and held.limit is not None for held in map(stored, family(source)))
-
-
-def _documents(source: Any) -> DocumentTape | None:
-    tape: DocumentTape | None = _ask(source, "_document_tape")
-    return tape
-
-
-def _ask(source: Any, method: str) -> Any:
-    # A user's source may well have an attribute of that name, so only a method counts.
-    found = getattr(type(source), method, None) if isinstance(source, Source) else None
-    return found(source) if callable(found) else None

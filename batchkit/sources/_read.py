@@ -1,10 +1,10 @@
-"""The public ``Source.read``: checking what a user's gives, and giving the same from our own."""
+"""Checking what a user's ``read`` and ``pieces`` give, and giving the same from our own."""
 
 from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -30,13 +30,12 @@ def is_misuse(error: BaseException) -> bool:
     return type(error) is SourceError and isinstance(error.__context__, Misuse)
 
 
-def checked_read(
-    read: Callable[..., Any], name: str, rows: Array, empty: Empty, *, collated: bool
-) -> Columns:
+def checked_read(source: Any, rows: Array, empty: Empty, *, collated: bool) -> Columns:
     """What a user's ``read`` gives, in a form that its next call cannot change.
 
     ``collated`` says that collation follows at once, and so will copy the arrays in lists.
     """
+    name = type(source).__name__
     views: list[Array] = []
     lent: dict[int, Array] = {}  # By the id of the view that the user got.
 
@@ -84,13 +83,36 @@ def checked_read(
 
     outer, _rng.current.provider = _rng.current.provider, refuse
     try:
-        made = read(rows.copy(), lend)
+        made = source.read(rows.copy(), lend)
     finally:
         _rng.current.provider = outer
         for view in views:
             # If `read` has kept it, a later call would overwrite this batch.
             view.setflags(write=False)
     return column(made, "")
+
+
+def checked_pieces(source: Any) -> Array | None:
+    """What a user's ``pieces`` gives. An attribute of that name means something else."""
+    given = type(source).pieces(source) if callable(type(source).pieces) else None
+    if given is None:
+        return None
+    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, Mapping) else None
+    try:
+        counts = np.array([operator.index(count) for count in listed], np.int64)  # type: ignore[union-attr]
+    except (TypeError, OverflowError):
+        problem = f"{given!r:.80}, which is not a list of whole numbers"
+    else:
+        if counts.min(initial=0) < 0:
+            problem = f"the count {counts.min()}"
+        elif counts.sum() != len(source):
+            problem = f"counts that add up to {counts.sum()}, but there are {len(source)} rows"
+        else:
+            return counts
+    raise SourceError(
+        f"{type(source).__name__}.pieces returned {problem}.\n"
+        "Return how many rows each piece has, in the order of the rows, as in [100, 100, 37]."
+    )
 
 
 def _is_unchanged(view: Array, array: Array) -> bool:

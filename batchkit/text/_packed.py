@@ -18,11 +18,10 @@ from batchkit._core._errors import CollateError, SourceError, name_field, name_t
 from batchkit._core._tensors import Array, as_numpy
 from batchkit._memory._arena import HEAP
 from batchkit._order._by_length import as_lengths, checksum, name_long_rows
-from batchkit.sources._epochs import heeds_epoch, pass_epoch
-from batchkit.sources._fixed import is_fixed
+from batchkit.sources._epochs import pass_epoch
 from batchkit.sources._identity._fingerprint import digest, fingerprint
+from batchkit.sources._reader import BuiltIn, Reader
 from batchkit.sources._rows._wrapped import each_row, numbered, read_rows
-from batchkit.sources._source import Source, runs_user_code
 
 from ._no_cache import no_cache
 from ._packing import counting_up, pack
@@ -33,7 +32,7 @@ _KEY = "packed"
 _IGNORED = -100  # The label that torch and transformers leave out of the loss.
 
 
-class Packed(Source):
+class Packed(BuiltIn):
     """A source whose rows have ``length`` steps each, and hold several whole sequences.
 
     ``field`` names the sequence in each of ``source``'s rows, as for ``Encode``, or is a list of
@@ -59,6 +58,8 @@ class Packed(Source):
     {'ids': [1, 2, 3, 7, 8, 0], 'at': [0, 1, 2, 0, 1, 0]}
     """
 
+    __reader__: _Packs
+
     def __init__(
         self,
         source: Any,
@@ -71,11 +72,49 @@ class Packed(Source):
         positions: str | None = "auto",
         segment_ids: str | None = "segment_ids",
     ) -> None:
+        self.__reader__ = _Packs(
+            source, length, field, lengths, too_long, pad, positions, segment_ids
+        )
+
+    @property
+    def fill(self) -> float:
+        """The share of all cells that are not padding."""
+        return self.__reader__.fill()
+
+    def locate(self, indices: Any) -> list[NDArray[np.int64]]:
+        """For each of a batch's ``indices``, the source rows: segment ``s`` is from ``[s - 1]``."""
+        packs = self.__reader__
+        return [packs.segments(row)[0].copy() for row in batch_rows(indices, len(self))]
+
+    def spans(self, indices: Any) -> list[NDArray[np.int64]]:
+        """Like ``locate``, each segment's start and end in its sequence, as (segments, 2)."""
+        packs = self.__reader__
+        return [np.stack(packs.segments(row)[1:], 1) for row in batch_rows(indices, len(self))]
+
+    def set_epoch(self, epoch: int) -> None:
+        """Pass the epoch on to the source. The plan stays, so no length may change."""
+        pass_epoch(self.__reader__.parts[0], epoch)
+
+
+class _Packs(Reader):
+    scatters = True
+
+    def __init__(
+        self,
+        source: Any,
+        length: int,
+        field: Any,
+        lengths: Iterable[int] | None,
+        too_long: str,
+        pad: Any,
+        positions: str | None,
+        segment_ids: str | None,
+    ) -> None:
         self._source = numbered(source, "Packed")
-        self._length = whole_number("length", length, 1)
+        self._steps = whole_number("length", length, 1)
         if too_long not in ("error", "split", "truncate"):
             raise ValueError(f"too_long must be 'error', 'split' or 'truncate', not {too_long!r}.")
-        self._rules = _rules(field, pad, self._length)
+        self._rules = _rules(field, pad, self._steps)
         has_ids = "input_ids" in self._rules
         self._for_model = has_ids and positions == "auto"
         if positions == "auto":
@@ -93,7 +132,7 @@ class Packed(Source):
                 f"Packed has {len(self._lengths)} lengths, but the source has {len(self._source)} "
                 "rows.\nGive it one length for each row, in the source's order."
             )
-        if too_long == "error" and len(over := np.flatnonzero(self._lengths > self._length)):
+        if too_long == "error" and len(over := np.flatnonzero(self._lengths > self._steps)):
             raise SourceError(
                 f"{name_long_rows(self._lengths, over, f'length={length}')}.\nRaise the length to "
                 f"{self._lengths.max()}, or to cut such rows, pass too_long='split' or 'truncate'."
@@ -104,41 +143,24 @@ class Packed(Source):
         ):
             for path in self._rules:
                 _as_planned(sample, path, row, 0)
-        self._truncates = too_long == "truncate" and bool((self._lengths > self._length).any())
-        kept = np.minimum(self._lengths, self._length) if self._truncates else self._lengths
-        self._plan = pack(kept, self._length)
+        self._truncates = too_long == "truncate" and bool((self._lengths > self._steps).any())
+        kept = np.minimum(self._lengths, self._steps) if self._truncates else self._lengths
+        self._plan = pack(kept, self._steps)
+        self.length = len(self._plan.edges) - 1
 
     @property
+    def parts(self) -> Sequence[Any]:
+        return [self._source]
+
     def fill(self) -> float:
-        """The share of all cells that are not padding."""
         cells = int((self._plan.stops - self._plan.starts).sum())
-        return cells / (len(self) * self._length) if len(self) else 1.0
+        return cells / (self.length * self._steps) if self.length else 1.0
 
-    def locate(self, indices: Any) -> list[NDArray[np.int64]]:
-        """For each of a batch's ``indices``, the source rows: segment ``s`` is from ``[s - 1]``."""
-        return [self._plan.rows[segments].copy() for segments in self._segments_of(indices)]
+    def describe(self) -> str:
+        return f"rows={self.length}, length={self._steps}, fill={self.fill():.2%}"
 
-    def spans(self, indices: Any) -> list[NDArray[np.int64]]:
-        """Like ``locate``, each segment's start and end in its sequence, as (segments, 2)."""
-        plan = self._plan
-        return [np.stack([plan.starts[s], plan.stops[s]], 1) for s in self._segments_of(indices)]
-
-    def set_epoch(self, epoch: int) -> None:
-        """Pass the epoch on to the source. The plan stays, so no length may change."""
-        pass_epoch(self._source, epoch)
-
-    def _heeds_epoch(self) -> bool:
-        return heeds_epoch(self._source)
-
-    def __len__(self) -> int:
-        return len(self._plan.edges) - 1
-
-    def __repr__(self) -> str:
-        return f"Packed(rows={len(self)}, length={self._length}, fill={self.fill:.2%})"
-
-    def __getitem__(self, row: int) -> dict[Any, Any]:
-        plan, segments = self._plan, self._segments(self._position(row))
-        rows, starts, stops = plan.rows[segments], plan.starts[segments], plan.stops[segments]
+    def row(self, row: int) -> dict[Any, Any]:
+        rows, starts, stops = self.segments(row)
         numbers, planned = rows.tolist(), self._lengths[rows].tolist()
         samples = read_rows(self._source, numbers)
         packed = {}
@@ -152,7 +174,7 @@ class Packed(Source):
             ids = path in ("input_ids", "labels") and "input_ids" in self._rules
             packed[_key(path)] = _laid(parts, Field(str(_key(path)), numbers), rule, ids)
         sizes = stops - starts
-        segment_ids, positions = np.zeros((2, self._length), np.int64)
+        segment_ids, positions = np.zeros((2, self._steps), np.int64)
         used = int(sizes.sum())
         segment_ids[:used] = np.repeat(np.arange(1, len(sizes) + 1), sizes)
         positions[:used] = counting_up(sizes)
@@ -167,23 +189,16 @@ class Packed(Source):
             packed["use_cache"] = no_cache()
         return packed
 
-    def _segments(self, row: int) -> slice:
-        return slice(*self._plan.edges[row : row + 2].tolist())
+    def segments(self, row: int) -> tuple[Array, Array, Array]:
+        """The source's row of each segment, and its start and stop there."""
+        plan, own = self._plan, slice(*self._plan.edges[row : row + 2].tolist())
+        return plan.rows[own], plan.starts[own], plan.stops[own]
 
-    def _segments_of(self, indices: Any) -> list[slice]:
-        return [self._segments(row) for row in batch_rows(indices, len(self))]
-
-    def _runs_user_code(self) -> bool:
-        return runs_user_code(self._source)
-
-    def _fingerprint(self) -> str:
-        plan = [self._length, checksum(self._lengths), list(self._rules)]
+    def identity(self) -> str:
+        plan = [self._steps, checksum(self._lengths), list(self._rules)]
         if self._truncates:
             plan.append("truncate")
         return digest([fingerprint(self._source), *plan])
-
-    def _is_fixed(self) -> bool:
-        return is_fixed(self._source)
 
 
 def _key(path: Path) -> str | int:

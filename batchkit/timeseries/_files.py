@@ -144,7 +144,7 @@ class Records:
     def place(self) -> str:
         file, source, row = self._latest
         if isinstance(source, _jsonlines.JsonLines):
-            return source._place(row)
+            return source.__reader__.place(row)
         return f"{file}, row {row}"
 
 

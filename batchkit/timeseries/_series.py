@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from batchkit._core._checks import true_or_false, whole_number
 from batchkit._core._errors import SourceError
 from batchkit._core._tree import class_names
-from batchkit.sources._source import Source
+from batchkit.sources._reader import BuiltIn, Reader
 
 from ._batches import Batches
 from ._cells import CellReader
@@ -29,7 +29,7 @@ from ._records import Reading, pack_records
 from ._values import float_type
 
 
-class Series(Source):
+class Series(BuiltIn):
     """Time series of one frequency, in memory or in files. ``series[i]`` is a gluonts record.
 
     Made by ``from_records``, ``from_dataframe`` or ``load``. Values are float32 unless ``dtype`` is
@@ -42,10 +42,12 @@ class Series(Source):
     Series(freq='D', series=1, steps=3)
     """
 
+    __reader__: _Items
+
     def __init__(self, packed: Packed, /) -> None:
         if not isinstance(packed, Packed):
             raise TypeError("Make a Series with Series.from_records, from_dataframe or load.")
-        self._packed, self._history = packed, History(packed.categories)
+        self.__reader__ = _Items(packed)
 
     @classmethod
     def from_records(
@@ -134,7 +136,7 @@ class Series(Source):
         max_gap = None if max_gap is None else whole_number("max_gap", max_gap, 1)
         reader = CellReader(float_type(dtype), fill, categories)
         series = cls(pack_frame(dataframe, roles, step, ahead, end, max_gap, reader))
-        series._history.chose_codes = categories is not None
+        series.__reader__.history.chose_codes = categories is not None
         return series
 
     @classmethod
@@ -173,12 +175,12 @@ class Series(Source):
     @property
     def freq(self) -> str:
         """The frequency, as pandas writes that of a period: ``"15min"``, ``"W-SUN"``, ``"M"``."""
-        return str(self._packed.freq)
+        return str(self.__reader__.packed.freq)
 
     @property
     def item_ids(self) -> list[Any]:
         """The id of each series, in order. With several id columns, an id is a tuple."""
-        return list(self._packed.ids)
+        return list(self.__reader__.packed.ids)
 
     @property
     def categories(self) -> dict[Any, list[Any]]:
@@ -186,7 +188,7 @@ class Series(Source):
 
         A gap has the label None. A column of integers is listed only if it has gaps.
         """
-        return {name: list(labels) for name, labels in self._packed.categories.items()}
+        return {name: list(labels) for name, labels in self.__reader__.packed.categories.items()}
 
     def select(self, item_ids: Iterable[Any]) -> Series:
         """The series with these ids, in this order."""
@@ -198,7 +200,7 @@ class Series(Source):
             tuple(item_id) if isinstance(item_id, list) else item_id: []
             for item_id in item_ids
         }
-        for item, item_id in enumerate(self._packed.ids):
+        for item, item_id in enumerate(self.__reader__.packed.ids):
             if item_id in found:
                 found[item_id].append(item)
         if not found:
@@ -206,28 +208,29 @@ class Series(Source):
         for item_id in (item_id for item_id, items in found.items() if not items):
             raise SourceError(
                 f"there is no {name_series(item_id)}.\n"
-                f"Give ids from item_ids, such as {self._packed.ids[0]!r}."
+                f"Give ids from item_ids, such as {self.__reader__.packed.ids[0]!r}."
             )
         items = np.array([item for items in found.values() for item in items], np.int64)
-        chosen = type(self)(self._packed.select(items))
-        chosen._history = self._history
+        chosen = type(self)(self.__reader__.packed.select(items))
+        chosen.__reader__.history = self.__reader__.history
         return chosen
 
-    def __len__(self) -> int:
-        return len(self._packed.ids)
 
-    def __getitem__(self, row: int) -> dict[str, Any]:
-        return self._packed.record(self._position(row))
+class _Items(Reader):
+    is_fixed = True  # What is in memory is a copy, to which the user has no access.
 
-    def __repr__(self) -> str:
-        steps = int(self._packed.lengths.sum())
-        return f"Series(freq={self.freq!r}, series={len(self)}, steps={steps})"
+    def __init__(self, packed: Packed) -> None:
+        self.packed, self.history, self.length = packed, History(packed.categories), len(packed.ids)
 
-    def _fingerprint(self) -> str:
-        return self._packed.fingerprint()
+    def row(self, row: int) -> dict[str, Any]:
+        return self.packed.record(row)
 
-    def _is_fixed(self) -> bool:
-        return True  # What is in memory is a copy, to which the user has no access.
+    def describe(self) -> str:
+        steps = int(self.packed.lengths.sum())
+        return f"freq={str(self.packed.freq)!r}, series={self.length}, steps={steps}"
+
+    def identity(self) -> str:
+        return self.packed.fingerprint()
 
 
 def _reading(freq: Frequency, dtype: Any, item_id: Any, by_position: Any) -> Reading:

@@ -10,20 +10,22 @@ from batchkit._core._checks import row_numbers, whole_number
 from batchkit._core._errors import name_type
 from batchkit._core._tensors import Array, as_numpy
 from batchkit._memory._arena import Arena
-from batchkit.sources._cut import CutSource
+from batchkit.sources._cut import CutReader
 from batchkit.sources._identity._fingerprint import digest
+from batchkit.sources._reader import BuiltIn
 
 from ._calendar import feature_names
 from ._fields import Fields
 from ._forecasts import forecast_frame
 from ._layout import MODES, SCALES, Layout
 from ._leaks import claim
+from ._packed import Packed
 from ._sampler import BySeries
 from ._series import Series
 from ._splits import Splits
 
 
-class Windows(CutSource):
+class Windows(BuiltIn):
     """A row for each split of a series into ``past`` steps and, ``lead_time`` later, ``future``.
 
     ``mode`` chooses the splits of each series:
@@ -55,6 +57,8 @@ class Windows(CutSource):
        item_id  timestamp  cutoff  forecast
     0        0          2       1      10.0
     """
+
+    __reader__: _Windows
 
     def __init__(
         self,
@@ -92,13 +96,13 @@ class Windows(CutSource):
             raise ValueError(f"scale must be 'mean', 'standard' or None, not {scale!r}.")
         if lags is not None and not isinstance(lags, Iterable):
             raise TypeError(f"lags must be a list of integers, such as [1, 24], not {lags!r}.")
-        self._packed = packed = series._packed
+        packed, history = series.__reader__.packed, series.__reader__.history
         names_holdout, holdout_from = holdout is not None, None
         if holdout is None:
             holdout = 0
         elif not isinstance(holdout, Number) and not hasattr(holdout, "__index__"):
-            holdout, holdout_from = 0, self._ordinal(holdout)
-        self._layout = Layout(
+            holdout, holdout_from = 0, _ordinal(packed, holdout)
+        layout = Layout(
             past=whole_number("past", past, 1),
             future=whole_number("future", future, 1),
             mode=mode,
@@ -117,40 +121,17 @@ class Windows(CutSource):
         )
         if min_observed > past:
             raise ValueError(f"min_observed must be at most past, {past}, not {min_observed}.")
-        self._splits = Splits(packed, self._layout)
-        self._fields: Fields = Fields(packed, self._layout)
-        self._use = series._history, claim(series._history, packed, self._layout, self._splits)
-
-    def _ordinal(self, holdout: Any) -> int:
-        freq, style = self._packed.freq, self._packed.style
-        if not freq.is_dated:
-            raise TypeError(f"the series have no dates, so holdout is a count, not {holdout!r}.")
-        return freq.argument("holdout, unless it is a count,", holdout, style and style.zone)
-
-    def __getstate__(self) -> dict[str, Any]:
-        # The fields are views of the series' tables or files, which a pickle would copy.
-        local = "_fields", "_use"
-        return {name: value for name, value in vars(self).items() if name not in local}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._fields = Fields(self._packed, self._layout)
-
-    def __len__(self) -> int:
-        return self._splits.count
-
-    def __repr__(self) -> str:
-        past, future, mode = self._layout.past, self._layout.future, self._layout.mode
-        return f"Windows(past={past}, future={future}, mode={mode!r}, rows={len(self)})"
+        self.__reader__ = own = _Windows(packed, layout)
+        own.use = history, claim(history, packed, layout, own.splits)
 
     def locate(self, indices: Any) -> tuple[list[Any], Any]:
         """The item ids of these rows, and a ``PeriodIndex`` of their futures' first steps.
 
         For series without dates, that is an index of integers.
         """
-        items, points = self._find(indices)
-        packed = self._packed
-        ordinals = packed.starts[items] + (points + self._layout.lead_time) * packed.freq.multiple
+        own = self.__reader__
+        (items, points), packed = own.find(indices), own.packed
+        ordinals = packed.starts[items] + (points + own.layout.lead_time) * packed.freq.multiple
         return [packed.ids[item] for item in items.tolist()], packed.freq.periods(ordinals)
 
     def sampler(
@@ -162,7 +143,8 @@ class Windows(CutSource):
         series are drawn equally often, whatever their lengths.
         """
         count = whole_number("count", count, 1)
-        return BySeries(self._packed.ids, self._splits.counts, count, weights)
+        own = self.__reader__
+        return BySeries(own.packed.ids, own.splits.counts, count, weights)
 
     def to_dataframe(
         self, indices: Any, forecasts: Any, *, quantiles: Sequence[float] | None = None
@@ -180,25 +162,53 @@ class Windows(CutSource):
         Fridays or month ends. Text with a UTC offset keeps the offset of the row before it, since
         an offset does not say when the clocks change.
         """
-        items, points = self._find(indices)
-        return forecast_frame(
-            self._packed, self._layout, self._fields, items, points, forecasts, quantiles
-        )
+        return self.__reader__.frame(indices, forecasts, quantiles)
 
-    def _find(self, indices: Any) -> tuple[Array, Array]:
+
+class _Windows(CutReader):
+    is_fixed = True
+    use: object  # While it lives, other windows of the series know which steps these have.
+
+    def __init__(self, packed: Packed, layout: Layout) -> None:
+        self.packed, self.layout, self.splits = packed, layout, Splits(packed, layout)
+        self._fields: Fields = Fields(packed, layout)
+        self.length = self.splits.count
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The fields are views of the series' tables or files, which a pickle would copy.
+        local = "_fields", "use"
+        return {name: value for name, value in vars(self).items() if name not in local}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._fields = Fields(self.packed, self.layout)
+
+    def describe(self) -> str:
+        past, future, mode = self.layout.past, self.layout.future, self.layout.mode
+        return f"past={past}, future={future}, mode={mode!r}, rows={self.length}"
+
+    def find(self, indices: Any) -> tuple[Array, Array]:
         given = as_numpy(indices, "indices")
-        rows = row_numbers("indices", indices if given is None else given, len(self))
-        items, points = self._splits.find(rows)
-        self._packed.check(items)
+        rows = row_numbers("indices", indices if given is None else given, self.length)
+        items, points = self.splits.find(rows)
+        self.packed.check(items)
         return items, points
 
-    def _fingerprint(self) -> str:
-        return digest([self._packed.fingerprint(), self._layout.summary(self._packed)])
+    def identity(self) -> str:
+        return digest([self.packed.fingerprint(), self.layout.summary(self.packed)])
 
     def _cut(self, rows: Array, arena: Arena, without: Collection[str] = ()) -> dict[str, Array]:
-        items, points = self._splits.find(rows)
-        self._packed.check(items)
+        items, points = self.splits.find(rows)
+        self.packed.check(items)
         return self._fields.cut(items, points, arena, without)
 
-    def _is_fixed(self) -> bool:
-        return True
+    def frame(self, indices: Any, forecasts: Any, quantiles: Sequence[float] | None) -> Any:
+        found = self.find(indices)
+        return forecast_frame(self.packed, self.layout, self._fields, *found, forecasts, quantiles)
+
+
+def _ordinal(packed: Packed, holdout: Any) -> int:
+    freq, style = packed.freq, packed.style
+    if not freq.is_dated:
+        raise TypeError(f"the series have no dates, so holdout is a count, not {holdout!r}.")
+    return freq.argument("holdout, unless it is a count,", holdout, style and style.zone)

@@ -46,6 +46,11 @@ class Op(Joinable):
     _user_code: ClassVar[bool] = False
     _prefers_columns: ClassVar[bool] = False  # Whether it is worth splitting samples for.
     _by_chance = False  # Whether it is known to draw how many samples a row gives.
+    _is_fixed: ClassVar[bool] = False  # Whether it holds nothing that the program can change.
+
+    def __init_subclass__(cls, *, fixed: bool = False, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._is_fixed = fixed  # It is not inherited, since a subclass may add anything.
 
     def _apply(self, sample: Any) -> Any:
         """The new sample, or a list of them unless the op is one to one."""

@@ -17,7 +17,7 @@ from ._paths import field_at, keys_to, with_field
 
 
 @dataclass(frozen=True, init=False)
-class Select(Op):
+class Select(Op, fixed=True):
     """Keep only these fields, in this order: ``Select("x", "meta.id")``.
 
     >>> import batchkit as bk
@@ -44,12 +44,9 @@ class Select(Op):
     def _on_columns(self, columns: Columns, rows: RowsAtHand) -> Columns | None:
         return self._apply(columns) if type(columns) is dict else None
 
-    def _is_fixed(self) -> bool:
-        return True
-
 
 @dataclass(frozen=True, init=False)
-class Rename(Op):
+class Rename(Op, fixed=True):
     """Rename fields where they are: ``Rename({"old": "new"})`` or ``Rename(old="new")``.
 
     >>> import batchkit as bk
@@ -68,9 +65,6 @@ class Rename(Op):
     def _on_columns(self, columns: Columns, rows: RowsAtHand) -> Columns | None:
         return self._apply(columns) if type(columns) is dict else None
 
-    def _is_fixed(self) -> bool:
-        return True
-
 
 def _renamed(mapping: Any, changes: list[tuple[list[Any], Any]]) -> dict[Any, Any]:
     renamed = {}
@@ -85,7 +79,7 @@ def _renamed(mapping: Any, changes: list[tuple[list[Any], Any]]) -> dict[Any, An
 
 
 @dataclass(frozen=True, init=False)
-class Cast(Op):
+class Cast(Op, fixed=True):
     """Make fields numpy values of a dtype: ``Cast({"x": "float32"})`` or ``Cast(x="float32")``.
 
     A cast may round to the nearest float; one that would change a value otherwise is an error.
@@ -118,9 +112,6 @@ class Cast(Op):
                 cast = [_cast_value(value, path, dtype) for value in samples_of(column)]
             columns = with_field(columns, keys, cast)
         return columns
-
-    def _is_fixed(self) -> bool:
-        return True
 
 
 def _cast_value(value: Any, path: Any, dtype: DType) -> Any:

@@ -139,7 +139,7 @@ def test_remote_tables_give_the_local_batches_and_a_second_run_downloads_nothing
         with bk.Loader(remote, 7, shuffle=True, num_workers=workers, backend="numpy") as loader:
             assert list(map(everything, loader)) == expected
     np.testing.assert_equal(pickle.loads(pickle.dumps(remote))[-1], local[-1])
-    assert remote._pieces().tolist() == local._pieces().tolist()
+    assert remote.pieces().tolist() == local.pieces().tolist()
     assert not columns or remote.fingerprint() == local.fingerprint()
     assert server.counts()["bytes"] == 0
 
@@ -320,7 +320,7 @@ def test_large_file_is_fetched_a_span_at_a_time_and_once(server, tmp_path):
     (path := server.folder / "large.jsonl").write_text("\n".join(lines))
     try:
         source = bk.sources.JsonLines(server.url(path.name), **server.where(tmp_path))
-        assert source._pieces().tolist() == [34, 34, 2]
+        assert source.pieces().tolist() == [34, 34, 2]
         assert [row[0] for row in source.__getitems__(range(70))] == list(range(70))
         assert server.counts()["bytes"] == path.stat().st_size
         shutil.rmtree(tmp_path / "pieces")
@@ -341,7 +341,7 @@ def test_downloads_run_ahead_side_by_side_within_the_limit_and_fetch_each_piece_
     total = sum(path.stat().st_size for path in server.folder.glob("tar/*.tar"))
     with Server(server.folder, latency=0.02) as slow:
         source = indexed(slow, tmp_path, limit=total // 4)
-        source._expect(np.arange(len(source)))
+        source.__reader__.expect(np.arange(len(source)))
         assert eventually(lambda: len(list(tmp_path.glob("cache/pieces/*.piece"))) == 2)
         assert slow.counts()["most_at_once"] == 2
         sizes, is_over = [], threading.Event()

@@ -21,5 +21,5 @@ class InPieces(bk.sources.Source):
     def piece_of(self, rows):
         return self.starts.searchsorted(rows, "right") - 1
 
-    def _pieces(self):
+    def pieces(self):
         return self.counts

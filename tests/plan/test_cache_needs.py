@@ -149,27 +149,23 @@ def test_by_file_names_a_limit_under_which_each_piece_is_fetched_about_once(
 def test_pieces_that_are_large_still_come_ahead_many_at_a_time(lines, fetched, monkeypatch):
     monkeypatch.setattr(_ahead, "_MOST_BYTES", PIECE)
     source = lines("1 GB")
-    source._expect(np.arange(len(source)))
+    source.__reader__.expect(np.arange(len(source)))
     assert eventually(lambda: len(fetched) == 16)
-    source._expect(np.arange(0))
+    source.__reader__.expect(np.arange(0))
 
 
 @pytest.mark.parametrize("size, steps_ahead", [(8, 1024), (256, 256), (8192, 32)])
 def test_a_source_hears_of_its_rows_many_steps_before_they_are_read(lines, size, steps_ahead):
-    class Hearing(Concat):
-        heard = ()
-
-        def _expect(self, rows):
-            self.heard += (rows,)
-
     # Only a source that has a cache is told, so it gets one through a part with no rows.
-    source = Hearing([InPieces([10**6] * 100), Subset(lines(10**9), range(0))])
+    source = Concat([InPieces([10**6] * 100), Subset(lines(10**9), range(0))])
+    runs = []
+    source.__reader__.expect = runs.append
     with bk.Loader(source, size, shuffle=bk.ByFile(), backend="numpy") as loader:
         batches = iter(loader)
         read = [next(batches)["row"]]
-        assert sum(map(len, source.heard)) == 2 * 8192
+        assert sum(map(len, runs)) == 2 * 8192
         read += [batch["row"] for batch in itertools.islice(batches, 2 * steps_ahead)]
-    read, heard = np.concatenate(read), np.concatenate(source.heard)
+    read, heard = np.concatenate(read), np.concatenate(runs)
     assert (heard[: len(read)] == read).all()
     assert steps_ahead <= (len(heard) - len(read)) / size <= 2 * steps_ahead
 

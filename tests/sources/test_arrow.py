@@ -335,9 +335,9 @@ def test_changed_file_is_an_error_not_a_wrong_row(tmp_path, form):
 
 def test_fingerprint_follows_the_data_not_its_place(tmp_path):
     path = write(tmp_path / "a", {"id": [1, 2, 3, 4]})
-    fingerprint = Arrow(path)._fingerprint()
-    assert Arrow(shutil.copy(path, tmp_path / "b"))._fingerprint() == fingerprint
-    assert Arrow(write(path, {"id": [1, 3, 2, 4]}))._fingerprint() != fingerprint
+    fingerprint = Arrow(path).fingerprint()
+    assert Arrow(shutil.copy(path, tmp_path / "b")).fingerprint() == fingerprint
+    assert Arrow(write(path, {"id": [1, 3, 2, 4]})).fingerprint() != fingerprint
 
 
 def test_pickle_is_small_and_gives_the_same_values_in_a_fresh_process(tmp_path):

@@ -69,14 +69,14 @@ def test_cache_stays_under_its_limit_and_deletes_only_its_own_files(bucket, tmp_
 def test_pieces_come_ahead_of_the_reading_and_those_that_have_passed_go(bucket, tmp_path):
     source = bk.sources.JsonLines(bucket, cache_dir=tmp_path, cache_limit=25 * PIECE)
     emptied(tmp_path)
-    source._expect(np.arange(400))
+    source.__reader__.expect(np.arange(400))
     for number in range(40):
         ahead = set(range(number, min(number + 3, 40)))
         assert eventually(lambda ahead=ahead: held(tmp_path) >= ahead)
         assert max(held(tmp_path)) == max(ahead)
         assert source[10 * number] == 10 * number
     assert held(tmp_path) == set(range(16, 40))
-    source._expect(np.arange(0))
+    source.__reader__.expect(np.arange(0))
 
 
 @pytest.mark.main_env
@@ -119,9 +119,9 @@ def test_rows_are_announced_through_the_sources_that_are_made_of_others(bucket, 
     emptied(tmp_path)
     joined = bk.sources.Concat([[0] * 5, bk.sources.Subset(source, [70, 390, 200])])
     mixed = bk.sources.Mix([joined, [0]], [1, 1])
-    mixed._expect(np.flatnonzero(mixed.locate(range(len(mixed)))[1] != 7))
+    mixed.__reader__.expect(np.flatnonzero(mixed.locate(range(len(mixed)))[1] != 7))
     assert eventually(lambda: held(tmp_path) == {7, 39})
-    mixed._expect(np.arange(0))
+    mixed.__reader__.expect(np.arange(0))
 
 
 @pytest.mark.main_env
@@ -147,10 +147,10 @@ def test_row_groups_that_far_outgrow_their_footers_figure_do_not_jam_the_cache(t
     table = pa.table({"text": ["x" * 100] * 20_000})
     pq.write_table(table, tmp_path / "a.parquet", row_group_size=1000, write_statistics=False)
     source = bk.sources.Arrow(tmp_path / "a.parquet", cache_dir=tmp_path / "c", cache_limit="400kB")
-    source._expect(np.arange(20_000))
+    source.__reader__.expect(np.arange(20_000))
     for row in range(0, 20_000, 1000):
         assert source[row] == {"text": "x" * 100}
-    source._expect(np.arange(0))
+    source.__reader__.expect(np.arange(0))
 
 
 def test_local_files_with_a_cache_are_indexed_and_unpacked_once_for_all_runs(tmp_path):
@@ -192,7 +192,10 @@ def test_limit_that_no_piece_fits_is_refused_at_the_start_with_a_figure_that_wor
 )
 def test_limit_is_bytes_or_text(tmp_path, limit, size):
     (path := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(text(0)))
-    assert bk.sources.JsonLines(path, cache_dir=tmp_path, cache_limit=limit)._stored().limit == size
+    assert (
+        bk.sources.JsonLines(path, cache_dir=tmp_path, cache_limit=limit).__reader__.stored.limit
+        == size
+    )
 
 
 @pytest.mark.parametrize(
@@ -216,14 +219,12 @@ def test_cache_folder_that_cannot_be_used_is_named(tmp_path):
 
 @pytest.mark.parametrize("has_cache", [False, True])
 def test_rows_are_announced_only_to_a_source_that_has_a_cache(tmp_path, has_cache):
-    class Listening(bk.sources.Concat):
-        def _expect(self, rows):
-            heard.extend(rows.tolist())
-
     heard = []
     (path := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(text(0)))
     lines = bk.sources.JsonLines(path, cache_dir=tmp_path / "cache" if has_cache else None)
-    assert len(list(bk.Loader(Listening([lines, [1, 2]]), 4, backend="numpy"))) == 3
+    source = bk.sources.Concat([lines, [1, 2]])
+    source.__reader__.expect = lambda rows: heard.extend(rows.tolist())
+    assert len(list(bk.Loader(source, 4, backend="numpy"))) == 3
     assert heard == list(range(12 * has_cache))
 
 

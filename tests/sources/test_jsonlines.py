@@ -386,9 +386,9 @@ def test_changed_or_removed_file_is_an_error_not_a_wrong_row(tmp_path, pack):
 
 def test_fingerprint_follows_the_data_not_its_place(tmp_path):
     path = write(tmp_path / "a.jsonl", TEXT)
-    fingerprint = JsonLines(path)._fingerprint()
-    assert JsonLines(shutil.copy(path, tmp_path / "b"))._fingerprint() == fingerprint
-    assert JsonLines(write(path, TEXT.replace("3", "4")))._fingerprint() != fingerprint
+    fingerprint = JsonLines(path).fingerprint()
+    assert JsonLines(shutil.copy(path, tmp_path / "b")).fingerprint() == fingerprint
+    assert JsonLines(write(path, TEXT.replace("3", "4"))).fingerprint() != fingerprint
 
 
 def test_pickle_is_small_and_works_in_a_fresh_process_elsewhere(tmp_path, monkeypatch):

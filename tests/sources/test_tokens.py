@@ -86,11 +86,11 @@ def test_a_remote_row_needs_only_the_piece_that_it_starts_in(
         options = {"dtype": "u2", "shift": shift, "cache_dir": Path(folder, "cache")}
         source, near = Tokens(urls, length, **options), Tokens(paths, length, **options)
         assert source.fingerprint() == near.fingerprint()
-        assert source._pieces().tolist() == near._pieces().tolist()
+        assert source.pieces().tolist() == near.pieces().tolist()
 
-        pieces, asked = source._stored(), set()
+        pieces, asked = source.__reader__.stored, set()
         patch.setattr(pieces, "view", lambda n, view=pieces.view: asked.add(n) or view(n))
-        piece_of_row = np.repeat(np.arange(len(pieces)), source._pieces())
+        piece_of_row = np.repeat(np.arange(len(pieces)), source.pieces())
         assert len(piece_of_row) == len(source)
         for row, piece in enumerate(piece_of_row):
             asked.clear()
@@ -152,8 +152,8 @@ def test_over_files_of_documents_a_piece_has_the_rows_that_start_in_it(tmp_path)
     for name, sizes in {"a": [4, 5], "b": [1], "c": [12]}.items():
         lines = [f'{{"input_ids": {[size] * size}}}\n' for size in sizes]
         (tmp_path / f"{name}.jsonl").write_text("".join(lines))
-    assert Tokens(JsonLines(tmp_path), 4)._pieces().tolist() == [3, 0, 2]
-    assert Tokens([[1, 2]], 1)._pieces() is None
+    assert Tokens(JsonLines(tmp_path), 4).pieces().tolist() == [3, 0, 2]
+    assert Tokens([[1, 2]], 1).pieces() is None
 
 
 @pytest.mark.parametrize("array", [IDS, IDS.astype(">u4"), IDS[::2], IDS.reshape(10, 10)])

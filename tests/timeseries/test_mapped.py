@@ -155,7 +155,7 @@ def test_a_row_group_is_decoded_in_parts_into_a_cache_with_room_for_all(tmp_path
     monkeypatch.setattr("batchkit._files._where._DEFAULT_LIMIT", 5000)
     target = list(np.arange(6000, dtype="f4").reshape(60, 100))
     pq.write_table(pa.table({"target": target}), tmp_path / "data.parquet", row_group_size=30)
-    batches = Series.load(tmp_path, 1, mmap=True)._packed._batches.all
+    batches = Series.load(tmp_path, 1, mmap=True).__reader__.packed._batches.all
     assert max(batch.nbytes for batch in batches) < 1000
     assert_same(tmp_path, 1)
 

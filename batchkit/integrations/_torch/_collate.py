@@ -54,7 +54,7 @@ class Indexed(_torch.utils.data.Dataset):  # type: ignore[misc]
 
     def __getitems__(self, rows: Iterable[int]) -> list[Numbered]:
         source, numbers = self._source, [self._number(row) for row in rows]
-        many = reads_many(source)
+        many = reads_many(type(source))
         samples = source.__getitems__(numbers) if many else [source[row] for row in numbers]
         if not isinstance(samples, (list, tuple)) or len(samples) != len(numbers):
             raise SourceError(

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from batchkit._collate._columns import Columns, Empty
+from batchkit._collate._columns import Columns, Empty, samples_of
 from batchkit._collate._rules import Rules
 from batchkit._core._checks import row_numbers, whole_number
 from batchkit._core._errors import SerdeError
@@ -26,9 +26,9 @@ from batchkit.transforms._chain import Op, Transform, bound
 
 from .._identity._fingerprint import digest
 from .._identity._former import Remembered
+from .._reader import BuiltIn, Internal, Reader
 from .._recognise import by_number
 from .._rows._row_context import RowContext
-from .._source import Source, positions
 from .._streams._stream_reader import StreamReader
 from ._build import open_or_build
 from ._maker import KEY
@@ -37,7 +37,7 @@ from ._samples import StoredSamples
 _BLOCK = 256
 
 
-class Cached(Source):
+class Cached(BuiltIn):
     """The samples of a source or a finite stream, after ``transform``, by row number.
 
     All are computed now, with fixed random seeds, and kept encoded in one piece of shared memory.
@@ -55,6 +55,8 @@ class Cached(Source):
     >>> cached[1]
     ['or', 'not']
     """
+
+    __reader__: _InMemory | InFolder
 
     def __init__(
         self,
@@ -85,52 +87,50 @@ class Cached(Source):
             )
         ops, source = bound(transform, source)
         numbered = None if unchecked else by_number(source)
-        self._samples: _InMemory | StoredSamples
         if path is None:
-            self._samples = _InMemory(source, numbered, ops)
+            self.__reader__ = _InMemory(source, numbered, ops)
         else:
-            self._samples = open_or_build(path, source, numbered, ops, workers, version)
-        self._length = len(self._samples)
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __getitem__(self, row: int) -> Any:
-        return self._samples.sample(self._position(row))
-
-    def __repr__(self) -> str:
-        return f"Cached(rows={self._length}, bytes={len(self._samples.data)})"
+            self.__reader__ = InFolder(open_or_build(path, source, numbered, ops, workers, version))
 
     def locate(self, indices: ArrayLike) -> NDArray[np.int64]:
         """For each of a batch's ``indices``, the source's row that the sample was made from."""
-        rows = row_numbers("indices", indices, self._length)
-        return np.asarray(self._samples.source_rows, np.int64)[rows]
-
-    def _fingerprint(self) -> str:
-        return self._samples.fingerprint()
-
-    def _made_of(self) -> tuple[list[str], Any]:
-        stored = self._samples
-        if isinstance(stored, StoredSamples):
-            return [str(stored.folder.path / name) for name in stored.files() if len(stored)], None
-        return [], (np.frombuffer(stored.data, np.uint8), stored.classes)
-
-    def _sequences(self, field: str) -> tuple[Array, Array, Array, Array] | None:
-        stored = self._samples
-        return stored.sequences(field) if isinstance(stored, StoredSamples) else None
-
-    def _gives_columns(self) -> bool:
-        return isinstance(self._samples, StoredSamples)
-
-    def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
-        assert isinstance(self._samples, StoredSamples)
-        return self._samples.columns(positions(self, rows).tolist())
-
-    def _is_fixed(self) -> bool:
-        return True
+        rows = row_numbers("indices", indices, len(self))
+        return np.asarray(self.__reader__.source_rows, np.int64)[rows]
 
 
-class _InMemory:
+class InFolder(Reader):
+    gives_columns = is_fixed = True
+
+    def __init__(self, samples: StoredSamples) -> None:
+        self.samples, self.length = samples, len(samples)
+
+    @property
+    def source_rows(self) -> Any:
+        return self.samples.source_rows
+
+    def describe(self) -> str:
+        return f"rows={self.length}, bytes={len(self.samples.data)}"
+
+    def row(self, row: int) -> Any:
+        return self.samples.sample(row)
+
+    def rows(self, rows: Array) -> list[Any]:
+        return samples_of(self.samples.columns(rows.tolist())) if len(rows) else []
+
+    def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
+        return self.samples.columns(rows.tolist())
+
+    def identity(self) -> str:
+        return self.samples.fingerprint()
+
+    def made_of(self) -> tuple[list[str], Any]:
+        stored = self.samples
+        return [str(stored.folder.path / name) for name in stored.files() if len(stored)], None
+
+
+class _InMemory(Internal):
+    is_fixed = True
+
     def __init__(self, source: Any, numbered: Any, ops: Sequence[Op]) -> None:
         self.classes = ClassList()
         encoder = WireEncoder(self.classes, allow_pickle=True)
@@ -152,14 +152,14 @@ class _InMemory:
             self._index_start = ends[-1] + sink.write(bytes(-ends[-1] % 8))
             sink.write(ends)
             sink.write(rows)
-        self._length = len(rows)
+        self.length = len(rows)
         self._source, self._ops = Remembered(source if numbered is None else numbered), len(ops)
         self._attach()
 
     def _attach(self) -> None:
         self.data = self._file.view()
         index = self.data[self._index_start :].cast("q")
-        self._ends, self.source_rows = index[: self._length + 1], index[self._length + 1 :]
+        self._ends, self.source_rows = index[: self.length + 1], index[self.length + 1 :]
         self._decoder = WireDecoder(self.classes)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -170,16 +170,17 @@ class _InMemory:
         vars(self).update(state)
         self._attach()
 
-    def __len__(self) -> int:
-        return self._length
+    def describe(self) -> str:
+        return f"rows={self.length}, bytes={len(self.data)}"
 
-    def sample(self, row: int) -> Any:
+    def row(self, row: int) -> Any:
         return self._decoder.read(self.data[self._ends[row] : self._ends[row + 1]])
 
-    __getitem__ = sample
-
-    def fingerprint(self) -> str:
+    def identity(self) -> str:
         return digest([self._source.fingerprint(self), self._ops])
+
+    def made_of(self) -> tuple[list[str], Any]:
+        return [], (np.frombuffer(self.data, np.uint8), self.classes)
 
 
 def _blocks(source: Any, numbered: Any) -> Iterator[tuple[RowContext, list[Any], Sequence[int]]]:

@@ -21,16 +21,17 @@ from typing import Any
 
 import numpy as np
 
+from batchkit._core._errors import name_type
 from batchkit._core._tensors import as_numpy, owner
 from batchkit._core._tree import class_names
 from batchkit._random._held import Held
 from batchkit._random._held_search import is_generator
 from batchkit.transforms._chain import Op
 
+from .._reader import reader_of
 from .._source import Source
 from ._code import Code, NoKey, is_own, is_own_function, library, members
-from ._contents import contents_of
-from ._stamps import stamp, stamps_under
+from ._stamps import stamp, stamps, stamps_under
 
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
@@ -55,13 +56,28 @@ def key_of(numbered: Any, ops: Sequence[Op], held: Held, folder: str) -> str:
     digest = hashlib.sha256()
     walk = _Walk(types.SimpleNamespace(write=digest.update), held)
     try:
-        walk.dump((contents_of(numbered), ops))
+        walk.dump((_contents(numbered), ops))
         walk.finish(folder)
     except NoKey:
         raise
     except Exception as error:  # An object's own pickling may raise anything.
         raise NoKey(f"a value cannot be hashed ({error!r:.200})") from error
     return digest.hexdigest()
+
+
+def _contents(source: Any) -> Any:
+    """All that decides a source's rows. One that does not declare it may read anything."""
+    kind, reader = type(source), reader_of(source)
+    name = f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
+    if kind in (list, tuple, range) or name == "polars.DataFrame":
+        return source
+    if name == "torch.Subset":
+        return name, _contents(source.dataset), source.indices
+    if name == "torch.ConcatDataset":
+        return name, list(map(_contents, source.datasets))
+    if (declared := reader.made_of()) is None:
+        raise NoKey(f"only reading a {name_type(kind)} tells what its rows are")
+    return name, stamps(declared[0]), declared[1], list(map(_contents, reader.parts))
 
 
 class _Walk(pickle.Pickler):
@@ -182,7 +198,7 @@ class _Walk(pickle.Pickler):
         if is_generator(value) and id(value) in self._seeds:
             return kind, self._seeds[id(value)]
         if issubclass(kind, Source) and not is_own(kind.__module__):
-            return contents_of(value)
+            return _contents(value)
         if issubclass(kind, os.PathLike) and not is_own(kind.__module__):
             return kind, str(value), self._file(os.fsdecode(value))
         if kind is np.memmap:

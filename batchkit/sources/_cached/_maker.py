@@ -16,8 +16,8 @@ from batchkit._random._held import Held
 from batchkit._random._rng import derive_key
 from batchkit.transforms._chain import Op
 
+from .._reader import reader_of
 from .._rows._row_context import RowContext
-from .._source import runs_user_code
 from ._record import RecordEncoder
 
 KEY = ("cached",)  # With a row's number, this seeds the row's random draws.
@@ -41,7 +41,7 @@ class Maker:
     def __init__(self, source: Any, ops: Sequence[Op]) -> None:
         self._source = source  # None for a stream, whose samples are handed over.
         self._ops = ops
-        self._reads_singly = source is not None and runs_user_code(source)
+        self._reads_singly = source is not None and reader_of(source).runs_user_code
         self._seeds_globals = self._reads_singly or any(op._user_code for op in ops)
 
     @functools.cached_property

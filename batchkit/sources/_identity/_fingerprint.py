@@ -8,7 +8,8 @@ from typing import Any
 from batchkit._core._tensors import owner
 from batchkit._core._tree import class_names
 
-from .._source import Source, is_told_by_rows, own_fingerprint
+from .._reader import reader_of
+from .._source import Source
 from ._survey import Survey, digest, surveying
 
 __all__ = ["PROBED_TOKENS", "digest", "fingerprint", "probes"]
@@ -29,9 +30,7 @@ def fingerprint(source: Any, survey: Survey | None = None) -> str:
     """
     with surveying(survey) as survey:
         if isinstance(source, Source):
-            if is_told_by_rows(source):
-                survey.other(source)
-            return own_fingerprint(source)
+            return reader_of(source).identity()
         if type(source) in (list, tuple, range):
             return survey.sequence(source)
         names = class_names(source)

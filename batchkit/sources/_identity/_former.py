@@ -42,7 +42,7 @@ class _Former(Survey):
         return type(frame).__name__
 
     def columns(self, source: Any) -> str:
-        if source._user_code:
+        if source.runs_user_code:
             return digest(list(source._lengths))
         return digest(without_null_bits(source.__getitems__(list(probes(len(source))))))
 

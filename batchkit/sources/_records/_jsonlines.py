@@ -12,12 +12,13 @@ from batchkit._collate._columns import Columns, Empty
 from batchkit._collate._rules import Rules
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
-from batchkit._files import PACKINGS, Paths, Storage
+from batchkit._files import PACKINGS, File, Paths, Storage
 
+from .._file_rows import InFiles
 from .._read import split
 from .._shards import find_shards
 from ._json_values import IS_COMPILED, columns_of, quickly
-from ._records import BLOCK, Records
+from ._records import BLOCK, RecordReader
 from ._text_file import PADDING, LineCounter, TextFile, line_at
 
 _SUFFIXES = tuple(
@@ -26,7 +27,7 @@ _SUFFIXES = tuple(
 _HEAD = 1 << 16
 
 
-class JsonLines(Records):
+class JsonLines(InFiles):
     """The values in JSON Lines files, one for each line that is not blank.
 
     ``path`` is a file, a folder, a glob, a URL or a list of those. Each file is read once to note
@@ -46,7 +47,7 @@ class JsonLines(Records):
     {'x': 2}
     """
 
-    _without_rows = ": line 1 and any after it are blank"
+    __reader__: _Lines
 
     def __init__(
         self,
@@ -60,20 +61,22 @@ class JsonLines(Records):
         files = where.find(
             path, what, _SUFFIXES, lambda local: find_shards(local, what, _SUFFIXES, _recognise)
         )
+        self.__reader__ = _Lines(where, files)
+
+
+class _Lines(RecordReader):
+    _without_rows = ": line 1 and any after it are blank"
+
+    def __init__(self, where: Storage, files: list[File]) -> None:
         super().__init__(where, files, _JsonFile)
         self._refuse_lone_arrays()
         self._has_integer_lists = any(notes["has_integer_lists"] for notes in self._notes)
 
-    def __getitem__(self, row: int) -> Any:
-        return self._get_one(row)
-
-    def __getitems__(self, rows: Sequence[int]) -> list[Any]:
-        return self._get(rows, self._parse)
-
-    def _gives_columns(self) -> bool:
+    @property
+    def gives_columns(self) -> bool:
         return IS_COMPILED and self._has_integer_lists
 
-    def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
+    def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
         return self._get(rows, self._columns)
 
     def _columns(self, records: list[bytes], rows: Array) -> Columns:
@@ -83,9 +86,6 @@ class JsonLines(Records):
         samples = self._parse(records, rows)
         is_alike = set(map(type, samples)) == {dict} and len(set(map(tuple, samples))) == 1
         return split(samples) if is_alike else samples
-
-    def _fingerprint(self) -> str:
-        return self._digest()
 
     def _parse(self, records: list[bytes], rows: Sequence[int] | Array) -> list[Any]:
         return quickly(records) or list(map(self._value, records, rows))
@@ -107,9 +107,9 @@ class JsonLines(Records):
                 problem = f"the value is nested too deeply ({cause})"
             else:
                 problem = str(cause)
-            raise SourceError(f"{self._place(row)}: {problem}.\n{advice}") from cause
+            raise SourceError(f"{self.place(row)}: {problem}.\n{advice}") from cause
 
-    def _place(self, row: int) -> str:
+    def place(self, row: int) -> str:
         """The line that an editor shows. Only errors need it, so it is not kept."""
         number, place = self._part_of(row)
         file, piece = self._files[number], int(self._piece_starts.searchsorted(row, "right")) - 1
@@ -127,7 +127,7 @@ class JsonLines(Records):
         arrays = [number for number, notes in enumerate(self._notes) if notes["starts_with_array"]]
         lengths = {self._starts[n + 1] - self._starts[n]: n for n in reversed(arrays)}
         if list(lengths) == [1]:
-            place = self._place(self._starts.item(lengths[1]))
+            place = self.place(self._starts.item(lengths[1]))
             raise _not_lines(place, "the whole file is one JSON array", "[")
 
 

@@ -28,7 +28,6 @@ from batchkit._files import (
 
 from .._file_rows import FileRows
 from .._other_formats import HEAD
-from .._source import positions
 
 R = TypeVar("R")
 
@@ -87,7 +86,7 @@ class Index(NamedTuple):
     notes: dict[str, Any]
 
 
-class Records(FileRows):
+class RecordReader(FileRows):
     """A subclass gives the ``Content`` that finds the rows, and ``_parse``."""
 
     _without_rows: ClassVar[str]  # Why files may have no rows, for the error.
@@ -96,7 +95,7 @@ class Records(FileRows):
         self._files = files
         indexes = where.each(functools.partial(_index, where, content), files, "Indexing")
         super().__init__([file.path for file in files], [len(one.bounds) - 1 for one in indexes])
-        if not len(self):
+        if not self.length:
             raise SourceError(
                 f"There are no rows in {self._paths_shown}{self._without_rows}.\n"
                 "Check that whatever writes the data has finished."
@@ -117,12 +116,14 @@ class Records(FileRows):
         self._offsets = np.array([getattr(piece, "start", 0) for piece in pieces], np.int64)
         self._bounds = np.concatenate([index.bounds for index in indexes])
 
-    def _made_of(self) -> tuple[list[File], Any]:
+    def made_of(self) -> tuple[list[File], Any]:
         return self._files, self._checksums
 
-    def _get(self, rows: Sequence[int] | Array, parse: Callable[[list[bytes], Array], R]) -> R:
+    def rows(self, rows: Array) -> list[Any]:
+        return self._get(rows, self._parse)
+
+    def _get(self, numbers: Array, parse: Callable[[list[bytes], Array], R]) -> R:
         """What ``parse`` makes of the bytes and the numbers of these rows."""
-        numbers = positions(self, rows)
         pieces = self._piece_of(numbers)
         at, offsets = numbers + self._owners[pieces], self._offsets[pieces]
         starts, stops = self._bounds[at] - offsets, self._bounds[at + 1] - offsets
@@ -134,14 +135,13 @@ class Records(FileRows):
             pass
         # Whether it fits depends on the machine, so this must not become a skipped row.
         raise Unavailable(
-            f"{self._place(numbers.item(sizes.argmax()))}: the row has {sizes.max()} bytes, and "
+            f"{self.place(numbers.item(sizes.argmax()))}: the row has {sizes.max()} bytes, and "
             "does not fit in the memory that is left.\nSplit it into several rows, or use smaller "
             "batches or fewer workers."
         )
 
-    def _get_one(self, row: int) -> Any:
+    def row(self, row: int) -> Any:
         """As ``_get``, without numpy's cost for each call."""
-        row = self._position(row)
         piece = int(self._piece_starts.searchsorted(row, "right")) - 1
         at, offset = row + self._owners.item(piece), self._offsets.item(piece)
         start, stop = self._bounds.item(at) - offset, self._bounds.item(at + 1) - offset
@@ -149,18 +149,17 @@ class Records(FileRows):
             return self._parse(self._held.read(piece, [start], [stop]), [row])[0]
         except MemoryError:
             pass
-        return self._get([row], self._parse)[0]
+        return self.rows(np.array([row], np.int64))[0]
 
     def _parse(self, records: list[bytes], rows: Sequence[int] | Array) -> list[Any]:
         raise NotImplementedError
 
-    def _place(self, row: int) -> str:
+    def place(self, row: int) -> str:
         """The file of a row and its place there, for an error."""
         file, place = self._part_of(row)
         return f"{self._files[file].path}, row {place}"
 
-    def _digest(self) -> str:
-        """A subclass gives this as ``_fingerprint``, which marks it as one of batchkit's own."""
+    def identity(self) -> str:
         summary = repr(list(zip(np.diff(self._starts).tolist(), self._checksums)))
         return hashlib.blake2b(summary.encode(), digest_size=8).hexdigest()
 

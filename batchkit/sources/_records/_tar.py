@@ -17,8 +17,9 @@ from batchkit._core._kernels import has_kernel
 from batchkit._core._tensors import Array
 from batchkit._files import PACKINGS, Paths, Storage
 
+from .._file_rows import InFiles
 from ._json_values import loads
-from ._records import Records
+from ._records import RecordReader
 from ._tar_file import Damaged, TarFile, Unsupported, members, split_name
 
 IS_COMPILED = has_kernel("sources._records._tar_kernel")
@@ -45,7 +46,7 @@ def _decoder_of(field: str) -> Callable[[bytes], Any] | None:
     return _DECODERS.get(field.rpartition(".")[2])
 
 
-class Tar(Records):
+class Tar(InFiles):
     """The samples in tar files, as WebDataset lays them out: ``7.jpg`` and ``7.cls`` form a row.
 
     ``path`` is a file, a folder, a glob, a URL or a list of those. A row is a dict of ``__key__``
@@ -71,8 +72,6 @@ class Tar(Records):
     {'__key__': 'cat', 'raw': b'...', 'cls': 3}
     """
 
-    _without_rows = ": no member has a name such as 'key.extension'"
-
     def __init__(
         self,
         path: Paths,
@@ -82,17 +81,11 @@ class Tar(Records):
         cache_limit: int | str | None = None,
     ) -> None:
         where = Storage(storage_options, cache_dir, cache_limit)
-        super().__init__(where, where.find(path, "tar", _SUFFIXES), TarFile)
+        self.__reader__ = _Samples(where, where.find(path, "tar", _SUFFIXES), TarFile)
 
-    def __getitem__(self, row: int) -> dict[str, Any]:
-        sample: dict[str, Any] = self._get_one(row)
-        return sample
 
-    def __getitems__(self, rows: Sequence[int]) -> list[dict[str, Any]]:
-        return self._get(rows, self._parse)
-
-    def _fingerprint(self) -> str:
-        return self._digest()
+class _Samples(RecordReader):
+    _without_rows = ": no member has a name such as 'key.extension'"
 
     def _parse(self, records: list[bytes], rows: Sequence[int] | Array) -> list[Any]:
         made: list[dict[str, Any] | None] = [None] * len(records)
@@ -114,7 +107,7 @@ class Tar(Records):
                 raise Damaged("no member is there")
         except (Damaged, Unsupported) as cause:
             raise Unavailable(
-                f"{self._place(row)} is not what was indexed ({cause}).\n"
+                f"{self.place(row)} is not what was indexed ({cause}).\n"
                 "Make the source again, and empty its cache if it has one."
             ) from None
         return sample
@@ -128,6 +121,6 @@ class Tar(Records):
                 raise
             problem = str(cause)[:200] or repr(cause)
         raise SourceError(
-            f"{self._place(row)}: {name!r} cannot be decoded ({problem}).\n"
+            f"{self.place(row)}: {name!r} cannot be decoded ({problem}).\n"
             "Mend or remove the member, or let the loader skip the row with max_errors."
         )

@@ -28,7 +28,8 @@ from batchkit._random import _rng
 from batchkit.transforms._chain import BlockOp, Op
 
 from .._read import is_misuse
-from .._source import reads_many, whence
+from .._reader import reader_of
+from .._source import reads_many
 from ._several_rows import NeedsOneRow, read_several
 
 if TYPE_CHECKING or not has_kernel("sources._rows._row_kernel"):
@@ -108,7 +109,7 @@ class RowContext:
         try:
             if type(source) is list:
                 samples = _compiled.kernel.pick(source, self.rows[first:stop])
-            elif reads_many(source) and not (refills and refills.was_seen):
+            elif reads_many(type(source)) and not (refills and refills.was_seen):
                 self.at = None
                 samples = read_several(source, list(self.rows[first:stop]))
                 if (
@@ -210,7 +211,7 @@ class RowContext:
             raise error
         row = self.rows[self.at]
         failure = row_failure(error, f"{doing} row {row}{self._suffix}", row)
-        if isinstance(failure, SampleError) and (place := whence(self._source, row)):
+        if isinstance(failure, SampleError) and (place := reader_of(self._source).whence(row)):
             failure.args = (f"{failure}\nThat row is {place}.",)
         if is_machine_fault(error, self._handled):
             if not isinstance(error, Unavailable):

@@ -9,8 +9,9 @@ from batchkit._core._errors import SourceError
 from batchkit._random._global import OwnGlobals
 from batchkit._random._rng import derive_key
 
+from .._reader import reader_of
 from .._recognise import never_a_stream
-from .._source import reads_many, rotates
+from .._source import reads_many
 from ._row_context import RowContext
 
 _BLOCK = 256
@@ -19,7 +20,7 @@ _BLOCK = 256
 def numbered(source: Any, purpose: str) -> Any:
     """``source`` as rows by number, each of which stands for one row for good."""
     rows = never_a_stream(source, purpose, "Wrap it in bk.sources.Cached.")
-    if rotates(rows):
+    if reader_of(rows).rotates:
         raise SourceError(
             f"{purpose} needs fixed rows, and those of a Mix with a length change with the epoch.\n"
             "Use the Mix's own sources, or leave its length out."
@@ -28,7 +29,7 @@ def numbered(source: Any, purpose: str) -> Any:
 
 
 def read_rows(source: Any, rows: list[int]) -> list[Any]:
-    if rows and reads_many(source):
+    if rows and reads_many(type(source)):
         samples = source.__getitems__(rows)
         # Some give a collated batch.
         if isinstance(samples, list) and len(samples) == len(rows):

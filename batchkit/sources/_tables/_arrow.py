@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from batchkit._core._errors import SourceError, require
 from batchkit._core._tensors import Array
 from batchkit._files import File, LocalFile, Paths, Storage, as_given
 
-from .._file_rows import FileRows
+from .._file_rows import FileRows, InFiles
 from .._shards import find_shards
 from ._arrow_chunks import Chunks, Loaded
 from ._arrow_file import ArrowFile, format_of
@@ -32,7 +32,7 @@ _SAMPLE = 1 << 12
 _MOST_MAPPED = 8192
 
 
-class Arrow(FileRows):
+class Arrow(InFiles):
     """The rows of Parquet, Arrow IPC or Feather files, as dicts.
 
     ``path`` is a file, a folder, a glob, a URL or a list of those. With ``columns``, only those
@@ -70,8 +70,15 @@ class Arrow(FileRows):
         cache_limit: int | str | None = None,
     ) -> None:
         require("pyarrow", "bk.sources.Arrow", SourceError)
-        self._wanted = wanted = None if columns is None else _checked_names(columns)
-        where, what = Storage(storage_options, cache_dir, cache_limit), "Parquet or Arrow"
+        wanted = None if columns is None else _checked_names(columns)
+        self.__reader__ = _Tables(path, wanted, Storage(storage_options, cache_dir, cache_limit))
+
+
+class _Tables(FileRows):
+    gives_columns = True
+
+    def __init__(self, path: Paths, wanted: list[str] | None, where: Storage) -> None:
+        self._wanted, what = wanted, "Parquet or Arrow"
         files = where.find(
             path, what, _SUFFIXES, lambda local: find_shards(local, what, _SUFFIXES, _recognise)
         )
@@ -93,7 +100,7 @@ class Arrow(FileRows):
                     all_columns = schema.names
         lengths = [length for file in self._files for length in file.lengths]
         super().__init__(paths, lengths, [len(file.lengths) for file in self._files])
-        if not len(self):
+        if not self.length:
             raise SourceError(
                 f"There are no rows in {self._paths_shown}.\n"
                 "Check that whatever writes the data has finished."
@@ -128,7 +135,7 @@ class Arrow(FileRows):
         vars(self).update(state)
         self._forget_chunks()
 
-    def __getitem__(self, row: int) -> dict[str, Any]:
+    def row(self, row: int) -> dict[str, Any]:
         chunk, place = self._part_of(row)
         number = self._file_of[chunk]
         loaded = self._loaded
@@ -140,20 +147,17 @@ class Arrow(FileRows):
         sample.update({name: values[number] for name, values in self._partitions.items()})
         return self._in_order(sample)
 
-    def __getitems__(self, rows: Sequence[int]) -> list[dict[str, Any]]:
+    def rows(self, rows: Array) -> list[dict[str, Any]]:
         samples: list[dict[str, Any]] = [{} for _ in rows]
         for name, column in self._take(rows, False).items():
             for sample, value in zip(samples, samples_of(column)):
                 sample[name] = value
         return samples
 
-    def _gives_columns(self) -> bool:
-        return True
-
-    def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
+    def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
         return self._take(rows, rules is not None)
 
-    def _take(self, rows: Sequence[int] | Array, collated: bool) -> dict[str, Any]:
+    def _take(self, rows: Array, collated: bool) -> dict[str, Any]:
         chunks, places = self._parts_of(rows)
         numbers = self._file_of[chunks]
         loaded = self._with(chunks)
@@ -174,7 +178,7 @@ class Arrow(FileRows):
     def _in_order(self, fields: dict[str, Any]) -> dict[str, Any]:
         return {name: fields[name] for name in self._wanted or ()} if self._partitions else fields
 
-    def _fingerprint(self) -> str:
+    def identity(self) -> str:
         if self._digest is None:
             digest = hashlib.blake2b(digest_size=8)
             count = max(_SAMPLED_BYTES // _SAMPLE // len(self._files), 8)
@@ -188,7 +192,7 @@ class Arrow(FileRows):
             self._digest = digest.hexdigest()
         return self._digest
 
-    def _made_of(self) -> tuple[list[File], Any]:
+    def made_of(self) -> tuple[list[File], Any]:
         return [one.file for one in self._files], self._wanted
 
     def _forget_chunks(self) -> None:

@@ -16,7 +16,7 @@ from batchkit._memory._arena import SCRATCH
 
 from .._identity._fingerprint import fingerprint
 from .._identity._survey import Survey, digest, surveying
-from .._source import Source
+from .._reader import Internal
 from ._frames import (
     arrow_column,
     arrow_columns,
@@ -61,7 +61,7 @@ class _Listed:
         return list(map(self.values.__getitem__, rows.tolist()))
 
 
-class ColumnSource(Source):
+class ColumnSource(Internal):
     """One column, or dicts or a tuple of them."""
 
     def __init__(self, columns: Any, *, several: bool = False) -> None:
@@ -77,11 +77,11 @@ class ColumnSource(Source):
         }
         if not self._lengths:
             raise SourceError("the source has no columns.\nGive it at least one.")
-        (first, self._length), *others = self._lengths.items()
+        (first, self.length), *others = self._lengths.items()
         for path, length in others:
-            if length != self._length:
+            if length != self.length:
                 raise SourceError(
-                    f"column {first!r} has {self._length} rows but column {path!r} has {length}."
+                    f"column {first!r} has {self.length} rows but column {path!r} has {length}."
                     "\nGive every column one value for each row."
                 )
 
@@ -118,25 +118,21 @@ class ColumnSource(Source):
         self._lengths.update({join(path, name): len(column) for name, column in columns.items()})
         return columns
 
-    def __len__(self) -> int:
-        return self._length
-
     def __repr__(self) -> str:
-        return f"Columns({list(self._lengths)}, rows={self._length})"
+        return f"Columns({list(self._lengths)}, rows={self.length})"
 
-    def __getitem__(self, row: int) -> Any:
-        return self.__getitems__([self._position(row)])[0]
+    def rows(self, rows: Array) -> list[Any]:
+        return samples_of(self.columns(rows, SCRATCH.empty, None))
 
-    def __getitems__(self, rows: Sequence[int]) -> list[Any]:
-        return samples_of(self._lazy_columns(np.asarray(rows, np.int64), SCRATCH.empty, None))
-
-    def _runs_user_code(self) -> bool:
+    @property
+    def runs_user_code(self) -> bool:
         return self._user_code
 
-    def _gives_columns(self) -> bool:
+    @property
+    def gives_columns(self) -> bool:
         return not self._user_code
 
-    def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Any:
+    def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Any:
         if self._is_flat and (rules is not None or not self._frameworks):
             return {name: Taken([column], None, rows) for name, column in self._tree.items()}
 
@@ -148,9 +144,12 @@ class ColumnSource(Source):
 
         return _each(take, self._tree, "")
 
-    def _fingerprint(self) -> str:
+    def identity(self) -> str:
         with surveying() as survey:
             return survey.columns(self)
+
+    def made_of(self) -> tuple[list[str], Any] | None:
+        return None if self._user_code else ([], (self._tree, list(self._frameworks)))
 
     def _hash(self, survey: Survey) -> str:
         def hashed(column: Any, path: str) -> str | None:
@@ -171,7 +170,7 @@ class PolarsColumns(ColumnSource):
         super().__init__({column.name: _from_polars(column) for column in frame.get_columns()})
         self._frame = frame
 
-    def _fingerprint(self) -> str:
+    def identity(self) -> str:
         # As when its rows are read as frames, so that a state serves both ways.
         return fingerprint(self._frame)
 

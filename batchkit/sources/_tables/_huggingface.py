@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from batchkit._collate._rules import Rules, see_only_numbers
 from batchkit._core._tensors import Array, as_numpy
 
 from .._identity._fingerprint import fingerprint
-from .._source import Source, positions
+from .._reader import Internal
 from ._arrow_values import as_pair, dense, form_of, is_plain_number
 from ._formatted_nulls import with_nulls
 
@@ -21,31 +20,31 @@ from ._formatted_nulls import with_nulls
 _FORMATS = None, "torch"
 
 
-class HuggingFace(Source):
+class HuggingFace(Internal):
     """The dataset's format can be changed in place, so it is looked at again for each batch."""
 
+    runs_user_code = True  # set_transform may be called at any time.
+
     def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
+        self.dataset, self.length = dataset, len(dataset)
         self._table: _Table | None = None
         self._plain_table()  # Before workers are forked, so that they share the row numbers.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return HuggingFace, (self.dataset,)
 
-    def __len__(self) -> int:
-        return len(self.dataset)
-
     def __repr__(self) -> str:
         return repr(self.dataset)
 
-    def __getitem__(self, row: int) -> Any:
+    def row(self, row: int) -> Any:
         return with_nulls(self.dataset, [row], [self.dataset[row]])[0]
 
-    def __getitems__(self, rows: Sequence[int]) -> list[Any]:
+    def rows(self, rows: Array) -> list[Any]:
         table = self._plain_table()
         if table is None or table.has_tensors:
-            return with_nulls(self.dataset, rows, self.dataset.__getitems__(rows))
-        return samples_of(table.columns(positions(self, rows)))
+            numbers = rows.tolist()
+            return with_nulls(self.dataset, numbers, self.dataset.__getitems__(numbers))
+        return samples_of(table.columns(rows))
 
     def _plain_table(self) -> _Table | None:
         dataset, table = self.dataset, self._table
@@ -56,20 +55,36 @@ class HuggingFace(Source):
             table = self._table = _Table(dataset)
         return table if table.is_plain else None
 
-    def _gives_columns(self) -> bool:
+    @property
+    def gives_columns(self) -> bool:
         return self._plain_table() is not None
 
-    def _lazy_columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
+    def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
         table = self._plain_table()
         if table is None or (table.has_tensors and not see_only_numbers(rules)):
             raise LookupError("the rows must be in the dataset's format, and are read as samples")
         return table.columns(rows)
 
-    def _runs_user_code(self) -> bool:
-        return True  # set_transform may be called at any time.
-
-    def _fingerprint(self) -> str:
+    def identity(self) -> str:
         return fingerprint(self.dataset)
+
+    def made_of(self) -> tuple[list[str], Any] | None:
+        return ([], self.dataset) if _holds_its_files(self.dataset) else None
+
+
+def _holds_its_files(dataset: Any) -> bool:
+    """Whether no picture or sound of a Hugging Face dataset is only the path of a file."""
+    import pyarrow as pa
+    from datasets.features.features import require_decoding
+
+    return all(
+        pa.types.is_struct(chunk.type)
+        and chunk.type.get_field_index("bytes") >= 0
+        and not chunk.field("bytes").null_count
+        for name, feature in dataset.features.items()
+        if require_decoding(feature, ignore_decode_attribute=True)
+        for chunk in dataset.data.column(name).chunks
+    )
 
 
 class _Table:

@@ -15,13 +15,13 @@ from batchkit._core._dtypes import native
 from batchkit._core._errors import SourceError
 from batchkit._core._progress_bar import progress_bar
 from batchkit._core._tensors import Array
-from batchkit._files import Pieces
 from batchkit._memory._arena import SCRATCH
 
-from .._cached._cached import Cached
+from .._cached._cached import InFolder
 from .._identity._fingerprint import fingerprint
+from .._piece_map import PieceMap
+from .._reader import read_columns, reader_of
 from .._rows._wrapped import each_row, read_rows
-from .._source import Source, gives_columns, read_columns, runs_user_code
 from ._gather import Parts, Table
 from ._ids import token_ids
 from ._tape import RowShape, Tape
@@ -44,7 +44,8 @@ class DocumentTape(Tape):
     @functools.cached_property
     def _table(self) -> Table | None:
         """Where the tokens lie, if they can be read straight from a folder of cached rows."""
-        found = self.source._sequences(self._field) if type(self.source) is Cached else None
+        reader = reader_of(self.source)
+        found = reader.samples.sequences(self._field) if isinstance(reader, InFolder) else None
         return found and Table(*found)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -68,7 +69,8 @@ class DocumentTape(Tape):
 
     def _from_columns(self, rows: Array) -> Iterable[Array] | None:
         """The rows' tokens without a Python number for each, where the source can give them so."""
-        if runs_user_code(self.source) or not gives_columns(self.source):
+        reader = reader_of(self.source)
+        if reader.runs_user_code or not reader.gives_columns:
             return None
         columns = read_columns(self.source, rows, SCRATCH.empty)
         column = columns.get(self._field) if isinstance(columns, dict) else columns
@@ -129,25 +131,12 @@ class DocumentTape(Tape):
     def fingerprint(self) -> Any:
         return [fingerprint(self.source), self._field, zlib.crc32(self.begins.data)]
 
-    def pieces(self) -> Array | None:
-        counts = self._ask("_pieces")
-        return None if counts is None else self.rows_among(counts)
-
-    def rows_among(self, counts: Array) -> Array:
-        """How many rows start in each run of documents, which have these lengths."""
-        positions = self.begins[np.append(0, np.cumsum(counts))]
-        firsts: Array = self._shape.rows_before(positions, self.begins.item(-1))
-        return np.diff(firsts)
-
-    def stored(self) -> Pieces | None:
-        pieces: Pieces | None = self._ask("_stored")
-        return pieces
+    def piece_map(self) -> PieceMap | None:
+        inner = reader_of(self.source).piece_map()
+        if inner is None or not inner.in_turn:
+            return None  # A row that joins documents from many pieces lies in none.
+        firsts = self._shape.rows_before(self.begins[inner.starts], self.begins.item(-1))
+        return PieceMap(np.diff(firsts), inner.stores)
 
     def expect(self, rows: Array) -> None:
-        if hasattr(self.source, "_expect"):
-            self._ask("_expect", self._documents(rows))
-
-    def _ask(self, method: str, *arguments: Any) -> Any:
-        """Call a method that only sources of files have."""
-        found = getattr(self.source, method, None) if isinstance(self.source, Source) else None
-        return None if found is None else found(*arguments)
+        reader_of(self.source).expect(self._documents(rows))

@@ -13,6 +13,7 @@ from batchkit._core._tensors import Array
 from batchkit._files import SPAN, File, Paths, Pieces, Span, Storage, each
 
 from .._identity._fingerprint import PROBED_TOKENS, probes
+from .._piece_map import PieceMap
 from ._formats import Layout, layout_of
 from ._gather import Parts
 from ._tape import RowShape, Tape, as_read
@@ -59,7 +60,7 @@ class FileTape(Tape):
             for row, stop in itertools.pairwise(rows)
         ]
         self.has_uint64 = any(layout.dtype == np.uint64 for layout in layouts)
-        self._pieces = Pieces(where, spans)
+        self._pieces = self.stored = Pieces(where, spans)
         self._parts = self._lay_out(starts, where)
         self.begins = np.array([*(part.begin for part in self._parts), self._firsts[-1]], np.int64)
 
@@ -122,11 +123,8 @@ class FileTape(Tape):
             found.append(np.frombuffer(data, one.layout.dtype).tolist())
         return [self._firsts.tolist(), found]
 
-    def pieces(self) -> Array:
-        return np.diff(self._piece_edges)
-
-    def stored(self) -> Pieces:
-        return self._pieces
+    def piece_map(self) -> PieceMap:
+        return PieceMap(np.diff(self._piece_edges), [(0, self._pieces)])
 
     def expect(self, rows: Array) -> None:
         if self._pieces.is_remote:

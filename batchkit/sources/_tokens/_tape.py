@@ -12,6 +12,7 @@ from batchkit._core._tensors import Array
 from batchkit._files import Pieces
 
 from .._identity._survey import surveying
+from .._piece_map import PieceMap
 from ._gather import Parts
 
 
@@ -34,6 +35,7 @@ class Tape(abc.ABC):
 
     begins: Array
     has_uint64 = False
+    stored: Pieces | None = None
 
     @abc.abstractmethod
     def parts(self, rows: Array) -> Parts:
@@ -46,11 +48,8 @@ class Tape(abc.ABC):
     def fingerprint(self) -> Any:
         """Values that serde can encode, and that are the same for the same tokens."""
 
-    def pieces(self) -> Array | None:
+    def piece_map(self) -> PieceMap | None:
         """How many rows start in each piece, if the tokens lie in pieces of files."""
-        return None
-
-    def stored(self) -> Pieces | None:
         return None
 
     def expect(self, rows: Array) -> None:

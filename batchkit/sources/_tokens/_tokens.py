@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,15 +15,15 @@ from batchkit._core._checks import row_numbers, true_or_false, whole_number
 from batchkit._core._dtypes import DType
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array, as_numpy
-from batchkit._files import Pieces, Storage
+from batchkit._files import Storage
 from batchkit._memory._arena import Arena
 
-from .._cut import CutSource
+from .._cut import CutReader
 from .._epochs import pass_epoch
-from .._fixed import is_fixed
 from .._identity._fingerprint import digest
+from .._piece_map import PieceMap
+from .._reader import BuiltIn
 from .._rows._wrapped import numbered
-from .._source import runs_user_code
 from ._documents import DocumentTape
 from ._files import FileTape
 from ._gather import NO_EOS, gather
@@ -35,7 +35,7 @@ _TARGETS = "targets"
 _FOR_FILES = ("dtype", "storage_options", "cache_dir", "cache_limit")
 
 
-class Tokens(CutSource):
+class Tokens(BuiltIn):
     """All tokens end to end, cut into rows: row ``i`` is ``length`` tokens from ``i * length`` on.
 
     Rows run on across files and documents, and the incomplete last one is left out.
@@ -61,6 +61,8 @@ class Tokens(CutSource):
     [([1, 2, 3, 0], [2, 3, 0, 4]), ([4, 0, 5, 6], [0, 5, 6, 0])]
     """
 
+    __reader__: _Cuts
+
     def __init__(
         self,
         tokens: Any,
@@ -80,9 +82,8 @@ class Tokens(CutSource):
         shift = true_or_false("shift", shift)
         if shift and field == _TARGETS:
             raise ValueError(f"shift adds a field {_TARGETS!r} itself.\nChoose another field.")
-        self._field, self._fields = field, (field, _TARGETS) if shift else (field,)
-        self._eos = NO_EOS if eos is None else whole_number("eos", eos)
-        shape = self._shape = RowShape(length, length + shift)
+        end = NO_EOS if eos is None else whole_number("eos", eos)
+        shape = RowShape(length, length + shift)
         is_files, flat = _is_paths(tokens), _flat(tokens)
         if eos is not None and (is_files or flat is not None):
             raise ValueError(
@@ -96,24 +97,18 @@ class Tokens(CutSource):
                 f"{unused[0]} is for files of tokens, but these tokens are not read from a path.\n"
                 "Leave it out. A source of documents takes the settings of its own files."
             )
-        self._tape: Tape
+        tape: Tape
         if is_files:
             place = Storage(storage_options, cache_dir, cache_limit)
-            self._tape = FileTape(tokens, _token_dtype(dtype), shape, place)
+            tape = FileTape(tokens, _token_dtype(dtype), shape, place)
         elif flat is not None:
-            self._tape = ArrayTape(flat, shape)
+            tape = ArrayTape(flat, shape)
         else:
-            self._tape = DocumentTape(numbered(tokens, "Tokens"), field, eos is not None, shape)
-            if hasattr(self._tape.source, "set_epoch"):
+            tape = DocumentTape(numbered(tokens, "Tokens"), field, eos is not None, shape)
+            if hasattr(tape.source, "set_epoch"):
                 # Set only where needed: this method keeps a loader from reading an epoch ahead.
-                self.set_epoch = functools.partial(pass_epoch, self._tape.source)
-        self._length = shape.rows_in(self._tape.begins.item(-1))
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __repr__(self) -> str:
-        return f"Tokens({self._tape!r}, length={self._shape.length}, rows={self._length})"
+                self.set_epoch = functools.partial(pass_epoch, tape.source)
+        self.__reader__ = _Cuts(tape, shape, (field, _TARGETS) if shift else (field,), end)
 
     def locate(self, indices: ArrayLike) -> Any:
         """Where the rows of a batch's ``indices`` come from.
@@ -122,7 +117,32 @@ class Tokens(CutSource):
         an array, it gives those positions. For a source, it gives for each row an array of the
         source's rows that it has tokens of.
         """
-        return self._tape.locate(row_numbers("indices", indices, self._length))
+        return self.__reader__.locate(row_numbers("indices", indices, len(self)))
+
+
+class _Cuts(CutReader):
+    def __init__(self, tape: Tape, shape: RowShape, fields: Sequence[str], eos: int) -> None:
+        self._tape, self._shape, self._eos = tape, shape, eos
+        self._field, self._fields = fields[0], fields
+        self.length, self.stored = shape.rows_in(tape.begins.item(-1)), tape.stored
+
+    @property
+    def parts(self) -> Sequence[Any]:
+        return [self._tape.source] if isinstance(self._tape, DocumentTape) else ()
+
+    @property
+    def heeds_epoch(self) -> bool:
+        return any(hasattr(part, "set_epoch") for part in self.parts)
+
+    @property
+    def is_fixed(self) -> bool:
+        return isinstance(self._tape, FileTape) or super().is_fixed
+
+    def describe(self) -> str:
+        return f"{self._tape!r}, length={self._shape.length}, rows={self.length}"
+
+    def locate(self, rows: Array) -> Any:
+        return self._tape.locate(rows)
 
     def _cut(self, rows: Array, arena: Arena, without: Collection[str] = ()) -> dict[str, Array]:
         tape, shape = self._tape, (len(rows), self._shape.length)
@@ -134,36 +154,23 @@ class Tokens(CutSource):
             gather(tape.begins, parts, self._eos, rows, inputs, targets)
         except IndexError as cause:
             raise SourceError(
-                f"{self!r} cannot be read: {cause}.\n"
+                f"Tokens({self.describe()}) cannot be read: {cause}.\n"
                 "The folder of its cached rows is damaged: remove it, and build it again."
             ) from cause
         if tape.has_uint64 and any(values.min(initial=0) < 0 for values in batch.values()):
             raise SourceError(
-                f"{self!r} has a uint64 token that int64 cannot hold.\n"
+                f"Tokens({self.describe()}) has a uint64 token that int64 cannot hold.\n"
                 "Check that the tokens were written with that dtype."
             )
         return {name: batch[name] for name in batch if name not in without} if without else batch
 
-    def _fingerprint(self) -> str:
+    def identity(self) -> str:
         return digest([self._tape.fingerprint(), self._shape.length, self._shape.width, self._eos])
 
-    def _is_fixed(self) -> bool:
-        tape = self._tape
-        return is_fixed(tape.source) if isinstance(tape, DocumentTape) else type(tape) is FileTape
+    def piece_map(self) -> PieceMap | None:
+        return self._tape.piece_map()
 
-    def _runs_user_code(self) -> bool:
-        return isinstance(self._tape, DocumentTape) and runs_user_code(self._tape.source)
-
-    def _document_tape(self) -> DocumentTape | None:
-        return self._tape if isinstance(self._tape, DocumentTape) else None
-
-    def _pieces(self) -> Array | None:
-        return self._tape.pieces()
-
-    def _stored(self) -> Pieces | None:
-        return self._tape.stored()
-
-    def _expect(self, rows: Array) -> None:
+    def expect(self, rows: Array) -> None:
         self._tape.expect(rows)
 
 
