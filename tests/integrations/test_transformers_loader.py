@@ -178,10 +178,9 @@ def test_the_model_gets_what_the_trainers_own_loader_gives_it(tmp_path):
         options = {"collator": collator, "train_sampling_strategy": "sequential"}
         trainer = make_trainer(tmp_path, rows, model=causal_model(), **options)
         wanted = [dict(batch) for batch in trainer.get_train_dataloader()]
-        use_loader(trainer, bk.Loader(rows, 3, collate_fn=collator))
+        forked = bk.Processes("fork")  # A fresh worker would import transformers.
+        use_loader(trainer, bk.Loader(rows, 3, collate_fn=collator, num_workers=1, pool=forked))
         torch.testing.assert_close(list(trainer.get_train_dataloader()), wanted)
-    use_loader(trainer, bk.Loader(rows, 3, collate_fn=collate, num_workers=1))
-    torch.testing.assert_close(list(trainer.get_train_dataloader()), wanted)
 
 
 @pytest.mark.parametrize("options", [{}, {"transform": Filter(len), "num_workers": 1}])
