@@ -152,7 +152,7 @@ def test_a_row_group_is_decoded_in_parts_into_a_cache_with_room_for_all(tmp_path
     import pyarrow.parquet as pq
 
     monkeypatch.setattr("batchkit.sources._tables._arrow_file._PART_BYTES", 1000)
-    monkeypatch.setattr("batchkit._files._where._DEFAULT_LIMIT", 5000)
+    monkeypatch.setattr("batchkit._files._storage._DEFAULT_LIMIT", 5000)
     target = list(np.arange(6000, dtype="f4").reshape(60, 100))
     pq.write_table(pa.table({"target": target}), tmp_path / "data.parquet", row_group_size=30)
     batches = Series.load(tmp_path, 1, mmap=True).__reader__.packed._batches.all
