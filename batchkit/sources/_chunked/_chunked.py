@@ -1,0 +1,171 @@
+"""Arrays that are stored in chunks, as rows by number.
+
+Each chunk of each array is a stored piece. ``ByFile`` goes by the pieces of one array, the lead,
+whose chunks are the largest. Those of the other arrays count as pieces without rows.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from batchkit._collate._columns import Columns, Empty, Taken, samples_of
+from batchkit._collate._rules import Rules
+from batchkit._core._errors import SourceError, Unavailable, name_type
+from batchkit._core._tensors import Array
+from batchkit._core._tree import class_names
+from batchkit._files import Pieces, Storage
+from batchkit._memory._arena import SCRATCH
+
+from .._identity._survey import LIMIT, Survey, digest
+from .._piece_map import PieceMap
+from .._reader import BuiltIn, Reader
+from . import is_zarr
+from ._array import ChunkedArray
+
+_FEWEST_HASHED, _MOST_HASHED = 3, 256  # Chunks of an array. States depend on these.
+
+
+class Chunked(BuiltIn):
+    """A zarr or h5py array, or a dict of them, whose first axis is the rows.
+
+    Each chunk is decoded once for all workers. With a ``cache_dir``, ranks and later runs share it
+    too. A row is what the array gives, or a dict of that.
+
+    The fingerprint covers the shapes, the chunks' lengths, and the values in evenly spread chunks:
+    about 64 MiB, and from 3 to 256 chunks of each array.
+    """
+
+    def __init__(
+        self,
+        arrays: Any,
+        *,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_limit: int | str | None = None,
+    ) -> None:
+        self.__reader__ = _Chunks(arrays, Storage(None, cache_dir, cache_limit))
+
+
+class _Chunks(Reader):
+    gives_columns = True
+
+    def __init__(self, arrays: Any, storage: Storage) -> None:
+        self._arrays: list[ChunkedArray] = []
+        self._tree = _each(self._add, arrays)
+        self._lead = lead = max(self._arrays, key=lambda array: array.step * array.row_size)
+        self.length = lead.shape[0]
+        for array in self._arrays:
+            if array.shape[0] != self.length:
+                raise SourceError(
+                    f"{lead.path} has {self.length} rows but {array.path} has {array.shape[0]}.\n"
+                    "Give only arrays that have one entry for each row."
+                )
+        self._firsts = np.cumsum([0, *(len(array.counts) for array in self._arrays)]).tolist()
+        pieces = [piece for array in self._arrays for piece in array.pieces()]
+        self._held = self.stored = Pieces(storage, pieces)
+        sizes, first = self._held.stored, self._firsts[self._arrays.index(lead)]
+        self._cached = [(at, one.step) for at, one in zip(self._firsts, self._arrays) if sizes[at]]
+        own = slice(first, first + len(lead.counts))
+        self._counts = np.zeros(len(pieces), np.int64)
+        self._counts[own] = lead.counts
+        # Whoever reads a piece of the lead needs room in the cache for the rest of its rows too.
+        rest = (sizes.sum() - sizes[own].sum()) / self.length
+        sizes[own] += np.ceil(lead.counts * rest).astype(np.int64)
+        self._views: dict[int, Any] = {}
+        self._digest = ""
+
+    def _add(self, given: Any) -> int:
+        names = class_names(given)
+        if "h5py.Dataset" in names:
+            from ._hdf5 import Hdf5Array
+
+            self._arrays.append(Hdf5Array(given))
+        elif is_zarr(given):
+            from ._zarr import zarr_array
+
+            self._arrays.append(zarr_array(given))
+        else:
+            raise TypeError(
+                "Chunked takes an array of h5py or of zarr 3.1 or later, or a dict of them, not "
+                f"this {name_type(type(given))}.\nOpen it first, as in zarr.open_array(path, "
+                "mode='r') or h5py.File(path)['x']. For a zarr group, pass dict(group.arrays())."
+            )
+        return len(self._arrays) - 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_views": {}, "_digest": ""}
+
+    @property
+    def is_fixed(self) -> bool:
+        return all(array.is_watched for array in self._arrays)
+
+    def describe(self) -> str:
+        return f"{', '.join(array.path for array in self._arrays)}, rows={self.length}"
+
+    def rows(self, rows: Array) -> list[Any]:
+        return samples_of(self.columns(rows, SCRATCH.empty, None)) if len(rows) else []
+
+    def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
+        columns: Columns = _each(lambda number: self._take(number, rows), self._tree)
+        return columns
+
+    def _take(self, number: int, rows: Array) -> Taken:
+        array, first, held = self._arrays[number], self._firsts[number], self._held
+        chunks, places = np.divmod(rows, array.step)
+        distinct, which = np.unique(chunks, return_inverse=True)
+        array.check_chunks(distinct.tolist())
+        if held.limit is not None:
+            held.touch(distinct + first)
+        pieces = (distinct + first).tolist()
+        parts = list(map(self._views.get, pieces))
+        if missing := [at for at, part in enumerate(parts) if part is None]:
+            held.need(pieces[at] for at in missing)
+            for at in missing:
+                piece = pieces[at]
+                parts[at] = self._views[piece] = array.part(piece - first, held.view(piece))
+            for piece in held.let_go():
+                self._views.pop(piece, None)
+        return array.taken(parts, which, places)
+
+    def identity(self) -> str:
+        self._digest = self._digest or digest(_each(self._hashed, self._tree))
+        return self._digest
+
+    def _hashed(self, number: int) -> list[Any]:
+        """The shape of an array, and the values in evenly spread chunks."""
+        array, hashes = self._arrays[number], []
+        fit = LIMIT // len(self._arrays) // max(array.step * array.row_size, 1)
+        count, last = min(max(fit, _FEWEST_HASHED), _MOST_HASHED), len(array.counts) - 1
+        chunks = sorted({at * last // (count - 1) for at in range(count)})
+        with contextlib.suppress(SourceError):
+            self._held.need(self._firsts[number] + chunk for chunk in chunks)
+        for chunk in chunks:
+            try:
+                taken = self._take(number, chunk * array.step + np.arange(array.counts[chunk]))
+                hashes.append(Survey().value(taken.parts[0]))
+            except Unavailable:
+                raise
+            except SourceError:  # A damaged chunk is the pass's to report, or to skip.
+                hashes.append("")
+        return [list(array.shape), array.step, hashes]
+
+    def made_of(self) -> tuple[list[str], Any]:
+        return [], _each(lambda number: self._arrays[number].entry(""), self._tree)
+
+    def piece_map(self) -> PieceMap:
+        return PieceMap(self._counts, [(0, self._held)])
+
+    def expect(self, rows: Array) -> None:
+        if self._cached:
+            pieces = [first + rows // step for first, step in self._cached]
+            self._held.expect(np.stack(pieces, 1).ravel())
+
+
+def _each(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, Mapping) and tree:
+        return {key: _each(function, part) for key, part in tree.items()}
+    return function(tree)
