@@ -6,6 +6,7 @@ import typing as _typing
 __all__ = [
     "Arrow",
     "Cached",
+    "Chunked",
     "Concat",
     "Folder",
     "Interleave",
@@ -20,6 +21,7 @@ __all__ = [
 
 if _typing.TYPE_CHECKING:
     from ._cached._cached import Cached
+    from ._chunked._chunked import Chunked
     from ._combined import Concat, Subset
     from ._folder import Folder
     from ._mix._mix import Mix
@@ -35,6 +37,7 @@ else:
     _HOMES = {
         "Arrow": "._tables._arrow",
         "Cached": "._cached._cached",
+        "Chunked": "._chunked._chunked",
         "Concat": "._combined",
         "Folder": "._folder",
         "Interleave": "._streams._interleave",

@@ -9,6 +9,7 @@ from typing import Any
 from batchkit._core._errors import SourceError, name_type
 from batchkit._core._tree import class_names
 
+from ._chunked import holds_zarr
 from ._tables._columns import PolarsColumns, as_columns, refuse_sparse
 from ._tables._huggingface import HuggingFace
 
@@ -38,6 +39,10 @@ def by_number(dataset: Any, *, only_collated: bool = False) -> Any:
         raise SourceError("a polars LazyFrame has no rows yet.\nPass frame.collect().")
     if only_collated and "polars.DataFrame" in names:
         return PolarsColumns(dataset)
+    if holds_zarr(dataset):
+        from ._chunked._bare import zarr_source
+
+        return zarr_source(dataset)
     refuse_sparse(dataset, "the source")
     columns = as_columns(dataset)
     if columns is not None:
