@@ -64,7 +64,8 @@ class DataLoader(_data.DataLoader):  # type: ignore[misc]
     # To predict, Lightning makes a DataLoader again from its attributes. The source has them all.
     def __init__(self, dataset: _StandIn, **_: Any) -> None:
         super().__init__(dataset)
-        loader = self._loader = dataset._loader
+        loader = dataset._loader
+        self._loader: Loader = loader
         settings = dataset._handle.settings
         workers = 0 if settings.num_workers == "auto" else settings.num_workers
         # torch refuses to set these once it is initialised.
