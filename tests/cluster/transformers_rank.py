@@ -1,5 +1,6 @@
 """One of two ranks under torchrun: runs each case, tracked and not, and writes what it saw."""
 
+import gc
 import json
 import os
 from pathlib import Path
@@ -149,6 +150,7 @@ def run_trl(kind):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Each Trainer collects garbage, which is slow among all the imports.
     results = {case: {"plain": run(case, False)["weights"], **run(case, True)} for case in CASES}
     loaders = {
         case: [run_on_loader(case, checkpoint) for checkpoint in (None, f"{case}/checkpoint-3")]
