@@ -196,7 +196,7 @@ arrays = dict(zarr.open_group({group!r}, mode="r").arrays())
 source = bk.sources.Chunked(arrays, cache_dir={cache!r})
 pool = bk.Processes(start_method="fork")
 options = dict(shuffle=True, seed=0, shard=bk.Shard{shard}, num_workers=4, pool=pool)
-with bk.Loader(source, 8, **options) as loader:
+with bk.Loader(source, 8, backend="numpy", **options) as loader:
     epochs = [[row for batch in loader for row in batch["y"].tolist()] for _ in range(2)]
 print(json.dumps(epochs[0]))
 """

@@ -99,7 +99,9 @@ class ChunkedArray(Origin):
             raise
         except Exception as cause:  # Each codec has exceptions of its own.
             self.check_chunks([chunk])
-            raise (Unavailable if is_machine_fault(cause) else SourceError)(
+            # Where the library fetches the bytes, a failed network would look like damage.
+            is_damage = self.is_watched and not is_machine_fault(cause)
+            raise (SourceError if is_damage else Unavailable)(
                 f"{self.path}, rows {start} to {stop - 1}: the chunk is damaged or cannot be read "
                 f"({type(cause).__name__}: {cause}).\nCopy or write the array again."
             ) from cause

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 import os
+import sys
 from typing import Any
 
 import h5py
@@ -30,7 +32,7 @@ class Hdf5Array(ChunkedArray):
                 "Close the file, and open it with h5py.File(path, 'r')."
             )
         self._dataset, self._name, self._pid = dataset, dataset.name, os.getpid()
-        self._file = _on_disk(file)
+        self._file, self._has_plugins = _on_disk(file), "hdf5plugin" in sys.modules
         self._offset: int | None = None
         # The rows of a virtual or an external dataset lie in further files.
         if self._file and not dataset.is_virtual and not dataset.external:
@@ -57,7 +59,7 @@ class Hdf5Array(ChunkedArray):
         if self._dataset and (self._file or self._pid == os.getpid()):
             rows = self._dataset[start:stop]
         elif self._file:
-            with h5py.File(self._file.path, "r") as file:
+            with self._reopened(self._file.path) as file:
                 rows = file[self._name][start:stop]
         else:
             raise Unavailable(
@@ -65,6 +67,17 @@ class Hdf5Array(ChunkedArray):
                 "the loader pool=bk.Threads() or no workers. Or open a local file by its path."
             )
         return rows
+
+    def _reopened(self, path: str) -> Any:
+        if self._has_plugins:
+            importlib.import_module("hdf5plugin")  # That registers its filters.
+        try:
+            return h5py.File(path, "r")
+        except OSError as cause:
+            raise Unavailable(
+                f"{self.path} cannot be opened ({cause}).\n"
+                "It must stay readable, with no writer, while the source is in use."
+            ) from cause
 
 
 def _on_disk(file: Any) -> LocalFile | None:
