@@ -17,8 +17,9 @@ from batchkit._files import PACKINGS, File, Paths, Storage
 from .._file_rows import InFiles
 from .._read import split
 from .._shards import find_shards
+from ._content import BLOCK
 from ._json_values import IS_COMPILED, columns_of, quickly
-from ._records import BLOCK, RecordReader
+from ._record_reader import RecordReader
 from ._text_file import PADDING, LineCounter, TextFile, line_at
 
 _SUFFIXES = tuple(

@@ -19,7 +19,7 @@ from batchkit._files import PACKINGS, Paths, Storage
 
 from .._file_rows import InFiles
 from ._json_values import loads
-from ._records import RecordReader
+from ._record_reader import RecordReader
 from ._tar_file import Damaged, TarFile, Unsupported, members, split_name
 
 IS_COMPILED = has_kernel("sources._records._tar_kernel")

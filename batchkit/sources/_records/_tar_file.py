@@ -7,8 +7,7 @@ some twenty times as long. The formats are ustar, GNU's and pax.
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterator
-from typing import BinaryIO
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from batchkit._core._errors import SourceError, log
 from batchkit._core._tensors import Array
 
 from .._other_formats import refuse_other_format
-from ._records import Content
+from ._content import Content, Read
 
 _HEADER = 512
 _ZEROS = bytes(_HEADER)
@@ -25,9 +24,6 @@ _FILES = frozenset(b"07\0")
 _NO_DATA = frozenset(b"3456")  # Devices, folders and pipes.
 _SKIPPED = frozenset(b"DVg")  # A folder's listing, a volume's label, and global settings.
 _LINKS = frozenset(b"12")
-
-# Gives up to so many bytes from an offset. The offsets never go back.
-Read = Callable[[int, int], bytes]
 
 
 class Damaged(ValueError):
@@ -149,14 +145,8 @@ class TarFile(Content):
     what = "tar 1"
 
     def scan(self, blocks: Iterator[bytes]) -> Iterator[Array]:
-        if self.is_plain and not self.file.is_remote:
-            with self.open() as stream:
-                yield from self._rows(_seeking(stream, self.file.size))
-            self.size = self.file.size
-        else:
-            forward = _Forward(blocks)
-            yield from self._rows(forward.read)
-            self.size = forward.end
+        with self.reading(blocks) as read:
+            yield from self._rows(read)
 
     def _compression(self) -> str | None:
         return None if is_header(self.magic) else super()._compression()
@@ -213,25 +203,3 @@ class TarFile(Content):
                 f"{self.file.path}: the members of the sample {key!r} do not follow one another, "
                 "so it would come as several rows.\nWrite the file again with tar --sort=name."
             )
-
-
-def _seeking(stream: BinaryIO, end: int) -> Read:
-    def read(at: int, size: int) -> bytes:
-        stream.seek(min(at, end))
-        return stream.read(size)
-
-    return read
-
-
-class _Forward:
-    def __init__(self, blocks: Iterator[bytes]) -> None:
-        self.end = 0
-        self._blocks = blocks
-        self._held = b""
-
-    def read(self, at: int, size: int) -> bytes:
-        while at + size > self.end and (block := next(self._blocks, b"")):
-            self._held = (self._held[at - self.end :] if at < self.end else b"") + block
-            self.end += len(block)
-        first = at - self.end + len(self._held)
-        return self._held[first : first + size]

@@ -16,7 +16,7 @@ from batchkit._core._tensors import Array
 from batchkit._files import File, LocalFile, unpacking
 
 from .._other_formats import refuse_other_format
-from ._records import BLOCK, Content
+from ._content import BLOCK, Content
 
 # Joining files with cat leaves byte-order marks at the starts of lines.
 PADDING = " \t\r\n\ufeff"

@@ -1,0 +1,178 @@
+"""Runs the ``scan`` of a user's format, and checks what it yields.
+
+``scan`` gets the same stream for every file, plain or compressed, local or remote, so a format that
+works on one works on all. That is why the stream never goes back, even where it could.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import math
+import operator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from batchkit._core._errors import BatchkitError, SourceError
+from batchkit._core._tensors import Array
+from batchkit._files import PACKINGS, File, unpacking
+
+from ._content import BLOCK, Content
+
+Scan = Callable[[BinaryIO], Iterable[int]]
+
+_UNREAD = 1 << 18  # After this many offsets without a read, the file's end is looked for.
+_OFFSETS = "Yield the offset at which each row starts: file.tell() before its first byte is read."
+
+
+class ScannedFile(Content):
+    """``name`` is what errors call ``scan``. Unpacking the file needs neither."""
+
+    what = "records 1"
+
+    def __init__(self, file: File, scan: Scan = lambda file: (), name: str = "") -> None:
+        super().__init__(file)
+        self._scan, self._name = scan, name
+
+    def scan(self, blocks: Iterator[bytes]) -> Iterator[Array]:
+        raw = _Blocks(self, blocks)
+        starts: list[int] = []
+        last, given, checksum = -1, 0, 0
+        for last in self._offsets(raw):
+            # A download keeps its bytes until it hears where rows start, and cuts only what it has.
+            if self.size > given and starts and starts[-1] <= self.size:
+                yield (some := np.array(starts, "<i8"))
+                checksum = zlib.crc32(some.data, checksum)
+                starts, given = [], self.size
+            starts.append(last)
+            if last > self.size and len(starts) == _UNREAD and raw.end == math.inf:
+                raw.end = sum(map(len, self.blocks()))
+            if last >= raw.end:
+                break  # `scan` may never end.
+        raw.skip_all()
+        if last >= self.size:
+            raise SourceError(
+                f"{self._name} yielded {last} for {self.file.path}, which has {self.size} bytes, "
+                "so no row starts there.\nYield an offset only once a byte of its row has been "
+                "read. If scan does so, the file is cut short."
+            )
+        yield (some := np.array(starts, "<i8"))
+        # The same bytes are other rows if they are cut at other places.
+        self.checksum |= zlib.crc32(some.data, checksum) << 32
+
+    def _offsets(self, raw: _Blocks) -> Iterator[int]:
+        last, problem = -1, None
+        try:
+            for given in self._scan(_Stream(raw)):
+                if type(given) is not int and not isinstance(given, np.integer):
+                    problem = f"{given!r:.80}, which is not a whole number"
+                    break
+                if given <= last:
+                    problem = f"{given} after {last}" if last >= 0 else f"{given}"
+                    break
+                yield (last := operator.index(given))
+        except (BatchkitError, MemoryError):
+            raise
+        except Exception as cause:
+            raw.check()
+            raise SourceError(
+                f"{self._name} failed on {self.file.path}"
+                + (f", after the row at byte {last}" if last >= 0 else "")
+                + f": {type(cause).__name__}: {cause}\nIf the file is damaged or of another "
+                "format, write it again or leave it out of the path."
+            ) from cause
+        if problem:
+            raise SourceError(
+                f"For {self.file.path}, {self._name} yielded {problem}.\n"
+                f"{_OFFSETS} Each must be larger than the one before."
+            )
+
+    def _compression(self) -> str | None:
+        """A plain file may begin with a number whose bytes are a compression's mark."""
+        compression = super()._compression()
+        if compression and not self.file.path.lower().endswith(PACKINGS[1:]):
+            try:
+                with self.open() as raw:
+                    unpacking(raw, compression).read(1)
+            except (BatchkitError, MemoryError):
+                raise
+            except Exception as error:  # The decompressors' errors have no other base in common.
+                return compression if isinstance(error, EOFError) else None
+        return compression
+
+
+class _Blocks(io.RawIOBase):
+    """Counts the bytes into its file's ``size`` and ``checksum``."""
+
+    def __init__(self, content: Content, blocks: Iterator[bytes]) -> None:
+        self.content, self.name = content, content.file.path
+        self.end = content.file.size if content.is_plain else math.inf  # Until it is known.
+        self._blocks = blocks
+        self._held = memoryview(b"")
+        self._error: BaseException | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self.content.size - len(self._held)
+
+    def readinto(self, buffer: Any) -> int:
+        self._held = self._held or memoryview(self._next())
+        count = min(len(buffer), len(self._held))
+        buffer[:count], self._held = self._held[:count], self._held[count:]
+        return count
+
+    def skip_all(self) -> None:
+        while self._next():
+            pass
+
+    def check(self) -> None:
+        """A ``scan`` that catches an error of the file must not make that the file's end."""
+        if self._error is not None:
+            raise self._error
+
+    def _next(self) -> bytes:
+        self.check()
+        with self.noting_errors():
+            block = next(self._blocks, b"")
+        if not block:
+            self.end = self.content.size
+        self.content.size += len(block)
+        self.content.checksum = zlib.crc32(block, self.content.checksum)
+        return block
+
+    @contextlib.contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._error = error
+            raise
+
+
+class _Stream(io.BufferedReader):
+    def __init__(self, raw: _Blocks) -> None:
+        super().__init__(raw, 1 << 16)
+        self._source = raw
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        if whence == io.SEEK_END:
+            while self.read(BLOCK):
+                pass
+        at, content = self.tell(), self._source.content
+        goal = operator.index(offset) + (0 if whence == io.SEEK_SET else at)
+        while at < goal and (skipped := len(self.read(min(goal - at, BLOCK)))):
+            at += skipped
+        if at != goal:
+            with self._source.noting_errors():
+                if at < goal:
+                    raise content.damaged(f"scan seeks byte {goal} of {at}")
+                raise SourceError(
+                    f"scan seeks back from byte {at} to {goal} of {content.file.path}, but a file "
+                    "is read once, from its start to its end.\nKeep the bytes that you need again."
+                )
+        return at
