@@ -12,9 +12,11 @@ __all__ = [
     "Interleave",
     "JsonLines",
     "Mix",
+    "Records",
     "Source",
     "Streams",
     "Subset",
+    "TFRecord",
     "Tar",
     "Tokens",
 ]
@@ -26,11 +28,13 @@ if _typing.TYPE_CHECKING:
     from ._folder import Folder
     from ._mix._mix import Mix
     from ._records._jsonlines import JsonLines
+    from ._records._records import Records
     from ._records._tar import Tar
     from ._source import Source
     from ._streams._interleave import Interleave
     from ._streams._streams import Streams
     from ._tables._arrow import Arrow
+    from ._tfrecord._tfrecord import TFRecord
     from ._tokens._tokens import Tokens
 else:
     # Each is imported on first use, so that a loader over a list loads no reader of files.
@@ -43,9 +47,11 @@ else:
         "Interleave": "._streams._interleave",
         "JsonLines": "._records._jsonlines",
         "Mix": "._mix._mix",
+        "Records": "._records._records",
         "Source": "._source",
         "Streams": "._streams._streams",
         "Subset": "._combined",
+        "TFRecord": "._tfrecord._tfrecord",
         "Tar": "._records._tar",
         "Tokens": "._tokens._tokens",
     }

@@ -268,7 +268,8 @@ class _Extended(_Users):
         return self._base.identity()
 
     def whence(self, row: int) -> str | None:
-        return None if self._changes_rows else self._base.whence(row)
+        is_same_row = not self._changes_rows or _is_ours(type(self.source).__getitem__)
+        return self._base.whence(row) if is_same_row else None
 
     def piece_map(self) -> PieceMap | None:
         own = type(self.source).pieces
