@@ -28,6 +28,7 @@ import tempfile
 import traceback
 import uuid
 import warnings
+import zlib
 from pathlib import Path
 
 import atheris
@@ -124,6 +125,37 @@ def fuzz_tar():
     forms = tarfile.GNU_FORMAT, tarfile.PAX_FORMAT
     seeds = [archive(form, some) for form in forms for some in members]
     return [*seeds, gzip.compress(seeds[0], mtime=0)], check
+
+
+def fuzz_tfrecord():
+    """An input is a file, and also the records of one, since few changes keep a checksum right."""
+    with atheris.instrument_imports(include=["batchkit"]):
+        from batchkit.sources._tfrecord import _example, _framing, _tfrecord  # noqa: F401
+
+    def checked(data):
+        return data + struct.pack("<I", _framing.masked(_framing.crc32c()(data)))
+
+    def framed(data):
+        parts = data.split(b"||")[:MOST_ROWS]
+        return b"".join(checked(struct.pack("<Q", len(one))) + checked(one) for one in parts)
+
+    def check(data):
+        with contextlib.suppress(bk.BatchkitError):
+            read_rows(sources.TFRecord(saved(data)))
+        records = list(sources.TFRecord(saved(framed(data)), raw=True))
+        assert records == data.split(b"||")[:MOST_ROWS]
+        rows = read_rows(source := sources.TFRecord("input"))
+        assert repr(rows) == repr(source.__getitems__(range(len(rows))))
+        assert repr(rows) == repr(list(map(_example.parse_example, records)))
+
+    features = [{"bytes": {"value": [b"ab", b""]}}, {"float32": {"value": [0.5, 2]}}]
+    features += [{"int64": {"value": [1, 300, -1]}}, {"int64": {}}]
+    pairs = [{"name": name, "feature": feature} for name, feature in zip("abcd", features)]
+    steps = {"pairs": [{"name": "s", "feature": {"steps": [*features, {}]}}]}
+    parts = [{"context": {"pairs": some}} for some in (pairs, pairs[::-1])] + [{"sequences": steps}]
+    seeds = [_example.example_class()(**part).SerializeToString() for part in parts]
+    file = framed(pair := b"||".join(seeds[:2]))
+    return [*seeds, pair, file, zlib.compress(file), gzip.compress(file, mtime=0)], check
 
 
 def fuzz_remote():
