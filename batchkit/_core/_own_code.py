@@ -1,15 +1,23 @@
-"""Telling the user's own modules from installed libraries."""
+"""Telling the user's own modules from installed libraries, and what a function names and holds."""
 
 from __future__ import annotations
 
+import contextlib
+import dis
 import functools
 import os
 import site
 import sys
 import sysconfig
-from collections.abc import Callable
-from types import MemberDescriptorType
-from typing import Any
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType, MemberDescriptorType
+from typing import Any, NamedTuple
+
+
+class Uses(NamedTuple):
+    variables: list[str]  # The global ones that it reads.
+    imports: list[str]  # With a dot for each level of a relative import.
+    assigned: list[str]  # The global variables that it sets, apart from its inner functions.
 
 
 def is_own_module(name: object) -> bool:
@@ -59,3 +67,40 @@ def _installed() -> tuple[str, ...]:
     folders = {sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}
     folders.update(site.getsitepackages(), [site.getusersitepackages()])
     return tuple(folder + os.sep for folder in folders)
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """A function's code, and that of the functions and classes in it."""
+    yield code
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from nested(constant)
+
+
+def names_in(code: CodeType) -> list[str]:
+    """Of attributes and globals alike. It is much quicker than ``uses``."""
+    return [name for part in nested(code) for name in part.co_names]
+
+
+@functools.lru_cache(4096)
+def uses(code: CodeType) -> Uses:
+    found = Uses([], [], [])
+    for part in nested(code):
+        steps = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
+        for at, step in enumerate(steps):
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
+                found.variables.append(step.argval)
+            elif step.opname == "STORE_GLOBAL" and part is code:
+                found.assigned.append(step.argval)
+            elif step.opname == "IMPORT_NAME":
+                found.imports.append("." * steps[at - 2].argval + step.argval)
+    return found
+
+
+def cells(function: FunctionType) -> dict[str, Any]:
+    """The variables of a function's closure that have a value."""
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        with contextlib.suppress(ValueError):
+            found[name] = cell.cell_contents
+    return found

@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchkit._core._own_code import is_own_module
+from batchkit._core._own_code import cells, is_own_module, names_in
 from batchkit._core._tree import ATOMS
 
 _Parts = Iterable[tuple[object, Any]]
@@ -196,14 +196,12 @@ def _of_class(cls: type) -> _Parts:
 
 
 def _of_function(function: types.FunctionType) -> Iterator[tuple[object, Any]]:
-    code, scope = function.__code__, function.__globals__
-    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-        with contextlib.suppress(ValueError):  # The variable has no value yet.
-            yield name, cell.cell_contents
+    scope = function.__globals__
+    yield from cells(function).items()
     yield from enumerate(function.__defaults__ or ())
     yield from (function.__kwdefaults__ or {}).items()
     yield from vars(function).items()
-    names = dict.fromkeys(_names(code))
+    names = dict.fromkeys(names_in(function.__code__))
     if not is_own_module(function.__module__):
         yield from ((name, scope[name]) for name in names if is_generator(scope.get(name)))
         return
@@ -217,13 +215,6 @@ def _of_function(function: types.FunctionType) -> Iterator[tuple[object, Any]]:
                 scopes.append(vars(value))
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
-
-
 def own_scopes(objects: Iterable[Any]) -> list[tuple[dict[str, Any], list[str]]]:
     """Where the user's code keeps what it opens on first use, with the names that it has there.
 
@@ -234,7 +225,7 @@ def own_scopes(objects: Iterable[Any]) -> list[tuple[dict[str, Any], list[str]]]
         kind = type(value)
         if kind is types.FunctionType:
             if is_own_module(value.__globals__.get("__name__")):
-                named = [name for name in _names(value.__code__) if name in value.__globals__]
+                named = [name for name in names_in(value.__code__) if name in value.__globals__]
                 scopes.append((value.__globals__, named))
         elif kind.__dictoffset__ and is_own_module(kind.__module__) and type(vars(value)) is dict:
             scopes.append((vars(value), list(vars(value))))

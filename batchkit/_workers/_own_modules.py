@@ -10,18 +10,16 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import dis
 import enum
-import functools
 import importlib
 import importlib.util
 import io
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from batchkit._core._own_code import is_own_module
+from batchkit._core._own_code import cells, is_own_module, nested, uses
 from batchkit._core._tree import ATOMS
 from batchkit._random._held_search import objects_in
 
@@ -33,13 +31,6 @@ _ABOUT_FUNCTIONS = (
     "__qualname__",
 )  # fmt: skip
 _DEEPEST = 5
-
-
-class _Uses(NamedTuple):
-    variables: tuple[str, ...]  # Global ones.
-    imports: tuple[str, ...]  # With a dot for each level of a relative import.
-    assigned: tuple[str, ...]  # The global variables that it sets.
-    words: tuple[str, ...]  # Whatever may name an attribute.
 
 
 class OwnModules:
@@ -148,18 +139,19 @@ class OwnModules:
                 self.reduce(found)
 
     def _use(self, module: str | None, function: types.FunctionType) -> None:
-        uses = _uses(function.__code__)
-        self.words.update(uses.words)
+        variables, imports, assigned = uses(function.__code__)
+        for code in nested(function.__code__):  # Any text may name an attribute, too.
+            self.words.update(code.co_names, [x for x in code.co_consts if isinstance(x, str)])
         if module is not None and self._reach(module):
-            self._variables.update({(module, name): None for name in uses.variables})
+            self._variables.update({(module, name): None for name in variables})
             scope = vars(self.modules[module])
             # A flag that says "opened" must not come without the handle that it stands for.
-            if not all(self._travels(scope.get(name)) for name in uses.assigned):
-                flags = [name for name in uses.assigned if type(scope.get(name)) in ATOMS]
+            if not all(self._travels(scope.get(name)) for name in assigned):
+                flags = [name for name in assigned if type(scope.get(name)) in ATOMS]
                 self._done.update((module, name) for name in flags)
-            if "globals" in uses.variables:
+            if "globals" in variables:
                 self._hold(module)
-        for name in uses.imports:
+        for name in imports:
             with contextlib.suppress(ImportError):
                 name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
                 self._hold(name)
@@ -212,37 +204,8 @@ def _attributes(value: Any) -> dict[str, Any]:
 def _is_bare(function: types.FunctionType) -> bool:
     """Whether it holds nothing that may fail to be pickled."""
     defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-    parts = (*defaults, *_cells(function).values(), *vars(function).values())
+    parts = (*defaults, *cells(function).values(), *vars(function).values())
     return ATOMS.issuperset(map(type, parts))
-
-
-def _cells(function: types.FunctionType) -> dict[int, Any]:
-    cells = {}
-    for at, cell in enumerate(function.__closure__ or ()):
-        with contextlib.suppress(ValueError):  # The variable has no value yet.
-            cells[at] = cell.cell_contents
-    return cells
-
-
-@functools.lru_cache(4096)
-def _uses(code: types.CodeType) -> _Uses:
-    variables: list[str] = []
-    imports: list[str] = []
-    assigned: list[str] = []
-    words = [*code.co_names, *(text for text in code.co_consts if isinstance(text, str))]
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    for at, step in enumerate(steps):
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            variables.append(step.argval)
-        elif step.opname == "STORE_GLOBAL":
-            assigned.append(step.argval)
-        elif step.opname == "IMPORT_NAME":
-            imports.append("." * steps[at - 2].argval + step.argval)
-    for inner in [_uses(part) for part in code.co_consts if isinstance(part, types.CodeType)]:
-        variables += inner.variables
-        imports += inner.imports
-        words += inner.words
-    return _Uses(tuple(variables), tuple(imports), tuple(assigned), tuple(words))
 
 
 def check_return(value: Any) -> None:
@@ -257,17 +220,17 @@ def check_return(value: Any) -> None:
 
 def reduce_function(function: types.FunctionType, module: str) -> tuple[Any, ...]:
     """Unlike cloudpickle's copy, this one shares its globals with the rest of its module."""
-    state = {name: getattr(function, name) for name in _ABOUT_FUNCTIONS}, _cells(function)
+    state = {name: getattr(function, name) for name in _ABOUT_FUNCTIONS}, cells(function)
     return _function, (function.__code__, module), state, None, None, _fill
 
 
 def _function(code: types.CodeType, module: str) -> types.FunctionType:
-    cells = tuple(types.CellType() for _ in code.co_freevars)
-    return types.FunctionType(code, vars(importlib.import_module(module)), closure=cells)
+    empty = tuple(types.CellType() for _ in code.co_freevars)
+    return types.FunctionType(code, vars(importlib.import_module(module)), closure=empty)
 
 
-def _fill(function: Any, state: tuple[dict[str, Any], dict[int, Any]]) -> None:
+def _fill(function: Any, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
     for name, value in state[0].items():
         setattr(function, name, value)
-    for at, value in state[1].items():
-        function.__closure__[at].cell_contents = value
+    for name, value in state[1].items():
+        function.__closure__[function.__code__.co_freevars.index(name)].cell_contents = value

@@ -8,7 +8,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from batchkit._core._own_code import is_own_module
+from batchkit._core._own_code import is_own_module, names_in
 from batchkit._pipeline._pipeline import Pipeline
 from batchkit._random._held_search import objects_in, own_scopes
 
@@ -31,17 +31,10 @@ def libraries_of(objects: list[Any]) -> set[str]:
         if type(value) is types.ModuleType:
             names.add(value.__name__)
         elif type(value) is types.FunctionType and is_own_module(value.__module__):
-            for name in _names_in(value.__code__):
+            for name in names_in(value.__code__):
                 found = value.__globals__.get(name)
                 names.add(found.__name__ if type(found) is types.ModuleType else name)
     return {name.partition(".")[0] for name in names}
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if type(constant) is types.CodeType:
-            yield from _names_in(constant)
 
 
 class FirstUses:
