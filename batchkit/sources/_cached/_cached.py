@@ -11,11 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from batchkit._collate._columns import Columns, Empty, samples_of
-from batchkit._collate._rules import Rules
 from batchkit._core._checks import row_numbers, whole_number
 from batchkit._core._errors import SerdeError
-from batchkit._core._tensors import Array
 from batchkit._memory._shared import SharedFile
 from batchkit._random._global import OwnGlobals
 from batchkit._random._held import Held
@@ -26,7 +23,7 @@ from batchkit.transforms._chain import Op, Transform, bound
 
 from .._identity._fingerprint import digest
 from .._identity._former import Remembered
-from .._reader import BuiltIn, Internal, Reader
+from .._reader import BuiltIn, Internal
 from .._recognise import by_number
 from .._rows._row_context import RowContext
 from .._streams._stream_reader import StreamReader
@@ -56,7 +53,7 @@ class Cached(BuiltIn):
     ['or', 'not']
     """
 
-    __reader__: _InMemory | InFolder
+    __reader__: _InMemory | StoredSamples
 
     def __init__(
         self,
@@ -90,42 +87,12 @@ class Cached(BuiltIn):
         if path is None:
             self.__reader__ = _InMemory(source, numbered, ops)
         else:
-            self.__reader__ = InFolder(open_or_build(path, source, numbered, ops, workers, version))
+            self.__reader__ = open_or_build(path, source, numbered, ops, workers, version)
 
     def locate(self, indices: ArrayLike) -> NDArray[np.int64]:
         """For each of a batch's ``indices``, the source's row that the sample was made from."""
         rows = row_numbers("indices", indices, len(self))
         return np.asarray(self.__reader__.source_rows, np.int64)[rows]
-
-
-class InFolder(Reader):
-    gives_columns = is_fixed = True
-
-    def __init__(self, samples: StoredSamples) -> None:
-        self.samples, self.length = samples, len(samples)
-
-    @property
-    def source_rows(self) -> Any:
-        return self.samples.source_rows
-
-    def describe(self) -> str:
-        return f"rows={self.length}, bytes={len(self.samples.data)}"
-
-    def row(self, row: int) -> Any:
-        return self.samples.sample(row)
-
-    def rows(self, rows: Array) -> list[Any]:
-        return samples_of(self.samples.columns(rows.tolist())) if len(rows) else []
-
-    def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
-        return self.samples.columns(rows.tolist())
-
-    def identity(self) -> str:
-        return self.samples.fingerprint()
-
-    def made_of(self) -> tuple[list[str], Any]:
-        stored = self.samples
-        return [str(stored.folder.path / name) for name in stored.files() if len(stored)], None
 
 
 class _InMemory(Internal):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import importlib.metadata
 import importlib.util
@@ -12,7 +11,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from batchkit._core._own_code import is_installed, is_own_module
+from batchkit._core._own_code import cells, is_installed, is_own_module, uses
 
 # Python adds these to a class, some of them only once it is pickled, and none changes what it does.
 _BOOKKEEPING = {
@@ -27,55 +26,34 @@ class NoKey(Exception):
     """Says what cannot be hashed exactly."""
 
 
-class Code:
-    """A function's code and that of the functions in it, without their names or line numbers."""
+def form_of(value: Any, texts: list[str]) -> str:
+    """Code without its names or line numbers. Its constant strings are added to ``texts``."""
+    if type(value) is str:
+        texts.append(value)
+    if type(value) in (tuple, frozenset):
+        parts = value if type(value) is tuple else sorted(value, key=repr)
+        return f"{type(value).__name__}({','.join(form_of(part, texts) for part in parts)})"
+    if type(value) is not types.CodeType:
+        return ascii(value)
+    counts = value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount
+    names = value.co_names, value.co_varnames, value.co_freevars, value.co_cellvars
+    flow = value.co_code, value.co_flags, getattr(value, "co_exceptiontable", b"")
+    return ascii((counts, names, flow)) + form_of(value.co_consts, texts)
 
-    def __init__(self, function: types.FunctionType) -> None:
-        self.texts: list[str] = []  # Its constants that are strings.
-        self.names: set[str] = set()  # Of attributes and globals.
-        self._function = function
-        self._globals: dict[str, None] = {}
-        self._imports: list[str] = []
-        self.form = self._form(function.__code__)
 
-    def _form(self, value: Any) -> str:
-        if type(value) is str:
-            self.texts.append(value)
-        if type(value) is tuple:
-            return f"({','.join(map(self._form, value))})"
-        if type(value) is frozenset:
-            return f"{{{','.join(map(self._form, sorted(value, key=repr)))}}}"
-        if type(value) is not types.CodeType:
-            return ascii(value)
-        self.names.update(value.co_names)
-        steps = [step for step in dis.get_instructions(value) if step.opname != "EXTENDED_ARG"]
-        for at, step in enumerate(steps):
-            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
-                self._globals[step.argval] = None
-            elif step.opname == "IMPORT_NAME":
-                self._imports.append("." * steps[at - 2].argval + step.argval)
-        counts = value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount
-        names = value.co_names, value.co_varnames, value.co_freevars, value.co_cellvars
-        flow = value.co_code, value.co_flags, getattr(value, "co_exceptiontable", b"")
-        return ascii((counts, names, flow)) + self._form(value.co_consts)
-
-    def captured(self) -> dict[str, Any]:
-        """The values of its closure and defaults, and in the user's own code of its globals."""
-        function, scope = self._function, self._function.__globals__
-        found = {f"default {at}": value for at, value in enumerate(function.__defaults__ or ())}
-        for prefix, named in ("default", function.__kwdefaults__ or {}), ("own", vars(function)):
-            found |= {f"{prefix} {name}": value for name, value in named.items()}
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-            try:
-                found[f"cell {name}"] = cell.cell_contents
-            except ValueError:  # The variable has no value yet.
-                continue
-        if not is_own_function(function):
-            return {**found, "library": library(scope["__name__"])}
-        for name in sorted(_READS_ANY_GLOBAL.intersection(self._globals).difference(scope)):
-            raise NoKey(f"{function.__qualname__} calls {name}")
-        found |= {f"import {name}": library(name) for name in self._imports}
-        return found | {f"global {name}": scope[name] for name in self._globals if name in scope}
+def captured(function: types.FunctionType) -> dict[str, Any]:
+    """The values of its closure and defaults, and in the user's own code of its globals."""
+    scope = function.__globals__
+    found = {f"default {at}": value for at, value in enumerate(function.__defaults__ or ())}
+    held = {"named": function.__kwdefaults__ or {}, "own": vars(function), "cell": cells(function)}
+    found |= {f"{kind} {name}": value for kind in held for name, value in held[kind].items()}
+    if not is_own_function(function):
+        return {**found, "library": library(scope["__name__"])}
+    variables, imports, _ = uses(function.__code__)
+    for name in sorted(_READS_ANY_GLOBAL.intersection(variables).difference(scope)):
+        raise NoKey(f"{function.__qualname__} calls {name}")
+    found |= {f"import {name}": library(name) for name in imports}
+    return found | {f"global {name}": scope[name] for name in variables if name in scope}
 
 
 def is_own(module: str) -> bool:
@@ -110,7 +88,5 @@ def _release(package: str) -> str:
         raise NoKey(f"the module {package or '.'} is not an installed library, nor held by a name")
     try:
         return f"{package} {importlib.metadata.version(package)}"
-    except (
-        importlib.metadata.PackageNotFoundError
-    ):  # It is installed under another name, as PIL is.
+    except ImportError:  # It is installed under another name, as PIL is.
         return f"{package} {os.stat(place).st_mtime_ns}"

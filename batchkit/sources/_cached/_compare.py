@@ -17,7 +17,7 @@ from ._samples import StoredSamples
 
 def difference(stored: StoredSamples, start: int, records: EncodedRows) -> str | None:
     """The first in what the source's rows from ``start`` to ``records.stop`` became."""
-    rows, data = stored.made_of(start, records.stop)
+    rows, data = stored.made_from(start, records.stop)
     then = stored.source_rows[rows.start : rows.stop]
     if np.array_equal(then, records.source_rows) and np.array_equal(data, records.data):
         return None
@@ -27,7 +27,7 @@ def difference(stored: StoredSamples, start: int, records: EncodedRows) -> str |
             return f"row {row} of the source gave {len(old)} samples, and gives {len(new)}"
         for old_at, edge in zip(old.tolist(), records.edges[new].tolist()):
             sample = RecordDecoder(records.data.data, edge, views=False).sample()
-            if found := _between(stored.sample(rows[old_at]), sample, ""):
+            if found := _between(stored.row(rows[old_at]), sample, ""):
                 return f"in row {row} of the source, {found}"
     return None
 

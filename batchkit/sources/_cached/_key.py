@@ -3,6 +3,9 @@
 It is the hash of a pickle that is never loaded. The user's functions and classes are in it by
 value, a library's by its release, and files by their sizes and times. Too much in a key costs a
 comparison of the rows, whereas too little serves wrong ones, so in doubt there is no key.
+
+A fingerprint (``_identity``) cannot serve as a key: it samples large data, leaves code out, and
+must be the same on every machine and in every release.
 """
 
 from __future__ import annotations
@@ -22,6 +25,7 @@ from typing import Any
 import numpy as np
 
 from batchkit._core._errors import name_type
+from batchkit._core._own_code import names_in
 from batchkit._core._tensors import as_numpy, owner
 from batchkit._core._tree import class_names
 from batchkit._random._held import Held
@@ -30,7 +34,7 @@ from batchkit.transforms._chain import Op
 
 from .._reader import reader_of
 from .._source import Source
-from ._code import Code, NoKey, is_own, is_own_function, library, members
+from ._code import NoKey, captured, form_of, is_own, is_own_function, library, members
 from ._stamps import stamp, stamps, stamps_under
 
 _WRAPPERS: dict[type, tuple[str, ...]] = {
@@ -181,17 +185,14 @@ class _Walk(pickle.Pickler):
         self._reads |= not is_users and bool(_READS.fullmatch(function.__qualname__))
         if not (is_users or function.__closure__ or "<" in function.__qualname__):
             return _by_name(function.__globals__["__name__"], function.__qualname__)
-        code = Code(function)
-        captured = code.captured()
+        texts: list[str] = []
+        form, values = form_of(function.__code__, texts), captured(function)
         if not is_users:
-            return code.form, captured
-        if not (_SETS_UP.fullmatch(function.__name__) or code.names & {"BytesIO", "StringIO"}):
-            only_logs = "a" in code.texts and not any("read" in name for name in code.names)
-            self._reads |= any(map(_READS.fullmatch, code.names - {"open" * only_logs}))
-        self._names |= code.names
-        self._texts += code.texts
-        self._note_folders((None, value) for value in captured.values())
-        return code.form, captured, code.texts
+            return form, values
+        self._names.update(names_in(function.__code__))
+        self._texts += texts
+        self._note_folders((None, value) for value in values.values())
+        return form, values, texts
 
     def _object(self, value: Any) -> Any:
         kind = type(value)

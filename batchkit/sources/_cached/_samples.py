@@ -11,7 +11,8 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from batchkit._collate._columns import Columns, Taken
+from batchkit._collate._columns import Columns, Empty, Taken, samples_of
+from batchkit._collate._rules import Rules
 from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import SerdeError, SourceError
 from batchkit._core._stored_folder import MANIFEST, Format, StoredFolder
@@ -19,6 +20,7 @@ from batchkit._core._tensors import Array
 
 from .._identity._fingerprint import digest
 from .._read import split
+from .._reader import Reader
 from ._record import RecordDecoder
 
 SAMPLES, INDEX = "samples.bin", "index.bin"
@@ -39,8 +41,10 @@ def index_width(manifest: Mapping[str, Any]) -> int:
     return FIRST_PLACE + PLACE_WIDTH * len(manifest["sequences"])
 
 
-class StoredSamples:
+class StoredSamples(Reader):
     """The samples that a manifest counts. The files may go on beyond them during a build."""
+
+    gives_columns = is_fixed = True
 
     def __init__(self, folder: StoredFolder, manifest: Mapping[str, Any]) -> None:
         if not all(type(name) is str for name in manifest["sequences"]):
@@ -51,7 +55,7 @@ class StoredSamples:
         self._view = self.data.data
         index = self._mapped(INDEX, rows * width * NUMBER.itemsize)
         self._index = index.view(NUMBER).reshape(rows, width)
-        self.source_rows = self._index[:, SOURCE_ROW]
+        self.source_rows, self.length = self._index[:, SOURCE_ROW], rows
         if manifest["complete"]:
             folder.verify(manifest, self.files())
 
@@ -71,16 +75,19 @@ class StoredSamples:
         # A worker maps the files again, and the manifest's checks notice any others in their place.
         return type(self), (self.folder, self.manifest)
 
-    def __len__(self) -> int:
-        return len(self._index)
+    def describe(self) -> str:
+        return f"rows={self.length}, bytes={len(self.data)}"
 
     def files(self) -> dict[str, Array]:
         return {SAMPLES: self.data, INDEX: self._index}
 
-    def fingerprint(self) -> str:
-        return digest([len(self), len(self.data), self.manifest["checks"]])
+    def made_of(self) -> tuple[list[str], Any]:
+        return [str(self.folder.path / name) for name in self.files() if self.length], None
 
-    def sample(self, row: int, *, views: bool = False) -> Any:
+    def identity(self) -> str:
+        return digest([self.length, len(self.data), self.manifest["checks"]])
+
+    def row(self, row: int, *, views: bool = False) -> Any:
         try:
             return RecordDecoder(self._view, self._index.item(row, START), views=views).sample()
         except SerdeError as error:
@@ -88,17 +95,20 @@ class StoredSamples:
         except (ValueError, TypeError, OverflowError, struct.error, msgpack.UnpackException) as why:
             raise self.folder.damaged(SAMPLES, f"row {row} cannot be read, since {why}") from why
 
-    def columns(self, rows: list[int]) -> Columns:
+    def rows(self, rows: Array) -> list[Any]:
+        return samples_of(self.columns(rows, np.empty, None)) if len(rows) else []
+
+    def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
         """Large arrays stay in the file until they are copied into a batch, or an op reads them."""
-        columns = split([self.sample(row, views=True) for row in rows])
+        columns = split([self.row(row, views=True) for row in rows.tolist()])
         if isinstance(columns, dict):
             return {name: _column(values) for name, values in columns.items()}
         return tuple(map(_column, columns)) if isinstance(columns, tuple) else snapshot(columns)
 
-    def made_of(self, first: int, stop: int) -> tuple[range, Array]:
+    def made_from(self, first: int, stop: int) -> tuple[range, Array]:
         """The samples that these rows of the source became, and their bytes."""
         rows = [bisect.bisect_left(self.source_rows, row) for row in (first, stop)]
-        start, end = (self._index[r, START] if r < len(self) else len(self.data) for r in rows)
+        start, end = (self._index[r, START] if r < self.length else len(self.data) for r in rows)
         return range(*rows), self.data[start:end]
 
     def sequences(self, field: str) -> tuple[Array, Array, Array, Array] | None:

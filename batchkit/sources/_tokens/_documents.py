@@ -17,7 +17,7 @@ from batchkit._core._progress_bar import progress_bar
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
 
-from .._cached._cached import InFolder
+from .._cached._samples import StoredSamples
 from .._identity._fingerprint import fingerprint
 from .._piece_map import PieceMap
 from .._reader import read_columns, reader_of
@@ -45,7 +45,7 @@ class DocumentTape(Tape):
     def _table(self) -> Table | None:
         """Where the tokens lie, if they can be read straight from a folder of cached rows."""
         reader = reader_of(self.source)
-        found = reader.samples.sequences(self._field) if isinstance(reader, InFolder) else None
+        found = reader.sequences(self._field) if isinstance(reader, StoredSamples) else None
         return found and Table(*found)
 
     def __getstate__(self) -> dict[str, Any]:
