@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Set
 from typing import Any, NoReturn
 
 import numpy as np
@@ -97,9 +97,10 @@ def checked_pieces(source: Any) -> Array | None:
     given = type(source).pieces(source) if callable(type(source).pieces) else None
     if given is None:
         return None
-    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, Mapping) else None
     try:
-        counts = np.array([operator.index(count) for count in listed], np.int64)  # type: ignore[union-attr]
+        if isinstance(given, (Mapping, Set)):
+            raise TypeError
+        counts = np.array(list(map(operator.index, given)), np.int64)
     except (TypeError, OverflowError):
         problem = f"{given!r:.80}, which is not a list of whole numbers"
     else:

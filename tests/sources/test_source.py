@@ -14,7 +14,6 @@ class Reads(Source):
     def __init__(self, function, length=6):
         self.function, self.length = function, length
         # Names that a user may well choose must not be in the base's way.
-        self._samples = self._read = self._position = None
 
     def __len__(self):
         return self.length
