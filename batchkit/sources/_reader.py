@@ -79,6 +79,8 @@ class Reader:
         return samples_of(self.columns(np.array([row], np.int64), SCRATCH.empty, None))[0]
 
     def rows(self, rows: Array) -> list[Any]:
+        if len(rows) and self.gives_columns:
+            return samples_of(self.columns(rows, SCRATCH.empty, None))
         return list(map(self.row, rows.tolist()))
 
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
@@ -124,7 +126,8 @@ class BuiltIn(Source):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         read = vars(cls).get("read")
-        if inspect.isfunction(read) and [*inspect.signature(read).parameters][1:] == _READS:
+        names = list(inspect.signature(read).parameters) if inspect.isfunction(read) else []
+        if names[1:] == ["rows", "empty"]:
             raise TypeError(
                 f"{cls.__name__} defines read, but the source that it extends reads its rows in "
                 "its own way.\nSubclass bk.sources.Source, and call that source's read from yours."
@@ -168,9 +171,6 @@ class BuiltIn(Source):
         """The row count of each piece, or None unless the rows lie in one piece after another."""
         found = self.__reader__.piece_map()
         return found.counts.copy() if found and found.in_turn else None
-
-
-_READS = ["rows", "empty"]
 
 
 class Internal(BuiltIn, Reader):

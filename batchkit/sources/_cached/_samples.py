@@ -11,7 +11,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from batchkit._collate._columns import Columns, Empty, Taken, samples_of
+from batchkit._collate._columns import Columns, Empty, Taken
 from batchkit._collate._rules import Rules
 from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import SerdeError, SourceError
@@ -94,9 +94,6 @@ class StoredSamples(Reader):
             raise SourceError(f"row {row} of {self.folder.path} cannot be read: {error}") from error
         except (ValueError, TypeError, OverflowError, struct.error, msgpack.UnpackException) as why:
             raise self.folder.damaged(SAMPLES, f"row {row} cannot be read, since {why}") from why
-
-    def rows(self, rows: Array) -> list[Any]:
-        return samples_of(self.columns(rows, np.empty, None)) if len(rows) else []
 
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
         """Large arrays stay in the file until they are copied into a batch, or an op reads them."""
