@@ -99,10 +99,10 @@ class Combination(Reader):
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
         inner: Rules | None = {} if see_only_numbers(rules) else None
         which, places = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
-        blocks = []
+        blocks, counting = [], np.arange(len(rows))
         for number, (source, at, own) in enumerate(self._by_part(rows)):
             blocks.append(reader_of(source).columns(own, SCRATCH.empty, inner))
-            which[at], places[at] = number, np.arange(len(at))
+            which[at], places[at] = number, counting[: len(at)]
         return take_rows(blocks, which, places)
 
     def identity(self) -> str:

@@ -35,6 +35,12 @@ from ._source import Source, changes_rows, position, positions, reads_many, sing
 if TYPE_CHECKING:
     from batchkit._files import File, Pieces
 
+_OURS: set[type] = set()  # The classes of BuiltIn that no user has extended.
+
+
+def _is_ours(thing: object) -> bool:
+    return str(getattr(thing, "__module__", "")).startswith("batchkit.")
+
 
 class Reader:
     """A subclass sets ``length``, and gives ``identity`` and either ``row`` or ``columns``.
@@ -125,6 +131,8 @@ class BuiltIn(Source):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        if _is_ours(cls):
+            _OURS.add(cls)
         read = vars(cls).get("read")
         names = list(inspect.signature(read).parameters) if inspect.isfunction(read) else []
         if names[1:] == ["rows", "empty"]:
@@ -281,13 +289,12 @@ class _Extended(_Users):
         self._base.expect(rows[rows < self._base.length])
 
 
-def _is_ours(thing: object) -> bool:
-    return str(getattr(thing, "__module__", "")).startswith("batchkit.")
-
-
 def reader_of(source: Any) -> Reader:
+    if type(source) in _OURS:
+        reader: Reader = source.__reader__
+        return reader
     if isinstance(source, BuiltIn):
-        return source.__reader__ if _is_ours(type(source)) else _Extended(source)
+        return _Extended(source)
     return _Users(source) if isinstance(source, Source) else _Foreign(source)
 
 

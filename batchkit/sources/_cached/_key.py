@@ -189,7 +189,11 @@ class _Walk(pickle.Pickler):
         form, values = form_of(function.__code__, texts), captured(function)
         if not is_users:
             return form, values
-        self._names.update(names_in(function.__code__))
+        names = set(names_in(function.__code__))
+        if not (_SETS_UP.fullmatch(function.__name__) or names & {"BytesIO", "StringIO"}):
+            only_logs = "a" in texts and not any("read" in name for name in names)
+            self._reads |= any(map(_READS.fullmatch, names - {"open" * only_logs}))
+        self._names |= names
         self._texts += texts
         self._note_folders((None, value) for value in values.values())
         return form, values, texts
