@@ -34,7 +34,7 @@ import numpy as np
 import psutil
 
 import batchkit as bk
-from batchkit._plan import _digests
+from batchkit._routes import _digests
 
 ROWS = 1009
 NOISE = np.random.default_rng(0).integers(1, 256, 1 << 17, np.uint8)

@@ -42,7 +42,7 @@ def describe(name: str, runner: Runner, backend: Batcher | None, device: Any) ->
 
 
 def _source(runner: Runner) -> str:
-    dataset, source = runner.dataset, runner.plan.source
+    dataset, source = runner.dataset, runner.route.source
     if _is_ours(dataset):
         return repr(dataset)
     rows = f"{len(source):,} rows" if isinstance(source, Sized) else "a stream"

@@ -103,7 +103,7 @@ class Handle:
     @property
     def source(self) -> ByNumber | None:
         """The rows by number, or None for a stream."""
-        return self._runner.plan.source
+        return self._runner.route.source
 
     @property
     def shard(self) -> Shard:
@@ -116,14 +116,12 @@ class Handle:
         with blocks that do not cycle, and with ``max_errors``, which shortens batches unforeseen.
         """
         runner = self._runner
-        if runner.plan.makes_batches and runner.settings.max_errors:
-            return None
         mark, skip = runner.tracker.locate(epoch, step)
-        return runner.plan.real_rows(Point(epoch, step, mark), skip, runner.shard())
+        return runner.route.real_rows(Point(epoch, step, mark), skip, runner.shard())
 
     @property
     def shuffles(self) -> bool:
-        return bool(self.settings.shuffle_window or self._runner.plan.order._shuffle)
+        return bool(self.settings.shuffle_window or self._runner.route.order._shuffle)
 
     @property
     def at(self) -> Point:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from batchkit._core._errors import StateError
 from batchkit._order._position import Point, count_in, malformed, shown
 from batchkit._order._shard import WHOLE, group_size
-from batchkit._plan._told import told_at
 from batchkit._workers._threads import Threads
 from batchkit.sources._epochs import users_epoch
 from batchkit.sources._identity._fingerprint import fingerprint
@@ -97,7 +96,7 @@ class Identity:
                     raise _other_rows(changes)
                 doubted = saved
 
-        runner.tracker.load(*_state.read(state, runner.plan, runner.shard(), self.rows, check))
+        runner.tracker.load(*_state.read(state, runner.route, runner.shard(), self.rows, check))
         self._doubted, self._pass = doubted, None
 
     def begin(self, reader: object, at: Point) -> None:
@@ -116,22 +115,21 @@ class Identity:
         if not survey.unread or not self._needs_probes(at):
             return _Description(text)
         epoch = users_epoch(runner.dataset)
-        epoch = told_at(runner.plan, at) if epoch is None else epoch
+        epoch = runner.route.told_at(at) if epoch is None else epoch
         with self._reading(epoch):
             return _Description(text, epoch, self._prober(survey).take())
 
     def _needs_probes(self, at: Point) -> bool:
         runner = self._runner
-        plan = runner.plan
+        route = runner.route
         if runner.settings.is_stream:
             return False
         # Each rank may have data of its own, while a checkpoint keeps only one rank's state.
         if runner.settings.shard in (False, WHOLE) and group_size() > 1:
             return False
         # Between epochs no row can be lost, and the loop may be about to change them.
-        return bool(
-            plan.per_epoch or reader_of(plan.source).rotates or (at.step and not at.finished)
-        )
+        rotates = reader_of(route.source).rotates
+        return bool(route.per_epoch or rotates or (at.step and not at.finished))
 
     def _changes(self, saved: _Description) -> dict[tuple[int, str], int]:
         survey = Survey()

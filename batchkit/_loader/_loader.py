@@ -15,14 +15,13 @@ from batchkit._core._errors import SourceError
 from batchkit._order._by_file import ByFile
 from batchkit._order._position import LARGEST
 from batchkit._order._shard import ShardChoice
-from batchkit._pipeline._pipeline import Pipeline
+from batchkit._routes._choice import route_for
 from batchkit._workers._engine import Pool
 from batchkit.backends._batcher import Batcher
 from batchkit.backends._choice import in_context, resolve
 from batchkit.sources._reader import reader_of
 from batchkit.sources._recognise import by_number
-from batchkit.sources._streams._interleave import Interleave, is_one_shot
-from batchkit.sources._streams._streams import Streams, warn_of_idle_workers
+from batchkit.sources._streams._streams import warn_of_idle_workers
 from batchkit.transforms._chain import Transform, bound, ops_of
 
 from . import _state
@@ -154,12 +153,11 @@ class Loader:
         identified = dataset if source is None else source  # What a state is checked against.
         if read is not dataset:
             source = by_number(read)
-        interleaved = type(read) is Interleave and not is_one_shot(read)
-        in_workers = interleaved or isinstance(read, Streams)
+        kind = route_for(read, is_stream=source is None, in_blocks=settings.in_blocks)
         if source is None and not ops and settings.num_workers not in (0, "auto"):
             warn_of_idle_workers(read)
-        pipeline = Pipeline(
-            read if in_workers else source,
+        pipeline = kind.pipeline_type(
+            read if kind.pipeline_type.reads_streams else source,
             ops,
             rules,
             collate_fn,
@@ -167,10 +165,10 @@ class Loader:
             settings.seed,
             settings.batch_size if pad_last else 0,
             settings.max_errors,
+            cuts_here=settings.num_workers == 0,
         )
-        plan = settings.plan(source, read, read._at_once if interleaved else 1)
         self._dataset = dataset
-        self._runner = Runner(settings, plan, pipeline, dataset)
+        self._runner = Runner(settings, settings.route(kind, pipeline, source, read), dataset)
         self._backend = None if backend is None else resolve(backend, device)
         self._made_in = in_context.get()
         self._device = device
@@ -199,22 +197,22 @@ class Loader:
                 ) from None
             finally:
                 # Rows by number are read again, so that the pass sees the source as it is by then.
-                batches.rewind(reuse=runner.plan.once is not None)
+                batches.rewind(reuse=runner.route.once is not None)
 
     def __len__(self) -> int:
         """This rank's steps in an epoch. ``TypeError`` where that cannot be known."""
         runner = self._runner
-        plan, shard, tracker = runner.plan, runner.shard(), runner.tracker
-        count = plan.per_epoch or plan.count(shard)
+        route, shard, tracker = runner.route, runner.shard(), runner.tracker
+        count = route.per_epoch or route.count(shard)
         if count is None:
             raise TypeError(
                 "this loader cannot know how many batches an epoch has.\n"
                 "To fix their number, pass batches_per_epoch=."
             )
         since = tracker.recounted
-        if since and plan.makes_batches and not plan.per_epoch:
+        if since and not route.per_epoch:
             # The rest of an epoch that was resumed with another batch size or world size.
-            rest = plan.count(shard, since.mark, since.epoch)
+            rest = route.count(shard, since.mark, since.epoch)
             if tracker.at.epoch == since.epoch and not tracker.at.finished and rest is not None:
                 return since.step + rest
         return count
@@ -265,16 +263,16 @@ class Loader:
         runner = self._runner
         runner.adopt()
         if not isinstance(state, Mapping):
-            state = _state.among(state, runner.plan, runner.shard())
+            state = _state.among(state, runner.route, runner.shard())
         epoch = state.get("epoch") if isinstance(state, Mapping) else None
         if type(epoch) is int and 0 <= epoch < LARGEST and not runner.settings.is_stream:
             runner.enter_epoch(epoch)  # The source's length may depend on it.
         with runner.lock:
             self._identity.load(state)
         runner.drop_spare()
-        if runner.settings.is_stream and runner.pipeline.former != runner.plan.former:
+        if runner.settings.is_stream and runner.pipeline.former != runner.route.former:
             runner.close()  # Workers that are kept have the pipeline as it was.
-            runner.pipeline.former, runner.pipeline.epoch = runner.plan.former, None
+            runner.pipeline.former, runner.pipeline.epoch = runner.route.former, None
 
     def replay(self, epoch: int, step: int) -> Any:
         """Make a batch again, bit for bit, in this process and without moving the loader."""

@@ -17,10 +17,9 @@ from batchkit._pipeline._block import Block
 from batchkit.backends._batcher import Batcher
 
 from ._consumer import Consumer, Step
+from ._delivery import Delivery, check_aligned, delivered
 from ._identity import Identity
-from ._reading import Reading, check_aligned, delivered
 from ._runner import Runner
-from ._steps import is_step
 from ._tracker import Memento
 
 _new = tuple.__new__  # Three times as quick as calling a named tuple's class.
@@ -55,14 +54,14 @@ class Pass:
         self._keep = keep
         self._consumer = consumer
         self._may_move_on = moves_on
-        self._reading: Reading | None = None
+        self._delivery: Delivery | None = None
         self._at: Point | None = None  # None until the pass begins.
         self._start: Point | None = None  # What the tracker began with, until a batch is committed.
         self._before: Memento | None = None
         # A step that is made but not yet committed: its block, its batch and the point after it.
         self._pending: tuple[Block, Any, Point] | None = None
-        # For `rewind`: the reading, the point where it was opened, and all that it has given.
-        self._kept: tuple[Reading, Point, list[Block]] | None = None
+        # For `rewind`: the delivery, the point where it was opened, and all that it has given.
+        self._kept: tuple[Delivery, Point, list[Block]] | None = None
         self._skipped: list[int] = []
         self._unreported: list[tuple[int, BatchkitError]] = []
         self._over = False
@@ -101,7 +100,7 @@ class Pass:
         runner = self._runner
         with runner.lock:
             self._over, self._pending = True, None
-            kept, self._kept, self._reading = self._kept, None, None
+            kept, self._kept, self._delivery = self._kept, None, None
             if self._before is not None:
                 runner.tracker.rewind(self._before)
             if reuse and kept is not None and kept[0].holder is self._skipped:
@@ -110,10 +109,10 @@ class Pass:
 
     def __del__(self) -> None:
         # An early break: an endless stream goes on from here in the next epoch.
-        if self._reading is not None and self._at and self._runner.plan.per_epoch:
+        if self._delivery is not None and self._at and self._runner.route.per_epoch:
             if self._pending is not None:
-                self._reading.put_back(self._pending[:1])
-            self._runner.set_aside(self._reading, self._at)
+                self._delivery.put_back(self._pending[:1])
+            self._runner.set_aside(self._delivery, self._at)
 
     def _step(self, commit: bool) -> Any:
         if self._over:
@@ -139,10 +138,10 @@ class Pass:
                     runner.tracker.rewind(undo[2])
                 if commit:
                     self._report()
-                reading, self._reading, self._pending = self._reading, None, None
-                if reading is not None:
+                delivery, self._delivery, self._pending = self._delivery, None, None
+                if delivery is not None:
                     self._kept = None
-                    reading.close()
+                    delivery.close()
                 raise
             finally:
                 self._returned = perf_counter()
@@ -153,10 +152,10 @@ class Pass:
         runner = self._runner
         at = self._at or self._begin()
         while True:
-            reading = self._reading
-            if not at.finished and (reading is None or reading.generation != runner.generation):
-                reading = self._open(at)
-            if at.finished or reading is None or (block := reading.take(self._batcher)) is None:
+            delivery = self._delivery
+            if not at.finished and (delivery is None or delivery.generation != runner.generation):
+                delivery = self._open(at)
+            if at.finished or delivery is None or (block := delivery.take(self._batcher)) is None:
                 at = self._end(at)
                 continue
             if self._kept is not None:
@@ -166,8 +165,8 @@ class Pass:
             if block.error is not None:
                 raise block.error
             has_batch = len(block.rows) > 0
-            step = at.step + (has_batch or is_step(reading.route, block))
-            last = block.last or step == runner.plan.per_epoch
+            step = at.step + (has_batch or runner.route.is_step(block))
+            last = block.last or step == runner.route.per_epoch
             skipped = at.skipped + len(block.failures)
             after = _new(Point, (at.epoch, step, block.after, last, skipped))
             if has_batch:
@@ -198,15 +197,15 @@ class Pass:
             self._keep -= 1
             if self._keep < 0:
                 self._kept = None
-                if runner.plan.once is not None:
-                    runner.plan.once.let_go()
+                if runner.route.once is not None:
+                    runner.route.once.let_go()
 
     def _advance(self, after: Point) -> Point:
         self._at = after
-        per_epoch = self._runner.plan.per_epoch
-        if after.finished and per_epoch and self._reading is not None:
-            self._runner.set_aside(self._reading, after)
-            self._reading = None
+        per_epoch = self._runner.route.per_epoch
+        if after.finished and per_epoch and self._delivery is not None:
+            self._runner.set_aside(self._delivery, after)
+            self._delivery = None
         return after
 
     def _report(self) -> None:
@@ -231,20 +230,20 @@ class Pass:
         )
         return at
 
-    def _open(self, at: Point) -> Reading:
+    def _open(self, at: Point) -> Delivery:
         keeps = self._keep > 0 and self.first is None
         self._runner.allow_filler(self._consumer is None or self._consumer.takes_filler)
-        reading = self._reading = self._runner.open(at, self._batcher, keeps=keeps)
+        delivery = self._delivery = self._runner.open(at, self._batcher, keeps=keeps)
         # This list identifies the pass, and unlike the pass itself does not make a cycle.
-        reading.holder = self._skipped
-        self._kept = (reading, at, []) if keeps else None
-        return reading
+        delivery.holder = self._skipped
+        self._kept = (delivery, at, []) if keeps else None
+        return delivery
 
     def _end(self, at: Point) -> Point:
         """Stop, or go on to the next epoch if a resumed one turns out to be finished."""
         runner = self._runner
-        self._reading = None
-        if self._may_move_on and not runner.first_rank_goes_on(at):
+        self._delivery = None
+        if self._may_move_on and not runner.route.first_rank_goes_on(at, runner.shard()):
             runner.tracker.run_out()
             self._may_move_on, self._at = False, Point(at.epoch + 1)
             return self._at

@@ -8,18 +8,17 @@ from typing import Any
 from batchkit._core._errors import StateError
 from batchkit._order._position import Point
 from batchkit._pipeline._block import Block
+from batchkit._routes._route import Reading
 from batchkit._workers._engine import Inline
 from batchkit.backends._batcher import Batcher
 
-from ._reading import delivered, finish
-from ._route import Route
+from ._delivery import delivered, finish
 from ._runner import Runner
 from ._stats import Tally
-from ._steps import as_step, steps_from
 
 
 def replay(runner: Runner, epoch: int, step: int, batcher: Batcher) -> Any:
-    plan, pipeline = runner.plan, runner.pipeline
+    route, pipeline = runner.route, runner.pipeline
     if runner.tracker.is_out_of_reach(epoch, step):
         raise StateError(
             f"step {step} of epoch {epoch} was made before the batch size or world size changed.\n"
@@ -27,20 +26,18 @@ def replay(runner: Runner, epoch: int, step: int, batcher: Batcher) -> Any:
         )
     runner.begin_pass()
     engine, tally = Inline(runner.engine.setup), Tally(pipeline.names())
-    route = Route(
-        plan, pipeline, engine, runner.shard(), tally, again=True, skips=True, goes_on=False
-    )
+    reading = Reading(engine, runner.shard(), tally, again=True, skips=True, goes_on=False)
     block = None
-    if step < (plan.per_epoch or step + 1):
+    if step < (route.per_epoch or step + 1):
         with runner.engine.paused(), runner.keeping_epoch():
-            if plan.source is not None:
+            if route.source is not None:
                 pipeline.enter_epoch(epoch)
             with runner.reading_here():
-                block = _read_again(runner, route, epoch, step)
-    if block is not None and len(block.failures) > pipeline.max_errors:
-        raise block.failures[pipeline.max_errors][1]
+                block = _read_again(runner, reading, epoch, step)
     if block is not None:
-        finish(block, route, runner.settings.index_field)
+        finish(block, pipeline, reading, runner.settings.index_field)
+        if len(block.failures) > pipeline.max_errors:
+            raise block.failures[pipeline.max_errors][1]
         if block.error is not None:
             raise block.error
     if block is None or not len(block.rows):
@@ -50,13 +47,13 @@ def replay(runner: Runner, epoch: int, step: int, batcher: Batcher) -> Any:
     return delivered(block, batcher, epoch, step)
 
 
-def _read_again(runner: Runner, route: Route, epoch: int, step: int) -> Block | None:
-    task = route.plan.recall(epoch, step, route.shard)
-    if task is not None:
-        return as_step(route, task, route.engine.result(route.engine.submit(task)))
-    if route.plan.once is not None:
-        route.plan.once.check(StateError, using=False)
+def _read_again(runner: Runner, reading: Reading, epoch: int, step: int) -> Block | None:
+    route = runner.route
+    if (block := route.recall(reading, epoch, step)) is not None:
+        return block
+    if route.once is not None:
+        route.once.check(StateError, using=False)
         runner.interrupt_passes()
     mark, skip = runner.tracker.locate(epoch, step)
-    with contextlib.closing(steps_from(route, Point(epoch, step, mark), skip)) as steps:
+    with contextlib.closing(route.steps(reading, Point(epoch, step, mark), skip)) as steps:
         return next(steps, None)

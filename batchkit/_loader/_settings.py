@@ -12,17 +12,14 @@ from batchkit._order._agreement import Agreement
 from batchkit._order._by_file import ByFile
 from batchkit._order._by_length import ByLength
 from batchkit._order._cache_needs import refuse_full_shuffle, warn_of_sampler
-from batchkit._order._once import Once
 from batchkit._order._orders import Order, Ordering
 from batchkit._order._sampler import SamplerOrder
 from batchkit._order._shard import Shard, ShardChoice, Split, resolve_shard
 from batchkit._order._split import split_of_sampler, split_of_stream
-from batchkit._plan._block_plan import BlockPlan
-from batchkit._plan._lane_plan import LanePlan
-from batchkit._plan._plan import Plan
+from batchkit._pipeline._pipeline import Pipeline
+from batchkit._routes._route import Route
 from batchkit._workers._engine import Pool
 from batchkit.sources._source import ByNumber
-from batchkit.sources._streams._streams import Streams
 
 
 @dataclass
@@ -53,14 +50,16 @@ class Settings:
 
     @property
     def in_blocks(self) -> bool:
-        """Whether tasks are blocks of rows, whose samples the loader regroups into batches."""
+        """Whether tasks are blocks of rows, whose samples the loader cuts into batches."""
         return self.is_stream or not self.one_to_one or self.shuffle_window is not None
 
     @property
     def has_sampler(self) -> bool:
         return self.sampler is not None or self.batch_sampler is not None
 
-    def plan(self, source: ByNumber | None, dataset: Any, at_once: int) -> Plan:
+    def route(
+        self, kind: type[Route], pipeline: Pipeline, source: ByNumber | None, dataset: Any
+    ) -> Route:
         """``source`` has the rows by number; if it is None, ``dataset`` is a stream."""
         of_batches = self.sampler is None
         sampler = self.batch_sampler if of_batches else self.sampler
@@ -82,22 +81,12 @@ class Settings:
         order.split = self._split
         if isinstance(self.shard, Shard):
             self.resolved_shard()
-        sizes = self.batch_size, self.drop_last, self.batches_per_epoch
-        common = order, source, self.seed, *sizes, self._agreement(source, dataset, sampler)
-        if isinstance(dataset, Streams):
-            plan = LanePlan(*common, window=self.shuffle_window, streams=dataset)
-            if isinstance(self.shard, Shard):
-                plan.lanes_of(self.shard)  # Too many ranks are refused at once.
-            return plan
-        if not self.in_blocks:
-            return Plan(*common)
-        return BlockPlan(
-            *common,
-            window=self.shuffle_window,
-            counts_rows=self.one_to_one and not self.max_errors,
-            stream=Once(dataset, "the source") if source is None else None,
-            at_once=at_once,
-        )
+        sizes = self.batch_size, self.drop_last, self.batches_per_epoch, self.shuffle_window
+        agreement = self._agreement(source, dataset, sampler)
+        route = kind(pipeline, order, source, dataset, *sizes, agreement)
+        if isinstance(self.shard, Shard):
+            route.check(self.shard)
+        return route
 
     def resolved_shard(self) -> Shard:
         """The share that the loader takes at present. A group may be joined after it is made."""

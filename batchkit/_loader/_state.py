@@ -9,7 +9,7 @@ from typing import Any
 from batchkit._core._errors import StateError
 from batchkit._order._position import Point, count_in, malformed, plain, shown
 from batchkit._order._shard import Shard
-from batchkit._plan._plan import Plan
+from batchkit._routes._route import Route
 
 from . import _migrations
 
@@ -28,28 +28,28 @@ _MENDS = {
 
 
 def write(
-    at: Point, recounted: Point | None, plan: Plan, shard: Shard, rows: int | None, source: Any
+    at: Point, recounted: Point | None, route: Route, shard: Shard, rows: int | None, source: Any
 ) -> dict[str, Any]:
-    shared = shard.world_size > 1 and plan.makes_batches
+    shared = shard.world_size > 1 and route.shares_state
     return {
         # A new key would make torch.distributed.checkpoint refuse older checkpoints.
-        "version": NEWEST if plan.former < 0 else [NEWEST, plan.former],
+        "version": NEWEST if route.former < 0 else [NEWEST, route.former],
         "epoch": at.epoch,
         "step": at.step,
-        "position": plain(at.mark),
+        "position": route.write_mark(at.mark),
         "finished": at.finished,
         # Each rank skips other rows, and all must save the same state.
         "skipped": 0 if shared else at.skipped,
-        **plan.evidence(at, shard),
-        "steps": plan.step_sizes(shard),
-        "origin": recounted and [recounted.epoch, recounted.step, plain(recounted.mark)],
+        **route.evidence(at, shard),
+        "steps": route.step_sizes(shard),
+        "origin": recounted and [recounted.epoch, recounted.step, route.write_mark(recounted.mark)],
         "rows": rows,
         "source": source,
-        **plan.fixed(shard),
+        **route.fixed(shard),
     }
 
 
-def among(states: Any, plan: Plan, shard: Shard) -> Mapping[str, Any]:
+def among(states: Any, route: Route, shard: Shard) -> Mapping[str, Any]:
     """This rank's state, from a list of those that all ranks saved."""
     if isinstance(states, (str, bytes, os.PathLike)):
         raise StateError(
@@ -59,29 +59,29 @@ def among(states: Any, plan: Plan, shard: Shard) -> Mapping[str, Any]:
     if not isinstance(states, (list, tuple)) or not states:
         raise malformed("it has no version")
     for state in states:
-        _check_form(state, plan.fixed(shard))
+        _check_form(state, route.fixed(shard))
     # A field with rare noise may have counted on one rank, and not on another.
     probed = [state["source"] for state in states if isinstance(state["source"], (list, tuple))]
-    if len(probed) == len(states) and plan.makes_batches:
+    if len(probed) == len(states) and route.shares_state:
         states = [{**state, "source": probed[0]} for state in states]
-    return plan.among(states, shard)
+    return route.among(states, shard)
 
 
 def read(
     state: Any,
-    plan: Plan,
+    route: Route,
     shard: Shard,
     rows: int | None,
     check_source: Callable[[Mapping[str, Any]], None],
 ) -> tuple[Point, Point | None]:
     """The point that a state stands for, and the one from which its steps are counted."""
-    state = _matching(state, plan, shard, rows)
+    state = _matching(state, route, shard, rows)
     if not isinstance(state["finished"], bool):
         raise malformed("'finished' is not a bool")
-    point = _point([state["epoch"], state["step"], state["position"]], plan)._replace(
+    point = _point([state["epoch"], state["step"], state["position"]], route)._replace(
         finished=state["finished"], skipped=count_in("skipped", state["skipped"])
     )
-    if point.step and point.mark is None and plan.per_epoch is None:
+    if point.step and point.mark is None and route.per_epoch is None:
         raise malformed("it has a step but no position")
     per_epoch = _steps_per_epoch(state)
     if per_epoch is not None and point.step >= per_epoch:
@@ -89,14 +89,14 @@ def read(
         if point.step > per_epoch:
             raise malformed("its step is beyond the end of an epoch")
         point = point._replace(finished=True)
-    recounted = None if state["origin"] is None else _point(state["origin"], plan)
-    if plain(state["steps"]) != plan.step_sizes(shard):
-        point = recounted = _recounted(point, plan)
-    _check_reach(point, plan, shard)
-    former = _migrations.last_former_cycle(state, point, plan)
+    recounted = None if state["origin"] is None else _point(state["origin"], route)
+    if plain(state["steps"]) != route.step_sizes(shard):
+        point = recounted = _recounted(point, route)
+    _check_reach(point, route, shard)
+    former = _migrations.last_former_cycle(state, point, route)
     check_source(state)
-    plan.trust(point, state)
-    plan.order.former = former
+    route.trust(point, state)
+    route.order.former = former
     return point, recounted
 
 
@@ -115,10 +115,10 @@ def _check_form(state: Any, fixed: Mapping[str, Any]) -> None:
             raise malformed(f"it has no {key!r}")
 
 
-def _matching(state: Any, plan: Plan, shard: Shard, rows: int | None) -> Mapping[str, Any]:
-    fixed = {"rows": rows, **plan.fixed(shard)}
+def _matching(state: Any, route: Route, shard: Shard, rows: int | None) -> Mapping[str, Any]:
+    fixed = {"rows": rows, **route.fixed(shard)}
     _check_form(state, fixed)
-    own = plan.own_state(_migrations.split_once(state, plan, shard), shard)
+    own = route.own_state(_migrations.split_once(state, route, shard), shard)
     for key, value in fixed.items():
         if plain(own[key]) != value:
             raise StateError(
@@ -137,9 +137,9 @@ def _steps_per_epoch(state: Mapping[str, Any]) -> int | None:
     return count_in("steps", steps[2]) if state["cycles"] else None
 
 
-def _recounted(point: Point, plan: Plan) -> Point:
+def _recounted(point: Point, route: Route) -> Point:
     """A point from which steps of another size are counted."""
-    if plan.per_epoch is None:
+    if route.per_epoch is None:
         return point
     if point.mark is None and (point.epoch or point.step):
         raise StateError(
@@ -147,14 +147,14 @@ def _recounted(point: Point, plan: Plan) -> Point:
             "only the same batch size, world size and batches_per_epoch lead there.\n"
             "Resume with those, or from a state that was saved after a batch."
         )
-    ended = point.finished or point.step >= plan.per_epoch
-    return point._replace(step=plan.per_epoch, finished=True) if ended else point
+    ended = point.finished or point.step >= route.per_epoch
+    return point._replace(step=route.per_epoch, finished=True) if ended else point
 
 
-def _check_reach(point: Point, plan: Plan, shard: Shard) -> None:
-    if plan.per_epoch is None or point.mark is not None or (plan.seeks and plan.order.seeks):
+def _check_reach(point: Point, route: Route, shard: Shard) -> None:
+    if route.per_epoch is None or point.mark is not None or (route.seeks and route.order.seeks):
         return
-    steps = point.epoch * plan.per_epoch + point.step
+    steps = point.epoch * route.per_epoch + point.step
     if steps >= _FARTHEST:
         raise StateError(
             f"the state's 'epoch' is {point.epoch} and it has no 'position', so the loader would "
@@ -163,9 +163,9 @@ def _check_reach(point: Point, plan: Plan, shard: Shard) -> None:
         )
 
 
-def _point(parts: Any, plan: Plan) -> Point:
+def _point(parts: Any, route: Route) -> Point:
     if not isinstance(parts, (list, tuple)) or len(parts) != 3:
         raise malformed("its origin is malformed")
     epoch, step, saved = parts
-    mark = None if saved is None else plan.read_mark(saved)
+    mark = None if saved is None else route.read_mark(saved)
     return Point(count_in("epoch", epoch), count_in("step", step), mark)

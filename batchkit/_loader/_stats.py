@@ -36,9 +36,9 @@ class Tally:
             for number, seconds in enumerate(block.op_seconds or [block.transform]):
                 self._each[number] += seconds
 
-    def add_own(self, source: float) -> None:
-        self.source += source
-        self.own += source
+    def add_own(self, seconds: float, *, source: bool = True) -> None:
+        self.source += seconds * source
+        self.own += seconds
 
     def report(self, num_workers: int) -> Stats:
         sums = {name: getattr(self, name) for name in ("batches", "rows", *_TIMES)}

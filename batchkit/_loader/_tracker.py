@@ -6,9 +6,9 @@ import collections
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from batchkit._order._position import AnyMark, Point
+from batchkit._order._position import Point
 from batchkit._order._shard import Shard
-from batchkit._plan._plan import REMEMBERED, Plan
+from batchkit._routes._route import REMEMBERED, Route
 
 from . import _state
 from ._consumer import Consumer
@@ -17,8 +17,8 @@ Memento: TypeAlias = tuple[Point, Point, bool, bool, Point | None, Point | None,
 
 
 class Tracker:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, route: Route) -> None:
+        self._route = route
         self.consumer: Consumer | None = None  # Of the latest batch, unless the loader has moved.
         self._at = Point(0)
         self._upcoming = self._at
@@ -37,7 +37,7 @@ class Tracker:
     @property
     def upcoming(self) -> Point:
         """Where the next pass starts. A loaded epoch is not left before its end."""
-        loaded, at, once = self._loaded, self._at, self._plan.once
+        loaded, at, once = self._loaded, self._at, self._route.once
         if not (self._resuming and loaded and at.epoch == loaded.epoch < self._upcoming.epoch):
             return self._upcoming
         # Only once, or a loop that takes one batch from each pass would never get on.
@@ -84,7 +84,7 @@ class Tracker:
         if self.is_out_of_reach(start.epoch, start.step):
             self._recounted = self._loaded = None
             self._recent.clear()
-            self._plan.forget()
+            self._route.forget()
         return start
 
     def commit(self, at: Point, start: Point | None) -> None:
@@ -128,11 +128,11 @@ class Tracker:
     ) -> dict[str, Any]:
         """The state, which leaves out what a consumer has read ahead."""
         at = (self.consumer and self.consumer.reached()) or self._at
-        if at.mark is None and self._plan.per_epoch is not None:
+        if at.mark is None and self._route.per_epoch is not None:
             # In an endless stream, an epoch's start needs a position too.
             mark, skip = self.locate(at.epoch, at.step)
-            at = at._replace(mark=self._plan.after(mark, skip, shard, None) if skip else mark)
-        return _state.write(at, self._recounted, self._plan, shard, rows, source(at))
+            at = at._replace(mark=self._route.after(mark, skip, shard, None) if skip else mark)
+        return _state.write(at, self._recounted, self._route, shard, rows, source(at))
 
     def load(self, point: Point, recounted: Point | None) -> None:
         self._recounted, self._has_looked = recounted, False
@@ -140,26 +140,26 @@ class Tracker:
         self.consumer = None
         self._pinned, self._resuming = False, True
         self._recent.clear()
-        self._plan.forget()
+        self._route.forget()
 
     def is_out_of_reach(self, epoch: int, step: int) -> bool:
         """Whether a step was made before the batch size or the world size changed."""
         since = self._recounted
-        if since is None or (self._plan.per_epoch is None and epoch > since.epoch):
+        if since is None or (self._route.per_epoch is None and epoch > since.epoch):
             return False
         return self.distance(since, epoch, step) < 0
 
     def distance(self, start: Point, epoch: int, step: int) -> int:
         """How many steps lie between; below 0 if there is no way from the one to the other."""
-        per_epoch = self._plan.per_epoch
+        per_epoch = self._route.per_epoch
         if per_epoch is None:
             return step - start.step if epoch == start.epoch else -1
         return (epoch - start.epoch) * per_epoch + step - start.step
 
-    def locate(self, epoch: int, step: int) -> tuple[AnyMark | None, int]:
+    def locate(self, epoch: int, step: int) -> tuple[Any, int]:
         """The nearest known mark before a step, and how many steps to pass over from there."""
-        first = Point(epoch if self._plan.per_epoch is None else 0)
-        best: tuple[AnyMark | None, int] = None, self.distance(first, epoch, step)
+        first = Point(epoch if self._route.per_epoch is None else 0)
+        best: tuple[Any, int] = None, self.distance(first, epoch, step)
         known = (self._recounted, self._loaded, *self._recent) if best[1] else ()
         for point in known:
             if point is not None and point.mark is not None:

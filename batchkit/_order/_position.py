@@ -2,51 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from batchkit._core._errors import StateError
 
 LARGEST = 2**62
 
 
-class Mark(NamedTuple):
-    """A position among the blocks of one pass over the source.
-
-    ``start`` is where a block of 32 rows starts in the order. Shuffle window number ``window``
-    begins ``offset`` entries into that block, and ``taken`` of its entries have been used. Without
-    shuffle windows, ``taken`` counts the entries of the block.
-    """
-
-    cycle: int
-    start: int = 0
-    offset: int = 0
-    window: int = 0
-    taken: int = 0
-
-
-LaneMark: TypeAlias = tuple[int, ...]
-LanesMark: TypeAlias = tuple[int, tuple[LaneMark, ...]]
-# Each kind of plan has its own: a count of rows, a `Mark`, or what `_lane_plan.py` describes.
-AnyMark: TypeAlias = int | Mark | LanesMark
-
-
 class Point(NamedTuple):
     """The moment before step ``step`` of an epoch.
 
-    ``mark`` is what the plan needs to go on from there. None is the very start.
+    ``mark`` is what the route needs to go on from there, in a form of its own. None is the very
+    start.
     """
 
     epoch: int
     step: int = 0
-    mark: AnyMark | None = None
+    mark: Any = None
     finished: bool = False  # The epoch is known to have no further step.
     skipped: int = 0
-
-
-def rows_before(mark: AnyMark | None) -> int:
-    """The mark of a plan whose tasks are batches, as the number that it is."""
-    assert not isinstance(mark, tuple)
-    return mark or 0
 
 
 def plain(value: Any) -> Any:

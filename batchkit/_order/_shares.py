@@ -16,8 +16,8 @@ from batchkit._core._errors import BatchkitError
 from batchkit._core._tensors import Array
 
 from ._shard import Shard
-from ._task import Places
 
+Places: TypeAlias = range | Array
 # A task's rows, places, start, end and filler.
 Share: TypeAlias = tuple[Array, Places, int, int, bool]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +11,6 @@ import numpy as np
 from batchkit._collate._columns import Columns
 from batchkit._core._errors import BatchkitError
 from batchkit._core._tensors import Array
-from batchkit._order._position import AnyMark
 
 NO_ROWS = np.empty(0, np.int64)
 
@@ -38,20 +36,11 @@ class Block:
     failures: Sequence[tuple[int, BatchkitError]] = ()  # The bad rows, each with its error.
     order: list[int] | None = None  # Of ``rows`` in the batch, if collate_fn has sorted them.
     error: BaseException | None = None  # One that max_errors cannot skip. It follows the entries.
-
-    # Before regrouping.
-    # States count in blocks of 32 rows, and this one may hold several of those, or a part of one.
-    starts: Sequence[int] = ()  # Where each of them starts in the order.
-    firsts: Sequence[int] = ()  # The number of its first entry; below 0 if it began earlier.
-    read: int = 0  # The rows that the entries were made from.
-    emptied: int = -1  # The last transform that left a row with no samples.
-    length: int | None = None  # Of an Interleave's stream, once its end has been seen.
-    digests: dict[int, str] | None = None  # Of some rows of that stream.
     unshared: bool = False  # Its arrays were made for it alone, and so may become a batch's.
-    note: bytes = b""  # What a lane of Streams reports beside its batch.
+    note: Any = None  # Plain values, from one half of a route to the other.
 
     # As a step.
-    after: AnyMark | None = None  # The mark from which to go on after it.
+    after: Any = None  # The mark from which to go on after it.
     last: bool = False  # No step of the epoch can follow.
     aligned: bool = True  # The batch's rows are ``rows``, one for one.
     ready: bool = False  # It has its filler and its index field.
@@ -64,8 +53,3 @@ class Block:
     collate: float = 0.0
     transport: float = 0.0
     op_seconds: Sequence[float] = ()  # Each transform's part, if there are several.
-
-    def place_of(self, entry: int) -> tuple[int, int]:
-        """Where the block of 32 rows starts that an entry is in, and the entry's number there."""
-        block = bisect.bisect_right(self.firsts, entry) - 1
-        return self.starts[block], entry - self.firsts[block]

@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 from batchkit._collate._guard import Again, Guard, Refused
 from batchkit._core._errors import log
 from batchkit._memory._arena import Arena
-from batchkit._order._task import BLOCK, Task
 from batchkit._random._global import seed_globals, this_thread
 from batchkit._random._held import Held
 
 from ._block import Block
 
 _T = TypeVar("_T")
+_Work = Callable[[_T, Arena], Block]
 _WATCHED = 32  # The user's nearest objects and functions.
 _MANY_HELD = 50  # Seeding this many generators takes some milliseconds.
 
@@ -57,9 +57,9 @@ class UserCode:
         return self._held
 
     def run(
-        self, work: Callable[[_T, Arena], Block], key: Callable[[_T], int], job: _T, arena: Arena
+        self, work: _Work[_T], job: _T, arena: Arena, key: int, *, redoes: bool = True
     ) -> Block:
-        """``work(job, arena)``, once the caller has seeded the globals with ``key(job)``."""
+        """``work(job, arena)``, once the caller has seeded the globals with ``key``."""
         was_refused = False
         while True:
             try:
@@ -69,24 +69,22 @@ class UserCode:
                     block = self._seeded(work, key, job, arena)
                 if this_thread.in_pool or (self._has_run and not self._has_filled_a_blank()):
                     break
-                if not (self._has_made_more() and _can_be_redone(job)):
+                if not (self._has_made_more() and redoes):
                     break
             except Refused:
                 was_refused, self.guard.lends = True, False
             except Again:
                 pass
-            seed_globals(key(job))
+            seed_globals(key)
         if was_refused and (block.failures or block.error):
             self.guard.lends = True  # It fails on copies too, so the row was at fault.
         return block
 
-    def _seeded(
-        self, work: Callable[[_T, Arena], Block], key: Callable[[_T], int], job: _T, arena: Arena
-    ) -> Block:
+    def _seeded(self, work: _Work[_T], key: int, job: _T, arena: Arena) -> Block:
         held = self.held
         saved = held.save()
         try:
-            held.seed(key(job))
+            held.seed(key)
             return work(job, arena)
         finally:
             held.restore(saved)
@@ -110,8 +108,3 @@ class UserCode:
             if len(scope) != size:
                 return True
         return False
-
-
-def _can_be_redone(job: object) -> bool:
-    """A stream's rows cannot be read again, and a transform may have changed them."""
-    return not isinstance(job, Task) or job.kind <= BLOCK

@@ -11,8 +11,8 @@ from time import perf_counter
 
 from batchkit._core._errors import SerdeError, WorkerError, log
 from batchkit._order._shard import ranks_on_machine
-from batchkit._order._task import Task
 from batchkit._pipeline._block import Block
+from batchkit._pipeline._task import Task
 
 from ._engine import Engine, Inline, Pool, Setup, Ticket, ticket_numbers
 

@@ -1,4 +1,9 @@
-"""Running a loader's tasks in order, as far ahead of the loop as it needs."""
+"""Running a loader's tasks in order, as far ahead of the loop as it needs.
+
+An engine knows nothing of what a task means: it hands each to ``Pipeline.run``, so no pool can
+change a batch. It keeps a queue that lasts the loop some milliseconds, looks further ahead behind a
+slow task, and holds both within a budget of bytes.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +19,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from batchkit._core._errors import BatchkitError, WorkerError, log
 from batchkit._memory._arena import Arena
-from batchkit._order._task import Task
 from batchkit._pipeline._block import Block
 from batchkit._pipeline._pipeline import Pipeline
+from batchkit._pipeline._task import Task
 from batchkit._random._global import OwnGlobals
 
 from ._reach import FirstUses
@@ -24,8 +29,6 @@ from ._shipping import Kit, pack
 
 if TYPE_CHECKING:
     from batchkit._memory._slots import SlotView
-
-    from ._supervisor import Worker
 
 # With `prefetch_factor` left alone, each worker has from _FEW to _MANY tasks queued, which is to
 # be enough for _QUEUED_SECONDS of the loop. While the loop waits for a slow task, the workers go on
@@ -80,7 +83,7 @@ class Ticket:
         self.number = next(ticket_numbers)
         self.data = data  # The task as it travels to another process, until it is sent.
         self.size = 2 * len(data)  # The bytes that the task and, once known, its result take.
-        self.worker: Worker | None = None
+        self.worker: Any = None
         self.slot: SlotView | None = None
         self.reply: bytes | Block | BaseException | None = None
         self.crashes = 0
@@ -262,7 +265,7 @@ class Engine(ABC):
                 self._has_stalled = True
                 log.warning(
                     "the loader has waited %.0f s for %s, and goes on waiting.\n%s",
-                    *(waited, ticket.task.describe(), self._explain(ticket)),
+                    *(waited, self._describe(ticket), self._explain(ticket)),
                 )
             began, seconds = perf_counter(), min(left, _TICK_SECONDS)
             self._hear(seconds)
@@ -288,10 +291,13 @@ class Engine(ABC):
 
     def _overdue(self, ticket: Ticket, seconds: float) -> None:
         raise WorkerError(
-            f"no worker finished {ticket.task.describe()} within timeout={self.setup.timeout} s.\n"
+            f"no worker finished {self._describe(ticket)} within timeout={self.setup.timeout} s.\n"
             f"Look for what blocks there, or raise the timeout.\n{self._explain(ticket)}",
             ticket.task.rows,
         )
+
+    def _describe(self, ticket: Ticket) -> str:
+        return self.setup.pipeline.describe(ticket.task)
 
     def _explain(self, ticket: Ticket) -> str:
         """Where the ticket's worker is, and what may free it."""
@@ -369,13 +375,12 @@ class Inline(Engine):
 
     def run(self, task: Task) -> Block:
         pipeline = self.setup.pipeline
-        if not pipeline.runs_user_code:
+        if not pipeline.needs_seeds:
             return pipeline.run(task, self.setup.arena)
-        with OwnGlobals(pipeline.global_key(task)):
-            return pipeline.run(task, self.setup.arena)
-
-    def _wait(self, ticket: Ticket, or_room: bool) -> bool:
-        return True
+        with OwnGlobals(key := pipeline.global_key(task)):
+            return pipeline.run(task, self.setup.arena, key)
 
     def _collect(self, ticket: Ticket) -> Block:
         return self.run(ticket.task)
+
+    result = _collect  # There is nothing to wait for, and no pace to follow.

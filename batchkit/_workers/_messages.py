@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import struct
 import traceback
 from time import perf_counter
 from typing import Any
 
+import msgpack
 import numpy as np
 
 from batchkit._collate._columns import samples_of
@@ -21,23 +21,24 @@ from batchkit._core._errors import (
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
 from batchkit._memory._shared import Slot
-from batchkit._order._task import LANE_BATCH, SAMPLES, SHARD_BATCH, Places, Task
+from batchkit._order._shares import Places
 from batchkit._pipeline._block import NO_ROWS, Block, Failed
 from batchkit._pipeline._packing import assembled, taken_apart
 from batchkit._pipeline._pipeline import Pipeline
+from batchkit._pipeline._task import Task
 from batchkit._random._global import seed_globals
 from batchkit.serde._classes import Classes
 from batchkit.serde._wire import WireDecoder, WireEncoder
 
-# kind, epoch, cycle, start, end, filler, rows, and the places' first and step, or 0 if they follow.
-_TASK = struct.Struct("=9q")
+# epoch, cycle, start, end, filler, even, the lengths of the rows and of the note, and the places'
+# first and step, or 0 if they follow.
+_TASK = struct.Struct("=4q2?4q")
 # Four times, whether the block is a batch and no more, how many more times follow, and the length
 # of the note after those.
 _BLOCK = struct.Struct("=4d?HI")
 _ERRORS: dict[str, type[BatchkitError]] = {
     error.__name__: error for error in (*BatchkitError.__subclasses__(), Unavailable)
 }
-_AS_THEY_ARE = ("batch", "real", "order", "firsts", "read", "emptied", "length")
 
 
 class RemoteTraceback(Exception):
@@ -51,23 +52,24 @@ class Messages:
         self._encoder = WireEncoder(classes, allow_pickle=allow_pickle)
         self._decoder = WireDecoder(classes)
 
-    def write_task(self, task: Task) -> bytes:
-        kind, epoch, cycle, rows, places, start, end, filler, _, payload = task
+    def write_task(self, pipeline: Pipeline, task: Task) -> bytes:
+        epoch, cycle, rows, places, start, end, filler, even, _, note, samples = task
         if isinstance(places, range):
             first, step, data = places.start, places.step, rows.tobytes()
         else:
             first, step, data = 0, 0, rows.tobytes() + places.tobytes()
-        data = _TASK.pack(kind, epoch, cycle, start, end, filler, len(rows), first, step) + data
-        if payload is None:
-            return data
+        note = b"" if note is None else msgpack.packb(note)
+        head = _TASK.pack(epoch, cycle, start, end, filler, even, len(rows), len(note), first, step)
+        if samples is None:
+            return head + data + note
         try:
-            parts = taken_apart(payload) if kind == SAMPLES else payload
-            return data + self._encoder.dumps(parts)
+            return head + data + note + self._encoder.dumps(samples)
         except SerdeError as error:
-            raise self._unsendable(error, task, rows, samples_of(payload))[1] from None
+            each = samples_of(assembled(*samples))
+            raise self._unsendable(error, pipeline.describe(task), rows, each)[1] from None
 
     def read_task(self, data: bytes) -> Task:
-        kind, epoch, cycle, start, end, filler, count, first, step = _TASK.unpack_from(data)
+        epoch, cycle, start, end, filler, even, count, size, first, step = _TASK.unpack_from(data)
         rows = np.frombuffer(data, np.int64, count, _TASK.size)
         rest = _TASK.size + rows.nbytes
         places: Places
@@ -75,67 +77,57 @@ class Messages:
             places = range(first, first + count * step, step)
         else:
             places, rest = np.frombuffer(data, np.int64, count, rest), rest + rows.nbytes
-        payload = self._decoder.read(memoryview(data)[rest:]) if rest < len(data) else None
-        if kind == SAMPLES:
-            payload = assembled(*payload)  # type: ignore[misc]
-        return Task(kind, epoch, cycle, rows, places, start, end, bool(filler), False, payload)
+        note, rest = _note(data[rest : rest + size]) if size else None, rest + size
+        samples = self._decoder.read(memoryview(data)[rest:]) if rest < len(data) else None
+        return Task(epoch, cycle, rows, places, start, end, filler, even, False, note, samples)
 
     def answer(self, pipeline: Pipeline, data: bytes, slot: Slot | None) -> bytes:
         """Run the task in ``data``. The block's arrays are left in ``slot``, if there is one."""
         self._encoder.slot = slot
         try:
-            task = self.read_task(data)
-            if pipeline.runs_user_code:
-                seed_globals(pipeline.global_key(task))
-            block = pipeline.run(task, slot or SCRATCH)
+            task, key = self.read_task(data), None
+            if pipeline.needs_seeds:
+                seed_globals(key := pipeline.global_key(task))
+            block = pipeline.run(task, slot or SCRATCH, key)
             start = perf_counter()
             try:
-                is_batch = task.kind <= SHARD_BATCH or task.kind == LANE_BATCH
-                sent = block if is_batch else pipeline.pack(block, slot or SCRATCH)
-                return self._write_block(sent, is_batch and len(sent.rows) > 0, start)
+                return self._write_block(pipeline.to_send(block, slot or SCRATCH), start)
             except SerdeError as error:
-                return self._write_block(self._sendable_part(block, task, error), False, start)
+                samples = [] if block.columns is None else samples_of(block.columns)
+                entry, found = self._unsendable(error, pipeline.describe(task), block.rows, samples)
+                if (part := pipeline.part_before(block, samples, entry)) is None:
+                    raise found from None
+                part.error = found
+                return self._write_block(part, start)
         except BatchkitError as error:
             failure = error
         except Exception as error:
             failure = WorkerError(f"a worker failed with {error!r}.\n{traceback.format_exc()}")
-        return self._write_block(Block(NO_ROWS, error=failure), False, perf_counter())
+        return self._write_block(Block(NO_ROWS, error=failure), perf_counter())
 
-    def _write_block(self, block: Block, is_batch: bool, start: float) -> bytes:
-        usual = is_batch and not block.failures and block.error is None and block.real > 0
-        usual = usual and block.order is None
+    def _write_block(self, block: Block, start: float) -> bytes:
+        usual = block.real > 0 and not (block.failures or block.error) and block.order is None
         if usual:
             body = self._encoder.dumps_batch(block.batch)
         else:
-            columns, failed = block.columns, []
-            if block.failures and isinstance(columns, list):
+            columns, failed, failures = block.columns, [], block.failures
+            if failures and isinstance(columns, list):
                 failed = [at for at, sample in enumerate(columns) if type(sample) is Failed]
                 failures = [(block.rows.item(at), columns[at].error) for at in failed]
                 columns = [None if type(sample) is Failed else sample for sample in columns]
-            else:
-                failures = list(block.failures)
             parts = [
                 block.rows.tobytes(),
                 None if columns is None else list(taken_apart(columns)),
                 failed,
                 [[row, *_error_parts(error)] for row, error in failures],
                 block.error and _error_parts(block.error),
-                block.digests and [list(pair) for pair in block.digests.items()],
-                *(getattr(block, name) for name in _AS_THEY_ARE),
             ]
-            body = self._encoder.dumps(parts)
-        times = block.source, block.transform, block.collate, perf_counter() - start
-        ops = (
-            struct.pack(f"={len(block.op_seconds)}d", *block.op_seconds)
-            if block.op_seconds
-            else b""
-        )
-        return (
-            _BLOCK.pack(*times, usual, len(block.op_seconds), len(block.note))
-            + ops
-            + block.note
-            + body
-        )
+            body = self._encoder.dumps([*parts, block.batch, block.real, block.order])
+        times, each = (block.source, block.transform, block.collate), block.op_seconds
+        ops = struct.pack(f"={len(each)}d", *each) if each else b""
+        note = b"" if block.note is None else msgpack.packb(block.note)
+        head = _BLOCK.pack(*times, perf_counter() - start, usual, len(each), len(note))
+        return head + ops + note + body
 
     def read_result(
         self, task: Task, data: bytes, base: Array | None = None, *, copy: bool = False
@@ -150,25 +142,13 @@ class Messages:
         block.source, block.transform = source, transform
         block.collate, block.transport = collate, transport
         if note:
-            block.note = data[body - note : body]
+            block.note = _note(data[body - note : body])
         if ops:
             block.op_seconds = struct.unpack_from(f"={ops}d", data, _BLOCK.size)
         return block
 
-    def _sendable_part(self, block: Block, task: Task, error: SerdeError) -> Block:
-        """The blocks of 32 rows before the first that cannot be sent, and then its error."""
-        samples = block.columns if isinstance(block.columns, list) else []
-        entry, found = self._unsendable(error, task, block.rows, samples)
-        firsts = [first for first in block.firsts if first <= entry]
-        count = firsts.pop() if firsts else 0
-        if not firsts:
-            raise found
-        return dataclasses.replace(
-            block, rows=block.rows[:count], columns=samples[:count], firsts=firsts, error=found
-        )
-
     def _unsendable(
-        self, error: SerdeError, task: Task, rows: Array, samples: list[Any]
+        self, error: SerdeError, task: str, rows: Array, samples: list[Any]
     ) -> tuple[int, SerdeError]:
         """The first sample that cannot be encoded by itself, and its error, which names a field."""
         for at, sample in enumerate(samples):
@@ -177,26 +157,17 @@ class Messages:
                     self._encoder.dumps(sample)
             except SerdeError as found:
                 return at, SerdeError(f"in row {rows[at]}, {found}")
-        return -1, SerdeError(f"among {task.describe()}, {error}")
+        return -1, SerdeError(f"among {task}, {error}")
 
 
-def _block(
-    rows: bytes,
-    columns: Any,
-    failed: list[int],
-    failures: list[Any],
-    error: Any,
-    digests: Any,
-    *more: Any,
-) -> Block:
-    block = Block(
-        np.frombuffer(rows, np.int64).copy(),
-        columns and assembled(*columns),
-        failures=[(row, _error(*parts)) for row, *parts in failures],
-        error=error and _error(*error),
-        digests=dict(digests) if digests else None,
-        **dict(zip(_AS_THEY_ARE, more)),
-    )
+def _note(data: bytes) -> Any:
+    return msgpack.unpackb(data, use_list=False, strict_map_key=False)
+
+
+def _block(rows: bytes, columns: Any, failed: list[int], bad: Any, error: Any, *more: Any) -> Block:
+    block = Block(np.frombuffer(rows, np.int64).copy(), columns and assembled(*columns))
+    block.failures = [(row, _error(*parts)) for row, *parts in bad]
+    block.error, (block.batch, block.real, block.order) = error and _error(*error), more
     for at, (_, failure) in zip(failed, block.failures):
         assert isinstance(block.columns, list)
         block.columns[at] = Failed(failure)

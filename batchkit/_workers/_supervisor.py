@@ -7,11 +7,11 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from time import perf_counter
-from typing import Generic, NoReturn, TypeVar, cast
+from typing import Generic, NoReturn, TypeVar
 
 from batchkit._core._errors import WorkerError, log
-from batchkit._order._task import Task
 from batchkit._pipeline._block import Block
+from batchkit._pipeline._task import Task
 from batchkit.serde._classes import Classes
 
 from ._engine import Engine, Setup, Ticket
@@ -112,7 +112,7 @@ class Supervisor(Engine, Generic[_W]):
         self._connect()
 
     def submit(self, task: Task, affinity: int | None = None) -> Ticket:
-        ticket = Ticket(task, affinity, self._messages.write_task(task))
+        ticket = Ticket(task, affinity, self._messages.write_task(self.setup.pipeline, task))
         if ticket.size > self._recent_size:
             self._weigh(ticket.size)
         self._open[ticket] = None
@@ -132,7 +132,7 @@ class Supervisor(Engine, Generic[_W]):
     def close(self) -> None:
         for ticket in list(self._open):
             ticket.reply = ticket.reply or WorkerError(
-                f"the worker for {ticket.task.describe()} was stopped, by an earlier error or "
+                f"the worker for {self._describe(ticket)} was stopped, by an earlier error or "
                 "from outside.\nAsk for the batch again, and new workers will start.",
                 ticket.task.rows,
             )
@@ -163,7 +163,7 @@ class Supervisor(Engine, Generic[_W]):
 
     def _give_again(self, ticket: Ticket, worker: _W) -> None:
         if not ticket.cancelled:
-            ticket.data = ticket.data or self._messages.write_task(ticket.task)
+            ticket.data = ticket.data or self._messages.write_task(self.setup.pipeline, ticket.task)
             ticket.size = 2 * len(ticket.data)
             worker.give(ticket, True)
 
@@ -197,7 +197,7 @@ class Supervisor(Engine, Generic[_W]):
 
     def _wait(self, ticket: Ticket, or_room: bool) -> bool:
         try:
-            cast(_W, ticket.worker).read()  # Mostly the reply has come, and one read finds it.
+            ticket.worker.read()  # Mostly the reply has come, and one read finds it.
             if ticket.reply is None:
                 self._poll(_MOMENT)  # Or it comes before a clock is worth starting.
             return ticket.reply is not None or super()._wait(ticket, or_room)
@@ -205,23 +205,23 @@ class Supervisor(Engine, Generic[_W]):
             self._give_up(error)
 
     def _progress(self, ticket: Ticket) -> object:
-        worker = cast(_W, ticket.worker)
+        worker = ticket.worker
         worker.urge()
         return worker, worker.ready, worker.beats, worker.queue[0]
 
     def _patience(self, ticket: Ticket) -> float:
         timeout = super()._patience(ticket)
-        return timeout if cast(_W, ticket.worker).ready else max(timeout, _STARTUP_SECONDS)
+        return timeout if ticket.worker.ready else max(timeout, _STARTUP_SECONDS)
 
     def _is_abandoned(self, ticket: Ticket) -> bool:
-        worker = cast(_W, ticket.worker)
-        return worker.ready and worker.queue[0].cancelled
+        worker = ticket.worker
+        return bool(worker.ready and worker.queue[0].cancelled)
 
     def _overdue(self, ticket: Ticket, seconds: float) -> None:
-        worker = cast(_W, ticket.worker)
+        worker = ticket.worker
         if not worker.ready:
             raise WorkerError(
-                f"no worker was ready for {ticket.task.describe()} after {seconds:.0f} s.\n"
+                f"no worker was ready for {self._describe(ticket)} after {seconds:.0f} s.\n"
                 f"{self._explain(ticket)}",
                 ticket.task.rows,
             )
@@ -268,7 +268,7 @@ class Supervisor(Engine, Generic[_W]):
             if ticket.crashes > self._restarts:
                 worker.queue.remove(ticket)
                 times = f", as on all {ticket.crashes} tries" if ticket.crashes > 1 else ""
-                what = f"the worker for {ticket.task.describe()} {how}{times}.\n{advice}"
+                what = f"the worker for {self._describe(ticket)} {how}{times}.\n{advice}"
                 ticket.reply = WorkerError(what, ticket.task.rows, signal)
         log.warning(
             "worker %d (pid %s) %s; a new one takes its place and redoes %d task(s)",

@@ -14,8 +14,9 @@ from batchkit._collate._columns import samples_of
 from batchkit._collate._snapshot import snapshot
 from batchkit._core import _pulse
 from batchkit._core._errors import WorkerError
-from batchkit._order._task import SAMPLES, Task
 from batchkit._pipeline._block import Block
+from batchkit._pipeline._packing import assembled
+from batchkit._pipeline._task import Task
 from batchkit._random._global import this_thread
 
 from ._engine import Engine, Pool, Setup, Ticket
@@ -55,8 +56,8 @@ class _ThreadEngine(Engine):
 
     def submit(self, task: Task, affinity: int | None = None) -> Ticket:
         ticket = Ticket(task, affinity)
-        if task.payload is not None:
-            ticket.size = size_of(task.payload)
+        if task.samples is not None:
+            ticket.size = size_of(task.samples[1])
             self._weigh(max(ticket.size, self._recent_size))
         with self._work_changed:
             for number in range(len(self._threads), self.workers):
@@ -123,7 +124,7 @@ class _ThreadEngine(Engine):
         if not self._open:
             return  # Threads share the source, so only what they have made ahead can be stale.
         with self._held():
-            self.setup.pipeline.lanes.clear()  # They hold rows that are transformed already.
+            self.setup.pipeline.kept.clear()  # They may hold rows that are transformed already.
             for ticket in reversed(list(self._open)):
                 if ticket.reply is not None:
                     ticket.reply = None
@@ -140,13 +141,12 @@ class _ThreadEngine(Engine):
         return reply
 
     def _next(self, number: int) -> Ticket | None:
-        takes_epoch = self.setup.pipeline.takes_epoch
+        takes_epoch, spans = self.setup.pipeline.takes_epoch, self.setup.pipeline.spans_epochs
         for ticket in () if self._pausing or number >= self.workers else self._queue:
             # The threads share one source, which can be in only one epoch at a time.
             task, others = ticket.task, (other.task for other in self._running.values())
             if takes_epoch and any(
-                other.epoch != task.epoch or other.spans_epochs or task.spans_epochs
-                for other in others
+                other.epoch != task.epoch or spans(other) or spans(task) for other in others
             ):
                 return None
             if ticket.affinity is None or ticket.affinity % self.workers == number:
@@ -155,9 +155,10 @@ class _ThreadEngine(Engine):
 
     def _to_run(self, task: Task) -> Task:
         """A task may be done again, so a transform must not change the samples that it carries."""
-        if task.kind != SAMPLES or not self.setup.may_change:
+        if task.samples is None or not self.setup.may_change:
             return task
-        return task._replace(payload=snapshot(samples_of(task.payload), sys.maxsize))
+        copies = snapshot(samples_of(assembled(*task.samples)), sys.maxsize)
+        return task._replace(samples=(None, [copies], [False]))
 
     def _work(self, number: int, running: dict[int, Ticket]) -> None:
         pipeline = self.setup.pipeline

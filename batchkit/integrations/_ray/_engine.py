@@ -10,8 +10,8 @@ from time import perf_counter
 from typing import Any
 
 from batchkit._core._errors import WorkerError, log
-from batchkit._order._task import Task
 from batchkit._pipeline._block import Block
+from batchkit._pipeline._task import Task
 from batchkit._workers._engine import Setup, Ticket
 from batchkit._workers._shipping import Kit, Packed, has_reloaded, pack
 from batchkit._workers._supervisor import INLINE_ADVICE, Supervisor

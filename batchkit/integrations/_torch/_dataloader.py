@@ -31,7 +31,8 @@ class _StandIn(_data.IterableDataset):  # type: ignore[misc]
     """Stands for the loader's source. Libraries put no sampler over an ``IterableDataset``."""
 
     def __init__(self, handle: Handle) -> None:
-        self._handle, self._loader = handle, handle.loader
+        self._handle = handle
+        self._loader: Loader = handle.loader
         # A table's own length and subscript are those of its columns.
         self._rows = handle.loader.dataset if handle.source is None else handle.source
 

@@ -25,7 +25,7 @@ from batchkit._core._kernels import has_kernel
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
 from batchkit._random import _rng
-from batchkit.transforms._chain import BlockOp, Op
+from batchkit.transforms._chain import BlockOp, Op, RowsAtHand
 
 from .._read import is_misuse
 from .._reader import reader_of
@@ -157,25 +157,27 @@ class RowContext:
         return made
 
     def transform_columns(
-        self, columns: Columns | None, ops: Sequence[Op], first: int, empty: Empty
+        self,
+        columns: Columns | None,
+        ops: Sequence[Op],
+        first: int,
+        empty: Empty,
+        rows: RowsAtHand | None = None,
     ) -> Columns | None:
         """What ``ops[first:]`` make of columns; None if they must go row by row after all."""
         self._start_clocks(ops)
         self.empty = empty
-        drawn = [(at, rng, rng.bit_generator.state) for at, rng in self.generators.items()]
         for number in range(first, len(ops)):
             start = perf_counter()
             try:
-                columns = None if columns is None else ops[number]._on_columns(columns, self)
+                columns = (
+                    None if columns is None else ops[number]._on_columns(columns, rows or self)
+                )
             except Unavailable:
                 raise
             except Exception:
                 columns = None
             self._add_time(number, start)
-        if columns is None:
-            self.generators = {}
-            for at, rng, state in drawn:
-                self.generators[at], rng.bit_generator.state = rng, state
         return columns
 
     def _start_clocks(self, ops: Sequence[Op]) -> None:

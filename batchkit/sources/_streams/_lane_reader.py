@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from batchkit._random._rng import derive_key
 from batchkit._random._row_checksum import checksum
 
 from .._tables._columns import as_columns
+from ._corpora import Corpora, Corpus, Deal
 from ._dataset_shards import (
     check_ranks,
     check_splits,
@@ -30,10 +31,6 @@ from ._dataset_shards import (
 )
 from ._stream_copies import own_copy
 from ._stream_reader import StreamReader
-
-if TYPE_CHECKING:
-    from ._lane_rows import Corpus, Run
-    from ._streams import Streams
 
 OPENING_ROWS = 17  # By so many rows, lanes that repeat each other are found out.
 _CHECKED_EVERY = 128  # Rows. A checksum of each would take as long as reading it.
@@ -73,20 +70,20 @@ class LaneReader(StreamReader):
 
     def __init__(
         self,
-        streams: Streams,
+        streams: Corpora,
         corpus: Corpus,
         number: int,
-        run: Run,
+        deal: Deal,
         cycle: int,
         held: Callable[[Any, int], Held | None],
     ) -> None:
-        by_workers, seed = corpus.split_by == "workers", run.seed
-        formerly = cycle <= run.former
+        by_workers, seed = corpus.split_by == "workers", deal.seed
+        formerly = cycle <= deal.former
         own, datasets = corpus.given, list[Any]()
         if corpus.split_by != "shards":
             own, datasets = own_copy(own if by_workers else own[number])
         for dataset in datasets:
-            check_ranks(dataset, corpus.name, run.rank, run.world)
+            check_ranks(dataset, corpus.name, deal.rank, deal.world)
             if by_workers and corpus.size > 1:
                 check_splits(dataset, corpus.name)
         self._last = last = collections.deque[Any](maxlen=1)
@@ -106,7 +103,7 @@ class LaneReader(StreamReader):
         def rows() -> Iterator[Any]:
             stream = one_shard(own, corpus.size, number) if corpus.split_by == "shards" else own
             with epochs_as_formerly(formerly):
-                opened = _opened(stream, corpus, run, cycle)
+                opened = _opened(stream, corpus, deal, cycle)
             seen = itertools.filterfalse(last.append, opened)
             rest = itertools.islice(seen, None)  # Once it has ended, it asks the stream no more.
             return itertools.chain.from_iterable(
@@ -197,16 +194,16 @@ def _noting(rows: Iterator[Any], checksums: list[int]) -> Iterator[Any]:
         yield row
 
 
-def _opened(stream: Any, corpus: Corpus, run: Run, cycle: int) -> Iterable[Any]:
+def _opened(stream: Any, corpus: Corpus, deal: Deal, cycle: int) -> Iterable[Any]:
     if callable(stream) and not isinstance(stream, Iterable):
         stream = stream()
         if isinstance(stream, (str, bytes)):
             raise TypeError(f"the function must return an iterable of rows, not {stream!r:.200}")
         if is_dataset(stream):
-            check_ranks(stream, corpus.name, run.rank, run.world)
+            check_ranks(stream, corpus.name, deal.rank, deal.world)
     if callable(set_epoch := getattr(stream, "set_epoch", None)):
         # Every lane must come to the same order, if the stream draws one.
-        with OwnGlobals(derive_key(run.seed, cycle, "set_epoch")):
+        with OwnGlobals(derive_key(deal.seed, cycle, "set_epoch")):
             set_epoch(epoch_for(stream, cycle))
     if is_dataset(stream):
         return rows_of(stream)

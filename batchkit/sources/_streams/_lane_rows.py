@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -21,46 +21,25 @@ from batchkit._random._held import Held
 from batchkit._random._mixing import evenly
 from batchkit._random._rng import derive_key
 
+from ._corpora import Corpora, Corpus, Deal
 from ._lane_random import StreamHeld, sharing
-from ._lane_reader import OPENING_ROWS as OPENING_ROWS
-from ._lane_reader import LaneReader
-
-if TYPE_CHECKING:
-    from ._streams import Streams
+from ._lane_reader import OPENING_ROWS, LaneReader
 
 EMPTY_CYCLES = 200  # In a row, after which no further row is waited for.
 _MIXED_AHEAD = 4096
 
 
-class Corpus(NamedTuple):
-    given: Any
-    name: str
-    first: int  # The number of its first stream among those of all corpora.
-    size: int  # Its streams.
-    split_by: Literal["list", "shards", "workers"]
-
-
-class Run(NamedTuple):
-    """What a loader's lanes have in common."""
-
-    seed: int = 0
-    former: int = -1  # The last cycle that follows the rules of states of version 2.
-    moves_from: int | None = None  # From this cycle on, the deal moves on by a lane in each.
-    rank: int = 0
-    world: int = 1
-
-
 class LaneRows:
     """With weights it has no end, and else it is ``exhausted`` at the end of each cycle."""
 
-    def __init__(self, streams: Streams, lane: int, run: Run, place: Sequence[int]) -> None:
+    def __init__(self, streams: Corpora, lane: int, deal: Deal, place: Sequence[int]) -> None:
         self.count = place[0]
         self.cursors = [
-            Cursor(streams, corpus, lane, run, place[1 + 4 * number : 5 + 4 * number])
+            Cursor(streams, corpus, lane, deal, place[1 + 4 * number : 5 + 4 * number])
             for number, corpus in enumerate(streams._corpora)
         ]
         self._shares = streams._shares
-        self._phase = derive_key(run.seed, lane, "mix")
+        self._phase = derive_key(deal.seed, lane, "mix")
         self._pattern: list[int] = []  # The corpus of each of the next rows.
 
     def __iter__(self) -> Iterator[Any]:
@@ -109,12 +88,12 @@ class Cursor:
     """A lane's way through its streams of one corpus. It opens a stream when it needs a row."""
 
     def __init__(
-        self, streams: Streams, corpus: Corpus, lane: int, run: Run, place: Sequence[int]
+        self, streams: Corpora, corpus: Corpus, lane: int, deal: Deal, place: Sequence[int]
     ) -> None:
         self.cycle, self._turn, self._position, self._check = place
         self.opening: int | None = None  # Stands for the first rows that a torch dataset gave.
-        self._streams, self._corpus, self._lane, self._run = streams, corpus, lane, run
-        self._dealt = self._deal()
+        self._streams, self._corpus, self._lane, self._deal = streams, corpus, lane, deal
+        self._dealt = self._dealing()
         self._reader: LaneReader | None = None
         self._error: BatchkitError | None = None
 
@@ -127,7 +106,7 @@ class Cursor:
 
     def next_cycle(self) -> None:
         self.cycle, self._turn, self._position, self._check = self.cycle + 1, 0, 0, 0
-        self._dealt = self._deal()
+        self._dealt = self._dealing()
 
     def feed(self, count: int, add: Callable[[Any], object]) -> list[int]:
         """Fewer rows come only at the end of the cycle, or if the next call raises an error."""
@@ -175,14 +154,14 @@ class Cursor:
             cycles += [self.cycle] * (len(indices) - len(cycles))
         return zip(indices, cycles, samples)
 
-    def _deal(self) -> Sequence[int]:
-        corpus, streams, run = self._corpus, self._streams, self._run
+    def _dealing(self) -> Sequence[int]:
+        corpus, streams, deal = self._corpus, self._streams, self._deal
         if not streams._shuffle:
             first = self._lane
-            if run.moves_from is not None and self.cycle >= max(run.moves_from, run.former + 1):
+            if deal.moves_from is not None and self.cycle >= max(deal.moves_from, deal.former + 1):
                 first = (first + self.cycle) % min(streams._lanes, corpus.size)
             return range(first, corpus.size, streams._lanes)
-        key = derive_key(run.seed, self.cycle, corpus.first, "deal")
+        key = derive_key(deal.seed, self.cycle, corpus.first, "deal")
         # numpy promises to keep the raw bits of a generator, though not its permutations.
         order = np.random.PCG64(key).random_raw(corpus.size).argsort(kind="stable")
         dealt: list[int] = order[self._lane :: streams._lanes].tolist()
@@ -192,7 +171,7 @@ class Cursor:
         """The reader of the stream whose turn it is, after the rows that have been read before."""
         number, position = self._dealt[self._turn], self._position
         held = functools.partial(self._held, number)
-        reader = LaneReader(self._streams, self._corpus, number, self._run, self.cycle, held)
+        reader = LaneReader(self._streams, self._corpus, number, self._deal, self.cycle, held)
         if not position:
             return reader
         reader.feed(position, position, range(0), id)
@@ -209,11 +188,11 @@ class Cursor:
     def _held(self, number: int, stream: Any, key: int) -> Held | None:
         """The generators of ``stream``, which may be a copy of the one with that number."""
         corpus, cycle, split_by = self._corpus, self.cycle, self._corpus.split_by
-        if cycle <= self._run.former or type(stream) in (list, tuple, range) or not Held(stream):
+        if cycle <= self._deal.former or type(stream) in (list, tuple, range) or not Held(stream):
             return None
         shared = self._sharing[number] if split_by == "list" else split_by == "shards"
         shared = shared and corpus.size > 1
-        common = None if shared else derive_key(self._run.seed, cycle, corpus.first, "held")
+        common = None if shared else derive_key(self._deal.seed, cycle, corpus.first, "held")
         held = StreamHeld(
             stream, first=not (cycle or shared), common=common, all_alike=split_by == "workers"
         )

@@ -16,9 +16,10 @@ from batchkit._random._row_checksum import checksum
 
 from .._source import Source
 from .._tables._columns import as_columns
+from ._corpora import Corpora, Corpus, Deal
 from ._dataset_shards import check_same_shards, count_shards
 from ._interleave import is_one_shot, take_turns
-from ._lane_rows import Corpus, Cursor, LaneRows, Run
+from ._lane_rows import Cursor, LaneRows
 from ._stream_copies import is_iterable_dataset
 
 _PATTERN = 1 << 20  # The rows after which the pattern of a weighted mix repeats.
@@ -26,7 +27,7 @@ _FIRST_ROWS = 4
 _FORMS = "a list of streams, a Hugging Face IterableDataset or a torch IterableDataset"
 
 
-class Streams:
+class Streams(Corpora):
     """Streams that are dealt to lanes, so that each rank and each worker reads only its own.
 
     A lane reads its streams one after another and makes whole batches, and a loader takes batches
@@ -58,7 +59,7 @@ class Streams:
     ) -> None:
         self._shuffle = true_or_false("shuffle", shuffle)
         self._lanes = whole_number("lanes", lanes, 1)
-        self._corpora: list[Corpus] = []
+        self._corpora = []
         self._count = 0
         if weights is not None and not isinstance(streams, (list, tuple)):
             raise TypeError(
@@ -90,7 +91,7 @@ class Streams:
         """One row of each lane in turn, for use outside a loader."""
         lanes = range(min(self._lanes, self._count))
         return take_turns(
-            (iter(LaneRows(self, lane, Run(), self._start(0))) for lane in lanes), len(lanes)
+            (iter(LaneRows(self, lane, Deal(), self._start(0))) for lane in lanes), len(lanes)
         )
 
     def __repr__(self) -> str:
@@ -112,7 +113,7 @@ class Streams:
 
         def read(corpus: Corpus) -> int | None:
             checks: list[int] = []
-            cursor = Cursor(self, corpus, 0, Run(), (0, 0, 0, 0))
+            cursor = Cursor(self, corpus, 0, Deal(), (0, 0, 0, 0))
             try:
                 cursor.feed(_FIRST_ROWS, lambda row: checks.append(checksum(row, pictures=True)))
             except BatchkitError:

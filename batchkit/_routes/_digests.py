@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from batchkit._core._errors import StateError
-from batchkit._order._position import Mark, count_in, malformed
+from batchkit._order._position import count_in, malformed
+
+from ._cutter import Mark
 
 _SAVED_STREAMS = 4
 _SAVED = 8
@@ -19,14 +21,15 @@ class Digests:
     def __init__(self) -> None:
         self._known: dict[int, dict[int, dict[int, str]]] = {}
 
-    def start_afresh(self, cycle: int) -> None:
-        """A cycle is read from its start, so that no row of an earlier reading is relied on."""
-        self._known.pop(cycle, None)
+    def begin(self, cycle: int, *, skips: bool) -> None:
+        """A stream is opened. Unless rows are skipped in it, it may differ from the last time."""
+        if not skips:
+            self._known.pop(cycle, None)
 
     def note(self, cycle: int, stream: int, found: Mapping[int, str], name: str) -> None:
         """Remember digests that were just taken, and raise if they are not what they were."""
         if cycle not in self._known and len(self._known) >= _CYCLES:
-            self.start_afresh(next(iter(self._known)))
+            del self._known[next(iter(self._known))]
         known = self._known.setdefault(cycle, {}).setdefault(stream, {})
         changed = [row for row, digest in found.items() if known.get(row, digest) != digest]
         if changed:

@@ -1,38 +1,79 @@
-"""Cutting full batches out of blocks, with a shuffle window between them if there is one."""
+"""Cutting full batches out of blocks, with a shuffle window between them if there is one.
+
+A block's entries are its samples, and a ``Failed`` for each bad row. Cutting copies no array: a
+step only names its rows in the blocks, and collation then copies each once. A position is counted
+in the entries of a span, so it does not depend on how many spans came in one block.
+"""
 
 from __future__ import annotations
 
+import bisect
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from batchkit._collate._columns import take_rows
 from batchkit._core._errors import BatchkitError
 from batchkit._core._tensors import Array
-from batchkit._order._position import Mark
 from batchkit._pipeline._block import NO_ROWS, Block, Failed
 from batchkit._pipeline._packing import sliced
-from batchkit._plan._block_plan import BlockPlan
 from batchkit._random._permutation import Permutation
 
-from ._route import Steps
+from ._route import Route, Steps
 
 
-def regroup(
-    blocks: Iterator[Block | None], plan: BlockPlan, mark: Mark, rank: int, max_errors: int
-) -> Steps:
+class Mark(NamedTuple):
+    """A position in one cycle.
+
+    ``start`` is where a span starts in the order. Shuffle window number ``window`` begins
+    ``offset`` entries into that span, and ``taken`` of its entries have been used. Without shuffle
+    windows, ``taken`` counts the entries of the span.
+    """
+
+    cycle: int
+    start: int = 0
+    offset: int = 0
+    window: int = 0
+    taken: int = 0
+
+
+class Spans(NamedTuple):
+    """The note of a block that is to be cut. It may hold several spans, or a part of one."""
+
+    starts: Sequence[int]  # Where each starts in the order.
+    firsts: Sequence[int]  # The number of its first entry; below 0 if it began earlier.
+
+    def place_of(self, entry: int) -> tuple[int, int]:
+        """Where an entry's span starts, and the entry's number there."""
+        span = bisect.bisect_right(self.firsts, entry) - 1
+        return self.starts[span], entry - self.firsts[span]
+
+
+def cycles_from(mark: Mark, route: Route) -> Iterator[Mark]:
+    """Where each pass over the source starts."""
+    yield mark
+    if route.per_epoch is not None:
+        yield from map(Mark, itertools.count(mark.cycle + 1))
+
+
+def window_order(count: int, *key: int) -> Array:
+    """How every route shuffles a window. Saved states depend on each route's key."""
+    return Permutation(count, *key, "window")(np.arange(count))
+
+
+def cut_batches(blocks: Iterator[Block | None], route: Route, mark: Mark, rank: int) -> Steps:
     """Steps of ``batch_size`` entries. ``blocks`` start at ``mark``; None ends a cycle."""
-    size, taken = plan.batch_size, mark.taken
+    size, taken, max_errors = route.batch_size, mark.taken, route.pipeline.max_errors
     latest: tuple[Block, int] | None = None  # The last block, and its cycle.
     pieces: list[Block] = []
     count = 0
     failures: list[tuple[int, BatchkitError]] = []
-    for first in plan.cycles(mark):
+    for first in cycles_from(mark, route):
         of_cycle: Iterator[Block] = iter(blocks.__next__, None)
-        if plan.window is not None:
-            of_cycle = _windows(of_cycle, first, plan, rank)
+        if route.window is not None:
+            of_cycle = _windows(of_cycle, first, route, rank)
         for block in of_cycle:
             length, latest = len(block.rows), (block, first.cycle)
             if length == size and not (taken or count or failures or block.failures):
@@ -42,8 +83,8 @@ def regroup(
                 block.columns, failures = None, []
                 yield step.pop()
                 continue
-            if taken and plan.window is None and len(block.firsts) > 1:
-                taken = min(taken, block.firsts[1])  # A mark counts the entries of 32 rows only.
+            if taken and route.window is None and len(block.note.firsts) > 1:
+                taken = min(taken, block.note.firsts[1])  # A mark counts the entries of one span.
             while taken < length:
                 start, taken = taken, min(taken + size - count, length)
                 pieces.append(_piece(block, start, taken, failures))
@@ -58,23 +99,24 @@ def regroup(
                     failures = []
                     yield step.pop()
             taken = 0
-    if (count and not plan.drop_last) or failures:
+    if (count and not route.drop_last) or failures:
         assert latest is not None
         mark = _mark_after(latest[0], None, latest[1])
-        last = _step([] if plan.drop_last else pieces, mark, failures)
+        last = _step([] if route.drop_last else pieces, mark, failures)
         last.last = True
         yield last
 
 
 def _mark_after(block: Block, taken: int | None, cycle: int) -> Mark:
     """The mark after ``taken`` entries, or with None after all of the block."""
-    if isinstance(block.after, Mark):  # The block is a shuffled window, which starts there.
-        return block.after._replace(taken=len(block.rows) if taken is None else taken)
+    spans = block.note
+    if spans is None:  # The block is a shuffled window, which starts at its `after`.
+        first: Mark = block.after
+        return first._replace(taken=len(block.rows) if taken is None else taken)
     if taken is None:
-        last = len(block.firsts) - 1
-        return Mark(cycle, block.starts[last], 0, 0, len(block.rows) - block.firsts[last])
-    start, entry = block.place_of(taken - 1)
-    return Mark(cycle, start, 0, 0, entry + 1)
+        return Mark(cycle, spans.starts[-1], 0, 0, len(block.rows) - spans.firsts[-1])
+    start, entry = spans.place_of(taken - 1)
+    return tuple.__new__(Mark, (cycle, start, 0, 0, entry + 1))
 
 
 def _cut(block: Block, start: int, stop: int) -> Block:
@@ -125,17 +167,16 @@ def _joined(pieces: list[Block], order: Array | None) -> Block:
     return Block(rows, take_rows(parts, which, within))
 
 
-def _windows(blocks: Iterator[Block], mark: Mark, plan: BlockPlan, rank: int) -> Iterator[Block]:
-    """Each run of ``plan.window`` entries, permuted, with the mark of its start as ``after``."""
-    size = plan.window
+def _windows(blocks: Iterator[Block], mark: Mark, route: Route, rank: int) -> Iterator[Block]:
+    """Each run of ``route.window`` entries, permuted, with the mark of its start as ``after``."""
+    size = route.window
     assert size is not None
     cycle, _, offset, number, _ = mark
     pieces: list[Block] = []
     count = 0
 
     def shuffled() -> Block:
-        permutation = Permutation(count, plan.seed, cycle, rank, number, "window")
-        window = _joined(pieces, permutation(np.arange(count)))
+        window = _joined(pieces, window_order(count, route.pipeline.seed, cycle, rank, number))
         window.after = mark
         window.failures = next((piece.failures for piece in pieces if piece.failures), ())
         return window
@@ -144,7 +185,8 @@ def _windows(blocks: Iterator[Block], mark: Mark, plan: BlockPlan, rank: int) ->
         length = len(block.rows)
         while offset < length:
             if not pieces:
-                mark = Mark(cycle, *block.place_of(offset), number)
+                start, entry = block.note.place_of(offset)
+                mark = Mark(cycle, start, entry, number)
             start, offset = offset, min(offset + size - count, length)
             pieces.append(_cut(block, start, offset))
             count += offset - start

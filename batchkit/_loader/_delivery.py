@@ -11,26 +11,32 @@ from typing import Any
 from batchkit._core._batch import Origin, Unaligned, with_origin
 from batchkit._core._errors import CollateError, name_type
 from batchkit._memory._arena import HEAP, Arena
-from batchkit._order._position import Mark, Point
+from batchkit._order._position import Point
 from batchkit._pipeline._block import Block
-from batchkit._pipeline._pipeline import filled
+from batchkit._pipeline._pipeline import Pipeline, filled
 from batchkit._pipeline._whole_batch import origin_of
 from batchkit._random._global import OwnGlobals
 from batchkit._random._rng import derive_key
+from batchkit._routes._route import Reading, Route, Steps
 from batchkit.backends._batcher import Batcher
 from batchkit.sources._rows._row_context import RowContext
 
-from ._route import Route, Steps
-from ._steps import steps_from
+from ._openings import agreed
 
 
-class Reading:
-    """The steps from a point on. It may outlive the pass that opened it."""
+class Delivery:
+    """The steps of one reading. It may outlive the pass that opened it."""
 
     def __init__(
-        self, route: Route, at: Point, skip: int, index_field: str | None, generation: object
+        self,
+        route: Route,
+        reading: Reading,
+        at: Point,
+        skip: int,
+        index_field: str | None,
+        generation: object,
     ) -> None:
-        self.route = route
+        self.reading, self._pipeline = reading, route.pipeline
         self.generation = generation
         self.holder: object = None  # Stands for the pass that last drew from it.
         self._index_field = index_field
@@ -38,10 +44,12 @@ class Reading:
         self._adds_more = (
             index_field is not None or pipeline.pad_to or pipeline.collates_with_user_code
         )
-        self._steps: Steps = steps_from(route, at, skip)
+        self._steps: Steps = route.steps(reading, at, skip)
+        if route.agreement is not None and reading.shard.world_size > 1:
+            self._steps = agreed(self._steps, route, reading, route.agreement, at)
         self._early: collections.deque[Block | Exception] = collections.deque()
 
-    def __iter__(self) -> Reading:
+    def __iter__(self) -> Delivery:
         return self
 
     def __next__(self) -> Block:
@@ -62,13 +70,13 @@ class Reading:
         if block is None:
             return None
         if not block.ready and (self._adds_more or block.columns is not None):
-            finish(block, self.route, self._index_field)
+            finish(block, self._pipeline, self.reading, self._index_field)
         if batcher._sends_ahead:
             _send(block, batcher)
             try:
                 if not self._early and (ahead := next(self._steps, None)) is not None:
                     self._early.append(ahead)
-                    finish(ahead, self.route, self._index_field)
+                    finish(ahead, self._pipeline, self.reading, self._index_field)
                     _send(ahead, batcher)
             except Exception as error:
                 self._early.append(error)
@@ -82,15 +90,14 @@ class Reading:
         self._steps.close()
 
 
-def finish(block: Block, route: Route, index_field: str | None) -> None:
+def finish(block: Block, pipeline: Pipeline, reading: Reading, index_field: str | None) -> None:
     """Give a step its numpy batch, with filler and index field, or else its error."""
     block.ready = True
     if block.error is not None or not len(block.rows):
         return
-    pipeline = route.pipeline
     try:
         if block.columns is not None:
-            _collate(block, route)
+            _collate(block, pipeline, reading)
         if pipeline.pad_to:
             block.rows = filled(block.rows, pipeline.pad_to)
         if pipeline.collates_with_user_code:
@@ -108,11 +115,10 @@ def check_aligned(block: Block) -> None:
         raise Unaligned(block.rows, block.real).error()
 
 
-def _collate(block: Block, route: Route) -> None:
-    pipeline, arena, began = route.pipeline, route.engine.setup.arena, perf_counter()
+def _collate(block: Block, pipeline: Pipeline, reading: Reading) -> None:
+    arena, began = reading.engine.setup.arena, perf_counter()
     if pipeline.collates_with_user_code:
-        assert isinstance(block.after, Mark)
-        key = (pipeline.seed, route.shard.rank, *block.after)
+        key = (pipeline.seed, reading.shard.rank, *block.after)
         columns, user_code, seed = block.columns, pipeline.user_code, derive_key(*key)
 
         def collate(seed: int, arena: Arena) -> Block:
@@ -122,11 +128,11 @@ def _collate(block: Block, route: Route) -> None:
             return block
 
         with OwnGlobals(seed):
-            user_code.run(collate, int, seed, arena)
+            user_code.run(collate, seed, arena, seed)
     else:
         pipeline.collate(block, arena)
-    route.tally.add(block)
-    route.tally.own += perf_counter() - began
+    reading.tally.add(block)
+    reading.tally.add_own(perf_counter() - began, source=False)
 
 
 def _with_index(block: Block, name: str) -> Any:

@@ -1,9 +1,9 @@
-"""The plan for ``Streams``.
+"""The route for ``Streams``, and its part of a state.
 
-Its mark is a pair: the lane whose turn it is, and a mark for each of the rank's lanes. A lane's
-mark is a tuple of counts: its number; how many samples to pass over after its place, how many of
-the shuffled window that starts there, and a checksum of some rows that those come from; and then
-the place, which ``LaneRows`` describes.
+Only a lane knows where its next batch ends. So a task asks a lane for its next batch, the lane
+stays open in one worker (``_worker.py``), and it sends its new mark with each batch. The loader
+takes batches from its lanes in turn (``_turns.py``). A state has every lane's mark, so the lanes
+can be dealt to another number of ranks.
 
 Lanes that cannot wait for each other, because they are on other ranks or mix corpora, would read
 short streams more often than long ones. There the deal moves on by one lane in each cycle, so that
@@ -14,34 +14,33 @@ one rank.
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, cast
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from batchkit._core._errors import StateError, log
-from batchkit._order._position import LaneMark, LanesMark, Point, count_in, malformed, plain, shown
+from batchkit._order._agreement import Opening
+from batchkit._order._position import Point, count_in, malformed, plain, shown
 from batchkit._order._shard import Shard
-from batchkit.sources._streams._lane_rows import Run
+from batchkit.sources._streams._corpora import Deal
 from batchkit.sources._streams._streams import Streams
 
-from ._block_plan import BlockPlan
+from .._route import Reading, Route, State, Steps
+from ._turns import LanesMark, Turns
+from ._worker import LaneMark, LanePipeline
 
-CHECK, PLACE, CYCLE = 3, 4, 5  # Where these are in a lane's mark.
 _OWN = ("shard", "position", "origin", "skipped", "finished", "step")  # May differ between ranks.
 
 
 @dataclass(eq=False)
-class LanePlan(BlockPlan):
-    """A task is a lane's next batch. Only the lane knows where that ends, so it gives the mark."""
-
-    streams: Streams = field(kw_only=True)
-    together: int = field(default=1, init=False)  # Batches in a task. It changes none of them.
-    _loaded: bool = field(default=False, init=False)
-    _moves_from: int | None = field(default=None, init=False)  # As a loaded state has it.
-    _warned: bool = field(default=False, init=False)
-    _warned_of_workers: bool = field(default=False, init=False)
+class LaneRoute(Route):
+    pipeline_type = LanePipeline
+    name = "lanes"
 
     def __post_init__(self) -> None:
+        self.streams: Streams = self.dataset
+        self._loaded = self._warned = self._warned_of_workers = False
+        self._moves_from: int | None = None  # As a loaded state has it.
         self.order.name = self.streams._order_name()
         self.order._shuffle = self.streams._shuffle
         if self.streams._shares is not None and self.per_epoch is None:
@@ -49,7 +48,16 @@ class LanePlan(BlockPlan):
                 "Streams with weights has no end.\nPass batches_per_epoch= to the loader."
             )
 
-    def lanes_of(self, shard: Shard) -> range:
+    def check(self, shard: Shard) -> None:
+        self._lanes_of(shard)
+
+    def _steps(self, reading: Reading, at: Point) -> Steps:
+        shard = reading.shard
+        self._warn_of_idle_workers(reading.engine.setup.workers, shard)
+        turns = Turns(self, reading, self._deal(shard), self._marks_at(at, shard))
+        return turns.steps(begun=at.mark is not None)
+
+    def _lanes_of(self, shard: Shard) -> range:
         """A rank's lanes, without those that never get a stream."""
         streams, world = self.streams, shard.world_size
         used = min(streams._lanes, streams._count)
@@ -75,13 +83,16 @@ class LanePlan(BlockPlan):
             streams._check_ranks_agree()
         return range(shard.rank, used, world)
 
-    def run(self, shard: Shard) -> Run:
+    def _deal(self, shard: Shard) -> Deal:
         fresh = 1 if self._must_move(shard) else None
         moves_from = self._moves_from if self._loaded else fresh
-        return Run(self.seed, self.former, moves_from, shard.rank, shard.world_size)
+        return Deal(self.pipeline.seed, self.former, moves_from, shard.rank, shard.world_size)
+
+    def fixed_opening(self) -> Opening:
+        return super().fixed_opening() | self._first_rows
 
     @functools.cached_property
-    def first_rows(self) -> dict[str, Any]:
+    def _first_rows(self) -> dict[str, Any]:
         """For the ranks to compare, since they deal the streams as if all had the same ones."""
         checks = enumerate(self.streams._first_rows())
         rows = {f"source {corpus}": check for corpus, check in checks if check is not None}
@@ -91,8 +102,8 @@ class LanePlan(BlockPlan):
         apart = shard.world_size > 1 or self.streams._shares is not None
         return apart and self.per_epoch is not None and not self.streams._shuffle
 
-    def warn_of_idle_workers(self, workers: int, shard: Shard) -> None:
-        lanes = len(self.lanes_of(shard))
+    def _warn_of_idle_workers(self, workers: int, shard: Shard) -> None:
+        lanes = len(self._lanes_of(shard))
         if workers > lanes > 0 and not self._warned_of_workers:
             self._warned_of_workers = True
             log.warning(
@@ -102,41 +113,36 @@ class LanePlan(BlockPlan):
                 *(workers - lanes, workers, lanes, *[workers * shard.world_size] * 2),
             )
 
-    def marks_at(self, at: Point, shard: Shard) -> LanesMark:
-        lanes = self.lanes_of(shard)
-        if at.mark is not None:
-            return cast(LanesMark, at.mark)
-        start = self.streams._start(0 if self.per_epoch else at.epoch)
-        return 0, tuple((lane, 0, 0, 0, *start) for lane in lanes)
-
-    def fixed(self, shard: Shard) -> dict[str, Any]:
-        return {**super().fixed(shard), "tasks": "lanes"}
+    def _marks_at(self, at: Point, shard: Shard) -> LanesMark:
+        lanes, start = self._lanes_of(shard), self.streams._start(0 if self.per_epoch else at.epoch)
+        return at.mark or LanesMark(0, tuple(LaneMark(lane, 0, 0, 0, start) for lane in lanes))
 
     def evidence(self, at: Point, shard: Shard) -> dict[str, Any]:
-        moves_from = self.run(shard).moves_from
+        moves_from = self._deal(shard).moves_from
         moves = {} if moves_from is None else {"moves_from": moves_from}
         return {"opening": None, **moves}  # The checksums are in the marks.
 
-    def trust(self, at: Point, state: Mapping[str, Any]) -> None:
-        marks = () if at.mark is None else cast(LanesMark, at.mark)[1]
-        if not self.per_epoch and any(mark[CYCLE] != at.epoch for mark in marks):
+    def trust(self, at: Point, state: State) -> None:
+        marks = () if at.mark is None else at.mark.lanes
+        if not self.per_epoch and any(mark.cycle != at.epoch for mark in marks):
             raise malformed("its position is in another epoch")
         saved = state.get("moves_from")
         self._moves_from = None if saved is None else count_in("moves_from", saved)
         self._loaded = True
 
-    def _cycle_at(self, at: Point) -> int:
-        return at.epoch  # The lanes' own cycles differ, and ranks have only this in common.
-
     def read_mark(self, saved: Any) -> LanesMark:
-        size = PLACE + len(self.streams._start(0))
+        size = 4 + len(self.streams._start(0))
         if not (_has(saved, 2) and _has(saved[1]) and all(_has(mark, size) for mark in saved[1])):
             raise malformed("its position is malformed")
-        marks = tuple(tuple(count_in("position", part) for part in mark) for mark in saved[1])
-        return count_in("position", saved[0]), marks
+        counts = [[count_in("position", part) for part in mark] for mark in saved[1]]
+        marks = tuple(LaneMark._make([*flat[:4], tuple(flat[4:])]) for flat in counts)
+        return LanesMark(count_in("position", saved[0]), marks)
 
-    def own_state(self, state: Mapping[str, Any], shard: Shard) -> Mapping[str, Any]:
-        if (state["tasks"], state["order"]) != ("lanes", self.order.name):
+    def write_mark(self, mark: Any) -> Any:
+        return mark and [mark.turn, [[*lane[:4], *lane.place] for lane in mark.lanes]]
+
+    def own_state(self, state: State, shard: Shard) -> State:
+        if (state["tasks"], state["order"]) != (self.name, self.order.name):
             return state  # The check of the fixed part names the difference.
         own = [shard.rank, shard.world_size]
         if plain(state["shard"]) == [0, 1] != own:
@@ -153,9 +159,9 @@ class LanePlan(BlockPlan):
             self._marks_in(state["origin"][2], shard)
         return state
 
-    def among(self, states: Sequence[Mapping[str, Any]], shard: Shard) -> Mapping[str, Any]:
+    def among(self, states: Sequence[State], shard: Shard) -> State:
         first, world = states[0], len(states)
-        if (first["tasks"], first["order"]) != ("lanes", self.order.name):
+        if (first["tasks"], first["order"]) != (self.name, self.order.name):
             return first
         ranks = [plain(state["shard"]) for state in states]
         if any([rank, world] not in ranks for rank in range(world)):
@@ -184,15 +190,16 @@ class LanePlan(BlockPlan):
                     "so only the same world size leads there.\nResume with that, or from states "
                     "that were saved after a batch."
                 )
-            marks.update((mark[0], mark) for mark in saved or self.marks_at(start, then)[1])
+            marks.update((mark.lane, mark) for mark in saved or self._marks_at(start, then).lanes)
         moves_from = first.get("moves_from")
         if moves_from is None and self._must_move(shard):
-            moves_from = 1 + max(mark[CYCLE] for mark in marks.values())
+            moves_from = 1 + max(mark.cycle for mark in marks.values())
+        own = LanesMark(0, tuple(marks[lane] for lane in self._lanes_of(shard)))
         return {
             **first,
             "moves_from": moves_from,
             "shard": [shard.rank, shard.world_size],
-            "position": (0, [marks[lane] for lane in self.lanes_of(shard)]),
+            "position": self.write_mark(own),
             "origin": None,
             "skipped": max(count_in("skipped", state["skipped"]) for state in states),
             "finished": all(state["finished"] is True for state in states),
@@ -202,9 +209,9 @@ class LanePlan(BlockPlan):
     def _marks_in(self, position: Any, shard: Shard) -> tuple[LaneMark, ...] | None:
         if position is None:
             return None
-        marks = self.read_mark(position)[1]
+        marks = self.read_mark(position).lanes
         used = min(self.streams._lanes, self.streams._count)
-        if [mark[0] for mark in marks] != list(range(shard.rank, used, shard.world_size)):
+        if [mark.lane for mark in marks] != list(range(shard.rank, used, shard.world_size)):
             raise malformed("its position is not that of its rank's lanes")
         return marks
 

@@ -1,0 +1,1 @@
+"""The route for ``Streams``. Start at ``_route.py``."""
