@@ -57,13 +57,11 @@ class _Pending(NamedTuple):
     at: int
 
 
-@dataclass
 class _AtHand:
     """What an op on columns sees of samples that need not be one for each row of one context."""
 
-    entries: list[_Pending]
-    empty: Empty
-    at: Any = None
+    def __init__(self, entries: list[_Pending], empty: Empty) -> None:
+        self.entries, self.empty, self.at = entries, empty, None
 
     def rng(self, at: int) -> np.random.Generator:
         return self.entries[at].context.rng(self.entries[at].at)
