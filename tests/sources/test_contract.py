@@ -42,6 +42,15 @@ def parquet(folder):
     return folder / "a.parquet"
 
 
+def stored_in_chunks(folder):
+    import h5py
+
+    if not (folder / "a.h5").exists():
+        with h5py.File(folder / "a.h5", "w") as file:
+            file.create_dataset("x", data=COLUMNS["x"], chunks=2, compression="gzip")
+    return h5py.File(folder / "a.h5")["x"]
+
+
 def series(kind):
     return kind.from_records([{"target": np.arange(9.0)}] * 3, freq=1)
 
@@ -60,6 +69,7 @@ MAKERS = {
     "sources.JsonLines": lambda kind, folder: kind(written(folder, "a", b'{"x": [1]}\n' * 3)),
     "sources.Tar": lambda kind, folder: kind(written(folder, "a", tar_bytes([("1.cls", b"1")]))),
     "sources.Folder": lambda kind, folder: kind(written(folder, "a", b"a").parent),
+    "sources.Chunked": lambda kind, folder: kind({"x": stored_in_chunks(folder)}),
     "text.Packed": lambda kind, folder: packed(kind),
     "timeseries.Series": lambda kind, folder: series(kind),
     "timeseries.Windows": lambda kind, folder: kind(series(bk.timeseries.Series), 2, 1),
@@ -82,7 +92,7 @@ def observed(source):
     return repr(seen)
 
 
-@pytest.mark.main_env("pyarrow", "pandas")
+@pytest.mark.main_env("pyarrow", "pandas", "h5py")
 @pytest.mark.parametrize("name", ["own", *MAKERS])
 @pytest.mark.parametrize("value", [3, lambda *arguments: 1 / 0], ids=["attribute", "method"])
 def test_a_subclass_may_use_every_private_name_of_the_library(name, value, tmp_path):
@@ -113,7 +123,7 @@ def test_private_names_do_no_harm_in_workers(start):
         assert sorted(next(iter(loader))["row"].tolist()) == list(range(6))
 
 
-@pytest.mark.main_env("pyarrow", "pandas")
+@pytest.mark.main_env("pyarrow", "pandas", "h5py")
 @pytest.mark.parametrize("name", MAKERS)
 def test_a_subclass_that_overrides_getitem_gets_its_own_rows(name, tmp_path):
     class Numbered(built_in(name)):

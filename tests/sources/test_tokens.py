@@ -143,7 +143,7 @@ def test_a_hugging_face_dataset_and_a_tokenizers_own_mapping_are_documents(tmp_p
 
     table = datasets.Dataset.from_dict({"input_ids": [part.tolist() for part in np.split(IDS, 4)]})
     cached = Cached(table, collections.UserDict, path=tmp_path)
-    assert cached._sequences("input_ids") is not None
+    assert cached.__reader__.sequences("input_ids") is not None
     for documents in (table, cached):
         assert_rows(Tokens(documents, 9), rows_of(IDS.tolist(), 9))
 
