@@ -16,7 +16,7 @@ from tests.support import indices, plain, python_command, python_env
 
 pytestmark = [
     pytest.mark.main_env("zarr", "h5py"),
-    pytest.mark.filterwarnings("ignore::zarr.errors.UnstableSpecificationWarning"),
+    pytest.mark.filterwarnings("ignore:The data type .* does not have a Zarr V3 specification"),
 ]
 
 ROWS = 103
@@ -236,6 +236,11 @@ def test_wrappers_states_and_replay_work_by_file(tmp_path):
     second.load_state_dict(first.state_dict())
     assert indices(second) == indices(whole[2:])
     assert (second.replay(0, 7)["x"] == whole[7]["x"]).all()
+
+
+def test_the_array_with_the_largest_chunks_gives_the_pieces():
+    source = bk.sources.Chunked({"y": in_zarr({}, Y, (60,)), "x": in_zarr({}, X, (50, 1, 1))})
+    assert source.pieces().tolist() == [0, 0, 50, 50, 3]  # ByFile's order depends on these.
 
 
 def test_the_fingerprint_goes_by_the_values(tmp_path):

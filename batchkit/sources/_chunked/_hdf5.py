@@ -54,19 +54,16 @@ class Hdf5Array(ChunkedArray):
             self._file.check()
 
     def _read(self, start: int, stop: int) -> Array:
-        rows: Array
         # A closed dataset is false. A Python file object may hold its process's connection.
         if self._dataset and (self._file or self._pid == os.getpid()):
-            rows = self._dataset[start:stop]
-        elif self._file:
-            with self._reopened(self._file.path) as file:
-                rows = file[self._name][start:stop]
-        else:
+            return np.asarray(self._dataset[start:stop])
+        if self._file is None:
             raise Unavailable(
                 f"{self.path} has no path by which to open it again.\nKeep the file open, and give "
                 "the loader pool=bk.Threads() or no workers. Or open a local file by its path."
             )
-        return rows
+        with self._reopened(self._file.path) as file:
+            return np.asarray(file[self._name][start:stop])
 
     def _reopened(self, path: str) -> Any:
         if self._has_plugins:
