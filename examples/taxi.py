@@ -22,19 +22,21 @@ COUNT = r"\+?\d+(\.00?|(\.\d+)?[eE]\+?\d+)?"
 def read_counts(path: str) -> pd.DataFrame:
     form = "Save it as CSV in UTF-8, with commas, and with timestamp,value as its first line."
     try:
-        frame = pd.read_csv(path, dtype=str, na_filter=False, skip_blank_lines=False)
+        # With a header, pandas would make an index of the cell that 10,844 adds to a line.
+        cells = pd.read_csv(path, header=None, dtype=str, na_filter=False, skip_blank_lines=False)
     except ValueError as error:
         raise ValueError(f"{str(error).strip()}. {form}") from None
-    frame = frame.rename(columns=lambda name: name.strip().lower())
-    if not {"timestamp", "value"} <= set(frame.columns) or frame.index.dtype.kind != "i":
+    names = [name.strip().lower() for name in cells.iloc[0]]
+    if not names.count("timestamp") == names.count("value") == 1:
         raise ValueError(f"the first line does not name the columns of the others. {form}")
-    frame = frame[["timestamp", "value"]].apply(lambda column: column.str.strip())
+    frame = cells[1:].set_axis(names, axis=1)[["timestamp", "value"]]
+    frame = frame.apply(lambda column: column.str.strip())
     frame = frame.mask(frame.isin(["", "NA", "NaN"])).dropna(how="all")
     # Counts are whole, so a mark before three digits, as in 10.844, would be misread.
     odd = frame["value"][~frame["value"].fillna("0").str.fullmatch(COUNT)]
     if len(odd):
         raise ValueError(
-            f"line {odd.index[0] + 2}: {odd.iloc[0]!r} is not a count. Write whole numbers in "
+            f"line {odd.index[0] + 1}: {odd.iloc[0]!r} is not a count. Write whole numbers in "
             "digits alone, and leave the cell empty where there is none."
         )
     return frame.astype({"value": float})
