@@ -21,6 +21,7 @@ from ._timeline import Timeline
 # A time that the frame lacks is the median of what this many of the series' last rows suggest, so
 # a single row that a holiday moved does not shift it.
 _LAST_ROWS = 5
+_DAY, _MONTH = np.timedelta64(1, "D"), np.timedelta64(1, "M")
 _MONTHS = {"M": 1, "Q": 3, "Y": 12}
 _NUMPY_UNITS = {"us": "us", "ms": "ms", "s": "s", "min": "m", "h": "h", "D": "D", "W": "W"}
 # The year, month, day, hour, minute, second and fraction in ISO 8601, before any UTC offset.
@@ -62,7 +63,9 @@ class Stamps:
         codes[filled] = found
         rows = np.empty(len(values), np.int64)
         rows[found] = np.arange(len(found))
-        return cls(values, *places, codes, line.clock[rows].to_numpy(), line.times[rows].values)
+        times = line.times[rows]
+        instants = times if times.tz is None else times.tz_convert(None)
+        return cls(values, *places, codes, line.clock[rows].to_numpy(), instants.to_numpy())
 
     def select(self, items: Array) -> Stamps:
         chosen = {name: getattr(self, name)[items] for name in ("firsts", "lengths", "last_steps")}
@@ -124,10 +127,11 @@ def _moved(clock: Array, units: Array, unit: str) -> Array:
         moved = np.busday_offset(days, units)
     else:
         # A month's last day stands for the 31st, unless other rows show that it is the 30th.
-        is_last = (days + 1).astype("M8[M]") != months
+        is_last = (days + _DAY).astype("M8[M]") != months
         day = np.where(is_last, 30, (days - months).astype(np.int64)).min(axis=1, keepdims=True)
-        months = months + units * _MONTHS[unit]
-        moved = np.minimum(months.astype("M8[D]") + day, (months + 1).astype("M8[D]") - 1)
+        months = months + units * _MONTHS[unit] * _MONTH
+        ends = (months + _MONTH).astype("M8[D]") - _DAY
+        moved = np.minimum(months.astype("M8[D]") + day * _DAY, ends)
     return np.asarray(moved + (clock - days), clock.dtype)
 
 
