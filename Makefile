@@ -1,5 +1,6 @@
 PYTHON ?= python3
 MAIN := .venv/main/bin/python
+GLUONTS := .venv/gluonts/bin/python
 MXNET := .venv/mxnet/bin/python
 
 # MXNet has a wheel for x86-64 Linux, and the numpy that it needs for Python up to 3.11.
@@ -25,12 +26,15 @@ NEEDS_torch := $(shell grep '^torch' requirements/tests.txt)
 NEEDS_jax := jax
 NEEDS_tensorflow := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),tensorflow-cpu,tensorflow)
 
-.PHONY: test test-main test-plain test-mxnet test-cluster lint docs demo bench clean
+.PHONY: test test-main test-gluonts test-plain test-mxnet test-cluster lint docs demo bench clean
 
-test: test-main test-plain test-mxnet test-cluster
+test: test-main test-gluonts test-plain test-mxnet test-cluster
 
 test-main: .venv/main/ready
-	$(MAIN) $(PYTEST) $(ARGS)
+	$(MAIN) $(PYTEST) -m "not gluonts" $(ARGS)
+
+test-gluonts: .venv/gluonts/ready
+	$(GLUONTS) $(PYTEST) -m gluonts $$(grep -rl --include='test_*.py' gluonts tests) $(ARGS)
 
 test-plain: .venv/main/ready
 	$(MAIN) $(PYTEST) --without kernels --backends numpy $(addprefix tests/,$(CORE_TESTS)) $(ARGS)
@@ -77,11 +81,19 @@ demo: $(if $(OTHERS),.venv/demo/ready) $(if $(WITH_MXNET),.venv/demo-mxnet/ready
 	$(@D)/$(INSTALL) $(@D)/wheel/*.whl
 	touch $@
 
-bench: .venv/main/peers
-	$(MAIN) -m benchmarks $(ARGS)
+bench: .venv/gluonts/peers
+	$(GLUONTS) -m benchmarks $(ARGS)
 
-.venv/main/peers: .venv/main/ready requirements/bench.txt
-	$(MAIN) -m pip install --quiet --requirement requirements/bench.txt
+.venv/gluonts/peers: .venv/gluonts/ready requirements/bench.txt
+	$(GLUONTS) -m pip install --quiet --requirement requirements/bench.txt
+	touch $@
+
+# It holds gluonts and pandas 2, and takes everything else from the main environment.
+.venv/gluonts/ready: .venv/main/ready requirements/gluonts.txt
+	$(MAIN) -m venv --without-pip $(@D)
+	$(MAIN) -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> "$$(echo $(@D)/lib/python*/site-packages)/main.pth"
+	$(GLUONTS) -m pip install --quiet --requirement requirements/gluonts.txt
 	touch $@
 
 .venv/%/ready: requirements/%.txt requirements/tests.txt pyproject.toml setup.py $(KERNELS) $(INCLUDED)

@@ -3,11 +3,14 @@
 `main_env` marks a test that needs more than requirements/tests.txt has. If the marker names the
 libraries, as in `main_env("faiss")`, the test also runs wherever `--libraries` lists them.
 
+gluonts needs pandas 2, so the main environment lacks it. Tests that are marked `gluonts`, as all in
+a file with that word in its name are, run where it is installed. `-m gluonts` runs only them.
+
 The MXNet environment is also that of the oldest numpy. With `--no-repeats`, it runs only the tests
 that need MXNet and those in `DEPEND_ON_NUMPY`; the main environment runs the rest.
 """
 
-import importlib
+import importlib.util
 import os
 import runpy
 import sys
@@ -69,6 +72,10 @@ def _backends(config):
     return config.getoption("--backends").split(",")
 
 
+def _has_gluonts(config):
+    return "mxnet" in _backends(config) or importlib.util.find_spec("gluonts") is not None
+
+
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         metafunc.parametrize("backend", _backends(metafunc.config), indirect=True)
@@ -99,6 +106,8 @@ def pytest_ignore_collect(collection_path, config):
     is_small = config.getoption("--libraries") is not None and "torch" not in _backends(config)
     if is_small and collection_path.name in IMPORT_TORCH:
         return True
+    if "gluonts" in collection_path.name and not _has_gluonts(config):
+        return True
     if collection_path.name == "cluster" and not config.getoption("--cluster"):
         return True  # Its servers need libraries that only the main environment has.
     return None
@@ -127,7 +136,10 @@ def _prevents_forks(item):
 def pytest_collection_modifyitems(config, items):
     backends, listed = set(_backends(config)), config.getoption("--libraries")
     is_main = listed is None and "mxnet" not in backends
-    libraries = set((listed or "").split(","))
+    libraries, has_gluonts = set((listed or "").split(",")), _has_gluonts(config)
+    for item in items:
+        if "gluonts" in item.path.name:
+            item.add_marker("gluonts")
 
     def is_met(mark):
         return is_main or (mark.args and libraries.issuperset(mark.args))
@@ -136,6 +148,7 @@ def pytest_collection_modifyitems(config, items):
         return (
             _needed_backends(item) <= backends
             and not (config.getoption("--no-repeats") and _repeats_main(item))
+            and (has_gluonts or not item.get_closest_marker("gluonts"))
             and all(map(is_met, item.iter_markers("main_env")))
             and bool(item.get_closest_marker("cluster")) == config.getoption("--cluster")
         )

@@ -31,7 +31,9 @@ def programs():
     for page in PAGES:
         ordinary = [block for block in blocks(page) if not block.startswith("# needs")]
         if ordinary:
-            yield pytest.param("\n".join(ordinary), id=name(page), marks=pytest.mark.main_env)
+            program = "\n".join(ordinary)
+            marks = [pytest.mark.main_env] + [pytest.mark.gluonts] * ("from gluonts" in program)
+            yield pytest.param(program, id=name(page), marks=marks)
         for block in blocks(page):
             if block.startswith("# needs mxnet"):
                 yield pytest.param(block, id=name(page), marks=pytest.mark.backend("mxnet"))

@@ -19,7 +19,8 @@ RENEWED = ("version", "source")  # Version 3 has fingerprints of its own.
 def each(records):
     def case(record):
         pipeline = Pipeline(**record["pipeline"])
-        marks = NEEDS.get(pipeline.source, ())
+        marks = [NEEDS[pipeline.source]] if pipeline.source in NEEDS else []
+        marks += [pytest.mark.gluonts] * ("gluonts" in pipeline)
         return pytest.param(pipeline, record, id=",".join(pipeline), marks=marks)
 
     return pytest.mark.parametrize(("pipeline", "record"), list(map(case, records)))
@@ -57,12 +58,13 @@ def test_a_replay_gives_the_released_draws(pipeline, record):
     assert draws.digests([make_loader(pipeline).replay(1, 0)]) == record["replayed"]
 
 
+@pytest.mark.gluonts
 def test_the_gluonts_loader_gives_its_released_draws():
     assert draws.gluonts_loader_record() == json.loads(draws.GLUONTS_LOADER.read_text())
 
 
 @pytest.fixture(scope="module")
-def from_workers():
+def from_workers(request):
     # Other tests load frameworks that forbid a fork, and each spawned worker would import torch.
     code = """
         import json, sys
@@ -74,7 +76,9 @@ def from_workers():
                 ran = draws.two_epochs(loader)
                 print(json.dumps([pipeline, ran, draws.resumed(loader, record["state"])]))
     """
-    lines = run_python(code, input=json.dumps(FOR_WORKERS)).stdout.splitlines()
+    chosen = [item for item in request.session.items if "from_workers" in item.fixturenames]
+    records = [item.callspec.params["record"] for item in chosen]
+    lines = run_python(code, input=json.dumps(records)).stdout.splitlines()
     return {Pipeline(*pipeline): rest for pipeline, *rest in map(json.loads, lines)}
 
 

@@ -6,7 +6,11 @@ import pytest
 from benchmarks.same_data import DifferentData
 from benchmarks.sections import timeseries
 
-pytestmark = [pytest.mark.main_env, pytest.mark.usefixtures("one_torch_thread")]
+pytestmark = [
+    pytest.mark.main_env,
+    pytest.mark.gluonts,
+    pytest.mark.usefixtures("one_torch_thread"),
+]
 
 RECORDS = timeseries.hourly(0)[165:175]
 RECORDS = [record | {"feat_static_cat": [item]} for item, record in enumerate(RECORDS)]

@@ -1,7 +1,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-from gluonts.dataset.pandas import PandasDataset
 
 import batchkit as bk
 from batchkit.timeseries import Series, Windows
@@ -26,7 +25,10 @@ def shops(freq="h"):
 
 @pytest.mark.parametrize("target", ["target", ["target", "guests"]], ids=str)
 @pytest.mark.parametrize("future_length", [0, 3])
+@pytest.mark.gluonts
 def test_a_shuffled_long_frame_gives_the_series_that_gluonts_reads(target, future_length):
+    from gluonts.dataset.pandas import PandasDataset
+
     frame = shops().assign(kind=lambda frame: frame["shop"].astype("category"))
     options = LONG | {"target": target, "future_length": future_length}
     options |= {"feat_dynamic_real": ["price"], "past_feat_dynamic_real": ["guests", "price"]}

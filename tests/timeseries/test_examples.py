@@ -43,7 +43,9 @@ def test_taxi_names_the_odd_day_however_the_file_was_saved(tmp_path):
             for cell in ("10.844", "#DIV/0!", "#N/A")
         ),
         ("timestamp;value\n2031-01-06;1\n", "with commas"),
-        ("timestamp,value\n2031-01-06,10,844\n", "does not name the columns"),
+        ("timestamp,value\n2031-01-06,10,844\n", "2 fields in line 2, saw 3"),
+        ("value,timestamp\n10,844,2031-01-06\n", "2 fields in line 2, saw 3"),
+        ("timestamp,value,value\n2031-01-06,1,2\n", "does not name the columns"),
     ],
 )
 def test_taxi_refuses_what_it_could_misread(tmp_path, text, message):
@@ -90,6 +92,7 @@ def test_mixed_frequencies_learns_the_season_of_each_dataset():
 
 
 @pytest.mark.main_env
+@pytest.mark.gluonts
 def test_deepar_learns_from_both_loaders_and_draws_a_forecast(tmp_path):
     files, plot = rising_days(tmp_path), tmp_path / "plot.png"
     result = example("deepar.py", *files, "--steps", 80, "--plot", plot)

@@ -2,8 +2,6 @@ import json
 
 import numpy as np
 import pytest
-from gluonts.dataset.common import ListDataset, MetaData, TrainDatasets
-from gluonts.dataset.jsonl import JsonLinesWriter
 
 import batchkit as bk
 from batchkit.timeseries import Series
@@ -14,6 +12,8 @@ LINE = '{"start": "2031-02-03", "target": [1, 2]}\n'
 
 
 def dataset(freq, length, dimensions=()):
+    from gluonts.dataset.common import ListDataset
+
     rng = np.random.default_rng(0)
     records = []
     for number in range(3):
@@ -32,6 +32,8 @@ def dataset(freq, length, dimensions=()):
 
 
 def assert_loads_what_was_saved(folder, writer, freq, dimensions=()):
+    from gluonts.dataset.common import MetaData, TrainDatasets
+
     train, test = dataset(freq, 5, dimensions), dataset(freq, 7, dimensions)
     TrainDatasets(MetaData(freq=freq), train, test).save(folder, writer)
     (file,) = (folder / "test").iterdir()
@@ -41,13 +43,17 @@ def assert_loads_what_was_saved(folder, writer, freq, dimensions=()):
 
 @pytest.mark.parametrize("freq", ["1H", "D", "B", "W", "2W", "M", "Q", "Y", "15min"])
 @pytest.mark.parametrize("use_gzip", [False, True])
+@pytest.mark.gluonts
 def test_json_lines_that_gluonts_wrote_are_read(tmp_path, freq, use_gzip):
+    from gluonts.dataset.jsonl import JsonLinesWriter
+
     assert_loads_what_was_saved(tmp_path / "data", JsonLinesWriter(use_gzip), freq)
 
 
 @pytest.mark.main_env("pyarrow")
 @pytest.mark.parametrize("form", ["file", "stream", "nested", "zstd", "parquet"])
 @pytest.mark.parametrize(("freq", "dimensions"), [("h", ()), ("W", (2,)), ("M", ())])
+@pytest.mark.gluonts
 def test_arrow_and_parquet_that_gluonts_wrote_are_read(tmp_path, form, freq, dimensions):
     from gluonts.dataset.arrow import ArrowWriter, ParquetWriter
 

@@ -85,6 +85,7 @@ def test_a_time_that_is_off_the_pattern_comes_back_and_moves_no_later_one():
     assert set(found["shop"]) == {"south"}
 
 
+@pytest.mark.backend("torch")
 def test_quantiles_of_each_dimension_are_unscaled():
     frame = frame_of(TIMES["Fridays"]).assign(z=lambda frame: -frame["y"] * 10)
     series = Series.from_dataframe(frame, **NAMES | {"target": ["y", "z"]})

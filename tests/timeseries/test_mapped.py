@@ -48,6 +48,7 @@ def assert_same(path, freq=None, **options):
 
 @pytest.mark.parametrize("form", ["file", "nested", "lz4", "parquet"])
 @pytest.mark.parametrize(("freq", "dimensions"), [("15min", ()), ("B", (2,))], ids=str)
+@pytest.mark.gluonts
 def test_what_gluonts_wrote_is_mapped(tmp_path, form, freq, dimensions):
     from gluonts.dataset.arrow import ArrowWriter, ParquetWriter
 

@@ -31,6 +31,7 @@ def whole(windows, **options):
 
 @pytest.mark.main_env
 @pytest.mark.parametrize("dimensions", [(), (2,)], ids=str)
+@pytest.mark.gluonts
 def test_mean_scaling_equals_gluonts_wherever_the_past_has_a_size(dimensions):
     import torch
     from gluonts.torch.scaler import MeanScaler
@@ -127,6 +128,7 @@ def test_a_series_that_min_observed_leaves_out_is_named_in_prediction():
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("freq", ["15min", "D", "W", "M"])
+@pytest.mark.gluonts
 def test_listed_time_features_are_those_of_gluonts_in_the_order_given(freq):
     from gluonts import time_feature
 

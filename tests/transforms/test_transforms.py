@@ -58,6 +58,7 @@ def test_transforms_and_functions_join_on_either_side():
         Map("name")
 
 
+@pytest.mark.gluonts
 def test_a_bare_gluonts_transformation_is_refused_with_the_way_to_wrap_it():
     from gluonts.transform import Identity
 
