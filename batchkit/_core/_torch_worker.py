@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ._errors import BackendError
+
 # torch keeps one answer for the whole process, so threads must take turns.
 _turn = threading.RLock()
 
@@ -47,14 +49,18 @@ def as_no_torch_worker() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _answering(info: Callable[[Any], Any]) -> Iterator[None]:
-    module = sys.modules.get("torch.utils.data._utils.worker")
-    if module is None:
+    if not hasattr(sys.modules.get("torch.utils.data"), "get_worker_info"):
         yield
         return
-    names = vars(module)
+    names = getattr(sys.modules.get("torch.utils.data._utils.worker"), "__dict__", {})
+    if not names.keys() >= {"_worker_info", "WorkerInfo"}:
+        raise BackendError(
+            "this version of torch cannot be told which worker is asking, so a dataset that splits "
+            "itself would repeat rows.\nInstall torch 2.13, or upgrade batchkit."
+        )
     with _turn:
         before = names["_worker_info"]
-        names["_worker_info"] = info(module.WorkerInfo)
+        names["_worker_info"] = info(names["WorkerInfo"])
         try:
             yield
         finally:

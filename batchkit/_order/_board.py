@@ -1,7 +1,7 @@
 """Notes that ranks leave for each other in their group's store. Nobody ever waits for one.
 
-Neither library has a public way to its store. Without one, or once the rank that serves it has
-ended, there are simply no notes.
+Neither library has a public way to its store. Once the rank that serves it has ended, there are
+simply no notes.
 """
 
 from __future__ import annotations
@@ -10,7 +10,10 @@ import contextlib
 import json
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
+
+from batchkit._core._errors import BackendError
 
 from ._shard import Shard, joined_jax, joined_torch, process_group
 
@@ -33,7 +36,7 @@ def has_board(shard: Shard) -> bool:
 
 def post(topic: str, rank: int, note: Any) -> None:
     key, text = _key(topic, rank), json.dumps(note)
-    with contextlib.suppress(AttributeError, RuntimeError):
+    with _asking():
         if torch := joined_torch():
             torch.distributed_c10d._get_default_store().set(key, text)
         else:
@@ -43,12 +46,25 @@ def post(topic: str, rank: int, note: Any) -> None:
 def read(topic: str, rank: int) -> Any:
     """A rank's note, or None if it has left none so far."""
     key = _key(topic, rank)
-    with contextlib.suppress(AttributeError, RuntimeError):
+    with _asking():
         if torch := joined_torch():
             store = torch.distributed_c10d._get_default_store()
             return json.loads(store.get(key)) if store.check([key]) else None
         return json.loads(_jax_client().key_value_try_get(key))
     return None
+
+
+@contextlib.contextmanager
+def _asking() -> Iterator[None]:
+    try:
+        with contextlib.suppress(RuntimeError):
+            yield
+    except AttributeError as error:
+        tested = "torch 2.13" if joined_torch() else "JAX 0.10"
+        raise BackendError(
+            f"the group's store cannot be reached ({error}), so the ranks cannot check that they "
+            f"split the same order.\nInstall {tested}, or upgrade batchkit."
+        ) from error
 
 
 def _key(topic: str, rank: int) -> str:

@@ -91,24 +91,30 @@ def _of_shard(shard: Any) -> Iterator[list[int]]:
         yield _mark(rows, len(real))
 
 
+class _Seen(int):
+    """A real row's number. A plain int would show that the marks were bypassed or dropped."""
+
+
 def _of_rebalanced(sampler: Any) -> Iterator[list[int]]:
-    if not hasattr(sampler, "_yield_global_batch"):
-        raise BackendError(
-            "track_rows cannot tell filler from real rows: BatchRebalanceSampler has changed.\n"
-            "Choose another train_sampling_strategy, or install transformers 5.27."
-        )
     # Padding is last only until the step's rows are sorted by length and dealt out.
     sampler = copy.copy(sampler)
-    deal, left = sampler._yield_global_batch, len(sampler.lengths)
+    deal: Any = getattr(sampler, "_yield_global_batch", None)
+    left = len(sampler.lengths)
 
     def mark_and_deal(rows: list[int]) -> Any:
         nonlocal left
-        marked = _mark(rows, left)
+        marked = _mark(map(_Seen, rows), left)
         left -= len(rows)
         return deal(marked)
 
     sampler._yield_global_batch = mark_and_deal
-    yield from sampler
+    for rows in sampler:
+        if not all(isinstance(row, (_Seen, Filler)) for row in rows):
+            raise BackendError(
+                "track_rows cannot tell filler from real rows: BatchRebalanceSampler has changed.\n"
+                "Choose another train_sampling_strategy, or install transformers 5.27."
+            )
+        yield rows
 
 
 def _of_distributed(batches: Any) -> Iterator[list[int]]:

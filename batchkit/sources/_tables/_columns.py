@@ -42,7 +42,7 @@ def as_columns(dataset: Any) -> ColumnSource | None:
 
 
 def refuse_sparse(given: Any, what: str) -> None:
-    if class_names(given) & {"scipy._spbase", "scipy.spmatrix"}:
+    if class_names(given) & {"scipy.sparray", "scipy.spmatrix"}:
         raise SourceError(
             f"{what} is a sparse {type(given).__name__}, and a batch is dense.\nIf it fits in "
             "memory, pass matrix.toarray(). If not, make it a CSR matrix, and subclass "
