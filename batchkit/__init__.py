@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from . import backends
+from . import backends, integrations
 from ._collate._rules import Drop, Keep, Pad, Ragged, Stack
 from ._core._batch import Batch, TupleBatch
 from ._core._errors import (
@@ -87,7 +87,7 @@ for _class in (Batch, TupleBatch, BatchkitError, *BatchkitError.__subclasses__()
         _class.__module__ = __name__
 
 if _typing.TYPE_CHECKING:
-    from . import images, integrations, ops, retrieval, serde, sources, text, timeseries, transforms
+    from . import images, ops, retrieval, serde, sources, text, timeseries, transforms
     from ._loader._loader import Loader
     from ._order._by_file import ByFile
     from ._order._by_length import ByLength

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
-import sys
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any
 
 from batchkit._collate._rules import Rules
+from batchkit._core._loop_hooks import loop_hooks
 from batchkit._order._position import Point
 from batchkit._order._shard import Shard
 from batchkit.backends._batcher import Batcher
@@ -20,13 +18,6 @@ from ._consumer import Consumer
 from ._pass import Pass
 from ._runner import Runner
 from ._settings import Settings
-
-
-def lightning() -> ModuleType | None:
-    """The integration for Lightning, which reads plain loaders too, if the program uses it."""
-    if "lightning.pytorch" in sys.modules or "pytorch_lightning" in sys.modules:
-        return importlib.import_module("batchkit.integrations._lightning")
-    return None
 
 
 class Handle:
@@ -46,7 +37,7 @@ class Handle:
         consumer: Consumer | None = None,
     ) -> Pass:
         """A new pass; see ``Pass`` for the options. By default it has the loader's backend."""
-        if (hooks := lightning()) is not None:
+        if (hooks := loop_hooks()) is not None:
             consumer = hooks.before_pass(self) or consumer
         batcher = batcher or self.batcher()
         return Pass(

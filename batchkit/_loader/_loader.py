@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from batchkit._collate._rules import Fields, rules_by_path
 from batchkit._core._checks import whole_number
 from batchkit._core._errors import SourceError
+from batchkit._core._loop_hooks import loop_hooks
 from batchkit._order._by_file import ByFile
 from batchkit._order._position import LARGEST
 from batchkit._order._shard import ShardChoice
@@ -26,7 +27,7 @@ from batchkit.transforms._chain import Transform, bound, ops_of
 
 from . import _state
 from ._describe import describe
-from ._handle import Handle, lightning
+from ._handle import Handle
 from ._identity import Identity
 from ._pass import Pass
 from ._replay import replay
@@ -156,6 +157,7 @@ class Loader:
         kind = route_for(read, is_stream=source is None, in_blocks=settings.in_blocks)
         if source is None and not ops and settings.num_workers not in (0, "auto"):
             warn_of_idle_workers(read)
+        cuts_here = settings.num_workers == 0 or kind.pipeline_type.cuts_batches
         pipeline = kind.pipeline_type(
             read if kind.pipeline_type.reads_streams else source,
             ops,
@@ -165,7 +167,7 @@ class Loader:
             settings.seed,
             settings.batch_size if pad_last else 0,
             settings.max_errors,
-            cuts_here=settings.num_workers == 0,
+            ops_may_wait=cuts_here and shuffle_window is None,
         )
         self._dataset = dataset
         self._runner = Runner(settings, settings.route(kind, pipeline, source, read), dataset)
@@ -309,7 +311,7 @@ class _EpochHandle:
         self._handle = Handle(loader)
 
     def set_epoch(self, epoch: int) -> None:
-        epoch, hooks = whole_number("epoch", epoch), lightning()
+        epoch, hooks = whole_number("epoch", epoch), loop_hooks()
         if hooks is None:
             self._handle.set_epoch(epoch)
         else:

@@ -4,12 +4,14 @@ Each route has a subclass, which says what its tasks mean. This class has what t
 source's epoch, the seeding of user code, the ops and the collation.
 
 The ops at the end of a chain may prefer columns, as ``Decode`` does, so that they can write where
-the rows are going. If batches are cut in the process that makes the samples, those ops wait until
-the batch is known, and write into it. Otherwise they write into the block that is sent.
+the rows are going. If batches are cut where the samples are made, those ops wait until the batch is
+known, and write into it. Otherwise they write into their task's block. They never wait for a
+shuffle window, which would then hold pictures of full size, or their open files.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 from collections.abc import Callable, Sequence
@@ -73,6 +75,7 @@ class Pipeline:
 
     # False for a stream, whose rows cannot be read again and may be changed by a transform.
     redoes: ClassVar[bool] = True
+    cuts_batches: ClassVar[bool] = False  # Whether it cuts its own samples into batches.
     reads_streams: ClassVar[bool] = False  # Whether streams stay open in it between tasks.
 
     source: Any  # None for a stream that the loader reads itself.
@@ -83,7 +86,7 @@ class Pipeline:
     seed: int
     pad_to: int
     max_errors: int
-    cuts_here: bool  # Whether batches are cut and collated by the thread that runs the tasks.
+    ops_may_wait: bool  # Batches are cut by the thread that runs the tasks, and with no window.
     # An integration's work around each collation, which it gets as its last argument.
     fitting: Callable[[Pipeline, Block, Callable[[], None]], None] | None = None
     epoch: int | None = field(default=None, init=False)
@@ -114,7 +117,7 @@ class Pipeline:
         self.by_row = by_row if splits else len(ops)  # How many ops get single samples.
         # A skipped row moves the cut, and the samples of one row must draw in their order.
         exact = not (self.max_errors or any(op._call()[0] is MANY for op in ops))
-        self._waits = splits and exact and self.cuts_here and self.batch_transform is None
+        self._waits = splits and exact and self.ops_may_wait and self.batch_transform is None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "epoch": None, "_held_between": None, "kept": {}}
@@ -262,6 +265,7 @@ class Pipeline:
         arena: Arena,
         collation: Collation | None = None,
         guard: Guard | None = None,
+        fitted: bool = False,
     ) -> None:
         """Make a block's columns into its batch, with filler and ``batch_transform``."""
         pending = block.columns
@@ -271,14 +275,9 @@ class Pipeline:
             self._finish_ops(block, pending, (collation or SCRATCH).empty)
             if block.columns is None:
                 return
-        if self.fitting is None:
-            self._collate(block, arena, collation, guard)
-        else:
-            self.fitting(self, block, lambda: self._collate(block, arena, collation, guard))
-
-    def _collate(
-        self, block: Block, arena: Arena, collation: Collation | None, guard: Guard | None
-    ) -> None:
+        if self.fitting is not None and not fitted:
+            again = functools.partial(self.collate, block, arena, collation, guard, fitted=True)
+            return self.fitting(self, block, again)
         start, columns, rows = perf_counter(), block.columns, block.rows
         assert columns is not None
         block.columns = None

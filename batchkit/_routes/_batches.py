@@ -51,11 +51,25 @@ class BatchPipeline(Pipeline):
         return task.note is not None and len(task.note[1]) > 1
 
     def _run(self, task: Task, arena: Arena, block: Block) -> None:
-        if task.note is not None:
-            self._check_length(task)
-        spans = task.note is not None and self.spans_epochs(task)
-        if spans or not (self._reads_columns and self._of_columns(task, arena, block)):
-            self._of_samples(task, arena, block, spans)
+        spans = task.note is not None and self._spans_cycles(task)
+        if self._reads_columns and not spans and self._of_columns(task, arena, block):
+            return
+        start, collation = perf_counter(), None
+        with self._context(task, task.rows.tolist()) as context:
+            samples, ats = self._read_cycles(task, context) if spans else context.read(self.source)
+            read = perf_counter()
+            block.source = read - start
+            if self.ops:
+                first = self.by_row if self.pad_to <= len(task.rows) else len(self.ops)
+                samples, ats = context.transform(samples, ats, self.ops, guard=True, stop=first)
+                if first < len(self.ops):
+                    collation = Collation(self.rules, arena, task.rows)
+                    samples, ats = self.last_ops(context, samples, ats, collation.empty)
+                block.transform, block.op_seconds = perf_counter() - read, context.seconds
+            if context.failures:
+                self._without_bad_rows(task, context, samples, ats, arena, block)
+            else:
+                self._deliver(task, samples, arena, block, collation)
 
     def _context(self, task: Task, rows: list[int]) -> RowContext:
         key, guard = (self.seed, task.cycle), self.user_code.guard
@@ -91,31 +105,15 @@ class BatchPipeline(Pipeline):
         block.real = 0 if task.filler else len(task.rows)
         self.collate(block, arena, collation, self.user_code.guard)
 
-    def _of_samples(self, task: Task, arena: Arena, block: Block, spans: bool) -> None:
-        start, collation = perf_counter(), None
-        with self._context(task, task.rows.tolist()) as context:
-            samples, ats = self._read_cycles(task, context) if spans else context.read(self.source)
-            read = perf_counter()
-            block.source = read - start
-            if self.ops:
-                first = self.by_row if self.pad_to <= len(task.rows) else len(self.ops)
-                samples, ats = context.transform(samples, ats, self.ops, guard=True, stop=first)
-                if first < len(self.ops):
-                    collation = Collation(self.rules, arena, task.rows)
-                    samples, ats = self.last_ops(context, samples, ats, collation.empty)
-                block.transform, block.op_seconds = perf_counter() - read, context.seconds
-            if context.failures:
-                self._without_bad_rows(task, context, samples, ats, arena, block)
-            else:
-                self._deliver(task, samples, arena, block, collation)
-
-    def _check_length(self, task: Task) -> None:
+    def _spans_cycles(self, task: Task) -> bool:
+        """As ``spans_epochs``. The source must be as long in each cycle."""
         if len(self.source) != task.note[0]:
             raise SourceError(
                 f"the source had {task.note[0]} rows, and has {len(self.source)} after "
                 f"set_epoch({self.epoch}), so the loader cannot count its cycles.\nKeep its length "
                 "the same, or leave batches_per_epoch out."
             )
+        return self.spans_epochs(task)
 
     def _read_cycles(self, task: Task, context: RowContext) -> tuple[list[Any], Sequence[int]]:
         samples: list[Any] = []
@@ -123,7 +121,7 @@ class BatchPipeline(Pipeline):
         first = 0
         for stop, cycle in task.note[1]:
             self.enter_epoch(cycle, self._held_between)
-            self._check_length(task)
+            self._spans_cycles(task)
             read, theirs = context.read(self.source, first, stop)
             # set_epoch may shuffle their memory in place.
             samples += [snapshot(sample, sys.maxsize) for sample in read]

@@ -147,6 +147,8 @@ class BlockRoute(Route):
         width, entries = SPAN_ROWS * reading.shard.world_size, self._entries_at(mark)
         # Blocks that the loader holds beyond its pass must be no more than without workers.
         outlives = self.per_epoch and (window or self.once) and engine.setup.may_change
+        # Ops on columns see all the rows of a task at once, and those may be large until then.
+        most = self.batch_size if self.pipeline.by_row < len(self.pipeline.ops) else sys.maxsize
         for_workers = 1
         each = 0  # The most entries that a span has given, where a row may give many.
 
@@ -154,7 +156,7 @@ class BlockRoute(Route):
             """How many spans the next task is to have."""
             if engine.workers:
                 return for_workers
-            return min(-(-self._lacking(entries) // each), _MOST_SPANS) if each else 1
+            return min(-(-min(self._lacking(entries), most) // each), _MOST_SPANS) if each else 1
 
         def tasks() -> Iterator[Task | None]:
             for first in cycles_from(mark, self):

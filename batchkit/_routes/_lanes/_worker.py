@@ -99,10 +99,9 @@ class LanePipeline(Pipeline):
     """A block's note has its reports, and a batch's bytes if several could be packed as one."""
 
     redoes = False
-    reads_streams = True
+    cuts_batches = reads_streams = True
 
     def __post_init__(self) -> None:
-        self.cuts_here = True
         super().__post_init__()
         # Each stream is read under generators of its own.
         self.needs_seeds = bool(self.ops) or self.collates_with_user_code

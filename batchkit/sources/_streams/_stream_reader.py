@@ -42,6 +42,7 @@ class StreamReader:
         self._open = open_stream
         self._key = (*key, "stream")
         self._suffix = suffix
+        self._context = RowContext(self._key, _POSITIONS, _POSITIONS)
         self._iterator: Iterator[Any] | None = None
         self._globals: OwnGlobals | None = OwnGlobals(
             derive_key(*self._key), resumes=True, held=held
@@ -73,7 +74,8 @@ class StreamReader:
 
     def _advance(self, stop: int, wanted: range, add: Callable[[Any], object]) -> None:
         assert self._globals is not None
-        with self._globals, RowContext(self._key, _POSITIONS, _POSITIONS) as context:
+        with self._globals, self._context as context:
+            context.generators.clear()
             context.at = self.position
             try:
                 if self._iterator is None:
