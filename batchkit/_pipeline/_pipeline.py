@@ -103,8 +103,9 @@ class Pipeline:
         self.runs_user_code = self.needs_seeds = (
             self.collates_with_user_code or self.reading_draws or any(op._user_code for op in ops)
         )
-        # A stream's own generators belong to its reader.
-        rows = None if self.reads_streams else self.source
+        rows = self.source
+        if self.reads_streams:  # A stream's reader has generators of its own.
+            rows, self.needs_seeds = None, bool(ops) or self.collates_with_user_code
         self._rows = rows if self.reading_draws else None
         parts = [rows, ops, rules, self.collate_fn, self.batch_transform]
         self.user_code = UserCode(parts, self.reading_draws)

@@ -101,11 +101,6 @@ class LanePipeline(Pipeline):
     redoes = False
     cuts_batches = reads_streams = True
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        # Each stream is read under generators of its own.
-        self.needs_seeds = bool(self.ops) or self.collates_with_user_code
-
     def global_key(self, task: Task, at: int = 0) -> int:
         return 0  # The lane seeds them itself, by its own position.
 
