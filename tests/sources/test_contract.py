@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import batchkit as bk
+from batchkit._random._held import Held
 from batchkit.sources import Concat, Mix, Source, Subset, Tokens
 from tests.plan.pieces import InPieces
 from tests.shards import tar_bytes
@@ -215,3 +216,17 @@ def test_an_attribute_called_pieces_declares_nothing():
     source.pieces = ["▁to", "▁be"]
     with pytest.raises(bk.SourceError, match="defines pieces"):
         bk.Loader(source, 2, shuffle=bk.ByFile())
+
+
+def test_the_paths_that_seed_a_held_generator_never_change():
+    class Drawing(list):
+        pass
+
+    inner = Drawing([[1, 2]])
+    inner.rng = np.random.default_rng(0)
+    for source, path in [
+        (Subset(Mix([inner], [1]), [0]), "_parts.0._parts.0.rng"),
+        (Tokens(inner, 1), "_tape.source.rng"),
+        (bk.text.Packed(inner, 2, field=None), "_source.rng"),
+    ]:
+        assert [found for found, _ in Held(source).seeds().values() if found] == [path]
