@@ -59,7 +59,7 @@ class BlockPipeline(Pipeline):
 
     def to_send(self, block: Block, arena: Arena) -> Block:
         samples = block.columns
-        if self.packing is None or block.failures or not samples or type(samples) is not list:
+        if self.packing is None or block.failures or type(samples) is not list or not samples:
             return block
         return dataclasses.replace(block, columns=packed(samples, arena.empty, self.packing))
 
