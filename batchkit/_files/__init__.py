@@ -1,5 +1,6 @@
 """Files wherever they are: finding them, reading them, and the cache of their pieces."""
 
+from ._ahead import Ahead
 from ._compression import PACKINGS, compression_of, unpacking
 from ._file import File, LocalFile, Origin, read_whole
 from ._find import CACHE_OF_DATASETS, Listing, Paths, as_given, entries_of
@@ -14,6 +15,7 @@ __all__ = [
     "CACHE_OF_DATASETS",
     "PACKINGS",
     "SPAN",
+    "Ahead",
     "Decoded",
     "File",
     "Listing",

@@ -1,7 +1,10 @@
 """Fetching pieces before their rows are read, on threads of the loader's process.
 
-The readers are in other processes, and report nothing. But reading a piece marks its entry in the
-cache, so the first piece that is still unmarked shows how far they have come.
+The loader numbers the rows that it is going to read, and these numbers are the places. ``expect``
+hears which piece each place needs. ``reach`` hears how far the tasks have been sent out and how far
+they are done. Between the two a piece is pinned as in use, and some beyond are pinned as coming.
+
+Nothing depends on this. A reader makes a piece that it does not find, and reports any error.
 """
 
 from __future__ import annotations
@@ -12,11 +15,11 @@ import dataclasses
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from batchkit._core._errors import log
+from batchkit._core._errors import Unavailable, log
 from batchkit._core._tensors import Array
 
 from ._cache import Cache
@@ -25,185 +28,146 @@ from ._threads import AT_ONCE, FETCHER
 
 _MOST_BYTES = 1 << 30
 _MOST_PIECES = 256
-_LINGER = 10.0  # Seconds for which pieces stay pinned once no other is to come.
-_TICK = 0.05  # File times may lag behind the clock by some of this.
 
 
 @dataclasses.dataclass
 class _Wanted:
-    """A piece, and the places of its first and last row among all that were announced."""
+    """A piece, and the first and the last place that need it."""
 
     number: int
     first: int
     last: int
-    since: float
     name: str = ""
-    is_fetching: bool = False
     unpin: Callable[[], None] | None = None
 
 
 class Ahead:
     def __init__(self, cache: Cache, pieces: Sequence[Piece], sizes: Array) -> None:
-        self.pid = os.getpid()
         self._cache = cache
         self._pieces = pieces
         self._sizes = sizes
         self._growth = 1.0  # How much larger than its estimate the last piece came out.
-        self._changed = threading.Condition()
-        self._wanted: dict[int, _Wanted] = {}
-        # A wanted piece goes through these three.
-        self._waiting: collections.deque[_Wanted] = collections.deque()
-        self._unread: collections.deque[_Wanted] = collections.deque()
-        self._being_read: list[_Wanted] = []
-        self._announced = 0
-        self._runs: collections.deque[int] = collections.deque([0], maxlen=4)
-        self._reached = 0
+        self._lock = threading.Lock()
         self._fetching = self._without_room = 0
-        self._is_watching = self._is_stopped = False
-
-    def expect(self, numbers: Array) -> None:
-        if not len(numbers):
-            return self.stop()
-        distinct, firsts = np.unique(numbers, return_index=True)
-        lasts = len(numbers) - 1 - np.unique(numbers[::-1], return_index=True)[1]
-        order = firsts.argsort()
-        order = order[self._sizes[distinct[order]] > 0]
-        now = time.time() - _TICK
-        with self._changed:
-            if self._is_stopped:
-                self._clear()
-            places = [(ends[order] + self._announced).tolist() for ends in (firsts, lasts)]
-            for number, first, last in zip(distinct[order].tolist(), *places):
-                if number in self._wanted:
-                    self._wanted[number].last = last
-                else:
-                    self._wanted[number] = _Wanted(number, first, last, now)
-                    self._waiting.append(self._wanted[number])
-            self._runs.append(self._announced)
-            self._announced += len(numbers)
-            if not self._is_watching:
-                threading.Thread(target=self._watch, name="batchkit-ahead", daemon=True).start()
-                self._is_watching = True
-            self._changed.notify_all()
-
-    def stop(self) -> None:
-        """This takes no lock, since the garbage collector may call it on any thread."""
-        self._is_stopped = True
+        self._wanted: dict[int, _Wanted] = {}
+        self._clear()
 
     def _clear(self) -> None:
         self._is_stopped = False
         for wanted in list(self._wanted.values()):
             self._let_go(wanted)
-        self._waiting.clear()
-        self._unread.clear()
-        self._being_read = []
+        # A wanted piece goes through the first three.
+        self._waiting: collections.deque[_Wanted] = collections.deque()
+        self._coming: collections.deque[_Wanted] = collections.deque()
+        self._in_use: list[_Wanted] = []
+        self._absent: collections.deque[_Wanted] = collections.deque()
+        self._done = self._sent = 0
+        self.next_last = self.next_first = np.inf  # Up to these, `reach` changes nothing.
 
-    def _watch(self) -> None:
-        moved, announced = time.monotonic(), -1
-        with self._changed:
+    def expect(self, numbers: Array, places: Array) -> None:
+        distinct, firsts = np.unique(numbers, return_index=True)
+        lasts = len(numbers) - 1 - np.unique(numbers[::-1], return_index=True)[1]
+        order = firsts.argsort()
+        order = order[self._sizes[distinct[order]] > 0]
+        ends = places[firsts[order]].tolist(), places[lasts[order]].tolist()
+        with self._changing():
+            for number, first, last in zip(distinct[order].tolist(), *ends):
+                if number in self._wanted:
+                    self._wanted[number].last = last
+                else:
+                    self._wanted[number] = _Wanted(number, first, last)
+                    self._waiting.append(self._wanted[number])
+
+    def reach(self, done: int, sent: int) -> None:
+        if done > self.next_last or sent > self.next_first:
+            with self._changing():
+                self._done, self._sent = done, sent
+
+    def stop(self) -> None:
+        """This waits for no lock, since the garbage collector may call it on any thread."""
+        self._is_stopped = True
+        if self._lock.acquire(blocking=False):
             try:
-                while self._wanted and not self._is_stopped:
-                    if self._follow() | self._start_more() or announced != self._announced:
-                        moved, announced = time.monotonic(), self._announced
-                        continue  # Quick readers may have passed the pieces that were just pinned.
-                    idle = time.monotonic() - moved
-                    if idle > _LINGER and not (self._waiting or self._unread):
-                        break
-                    self._changed.wait(min(max(idle / 4, 0.005 if self._waiting else 0.05), 0.5))
-            except Exception as error:  # The readers will meet it too, and report it.
-                log.debug("Fetching ahead has stopped: %s", error)
-            finally:
                 self._clear()
-                self._is_watching = False
+            finally:
+                self._lock.release()
 
-    def _follow(self) -> bool:
-        """Note how far the reading has come, and unpin what has passed."""
-        before = self._reached, len(self._unread)
-        # The loader announces a run only when it has come to the one before.
-        self._reached = max(self._reached, self._runs[0])
-        for _ in range(self._count_read()):
-            self._being_read.append(wanted := self._unread.popleft())
-            self._reached = max(self._reached, wanted.first)
-            unpin, wanted.unpin = wanted.unpin, self._cache.pin(wanted.name, in_use=True)
-            if unpin:
-                unpin()
-        if before == (self._reached, len(self._unread)):
-            return False
-        for wanted in self._being_read:
-            if wanted.last < self._reached:
-                self._let_go(wanted)
-        self._being_read = [wanted for wanted in self._being_read if wanted.unpin]
-        return True
-
-    def _count_read(self) -> int:
-        """How many of the unread pieces the readers have come to since the last look."""
-        count = 0
-        for at, wanted in enumerate(self._unread, 1):
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._lock:
+            if self._is_stopped:
+                self._clear()
+            yield
             try:
-                if wanted.first >= self._reached and (
-                    os.stat(self._cache.path(wanted.name)).st_mtime < wanted.since
-                ):
-                    break
-                count = at
-            except FileNotFoundError:
-                # One that failed or was evicted is left to its reader. Taking it for read would
-                # unpin the pieces that are being read, in favour of ever later ones.
-                if wanted.is_fetching:
-                    break
-        return count
+                self._follow()
+                self._start_more()
+            except (Unavailable, RuntimeError) as error:  # The second if no thread can start.
+                log.debug("Fetching ahead has stopped: %s", error)
+                self._clear()
+        if self._is_stopped:
+            self.stop()
 
-    def _start_more(self) -> bool:
-        started = False
-        unread = int(self._sizes[[wanted.number for wanted in self._unread]].sum())
-        while self._waiting and self._fetching < AT_ONCE and not self._without_room:
-            wanted = self._waiting[0]
-            unread += self._sizes.item(wanted.number)
-            if len(self._unread) >= self._most_unread(unread * self._growth):
-                break
-            self._waiting.popleft()
-            if wanted.last < self._reached:
+    def _follow(self) -> None:
+        for queue in (self._coming, self._waiting):
+            while queue and queue[0].first < self._sent:
+                self._in_use.append(self._pin(queue.popleft(), in_use=True))
+        for wanted in self._in_use:
+            if wanted.last < self._done:
                 self._let_go(wanted)
-                continue
-            piece = self._pieces[wanted.number]
-            wanted.name = piece.file.entry(piece.what)
-            wanted.unpin = self._cache.pin(wanted.name)
-            self._unread.append(wanted)
-            started = True
-            if not os.path.exists(self._cache.path(wanted.name)):
-                threading.Thread(None, self._fetch, FETCHER, [wanted], daemon=True).start()
-                wanted.is_fetching = True
-                self._fetching += 1
-        return started
+        self._in_use = [wanted for wanted in self._in_use if wanted.unpin]
+        self.next_last = min((wanted.last for wanted in self._in_use), default=np.inf)
+        self.next_first = later[0].first if (later := self._coming or self._waiting) else np.inf
 
-    def _most_unread(self, size: float) -> int:
+    def _start_more(self) -> None:
+        size = int(self._sizes[[wanted.number for wanted in self._coming]].sum())
+        while self._waiting:
+            size += self._sizes.item(self._waiting[0].number)
+            if len(self._coming) >= self._most_coming(size * self._growth):
+                break
+            self._coming.append(self._pin(self._waiting.popleft(), in_use=False))
+        while self._absent and self._fetching < AT_ONCE and not self._without_room:
+            threading.Thread(
+                None, self._fetch, FETCHER, [self._absent.popleft()], daemon=True
+            ).start()
+            self._fetching += 1
+
+    def _most_coming(self, size: float) -> int:
         """How many pieces may be ahead of the readers, if they take this many bytes together."""
         if size > self._cache.limit // 8:
             return 2
         # A window of ByFile needs several pieces at the same moment, however large they are.
         return AT_ONCE if size > _MOST_BYTES else _MOST_PIECES
 
+    def _pin(self, wanted: _Wanted, *, in_use: bool) -> _Wanted:
+        piece, earlier = self._pieces[wanted.number], wanted.unpin
+        wanted.name = wanted.name or piece.file.entry(piece.what)
+        wanted.unpin = self._cache.pin(wanted.name, in_use=in_use)
+        if earlier:
+            earlier()
+        elif not self._cache.has(wanted.name):
+            self._absent.append(wanted)
+        return wanted
+
     def _fetch(self, wanted: _Wanted) -> None:
-        cache, piece, pause = self._cache, self._pieces[wanted.number], 0.01
+        piece, pause = self._pieces[wanted.number], 0.01
         try:
             while wanted.unpin and not self._is_stopped:
-                with contextlib.suppress(NoRoom), cache.making(wanted.name):
-                    if not os.path.exists(cache.path(wanted.name)):
-                        descriptor = cache.write(wanted.name, piece.size, piece.fill, early=True)
-                        self._growth = max(os.fstat(descriptor).st_size / piece.size, 1)
-                        os.close(descriptor)
+                with contextlib.suppress(NoRoom):
+                    self._cache.offer(wanted.name, piece, piece.fill)
+                    self._growth = max(
+                        os.path.getsize(self._cache.path(wanted.name)) / piece.size, 1
+                    )
                     break
-                with self._changed:
+                with self._changing():
                     self._without_room += 1
                 time.sleep(pause := min(2 * pause, 0.5))
-                with self._changed:
+                with self._lock:
                     self._without_room -= 1
-        except Exception as error:  # Its reader will try again, and report it.
+        except Exception as error:
             log.debug("A piece was not fetched ahead: %s", error)
         finally:
-            with self._changed:
-                wanted.is_fetching = False
+            with self._changing():
                 self._fetching -= 1
-                self._changed.notify_all()
 
     def _let_go(self, wanted: _Wanted) -> None:
         self._wanted.pop(wanted.number, None)

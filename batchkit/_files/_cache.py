@@ -150,7 +150,7 @@ class Cache:
         """Make an entry of about ``size`` bytes, inside ``making``, and return a descriptor of it.
 
         An ``early`` entry is one that nobody waits for. It raises ``NoRoom`` rather than evict
-        what is pinned, and counts as not read.
+        what is pinned.
         """
         path = self.path(name, kind)
         with self.errors():
@@ -165,8 +165,6 @@ class Cache:
             with self.errors():
                 self.resize(descriptor, sink.tell(), early=False)
                 os.fsync(descriptor)  # Or a power cut could leave zeros under the final name.
-                if early:
-                    os.utime(descriptor, (time.time() - 60,) * 2)
                 with self._locks().alone(_TOTAL):
                     os.rename(f"{path}.part", path)
         except BaseException:
@@ -265,8 +263,6 @@ class Cache:
                 found += entry.size
         if early and used + more + spare - found > self.limit:
             return None
-        if in_use and not early and _lags(locks, pieces, free):
-            free, in_use = in_use + free, []
         going = sum(entry.size for entry in indexes[:old_indexes] + pieces)
         unfinished = used - _COUNT - sum(entry.size for entry in indexes + pieces)
         if used + more - going > self.limit and unfinished > own:
@@ -334,15 +330,6 @@ class _Sink(io.RawIOBase):
             while self._size < end:
                 self._size += os.pwrite(self._descriptor, view[self._size - end :], self._size)
         return len(view)
-
-
-def _lags(locks: Locks, pieces: list[_Found], free: list[_Found]) -> bool:
-    """Whether the ``free`` entries were read after all that are pinned as in use.
-
-    Then the readers have outrun whoever pins, and it is the free entries that they still need.
-    """
-    later = (entry for entry in reversed(pieces) if free and entry.read_at > free[-1].read_at)
-    return not any(locks.is_held(_byte(entry.name) + _IN_USE) for entry in later)
 
 
 def _noted(locks: Locks) -> int:

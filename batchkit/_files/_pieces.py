@@ -11,7 +11,6 @@ import collections
 import contextlib
 import os
 import time
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -134,15 +133,9 @@ class Pieces:
         missing = missing[: int(fits.sum())]
         each(lambda n: os.close(cache.fetch(self._name(n), self._pieces[n])), missing)
 
-    def expect(self, numbers: Array) -> None:
-        """Fetch ahead for the next rows, whose pieces these are. No rows end the reading."""
-        if self._cache is None:
-            return
-        own = self._own
-        if own.ahead is None or own.ahead.pid != os.getpid():
-            own.ahead = Ahead(self._cache, self._pieces, self.stored)
-            weakref.finalize(own, own.ahead.stop).atexit = False
-        own.ahead.expect(numbers)
+    def ahead(self) -> Ahead | None:
+        """A downloader for one reading, if any of the pieces go to a cache."""
+        return Ahead(self._cache, self._pieces, self.stored) if self._cache else None
 
     def _name(self, number: int) -> str:
         names = self._own.names
@@ -204,14 +197,13 @@ def _mapped(file: Origin) -> Array:
 class _Own:
     """What one process knows of the pieces. A pickled one is empty."""
 
-    __slots__ = ("__weakref__", "ahead", "dropped", "mapped", "names", "touched")
+    __slots__ = ("dropped", "mapped", "names", "touched")
 
     def __init__(self) -> None:
         self.names: dict[int, str] = {}
         self.mapped: collections.OrderedDict[int, Array] = collections.OrderedDict()
         self.dropped: set[int] = set()
         self.touched: Array | None = None
-        self.ahead: Ahead | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Own, ()

@@ -14,7 +14,6 @@ from typing import Any
 from batchkit._memory._private import Buffers
 from batchkit._order._position import Point
 from batchkit._order._shard import Shard, own_rank
-from batchkit._pipeline._block import NO_ROWS
 from batchkit._routes._route import Reading, Route
 from batchkit._workers._auto import Auto
 from batchkit._workers._engine import Engine, Inline, Setup
@@ -226,7 +225,7 @@ class Runner:
         if self._engine is not None:
             _close(self._engine, self._pid)
         # It may be fetching files for rows that will not be read.
-        reader_of(self.route.source).expect(NO_ROWS)
+        self.route.stop_downloads()
 
 
 def _close(engine: Engine, pid: int) -> None:

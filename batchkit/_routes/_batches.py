@@ -177,6 +177,7 @@ class BatchRoute(Route):
         self.order.check(shard, self.batch_size)
 
     def steps(self, reading: Reading, at: Point, skip: int) -> Steps:
+        reading = self._with_downloads(reading)
         tasks = self._announced(reading, self._tasks(at, skip, reading.shard, again=reading.again))
         with contextlib.closing(self._run(reading, tasks)) as done:
             # A loop's variable would hold on to each block, and so to its slot.

@@ -149,6 +149,7 @@ class BlockRoute(Route):
         outlives = self.per_epoch and (window or self.once) and engine.setup.may_change
         # Ops on columns see all the rows of a task at once, and those may be large until then.
         most = self.batch_size if self.pipeline.by_row < len(self.pipeline.ops) else sys.maxsize
+        reading = self._with_downloads(reading)
         for_workers = 1
         each = 0  # The most entries that a span has given, where a row may give many.
 

@@ -11,14 +11,12 @@ therefore has a state of its own. ``BatchRoute`` can calculate all that, and ove
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
-
-import numpy as np
+from weakref import WeakSet
 
 from batchkit._core._errors import BatchkitError, StateError
-from batchkit._core._tensors import Array
 from batchkit._order._agreement import Agreement, Opening
 from batchkit._order._once import Once
 from batchkit._order._orders import Order
@@ -26,11 +24,12 @@ from batchkit._order._position import Point, count_in, plain
 from batchkit._order._sampler import SamplerOrder
 from batchkit._order._shard import Shard, Split
 from batchkit._order._twin import twin_of
-from batchkit._pipeline._block import NO_ROWS, Block
+from batchkit._pipeline._block import Block
 from batchkit._pipeline._pipeline import Pipeline
 from batchkit._pipeline._task import SPAN_ROWS, Task
 from batchkit._workers._engine import Engine
-from batchkit.sources._reader import cached_pieces, reader_of
+from batchkit.sources._downloads import Downloads
+from batchkit.sources._reader import cached_pieces
 from batchkit.sources._source import ByNumber
 
 Steps: TypeAlias = Generator[Block, None, None]
@@ -38,11 +37,6 @@ State: TypeAlias = Mapping[str, Any]
 
 REMEMBERED = 1024  # Recent steps, which a replay finds without reading from the start.
 _HOPELESS = 1000  # Bad rows in a row, after which no further step is waited for.
-# Rows are announced in runs, one run before they are read. The first runs are short, for a quick
-# start. Later ones grow until they hold enough tasks for a download to end in time.
-_FIRST_ROWS = 8192
-_MOST_ROWS = 1 << 18
-_ENOUGH_TASKS = 256
 
 
 class Times(Protocol):
@@ -60,6 +54,7 @@ class Reading(NamedTuple):
     again: bool  # The rows before the start were delivered, so a sampler must repeat them.
     skips: bool  # Rows are passed over to find the start, whether they were delivered or not.
     goes_on: bool  # False for a replay, which wants one step only.
+    downloads: Downloads | None = None
 
 
 @dataclass(eq=False)
@@ -77,6 +72,7 @@ class Route:
     per_epoch: int | None
     window: int | None
     agreement: Agreement | None  # None for a loader that never splits its order between ranks.
+    _downloads: WeakSet[Downloads] = field(default_factory=WeakSet, init=False)
 
     @property
     def length(self) -> int:
@@ -144,13 +140,22 @@ class Route:
         """Each task with its block, in order."""
         # The loop may be steering a sampler, and what is read of a generator cannot be put back.
         near = self.once is not None and (self.source is not None or self.once.one_shot)
-        return reading.engine.map(tasks, 2 if near else None)
+        done = reading.engine.map(tasks, 2 if near else None)
+        return done if reading.downloads is None else reading.downloads.followed(done)
+
+    def _with_downloads(self, reading: Reading) -> Reading:
+        if self.source is None or not (reading.goes_on and cached_pieces(self.source)):
+            return reading
+        self._downloads.add(downloads := Downloads(self.source, far_ahead=self.order.seeks))
+        return reading._replace(downloads=downloads)
 
     def _announced(self, reading: Reading, tasks: Iterator[Task]) -> Iterator[Task]:
         """The same tasks. A source that fetches files is told of their rows well in advance."""
-        if not (reading.goes_on and cached_pieces(self.source)):
-            return tasks
-        return _announced(tasks, reader_of(self.source).expect, far_ahead=self.order.seeks)
+        return tasks if reading.downloads is None else reading.downloads.announced(tasks)
+
+    def stop_downloads(self) -> None:
+        for downloads in list(self._downloads):
+            downloads.stop()
 
     # What is known without reading.
 
@@ -290,25 +295,3 @@ class Route:
 def _of_sampler(order: SamplerOrder, cycle: int) -> Opening:
     name = "batch_sampler" if order.of_batches else "sampler"
     return {name: order.openings[cycle]} if cycle in order.openings else {}
-
-
-def _announced(
-    tasks: Iterator[Task], expect: Callable[[Array], None], *, far_ahead: bool
-) -> Iterator[Task]:
-    expect(NO_ROWS)  # What was announced before will not be read.
-    held: list[Task] = []
-    rows, due, run = 0, 0, _FIRST_ROWS
-    for task in tasks:
-        held.append(task)
-        rows += len(task.rows)
-        if not far_ahead or rows >= run:
-            expect(np.concatenate([task.rows for task in held[due:]]))
-            if due and len(held) - due < _ENOUGH_TASKS:
-                run = min(2 * run, _MOST_ROWS)
-            due = due if far_ahead else len(held)
-            yield from held[:due]
-            del held[:due]
-            rows, due = 0, len(held)
-    if rows:
-        expect(np.concatenate([task.rows for task in held[due:]]))
-    yield from held

@@ -20,7 +20,7 @@ from batchkit._memory._arena import SCRATCH
 from ._epochs import pass_epoch
 from ._identity._fingerprint import digest, fingerprint
 from ._identity._survey import surveying
-from ._piece_map import PieceMap, joined
+from ._piece_map import Needs, PieceMap, joined
 from ._reader import BuiltIn, Reader, reader_of
 from ._recognise import by_number
 from ._source import reads_many
@@ -115,10 +115,9 @@ class Combination(Reader):
         part, place = self.find(row)
         return reader_of(self._parts[part]).whence(place)
 
-    def expect(self, rows: Array) -> None:
-        told = self._by_part(rows) if len(rows) else ((part, rows, rows) for part in self._parts)
-        for part, _, own in told:
-            reader_of(part).expect(own)
+    def needs(self, rows: Array, places: Array) -> Needs:
+        for part, at, own in self._by_part(rows):
+            yield from reader_of(part).needs(own, places[at])
 
 
 class Concat(Combined):

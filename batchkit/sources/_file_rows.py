@@ -11,7 +11,7 @@ from batchkit._core._checks import row_numbers
 from batchkit._core._tensors import Array
 from batchkit._files import Pieces
 
-from ._piece_map import PieceMap
+from ._piece_map import Needs, PieceMap
 from ._reader import BuiltIn, Reader
 
 
@@ -60,9 +60,9 @@ class FileRows(Reader):
     def piece_map(self) -> PieceMap:
         return PieceMap(np.diff(self._piece_starts), [(0, self._held)])
 
-    def expect(self, rows: Array) -> None:
+    def needs(self, rows: Array, places: Array) -> Needs:
         if self._held.limit is not None:
-            self._held.expect(self._piece_of(rows))
+            yield self._held, self._piece_of(rows), places
 
     def _piece_of(self, rows: Array) -> Array:
         pieces: Array = self._piece_starts.searchsorted(rows, "right") - 1

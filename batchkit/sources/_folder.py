@@ -17,7 +17,7 @@ from batchkit._core._errors import SourceError, log
 from batchkit._core._tensors import Array
 from batchkit._files import File, Listing, Pieces, Span, Storage, read_whole
 
-from ._piece_map import PieceMap
+from ._piece_map import Needs, PieceMap
 from ._reader import BuiltIn, Reader
 
 
@@ -128,9 +128,9 @@ class _Files(Reader):
     def piece_map(self) -> PieceMap:
         return PieceMap(np.ones(self.length, np.int64), [(0, self.stored)] if self.stored else [])
 
-    def expect(self, rows: Array) -> None:
+    def needs(self, rows: Array, places: Array) -> Needs:
         if self.stored is not None:
-            self.stored.expect(rows)
+            yield self.stored, rows, places
 
 
 def _matching(listing: Listing, pattern: str | None) -> list[str]:

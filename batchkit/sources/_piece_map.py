@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from batchkit._core._tensors import Array
 
 if TYPE_CHECKING:
     from batchkit._files import Pieces
+
+# Of each ``Pieces`` that some rows are read from: numbers of pieces, and the place that needs each.
+Needs: TypeAlias = "Iterable[tuple[Pieces, Array, Array]]"
 
 
 class PieceMap:

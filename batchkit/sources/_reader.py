@@ -28,7 +28,7 @@ from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
 
 from ._identity._survey import surveying
-from ._piece_map import PieceMap
+from ._piece_map import Needs, PieceMap
 from ._read import Misuse, as_plain_columns, checked_pieces, checked_read, split
 from ._source import Source, changes_rows, position, positions, reads_many, singly
 
@@ -120,8 +120,9 @@ class Reader:
         """Which rows are cheap to read together, if that is known."""
         return None
 
-    def expect(self, rows: Array) -> None:
-        """These rows will be read next, after those of earlier calls. No rows end the reading."""
+    def needs(self, rows: Array, places: Array) -> Needs:
+        """The pieces that these rows are read from, in their order, each with its row's place."""
+        return ()
 
 
 class BuiltIn(Source):
@@ -285,8 +286,9 @@ class _Extended(_Users):
             return super().piece_map()
         return self._base.piece_map() if len(self.source) == self._base.length else None
 
-    def expect(self, rows: Array) -> None:
-        self._base.expect(rows[rows < self._base.length])
+    def needs(self, rows: Array, places: Array) -> Needs:
+        own = rows < self._base.length
+        return self._base.needs(rows[own], places[own])
 
 
 def reader_of(source: Any) -> Reader:

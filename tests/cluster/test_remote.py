@@ -341,9 +341,11 @@ def test_downloads_run_ahead_side_by_side_within_the_limit_and_fetch_each_piece_
     total = sum(path.stat().st_size for path in server.folder.glob("tar/*.tar"))
     with Server(server.folder, latency=0.02) as slow:
         source = indexed(slow, tmp_path, limit=total // 4)
-        source.__reader__.expect(np.arange(len(source)))
+        ahead = source.__reader__.stored.ahead()
+        ahead.expect(np.arange(FILES), np.arange(FILES))
         assert eventually(lambda: len(list(tmp_path.glob("cache/pieces/*.piece"))) == 2)
         assert slow.counts()["most_at_once"] == 2
+        ahead.stop()
         sizes, is_over = [], threading.Event()
 
         def watch():

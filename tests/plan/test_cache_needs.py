@@ -149,9 +149,10 @@ def test_by_file_names_a_limit_under_which_each_piece_is_fetched_about_once(
 def test_pieces_that_are_large_still_come_ahead_many_at_a_time(lines, fetched, monkeypatch):
     monkeypatch.setattr(_ahead, "_MOST_BYTES", PIECE)
     source = lines("1 GB")
-    source.__reader__.expect(np.arange(len(source)))
+    ahead = source.__reader__.stored.ahead()
+    ahead.expect(np.arange(FILES), np.arange(FILES))
     assert eventually(lambda: len(fetched) == 16)
-    source.__reader__.expect(np.arange(0))
+    ahead.stop()
 
 
 @pytest.mark.parametrize("size, steps_ahead", [(8, 1024), (256, 256), (8192, 32)])
@@ -159,7 +160,7 @@ def test_a_source_hears_of_its_rows_many_steps_before_they_are_read(lines, size,
     # Only a source that has a cache is told, so it gets one through a part with no rows.
     source = Concat([InPieces([10**6] * 100), Subset(lines(10**9), range(0))])
     runs = []
-    source.__reader__.expect = runs.append
+    source.__reader__.needs = lambda rows, places: runs.append(rows) or ()
     with bk.Loader(source, size, shuffle=bk.ByFile(), backend="numpy") as loader:
         batches = iter(loader)
         read = [next(batches)["row"]]

@@ -2,7 +2,6 @@
 
 import gzip
 import os
-import threading
 import uuid
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,7 @@ import psutil
 import pytest
 
 import batchkit as bk
-from batchkit._files._cache import Cache
+from batchkit._core._locks import locks_in
 from tests.servers import size_of
 from tests.support import eventually
 
@@ -69,14 +68,22 @@ def test_cache_stays_under_its_limit_and_deletes_only_its_own_files(bucket, tmp_
 def test_pieces_come_ahead_of_the_reading_and_those_that_have_passed_go(bucket, tmp_path):
     source = bk.sources.JsonLines(bucket, cache_dir=tmp_path, cache_limit=25 * PIECE)
     emptied(tmp_path)
-    source.__reader__.expect(np.arange(400))
-    for number in range(40):
-        ahead = set(range(number, min(number + 3, 40)))
-        assert eventually(lambda ahead=ahead: held(tmp_path) >= ahead)
-        assert max(held(tmp_path)) == max(ahead)
-        assert source[10 * number] == 10 * number
-    assert held(tmp_path) == set(range(16, 40))
-    source.__reader__.expect(np.arange(0))
+    with bk.Loader(source, 10, backend="numpy") as loader:
+        for number, batch in enumerate(loader):
+            ahead = set(range(number, min(number + 4, 40)))
+            assert eventually(lambda ahead=ahead: held(tmp_path) >= ahead)
+            assert max(held(tmp_path)) == max(ahead)
+            assert batch[0] == 10 * number
+    assert len(held(tmp_path)) > 20 and held(tmp_path) == set(range(min(held(tmp_path)), 40))
+
+
+@pytest.mark.main_env
+def test_loaders_that_share_a_source_each_have_their_pieces_fetched_ahead(bucket, tmp_path):
+    source = bk.sources.JsonLines(bucket, cache_dir=tmp_path, cache_limit=25 * PIECE)
+    emptied(tmp_path)
+    halves = [bk.sources.Subset(source, range(start, start + 200)) for start in (0, 200)]
+    for step, _ in zip(range(5), zip(*(bk.Loader(half, 10, backend="numpy") for half in halves))):
+        assert eventually(lambda step=step: held(tmp_path) >= {step + 2, step + 22})
 
 
 @pytest.mark.main_env
@@ -87,7 +94,6 @@ def test_loader_fetches_ahead_until_it_is_closed_and_keeps_its_workers(tmp_path)
     url = f"local://{tmp_path}/*.jsonl"
     source = bk.sources.JsonLines(url, cache_dir=tmp_path, cache_limit=25 * PIECE)
     emptied(tmp_path)
-    others = set(threading.enumerate())
     with bk.Loader(source, 5, num_workers=1, prefetch_factor=1, backend="numpy") as loader:
         first = next(iter(loader))
         assert first.tolist() == [0, 1, 2, 3, 4]
@@ -97,7 +103,9 @@ def test_loader_fetches_ahead_until_it_is_closed_and_keeps_its_workers(tmp_path)
         assert loader.worker_pids == workers
         batches = iter(loader)
         next(batches)
-    assert eventually(lambda: all("ahead" not in t.name for t in {*threading.enumerate()} - others))
+        pins = locks_in(f"{tmp_path}/pieces/batchkit.lock")._held
+        assert pins
+    assert eventually(lambda: not pins)
 
 
 @pytest.mark.main_env
@@ -119,9 +127,11 @@ def test_rows_are_announced_through_the_sources_that_are_made_of_others(bucket, 
     emptied(tmp_path)
     joined = bk.sources.Concat([[0] * 5, bk.sources.Subset(source, [70, 390, 200])])
     mixed = bk.sources.Mix([joined, [0]], [1, 1])
-    mixed.__reader__.expect(np.flatnonzero(mixed.locate(range(len(mixed)))[1] != 7))
+    others = np.flatnonzero(mixed.locate(range(len(mixed)))[1] != 7).tolist()
+    loader = bk.Loader(bk.sources.Subset(mixed, others), 1, backend="numpy")
+    batches = iter(loader)
+    assert next(batches).tolist() == [0]
     assert eventually(lambda: held(tmp_path) == {7, 39})
-    mixed.__reader__.expect(np.arange(0))
 
 
 @pytest.mark.main_env
@@ -147,10 +157,8 @@ def test_row_groups_that_far_outgrow_their_footers_figure_do_not_jam_the_cache(t
     table = pa.table({"text": ["x" * 100] * 20_000})
     pq.write_table(table, tmp_path / "a.parquet", row_group_size=1000, write_statistics=False)
     source = bk.sources.Arrow(tmp_path / "a.parquet", cache_dir=tmp_path / "c", cache_limit="400kB")
-    source.__reader__.expect(np.arange(20_000))
-    for row in range(0, 20_000, 1000):
-        assert source[row] == {"text": "x" * 100}
-    source.__reader__.expect(np.arange(0))
+    batches = bk.Loader(source, 500, backend="numpy")
+    assert [set(batch["text"]) for batch in batches] == [{"x" * 100}] * 40
 
 
 def test_local_files_with_a_cache_are_indexed_and_unpacked_once_for_all_runs(tmp_path):
@@ -223,27 +231,6 @@ def test_rows_are_announced_only_to_a_source_that_has_a_cache(tmp_path, has_cach
     (path := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(text(0)))
     lines = bk.sources.JsonLines(path, cache_dir=tmp_path / "cache" if has_cache else None)
     source = bk.sources.Concat([lines, [1, 2]])
-    source.__reader__.expect = lambda rows: heard.extend(rows.tolist())
+    source.__reader__.needs = lambda rows, places: heard.extend(rows.tolist()) or ()
     assert len(list(bk.Loader(source, 4, backend="numpy"))) == 3
     assert heard == list(range(12 * has_cache))
-
-
-@pytest.mark.parametrize(
-    "last_read, evicted", [("abcd", "a"), ("acdb", "c"), ("cadb", "c"), ("badc", "b")]
-)
-def test_pins_that_the_readers_have_left_behind_do_not_push_out_what_they_read(
-    tmp_path, last_read, evicted
-):
-    def write(letter):
-        with cache.making(letter * 40):
-            os.close(cache.write(letter * 40, 100, lambda sink: sink.write(bytes(100))))
-
-    cache = Cache(str(tmp_path), 450)
-    for second, letter in enumerate(last_read):
-        write(letter)
-        os.utime(cache.path(letter * 40), (second, second))
-    unpins = [cache.pin(letter * 40, in_use=True) for letter in "ab"]
-    write("e")
-    assert {path.name[0] for path in tmp_path.glob("pieces/*.piece")} == set("abcde") - {evicted}
-    for unpin in unpins:
-        unpin()

@@ -10,7 +10,7 @@ from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 
 from .._identity._survey import digest
-from .._piece_map import PieceMap
+from .._piece_map import Needs, PieceMap
 from .._reader import BuiltIn, Internal
 from .._tables._columns import ColumnSource
 from . import holds_zarr, is_zarr
@@ -53,8 +53,8 @@ class _Beside(Internal):
     def piece_map(self) -> PieceMap | None:
         return self._chunks.piece_map()
 
-    def expect(self, rows: Array) -> None:
-        self._chunks.expect(rows)
+    def needs(self, rows: Array, places: Array) -> Needs:
+        return self._chunks.needs(rows, places)
 
     def __repr__(self) -> str:
         return f"Columns({list(self._keys)}, rows={self.length})"

@@ -22,7 +22,7 @@ from batchkit._files import Pieces, Storage
 from batchkit._memory._arena import SCRATCH
 
 from .._identity._survey import LIMIT, Survey, digest
-from .._piece_map import PieceMap
+from .._piece_map import Needs, PieceMap
 from .._reader import BuiltIn, Reader
 from . import is_zarr
 from ._array import ChunkedArray
@@ -159,10 +159,10 @@ class _Chunks(Reader):
     def piece_map(self) -> PieceMap:
         return PieceMap(self._counts, [(0, self._held)])
 
-    def expect(self, rows: Array) -> None:
+    def needs(self, rows: Array, places: Array) -> Needs:
         if self._cached:
             pieces = [first + rows // step for first, step in self._cached]
-            self._held.expect(np.stack(pieces, 1).ravel())
+            yield self._held, np.stack(pieces, 1).ravel(), places.repeat(len(pieces))
 
 
 def _each(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -19,7 +19,7 @@ from batchkit._memory._arena import SCRATCH
 
 from .._cached._samples import StoredSamples
 from .._identity._fingerprint import fingerprint
-from .._piece_map import PieceMap
+from .._piece_map import Needs, PieceMap
 from .._reader import read_columns, reader_of
 from .._rows._wrapped import each_row, read_rows
 from ._gather import Parts, Table
@@ -138,5 +138,6 @@ class DocumentTape(Tape):
         firsts = self._shape.rows_before(self.begins[inner.starts], self.begins.item(-1))
         return PieceMap(np.diff(firsts), inner.stores)
 
-    def expect(self, rows: Array) -> None:
-        reader_of(self.source).expect(self._documents(rows))
+    def needs(self, rows: Array, places: Array) -> Needs:
+        places = places.repeat(self._spans(rows)[1])
+        return reader_of(self.source).needs(self._documents(rows), places)

@@ -13,7 +13,7 @@ from batchkit._core._tensors import Array
 from batchkit._files import SPAN, File, Paths, Pieces, Span, Storage, each
 
 from .._identity._fingerprint import PROBED_TOKENS, probes
-from .._piece_map import PieceMap
+from .._piece_map import Needs, PieceMap
 from ._formats import Layout, layout_of
 from ._gather import Parts
 from ._tape import RowShape, Tape, as_read
@@ -126,9 +126,9 @@ class FileTape(Tape):
     def piece_map(self) -> PieceMap:
         return PieceMap(np.diff(self._piece_edges), [(0, self._pieces)])
 
-    def expect(self, rows: Array) -> None:
+    def needs(self, rows: Array, places: Array) -> Needs:
         if self._pieces.is_remote:
-            self._pieces.expect(self._pieces_of(rows))
+            yield self._pieces, self._pieces_of(rows), places
 
 
 def _read_once(where: Storage, file: File, start: int, stop: int) -> bytes:

@@ -12,7 +12,7 @@ from batchkit._core._tensors import Array
 from batchkit._files import Pieces
 
 from .._identity._survey import surveying
-from .._piece_map import PieceMap
+from .._piece_map import Needs, PieceMap
 from ._gather import Parts
 
 
@@ -52,9 +52,8 @@ class Tape(abc.ABC):
         """How many rows start in each piece, if the tokens lie in pieces of files."""
         return None
 
-    def expect(self, rows: Array) -> None:
-        """Fetch ahead what these rows need."""
-        return
+    def needs(self, rows: Array, places: Array) -> Needs:
+        return ()
 
 
 class ArrayTape(Tape):

@@ -21,7 +21,7 @@ from batchkit._memory._arena import Arena
 from .._cut import CutReader
 from .._epochs import pass_epoch
 from .._identity._fingerprint import digest
-from .._piece_map import PieceMap
+from .._piece_map import Needs, PieceMap
 from .._reader import BuiltIn
 from .._rows._wrapped import numbered
 from ._documents import DocumentTape
@@ -170,8 +170,8 @@ class _Cuts(CutReader):
     def piece_map(self) -> PieceMap | None:
         return self._tape.piece_map()
 
-    def expect(self, rows: Array) -> None:
-        self._tape.expect(rows)
+    def needs(self, rows: Array, places: Array) -> Needs:
+        return self._tape.needs(rows, places)
 
 
 def _is_paths(tokens: Any) -> bool:
