@@ -6,6 +6,7 @@ import contextlib
 import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -45,21 +46,23 @@ class Prober:
 
     def take(self) -> Probes:
         """The fields that are the same in two readings."""
-        first, second = self._read(), self._read()
+        with self._untouched():
+            first, second = self._read(), self._read()
         steady = {field: row for field, row in first.items() if not _differ(row, second.get(field))}
         return dict(sorted(steady.items())[:: -(-len(steady) // _FIELDS) or 1])
 
     def changes(self, saved: Probes) -> dict[tuple[int, str], int]:
         """The fields that are steadily not what they were, each with a row that shows it."""
-        now = self._read()
-        changed = {
-            field: at for field, row in saved.items() if (at := _differ(row, now.get(field)))
-        }
-        for _ in range(_FURTHER_READINGS):
-            if changed:
-                again = self._read()
+        with self._untouched():
+            now = self._read()
+            changed = {f: at for f, row in saved.items() if (at := _differ(row, now.get(f)))}
+            for _ in range(_FURTHER_READINGS):
+                again = self._read() if changed else {}
                 changed = {f: at for f, at in changed.items() if not _differ(now[f], again.get(f))}
         return {f: self._rows(self._sources[f[0]])[at[0]] for f, at in changed.items()}
+
+    def _untouched(self) -> AbstractContextManager[None]:
+        return _restored(Held(self._sources).scopes() if self._restores else [])
 
     def _rows(self, source: Any) -> list[int]:
         rows = list(probes(len(source)))
@@ -69,14 +72,12 @@ class Prober:
         found: Probes = {}
         for number, source in enumerate(self._sources):
             rows, held = self._rows(source), _Unseeded(source)
-            scopes = held.scopes()
             # Such a source ignores the row's number, and what is read of it would be lost.
-            if any(_is_cursor(scope[name]) for scope, names in scopes for name in names):
+            if any(_is_cursor(scope[name]) for scope, names in held.scopes() for name in names):
                 continue
-            with _restored(scopes if self._restores else []):
-                hashes = [_hashes(source, row, held) for row in rows]
-                if (made := _Unseeded(source)).has_more_than(held):  # It was made on first use.
-                    hashes = [_hashes(source, row, made) for row in rows]
+            hashes = [_hashes(source, row, held) for row in rows]
+            if (made := _Unseeded(source)).has_more_than(held):  # It was made on first use.
+                hashes = [_hashes(source, row, made) for row in rows]
             for at, fields in enumerate(hashes):
                 for path, text in fields.items():
                     found.setdefault((number, path), [""] * len(rows))[at] = text
