@@ -33,11 +33,11 @@ _OFTEN = 0.03  # Seconds within which a second use of a piece is not noted.
 class Pieces:
     """Pieces by number. ``stored`` has the bytes that each takes of the cache's ``limit``."""
 
-    def __init__(self, where: Storage, pieces: Sequence[Piece]) -> None:
+    def __init__(self, storage: Storage, pieces: Sequence[Piece]) -> None:
         self._pieces = pieces
         in_place = [type(piece) is Span and not piece.file.is_remote for piece in pieces]
         self._stores = [
-            None if own else where.store_for(p.file) for p, own in zip(pieces, in_place)
+            None if own else storage.store_for(p.file) for p, own in zip(pieces, in_place)
         ]
         self._cache = next((store for store in self._stores if isinstance(store, Cache)), None)
         self.limit = self._cache.limit if self._cache else None

@@ -66,8 +66,8 @@ class Folder(BuiltIn):
 class _Files(Reader):
     is_fixed = True
 
-    def __init__(self, path: str | os.PathLike[str], pattern: str | None, where: Storage) -> None:
-        listing = Listing(path, where.options)
+    def __init__(self, path: str | os.PathLike[str], pattern: str | None, storage: Storage) -> None:
+        listing = Listing(path, storage.options)
         self._root = listing.root
         names = _matching(listing, pattern)
         self.classes: list[str] = []
@@ -87,7 +87,7 @@ class _Files(Reader):
         if listing.is_remote:
             self._remote = files = listing.files(names)
             self._sizes = np.array([file.size for file in files], np.int64)
-            self.stored = Pieces(where, [Span(file, 0, file.size) for file in files])
+            self.stored = Pieces(storage, [Span(file, 0, file.size) for file in files])
 
     def describe(self) -> str:
         return f"{self._root!r}, rows={self.length}"

@@ -31,11 +31,11 @@ class Batches:
                 "or convert the dataset, as with gluonts.dataset.arrow.ArrowWriter."
             )
         pa = require("pyarrow", "Series.load(mmap=True)", SourceError)
-        where = Storage(cache_dir=default_folder())
-        self._files = [ArrowFile(path, None, where, in_parts=True) for path in paths]
+        storage = Storage(cache_dir=default_folder())
+        self._files = [ArrowFile(path, None, storage, in_parts=True) for path in paths]
         for file in self._files:
             file.index()
-        self._chunks = Chunks(_with_room(where, self._files), self._files)
+        self._chunks = Chunks(_with_room(storage, self._files), self._files)
         self._file_starts = np.cumsum([0, *(sum(file.lengths) for file in self._files)])
         self.starts: Array = np.cumsum([0, *(batch.num_rows for batch in self.all)])
         if not self.all:
@@ -93,7 +93,7 @@ def _renamed(batch: Any, id_fields: tuple[str, ...] | None) -> Any:
     return batch.from_pydict(columns)
 
 
-def _with_room(where: Storage, files: list[ArrowFile]) -> Storage:
+def _with_room(storage: Storage, files: list[ArrowFile]) -> Storage:
     """A cache with room for all the decoded files.
 
     They are all mapped at once, so evicting one would free no disk, and each worker would have to
@@ -101,5 +101,5 @@ def _with_room(where: Storage, files: list[ArrowFile]) -> Storage:
     """
     pieces = [piece for file in files for piece, _ in file.pieces() if isinstance(piece, Decoded)]
     needed = 2 * sum(piece.size for piece in pieces)  # The sizes are estimates.
-    cache = where.cache_for(files[0].file)
-    return Storage(None, cache.folder, needed) if cache and needed > cache.limit else where
+    cache = storage.cache_for(files[0].file)
+    return Storage(None, cache.folder, needed) if cache and needed > cache.limit else storage

@@ -32,14 +32,14 @@ class Index(NamedTuple):
 
 
 def index_of(
-    where: Storage, file: File, content: Callable[[File], Content], name: str | None
+    storage: Storage, file: File, content: Callable[[File], Content], name: str | None
 ) -> Index:
     """A file's index. A cache keeps it under ``name``, which must stand for one way to scan."""
 
     def make() -> bytes:
-        return _scan(where, content(file))
+        return _scan(storage, content(file))
 
-    stored = make() if name is None else where.index(file, f"{name} index", make)
+    stored = make() if name is None else storage.index(file, f"{name} index", make)
     bounds, dtype, *rest = msgpack.unpackb(stored)
     return Index(np.frombuffer(b"".join(bounds), dtype), *rest)
 
@@ -66,7 +66,7 @@ def _copy(content: type[Content], file: File, sink: io.RawIOBase) -> None:
     file.check()
 
 
-def _scan(where: Storage, content: Content) -> bytes:
+def _scan(storage: Storage, content: Content) -> bytes:
     """Reads a file for its index, and keeps what would otherwise be fetched or unpacked again."""
 
     def scan(
@@ -87,9 +87,9 @@ def _scan(where: Storage, content: Content) -> bytes:
         return starts
 
     if not content.is_plain:
-        starts = where.keep(_unpacked(type(content), content.file, 0), scan)
+        starts = storage.keep(_unpacked(type(content), content.file, 0), scan)
     elif content.file.is_remote:
-        spans = _SpanKeeper(where, content.file)
+        spans = _SpanKeeper(storage, content.file)
         starts = scan(spans.add, spans.cut)
         spans.finish()
     else:
@@ -105,8 +105,8 @@ def _scan(where: Storage, content: Content) -> bytes:
 class _SpanKeeper:
     """Cuts a download into the pieces that its rows will be read from, as the rows are found."""
 
-    def __init__(self, where: Storage, file: File) -> None:
-        self._where = where
+    def __init__(self, storage: Storage, file: File) -> None:
+        self._storage = storage
         self._file = file
         self._held = bytearray()
         self._end = 0
@@ -134,6 +134,6 @@ class _SpanKeeper:
             if not is_checked:
                 self._file.check()
             data = bytes(memoryview(self._held)[self._start - first : stop - first])
-            self._where.keep(Span(self._file, self._start, stop), lambda write: write(data))
+            self._storage.keep(Span(self._file, self._start, stop), lambda write: write(data))
         del self._held[: max(stop - first, 0)]
         self._start = stop

@@ -58,18 +58,18 @@ class JsonLines(InFiles):
         cache_dir: str | os.PathLike[str] | None = None,
         cache_limit: int | str | None = None,
     ) -> None:
-        where, what = Storage(storage_options, cache_dir, cache_limit), "JSON Lines"
-        files = where.find(
+        storage, what = Storage(storage_options, cache_dir, cache_limit), "JSON Lines"
+        files = storage.find(
             path, what, _SUFFIXES, lambda local: find_shards(local, what, _SUFFIXES, _recognise)
         )
-        self.__reader__ = _Lines(where, files)
+        self.__reader__ = _Lines(storage, files)
 
 
 class _Lines(RecordReader):
     _without_rows = ": line 1 and any after it are blank"
 
-    def __init__(self, where: Storage, files: list[File]) -> None:
-        super().__init__(where, files, _JsonFile)
+    def __init__(self, storage: Storage, files: list[File]) -> None:
+        super().__init__(storage, files, _JsonFile)
         self._refuse_lone_arrays()
         self._has_integer_lists = any(notes["has_integer_lists"] for notes in self._notes)
 

@@ -38,14 +38,14 @@ class RecordReader(FileRows):
 
     def __init__(
         self,
-        where: Storage,
+        storage: Storage,
         files: list[File],
         content: type[Content],
         index: Callable[[File], Index] | None = None,
     ) -> None:
         self._files = files
-        index = index or functools.partial(index_of, where, content=content, name=content.what)
-        indexes = where.each(index, files, "Indexing")
+        index = index or functools.partial(index_of, storage, content=content, name=content.what)
+        indexes = storage.each(index, files, "Indexing")
         super().__init__([file.path for file in files], [len(one.bounds) - 1 for one in indexes])
         if not self.length:
             raise SourceError(
@@ -56,7 +56,7 @@ class RecordReader(FileRows):
         self._notes = [one.notes for one in indexes]
         cuts = [list(pieces_of(content, file, one)) for file, one in zip(files, indexes)]
         pieces, lengths = zip(*itertools.chain(*cuts))
-        self._hold(Pieces(where, pieces), lengths)
+        self._hold(Pieces(storage, pieces), lengths)
         self._owners = np.repeat(np.arange(len(files)), list(map(len, cuts)))
         self._offsets = np.array([getattr(piece, "start", 0) for piece in pieces], np.int64)
         self._bounds = np.concatenate([one.bounds for one in indexes])

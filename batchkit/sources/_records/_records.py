@@ -60,8 +60,8 @@ class Records(InFiles):
         for method in Records.scan, Records.parse:
             if getattr(kind, method.__name__) is method:
                 raise TypeError(f"{kind.__name__} must define {method.__name__}.\n{_USE}")
-        where = Storage(storage_options, cache_dir, cache_limit)
-        self.__reader__ = _Bytes(self, where, where.find(path, kind.__name__, _suffixes(self)))
+        storage = Storage(storage_options, cache_dir, cache_limit)
+        self.__reader__ = _Bytes(self, storage, storage.find(path, kind.__name__, _suffixes(self)))
 
     def scan(self, file: BinaryIO) -> Iterable[int]:
         """Yield the offset at which each row of one file starts, in rising order.
@@ -100,14 +100,14 @@ _USE = "A format needs suffixes = ('.rec',), scan(self, file) and parse(self, re
 class _Bytes(RecordReader):
     """Gives each row's bytes. It does not hold the source, so that a copy parses in its own way."""
 
-    def __init__(self, source: Records, where: Storage, files: list[File]) -> None:
+    def __init__(self, source: Records, storage: Storage, files: list[File]) -> None:
         name = f"{type(source).__name__}.scan"
         self._without_rows = f": {name} yields no offset"
-        cache = next(filter(None, map(where.cache_for, files)), None)
+        cache = next(filter(None, map(storage.cache_for, files)), None)
         key = _key(source, str(cache.folder)) if cache else None
         content = functools.partial(ScannedFile, scan=_unchanging(source), name=name)
-        index = functools.partial(index_of, where, content=content, name=key)
-        super().__init__(where, files, ScannedFile, index)
+        index = functools.partial(index_of, storage, content=content, name=key)
+        super().__init__(storage, files, ScannedFile, index)
 
     def _parse(self, records: list[bytes], rows: Sequence[int] | Array) -> list[Any]:
         return records

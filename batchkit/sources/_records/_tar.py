@@ -80,8 +80,8 @@ class Tar(InFiles):
         cache_dir: str | os.PathLike[str] | None = None,
         cache_limit: int | str | None = None,
     ) -> None:
-        where = Storage(storage_options, cache_dir, cache_limit)
-        self.__reader__ = _Samples(where, where.find(path, "tar", _SUFFIXES), TarFile)
+        storage = Storage(storage_options, cache_dir, cache_limit)
+        self.__reader__ = _Samples(storage, storage.find(path, "tar", _SUFFIXES), TarFile)
 
 
 class _Samples(RecordReader):

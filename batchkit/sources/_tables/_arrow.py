@@ -77,19 +77,19 @@ class Arrow(InFiles):
 class _Tables(FileRows):
     gives_columns = True
 
-    def __init__(self, path: Paths, wanted: list[str] | None, where: Storage) -> None:
+    def __init__(self, path: Paths, wanted: list[str] | None, storage: Storage) -> None:
         self._wanted, what = wanted, "Parquet or Arrow"
-        files = where.find(
+        files = storage.find(
             path, what, _SUFFIXES, lambda local: find_shards(local, what, _SUFFIXES, _recognise)
         )
         paths, given = [file.path for file in files], as_given(path, what)
         check_folders(set(given), [file.path for file in files if not file.is_remote])
 
         def index(file: File) -> tuple[ArrowFile, Any]:
-            opened = ArrowFile(file, wanted, where)
+            opened = ArrowFile(file, wanted, storage)
             return opened, opened.index()
 
-        indexed = where.each(index, files, "Reading footers")
+        indexed = storage.each(index, files, "Reading footers")
         self._files = [file for file, _ in indexed]
         found, all_columns = {}, []
         for file_path, (file, schema) in zip(paths, indexed):
@@ -114,7 +114,7 @@ class _Tables(FileRows):
         self._object_lists = {name: object_lists(kind) for name, kind in types.items()}
         self._forms: list[Form] = [form_of(kind) or "numpy" for kind in types.values()]
         self._names = list(types)
-        self._chunks = Chunks(where, self._files)
+        self._chunks = Chunks(storage, self._files)
         self._file_of = self._chunks.file_of
         self._is_remote = all(file.is_remote for file in files)
         self._hold(self._chunks.pieces, self._chunks.piece_lengths)

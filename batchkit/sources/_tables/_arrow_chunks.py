@@ -19,21 +19,23 @@ from ._frames import pair_of
 class Chunks:
     """Chunks are numbered through all the files, which must have been indexed."""
 
-    def __init__(self, where: Storage, files: list[ArrowFile]) -> None:
-        self._where = where
+    def __init__(self, storage: Storage, files: list[ArrowFile]) -> None:
+        self._storage = storage
         self._files = files
         counts = [len(file.lengths) for file in files]
         self.first = np.cumsum([0, *counts])
         self.file_of = np.repeat(np.arange(len(files), dtype=np.int64), counts)
         owned = [file.pieces() for file in files]
-        self.pieces = Pieces(where, [piece for own in owned for piece, _ in own])
+        self.pieces = Pieces(storage, [piece for own in owned for piece, _ in own])
         runs = [(file, run) for file, own in zip(files, owned) for _, run in own]
         self.piece_lengths = [sum(file.lengths[run.start : run.stop]) for file, run in runs]
         self.piece_of = np.repeat(
             np.arange(len(runs)), np.array([len(run) for _, run in runs], int)
         )
         for file in files:
-            where.store_for(file.file)  # Now, so that workers share the columns that they convert.
+            storage.store_for(
+                file.file
+            )  # Now, so that workers share the columns that they convert.
 
     def table(self, chunk: int) -> tuple[Any, Array]:
         """A table or record batch, and the memory that it is in."""
@@ -62,7 +64,7 @@ class Chunks:
         number = self.file_of[chunk]
         layout = [(name, column.dtype.str, column.shape) for name, column in moved.items()]
         what = f"chunk {chunk - self.first[number]} converted to {layout!a}"
-        stored = self._where.view(Decoded(self._files[number].file, what, sum(sizes), fill))
+        stored = self._storage.view(Decoded(self._files[number].file, what, sum(sizes), fill))
         for (name, column), start in zip(moved.items(), itertools.accumulate(sizes, initial=0)):
             place = stored[start : start + column.nbytes]
             moved[name] = place.view(column.dtype).reshape(column.shape)

@@ -56,14 +56,14 @@ class ArrowFile:
         self,
         file: File | str,
         columns: Sequence[str] | None = None,
-        where: Storage | None = None,
+        storage: Storage | None = None,
         *,
         in_parts: bool = False,
     ) -> None:
         self._in_parts = in_parts
         self.file = LocalFile(file) if isinstance(file, str) else file
         self._columns = columns
-        self._where = where or Storage()
+        self._storage = storage or Storage()
         self.lengths: list[int] = []
         self._sizes: list[int] = []  # Of the pieces, once they are decoded.
         self._is_compressed = False
@@ -159,7 +159,7 @@ class ArrowFile:
             footer = fetch_footer(self.file)
             return footer if footer.endswith(b"PAR1") else self.file.read([(0, 8)])[0]
 
-        return self._where.index(self.file, "Parquet footer", fetch)
+        return self._storage.index(self.file, "Parquet footer", fetch)
 
     def _index_parquet(self) -> Any:
         import pyarrow as pa
@@ -174,7 +174,7 @@ class ArrowFile:
         self.lengths = [group.num_rows for group in groups]
         if sum(self.lengths) != metadata.num_rows:
             raise ValueError("the row counts in its footer disagree")
-        leaves = leaves_of(metadata, self._columns) if self._where.cache_for(self.file) else []
+        leaves = leaves_of(metadata, self._columns) if self._storage.cache_for(self.file) else []
         self._sizes = [decoded_size(group, leaves) for group in groups]
         return schema
 
@@ -184,13 +184,13 @@ class ArrowFile:
         import pyarrow as pa
 
         def download() -> bytes:
-            memory = Pieces(self._where, [Span(self.file, 0, self.file.size)]).view(0)
+            memory = Pieces(self._storage, [Span(self.file, 0, self.file.size)]).view(0)
             schema = self._scan(memory).serialize().to_pybytes()
             digest = self._digest_footer(lambda start, stop: memory[start:stop].tobytes())
             found = [schema, self.lengths, self._sizes, self._is_compressed, digest]
             return bytes(msgpack.packb(found))
 
-        stored = self._where.index(self.file, f"Arrow index 1 {self._columns!a}", download)
+        stored = self._storage.index(self.file, f"Arrow index 1 {self._columns!a}", download)
         schema, self.lengths, self._sizes, *rest = msgpack.unpackb(stored)
         self._is_compressed, self._footer_digest = rest
         return pa.ipc.read_schema(pa.py_buffer(schema))

@@ -54,9 +54,9 @@ class TFRecord(InFiles):
         crc32c()
         if not raw:
             example_class()
-        where = Storage(storage_options, cache_dir, cache_limit)
+        storage = Storage(storage_options, cache_dir, cache_limit)
         reader = _Data if raw else _Examples
-        self.__reader__ = reader(where, where.find(path, "TFRecord", _SUFFIXES), RecordFile)
+        self.__reader__ = reader(storage, storage.find(path, "TFRecord", _SUFFIXES), RecordFile)
 
 
 class _Checked(RecordReader):

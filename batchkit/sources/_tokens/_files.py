@@ -46,10 +46,12 @@ class FileTape(Tape):
     an earlier file began. It is kept in memory, so that no row needs a second piece to be fetched.
     """
 
-    def __init__(self, paths: Paths, dtype: DType | None, shape: RowShape, where: Storage) -> None:
-        files = where.find(paths, "token", (".bin", ".npy"))
-        self._shape, self._read = shape, functools.partial(_read_once, where)
-        layouts = where.each(lambda file: layout_of(file, dtype, self._read), files, "Indexing")
+    def __init__(
+        self, paths: Paths, dtype: DType | None, shape: RowShape, storage: Storage
+    ) -> None:
+        files = storage.find(paths, "token", (".bin", ".npy"))
+        self._shape, self._read = shape, functools.partial(_read_once, storage)
+        layouts = storage.each(lambda file: layout_of(file, dtype, self._read), files, "Indexing")
         self._firsts = np.cumsum([0, *(layout.length for layout in layouts)], dtype=np.int64)
         self._files = list(map(_TokenFile, files, layouts, self._firsts.tolist()))
         starts = [self._piece_starts(one) for one in self._files]
@@ -60,8 +62,8 @@ class FileTape(Tape):
             for row, stop in itertools.pairwise(rows)
         ]
         self.has_uint64 = any(layout.dtype == np.uint64 for layout in layouts)
-        self._pieces = self.stored = Pieces(where, spans)
-        self._parts = self._lay_out(starts, where)
+        self._pieces = self.stored = Pieces(storage, spans)
+        self._parts = self._lay_out(starts, storage)
         self.begins = np.array([*(part.begin for part in self._parts), self._firsts[-1]], np.int64)
 
     def _piece_starts(self, one: _TokenFile) -> list[int]:
@@ -72,14 +74,14 @@ class FileTape(Tape):
         positions = one.first + np.append(tokens, layout.length)
         return sorted(set(self._shape.rows_before(positions, self._firsts.item(-1)).tolist()))
 
-    def _lay_out(self, starts: list[list[int]], where: Storage) -> list[_Part]:
+    def _lay_out(self, starts: list[list[int]], storage: Storage) -> list[_Part]:
         length, width = self._shape
         remote = [one for one in self._files if one.file.is_remote and one.layout.length]
         ends = [one.first + -one.first % length + width - length for one in remote]
         spans = [one.span(one.first, end) for one, end in zip(remote, ends)]
         heads = iter(each(lambda span: self._read(*span), spans, "Indexing"))
         wholes = [one.span(one.first, one.first + one.layout.length) for one in self._files]
-        local = Pieces(where, [span for span in wholes if span.size and not span.file.is_remote])
+        local = Pieces(storage, [span for span in wholes if span.size and not span.file.is_remote])
         parts, pieces, mapped = [], 0, 0
         for one, rows in zip(self._files, starts):
             if one.layout.length and one.file.is_remote:
@@ -131,11 +133,11 @@ class FileTape(Tape):
             yield self._pieces, self._pieces_of(rows), places
 
 
-def _read_once(where: Storage, file: File, start: int, stop: int) -> bytes:
+def _read_once(storage: Storage, file: File, start: int, stop: int) -> bytes:
     """A few bytes of a file. The cache keeps those of a remote one for other ranks and runs."""
     stop = min(stop, file.size)
     if start >= stop:
         return b""
     if not file.is_remote:
         return file.read([(start, stop)])[0]
-    return where.index(file, f"excerpt {start} {stop}", lambda: file.read([(start, stop)])[0])
+    return storage.index(file, f"excerpt {start} {stop}", lambda: file.read([(start, stop)])[0])
