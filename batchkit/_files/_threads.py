@@ -93,6 +93,8 @@ def undisturbed() -> Iterator[None]:
         with _quiet:
             _inside -= 1
             _quiet.notify_all()
+            # Going on would free the library's objects, which runs its code too.
+            _quiet.wait_for(lambda: not _paused)
 
 
 def _pause() -> None:

@@ -2,6 +2,8 @@
 
 import gzip
 import os
+import subprocess
+import sys
 import uuid
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -159,6 +161,19 @@ def test_row_groups_that_far_outgrow_their_footers_figure_do_not_jam_the_cache(t
     source = bk.sources.Arrow(tmp_path / "a.parquet", cache_dir=tmp_path / "c", cache_limit="400kB")
     batches = bk.Loader(source, 500, backend="numpy")
     assert [set(batch["text"]) for batch in batches] == [{"x" * 100}] * 40
+
+
+@pytest.mark.main_env
+def test_a_program_may_end_while_row_groups_are_being_fetched(tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    pq.write_table(pa.table({"x": np.arange(200_000)}), tmp_path / "a.parquet", row_group_size=500)
+    for run in range(3):
+        source = f"bk.sources.Arrow('local://{tmp_path}/a.parquet', cache_dir='{tmp_path}/{run}')"
+        code = f"import batchkit as bk; batches = iter(bk.Loader({source})); next(batches)"
+        done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+        assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_local_files_with_a_cache_are_indexed_and_unpacked_once_for_all_runs(tmp_path):
