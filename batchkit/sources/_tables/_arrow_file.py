@@ -221,6 +221,7 @@ class ArrowFile:
                     self._opened["footer"] = parquet.metadata
                 write = self._write_in_parts if self._in_parts else self._write_whole
                 rows = write(parquet, number, sink)
+            del parquet  # In here, where the program cannot end while pyarrow is freeing it.
             if rows != self.lengths[number]:
                 raise EOFError(f"{rows} rows where the footer says {self.lengths[number]}")
         self._check_local()
