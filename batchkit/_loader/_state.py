@@ -97,6 +97,7 @@ def read(
     check_source(state)
     route.trust(point, state)
     route.order.former = former
+    route.order.follow(state["order"])
     return point, recounted
 
 
@@ -119,6 +120,8 @@ def _matching(state: Any, route: Route, shard: Shard, rows: int | None) -> Mappi
     fixed = {"rows": rows, **route.fixed(shard)}
     _check_form(state, fixed)
     own = route.own_state(_migrations.split_once(state, route, shard), shard)
+    if route.order.fits(own["order"], between_steps=route.shares_state or shard.world_size == 1):
+        del fixed["order"]
     for key, value in fixed.items():
         if plain(own[key]) != value:
             raise StateError(

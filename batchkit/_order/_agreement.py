@@ -32,6 +32,8 @@ _REPEATABLE = (
 _MENDS = {
     "seed": "Pass the same seed on all ranks. Each rank's rows still get draws of their own.",
     "source": f"Give Streams the same streams on all ranks, in the same order. {_OR_WHOLE}",
+    "storage": "Read the files in the same way on all ranks: by URL, or from a disk, and with or "
+    "without cache_dir. ByFile deals the rows by that.",
     "dataset": f"Give all ranks the same dataset, without split_dataset_by_node. {_OR_WHOLE}",
 }
 

@@ -57,6 +57,17 @@ class Order:
         """Among how many ranks the order itself splits the rows, if it may."""
         return None
 
+    def fits(self, name: Any, *, between_steps: bool) -> bool:
+        """Whether a state of the order ``name`` can be taken up. It may lie inside a step."""
+        return bool(name == self.name)
+
+    def follow(self, name: Any) -> None:
+        """Go on as the run did that saved a state which ``fits``."""
+
+    def agreed(self) -> dict[str, Any]:
+        """What must be the same on all ranks, though each finds it out for itself."""
+        return {}
+
     def check(self, shard: Shard, size: int) -> None:
         """Refuse, or warn of, what would go badly if each rank took ``size`` rows at a time."""
 
@@ -114,6 +125,10 @@ class Order:
     def rows(self, length: int) -> int:
         """How many rows a pass over a source of that length has, if the order ``seeks``."""
         return length
+
+    def latest_start(self, length: int, epoch: int, items: int) -> int:
+        """A position after which fewer rows, or batches, are left than ``items``."""
+        return self.rows(length) - items
 
     def cycles_of(self, places: Array, length: int) -> Array:
         """The cycle of each place in the endless stream, of those that have been dealt."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from batchkit._core._checks import whole_number
@@ -18,6 +18,9 @@ class Shard:
     With ``even``, all ranks take the same number of steps. A last step with too few rows borrows
     from the one before it, and where it cannot, a rank gets filler.
 
+    ``machine`` is the range of the ranks that share this one's cache, and must be the same on all
+    of them. ``ByFile`` mixes their rows. Under torchrun, ``shard="auto"`` fills it in.
+
     >>> import batchkit as bk
     >>> [batch.tolist() for batch in bk.Loader(range(8), 2, shard=bk.Shard(1, 2))]
     [[1, 3], [5, 7]]
@@ -26,12 +29,23 @@ class Shard:
     rank: int
     world_size: int
     even: bool = True
+    machine: range | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rank", whole_number("rank", self.rank))
         object.__setattr__(self, "world_size", whole_number("world_size", self.world_size, 1))
         if self.rank >= self.world_size:
             raise ValueError(f"rank must be below world_size={self.world_size}, not {self.rank}.")
+        own = self.machine
+        if own is not None and not (
+            isinstance(own, range)
+            and own.step == 1
+            and 0 <= own.start <= self.rank < own.stop <= self.world_size
+        ):
+            raise ValueError(
+                f"machine must be a range of neighbouring ranks below {self.world_size} that holds "
+                f"rank {self.rank}, not {own!r}."
+            )
 
 
 ShardChoice: TypeAlias = Shard | Literal["auto", False] | None
@@ -53,7 +67,7 @@ def resolve_shard(choice: ShardChoice, split: Split | None) -> Shard:
     if choice is None:
         _refuse_several_ranks()
         return WHOLE
-    shard = choice if isinstance(choice, Shard) else process_group() or _from_environment()
+    shard = choice if isinstance(choice, Shard) else _automatic()
     if split is None or shard.world_size == 1:
         return shard
     if (shard.rank, shard.world_size) != (split.rank, split.world_size):
@@ -63,6 +77,23 @@ def resolve_shard(choice: ShardChoice, split: Split | None) -> Shard:
             "to take that share as it is, or leave the splitting to the loader alone."
         )
     return WHOLE
+
+
+def _automatic() -> Shard:
+    """Ranks that disagreed about their machine would lose rows, so it is named only if certain."""
+    shard = process_group() or _from_environment()
+    rank, world, together = shard.rank, shard.world_size, ranks_on_machine()
+    told = [os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")]
+    if world == 1 or not together or told[:2] != [str(rank), str(world)]:
+        return shard
+    if together == world:
+        return replace(shard, machine=range(world))
+    # torchrun numbers the ranks machine by machine. Other launchers may go round the machines.
+    if "TORCHELASTIC_RUN_ID" in os.environ and told[2].isdecimal():
+        first = rank - int(told[2])
+        if 0 <= first <= rank < first + together <= world:
+            return replace(shard, machine=range(first, first + together))
+    return shard
 
 
 def _refuse_several_ranks() -> None:

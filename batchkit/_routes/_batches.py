@@ -200,7 +200,7 @@ class BatchRoute(Route):
         latest = float("inf")
         if order.seeks and per_epoch is None:
             least = self.batch_size * shard.world_size if self.drop_last else 1
-            latest = order.rows(length) - least
+            latest = order.latest_start(length, at.epoch, least)
         epoch = cycle = at.epoch
         by_cycle = self._tells_cycles
         for step, share in enumerate(self._shares(at, skip, shard, again), at.step):

@@ -113,7 +113,7 @@ def full_rows(handle: Handle, *, filler: bool = True) -> int | None:
     """The rows in a batch, if every batch has the same number."""
     settings = handle.settings
     full = (filler and settings.pad_last) or (settings.drop_last and not settings.max_errors)
-    return settings.batch_size if full else None
+    return settings.batch_size if full and settings.batch_sampler is None else None
 
 
 def places(handle: Handle, batch: Any, rows: int | None) -> Any:
