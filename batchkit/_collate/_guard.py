@@ -66,7 +66,7 @@ class Loan:
     def end(self) -> None:
         if self._mode is not None:
             self._mode.__exit__(None, None, None)
-        if self._guard and any(_bytes(given) != _bytes(copy) for given, copy in self._tried):
+        if self._tried and self._guard and any(_bytes(a) != _bytes(b) for a, b in self._tried):
             self._guard.lends = False
 
     def failed(self) -> None:
