@@ -25,14 +25,14 @@ class Tally:
         self.source = self.transform = self.collate = self.transport = 0.0
         self.waiting = self.consumer = self.own = 0.0
         self._names = transforms
-        self._each = [0.0] * len(transforms)
+        self._each, self._has_several = [0.0] * len(transforms), len(transforms) > 1
 
     def add(self, block: Block) -> None:
         self.source += block.source
         self.transform += block.transform
         self.collate += block.collate
         self.transport += block.transport
-        if len(self._each) > 1:
+        if self._has_several:
             for number, seconds in enumerate(block.op_seconds or [block.transform]):
                 self._each[number] += seconds
 

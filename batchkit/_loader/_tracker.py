@@ -115,8 +115,10 @@ class Tracker:
 
     def memento(self) -> Memento:
         """What ``rewind`` takes."""
-        moving = self._at, self._upcoming, self._pinned, self._resuming
-        return *moving, self._recounted, self._loaded, self._has_looked
+        return (
+            self._at, self._upcoming, self._pinned, self._resuming,
+            self._recounted, self._loaded, self._has_looked,
+        )  # fmt: skip
 
     def rewind(self, memento: Memento) -> None:
         """Take back whatever has been committed since ``memento``."""

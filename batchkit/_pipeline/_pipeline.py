@@ -170,7 +170,7 @@ class Pipeline:
 
     # What all routes share.
 
-    def run(self, task: Task, arena: Arena, key: int | None = None) -> Block:
+    def run(self, task: Task, arena: Arena, key: int = 0) -> Block:
         """Run a task. Except in a thread, the caller has seeded the globals with its ``key``."""
         if self.takes_epoch:
             try:
@@ -182,7 +182,7 @@ class Pipeline:
                 self._held_between = Held(self._rows)
         if not self.needs_seeds:
             return self._block_of(task, arena)
-        return self.user_code.run(self._block_of, task, arena, key or 0, redoes=self.redoes)
+        return self.user_code.run(self._block_of, task, arena, key, self.redoes)
 
     def _block_of(self, task: Task, arena: Arena) -> Block:
         block = Block(NO_ROWS)
@@ -269,8 +269,7 @@ class Pipeline:
         fitted: bool = False,
     ) -> None:
         """Make a block's columns into its batch, with filler and ``batch_transform``."""
-        pending = block.columns
-        if self._waits and type(pending) is list and type(pending[0]) is _Pending:
+        if self._waits and type(pending := block.columns) is list and type(pending[0]) is _Pending:
             if self.pad_to <= len(block.rows):
                 collation = Collation(self.rules, arena, block.rows)
             self._finish_ops(block, pending, (collation or SCRATCH).empty)

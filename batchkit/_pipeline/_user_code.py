@@ -56,18 +56,16 @@ class UserCode:
                 )
         return self._held
 
-    def run(
-        self, work: _Work[_T], job: _T, arena: Arena, key: int, *, redoes: bool = True
-    ) -> Block:
+    def run(self, work: _Work[_T], job: _T, arena: Arena, key: int, redoes: bool = True) -> Block:
         """``work(job, arena)``, once the caller has seeded the globals with ``key``."""
-        was_refused = False
+        was_refused, in_pool = False, this_thread.in_pool
         while True:
             try:
-                if this_thread.in_pool or (self._has_run and self._holds_none):
+                if in_pool or (self._has_run and self._holds_none):
                     block = work(job, arena)
                 else:
                     block = self._seeded(work, key, job, arena)
-                if this_thread.in_pool or (self._has_run and not self._has_filled_a_blank()):
+                if in_pool or (self._has_run and not self._has_filled_a_blank()):
                     break
                 if not (self._has_made_more() and redoes):
                     break

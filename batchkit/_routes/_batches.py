@@ -54,13 +54,14 @@ class BatchPipeline(Pipeline):
         spans = task.note is not None and self._spans_cycles(task)
         if self._reads_columns and not spans and self._of_columns(task, arena, block):
             return
-        start, collation = perf_counter(), None
-        with self._context(task, task.rows.tolist()) as context:
+        start, rows, collation = perf_counter(), task.rows.tolist(), None
+        key, guard = (self.seed, task.cycle), self.user_code.guard
+        with RowContext(key, rows, task.places, guard, self.max_errors) as context:
             samples, ats = self._read_cycles(task, context) if spans else context.read(self.source)
             read = perf_counter()
             block.source = read - start
             if self.ops:
-                first = self.by_row if self.pad_to <= len(task.rows) else len(self.ops)
+                first = self.by_row if self.pad_to <= len(rows) else len(self.ops)
                 samples, ats = context.transform(samples, ats, self.ops, guard=True, stop=first)
                 if first < len(self.ops):
                     collation = Collation(self.rules, arena, task.rows)
@@ -70,10 +71,6 @@ class BatchPipeline(Pipeline):
                 self._without_bad_rows(task, context, samples, ats, arena, block)
             else:
                 self._deliver(task, samples, arena, block, collation)
-
-    def _context(self, task: Task, rows: list[int]) -> RowContext:
-        key, guard = (self.seed, task.cycle), self.user_code.guard
-        return RowContext(key, rows, task.places, tolerance=self.max_errors, guard=guard)
 
     def _of_columns(self, task: Task, arena: Arena, block: Block) -> bool:
         """Make the batch from columns. False leaves it to samples, where a bad row is found."""
@@ -91,7 +88,9 @@ class BatchPipeline(Pipeline):
         if not (self.ops or self.batch_transform):
             self._deliver(task, columns, arena, block, collation)
             return True
-        with self._context(task, rows.tolist()) as context:
+        with RowContext(
+            (self.seed, task.cycle), rows.tolist(), task.places, self.user_code.guard
+        ) as context:
             columns = context.transform_columns(columns, self.ops, 0, collation.empty)
             if columns is not None:
                 block.transform, block.op_seconds = perf_counter() - read, context.seconds
@@ -154,7 +153,9 @@ class BatchPipeline(Pipeline):
     def _stand_in(self, task: Task, failure: BatchkitError) -> tuple[list[Any], Array]:
         """Any good row, for a rank whose rows were all skipped: the other ranks take this step."""
         for row in range(min(len(self.source), self.max_errors + _STAND_INS)):
-            with self._context(task, [row]) as context:
+            with RowContext(
+                (self.seed, task.cycle), [row], task.places, self.user_code.guard
+            ) as context:
                 samples, _ = context.transform(*context.read(self.source), self.ops, guard=True)
             if samples:
                 return samples, np.array([row], np.int64)

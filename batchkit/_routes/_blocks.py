@@ -97,7 +97,7 @@ class BlockPipeline(Pipeline):
             return first + SPAN_ROWS
 
         guard = self.user_code.guard if given is None else self.user_code.stream_guard
-        with RowContext(key, rows, task.places, suffix=suffix, guard=guard) as context:
+        with RowContext(key, rows, task.places, guard, suffix=suffix) as context:
             if self._in_one_go and self.runs_user_code:
                 context.reseeds, context.reseed = SPAN_ROWS, reseed
             try:

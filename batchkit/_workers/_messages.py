@@ -85,7 +85,7 @@ class Messages:
         """Run the task in ``data``. The block's arrays are left in ``slot``, if there is one."""
         self._encoder.slot = slot
         try:
-            task, key = self.read_task(data), None
+            task, key = self.read_task(data), 0
             if pipeline.needs_seeds:
                 seed_globals(key := pipeline.global_key(task))
             block = pipeline.run(task, slot or SCRATCH, key)

@@ -367,7 +367,7 @@ class Lane:
         self, pipeline: Pipeline, block: Block, rows: list[int], cycles: list[int], given: list[Any]
     ) -> list[tuple[int, Any]]:
         began, key, guard = perf_counter(), (pipeline.seed, "lane"), pipeline.user_code.stream_guard
-        context = RowContext(key, rows, cycles, guard=guard)
+        context = RowContext(key, rows, cycles, guard)
         with _seeded(pipeline, derive_key(*key, cycles[0], rows[0])), context:
             ats: Sequence[int] = range(len(rows))
             made = context.transform(given, ats, pipeline.ops, guard=False, stop=pipeline.by_row)

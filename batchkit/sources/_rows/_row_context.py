@@ -23,7 +23,6 @@ from batchkit._core._errors import (
 )
 from batchkit._core._kernels import has_kernel
 from batchkit._core._tensors import Array
-from batchkit._memory._arena import SCRATCH
 from batchkit._random import _rng
 from batchkit.transforms._chain import BlockOp, Op, RowsAtHand
 
@@ -59,11 +58,10 @@ class RowContext:
         key: tuple[int | str, ...],
         rows: Sequence[int],
         places: Sequence[int] | Array,
-        *,
+        guard: Guard | None = None,
         tolerance: float = float("inf"),
         suffix: str = "",
         source: Any = None,
-        guard: Guard | None = None,
     ) -> None:
         self.guard = guard or Guard()
         self.rows = rows
@@ -71,7 +69,7 @@ class RowContext:
         self.emptied = -1  # The last transform that left a row with no samples.
         self.seconds: list[float] = []  # For each transform, if there are several.
         self.at: Any = -1  # Below 0, the batch as a whole; None, several rows at once.
-        self.empty: Empty = SCRATCH.empty
+        self.empty: Empty  # While ops run on columns.
         # At the first row from `reseeds` on, `reseed(at)` is called, and gives the next limit.
         self.reseeds = sys.maxsize
         self.reseed: Callable[[int], int]
@@ -136,7 +134,8 @@ class RowContext:
     ) -> loops.Samples:
         """What ``ops[first:stop]`` make of samples. With ``guard``, user code gets a copy."""
         made = samples, ats
-        self._start_clocks(ops)
+        if len(ops) > 1:
+            self._start_clocks(ops)
         by_row: list[Op] = []
         guarded = False
         for number, op in enumerate(ops[first:stop], first):
