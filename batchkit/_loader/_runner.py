@@ -1,4 +1,8 @@
-"""A loader's working parts: its route, its pipeline, its workers and its position."""
+"""A loader's working parts: its route, its pipeline, its workers and its position.
+
+A ``Delivery`` may outlive its pass, so that an endless stream goes on without being opened again.
+The runner keeps one such spare, and voids all deliveries at once by replacing ``generation``.
+"""
 
 from __future__ import annotations
 

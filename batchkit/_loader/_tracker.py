@@ -1,4 +1,8 @@
-"""``Tracker``: where a loader is in its stream of batches. Nothing else writes the position."""
+"""``Tracker``: where a loader is in its stream of batches. Nothing else writes the position.
+
+It keeps two points: the one after the last batch, which a state saves, and the one where the next
+pass starts. It also remembers recent marks, so that a replay need not read from the start.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Tasks and blocks as bytes, for workers in other processes."""
+"""Tasks and blocks as bytes, for workers in other processes.
+
+The usual result, a whole batch of the task's own rows, has a short form. Notes go through msgpack
+unread, and come out as plain tuples. An error travels as its class's name and its text.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Keeping workers in other processes at work, and replacing those that are lost."""
+"""Keeping workers in other processes at work, and replacing those that are lost.
+
+A worker answers its tasks in order, so the head of its queue is the task that it died on. Tasks are
+pure, so a new worker simply does that queue again. Only a task that keeps killing workers fails.
+"""
 
 from __future__ import annotations
 
