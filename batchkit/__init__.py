@@ -5,6 +5,7 @@ import typing as _typing
 
 from . import backends, integrations
 from ._collate._rules import Drop, Keep, Pad, Ragged, Stack
+from ._core import _inner_pass
 from ._core._batch import Batch, TupleBatch
 from ._core._errors import (
     BackendError,
@@ -85,6 +86,21 @@ __all__ = [
 for _class in (Batch, TupleBatch, BatchkitError, *BatchkitError.__subclasses__()):
     if _class.__name__ in __all__:
         _class.__module__ = __name__
+
+
+def _on_workers(dataset: object, workers: int, **options: _typing.Any) -> _typing.Iterator[object]:
+    from ._loader._loader import Loader
+    from ._workers._processes import Processes
+
+    # Pickles carry a stream's samples and errors between our own processes; none is stored.
+    pool = Processes(allow_pickle=True)
+    with Loader(
+        dataset, num_workers=workers, pool=pool, shard=False, backend="numpy", **options
+    ) as loader:
+        yield from loader
+
+
+_inner_pass.on_workers = _on_workers
 
 if _typing.TYPE_CHECKING:
     from . import images, ops, retrieval, serde, sources, text, timeseries, transforms

@@ -7,21 +7,17 @@ would miss a circle through a package's `__init__.py`, and it takes a subpackage
 
 import graphlib
 
-from importlinter import Contract, ContractCheck, fields, output
-from importlinter.application.contract_utils import AlertLevel, remove_ignored_imports
+from importlinter import Contract, ContractCheck, output
 
 
 class NoCircles(Contract):
-    ignored_imports = fields.SetField(subfield=fields.ImportExpressionField(), required=False)
-
     def check(self, graph, verbose):
-        warnings = remove_ignored_imports(graph, self.ignored_imports, AlertLevel.WARN)
         imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
         try:
             graphlib.TopologicalSorter(imports).prepare()
         except graphlib.CycleError as error:
-            return ContractCheck(kept=False, warnings=warnings, metadata={"circle": error.args[1]})
-        return ContractCheck(kept=True, warnings=warnings)
+            return ContractCheck(kept=False, metadata={"circle": error.args[1]})
+        return ContractCheck(kept=True)
 
     def render_broken_contract(self, check):
         output.print_error(" -> ".join(reversed(check.metadata["circle"])))

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
+from batchkit._core import _inner_pass
 from batchkit._random._held import Held
 from batchkit.transforms._chain import Op
 
@@ -52,7 +53,9 @@ class Rows:
             # Few rows may still be slow ones, so each worker gets several tasks.
             size = min(_TASK_ROWS, max(1, len(rows) // (8 * workers)))
             options = {"sampler": rows, "collate_fn": self.maker.of_rows}
-            yield from _on_workers(range(self.length), workers, batch_size=size, **options)
+            yield from _inner_pass.on_workers(
+                range(self.length), workers, batch_size=size, **options
+            )
 
     def _streamed(self, start: int, stop: int) -> Iterator[EncodedRows]:
         workers = self._workers
@@ -61,7 +64,9 @@ class Rows:
             yield from map(self.maker.of_samples, items)
         elif (first := next(items, None)) is not None:
             options = {"transform": self.maker.of_samples, "collate_fn": list}
-            for (records,) in _on_workers(itertools.chain([first], items), workers, **options):
+            for (records,) in _inner_pass.on_workers(
+                itertools.chain([first], items), workers, **options
+            ):
                 yield records
         if self._reader.error is not None:
             raise self._reader.error
@@ -73,15 +78,3 @@ class Rows:
             for at in range(0, len(samples), size):
                 yield start + at, samples[at : at + size]
             start = rows.stop
-
-
-def _on_workers(dataset: Any, workers: int, **options: Any) -> Iterator[Any]:
-    # The one import from a higher layer: a build is a pass of a loader, with its crash handling.
-    from batchkit import Loader, Processes
-
-    # Pickles carry a stream's samples and errors between our own processes; none is stored.
-    pool = Processes(allow_pickle=True)
-    with Loader(
-        dataset, num_workers=workers, pool=pool, shard=False, backend="numpy", **options
-    ) as loader:
-        yield from loader
