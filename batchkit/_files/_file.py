@@ -22,13 +22,14 @@ _MOST_AT_ONCE = 1 << 30  # Linux gives less than 2 GiB for one read.
 class Origin(abc.ABC):
     """What pieces are made of: a file, or an array that is kept in many.
 
-    ``path`` is for messages, and holds no credentials. ``version`` changes with the content.
+    ``path`` is for messages, and holds no credentials. ``version`` changes with the content,
+    and is None if a server tells nothing that does.
     """
 
     is_remote: bool
     path: str
     size: int
-    version: str
+    version: str | None
 
     @abc.abstractmethod
     def check(self) -> None:
@@ -39,7 +40,7 @@ class Origin(abc.ABC):
 
     def entry(self, what: str) -> str:
         """The name in the cache for something made from this version of the file."""
-        text = "\0".join([self._address(), str(self.size), self.version, what])
+        text = "\0".join([self._address(), str(self.size), self.version or "", what])
         return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=20).hexdigest()
 
     def _changed(self, size: int, otherwise: str) -> Unavailable:

@@ -124,8 +124,8 @@ def look(store: Store, key: str) -> Mapping[str, Any]:
     return store.ask(store.url(key), request)
 
 
-def _version(info: Mapping[str, Any]) -> str:
+def _version(info: Mapping[str, Any]) -> str | None:
     known = {name.lower(): value for name, value in info.items() if value}
     version = next((known[name] for name in _VERSIONS if name in known), "")
     # A listing may give a time as a number where a look at the one file gives an object.
-    return str(version.timestamp() if isinstance(version, datetime) else version).strip('"')
+    return str(version.timestamp() if isinstance(version, datetime) else version).strip('"') or None

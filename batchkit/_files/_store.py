@@ -7,6 +7,7 @@ import itertools
 import logging
 import os
 import random
+import re
 import ssl
 import threading
 import time
@@ -58,6 +59,27 @@ class Store:
         if key.lstrip("/").partition("/")[0] == place.rpartition("@")[2]:
             return f"{scheme}://{key.lstrip('/')}{chain}{outer}"
         return f"{root}{'/' * bool(place)}{key.lstrip('/')}{chain}{outer}"
+
+    def ls(self, folder: str) -> list[Mapping[str, Any]]:
+        """What is directly in a folder now: each one's "name" (a key), "type" and any "size"."""
+
+        def request(client: Any) -> list[Mapping[str, Any]]:
+            client.invalidate_cache(folder)
+            return list(client.ls(folder + "/" * self.is_http, detail=True))
+
+        try:
+            listing = self.ask(self.url(folder), request)
+        except Unavailable as error:
+            if not (self.is_http and is_missing(error)):
+                raise
+            advice = "\nA server that lists no folders needs the files' own URLs, or a range."
+            raise Unavailable(f"{error}{advice}") from None
+        return [
+            info
+            for info in listing
+            if info["name"].strip("/").rpartition("/")[0] == folder.strip("/")
+            and not (self.is_http and re.search("[?#]", info["name"]))
+        ]
 
     def ask(self, url: str, request: Callable[[Any], T]) -> T:
         """The result of ``request(client)``, which is tried again after a fault that may pass."""
