@@ -1,4 +1,5 @@
 import collections
+import functools
 import pickle
 import tempfile
 from pathlib import Path
@@ -11,7 +12,17 @@ from hypothesis import strategies as st
 import batchkit as bk
 from batchkit.sources import Cached, JsonLines, Mix, Tokens
 from batchkit.sources._tokens import _files
-from tests.sources.token_files import bare, llmc, megatron, npy, rows_of
+from tests.sources.token_files import (
+    bare,
+    datatrove,
+    fairseq,
+    litgpt,
+    llmc,
+    megatron,
+    npy,
+    rows_of,
+    with_offsets,
+)
 from tests.support import Rows, Stream, plain
 
 IDS = np.arange(65_000, 65_100)
@@ -33,6 +44,13 @@ def assert_rows(source, expected, **options):
         *((bare, dtype) for dtype in ("u2", "i4", "u4", "i8")),
         *((npy, dtype) for dtype in ("u1", "i1", "i2", "u2", "u8")),
         *((llmc, "u2"), (llmc, "u4"), (megatron, "u2"), (megatron, "i4")),
+        *((litgpt, "u2"), (litgpt, "i4"), (fairseq, "u2"), (fairseq, "u4")),
+        (functools.partial(megatron, modes=[0, 0, 0]), "u2"),
+        *(
+            (functools.partial(datatrove, beside=beside), dtype)
+            for beside in (["index"], ["metadata"], ["index", "metadata"])
+            for dtype in ("u2", "u4")
+        ),
     ],
 )
 def test_each_format_gives_its_tokens(write, dtype, tmp_path):
@@ -48,9 +66,9 @@ def written(folder, sizes):
     """Files of these sizes in all the formats, and all their tokens."""
     ids = np.arange(sum(sizes), dtype="u2") * 7
     parts = np.split(ids, np.cumsum(sizes)[:-1])
-    writers = [bare, npy, llmc, megatron]
+    writers = [bare, npy, llmc, megatron, litgpt, fairseq, datatrove]
     return [
-        writers[n % 4](Path(folder, f"{n}"), part) for n, part in enumerate(parts)
+        writers[(n + len(ids)) % 7](Path(folder, f"{n}"), part) for n, part in enumerate(parts)
     ], ids.tolist()
 
 
@@ -227,7 +245,7 @@ def test_the_epoch_reaches_the_documents():
     assert [plain(next(iter(loader)))["input_ids"] for _ in "ab"] == [[[0] * 4], [[1] * 4]]
 
 
-@pytest.mark.parametrize("write", [npy, llmc, megatron])
+@pytest.mark.parametrize("write", [npy, llmc, megatron, litgpt, fairseq, datatrove])
 @pytest.mark.parametrize("change", [lambda data: data[:-2], lambda data: data + b"\0\0"])
 def test_a_file_that_was_cut_or_added_to_is_refused(write, change, tmp_path):
     path = write(tmp_path / "a", IDS.astype("u2"))
@@ -254,6 +272,13 @@ def saved(data, suffix=".bin"):
         (saved(b"version https://git-lfs.github.com/spec/v1"), "u2", "git lfs pull"),
         (saved(b"\x93NUMPY\x01\0\x04\0{{{\n"), "u2", "header of .* cannot be read"),
         (saved(np.array([20240520, 2, 0], "<i4").tobytes()), "u2", "version 2"),
+        (saved(np.array([20240326, 3, *[0] * 254], "<i4").tobytes()), "u2", "llm.c's model"),
+        (saved(b"LITPKDS\x02" + bytes(16)), "u2", "litgpt's, with version 2"),
+        (saved(b"<!DOCTYPE html>\n"), "u2", "web page"),
+        (saved(bytes(8), ".ds.index"), "u2", r"the \.ds file"),
+        (lambda path: megatron(path, IDS.astype("u2"), modes=[0, 1, 0]), "u2", "multimodal"),
+        (lambda path: saved(b"TNTIDX\0\0", ".idx")(path) and bare(path, IDS), "i8", "adds 1"),
+        (lambda path: saved(b"HUFFIDX\0\0", ".idx")(path) and bare(path, IDS), "i8", "Huffman"),
         (lambda path: npy(path, IDS), "u2", "holds int64 tokens, but dtype is uint16"),
         (lambda path: npy(path, IDS / 2), None, "float64, where token ids"),
         (lambda path: npy(path, np.array([[1], 2], object)), None, "object, where token ids"),
@@ -267,6 +292,60 @@ def test_a_file_that_is_not_what_it_is_taken_for_is_named(write, dtype, message,
     with pytest.raises(bk.SourceError, match=message) as caught:
         list(Tokens(write(tmp_path / "corpus"), 2, dtype=dtype))
     assert "corpus" in str(caught.value)
+
+
+@pytest.fixture(params=["disk", pytest.param("url", marks=pytest.mark.main_env("fsspec"))])
+def opened(request, tmp_path, tmp_path_factory):
+    """Makes the Tokens of a name in ``tmp_path``, from there or from a remote copy."""
+    if request.param == "disk":
+        yield lambda name, **options: Tokens(tmp_path / name, 4, **options)
+        return
+    import fsspec
+
+    def remote(name, **options):
+        memory.pipe({str(p): p.read_bytes() for p in tmp_path.rglob("*") if p.is_file()})
+        return Tokens(f"memory://{tmp_path / name}", 4, cache_dir=cache, **options)
+
+    memory, cache = fsspec.filesystem("memory"), tmp_path_factory.mktemp("cache")
+    yield remote
+    memory.rm(str(tmp_path), recursive=True)
+
+
+MDS = with_offsets(IDS, b'{"column_encodings": ["bytes"]}')
+
+
+@pytest.mark.parametrize("dtype", [None, "u2"])
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"renamed.bin": with_offsets(IDS)}, "litdata"),
+        ({"chunk-0-0.zstd.bin": bytes(8)}, "litdata"),
+        ({"chunk-0-0.bin": bytes(8), "index.json": b'{"chunks": [{"chunk_bytes": 8'}, "litdata"),
+        ({"shard.00000.mds": MDS, "index.json": b"{}"}, "MDS shard"),
+        ({"shard.00000.mds.zstd": bytes(8), "index.json": b"{}"}, "MDS shard"),
+        ({"renamed.bin": MDS}, "MDS shard"),
+    ],
+)
+def test_shards_with_offsets_are_refused_by_name(files, message, dtype, opened, tmp_path):
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    for name in ("", next(iter(files))):
+        with pytest.raises(bk.SourceError, match=message):
+            opened(name, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        np.array([1, 12, 13, 14, 15, 16, 17, 18], "u4"),
+        np.array([2, *range(16, 99)], "u4"),
+        np.full(8, -1, "i4"),
+        np.frombuffer(b"<!doctype html>\n", "u1"),
+    ],
+)
+def test_tokens_that_only_start_like_another_format_are_read(ids, opened, tmp_path):
+    bare(tmp_path / "chunk-0-0", ids)
+    assert_rows(opened("", dtype=ids.dtype), rows_of(ids.tolist(), 4))
 
 
 def test_with_a_dtype_no_index_has_to_be_within_reach(tmp_path):

@@ -24,6 +24,7 @@ from .._reader import read_columns, reader_of
 from .._rows._wrapped import each_row, read_rows
 from ._gather import Parts, Table
 from ._ids import token_ids
+from ._positions import Bounds, by_bounds
 from ._tape import RowShape, Tape
 
 _BLOCK = 1024
@@ -122,6 +123,10 @@ class DocumentTape(Tape):
                 )
             found[number] = np.ascontiguousarray(ids, native(ids.dtype))
         return found.__getitem__
+
+    def count_positions(self, rows: Array, out: Array) -> None:
+        whole = np.array([0, self.begins.item(-1)], np.int64)
+        by_bounds(whole, lambda number: Bounds(self.begins), rows, out)
 
     def locate(self, rows: Array) -> list[Array]:
         spans = zip(*(part.tolist() for part in self._spans(rows)))

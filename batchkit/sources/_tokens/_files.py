@@ -9,14 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchkit._core._dtypes import DType
+from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 from batchkit._files import SPAN, File, Paths, Pieces, Span, Storage, each
 
 from .._identity._fingerprint import PROBED_TOKENS, probes
 from .._piece_map import Needs, PieceMap
-from ._formats import Layout, layout_of
+from ._formats import SUFFIXES, layout_of
 from ._gather import Parts
-from ._tape import RowShape, Tape, as_read
+from ._layout import Layout
+from ._positions import Bounds, by_bounds
+from ._tape import RowShape, Tape, as_read, refuse_unheld
 
 
 class _TokenFile(NamedTuple):
@@ -49,7 +52,7 @@ class FileTape(Tape):
     def __init__(
         self, paths: Paths, dtype: DType | None, shape: RowShape, storage: Storage
     ) -> None:
-        files = storage.find(paths, "token", (".bin", ".npy"))
+        files = storage.find(paths, "token", SUFFIXES)
         self._shape, self._read = shape, functools.partial(_read_once, storage)
         layouts = storage.each(lambda file: layout_of(file, dtype, self._read), files, "Indexing")
         self._firsts = np.cumsum([0, *(layout.length for layout in layouts)], dtype=np.int64)
@@ -93,6 +96,53 @@ class FileTape(Tape):
                 mapped += 1
             pieces += len(rows) - 1
         return parts
+
+    def open_indexes(self, where: Storage) -> None:
+        """Prepare for ``count_positions``. An index is mapped or fetched when a row needs it."""
+        self._indexed = []
+        for one in self._files:
+            if one.layout.length and one.layout.documents is None:
+                raise SourceError(
+                    f"positions restart at each document, but {one.file.path} has no index of its "
+                    "documents.\nPass the token that ends each of them as eos."
+                )
+            if one.layout.length and one.layout.documents:
+                self._indexed.append(one.layout.documents)
+        self._indexed_firsts = np.unique(self._firsts)
+        self._indexes = Pieces(where, [index.span for index in self._indexed])
+
+    def count_positions(self, rows: Array, out: Array) -> None:
+        if self._indexes.is_remote:
+            files = self._indexed_firsts.searchsorted(rows * self._shape.length, "right") - 1
+            self._indexes.need(files.tolist())
+        try:
+            by_bounds(self._indexed_firsts, self._bounds_of, rows, out)
+        except IndexError as cause:
+            paths = ", ".join(dict.fromkeys(self.locate(rows)[0]))
+            raise SourceError(
+                f"an index of the documents of {paths:.400} is damaged: {cause}.\n"
+                "Copy or write it again, or pass the token that ends each document as eos."
+            ) from cause
+
+    def _bounds_of(self, number: int) -> Bounds:
+        return self._indexed[number].bounds(self._indexes.view(number))
+
+    def check_eos(self, eos: int) -> None:
+        """Raise where the files show that ``eos`` does not end their documents."""
+
+        def check(one: _TokenFile) -> None:
+            file, layout, _ = one
+            refuse_unheld(eos, layout.dtype, file.path)
+            if layout.documents and layout.length:
+                last = self._read(file, layout.byte(layout.length - 1), file.size)
+                if (token := np.frombuffer(last, layout.dtype).item()) != eos:
+                    raise SourceError(
+                        f"the last document of {file.path} ends with {token}, not with eos={eos}, "
+                        "and files are read as they are.\nLeave eos out: its index has the "
+                        "documents' bounds."
+                    )
+
+        each(check, self._files, "Indexing")
 
     def __repr__(self) -> str:
         more = f" and {len(self._files) - 1} more" if len(self._files) > 1 else ""

@@ -1,75 +1,57 @@
-"""Where the tokens lie in a bare file, or in one of numpy's, llm.c's or Megatron's."""
+"""Where the tokens lie in a bare file, or in one of a format that describes itself."""
 
 from __future__ import annotations
 
 import io
 import math
+import re
 import struct
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from batchkit._core._dtypes import DType
-from batchkit._core._errors import SourceError, Unavailable
-from batchkit._core._stored_folder import MANIFEST
-from batchkit._files import File
+from batchkit._core._errors import SourceError
+from batchkit._files import File, Span
 
-from .._cached._samples import FORMAT, INDEX, SAMPLES
+from ._layout import START_BYTES, Index, Layout, Read, beside, name_of
+from ._not_tokens import not_tokens, refuse_by_content, refuse_by_name
 
-# Gives the bytes of a file from a start to a stop, or to its end.
-Read: TypeAlias = Callable[[File, int, int], bytes]
+# MDS shards are found only to be refused by name.
+SUFFIXES = (".bin", ".npy", ".ds", ".mds", ".mds.zstd")
 
-_START_BYTES = 1 << 12  # Enough for the header of any .npy file of integers.
 _NPY = b"\x93NUMPY"
 
 _LLMC = struct.Struct("<iii")  # Magic number, version and count, at the start of 256 such numbers.
 _LLMC_BYTES = 1024
 _LLMC_KINDS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
 
-_MEGATRON = b"MMIDIDX\0\0"
-_MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # Mark, version, dtype, sequences, documents + 1.
-_MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-
-# Any bytes can be read as bare tokens, so the files that are often given by mistake are refused.
-_UNPACK = "Unpack it first: tokens are read in place, by their position."
-_TOKENISE = "Open it as a source, tokenise that with bk.sources.Cached, and pass the result."
-_NOT_TOKENS = {
-    **dict.fromkeys([".gz", ".zst", ".xz", ".bz2", ".zip", ".npz", ".tar"], _UNPACK),
-    **dict.fromkeys([".txt", ".csv", ".json", ".jsonl", ".parquet", ".arrow"], _TOKENISE),
-    **dict.fromkeys([".pt", ".pth", ".safetensors"], "Save its tokens with np.save."),
-    ".idx": "Pass the .bin file that lies beside it.",
+# litgpt and Megatron took these codes from fairseq.
+_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+_LITGPT = struct.Struct("<7sQBQ")  # Mark, version, dtype, tokens.
+_FAIRSEQ = struct.Struct("<9sQBQ")  # Mark, version, dtype, sequences.
+_MEGATRON = struct.Struct("<9sQBQQ")  # Those, and the documents + 1.
+_OTHER_INDEXES = {
+    b"TNTIDX\0\0": (
+        "Its index is of the kind 'lazy' or 'cached', in which fairseq adds 1 to each id and "
+        "Megatron does not: write it again with --dataset-impl mmap."
+    ),
+    b"HUFFIDX\0\0": "It holds fairseq's Huffman codes: write it again with --dataset-impl mmap.",
 }
-_NOT_TOKENS_BY_START = {
-    b"version https://git-lfs": "It is a Git LFS pointer: fetch the file with git lfs pull.",
-    b"PK\x03\x04": "It is a zip archive, as torch.save writes: save its tokens with np.save.",
-}
-
-
-class Layout(NamedTuple):
-    """A file holds ``length`` tokens of ``dtype`` from byte ``start`` on."""
-
-    start: int
-    length: int
-    dtype: DType
-
-    def byte(self, token: int) -> int:
-        return self.start + token * self.dtype.itemsize
 
 
 def layout_of(file: File, given: DType | None, read: Read) -> Layout:
     """``given`` is the dtype that the user passed, which a file that states its own must have."""
-    start = read(file, 0, _START_BYTES)
-    mends = [mend for end, mend in _NOT_TOKENS.items() if file.path.lower().endswith(end)]
-    mends += [mend for mark, mend in _NOT_TOKENS_BY_START.items() if start.startswith(mark)]
-    if _is_of_cached_rows(file, read):
-        mends.append("It holds cached rows: pass bk.sources.Cached(None, path=folder) instead.")
-    if mends:
-        raise SourceError(f"{file.path} is not a file of tokens.\n{mends[0]}")
-    layout = _npy(file, start) or _llmc(file, start) or _megatron(file, given, read)
+    refuse_by_name(file)
+    start, needed = read(file, 0, START_BYTES), given is None
+    layout = _npy(file, start) or _llmc(file, start) or _litgpt(file, start)
+    if layout is None:
+        refuse_by_content(file, start, given is not None and given.itemsize == 1, read)
+        layout = _indexed(file, needed, read) or _datatrove(file, needed, read)
     if layout is None:
         return _bare(file, given)
-    if given is not None and given.name != layout.dtype.name:
+    # datatrove's files state only a width, and ids of four bytes are the same with a sign.
+    is_width = name_of(file).endswith(".ds") and (given, layout.dtype) == (np.int32, np.uint32)
+    if given is not None and given.name != layout.dtype.name and not is_width:
         raise SourceError(
             f"{file.path} holds {layout.dtype.name} tokens, but dtype is {given.name}.\n"
             "Leave dtype out: only bare files need it."
@@ -82,22 +64,12 @@ def layout_of(file: File, given: DType | None, read: Read) -> Layout:
     return layout
 
 
-def _is_of_cached_rows(file: File, read: Read) -> bool:
-    """The files of ``Cached(path=)`` end in .bin too."""
-    if not file.path.endswith((SAMPLES, INDEX)):
-        return False
-    try:
-        manifest = file.sibling(MANIFEST)
-    except Unavailable:
-        return False
-    return manifest is not None and FORMAT.name.encode() in read(manifest, 0, _START_BYTES)
-
-
 def _bare(file: File, dtype: DType | None) -> Layout:
     if dtype is None:
         raise SourceError(
             f"{file.path} has no header that gives the dtype of its tokens.\n"
-            "Pass the one that they were written with, as in dtype='uint16'."
+            "If it holds nothing but tokens, pass the one that they were written with, as in "
+            "dtype='uint16'. If it came with an index, put that beside it."
         )
     if file.size % dtype.itemsize:
         raise SourceError(
@@ -141,6 +113,11 @@ def _npy(file: File, start: bytes) -> Layout | None:
 def _llmc(file: File, start: bytes) -> Layout | None:
     magic, version, count = _LLMC.unpack_from(start.ljust(_LLMC.size, b"\0"))
     if magic not in _LLMC_KINDS:
+        # Its other magic numbers are dates too, and their headers also end in zeros.
+        if magic // 10_000 == 2024 and start[_LLMC_BYTES // 2 : _LLMC_BYTES] == bytes(512):
+            raise not_tokens(
+                file, "It holds llm.c's model, tokenizer or test questions: leave it out."
+            )
         return None
     known, dtype = _LLMC_KINDS[magic]
     if version != known or count < 0:
@@ -148,38 +125,76 @@ def _llmc(file: File, start: bytes) -> Layout | None:
     return Layout(_LLMC_BYTES, count, np.dtype(dtype))
 
 
-def _megatron(file: File, given: DType | None, read: Read) -> Layout | None:
-    name = file.path.rpartition("/")[2]
-    try:
-        index = file.sibling(name[: -len("bin")] + "idx") if name.endswith(".bin") else None
-    except Unavailable:
-        # Behind a signed URL, a store refuses to say whether another file exists.
-        if given is None:
-            raise
+def _litgpt(file: File, start: bytes) -> Layout | None:
+    if not start.startswith(b"LITPKDS"):
         return None
+    _, version, code, count = _LITGPT.unpack_from(start.ljust(_LITGPT.size, b"\0"))
+    return Layout(_LITGPT.size, count, _coded(file, "litgpt's", version, code))
+
+
+def _indexed(file: File, needed: bool, read: Read) -> Layout | None:
+    """Megatron's and fairseq's. The index has each sequence's length, and then its offset."""
+    stem, _, suffix = name_of(file).rpartition(".")
+    index = beside(file, f"{stem}.idx", needed=needed) if suffix == "bin" else None
     if index is None:
         return None
-    size = _MEGATRON_HEADER.size
-    header = read(index, 0, size)
-    if not header.startswith(_MEGATRON):
+    header = read(index, 0, _MEGATRON.size)
+    for mark, mend in _OTHER_INDEXES.items():
+        if header.startswith(mark):
+            raise SourceError(f"the tokens of {file.path} cannot be read.\n{mend}")
+    if not header.startswith(b"MMIDIDX\0\0"):
         return None
-    _, version, code, sequences, _ = _MEGATRON_HEADER.unpack(header.ljust(size, b"\0"))
-    if version != 1 or code not in _MEGATRON_DTYPES:
-        raise _damaged(index, f"it is Megatron's, with version {version} and dtype code {code}")
-    if index.size < size + 12 * sequences:
+    _, version, code, sequences, picks = _MEGATRON.unpack(header.ljust(_MEGATRON.size, b"\0"))
+    dtype = _coded(index, "Megatron's or fairseq's", version, code)
+    # The two have the same mark and version, but never the same size.
+    is_fairseq = index.size == _FAIRSEQ.size + 12 * sequences
+    offsets = (_FAIRSEQ if is_fairseq else _MEGATRON).size + 4 * sequences
+    offsets_end = offsets + 8 * sequences
+    end = offsets_end + (0 if is_fairseq else 8 * picks)
+    if index.size < end:
         raise _damaged(index, f"it is too short for its {sequences} sequences")
-    dtype, end = np.dtype(_MEGATRON_DTYPES[code]), 0
+    if index.size == end + sequences and read(index, end, index.size).strip(b"\0"):
+        raise SourceError(
+            f"{file.path} is multimodal: its index gives some sequences another mode than text.\n"
+            "Read those that you want with Megatron's IndexedDataset, and save them with np.save."
+        )
+    length = 0
     if sequences:
         # The sequences lie end to end, so the last one's length and offset give the total.
-        lengths_end, offsets_end = size + 4 * sequences, size + 12 * sequences
-        last = read(index, lengths_end - 4, lengths_end) + read(index, offsets_end - 8, offsets_end)
+        last = read(index, offsets - 4, offsets) + read(index, offsets_end - 8, offsets_end)
         length, offset = struct.unpack("<iq", last)
-        end = offset + length * dtype.itemsize
-    return Layout(0, end // dtype.itemsize, dtype)
+        length += offset // dtype.itemsize
+    # If the writer ended no document, each sequence is one, as it is to Megatron's GPTDataset.
+    span = Span(index, offsets, end if picks > 1 else offsets_end)
+    return Layout(0, length, dtype, Index(span, sequences, dtype.itemsize))
+
+
+def _datatrove(file: File, needed: bool, read: Read) -> Layout | None:
+    """Its index has the end of each document, and its metadata a token's bytes and their count."""
+    name = name_of(file)
+    if not name.endswith(".ds"):
+        return None
+    index, notes = (beside(file, f"{name}.{end}", needed=needed) for end in ("index", "metadata"))
+    stated = re.match(rb".*\|([24])\r?\n(\d+)", read(notes, 0, START_BYTES)) if notes else None
+    if index is None:
+        return Layout(0, int(stated[2]), np.dtype(f"<u{int(stated[1])}")) if stated else None
+    if index.size % 8:
+        raise _damaged(index, "it is datatrove's, and ends within a number")
+    length = int.from_bytes(read(index, max(index.size - 8, 0), index.size), "little")
+    width = int(stated[1]) if stated else 4 if file.size > 2 * length else 2
+    documents = Index(Span(index, 0, index.size), index.size // 8, 1)
+    return Layout(0, length, np.dtype(f"<u{width}"), documents)
+
+
+def _coded(file: File, whose: str, version: int, code: int) -> DType:
+    if version != 1 or code not in _DTYPES:
+        raise _damaged(file, f"it is {whose}, with version {version} and dtype code {code}")
+    return np.dtype(_DTYPES[code])
 
 
 def _damaged(file: File, problem: str) -> SourceError:
     return SourceError(
         f"the header of {file.path} cannot be read: {problem}.\n"
-        "The file is damaged or of a newer format: copy it again, or save its tokens with np.save."
+        "The file is damaged or of a newer format: copy it again, or read its tokens with the "
+        "library that wrote it, and save them with np.save."
     )

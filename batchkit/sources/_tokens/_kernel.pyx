@@ -1,12 +1,13 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True
-"""`_tokens._gather.with_numpy`, compiled. Every index is checked before its use.
+"""The numpy code of `_gather` and `_positions`, compiled. Every index is checked before its use.
 
 Shuffled rows lie far apart, so most of the time would go to waiting for their tokens. The copies
 are therefore listed first, and each one's tokens are fetched while the one before it is written.
 """
 
 cimport numpy as cnp
-from libc.stdint cimport int64_t
+from libc.stdint cimport INT64_MAX, int64_t
+from libc.string cimport memcpy
 
 cnp.import_array()
 
@@ -27,9 +28,14 @@ cdef extern from *:
     /* glibc chooses between the two versions when the module is loaded. */
     #if defined(__x86_64__) && defined(__GLIBC__) && defined(__has_attribute)
     #if __has_attribute(target_clones)
-    __attribute__((target_clones("avx2", "default")))
+    #define CLONED __attribute__((target_clones("avx2", "default")))
     #endif
     #endif
+    #ifndef CLONED
+    #define CLONED
+    #endif
+
+    CLONED
     static void widen(int64_t *__restrict to, const char *from, int64_t count, int64_t kind) {
         switch (kind) {  /* In the order of KINDS. */
             case 0: WIDEN(uint8_t)
@@ -42,6 +48,28 @@ cdef extern from *:
         }
     }
 
+    CLONED
+    static void count_up(int64_t *to, int64_t count) {
+        for (int64_t at = 0; at < count; at++) to[at] = at;
+    }
+
+    /* Most blocks hold no eos, and for those the loop can be vectorised. */
+    CLONED
+    static void count_to_eos(int64_t *__restrict to, const int64_t *from, int64_t count, int64_t eos) {
+        for (int64_t start = 0, next = 0; start < count; start += 64) {
+            int64_t stop = count - start < 64 ? count : start + 64, ends = 0;
+            for (int64_t at = start; at < stop; at++) {
+                to[at] = next + (at - start);
+                ends += from[at] == eos;
+            }
+            if (!ends) next += stop - start;
+            else for (int64_t at = start; at < stop; at++) {
+                to[at] = next;
+                next = from[at] == eos ? 0 : next + 1;
+            }
+        }
+    }
+
     #ifdef __GNUC__
     #define fetch(address) __builtin_prefetch(address)
     #else
@@ -50,6 +78,8 @@ cdef extern from *:
     """
     void fetch(const char *address) noexcept nogil
     void widen(int64_t *to, const char *source, int64_t count, int64_t kind) noexcept nogil
+    void count_up(int64_t *to, int64_t count) noexcept nogil
+    void count_to_eos(int64_t *to, const int64_t *source, int64_t count, int64_t eos) noexcept nogil
 
 cdef int64_t[7] SIZES = [1, 1, 2, 2, 4, 4, 8]
 
@@ -196,3 +226,88 @@ def gather(
         if target_row:
             target_row += length
     _write(copies, listed, length)
+
+
+cdef struct Bounds:
+    const char *offsets
+    const char *picks  # Or NULL.
+    int64_t offset_count
+    int64_t count
+    int64_t shift  # The unit is a power of two, and a division would take longer than the search.
+
+
+cdef Bounds _of_bounds(tuple bounds) except *:
+    offsets, picks, unit = bounds
+    cdef Part whole = _of_array(<cnp.ndarray?>offsets)
+    cdef Part picked = whole if picks is None else _of_array(<cnp.ndarray?>picks)
+    cdef Bounds found = Bounds(whole.tokens, NULL, whole.count, picked.count, 0)
+    if whole.kind != 6 or picked.kind != 6:
+        raise ValueError("bounds must be int64")
+    if picks is not None:
+        found.picks = picked.tokens
+    found.shift = (1, 2, 4, 8).index(unit)
+    return found
+
+
+cdef inline int64_t _bound(const Bounds *bounds, int64_t number) noexcept nogil:
+    cdef int64_t offset
+    if bounds.picks:
+        memcpy(&number, bounds.picks + 8 * number, 8)
+    if not 0 <= number < bounds.offset_count:
+        return INT64_MAX
+    memcpy(&offset, bounds.offsets + 8 * number, 8)
+    return offset >> bounds.shift
+
+
+def by_bounds(
+    const int64_t[::1] firsts not None,
+    bounds,
+    const int64_t[::1] rows not None,
+    cnp.ndarray out not None,
+):
+    if out.ndim != 2 or not out.shape[1] or firsts.shape[0] < 2:
+        raise ValueError("there is nothing to count")
+    cdef int64_t length = out.shape[1], count = firsts.shape[0] - 1
+    cdef int64_t *to = _matrix(out, rows.shape[0], length)
+    cdef dict opened = {}  # It keeps alive the arrays that `file` points into.
+    cdef Bounds file = Bounds(NULL, NULL, 0, 0, 0)
+    cdef int64_t at, position, end, number, local, stop, bound, low, high, middle, known = -1
+    for at in range(rows.shape[0]):
+        if not 0 <= rows[at] < firsts[count] // length:
+            raise IndexError(f"there is no row {rows[at]}")
+        position, end = rows[at] * length, (rows[at] + 1) * length
+        while position < end:
+            number = _part_at(firsts, position)
+            if number >= count or not 0 <= firsts[number] <= position < firsts[number + 1]:
+                raise IndexError("the files are out of order")
+            if number != known:
+                found = opened.get(number)
+                if found is None:
+                    found = opened[number] = tuple(bounds(number))
+                file, known = _of_bounds(found), number
+            local, stop = position - firsts[number], min(end, firsts[number + 1]) - firsts[number]
+            position += stop - local
+            low, high = 0, file.count
+            while low < high:
+                middle = (low + high) // 2
+                if _bound(&file, middle) <= local:
+                    low = middle + 1
+                else:
+                    high = middle
+            while local < stop:
+                bound = min(_bound(&file, low), stop) if low < file.count else stop
+                if bound < local:
+                    raise IndexError("the documents' bounds are out of order")
+                count_up(to, bound - local)
+                to, local, low = to + (bound - local), bound, low + 1
+
+
+def by_eos(cnp.ndarray inputs not None, int64_t eos, cnp.ndarray out not None):
+    if out.ndim != 2:
+        raise ValueError("the output must be a matrix")
+    cdef int64_t at, rows = out.shape[0], length = out.shape[1]
+    cdef const int64_t *tokens = _matrix(inputs, rows, length)
+    cdef int64_t *to = _matrix(out, rows, length)
+    with nogil:
+        for at in range(rows):
+            count_to_eos(to + at * length, tokens + at * length, length, eos)

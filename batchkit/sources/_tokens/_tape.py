@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchkit._core._dtypes import DType, native
+from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 from batchkit._files import Pieces
 
@@ -40,6 +41,10 @@ class Tape(abc.ABC):
     @abc.abstractmethod
     def parts(self, rows: Array) -> Parts:
         """The parts, of which only those that hold these rows will be asked for."""
+
+    def count_positions(self, rows: Array, out: Array) -> None:
+        """Fill ``out`` with the rows' positions, if the tape knows where its documents start."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def locate(self, rows: Array) -> Any: ...
@@ -78,6 +83,14 @@ class ArrayTape(Tape):
     def fingerprint(self) -> Any:
         with surveying() as survey:
             return survey.tokens(self._tokens)
+
+
+def refuse_unheld(eos: int, dtype: DType, what: str) -> None:
+    if eos > np.iinfo(dtype).max:
+        raise SourceError(
+            f"eos={eos} cannot be among the {dtype.name} tokens of {what}.\n"
+            "Pass the eos and the dtype that they were written with."
+        )
 
 
 def as_read(dtype: DType) -> DType:

@@ -6,7 +6,7 @@ import functools
 import numbers
 import os
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -28,7 +28,8 @@ from ._documents import DocumentTape
 from ._files import FileTape
 from ._gather import NO_EOS, gather
 from ._ids import token_ids
-from ._tape import ArrayTape, RowShape, Tape
+from ._positions import by_eos
+from ._tape import ArrayTape, RowShape, Tape, refuse_unheld
 
 _INT64 = np.dtype(np.int64)
 _TARGETS = "targets"
@@ -42,15 +43,19 @@ class Tokens(BuiltIn):
 
     Args:
         tokens: Files, as a path, folder, glob, URL or list: bare ``.bin`` files, ``.npy``, or those
-            of llm.c or Megatron. Or one array, tensor or list of tokens. Or any source by row
-            number, whose rows are documents; it is read once for their lengths, unless it is a
-            ``Cached`` with a path.
+            of llm.c, Megatron, fairseq, litgpt or datatrove. Or one array, tensor or list of
+            tokens. Or any source by row number, whose rows are documents; it is read once for
+            their lengths, unless it is a ``Cached`` with a path.
         length: The tokens in a row, which are int64.
         dtype: That of bare files. The other formats state their own.
         field: The name of the rows' field, and of the field that is read from a source.
-        eos: A token to put after each row of a source.
+        eos: The token that ends a document. It is put after each row of a source. Files and arrays
+            hold it already, and take it only for ``positions``.
         shift: Add the field ``targets``, which starts one token later. Leave it out for a
             transformers model, which shifts its ``labels`` itself.
+        positions: The name of a field to add, which counts from 0 in each row and again in each
+            document. The documents are a source's rows, or end with ``eos``, or else are those in
+            the index of Megatron, fairseq or datatrove.
         storage_options: Passed on to fsspec, for URLs.
         cache_dir: The folder for what is downloaded.
         cache_limit: Its size in bytes, or as text such as ``"50GB"``.
@@ -59,6 +64,8 @@ class Tokens(BuiltIn):
     >>> tokens = Tokens([[1, 2, 3], [4], [5, 6]], 4, eos=0, shift=True)
     >>> [(row["input_ids"].tolist(), row["targets"].tolist()) for row in tokens]
     [([1, 2, 3, 0], [2, 3, 0, 4]), ([4, 0, 5, 6], [0, 5, 6, 0])]
+    >>> Tokens([1, 2, 0, 4, 5, 0], 5, eos=0, positions="position_ids")[0]["position_ids"].tolist()
+    [0, 1, 2, 0, 1]
     """
 
     __reader__: _Cuts
@@ -72,23 +79,22 @@ class Tokens(BuiltIn):
         field: str = "input_ids",
         eos: int | None = None,
         shift: bool = False,
+        positions: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_limit: int | str | None = None,
     ) -> None:
         length = whole_number("length", length, 1)
-        if not isinstance(field, str):
-            raise TypeError(f"field must be the name of a field, not {field!r}.")
         shift = true_or_false("shift", shift)
-        if shift and field == _TARGETS:
-            raise ValueError(f"shift adds a field {_TARGETS!r} itself.\nChoose another field.")
+        fields = _fields(field, shift, positions)
         end = NO_EOS if eos is None else whole_number("eos", eos)
         shape = RowShape(length, length + shift)
         is_files, flat = _is_paths(tokens), _flat(tokens)
-        if eos is not None and (is_files or flat is not None):
+        is_joined = is_files or flat is not None
+        if eos is not None and is_joined and positions is None:
             raise ValueError(
                 "eos goes after each row of a source, but files and arrays of tokens are read as "
-                "they are.\nLeave eos out: whatever wrote them has put it between the documents."
+                "they are.\nLeave eos out, or pass positions too, to restart them after each eos."
             )
         settings = zip(_FOR_FILES, (dtype, storage_options, cache_dir, cache_limit))
         unused = [name for name, value in settings if value is not None]
@@ -101,14 +107,24 @@ class Tokens(BuiltIn):
         if is_files:
             place = Storage(storage_options, cache_dir, cache_limit)
             tape = FileTape(tokens, _token_dtype(dtype), shape, place)
+            if eos is not None:
+                tape.check_eos(end)
+            elif positions is not None:
+                tape.open_indexes(place)
         elif flat is not None:
+            if eos is None and positions is not None:
+                raise ValueError(
+                    "positions restart at each document, but one run of tokens does not say where "
+                    "those end.\nPass the token that ends each of them as eos."
+                )
+            refuse_unheld(end, flat.dtype, "the array")
             tape = ArrayTape(flat, shape)
         else:
             tape = DocumentTape(numbered(tokens, "Tokens"), field, eos is not None, shape)
             if hasattr(tape.source, "set_epoch"):
                 # Set only where needed: this method keeps a loader from reading an epoch ahead.
                 self.set_epoch = functools.partial(pass_epoch, tape.source)
-        self.__reader__ = _Cuts(tape, shape, (field, _TARGETS) if shift else (field,), end)
+        self.__reader__ = _Cuts(tape, shape, fields, _Eos(NO_EOS, end) if is_joined else _Eos(end))
 
     def locate(self, indices: ArrayLike) -> Any:
         """Where the rows of a batch's ``indices`` come from.
@@ -120,10 +136,22 @@ class Tokens(BuiltIn):
         return self.__reader__.locate(row_numbers("indices", indices, len(self)))
 
 
+class _Fields(NamedTuple):
+    inputs: str
+    targets: str | None
+    positions: str | None
+
+
+class _Eos(NamedTuple):
+    added: int  # After each part.
+    held: int = NO_EOS  # Among the tokens, where it shows the ends of the documents.
+
+
 class _Cuts(CutReader):
-    def __init__(self, tape: Tape, shape: RowShape, fields: Sequence[str], eos: int) -> None:
-        self._tape, self._shape, self._eos = tape, shape, eos
-        self._field, self._fields = fields[0], fields
+    def __init__(self, tape: Tape, shape: RowShape, fields: _Fields, eos: _Eos) -> None:
+        self._tape, self._shape, self._names = tape, shape, fields
+        self._eos, self._held_eos = eos
+        self._fields = [name for name in fields if name is not None]
         self.length, self.stored = shape.rows_in(tape.begins.item(-1)), tape.stored
 
     @property
@@ -148,7 +176,8 @@ class _Cuts(CutReader):
         tape, shape = self._tape, (len(rows), self._shape.length)
         rows = np.ascontiguousarray(rows, _INT64)
         batch = {name: arena.empty(shape, _INT64) for name in self._fields}
-        inputs, targets = batch[self._field], batch[_TARGETS] if len(batch) > 1 else None
+        field, shifted, positions = self._names
+        inputs, targets = batch[field], batch[shifted] if shifted else None
         parts = tape.parts(rows)
         try:
             gather(tape.begins, parts, self._eos, rows, inputs, targets)
@@ -157,6 +186,10 @@ class _Cuts(CutReader):
                 f"Tokens({self.describe()}) cannot be read: {cause}.\n"
                 "The folder of its cached rows is damaged: remove it, and build it again."
             ) from cause
+        if positions is not None and self._held_eos != NO_EOS:
+            by_eos(inputs, self._held_eos, batch[positions])
+        elif positions is not None:
+            tape.count_positions(rows, batch[positions])
         if tape.has_uint64 and any(values.min(initial=0) < 0 for values in batch.values()):
             raise SourceError(
                 f"Tokens({self.describe()}) has a uint64 token that int64 cannot hold.\n"
@@ -172,6 +205,20 @@ class _Cuts(CutReader):
 
     def needs(self, rows: Array, places: Array) -> Needs:
         return self._tape.needs(rows, places)
+
+
+def _fields(field: str, shift: bool, positions: str | None) -> _Fields:
+    if not isinstance(field, str):
+        raise TypeError(f"field must be the name of a field, not {field!r}.")
+    if not isinstance(positions, str | None):
+        raise TypeError(
+            f"positions must be the name of a field, such as 'position_ids', not {positions!r}."
+        )
+    if shift and _TARGETS in (field, positions):
+        raise ValueError(f"shift adds a field {_TARGETS!r} itself.\nChoose another name.")
+    if positions == field:
+        raise ValueError(f"positions and field are both {field!r}.\nChoose another name.")
+    return _Fields(field, _TARGETS if shift else None, positions)
 
 
 def _is_paths(tokens: Any) -> bool:
