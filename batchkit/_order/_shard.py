@@ -103,7 +103,9 @@ def _refuse_several_ranks() -> None:
         raise ValueError(
             f"this is one of {world_size} ranks{'' if group else ', as WORLD_SIZE says'}, and each "
             "would get the same rows.\nPass shard='auto' to split them between the ranks. Pass "
-            "shard=False to give each rank all, or if your sampler or source splits them itself."
+            "shard=False to give each rank all, or if your sampler or source splits them itself. "
+            "With tensor or pipeline parallelism, ranks that share a copy of the model need the "
+            "same rows: pass bk.Shard(data_parallel_rank, data_parallel_size)."
         )
 
 
