@@ -319,6 +319,7 @@ MDS = with_offsets(IDS, b'{"column_encodings": ["bytes"]}')
     ("files", "message"),
     [
         ({"renamed.bin": with_offsets(IDS)}, "litdata"),
+        ({"renamed.bin": with_offsets(IDS[:0]) + b"rows of Arrow:  LDARW01\0"}, "litdata"),
         ({"chunk-0-0.zstd.bin": bytes(8)}, "litdata"),
         ({"chunk-0-0.bin": bytes(8), "index.json": b'{"chunks": [{"chunk_bytes": 8'}, "litdata"),
         ({"shard.00000.mds": MDS, "index.json": b"{}"}, "MDS shard"),

@@ -50,7 +50,7 @@ def layout_of(file: File, given: DType | None, read: Read) -> Layout:
     if layout is None:
         return _bare(file, given)
     # datatrove's files state only a width, and ids of four bytes are the same with a sign.
-    is_width = name_of(file).endswith(".ds") and (given, layout.dtype) == (np.int32, np.uint32)
+    is_width = name_of(file).endswith(".ds") and layout.dtype.itemsize == 4 and given == "i4"
     if given is not None and given.name != layout.dtype.name and not is_width:
         raise SourceError(
             f"{file.path} holds {layout.dtype.name} tokens, but dtype is {given.name}.\n"

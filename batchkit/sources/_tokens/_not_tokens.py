@@ -75,14 +75,14 @@ def _by_offsets(file: File, start: bytes, read: Read) -> str | None:
     words = np.frombuffer(start, "<u4", len(start) // 4).astype(np.int64)
     if len(words) < 3 or not words[0]:
         return None
-    header, offsets = 4 * (words[0] + 2), words[1 : words[0] + 2]
+    header, offsets = 4 * (int(words[0]) + 2), words[1 : words[0] + 2]
     if not header <= offsets[0] <= offsets[-1] <= file.size or (np.diff(offsets) < 0).any():
         return None
-    end = int.from_bytes(read(file, int(header) - 4, int(header)), "little")
-    if offsets[0] == header:
-        return _LITDATA if end == file.size else None
-    has_settings = read(file, int(header), int(header) + 9) == b'{"column_'
-    return _MDS if has_settings else None
+    if offsets[0] > header:
+        return _MDS if read(file, header, header + 9) == b'{"column_' else None
+    end = int.from_bytes(read(file, header - 4, header), "little")
+    has_arrow_rows = read(file, file.size - 8, file.size) == b"LDARW01\0"
+    return _LITDATA if end == file.size or has_arrow_rows else None
 
 
 def _by_manifest(file: File, read: Read) -> str | None:
