@@ -24,6 +24,7 @@ from batchkit.sources._reader import family, parts_of, reader_of
 from ._cache_needs import refuse_small_cache
 from ._file_shuffle import MixShuffle, Shuffle, lanes_in_mix, shuffle_of
 from ._orders import Order, Ordering, empty_cycle
+from ._seating import is_fetched, seats, share_of, table_of
 from ._shard import Shard, ranks_on_machine
 from ._shares import Share, cut
 
@@ -32,6 +33,7 @@ _STEPS_TRIED = 32  # The steps by which the lanes that a machine reads are count
 # Steps are worked out together, up to this many rows of one rank and of all ranks.
 _OWN_ROWS = 8192
 _ALL_ROWS = 1 << 18
+_MIXED = ", mixed between all ranks"
 
 
 @final
@@ -40,9 +42,9 @@ class ByFile(Ordering):
     """A ``shuffle`` for files that are remote, compressed or too large for memory.
 
     It reads about ``at_once`` pieces at a time, where a piece is a Parquet row group, a whole
-    compressed file, or 32 MiB of any other. The pieces are permuted and dealt to ``lanes`` lanes,
-    and each rank reads its own lanes, so that a piece is downloaded by one machine, once an epoch.
-    The order does not depend on the number of ranks.
+    compressed file, or 32 MiB of any other. The pieces are permuted and dealt to ``lanes`` lanes.
+    Each machine reads its own lanes of remote files, so that a piece is downloaded once an epoch.
+    Of local files, every rank reads all lanes. The order does not depend on the number of ranks.
 
     Args:
         at_once: More pieces mix the rows better, and need a larger cache.
@@ -92,7 +94,29 @@ class _ByFileOrder(Order):
         # The same rows in other row groups have another order, which a state must not pass for.
         counts = np.concatenate([own.counts[own.counts > 1] for own in maps]).astype("<i8")
         pieces = f"{zlib.crc32(counts.tobytes()):08x}"
-        self.name = f"ByFile(at_once={choice.at_once}, lanes={choice.lanes}, pieces={pieces})"
+        self._plain = f"ByFile(at_once={choice.at_once}, lanes={choice.lanes}, pieces={pieces})"
+        self._fetched = is_fetched(source)
+        self._has_lanes = (
+            choice.lanes > 1 and len(counts) > 0
+        )  # Or any run of a step is well mixed.
+        self.follow(self._plain + _MIXED)
+
+    def fits(self, name: Any, *, between_steps: bool) -> bool:
+        may_mix = between_steps or not self._fetched
+        return name == self._plain or (may_mix and name == self._plain + _MIXED)
+
+    def follow(self, name: Any) -> None:
+        self._mixed = name != self._plain and self._has_lanes and not self._fetched
+        self.name = self._plain + _MIXED * self._mixed
+
+    def agreed(self) -> dict[str, Any]:
+        return {"storage": self._fetched}
+
+    def _table(self, shard: Shard) -> range:
+        # A run from an older state keeps its deal for good, as stored states pin.
+        if self.former >= 0 or not self._has_lanes:
+            return range(shard.rank, shard.rank + 1)
+        return table_of(shard, fetched=not self._mixed)
 
     def _piece_maps(self) -> list[PieceMap | None]:
         """For the source, or each of a Mix. One that is no file may change its length."""
@@ -105,8 +129,11 @@ class _ByFileOrder(Order):
         return self._maps
 
     def check(self, shard: Shard, size: int) -> None:
-        at_once, lanes, world = self._choice.at_once, self._choice.lanes, shard.world_size
-        together = ranks_on_machine()
+        self.check_lanes(shard, size, self._choice.at_once, self._choice.lanes)
+
+    def check_lanes(self, shard: Shard, size: int, at_once: int, lanes: int) -> None:
+        world = shard.world_size
+        together = len(shard.machine or ()) or ranks_on_machine()
         machines = -(-world // (together or 1))
         maps, source = self._piece_maps(), self._source
         read = (
@@ -121,7 +148,7 @@ class _ByFileOrder(Order):
                 "length, and give the loader batches_per_epoch.",
                 *stretch,
             )
-        if machines > lanes:
+        if machines > lanes and self._fetched:
             log.warning(
                 "ByFile has %d lanes for %s, so machines share lanes, and each piece is read by "
                 "several of them.\nPass bk.ByFile(at_once=%d, lanes=%d).%s",
@@ -158,8 +185,8 @@ class _ByFileOrder(Order):
         drop_last: bool,
         again: bool,
     ) -> Iterator[Share]:
-        """Each step is sorted by lane, and only this rank's run of it is looked up."""
-        rank, world, width = shard.rank, shard.world_size, size * shard.world_size
+        """Only this rank's places of each step are looked up."""
+        world, width = shard.world_size, size * shard.world_size
         if epoch is not None:
             shuffle = self._shuffle_of(epoch)
         elif length:
@@ -171,18 +198,33 @@ class _ByFileOrder(Order):
         whole, short = cut(max(length - start, 0), size, world, borrows=borrows)
         stop = start + whole * width
         while steps := most if epoch is None else min(most, (stop - start) // width):
-            places = self._by_lane(start, steps, width)[:, rank * size : (rank + 1) * size].copy()
+            places = self._places(start, steps, width, shard)
             for rows, own in zip(shuffle(places.ravel()).reshape(steps, size), places):
                 yield rows, own, start, start + width, False
                 start += width
         for count in () if drop_last else short:
-            own, end = np.array_split(self._by_lane(start, 1, count)[0], world)[rank], start + count
+            own, end = self._places(start, 1, count, shard)[0], start + count
             if len(own):
                 yield shuffle(own), own, start, end, False
             elif shard.even:
                 first = np.array([start], np.int64)
                 yield shuffle(first), range(start, start + 1), start, end, True
             start = end
+
+    def _places(self, start: int, steps: int, width: int, shard: Shard) -> Array:
+        """A rank's places in some steps of ``width`` rows, a step a line."""
+        ranks, world = self._table(shard), shard.world_size
+        own = share_of(width, range(shard.rank, shard.rank + 1), world)
+        if len(ranks) == 1 or not own:
+            return self._by_lane(start, steps, width)[:, own.start : own.stop].copy()
+        table = share_of(width, ranks, world)
+        starts = start + width * np.arange(steps, dtype=np.int64)
+        ats = seats(starts, own, table)
+        if len(table) == width:
+            ats += starts[:, None]
+            return ats
+        places = np.sort(self._by_lane(start, steps, width)[:, table.start : table.stop])
+        return np.take_along_axis(places, ats, 1)
 
     def _by_lane(self, start: int, steps: int, width: int) -> Array:
         """The places of some steps, a step a line, each sorted by lane."""

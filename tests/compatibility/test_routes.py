@@ -10,8 +10,13 @@ RECORDS = routes.stored_records()
 
 
 def was_right(record):
-    """The release gave some ranks filler here, or kept each stream in one lane for good."""
+    """The release gave some ranks filler here, or kept each stream in one lane for good.
+
+    It also gave each rank only some of ByFile's lanes, even of local files.
+    """
     route, world, cycled = record["run"]
+    if route.endswith("by-file") and world > 1:
+        return False
     shuffles = route == "lanes-unequal"
     if cycled:
         return not (

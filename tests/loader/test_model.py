@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import batchkit as bk
+from batchkit._random import _mixing
 from batchkit._random._permutation import Permutation
 from batchkit.transforms import Filter, FlatMap, Map
 from tests.plan.pieces import InPieces
@@ -105,6 +106,11 @@ class Pipeline:
         self.rank = draw.randrange(self.world)
         self.seed = draw.randrange(100)
         self.files = folder and written(self.kind, self.length, folder, draw, self.shuffle)
+        self.mixes = isinstance(self.shuffle, bk.ByFile) and self.shuffle.lanes > 1
+        self.mixes &= self.world > 1 and self.kind in FILES and self.kind != "Folder"
+        if self.mixes:
+            stored = self.source().__reader__.piece_map().stores[0][1]
+            self.mixes = stored.limit is None
         self.carries = self.per_epoch and (self.window or not numbered)
         self.labels = np.zeros(7, int)
         # The first rows' arrays are too large to be copied unless the transform writes to them.
@@ -145,7 +151,7 @@ class Pipeline:
         )
 
     def order(self, cycle):
-        """Each row of a cycle, with its lane."""
+        """Each row of a cycle, with its lane and its position in the run."""
         rows, lanes = np.arange(self.length), 1
         if isinstance(self.shuffle, bk.ByFile):
             # tests/plan checks the order itself. Here it is the dealing of it that counts.
@@ -153,12 +159,16 @@ class Pipeline:
             rows = np.concatenate(list(order.runs(self.length, cycle, 0)))
         elif self.shuffle:
             rows = Permutation(self.length, self.seed, cycle)(rows)
-        return [(row, position % lanes) for position, row in enumerate(rows.tolist())]
+        first = cycle * self.length if self.per_epoch and not self.blocks else 0
+        return [(row, at % lanes, first + at) for at, row in enumerate(rows.tolist())]
 
     def share(self, step, rank):
         if not isinstance(self.shuffle, bk.ByFile):
-            return [row for row, _ in step[rank :: self.world]]
-        rows = [row for row, _ in sorted(step, key=lambda pair: pair[1])]
+            return [row for row, *_ in step[rank :: self.world]]
+        rows = [row for row, *_ in sorted(step, key=lambda entry: entry[1])]
+        if self.mixes:
+            turn = _mixing.hashed(np.array([step[0][2]], np.uint64)).item() % len(step)
+            rows = [row for row, *_ in step[turn:] + step[:turn]]
         return np.array_split(rows, self.world)[rank].tolist()
 
     def samples(self, rows):
