@@ -10,7 +10,7 @@ from batchkit._core._checks import whole_number
 from batchkit._core._tree import class_names
 from batchkit._order._agreement import Agreement
 from batchkit._order._by_file import ByFile
-from batchkit._order._by_length import ByLength
+from batchkit._order._by_length import ByLength, length_order
 from batchkit._order._cache_needs import refuse_full_shuffle, warn_of_sampler
 from batchkit._order._orders import Order, Ordering
 from batchkit._order._sampler import SamplerOrder
@@ -64,7 +64,9 @@ class Settings:
         of_batches = self.sampler is None
         sampler = self.batch_sampler if of_batches else self.sampler
         order = Order(self.seed, bool(self.shuffle))
-        if isinstance(self.shuffle, ByFile):
+        if isinstance(sampler, ByLength):
+            order = length_order(sampler, self.seed, source, self.shuffle, drop_last=self.drop_last)
+        elif isinstance(self.shuffle, ByFile):
             order = self.shuffle._order(self.seed, source)
         elif isinstance(sampler, Ordering):
             order = sampler._order(self.seed, source)
@@ -72,8 +74,8 @@ class Settings:
             order = SamplerOrder(self.seed, sampler, of_batches=of_batches)
         else:
             refuse_full_shuffle(source, shuffled=self.shuffle)
-        if sampler is not None:
-            warn_of_sampler(source)
+        if sampler is not None and not self.shuffle:
+            warn_of_sampler(source, by_length=isinstance(sampler, ByLength))
         if self.drop_last or self.pad_last:
             order.lends = False  # Padding would only spread the same filler over two steps.
         if self.shard is not False:
@@ -145,6 +147,8 @@ class Settings:
     def _check_together(self) -> None:
         batches = self.batch_sampler is not None
         samplers: tuple[object, ...] = self.sampler, self.batch_sampler
+        by_length = any(isinstance(given, ByLength) for given in samplers)
+        grouped = by_length and isinstance(self.shuffle, ByFile)
         shuffle = f"shuffle={self.shuffle}"
         decided = "The batch_sampler alone decides what is in a batch."
         for given, first, second, mend in (
@@ -152,7 +156,7 @@ class Settings:
              "To shuffle it a window at a time, pass shuffle_window=1000 or so."),
             (self.is_stream and self.has_sampler, "a sampler", "a stream, which has no row numbers",
              "Leave the sampler out, or wrap the stream in bk.sources.Cached."),
-            (self.shuffle and self.has_sampler, shuffle, "a sampler",
+            (self.shuffle and self.has_sampler and not grouped, shuffle, "a sampler",
              "The sampler decides the order: leave one out."),
             (isinstance(self.sampler, ByLength), "sampler=", "ByLength, which gives whole batches",
              "Pass it as batch_sampler=."),
@@ -160,7 +164,7 @@ class Settings:
              "sampler= or batch_sampler=", "Pass it as shuffle=."),
             (batches and self.sampler is not None, "sampler", "batch_sampler", decided),
             (batches and self.batch_size != 1, "batch_size", "batch_sampler", decided),
-            (batches and self.drop_last, "drop_last", "batch_sampler", decided),
+            (batches and self.drop_last and not by_length, "drop_last", "batch_sampler", decided),
             (batches and self.pad_last, "pad_last", "batch_sampler", decided),
             (batches and self.in_blocks, "Filter, FlatMap or shuffle_window", "batch_sampler",
              f"{decided} To apply them beforehand, use bk.sources.Cached."),

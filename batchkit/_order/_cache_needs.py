@@ -40,15 +40,16 @@ def refuse_full_shuffle(source: Any, *, shuffled: bool) -> None:
         )
 
 
-def warn_of_sampler(source: Any) -> None:
+def warn_of_sampler(source: Any, *, by_length: bool = False) -> None:
     """A sampler's order is not known beforehand, so it cannot be refused."""
     for (_, limit), size in _over_at_random(source, True).items():
         log.warning(
             "This source takes %d bytes in a cache whose cache_limit is %d. If the sampler draws "
             "from all its rows, its files will be fetched over and over.\nGive the loader "
-            "shuffle=bk.ByFile() in place of the sampler, or raise cache_limit to at least %d.",
+            "shuffle=bk.ByFile() %s the sampler, or raise cache_limit to at least %d.",
             size,
             limit,
+            "as well as" if by_length else "in place of",
             math.ceil(size / _LIVE_SHARE),
         )
 

@@ -15,6 +15,7 @@ import numpy as np
 from batchkit._core._errors import BatchkitError
 from batchkit._core._tensors import Array
 
+from ._length_plans import split
 from ._shard import Shard
 
 Places: TypeAlias = range | Array
@@ -101,10 +102,8 @@ def _spread(before: list[Array], last: list[Array], world: int) -> tuple[list[Ar
 
 
 def _split(batches: list[Array], world: int) -> list[Array]:
-    lengths, parts = np.array([len(batch) for batch in batches]), np.ones(len(batches), np.int64)
-    for _ in range(world - len(batches)):
-        parts[(lengths / parts).argmax()] += 1
-    return [part for batch, count in zip(batches, parts) for part in np.array_split(batch, count)]
+    sizes = split(np.array([len(batch) for batch in batches]), world)
+    return np.split(np.concatenate(batches), np.cumsum(sizes)[:-1])
 
 
 def shares_of_batches(steps: Iterable[list[Array]], start: int, shard: Shard) -> Iterator[Share]:

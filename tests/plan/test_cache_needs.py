@@ -180,3 +180,16 @@ def test_a_sampler_gets_one_warning_if_the_source_does_not_fit(lines, caplog, or
     assert "ByFile" in warning
     bk.Loader(lines(int(re.search(r"at least (\d+)", warning)[1])), **order)
     assert caplog.messages == [warning]
+
+
+@pytest.mark.parametrize("limit", [{"batch_size": 4}, {"max_tokens": 200}])
+def test_by_length_with_by_file_fetches_each_piece_about_once(lines, fetched, caplog, limit):
+    lengths = np.random.default_rng(0).integers(1, 100, FILES * ROWS)
+    options = {"batch_sampler": bk.ByLength(lengths, **limit), "shuffle": bk.ByFile(8, 2)}
+    with pytest.raises(bk.SourceError, match="pieces at a time") as error:
+        next(iter(bk.Loader(lines(3 * PIECE), **options)))
+    assert figure(error) < FILES * PIECE / 4
+    with bk.Loader(lines(figure(error)), backend="numpy", **options) as loader:
+        assert sorted(row for batch in loader for row in batch.tolist()) == [*range(FILES * ROWS)]
+    assert len(fetched) <= 1.1 * FILES
+    assert not caplog.messages
