@@ -33,6 +33,7 @@ from ._pass import Pass
 from ._replay import replay
 from ._runner import Runner
 from ._settings import Settings
+from ._skip import skip
 from ._stats import Stats
 
 
@@ -275,6 +276,16 @@ class Loader:
         if runner.settings.is_stream and runner.pipeline.former != runner.route.former:
             runner.close()  # Workers that are kept have the pipeline as it was.
             runner.pipeline.former, runner.pipeline.epoch = runner.route.former, None
+
+    def skip(self, steps: int) -> None:
+        """Move on by that many steps without reading them, as if they had been delivered.
+
+        It works between passes and inside one, and goes on into later epochs. Call it on all ranks.
+        """
+        steps = whole_number("steps", steps)
+        self._runner.adopt()
+        with self._runner.lock:
+            skip(self._runner, steps)
 
     def replay(self, epoch: int, step: int) -> Any:
         """Make a batch again, bit for bit, in this process and without moving the loader."""

@@ -65,6 +65,7 @@ class Pass:
         self._skipped: list[int] = []
         self._unreported: list[tuple[int, BatchkitError]] = []
         self._over = False
+        self._last_skip = runner.tracker.last_skip
         self._returned: float | None = None
 
     def __iter__(self) -> Pass:
@@ -124,6 +125,8 @@ class Pass:
             if self._returned is not None:
                 tally.consumer += began - self._returned
             try:
+                if self._last_skip is not runner.tracker.last_skip:
+                    self._follow_skip()
                 block, batch, _ = self._pending or self._make()
                 if self._indexed:
                     check_aligned(block)
@@ -146,6 +149,23 @@ class Pass:
             finally:
                 self._returned = perf_counter()
                 tally.waiting += self._returned - began
+
+    def _follow_skip(self) -> None:
+        tracker, at = self._runner.tracker, self._at
+        skip = self._last_skip = tracker.last_skip
+        if at is None or skip is None or (self._start is None and at.epoch != skip.epoch):
+            return
+        delivery, self._delivery, self._pending, self._kept = self._delivery, None, None, None
+        if delivery is not None:
+            delivery.close()
+        if self._start is not None:  # It has delivered nothing, and so begins again.
+            self._at = self._start = self.first = None
+        elif skip.to.epoch == at.epoch:
+            tracker.take_up_skip()
+            self._at = skip.to
+        else:
+            self._over = True
+            raise StopIteration
 
     def _make(self) -> tuple[Block, Any, Point]:
         """The next batch, with the point after it. Steps that have no batch are passed."""
@@ -244,8 +264,8 @@ class Pass:
         runner = self._runner
         self._delivery = None
         if self._may_move_on and not runner.route.first_rank_goes_on(at, runner.shard()):
-            runner.tracker.run_out()
-            self._may_move_on, self._at = False, Point(at.epoch + 1)
+            self._at = runner.tracker.run_out(at)
+            self._may_move_on = self._at.finished
             return self._at
         self._over = True
         runner.tracker.end(at, self._start)

@@ -2,13 +2,16 @@
 
 It keeps two points: the one after the last batch, which a state saves, and the one where the next
 pass starts. It also remembers recent marks, so that a replay need not read from the start.
+
+A skip is like loading the state that its steps would have led to. If a pass under way then takes it
+up, all but the position is put back, as if that pass had delivered those steps.
 """
 
 from __future__ import annotations
 
 import collections
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from batchkit._order._position import Point
 from batchkit._order._shard import Shard
@@ -20,11 +23,21 @@ from ._consumer import Consumer
 Memento: TypeAlias = tuple[Point, Point, bool, bool, Point | None, Point | None, bool]
 
 
+class Skip(NamedTuple):
+    """One or more skips with no batch between them."""
+
+    before: Memento
+    epoch: int  # The first that has no batch left before `to`.
+    to: Point
+
+
 class Tracker:
     def __init__(self, route: Route) -> None:
         self._route = route
         self.consumer: Consumer | None = None  # Of the latest batch, unless the loader has moved.
+        self.last_skip: Skip | None = None  # A pass under way follows when this changes.
         self._at = Point(0)
+        self._begun: Point | None = None  # The start of a pass that has delivered nothing yet.
         self._upcoming = self._at
         self._pinned = False
         self._resuming = False
@@ -73,7 +86,10 @@ class Tracker:
         return self._loaded is not None and at[:2] == self._loaded[:2]
 
     def set_epoch(self, epoch: int) -> None:
-        self.consumer = None
+        self.consumer = self._begun = None
+        if self._is_skipped(epoch):
+            self._upcoming, self._pinned = Point(epoch, finished=True), True
+            return
         if self._resuming and self._loaded and self._loaded.epoch == epoch:
             self._upcoming = self._loaded
         elif self._upcoming.epoch != epoch:
@@ -85,11 +101,48 @@ class Tracker:
         start = self.upcoming
         self._has_looked |= start is not self._upcoming
         self._upcoming = start
+        if not self._is_skipped(start.epoch):
+            self._begun = start
+            self._count_from(start)
+        return start
+
+    def _count_from(self, start: Point) -> None:
         if self.is_out_of_reach(start.epoch, start.step):
             self._recounted = self._loaded = None
             self._recent.clear()
             self._route.forget()
-        return start
+
+    def next_step(self) -> Point:
+        """Where a skip starts: after the last batch, or at the one that a new pass failed on."""
+        at = self._begun or self._at
+        at = Point(at.epoch + 1) if at.finished else at
+        self._count_from(at)
+        return at
+
+    def skip(self, to: Point) -> None:
+        asked = self._upcoming.epoch if self._pinned else None
+        first = self._open_skip or Skip(self.memento(), (self._begun or self._at).epoch, to)
+        self.last_skip = first._replace(to=to)
+        self._stand_at(to)
+        if asked is not None:
+            self.set_epoch(asked)  # Or the loop's next set_epoch would repeat this pass.
+
+    def take_up_skip(self) -> None:
+        """The pass that was under way goes on after the skipped steps."""
+        if (skip := self._open_skip) is not None:
+            self.rewind(skip.before)
+            self._at = skip.to
+            self._recent.append(skip.to)
+
+    @property
+    def _open_skip(self) -> Skip | None:
+        """The last skip, if nothing has moved the loader since."""
+        skip = self.last_skip
+        return skip if skip and self._at is self._loaded is skip.to else None
+
+    def _is_skipped(self, epoch: int) -> bool:
+        skip = self._open_skip
+        return skip is not None and skip.epoch <= epoch < skip.to.epoch
 
     def commit(self, at: Point, start: Point | None) -> None:
         """A batch is delivered. ``start`` is what ``begin`` gave, if this is its pass's first."""
@@ -102,6 +155,9 @@ class Tracker:
 
     def end(self, at: Point, start: Point | None) -> None:
         """A pass has no further batch. ``start`` is what ``begin`` gave, if it had none at all."""
+        if start is not None and self._loaded and self._is_skipped(at.epoch):
+            self._upcoming, self._pinned = self._loaded, False
+            return
         self._resuming = False
         if start is not None:
             # A rank with no batch in this epoch must still move on with the others.
@@ -109,11 +165,15 @@ class Tracker:
         elif self._at is self.latest:
             self._at = at._replace(finished=True)
 
-    def run_out(self) -> None:
-        """The loaded epoch turns out to have no batch left."""
+    def run_out(self, at: Point) -> Point:
+        """The loaded epoch turns out to have no batch left. The result is where to go on."""
+        if self._is_skipped(at.epoch):
+            return self._at
         self._resuming = False
+        return Point(at.epoch + 1)
 
     def _leave(self, start: Point, at: Point) -> None:
+        self._begun = None
         if self._upcoming is start:
             self._upcoming, self._pinned = Point(at.epoch + 1), False
 
@@ -128,6 +188,7 @@ class Tracker:
         """Take back whatever has been committed since ``memento``."""
         self._at, self._upcoming, self._pinned, self._resuming = memento[:4]
         self._recounted, self._loaded, self._has_looked = memento[4:]
+        self._begun = None
 
     def save(
         self, shard: Shard, rows: int | None, source: Callable[[Point], Any]
@@ -141,12 +202,15 @@ class Tracker:
         return _state.write(at, self._recounted, self._route, shard, rows, source(at))
 
     def load(self, point: Point, recounted: Point | None) -> None:
-        self._recounted, self._has_looked = recounted, False
-        self._at = self._upcoming = self._loaded = point
-        self.consumer = None
-        self._pinned, self._resuming = False, True
+        self._recounted = recounted
+        self._stand_at(point)
         self._recent.clear()
         self._route.forget()
+
+    def _stand_at(self, point: Point) -> None:
+        self._at = self._upcoming = self._loaded = point
+        self.consumer = self._begun = None
+        self._pinned, self._resuming, self._has_looked = False, True, False
 
     def is_out_of_reach(self, epoch: int, step: int) -> bool:
         """Whether a step was made before the batch size or the world size changed."""

@@ -174,6 +174,10 @@ class BatchRoute(Route):
     def seeks(self) -> bool:
         return self.once is None or not self.once.one_shot
 
+    @property
+    def calculates(self) -> bool:
+        return self.order.seeks
+
     def check_order(self, shard: Shard) -> None:
         self.order.check(shard, self.batch_size)
 
@@ -261,6 +265,10 @@ class BatchRoute(Route):
 
     def after(self, mark: Any, steps: int, shard: Shard, epoch: int | None) -> int | None:
         return self.order.after(mark or 0, steps * self.batch_size * shard.world_size, epoch)
+
+    def point_after(self, at: Point, steps: int, shard: Shard) -> Point:
+        task = next(self._tasks(at, steps - 1, shard, again=True))
+        return Point(at.epoch, at.step + steps, task.end, task.last)
 
     def real_rows(self, at: Point, skip: int, shard: Shard) -> list[int] | None:
         if self.pipeline.max_errors:

@@ -159,6 +159,15 @@ class Route:
 
     # What is known without reading.
 
+    @property
+    def calculates(self) -> bool:
+        """Whether the rows of any step follow from its number."""
+        return False
+
+    def point_after(self, at: Point, steps: int, shard: Shard) -> Point:
+        """The point some steps on in the same epoch, if the route ``calculates``."""
+        raise NotImplementedError
+
     def count(self, shard: Shard, mark: Any = None, epoch: int = 0) -> int | None:
         """The steps from ``mark`` to the end of the source."""
         return None
