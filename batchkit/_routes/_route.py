@@ -74,6 +74,12 @@ class Route:
     agreement: Agreement | None  # None for a loader that never splits its order between ranks.
     _downloads: WeakSet[Downloads] = field(default_factory=WeakSet, init=False)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_downloads": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _downloads=WeakSet())
+
     @property
     def length(self) -> int:
         """The rows that the source has at present."""
