@@ -27,9 +27,14 @@ RANK = """
     import json, sys
     import batchkit as bk
 
-    url, where, shard, size, state = json.loads(input())
+    url, where, shard, size, state, by_length = json.loads(input())
     source = bk.sources.Arrow(url, **where)
-    options = {"shard": bk.Shard(*shard), "num_workers": 1, "backend": "numpy"}
+    first = shard[0] // 2 * 2
+    shard = bk.Shard(*shard, machine=range(first, min(first + 2, shard[1])))
+    options = {"shard": shard, "num_workers": 1, "backend": "numpy"}
+    if by_length:
+        lengths = [row * row % 997 for row in range(len(source))]
+        size, options["batch_sampler"] = 1, bk.ByLength(lengths, batch_size=size, together=4)
     with bk.Loader(source, size, shuffle=bk.ByFile(), **options) as loader:
         if state:
             loader.load_state_dict(state)
@@ -53,7 +58,7 @@ def write_files(folder):
 
 
 @contextlib.contextmanager
-def job(server, caches, limit, world_size, state=None):
+def job(server, caches, limit, world_size, state=None, by_length=False):
     """Ranks in processes, two to a cache. At the end SIGKILL stops them and their workers."""
     with contextlib.ExitStack() as stack:
         ranks = []
@@ -69,7 +74,8 @@ def job(server, caches, limit, world_size, state=None):
             ranks.append(stack.enter_context(process))
             stack.callback(os.killpg, process.pid, signal.SIGKILL)
             url, where = server.url("{0..7}.parquet"), server.where(caches[rank // 2], limit)
-            tell([process], json.dumps([url, where, [rank, world_size], BATCH_SIZE, state]))
+            settings = [rank, world_size], BATCH_SIZE, state, by_length
+            tell([process], json.dumps([url, where, *settings]))
         yield ranks
 
 
@@ -132,3 +138,12 @@ def test_two_machines_download_an_epoch_once_and_three_ranks_go_on_after_a_kill(
         assert (state["epoch"], state["position"]) == (1, ROWS)
         assert server.counts()["bytes"] < total  # What came before the checkpoint was left alone.
     assert limit * 0.75 < max(sizes) <= limit
+
+
+def test_two_machines_that_group_rows_by_length_download_an_epoch_once(tmp_path):
+    write_files(served := tmp_path / "served")
+    total, caches = size_of(served), [tmp_path / "first", tmp_path / "second"]
+    with Server(served) as server, job(server, caches, total // 4, 4, by_length=True) as ranks:
+        seen, _ = steps(ranks, ROWS // (4 * BATCH_SIZE))
+        assert sorted(seen) == list(range(ROWS))
+        assert total * 0.95 < server.counts()["bytes"] <= total * 1.1
