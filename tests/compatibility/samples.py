@@ -194,6 +194,12 @@ def by_length(**limit):
     return {**PADDED, "batch_sampler": bk.ByLength(LENGTHS, **limit)}
 
 
+def by_seconds(shuffle=False, **limit):
+    sampler = bk.ByLength([length / 4 for length in LENGTHS * 4], together=3, **limit)
+    options = {"batch_size": 1, "batch_sampler": sampler, "drop_last": True, "shuffle": shuffle}
+    return Concat([in_files()] * 2), {**options, **SECOND_RANK}
+
+
 def varied_streams():
     """A state holds checksums of rows, so these have each kind of value that counts in one."""
 
@@ -274,6 +280,10 @@ LOADERS = {
     "windows": lambda: (windows(), {**SHUFFLED, "transform": lambda w: drawn(w["past_target"])}),
     "by-series": by_series,
     "by-file": lambda: (in_files(), {**BY_FILE, **SECOND_RANK}),
+    "by-file-mixed": lambda: (in_files(), {**BY_FILE, **SECOND_RANK}),
+    "by-length-together": lambda: by_seconds(batch_size=7),
+    "by-length-by-file": lambda: by_seconds(bk.ByFile(12, lanes=2), batch_size=3),
+    "by-length-seconds-by-file": lambda: by_seconds(bk.ByFile(12, lanes=2), max_tokens=5.5),
     "by-file-cycled": lambda: (in_files(), {**BY_FILE, **CYCLED, "batch_size": 7}),
     "by-file-mix": lambda: (
         Mix([in_files(), [{"n": -1}, {"n": -2}]], [3, 1]),
@@ -310,6 +320,8 @@ LOADERS = {
 VERSION_2 = {"by-series", "by-file", "by-file-cycled", "by-file-mix", "by-file-blocks"}
 VERSION_2 |= {"streams", "streams-window", "streams-mixed"}
 ONLY_VERSION_3 = {"dataset", "carried", "table", "hugging-face", "beyond-the-limit"}
+ONLY_VERSION_3 |= {"by-file-mixed", "by-length-together", "by-length-by-file"}
+ONLY_VERSION_3 |= {"by-length-seconds-by-file"}
 
 
 def state_files(kind):
