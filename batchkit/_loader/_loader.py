@@ -61,7 +61,7 @@ class Loader:
         seed: Decides the order and all randomness. Global seeds do not.
         sampler: An iterable of row numbers.
         batch_sampler: An iterable of lists of row numbers, one for each batch, or a ``ByLength``.
-        drop_last: Drop an incomplete last step.
+        drop_last: Drop an incomplete last step. Of batch samplers, only ``ByLength`` allows it.
         pad_last: Fill a short batch with copies of its last row, for which ``valid`` is False.
         batches_per_epoch: Cycle the source, and cut that endless stream into epochs this long.
         shard: This process's share: a ``Shard``, ``"auto"`` to ask the process group, or False
