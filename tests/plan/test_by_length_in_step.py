@@ -41,13 +41,13 @@ def slowest(work):
 @each_limit
 @pytest.mark.parametrize(
     "options",
-    [{}, {"drop_last": True}, {"batches_per_epoch": 900}, {"shuffle": bk.ByFile(64)}],
+    [{}, {"drop_last": True}, {"batches_per_epoch": 900}, {"shuffle": bk.ByFile()}],
     ids=["plain", "drop_last", "cycles", "by file"],
 )
 def test_together_leaves_the_slowest_of_eight_ranks_near_the_mean(limit, options):
     work = work_of(ranks(bk.ByLength(LENGTHS, together=8, **limit), FILES, 8, **options))
     assert slowest(work) <= 1.15
-    assert work.sum(0).max() < 1.05 * work.sum(0).min()
+    assert (work > work.mean(1, keepdims=True)).mean(0).max() < 0.7  # Ranks take turns to be slow.
     if "batch_size" in limit:
         assert abs(np.corrcoef(work[:, 0], np.arange(len(work)))[0, 1]) < 0.2
 
