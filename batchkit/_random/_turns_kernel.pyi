@@ -1,0 +1,9 @@
+from batchkit._core._tensors import Array
+
+class Dealer:
+    def __init__(
+        self, nodes: Array, keys: Array, root: int, scatters: bool, table: Array
+    ) -> None: ...
+    def deal(self, places: Array, offset: int) -> tuple[Array, Array, Array, Array]: ...
+
+def permute(places: Array, length: int, key: int) -> Array: ...
