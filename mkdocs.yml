@@ -50,6 +50,7 @@ nav:
       - Loading:
           - loader.md
           - sources.md
+          - mixtures.md
           - files.md
           - remote.md
           - streams.md

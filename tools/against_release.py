@@ -113,6 +113,8 @@ class Comparison:
         """Whether the pipeline is of a kind whose batches CHANGELOG.md says have changed."""
         if pipeline.get("source") == "rows-of-epoch" and "batches_per_epoch" in pipeline:
             return True
+        if pipeline.get("combined") in ("mix", "mix-with-length"):  # They shuffle by default.
+            return True
         text = json.dumps(pipeline)
         if "read-only" in text and ("in-place" in text or "batchified" in text):
             return True

@@ -16,13 +16,15 @@ from batchkit.sources._epochs import users_epoch
 from batchkit.sources._identity._fingerprint import fingerprint
 from batchkit.sources._identity._row_probes import Prober, Probes
 from batchkit.sources._identity._survey import Survey
+from batchkit.sources._mix._mixture import FirstPhases
 from batchkit.sources._reader import reader_of
 
-from . import _migrations, _state
+from . import _migrations, _mixtures, _state
 from ._runner import Runner
 
 # Within a pass, a description serves for a second, or for this many times as long as it took.
 _SERVES = 100
+_THEN = " then "
 _MEND = (
     "Resume on the same rows in the same order: sort a list of files, and restore what the program "
     "has changed, such as labels, before load_state_dict. If each row is still in its place and "
@@ -34,23 +36,24 @@ class _Description(NamedTuple):
     text: str
     epoch: int = 0  # The one that the source was in for the probes.
     probes: Probes | None = None
+    changes: tuple[str, ...] = ()  # Those of its mixtures, up to the state's position.
 
     def written(self) -> str | list[Any]:
+        text = _THEN.join([self.text, *self.changes])
         if not self.probes:
-            return self.text
+            return text
         fields = ([number, path, ",".join(row)] for (number, path), row in self.probes.items())
-        return [self.text, self.epoch, *fields]
+        return [text, self.epoch, *fields]
 
 
-def _read(saved: Any) -> _Description:
-    if not isinstance(saved, (list, tuple)):
-        return _Description(saved)
+def _read(saved: Any, *, has_mixes: bool) -> _Description:
     try:
-        text, epoch, *fields = saved
+        text, epoch, *fields = saved if isinstance(saved, (list, tuple)) else (saved, 0)
+        text, *changes = str.split(text, _THEN) if has_mixes else [text]
         probes = {(number, path): str.split(row, ",") for number, path, row in fields}
     except (TypeError, ValueError):
         raise malformed("'source' is malformed") from None
-    return _Description(text, count_in("source", epoch), probes)
+    return _Description(text, count_in("source", epoch), probes, tuple(changes))
 
 
 class Identity:
@@ -71,6 +74,7 @@ class Identity:
 
     def describe(self, at: Point) -> str | list[Any]:
         """A state's ``source``. Between passes, the program may have changed the data."""
+        self._runner.pipeline.claim_mixes()
         if self._doubted is not None and self._runner.tracker.is_loaded(at):
             return self._doubted.written()
         kept, began = self._kept, monotonic()
@@ -80,24 +84,70 @@ class Identity:
             description, ended = self._describe(at), monotonic()
             expiry = ended + max((ended - began) * _SERVES, 1) if in_pass else 0
             kept = self._kept = description, self.rows, expiry
-        return kept[0].written()
+        return kept[0]._replace(changes=self._mixtures_changes(at)).written()
+
+    def _mixtures_changes(self, at: Point) -> tuple[str, ...]:
+        runner = self._runner
+        if not runner.mixes.change:
+            return ()
+        row = _mixtures.rows_reached(runner.settings, runner.route, at)
+        return tuple(runner.mixes.changes_before(row))
 
     def load(self, state: Mapping[str, Any]) -> None:
         """Move the loader to a state, unless that is of other data or other settings."""
         runner, doubted = self._runner, None
 
-        def check(own: Mapping[str, Any]) -> None:
+        def check(own: Mapping[str, Any], at: Point) -> None:
             nonlocal doubted
+            saved = own["source"] and _read(own["source"], has_mixes=bool(runner.mixes))
+            if runner.mixes:
+                self._fit_mixtures(own, saved or None, at)
             if own["source"] is None or _migrations.has_former_fingerprint(own, self._source):
                 return
-            saved = _read(own["source"])
-            if changes := self._changes(saved):
+            if changes := self._changes(saved or _Description(own["source"])):
                 if len(changes) == len(saved.probes or ()):
                     raise _other_rows(changes)
                 doubted = saved
 
-        runner.tracker.load(*_state.read(state, runner.route, runner.shard(), self.rows, check))
+        runner.pipeline.claim_mixes()
+        former, shard = runner.mixes.former, runner.shard()
+        try:
+            runner.tracker.load(*_state.read(state, runner.route, shard, self.rows, check))
+        except BaseException:
+            runner.mixes.set_former(former)
+            raise
         self._doubted, self._pass = doubted, None
+        if runner.mixes.former != former:
+            self._kept = None
+            runner.close()  # Workers that are kept have the mixtures as they were.
+
+    def _fit_mixtures(
+        self, state: Mapping[str, Any], saved: _Description | None, at: Point
+    ) -> None:
+        """Put the mixtures in the order that the state has, and see that their changes agree."""
+        runner, source = self._runner, self._source
+        for former in _migrations.orders_of_mixtures(state):
+            runner.mixes.set_former(former)
+            if saved is None or _migrations.has_former_fingerprint(state, source):
+                break
+            if saved.text == fingerprint(source, FirstPhases()):
+                break
+        else:
+            raise self._other_mix(at, f"source={shown(state['source'])}, which this loader lacks")
+        if saved is not None and saved.changes != (own := self._mixtures_changes(at)):
+            saved_rows, rows = ([text.split(":")[0] for text in x] for x in (saved.changes, own))
+            what = f"the changes at rows [{', '.join(saved_rows)}]"
+            if saved_rows != rows:
+                raise self._other_mix(at, f"{what} of its Mix, and not at [{', '.join(rows)}]")
+            raise self._other_mix(at, f"other arguments for {what} of its Mix")
+        if problem := _mixtures.untimely_change(runner.settings, runner.mixes):
+            raise StateError(problem)
+
+    def _other_mix(self, at: Point, what: str) -> StateError:
+        advice = _mixtures.advice(self._runner.settings, self._runner.route, at)
+        return StateError(
+            f"the state was saved with {what}, so rows would be lost or repeated.\n{advice}{_MEND}"
+        )
 
     def begin(self, reader: object, at: Point) -> None:
         """A pass is about to read from ``at`` on."""
@@ -110,7 +160,7 @@ class Identity:
             self._kept = None
 
     def _describe(self, at: Point) -> _Description:
-        runner, survey = self._runner, Survey()
+        runner, survey = self._runner, FirstPhases()
         text = fingerprint(self._source, survey)
         if not survey.unread or not self._needs_probes(at):
             return _Description(text)
@@ -132,7 +182,7 @@ class Identity:
         return bool(route.per_epoch or rotates or (at.step and not at.finished))
 
     def _changes(self, saved: _Description) -> dict[tuple[int, str], int]:
-        survey = Survey()
+        survey = FirstPhases()
         own = fingerprint(self._source, survey)
         if saved.text != own:
             raise StateError(

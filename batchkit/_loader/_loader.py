@@ -20,7 +20,7 @@ from batchkit._routes._choice import route_for
 from batchkit._workers._engine import Pool
 from batchkit.backends._batcher import Batcher
 from batchkit.backends._choice import in_context, resolve
-from batchkit.sources._reader import reader_of
+from batchkit.sources._combined import held_still
 from batchkit.sources._recognise import by_number
 from batchkit.sources._streams._streams import warn_of_idle_workers
 from batchkit.transforms._chain import Transform, bound, ops_of
@@ -147,11 +147,8 @@ class Loader:
             timeout=timeout,
         )
         ops, read = bound(transform, dataset)
-        if batches_per_epoch is not None and reader_of(source).rotates:
-            raise ValueError(
-                "batches_per_epoch cannot be used with a Mix that has a length or shuffle=True, "
-                "whose rows change with each pass over it.\nLeave one out."
-            )
+        if settings.has_sampler:
+            source = held_still(source)
         identified = dataset if source is None else source  # What a state is checked against.
         if read is not dataset:
             source = by_number(read)

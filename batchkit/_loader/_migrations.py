@@ -27,6 +27,15 @@ def has_former_fingerprint(state: Any, source: Any) -> bool:
     return isinstance(saved, str) and saved in former_fingerprints(source)
 
 
+def orders_of_mixtures(state: Mapping[str, Any]) -> list[bool]:
+    """Whether a state's mixtures began in the order of the first release: the answers to try.
+
+    They keep that order until they are changed, and the source's fingerprint tells which it is.
+    """
+    began_earlier = is_old(state) or isinstance(state["version"], (list, tuple))
+    return [began_earlier, not began_earlier]
+
+
 def split_once(state: Mapping[str, Any], route: Route, shard: Shard) -> Mapping[str, Any]:
     """An old loader split a ``DistributedSampler`` or the like again, and so lost rows.
 

@@ -7,6 +7,7 @@ The runner keeps one such spare, and voids all deliveries at once by replacing `
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -26,16 +27,16 @@ from batchkit._workers._reach import FirstUses
 from batchkit._workers._threads import Threads
 from batchkit.backends._batcher import Batcher
 from batchkit.sources._epochs import users_epoch
-from batchkit.sources._mix._mix import warn_of_mixes
 from batchkit.sources._reader import reader_of
 from batchkit.sources._streams._dataset_shards import check_same_shards, is_dataset
 
+from . import _mixtures
 from ._delivery import Delivery
 from ._settings import Settings
 from ._stats import Tally
 from ._tracker import Tracker
 
-_PICKLED = ("settings", "route", "pipeline", "dataset", "tracker", "tally", "skipped")
+_PICKLED = ("settings", "route", "pipeline", "dataset", "tracker", "tally", "skipped", "mixes")
 
 
 class Runner:
@@ -47,6 +48,7 @@ class Runner:
         self.tracker = Tracker(route)
         self.tally = Tally(route.pipeline.names())
         self.skipped: list[int] = []
+        self.mixes = self.pipeline.mixes = _mixtures.mixes_of(settings, route)
         self._reset()
 
     def _reset(self) -> None:
@@ -59,6 +61,9 @@ class Runner:
         self._spare: tuple[Delivery, Point] | None = None
         self._arena = Buffers()
         self._first_uses = FirstUses(self.pipeline)
+        if self.mixes and self.route.per_epoch:
+            span = functools.partial(_mixtures.span, self.settings, self.route, self.tracker)
+            self.mixes.set_span(span)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in _PICKLED}
@@ -77,6 +82,7 @@ class Runner:
 
     def begin_pass(self) -> None:
         """Before rows are read, and before workers get their copies of the pipeline."""
+        self.pipeline.claim_mixes()
         shard = self.shard()
         self.pipeline.user_code.rank = rank = own_rank() if shard.world_size == 1 else 0
         if self.route.once is not None:
@@ -140,9 +146,6 @@ class Runner:
             self._spare[0].close()
             self._spare = None
         self._prepare(point.epoch)
-        shuffled = self.settings.shuffle
-        if not (self._has_begun or self.settings.has_sampler) and isinstance(shuffled, bool):
-            warn_of_mixes(route.source, shuffled=shuffled, world_size=shard.world_size)
         self._has_begun = True
         spare, self._spare = self._spare, None
         if spare is not None:
@@ -197,6 +200,7 @@ class Runner:
         self.engine.start()
 
     def enter_epoch(self, epoch: int) -> None:
+        self.pipeline.claim_mixes()
         self.engine.enter_epoch(epoch)
 
     def heed_users_epoch(self) -> None:

@@ -72,7 +72,7 @@ def read(
     route: Route,
     shard: Shard,
     rows: int | None,
-    check_source: Callable[[Mapping[str, Any]], None],
+    check_source: Callable[[Mapping[str, Any], Point], None],
 ) -> tuple[Point, Point | None]:
     """The point that a state stands for, and the one from which its steps are counted."""
     state = _matching(state, route, shard, rows)
@@ -94,9 +94,13 @@ def read(
         point = recounted = _recounted(point, route)
     _check_reach(point, route, shard)
     former = _migrations.last_former_cycle(state, point, route)
-    check_source(state)
+    before, route.order.former = route.order.former, former
+    try:
+        check_source(state, point)
+    except BaseException:
+        route.order.former = before
+        raise
     route.trust(point, state)
-    route.order.former = former
     route.order.follow(state["order"])
     return point, recounted
 

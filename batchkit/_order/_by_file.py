@@ -17,12 +17,12 @@ import numpy as np
 from batchkit._core._checks import whole_number
 from batchkit._core._errors import SourceError, log
 from batchkit._core._tensors import Array
-from batchkit.sources._mix._mix import Mix
+from batchkit.sources._mix._mixture import mixture_of
 from batchkit.sources._piece_map import PieceMap
-from batchkit.sources._reader import family, parts_of, reader_of
+from batchkit.sources._reader import family, reader_of
 
 from ._cache_needs import refuse_small_cache
-from ._file_shuffle import MixShuffle, Shuffle, lanes_in_mix, shuffle_of
+from ._file_shuffle import Shuffle, lanes_in_mix, mixed_sources, shuffle_of, shuffle_of_mix
 from ._orders import Order, Ordering, empty_cycle
 from ._seating import is_fetched, seats, share_of, table_of
 from ._shard import Shard, ranks_on_machine
@@ -77,12 +77,13 @@ class ByFile(Ordering):
 class _ByFileOrder(Order):
     def __init__(self, choice: ByFile, seed: int, source: Any) -> None:
         super().__init__(seed, True)
-        _refuse_mixes(source)
         self._choice, self._source = choice, source
-        self._parts = parts_of(source) if isinstance(source, Mix) else [source]
+        self._parts = list(mixed_sources(source))
         self._lengths: list[int] = []
         self._maps: list[PieceMap | None] = []
-        maps = list(filter(None, self._piece_maps()))
+        # The pieces of a source that a Mix adds later count with that change.
+        is_first = [part.is_first for part in self._parts]
+        maps = list(filter(None, itertools.compress(self._piece_maps(), is_first)))
         if not maps:
             raise SourceError(
                 f"ByFile shuffles the pieces of files, and the rows of this "
@@ -123,7 +124,7 @@ class _ByFileOrder(Order):
         lengths = [len(member) for member in family(self._source)]
         if lengths != self._lengths:
             self._maps, self._lengths = (
-                [reader_of(part).piece_map() for part in self._parts],
+                [reader_of(part.source).piece_map() for part in self._parts],
                 lengths,
             )
         return self._maps
@@ -135,19 +136,9 @@ class _ByFileOrder(Order):
         world = shard.world_size
         together = len(shard.machine or ()) or ranks_on_machine()
         machines = -(-world // (together or 1))
-        maps, source = self._piece_maps(), self._source
-        read = (
-            itertools.compress(maps, source.__reader__.counts) if isinstance(source, Mix) else maps
-        )
+        read = itertools.compress(self._piece_maps(), [part.is_read for part in self._parts])
         own_lanes = _most_lanes(lanes, size * world, size * (together or 1))
         refuse_small_cache(list(filter(None, read)), at_once, lanes, own_lanes)
-        if isinstance(source, Mix) and (stretch := source.__reader__.partly_read()):
-            log.warning(
-                "Each epoch of this Mix holds %d neighbouring rows of the %d in its source %d, and "
-                "ByFile shuffles only those.\nTo draw from all its files, leave out the Mix's "
-                "length, and give the loader batches_per_epoch.",
-                *stretch,
-            )
         if machines > lanes and self._fetched:
             log.warning(
                 "ByFile has %d lanes for %s, so machines share lanes, and each piece is read by "
@@ -162,12 +153,10 @@ class _ByFileOrder(Order):
     def _shuffle_of(self, epoch: int) -> Shuffle:
         source, maps = self._source, self._piece_maps()
         shape = self._choice.at_once, self._choice.lanes
-        if not isinstance(source, Mix):
-            assert maps[0] is not None
-            return shuffle_of(maps[0], *shape, self._seed, epoch)
-        lengths, counts = [len(part) for part in self._parts], source.__reader__.counts
-        firsts = [c * epoch * source.__reader__.goes_on % (n or 1) for c, n in zip(counts, lengths)]
-        return MixShuffle(list(zip(lengths, maps)), counts, firsts, *shape, self._seed, epoch)
+        if mix := mixture_of(source):
+            return shuffle_of_mix(mix, maps, *shape, self._seed, epoch)
+        assert maps[0] is not None
+        return shuffle_of(maps[0], *shape, self._seed, epoch)
 
     def runs(self, length: int, epoch: int, start: int, *, again: bool = False) -> Iterator[Array]:
         shuffle = self._shuffle_of(epoch)
@@ -198,12 +187,12 @@ class _ByFileOrder(Order):
         whole, short = cut(max(length - start, 0), size, world, borrows=borrows)
         stop = start + whole * width
         while steps := most if epoch is None else min(most, (stop - start) // width):
-            places = self._places(start, steps, width, shard)
+            places = self._places(epoch, start, steps, width, shard)
             for rows, own in zip(shuffle(places.ravel()).reshape(steps, size), places):
                 yield rows, own, start, start + width, False
                 start += width
         for count in () if drop_last else short:
-            own, end = self._places(start, 1, count, shard)[0], start + count
+            own, end = self._places(epoch, start, 1, count, shard)[0], start + count
             if len(own):
                 yield shuffle(own), own, start, end, False
             elif shard.even:
@@ -211,26 +200,26 @@ class _ByFileOrder(Order):
                 yield shuffle(first), range(start, start + 1), start, end, True
             start = end
 
-    def _places(self, start: int, steps: int, width: int, shard: Shard) -> Array:
+    def _places(self, epoch: int | None, start: int, steps: int, width: int, shard: Shard) -> Array:
         """A rank's places in some steps of ``width`` rows, a step a line."""
         ranks, world = self._table(shard), shard.world_size
         own = share_of(width, range(shard.rank, shard.rank + 1), world)
         if len(ranks) == 1 or not own:
-            return self._by_lane(start, steps, width)[:, own.start : own.stop].copy()
+            return self._by_lane(epoch, start, steps, width)[:, own.start : own.stop].copy()
         table = share_of(width, ranks, world)
         starts = start + width * np.arange(steps, dtype=np.int64)
         ats = seats(starts, own, table)
         if len(table) == width:
             ats += starts[:, None]
             return ats
-        places = np.sort(self._by_lane(start, steps, width)[:, table.start : table.stop])
+        places = np.sort(self._by_lane(epoch, start, steps, width)[:, table.start : table.stop])
         return np.take_along_axis(places, ats, 1)
 
-    def _by_lane(self, start: int, steps: int, width: int) -> Array:
+    def _by_lane(self, epoch: int | None, start: int, steps: int, width: int) -> Array:
         """The places of some steps, a step a line, each sorted by lane."""
         places, lanes = np.arange(start, start + steps * width, dtype=np.int64), self._choice.lanes
-        if isinstance(self._source, Mix):
-            values = lanes_in_mix(places, self._source.__reader__.counts, lanes)
+        if mix := mixture_of(self._source):
+            values = lanes_in_mix(places, mix, epoch, lanes)
         else:
             # numpy sorts 16-bit numbers in linear time.
             values = (places % len(self._source) % lanes).astype(np.uint16)
@@ -261,18 +250,3 @@ def _most_lanes(lanes: int, width: int, taken: int) -> int:
     seen = firsts <= lasts
     come, go = (np.bincount(at[seen], minlength=machines + 1) for at in (firsts, lasts + 1))
     return int((come - go).cumsum().max())
-
-
-def _refuse_mixes(source: Any) -> None:
-    for member in family(source):
-        if isinstance(member, Mix) and member.__reader__.shuffle:
-            raise ValueError(
-                "ByFile cannot be used with Mix(shuffle=True), which reads from all files at "
-                "once.\nLeave out the Mix's shuffle: ByFile shuffles each of its sources."
-            )
-        if isinstance(member, Mix) and member is not source:
-            raise ValueError(
-                f"ByFile cannot be used with a Mix inside a {type(source).__name__}, since it "
-                "could not keep the Mix's pattern.\nGive the loader one Mix of all the sources, "
-                "with any Concat, Subset or Tokens inside it."
-            )

@@ -116,8 +116,8 @@ def length_order(
     limits = sampler._planner.limits
     if reader_of(source).rotates:
         raise ValueError(
-            "ByLength cannot be used with a Mix that has a length, whose rows change with the "
-            "epoch.\nLeave the Mix's length out."
+            "ByLength cannot be used with a Mix whose rows change with the epoch.\n"
+            "Leave out the Mix's length, shuffle and then."
         )
     _check(len(limits.lengths), len(source))
     planner = Planner(limits, drop_last=True) if drop_last else sampler._planner

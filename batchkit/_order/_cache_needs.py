@@ -35,8 +35,8 @@ def refuse_full_shuffle(source: Any, *, shuffled: bool) -> None:
         raise SourceError(
             f"{why} reads from {size} bytes of this source at once, but cache_limit is {limit}, so "
             "its files would be fetched over and over.\nGive the loader shuffle=bk.ByFile()"
-            f"{' and leave out the shuffle of the Mix' * has_mix}, or raise cache_limit to at "
-            f"least {math.ceil(size / _LIVE_SHARE)}."
+            f"{', or the Mix shuffle=False' * (has_mix and not shuffled)}, or raise cache_limit "
+            f"to at least {math.ceil(size / _LIVE_SHARE)}."
         )
 
 
@@ -64,9 +64,10 @@ def _read_at_random(source: Any, shuffled: bool) -> Iterator[tuple[Pieces, Array
     """The bytes of each piece that is wanted again and again during an epoch."""
     if isinstance(source, Mix):
         mix = source.__reader__
-        for part, count in zip(mix.parts, mix.counts):
+        for number, part in enumerate(mix.parts):
+            count = mix.counts[number] if len(mix.recipe.phases) == 1 else len(part)
             # An epoch of a Mix with a length may hold only a stretch of a source.
-            share = min(count / len(part), 1) if count and not mix.shuffle else bool(count)
+            share = min(count / len(part), 1) if count and not mix.shuffle else mix.is_read(number)
             for held, sizes in _read_at_random(part, shuffled or mix.shuffle):
                 yield held, sizes * share
         return

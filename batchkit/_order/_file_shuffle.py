@@ -6,8 +6,8 @@ Saved loader states count positions in this order, so it must never change.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,7 +15,10 @@ from batchkit._core._tensors import Array
 from batchkit._random import _mixing
 from batchkit._random._permutation import Permutation
 from batchkit._random._rng import derive_key
+from batchkit.sources._mix._leg import FileOrders, RowOrder
+from batchkit.sources._mix._mixture import Mixture, mixture_of
 from batchkit.sources._piece_map import PieceMap
+from batchkit.sources._reader import family, reader_of
 
 Shuffle: TypeAlias = Callable[[Array], Array]
 
@@ -41,6 +44,8 @@ class _Lanes:
         used = np.flatnonzero(pieces.counts)
         laid = used[Permutation(len(used), *key, "pieces")(np.arange(len(used)))]
         self._counts = pieces.counts[laid]
+        self._numbers = np.zeros(len(pieces.counts), np.int64)  # Where each piece is on the line.
+        self._numbers[laid] = np.arange(len(laid))
         self._starts = np.append(0, np.cumsum(self._counts))
         self._shifts = pieces.starts[laid] - self._starts[:-1]
         length = self._starts.item(-1)
@@ -65,7 +70,10 @@ class _Lanes:
         piece, tick = np.divmod(np.repeat(firsts, cuts) + nth * width, _TICKS)
         return np.union1d(bounds, self._starts[piece] + self._counts[piece] * tick // _TICKS)
 
-    def __call__(self, positions: Array) -> Array:
+    def __call__(self, positions: Array, /, *, backwards: bool = False) -> Array:
+        """The rows at these positions, or ``backwards`` the positions of these rows."""
+        if backwards:
+            return self._positions(positions)
         offsets, lanes = np.divmod(positions, self._lanes)
         ats = self._lane_starts[lanes] + offsets
         windows = self._edges.searchsorted(ats, "right") - 1
@@ -73,9 +81,38 @@ class _Lanes:
         ats = firsts + _mixing.shuffled(ats - firsts, sizes, lanes, windows, *self._key)
         return self._pieces.rows(ats + self._shifts[self._starts.searchsorted(ats, "right") - 1])
 
+    def _positions(self, rows: Array) -> Array:
+        pieces = self._pieces.piece_of(rows)
+        ats = self._pieces.places(rows) - self._shifts[self._numbers[pieces]]
+        windows = self._edges.searchsorted(ats, "right") - 1
+        lanes = self._lane_starts.searchsorted(ats, "right") - 1
+        firsts, sizes = self._edges[windows], self._sizes[windows]
+        ats = _mixing.shuffled(ats - firsts, sizes, lanes, windows, *self._key, backwards=True)
+        positions: Array = (firsts + ats - self._lane_starts[lanes]) * self._lanes + lanes
+        return positions
+
+
+def file_orders(at_once: int, lanes: int, mix: Mixture) -> FileOrders:
+    """For the sources of a ``Mix`` whose pieces are worth keeping together."""
+    return {
+        number: functools.partial(_cycle_by_file, part, at_once, lanes)
+        for number, part in enumerate(mix.parts)
+        if len(part) >= _FEW_ROWS
+        and (pieces := reader_of(part).piece_map())
+        and pieces.counts.max() > 1
+    }
+
+
+def _cycle_by_file(part: Any, at_once: int, lanes: int, floor: int, key: int) -> RowOrder:
+    pieces = reader_of(part).piece_map()
+    assert pieces is not None
+    return _Lanes(pieces.only(range(floor, len(part))) if floor else pieces, at_once, lanes, (key,))
+
 
 class MixShuffle:
-    """Each position keeps its source, and each source's rows are shuffled among its positions.
+    """For an epoch whose sources lie in turn, and which the loader must therefore permute itself.
+
+    Each position keeps its source, and each source's rows are shuffled among its positions.
 
     ``firsts`` has the row at which this epoch starts in each source.
     """
@@ -125,17 +162,68 @@ class MixShuffle:
         return shuffle_of(pieces, *self._shape, *self._key, part, cycle)
 
 
-def lanes_in_mix(places: Array, counts: Sequence[int], lanes: int) -> Array:
+def shuffle_of_mix(
+    mix: Mixture, maps: Sequence[PieceMap | None], at_once: int, lanes: int, seed: int, epoch: int
+) -> Shuffle:
+    """Most epochs need none, since the ``Mix`` reads each source by file itself."""
+    if not mix.run.is_in_turn(epoch):
+        return np.copy
+    lengths, counts = list(map(len, mix.parts)), mix.counts
+    firsts = [c * epoch * mix.recipe.goes_on % (n or 1) for c, n in zip(counts, lengths)]
+    return MixShuffle(list(zip(lengths, maps)), counts, firsts, at_once, lanes, seed, epoch)
+
+
+def lanes_in_mix(places: Array, mix: Mixture, epoch: int | None, lanes: int) -> Array:
     """Values that sort the places of a ``Mix`` by lane, and within a lane by chance.
 
     A row's lane follows from its turn in its own source, so that every lane has all sources.
+    The places lie in ``epoch``, or with None in the endless stream of cycles.
     """
-    cycles, positions = np.divmod(places, sum(counts))
-    parts, turns = _mixing.evenly(positions, counts)
-    turns += cycles * np.array(counts, np.int64)[parts]
-    # Two sources go through the lanes in opposite directions, and so fill them equally: the lanes
-    # that one has reached in a step are those that the other has not. Each pair starts elsewhere.
-    pairs, backwards = np.divmod(np.cumsum(np.array(counts) > 0) - 1, 2)
-    own = (np.where(backwards[parts], ~turns, turns) + 3 * pairs[parts]) % lanes
+    cycles, positions = np.divmod(places, mix.length)
+    own = _lanes_of(mix, positions, cycles + (epoch or 0), cycles) % lanes
     values: Array = own << 32 | (_mixing.hashed(places.view(np.uint64)) >> np.uint64(32)).view("i8")
     return values
+
+
+def _lanes_of(mix: Mixture, rows: Array, epochs: Array, laps: Array) -> Array:
+    parts, turns, cycles, places = mix.deal(rows, epochs)
+    read = np.array([bool(count) for count in mix.counts] + [True] * len(mix.parts))
+    in_turn = [epoch for epoch in np.unique(epochs).tolist() if mix.run.is_in_turn(epoch)]
+    earlier = np.isin(epochs, in_turn)
+    turns[earlier] += laps[earlier] * np.array(mix.counts, np.int64)[parts[earlier]]
+    # Two sources go through the lanes in opposite directions, and so fill them equally: the lanes
+    # that one has reached in a step are those that the other has not. Each pair starts elsewhere.
+    pairs, backwards = np.divmod(np.cumsum(read) - 1, 2)
+    lanes: Array = np.where(backwards[parts], ~turns, turns) + 3 * pairs[parts]
+    for part in mix.run.inner:
+        if (inner := mixture_of(mix.parts[part])) and (own := parts == part).any():
+            lanes[own] = _lanes_of(inner, places[own], cycles[own], cycles[own]) + 3 * part
+    return lanes
+
+
+class Mixed(NamedTuple):
+    source: Any
+    is_first: bool  # Whether it is there from the start of the run.
+    is_read: bool
+
+
+def mixed_sources(source: Any, *, nested: bool = False) -> Iterator[Mixed]:
+    """The sources within any mixtures, or else the source itself."""
+    mix = mixture_of(source)
+    if mix is None:
+        if any(map(mixture_of, family(source))):
+            raise ValueError(
+                f"ByFile cannot be used with a Mix inside a {type(source).__name__}, since it "
+                "could not keep the Mix's pattern.\nGive the loader one Mix of all the sources, "
+                "with any Concat, Subset or Tokens inside it."
+            )
+        yield Mixed(source, True, True)
+        return
+    if nested and not mix.shuffle:
+        raise ValueError(
+            "ByFile cannot shuffle the sources of a Mix with shuffle=False inside another Mix.\n"
+            "Leave that argument out."
+        )
+    for number, part in enumerate(mix.parts):
+        for own, is_first, is_read in mixed_sources(part, nested=True):
+            yield Mixed(own, is_first and number < len(mix.counts), is_read and mix.is_read(number))

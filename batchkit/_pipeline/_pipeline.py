@@ -33,6 +33,7 @@ from batchkit._random._global import OwnGlobals
 from batchkit._random._held import Held
 from batchkit._random._rng import derive_key
 from batchkit.sources._epochs import pass_epoch
+from batchkit.sources._mix._mixes import Mixes
 from batchkit.sources._read import split
 from batchkit.sources._reader import reader_of
 from batchkit.sources._rows._row_context import RowContext
@@ -93,6 +94,7 @@ class Pipeline:
     former: int = field(default=-1, init=False)  # The route's, for a stream.
     # The open streams, by process and reading.
     kept: dict[tuple[int, int], dict[Any, Any]] = field(default_factory=dict, init=False)
+    mixes: Mixes | None = field(default=None, init=False)
     _held_between: Held | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -127,7 +129,12 @@ class Pipeline:
         """Of the transforms, in the order of a block's ``op_seconds``."""
         return [*map(repr, self.ops), *["batch_transform"] * (self.batch_transform is not None)]
 
+    def claim_mixes(self) -> None:
+        if self.mixes is not None and self.mixes.claim():
+            self.epoch = None
+
     def enter_epoch(self, epoch: int, held: Held | None = None) -> None:
+        self.claim_mixes()
         if not self.takes_epoch or epoch == self.epoch:
             return
         held = Held(self._rows) if held is None else held

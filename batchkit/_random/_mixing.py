@@ -1,4 +1,4 @@
-"""The arithmetic of ``Mix``: which source has a place, and which of its rows, for many at once.
+"""Sources that take turns evenly, and the order of each one's rows, for many places at once.
 
 ``shuffled`` is the second permutation, beside ``_permutation.py``: each place has a length and a
 key of its own, so one call serves many sources or windows.
@@ -10,8 +10,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -22,10 +22,6 @@ from ._rng import derive_key
 _U = np.uint64
 _ROUNDS = 4
 _LONGEST_PATTERN = 1 << 16
-
-# For a source that takes `count` of `total` places: whether it takes each of the given ones, and
-# how many it has taken before that.
-_Choice: TypeAlias = Callable[[int, Array, int, int], tuple[Array, Array]]
 
 
 def evenly(places: Array, counts: Sequence[int]) -> tuple[Array, Array]:
@@ -49,11 +45,17 @@ def _short_pattern(counts: tuple[int, ...]) -> tuple[Array, Array, Array] | None
 
 
 def _evenly(places: Array, counts: Sequence[int]) -> tuple[Array, Array]:
-    def choose(source: int, places: Array, count: int, total: int) -> tuple[Array, Array]:
-        before, rest = _divided(places, count, total // 2, total)
-        return rest >= total - count, before
-
-    return _deal(places, counts, range(len(counts)), choose)
+    """Each source takes its places from those that the earlier ones left."""
+    sources, turns = np.empty_like(places), np.empty_like(places)
+    at, total = np.arange(len(places)), sum(counts)
+    for source, count in enumerate(counts):
+        if count and len(at):
+            before, rest = divided(places, count, total // 2, total)
+            # Those that it does not take are written again by a later source.
+            sources[at], turns[at] = source, before
+            left = rest < total - count
+            at, places, total = at[left], (places - before)[left], total - count
+    return sources, turns
 
 
 def places_in_evenly(sources: Array, turns: Array, counts: Sequence[int]) -> Array:
@@ -63,78 +65,59 @@ def places_in_evenly(sources: Array, turns: Array, counts: Sequence[int]) -> Arr
         total += count
         if 0 < count < total:
             own, later = sources == source, sources > source
-            places[own] = _divided(places[own], total, total - total // 2 - 1, count)[0]
-            places[later] = _divided(places[later], total, total // 2, total - count)[0]
+            places[own] = divided(places[own], total, total - total // 2 - 1, count)[0]
+            places[later] = divided(places[later], total, total // 2, total - count)[0]
     return places
 
 
-def scattered(places: Array, counts: Sequence[int], *key: int) -> tuple[Array, Array]:
-    """As ``evenly``, but each source takes a drawn place from each of its even stretches.
-
-    A strict pattern would fall in step with the ranks, which take every n-th place.
-    """
-
-    def choose(source: int, places: Array, count: int, total: int) -> tuple[Array, Array]:
-        stretch = _divided(places, count, count - 1, total)[0]
-        start, rest = _divided(stretch, total, 0, count)
-        drawn = hashed(stretch.view(_U) + _key(*key, "mix", source)) >> _U(1)
-        chosen = start + drawn.view(np.int64) % ((rest + total) // count)
-        return places == chosen, stretch + (places > chosen)
-
-    # The rarest source goes first, since one with most of the places would have little choice.
-    return _deal(places, counts, sorted(range(len(counts)), key=counts.__getitem__), choose)
-
-
-def _deal(
-    places: Array, counts: Sequence[int], order: Sequence[int], choose: _Choice
-) -> tuple[Array, Array]:
-    """Each source in ``order`` takes its places from those that the earlier ones left."""
-    sources, turns = np.empty_like(places), np.empty_like(places)
-    at, total = np.arange(len(places)), sum(counts)
-    for source in order:
-        count = counts[source]
-        if count == total or not len(at):
-            sources[at], turns[at] = source, places
-            break
-        if count:
-            taken, before = choose(source, places, count, total)
-            # Those that it does not take are written again by a later source.
-            sources[at], turns[at] = source, before
-            left = ~taken
-            at, places, total = at[left], (places - before)[left], total - count
-    return sources, turns
-
-
-def _divided(values: Array, times: int, plus: int, by: int) -> tuple[Array, Array]:
+def divided(values: Array, times: Any, plus: Any, by: Any) -> tuple[Array, Array]:
     """``divmod(values * times + plus, by)``, although the product may not fit in int64."""
     near = (values * (times / by)).astype(np.int64)
     more, rest = np.divmod(values * times + plus - near * by, by)
     return near + more, rest
 
 
-def _permuted(places: Array, lengths: Array, keys: Array) -> Array:
-    """Each place in a permutation of its own length and key, by a Feistel network."""
+def _network(places: Array, lengths: Array, keys: Array, backwards: bool) -> Array:
     wide = np.ceil(np.sqrt(lengths)).astype(_U)
     high = (lengths.view(_U) + wide - _U(1)) // wide
     row, column = np.divmod(places.view(_U), wide)
-    for number in range(_ROUNDS):
-        keys = hashed(keys + _U(number + 1))
-        row = (row + (hashed(column + keys) >> _U(1))) % high
-        column = (column + (hashed(row - keys) >> _U(1))) % wide
+    rounds = [keys := hashed(keys + _U(number + 1)) for number in range(_ROUNDS)]
+    if backwards:
+        for key in reversed(rounds):
+            column = (column + wide - (hashed(row - key) >> _U(1)) % wide) % wide
+            row = (row + high - (hashed(column + key) >> _U(1)) % high) % high
+    else:
+        for key in rounds:
+            row = (row + (hashed(column + key) >> _U(1))) % high
+            column = (column + (hashed(row - key) >> _U(1))) % wide
     return (row * wide + column).view(np.int64)
 
 
-def shuffled(places: Array, lengths: Array, sources: Array, cycles: Array, *key: int) -> Array:
-    """The row at each place of its source, in the order that the source has for that cycle."""
-    keys = hashed(hashed(sources.view(_U) + _key(*key, "cycle")) + cycles.view(_U))
-    rows = _permuted(places, lengths, keys)
+def permuted(places: Array, lengths: Array, keys: Array, *, backwards: bool = False) -> Array:
+    """Each place in a permutation of its own length and key, by a Feistel network."""
+    rows = _network(places, lengths, keys, backwards)
     # The network permutes a slightly larger range; what lands beyond the end goes again.
     while len(beyond := np.flatnonzero(rows >= lengths)):
-        rows[beyond] = _permuted(rows[beyond], lengths[beyond], keys[beyond])
+        rows[beyond] = _network(rows[beyond], lengths[beyond], keys[beyond], backwards)
     return rows
 
 
-def _key(*parts: int | str) -> np.uint64:
+def shuffled(
+    places: Array, lengths: Array, sources: Array, cycles: Array, *key: int, backwards: bool = False
+) -> Array:
+    """The row at each place of its source, in the order that the source has for that cycle.
+
+    ``backwards`` gives the place of each row.
+    """
+    keys = hashed(source_keys(sources, *key) + cycles.view(_U))
+    return permuted(places, lengths, keys, backwards=backwards)
+
+
+def source_keys(sources: Array, *key: int) -> Array:
+    return hashed(sources.view(_U) + short_key(*key, "cycle"))
+
+
+def short_key(*parts: int | str) -> np.uint64:
     return _U(derive_key(*parts) >> 64)
 
 

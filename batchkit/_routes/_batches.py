@@ -208,12 +208,16 @@ class BatchRoute(Route):
             latest = order.latest_start(length, at.epoch, least)
         epoch = cycle = at.epoch
         by_cycle = self._tells_cycles
+        is_plain = order.seeks and self.former < 0 and order.rows(length) == length
         for step, share in enumerate(self._shares(at, skip, shard, again), at.step):
             if per_epoch is not None:
                 # Places keep rising from cycle to cycle, so the draws need no cycle in their key.
                 epoch, step, cycle = at.epoch + step // per_epoch, step % per_epoch, 0
             task = tuple.__new__(Task, (epoch, cycle, *share, even, share[3] > latest, None, None))
-            if by_cycle:
+            if by_cycle and is_plain and task.start // length == (task.end - 1) // length:
+                told_once = task.start // length
+                task = task._replace(epoch=told_once, note=(length, [(len(task.rows), told_once)]))
+            elif by_cycle:
                 told = self._told(task.places, length, epoch)
                 stops = [*(np.flatnonzero(told[1:] != told[:-1]) + 1).tolist(), len(told)]
                 runs = [(stop, int(told[stop - 1])) for stop in stops]
@@ -239,12 +243,15 @@ class BatchRoute(Route):
 
     @property
     def _tells_cycles(self) -> bool:
-        return self.per_epoch is not None and reader_of(self.source).heeds_epoch
+        reader = reader_of(self.source)
+        return self.per_epoch is not None and (reader.heeds_epoch or reader.rotates)
 
     def _told(self, places: Places, length: int, epoch: int) -> Array:
         if isinstance(places, range):
             places = np.arange(places.start, places.stop, places.step, dtype=np.int64)
         cycles = self.order.cycles_of(places, length)
+        if self.former < 0 or not reader_of(self.source).heeds_epoch:
+            return cycles
         return np.where(cycles > self.former, cycles, epoch)
 
     def told_at(self, at: Point) -> int:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import bisect
+import copy
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,51 @@ from ._source import reads_many
 Rows = NDArray[np.int64]
 
 
+def numbered_parts(name: str, sources: Iterable[Any]) -> list[Any]:
+    """The sources of a ``Concat``, a ``Subset`` or a ``Mix``. Only the last may have names."""
+    if name == "Mix" and isinstance(sources, Mapping):
+        named = list(sources.items())
+    elif isinstance(sources, (list, tuple)) or not hasattr(sources, "__getitem__"):
+        named = list(enumerate(sources))
+    else:
+        raise TypeError(f"{name} takes a list of sources, not one {type(sources).__name__}.")
+    if not named:
+        raise ValueError(f"{name} needs at least one source.")
+    parts = [by_number(source) for _, source in named]
+    for (own, _), part in zip(named, parts):
+        if part is None:
+            raise SourceError(
+                f"{name} reads rows by number, and its source {own!r} is a stream.\n"
+                "Wrap it in bk.sources.Cached, or join streams with bk.sources.Interleave "
+                "(at_once=1 gives one after another)."
+            )
+    return parts
+
+
+def in_epoch(source: Any, epoch: int) -> Any:
+    """``source`` with the rows that its mixtures have in an epoch. It is not changed itself."""
+    if not (isinstance(source, Combined) and source.__reader__.rotates):
+        return source
+    return _with_reader(source, source.__reader__.in_epoch(epoch))
+
+
+def held_still(source: Any, *, in_turn: bool = False) -> Any:
+    """``source`` for one who names rows by their numbers: a Mix's default shuffle stays as it is.
+
+    ``in_turn`` leaves that shuffle out. What was asked to change with the epoch still does.
+    """
+    if not (isinstance(source, Combined) and source.__reader__.rotates):
+        return source
+    return _with_reader(source, source.__reader__.held_still(in_turn=in_turn))
+
+
+def _with_reader(source: Combined, reader: Combination) -> Combined:
+    if reader is not source.__reader__:
+        source = copy.copy(source)
+        source.__reader__ = reader
+    return source
+
+
 class Combined(BuiltIn):
     __reader__: Combination
 
@@ -39,19 +85,7 @@ class Combined(BuiltIn):
 class Combination(Reader):
     """Each row is a row of one of the parts. A subclass says which, in ``find_many``."""
 
-    def __init__(self, name: str, sources: Iterable[Any]) -> None:
-        if not isinstance(sources, (list, tuple)) and hasattr(sources, "__getitem__"):
-            raise TypeError(f"{name} takes a list of sources, not one {type(sources).__name__}.")
-        self._parts = [by_number(source) for source in sources]
-        if not self._parts:
-            raise ValueError(f"{name} needs at least one source.")
-        for number, part in enumerate(self._parts):
-            if part is None:
-                raise SourceError(
-                    f"{name} reads rows by number, and its source {number} is a stream.\n"
-                    "Wrap it in bk.sources.Cached, or join streams with bk.sources.Interleave "
-                    "(at_once=1 gives one after another)."
-                )
+    _parts: list[Any]
 
     @property
     def parts(self) -> Sequence[Any]:
@@ -65,10 +99,20 @@ class Combination(Reader):
         for part in self._parts:
             pass_epoch(part, epoch)
 
-    def find(self, row: int) -> tuple[int, int]:
-        """Which part holds a row, and under which number."""
+    def in_epoch(self, epoch: int) -> Combination:
+        twin = copy.copy(self)
+        twin._parts = [in_epoch(part, epoch) for part in self._parts]
+        return twin
+
+    def held_still(self, *, in_turn: bool) -> Combination:
+        twin = copy.copy(self)
+        twin._parts = [held_still(part, in_turn=in_turn) for part in self._parts]
+        return twin
+
+    def holder(self, row: int) -> tuple[Any, int]:
+        """The part that holds a row, and its number there."""
         parts, places = self.find_many(np.array([row], np.int64))
-        return parts.item(), places.item()
+        return self._parts[parts.item()], places.item()
 
     def find_many(self, rows: Rows) -> tuple[Rows, Rows]:
         raise NotImplementedError
@@ -82,8 +126,8 @@ class Combination(Reader):
             yield self._parts[part], at, places[at]
 
     def row(self, row: int) -> Any:
-        part, place = self.find(row)
-        return self._parts[part][place]
+        part, place = self.holder(row)
+        return part[place]
 
     def rows(self, rows: Array) -> list[Any]:
         samples: list[Any] = [None] * len(rows)
@@ -97,10 +141,13 @@ class Combination(Reader):
         return samples
 
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
+        held = list(self._by_part(rows))
+        if len(held) == 1:
+            return reader_of(held[0][0]).columns(held[0][2], empty, rules)
         inner: Rules | None = {} if see_only_numbers(rules) else None
         which, places = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
         blocks, counting = [], np.arange(len(rows))
-        for number, (source, at, own) in enumerate(self._by_part(rows)):
+        for number, (source, at, own) in enumerate(held):
             blocks.append(reader_of(source).columns(own, SCRATCH.empty, inner))
             which[at], places[at] = number, counting[: len(at)]
         return take_rows(blocks, which, places)
@@ -112,8 +159,8 @@ class Combination(Reader):
         return [], {**vars(self), "_parts": None}
 
     def whence(self, row: int) -> str | None:
-        part, place = self.find(row)
-        return reader_of(self._parts[part]).whence(place)
+        part, place = self.holder(row)
+        return reader_of(part).whence(place)
 
     def needs(self, rows: Array, places: Array) -> Needs:
         for part, at, own in self._by_part(rows):
@@ -138,7 +185,7 @@ class Concat(Combined):
 
 class _EndToEnd(Combination):
     def __init__(self, name: str, sources: Iterable[Any]) -> None:
-        super().__init__(name, sources)
+        self._parts = numbered_parts(name, sources)
         self._count()
 
     def set_epoch(self, epoch: int) -> None:
@@ -149,9 +196,9 @@ class _EndToEnd(Combination):
         self._starts = [0, *itertools.accumulate(map(len, self._parts))]
         self._first_rows, self.length = np.array(self._starts, np.int64), self._starts[-1]
 
-    def find(self, row: int) -> tuple[int, int]:
+    def holder(self, row: int) -> tuple[Any, int]:
         part = bisect.bisect_right(self._starts, row) - 1
-        return part, row - self._starts[part]
+        return self._parts[part], row - self._starts[part]
 
     def find_many(self, rows: Rows) -> tuple[Rows, Rows]:
         parts = self._first_rows.searchsorted(rows, "right").astype(np.int64, copy=False) - 1
@@ -180,7 +227,7 @@ class Subset(Combined):
 
 class _Chosen(Combination):
     def __init__(self, name: str, source: Any, indices: ArrayLike | range) -> None:
-        super().__init__(name, [source])
+        self._parts = numbered_parts(name, [held_still(source)])
         length = len(self._parts[0])
         self._rows: Any
         if isinstance(indices, range):
@@ -199,8 +246,8 @@ class _Chosen(Combination):
         outer: Rows = chosen.start + rows * chosen.step if type(chosen) is range else chosen[rows]
         return outer
 
-    def find(self, row: int) -> tuple[int, int]:
-        return 0, int(self._rows[row])
+    def holder(self, row: int) -> tuple[Any, int]:
+        return self._parts[0], int(self._rows[row])
 
     def find_many(self, rows: Rows) -> tuple[Rows, Rows]:
         return np.zeros_like(rows), self._outer(rows)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -33,6 +34,10 @@ class PieceMap:
         """The rows at these places of the list."""
         return ats
 
+    def places(self, rows: Array) -> Array:
+        """The places of these rows in the list."""
+        return rows
+
     def piece_of(self, rows: Array) -> Array:
         pieces: Array = self.starts.searchsorted(rows, "right") - 1
         return pieces
@@ -61,6 +66,14 @@ class _Scattered(PieceMap):
         rows: Array = self._rows[ats]
         return rows
 
+    def places(self, rows: Array) -> Array:
+        places: Array = self._places[rows]
+        return places
+
+    @functools.cached_property
+    def _places(self) -> Array:
+        return self._rows.argsort()
+
     def piece_of(self, rows: Array) -> Array:
         pieces: Array = self._pieces[rows]
         return pieces
@@ -79,6 +92,12 @@ class _Joined(PieceMap):
         for first, part, inside, own in self._split(ats):
             rows[inside] = self.starts[first] + part.rows(own)
         return rows
+
+    def places(self, rows: Array) -> Array:
+        places = rows.copy()
+        for first, part, inside, own in self._split(rows):
+            places[inside] = self.starts[first] + part.places(own)
+        return places
 
     def piece_of(self, rows: Array) -> Array:
         pieces = super().piece_of(rows)

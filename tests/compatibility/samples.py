@@ -230,6 +230,11 @@ def parts():
     return [range(9), range(100, 105)]
 
 
+def changed(mix):
+    later = mix.then(13, [1, 1, 2], add={2: range(200, 204)}, exclude={0: [2, 3]})
+    return later.then(25, [1, 0, 1], exclude={2: [0]})
+
+
 # Each gives a source and a loader's options. Every kind of source has its own fingerprint.
 LOADERS = {
     "in-turn": lambda: (range(19), {}),
@@ -249,6 +254,14 @@ LOADERS = {
     "mix": lambda: (Mix(parts(), [0.7, 0.3]), SHUFFLED),
     "mix-with-length": lambda: (Mix(parts(), [2, 1], length=11), SHUFFLED),
     "mix-shuffled": lambda: (Mix(parts(), [2, 1], shuffle=True, seed=3), {}),
+    "mix-by-default": lambda: (Mix(parts(), [5, 2], length=11), {}),
+    "mix-of-many": lambda: (
+        Mix([range(n, 3 * n) for n in range(1, 21)], range(1, 21), length=11),
+        {},
+    ),
+    "mix-changed": lambda: (changed(Mix(parts(), [2, 1], length=11)), {}),
+    "mix-changed-carried": lambda: (Mix(parts(), [2, 1], length=11).then(22, [1, 3]), SHUFFLED),
+    "mix-nested-cycled": lambda: (Mix([Mix(parts(), [1, 1]), range(-7, 0)], [2, 1]), CYCLED),
     "mix-shuffled-with-length": lambda: (Mix(parts(), [2, 1], length=11, shuffle=True), {}),
     "packed-truncated": lambda: (
         bk.text.Packed(SEQUENCES[:16], 9, field=None, too_long="truncate", segment_ids=None),
@@ -289,6 +302,10 @@ LOADERS = {
         Mix([in_files(), [{"n": -1}, {"n": -2}]], [3, 1]),
         {**BY_FILE, **SECOND_RANK, "batch_size": 5},
     ),
+    "by-file-mix-changed": lambda: (
+        Mix([in_files(), [{"n": -1}, {"n": -2}]], [3, 1], length=40).then(45, exclude={0: [1, 9]}),
+        {**BY_FILE, **SECOND_RANK, "batch_size": 5},
+    ),
     "by-file-blocks": lambda: (in_files(), {**BY_FILE, "batch_size": 17, "shuffle_window": 5}),
     "retro": lambda: (
         bk.retrieval.RetroDataset(STORED / "retro-text"),
@@ -322,6 +339,8 @@ VERSION_2 |= {"streams", "streams-window", "streams-mixed"}
 ONLY_VERSION_3 = {"dataset", "carried", "table", "hugging-face", "beyond-the-limit"}
 ONLY_VERSION_3 |= {"by-file-mixed", "by-length-together", "by-length-by-file"}
 ONLY_VERSION_3 |= {"by-length-seconds-by-file"}
+ONLY_VERSION_3 |= {"mix-by-default", "mix-of-many", "mix-nested-cycled"}
+ONLY_VERSION_3 |= {kind for kind in LOADERS if "mix-changed" in kind}
 
 
 def state_files(kind):
@@ -357,8 +376,12 @@ def state_and_batches(kind):
         running.load_state_dict(earlier.state_dict())
     if kind == "carried":  # Such a state says how far the old rules hold.
         running.load_state_dict(json.loads((STORED / "states/cycled.json").read_text())["state"])
+    if kind == "mix-changed-carried":  # Its first phase is in the order of the first release.
+        running.load_state_dict(
+            json.loads((STORED / "states/mix-with-length.json").read_text())["state"]
+        )
     batches = iter(running)
-    list(itertools.islice(batches, 1 if kind == "carried" else 2))
+    list(itertools.islice(batches, 1 if kind.endswith("carried") else 2))
     return running.state_dict(), [*map(everything, batches), *map(everything, running)]
 
 

@@ -16,6 +16,11 @@ FOR_WORKERS = [record for record in RECORDS if record["pipeline"]["source"] not 
 RENEWED = ("version", "source")  # Version 3 has fingerprints of its own.
 
 
+def was_right(record):
+    """A fresh run of a Mix shuffles by default. Its released states still resume as they did."""
+    return record["pipeline"]["source"] != "mix"
+
+
 def each(records):
     def case(record):
         pipeline = Pipeline(**record["pipeline"])
@@ -38,12 +43,12 @@ def test_every_choice_has_a_stored_record():
         assert {record["pipeline"][name] for record in RECORDS} == set(choices)
 
 
-@each(RECORDS)
+@each(filter(was_right, RECORDS))
 def test_a_pipeline_gives_its_released_draws_and_state(pipeline, record):
     check_two_epochs(record, *draws.two_epochs(make_loader(pipeline)))
 
 
-@each(RECORDS[::4])
+@each(record for at, record in enumerate(RECORDS) if not (at % 4 and was_right(record)))
 def test_a_released_state_resumes_with_the_released_draws(pipeline, record):
     assert draws.resumed(make_loader(pipeline), record["state"]) == record["resumed"]
 
@@ -53,7 +58,7 @@ def test_a_released_state_resumes_alike_with_another_batch_size(pipeline, record
     assert draws.resumed(make_loader(pipeline, batch_size=13), record["state"]) == record["resized"]
 
 
-@each(RECORDS[2::8])
+@each(filter(was_right, RECORDS[2::8]))
 def test_a_replay_gives_the_released_draws(pipeline, record):
     assert draws.digests([make_loader(pipeline).replay(1, 0)]) == record["replayed"]
 
@@ -85,5 +90,6 @@ def from_workers(request):
 @each(FOR_WORKERS)
 def test_workers_give_the_released_draws_and_resume_with_them(pipeline, record, from_workers):
     ran, resumed = from_workers[pipeline]
-    check_two_epochs(record, *ran)
+    if was_right(record):
+        check_two_epochs(record, *ran)
     assert resumed == record["resumed"]

@@ -218,7 +218,7 @@ def test_the_order_never_changes():
         checksum(InPieces([10**9] * 1000)),
         checksum(Subset(uneven, np.arange(9000) * 104729 % len(uneven))),
         checksum(Concat(parts)),
-        checksum(Mix(parts, [4, 3, 2, 1], length=4000)),
+        checksum(Mix(parts, [4, 3, 2, 1], length=4000, shuffle=False)),
     ] == [468848207, 2867269361, 2967237420, 4063420305, 1955487877, 344304787]
 
 
@@ -365,14 +365,6 @@ def test_more_machines_than_lanes_get_one_warning(caplog, monkeypatch, world, to
     assert [warning in message for message in caplog.messages] == [True] * bool(warning)
 
 
-def test_a_mix_whose_epochs_hold_only_a_stretch_of_a_source_gets_a_warning(caplog):
-    parts = [InPieces([50] * 4), InPieces([9])]
-    list(loader(Mix(parts, [1, 1]), batches_per_epoch=2))
-    assert not caplog.messages
-    list(loader(Mix(parts, [1, 1], length=32)))
-    assert ["16 neighbouring rows of the 200" in message for message in caplog.messages] == [True]
-
-
 def test_a_users_source_may_have_attributes_of_any_name():
     class Own(InPieces):
         _stored = "rows"
@@ -391,8 +383,8 @@ FILES = InPieces([5, 5])
         (Tokens(np.arange(99), 4), {}, bk.SourceError, "Pass shuffle=True"),
         (iter(range(9)), {}, ValueError, "ByFile.* a stream"),
         (FILES, {"sampler": [1]}, ValueError, "ByFile.* a sampler"),
-        (Mix([FILES], [1], shuffle=True), {}, ValueError, "Leave out the Mix's shuffle"),
-        (Concat([Mix([FILES], [1], shuffle=True)]), {}, ValueError, "Leave out the Mix's shuffle"),
+        (Mix([Mix([FILES], [1], shuffle=False)], [1]), {}, ValueError, "Leave that argument out"),
+        (Concat([Mix([FILES], [1])]), {}, ValueError, "Mix inside a Concat"),
         (Subset(Mix([FILES], [1]), [1]), {}, ValueError, "Mix inside a Subset"),
         (FILES, {"shuffle": bk.ByFile}, TypeError, r"like bk.ByFile\(\)"),
         (FILES, {"shuffle": False, "sampler": bk.ByFile()}, ValueError, "as shuffle="),

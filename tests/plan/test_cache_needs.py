@@ -75,7 +75,7 @@ def mixed_up(source):
         (lambda source: source, True, "A full shuffle"),
         (lambda source: Concat([[0], Subset(source, range(0, 1920, 2))]), True, "A full shuffle"),
         (lambda source: Mix([source, [0]], [9, 1]), True, "A full shuffle"),
-        (lambda source: Mix([source], [1], shuffle=True), False, "the shuffle of the Mix"),
+        (lambda source: Mix([source], [1], shuffle=True), False, "the Mix shuffle=False"),
         (lambda source: Concat([mixed_up(source)]), False, "not sorted"),
     ],
 )
@@ -94,7 +94,7 @@ def test_a_full_shuffle_that_does_not_fit_names_by_file_and_a_limit(lines, wrap,
         (lambda source: Subset(source, range(1919, -1, -1)), False),
         (lambda source: Subset(source, range(400)), True),
         (lambda source: Subset(source, range(0, 1920, ROWS)), True),
-        (lambda source: Mix([source], [1], length=400), True),
+        (lambda source: Mix([source], [1], length=400, shuffle=False), True),
         (mixed_up, bk.ByFile(4, 2)),
     ],
 )

@@ -113,5 +113,3 @@ def test_a_cycled_mix_gives_every_row_and_finds_it_again():
     found = [sources[n][row] for b in batches for n, row in zip(*mix.locate(b.indices, b.epoch))]
     assert found == [value for batch in batches for value in batch["v"]]
     assert set(found) == {*sources[0], *sources[1]}
-    with pytest.raises(ValueError, match="Mix that has a length"):
-        bk.Loader(Subset(Mix(sources, [1, 1], length=4), [0]), batches_per_epoch=2)

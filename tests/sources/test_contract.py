@@ -141,7 +141,7 @@ def test_a_subclass_that_overrides_getitem_gets_its_own_rows(name, tmp_path):
 
 
 def test_a_copy_of_a_source_has_its_own_epoch():
-    mix = Mix([range(10)], [1], length=2)
+    mix = Mix([range(10)], [1], length=2, shuffle=False)
     twin = copy.copy(mix)
     twin.set_epoch(1)
     assert (list(mix), list(twin)) == ([0, 1], [2, 3])

@@ -1,4 +1,4 @@
-"""Mix(shuffle=True), and columns that stay columns through combined sources and transforms."""
+"""A shuffled Mix, and columns that stay columns through combined sources and transforms."""
 
 import sys
 
@@ -54,7 +54,7 @@ def test_a_shuffled_mix_without_a_length_has_every_row_in_each_epoch_in_a_new_or
 def test_the_order_of_a_shuffled_mix_never_changes():
     mix = Mix([range(5), range(10, 13)], [2, 1], length=9, shuffle=True, seed=7)
     assert list(mix) == [0, 10, 2, 4, 11, 3, 1, 0, 12]
-    options = [{}, {"shuffle": True}, {"shuffle": True, "seed": 1}]
+    options = [{"shuffle": False}, {"shuffle": True}, {"shuffle": True, "seed": 1}]
     assert len({Mix([[1]], [1], **more).fingerprint() for more in options}) == 3
 
 
@@ -112,25 +112,6 @@ def test_columns_take_no_python_work_for_each_row(chain, pytestconfig):
     finally:
         sys.setprofile(None)
     assert len(events) < 2000 or "kernels" in pytestconfig.getoption("--without")
-
-
-@pytest.mark.parametrize(
-    ("mix", "loader", "warning"),
-    [
-        ({}, {"shard": bk.Shard(0, 2)}, "rank 1 gets no row of source 0"),
-        ({}, {"shard": bk.Shard(0, 3)}, None),
-        ({}, {"shard": bk.Shard(0, 2), "shuffle": True}, None),
-        ({"shuffle": True}, {"shard": bk.Shard(0, 2)}, None),
-        ({"length": 20}, {"shuffle": True}, "10 neighbouring rows of the 50 in its source 0"),
-        ({"length": 100}, {"shuffle": True}, None),
-        ({"length": 20, "shuffle": True}, {"shuffle": True}, None),
-    ],
-)
-def test_a_mix_that_does_not_mix_gets_one_warning(caplog, mix, loader, warning):
-    batches = bk.Loader(Mix([range(50), range(50)], [1, 1], **mix), 8, **loader)
-    list(batches), list(batches)
-    assert len(caplog.messages) == (warning is not None)
-    assert all(warning in text and "Mix(shuffle=True)" in text for text in caplog.messages)
 
 
 def test_weights_by_key_are_refused_since_the_keys_would_count():

@@ -211,6 +211,10 @@ COMBINED = {
     "subset": lambda of, n: Subset(of(range(n)), [row * 7 % n for row in range(n - n // 4)]),
     "mix": lambda of, n: Mix([of(range(n)), of(range(500, 509))], [3, 1]),
     "mix-with-length": lambda of, n: Mix([of(range(n)), of(range(500, 509))], [1, 2], length=n),
+    "mix-in-turn": lambda of, n: Mix([of(range(n)), of(range(500, 509))], [3, 1], shuffle=False),
+    "mix-with-seed": lambda of, n: Mix(
+        [of(range(n)), of(range(500, 509))], [1, 2], length=3 * n, shuffle=True, seed=5
+    ),
     "nested": lambda of, n: Subset(COMBINED["concat"](of, n), np.arange(n) % 5 != 1),
     "concat-with-list": lambda of, n: Concat([of(range(n)), list(Concat([of(range(500, 509))]))]),
 }

@@ -21,6 +21,7 @@ from batchkit.serde._classes import ClassList
 from batchkit.serde._wire import WireDecoder, WireEncoder
 from batchkit.transforms._chain import Op, Transform, bound
 
+from .._combined import held_still
 from .._identity._fingerprint import digest
 from .._identity._former import Remembered
 from .._reader import BuiltIn, Internal
@@ -82,7 +83,7 @@ class Cached(BuiltIn):
                 "Cached(None, path=...) opens a folder as it is, and applies no transform.\n"
                 "Give the source too, or give the transform to the loader."
             )
-        ops, source = bound(transform, source)
+        ops, source = bound(transform, held_still(source, in_turn=True))
         numbered = None if unchecked else by_number(source)
         if path is None:
             self.__reader__ = _InMemory(source, numbered, ops)

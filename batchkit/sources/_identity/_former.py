@@ -19,6 +19,8 @@ from ._survey import Survey, digest, surveying
 class _Former(Survey):
     """In edition 1, the files of a Hugging Face dataset count with their folder."""
 
+    with_changes = False
+
     def __init__(self, edition: int) -> None:
         super().__init__()
         self.edition = edition

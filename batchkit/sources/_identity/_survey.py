@@ -62,6 +62,7 @@ class Survey:
     """The taking of one fingerprint."""
 
     edition = 3  # Of the rules; see `_former.py`.
+    with_changes = True  # Whether the later phases of a Mix count.
 
     def __init__(self) -> None:
         self.left = LIMIT

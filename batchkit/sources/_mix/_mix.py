@@ -1,176 +1,197 @@
-"""``Mix``. Its arithmetic is in ``_random/_mixing.py``."""
+"""``Mix``, and the checks of its arguments."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
-from fractions import Fraction
-from typing import Any
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from batchkit._core._checks import mixing_weights, row_numbers, true_or_false, whole_number
-from batchkit._core._errors import SourceError, log
-from batchkit._random import _mixing
+from batchkit._core._errors import SourceError
 
-from .._combined import Combination, Combined, Rows
-from .._identity._fingerprint import digest
+from .._combined import Combined, Rows, numbered_parts
+from .._reader import reader_of
+from ._mixture import Mixture
+from ._run import LONGEST_RUN, Phase, Recipe
+from ._shares import covering_length, rounded, whole_shares
 
-_LOOKED_AT = 1 << 14  # The rows of a Mix by which its pattern is judged.
+
+class _LeftOut(int):
+    """True, unless the rows must be fixed. It also says how the first release read the call."""
+
+    def __repr__(self) -> str:
+        return "True"
+
+
+_LEFT_OUT = cast(bool, _LeftOut(1))
 
 
 class Mix(Combined):
     """Rows of several sources, evenly spread, in exactly the proportions of ``weights``.
 
-    Each source is read in turn, and starts over when it runs out. By default there are just enough
-    rows for every row of every source to appear. With ``length``, an epoch has that many, and each
-    goes on in the sources where the last one stopped.
+    A source gives all its rows before it starts over. [Mixtures](mixtures.md) has the rules.
 
-    With ``shuffle``, each source is read in a new order each time that it starts over, and the
-    sources take turns in no fixed pattern. ``seed`` chooses these orders.
+    Args:
+        sources: A dict of sources by name, or a list, in which their numbers are their names.
+        weights: A dict with the same names, or a list.
+        length: The rows in an epoch. Each epoch goes on in the sources where the last one stopped.
+            By default an epoch starts them anew, and is just long enough to hold all their rows.
+        shuffle: Read a source in a new order each time, and take turns in no fixed pattern.
+        seed: Chooses these orders. None takes the loader's.
 
     >>> import batchkit as bk
-    >>> list(bk.sources.Mix([["a", "b", "c", "d"], ["z"]], weights=[2, 1]))
+    >>> list(bk.sources.Mix([["a", "b", "c", "d"], ["z"]], weights=[2, 1], shuffle=False))
     ['a', 'z', 'b', 'c', 'z', 'd']
     """
 
-    __reader__: _Mixture
+    __reader__: Mixture
 
     def __init__(
         self,
-        sources: Iterable[Any],
-        weights: Iterable[float],
+        sources: Iterable[Any] | Mapping[Any, Any],
+        weights: Iterable[float] | Mapping[Any, float],
         *,
         length: int | None = None,
-        shuffle: bool = False,
-        seed: int = 0,
+        shuffle: bool = _LEFT_OUT,
+        seed: int | None = None,
     ) -> None:
-        self.__reader__ = _Mixture(sources, weights, length, shuffle, seed)
-
-    def locate(self, indices: ArrayLike, epoch: int | None = None) -> tuple[Rows, Rows]:
-        """For each of a batch's ``indices``: the number of its source, and its row there.
-
-        With ``length`` or ``shuffle``, that depends on the batch's ``epoch``; by default, the last
-        that was set.
-        """
-        return self.__reader__.find_many(row_numbers("indices", indices, len(self)), epoch)
-
-
-class _Mixture(Combination):
-    """``counts`` has each part's rows in an epoch. ``goes_on`` says that a length was given."""
-
-    def __init__(
-        self, sources: Iterable[Any], weights: Any, length: int | None, shuffle: bool, seed: int
-    ) -> None:
-        super().__init__("Mix", sources)
-        self.shuffle, self._seed = true_or_false("shuffle", shuffle), whole_number("seed", seed)
-        given = mixing_weights(weights, len(self._parts), "sources")
-        # 0.1 stands for a tenth and 1 / 3 for a third, not for the floats nearest to them.
-        ratios = [Fraction(weight / max(given)).limit_denominator(10**9) for weight in given]
-        shares = [ratio / sum(ratios) for ratio in ratios]
-        for number, (part, share) in enumerate(zip(self._parts, shares)):
-            if share and not len(part):
-                raise SourceError(f"source {number} of Mix is empty.\nGive it the weight 0.")
-        self.goes_on = length is not None
-        if length is None:
-            length = max(
-                math.ceil(len(p) / share) for p, share in zip(self._parts, shares) if share
+        named = isinstance(sources, Mapping)
+        parts = numbered_parts("Mix", sources)
+        names = list(sources) if named else list(range(len(parts)))
+        if not named and isinstance(weights, Mapping):
+            raise TypeError(
+                f"weights must be a list of numbers, in the order of the sources: {weights!r}.\n"
+                "To give them by name, pass the sources as a dict too."
             )
-            period = math.lcm(*(share.denominator for share in shares))
-            length += -length % period if period <= max(length, 1000) else 0
-        self.length = whole_number("length", length, 1)
-        exact = [share * self.length for share in shares]
-        self.counts = [math.floor(count) for count in exact]
-        by_remainder = sorted(range(len(exact)), key=lambda part: -(exact[part] % 1))
-        for part in by_remainder[: self.length - sum(self.counts)]:
-            self.counts[part] += 1
-        self._epoch = 0
-
-    def set_epoch(self, epoch: int) -> None:
-        super().set_epoch(epoch)
-        self._epoch = epoch
-
-    def find(self, row: int) -> tuple[int, int]:
-        if self.shuffle:
-            return super().find(row)
-        # `_mixing.evenly` for one row, where numpy would take many times as long.
-        places, epoch = self.length, self._epoch * self.goes_on
-        for part, count in enumerate(self.counts):
-            before = (row * count + places // 2) // places
-            if ((row + 1) * count + places // 2) // places > before:
-                return part, (count * epoch + before) % len(self._parts[part])
-            row, places = row - before, places - count
-        raise AssertionError("the counts add up to the length")
-
-    def find_many(self, rows: Rows, epoch: int | None = None) -> tuple[Rows, Rows]:
-        epoch = self._epoch if epoch is None else int(epoch)
-        if self.shuffle:
-            parts, turns = _mixing.scattered(rows, self.counts, self._seed, epoch)
-        else:
-            parts, turns = _mixing.evenly(rows, self.counts)
-        # For each source: its length, and the cycle and place at which this epoch starts in it.
-        starts = []
-        for part, count in zip(self._parts, self.counts):
-            length = len(part) if count else 1
-            cycle, place = divmod(count * epoch * self.goes_on, length)
-            starts.append((length, cycle % 2**62, place))
-        lengths, first_cycles, first_places = np.array(starts, np.int64).T[:, parts]
-        cycles, places = np.divmod(first_places + turns, lengths)
-        if self.shuffle:
-            # With no length, every epoch starts each source anew, so that it holds all their rows.
-            key = (self._seed,) if self.goes_on else (self._seed, epoch)
-            places = _mixing.shuffled(places, lengths, parts, first_cycles + cycles, *key)
-        return parts, places
-
-    def partly_read(self) -> tuple[int, int, int] | None:
-        """The first source of which an epoch holds only a stretch of neighbouring rows.
-
-        It gives the rows in that stretch, the source's length and the source's number.
-        """
-        for number, (part, count) in enumerate(zip(self._parts, self.counts)):
-            if self.goes_on and 0 < count < len(part):
-                return count, len(part), number
-        return None
+        phase = _phase(0, names, parts, weights, {})
+        goes_on = length is not None
+        if length is None:
+            length = covering_length(phase.shares, list(map(len, parts)))
+        length = whole_number("length", length, 1)
+        recipe = Recipe(
+            [phase],
+            length,
+            rounded(phase.shares, length),
+            goes_on,
+            None if shuffle is _LEFT_OUT else true_or_false("shuffle", shuffle),
+            None if seed is None else whole_number("seed", seed),
+        )
+        self.__reader__ = Mixture(parts, names, recipe)
 
     @property
-    def rotates(self) -> bool:
-        return self.goes_on or self.shuffle or super().rotates
+    def names(self) -> list[Any]:
+        """The sources' names, in the order of the numbers that ``locate`` gives."""
+        return list(self.__reader__.names)
 
-    def identity(self) -> str:
-        seed = [self._seed] if self.shuffle else []
-        return digest([super().identity(), self.counts, self.goes_on, *seed])
+    def then(
+        self,
+        row: int,
+        weights: Iterable[float] | Mapping[Any, float] | None = None,
+        *,
+        add: Mapping[Any, Any] | None = None,
+        exclude: Mapping[Any, ArrayLike | range] | None = None,
+    ) -> Mix:
+        """A new ``Mix``, which differs from this one from a row of the run on.
 
+        Each source goes on where it was. A state that was saved up to that row loads into both.
 
-def warn_of_mixes(source: Any, *, shuffled: bool, world_size: int) -> None:
-    """Warn where a loader's own order, shuffled or not, undoes the mixing of a ``Mix``."""
-    if not isinstance(source, Combined):
-        return
-    if shuffled:
-        for part in source.__reader__.parts:
-            warn_of_mixes(part, shuffled=True, world_size=world_size)
-    if not isinstance(source, Mix) or (mix := source.__reader__).shuffle:
-        return
-    if shuffled:
-        if stretch := mix.partly_read():
-            log.warning(
-                "Each epoch of this Mix holds %d neighbouring rows of the %d in its source %d, "
-                "and the loader shuffles only those. If that source is sorted, an epoch sees a "
-                "narrow part of it. Pass Mix(shuffle=True) to draw from all of it.",
-                *stretch,
+        Args:
+            row: It counts all rows of the run: ``epoch * len(mix) + position``.
+            weights: New weights, for all sources.
+            add: Further sources, by their names.
+            exclude: By a source's name, rows of it that are left out from then on.
+        """
+        mix = self.__reader__
+        last, row = mix.recipe.phases[-1], whole_number("row", row)
+        if not last.start <= row < LONGEST_RUN:
+            raise ValueError(
+                f"row must lie from {last.start}, where the Mix's last phase starts, to "
+                f"{LONGEST_RUN}, but is {row}.\nMake the calls of then in the order of their rows."
             )
-    elif world_size > 1:
-        rows = np.arange(min(len(source), _LOOKED_AT), dtype=np.int64)
-        seen = np.zeros((len(mix.parts), world_size), np.int64)
-        np.add.at(seen, (_mixing.evenly(rows, mix.counts)[0], rows % world_size), 1)
-        # A source with fewer rows than there are ranks cannot reach them all in any order.
-        missed = np.argwhere((seen == 0) & (seen.sum(1, keepdims=True) >= world_size))
-        if len(missed):
-            log.warning(
-                "This Mix takes its sources in a pattern that is in step with the %d ranks, so "
-                "that rank %d gets no row of source %d. Pass Mix(shuffle=True), or give the loader "
-                "shuffle=True.",
-                world_size,
-                missed[0][1],
-                missed[0][0],
+        for name, given in ("add", add), ("exclude", exclude):
+            if not isinstance(given, Mapping | None):
+                raise TypeError(f"{name} must be a dict by the sources' names, not {given!r:.80}.")
+        names, parts = list(mix.names), list(mix.parts)
+        if add:
+            if taken := [name for name in add if name in mix.names]:
+                raise ValueError(f"the Mix has a source {taken[0]!r} already.\nAdd another name.")
+            if weights is None:
+                raise ValueError(
+                    "an added source needs a weight.\nPass the weights of all sources."
+                )
+            names, parts = [*names, *add], [*parts, *numbered_parts("Mix", add)]
+        excluded = dict(last.excluded)
+        for name, rows in (exclude or {}).items():
+            part = _number(names, name)
+            if reader_of(parts[part]).rotates:
+                raise SourceError(
+                    f"the rows of source {name!r} change with the epoch, so none can be excluded "
+                    "by its number.\nExclude them in the Mix that holds them, by its own then."
+                )
+            own = row_numbers(f"exclude[{name!r}]", rows, len(parts[part]))
+            excluded[part] = np.union1d(excluded.get(part, own), own)
+        phase = _phase(row, names, parts, last.weights if weights is None else weights, excluded)
+        changed = copy.copy(self)
+        recipe = mix.recipe._replace(phases=[*mix.recipe.phases, phase])
+        changed.__reader__ = Mixture(parts, names, recipe, mix.binding)
+        return changed
+
+    def used(self, row: int) -> dict[Any, float]:
+        """By name, the passes over each source before a row of the run, such as 2.5."""
+        mix = self.__reader__
+        return dict(zip(mix.names, mix.run.used(whole_number("row", row))))
+
+    def locate(
+        self, indices: ArrayLike, epoch: int | None = None, step: int | None = None
+    ) -> tuple[Rows, Rows]:
+        """For each of a batch's ``indices``: the number of its source, and its row there.
+
+        That depends on the batch's ``epoch``; by default, the last that was set. With
+        ``batches_per_epoch``, it may depend on its ``step`` too.
+        """
+        mix = self.__reader__
+        rows = row_numbers("indices", indices, LONGEST_RUN if mix.binding.nested else len(self))
+        epoch = None if epoch is None else whole_number("epoch", epoch)
+        return mix.locate(rows, epoch, None if step is None else whole_number("step", step))
+
+    def find(self, source: Any, rows: ArrayLike | range, epoch: int) -> Rows:
+        """The indices that hold these rows of the named source in an epoch, in the run's order.
+
+        A row may be there once, several times or not at all.
+        """
+        mix = self.__reader__
+        part = _number(mix.names, source)
+        own = row_numbers("rows", rows, LONGEST_RUN if mix.is_mix(part) else len(mix.parts[part]))
+        return mix.indices_of(part, own, whole_number("epoch", epoch))
+
+
+def _number(names: list[Any], name: Any) -> int:
+    if name not in names:
+        raise ValueError(f"the Mix has no source {name!r}.\nIts names are {names!r:.200}.")
+    return names.index(name)
+
+
+def _phase(
+    start: int, names: list[Any], parts: list[Any], weights: Any, excluded: dict[int, Rows]
+) -> Phase:
+    if isinstance(weights, Mapping):
+        known = set(names)
+        for name in weights:
+            if name not in known:
+                _number(names, name)
+        if missing := [name for name in names if name not in weights]:
+            raise ValueError(
+                f"there is no weight for source {missing[0]!r}.\nGive every source a weight, and "
+                "0 to one that is not to be read."
             )
+        weights = [weights[name] for name in names]
+    given = mixing_weights(weights, len(parts), "sources")
+    shares = whole_shares(given)
+    for number, (part, share) in enumerate(zip(parts, shares)):
+        if share and len(part) == len(excluded.get(number, ())):
+            what = "has no row left" if len(part) else "is empty"
+            raise SourceError(f"source {names[number]!r} of Mix {what}.\nGive it the weight 0.")
+    return Phase(start, given, shares, {part: rows for part, rows in excluded.items() if len(rows)})

@@ -9,6 +9,7 @@ from batchkit._core._errors import SourceError
 from batchkit._random._global import OwnGlobals
 from batchkit._random._rng import derive_key
 
+from .._combined import held_still
 from .._reader import reader_of
 from .._recognise import never_a_stream
 from .._source import reads_many
@@ -20,10 +21,11 @@ _BLOCK = 256
 def numbered(source: Any, purpose: str) -> Any:
     """``source`` as rows by number, each of which stands for one row for good."""
     rows = never_a_stream(source, purpose, "Wrap it in bk.sources.Cached.")
+    rows = held_still(rows, in_turn=True)
     if reader_of(rows).rotates:
         raise SourceError(
-            f"{purpose} needs fixed rows, and those of a Mix with a length change with the epoch.\n"
-            "Use the Mix's own sources, or leave its length out."
+            f"{purpose} needs fixed rows, and those of this Mix change with the epoch.\n"
+            "Use the Mix's own sources, or leave out its length, shuffle and then."
         )
     return rows
 

@@ -1,0 +1,101 @@
+"""What a loader and the mixtures in its source must know of each other's positions."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+from batchkit._order._by_file import ByFile
+from batchkit._order._file_shuffle import file_orders
+from batchkit._order._position import Point
+from batchkit._pipeline._task import SPAN_ROWS
+from batchkit._routes._cutter import Mark
+from batchkit.sources._mix._mixes import Mixes
+from batchkit.sources._mix._mixture import Span, mixture_of
+from batchkit.sources._mix._run import LONGEST_RUN
+from batchkit.sources._reader import reader_of
+
+if TYPE_CHECKING:
+    from batchkit._routes._route import Route
+
+    from ._settings import Settings
+    from ._tracker import Tracker
+
+
+def mixes_of(settings: Settings, route: Route) -> Mixes:
+    choice, by_file = settings.shuffle, None
+    if isinstance(choice, ByFile) and not settings.has_sampler:
+        by_file = functools.partial(file_orders, choice.at_once, choice.lanes)
+    mixes = Mixes(route.source, settings.seed, by_file)
+    if problem := untimely_change(settings, mixes):
+        raise ValueError(problem)
+    return mixes
+
+
+def untimely_change(settings: Settings, mixes: Mixes) -> str | None:
+    if not (found := mixes.change_within_epoch(permuted=_permutes(settings))):
+        return None
+    row, length = found
+    return (
+        f"the Mix changes at row {row}, within an epoch whose rows the loader permutes, so it "
+        f"would change at no one step.\nChange it between epochs, as with "
+        f"then({row + -row % length}, ...). A new run can change at any row if the Mix shuffles, "
+        "and the loader has shuffle=False or ByFile."
+    )
+
+
+def _permutes(settings: Settings) -> bool:
+    return settings.shuffle is True or settings.has_sampler
+
+
+def span(
+    settings: Settings, route: Route, tracker: Tracker, epoch: int, step: int | None
+) -> Span | None:
+    """With batches_per_epoch, the places of an epoch or of one step of it."""
+    assert route.per_epoch is not None
+    first, count = (0, route.per_epoch) if step is None else (step, 1)
+    if settings.has_sampler or tracker.is_out_of_reach(epoch, first):
+        return None
+    (mark, skip), shard = tracker.locate(epoch, first), settings.resolved_shard()
+    start, stop = (route.after(mark, steps, shard, None) for steps in (skip, skip + count))
+    if start is None or stop is None:
+        return None
+    return Span(start, stop, route.length, not _permutes(settings))
+
+
+def rows_reached(settings: Settings, route: Route, at: Point) -> int:
+    """How many of the run's first rows may have had a say in the steps before a point."""
+    length, mark, cycles = route.length, at.mark, route.per_epoch is not None
+    mix = mixture_of(route.source)
+    if isinstance(mark, Mark):
+        row = mark.start + SPAN_ROWS * bool(mark.taken)
+        if mark != Mark(mark.cycle) and (route.window or settings.resolved_shard().world_size > 1):
+            row = length  # No state says how far a window, or another rank, has read.
+        row = mark.cycle * length + min(row, length)
+    elif not cycles:
+        row = at.epoch * length + min(mark or 0, length)
+    elif (at.epoch or at.step) and (mark is None or settings.has_sampler):
+        return LONGEST_RUN
+    else:
+        row = mark or 0
+        if reader_of(route.source).heeds_epoch:
+            # An older state's cycles are told the loader's epoch, by which no change can be timed.
+            row = max(row, min(route.former + 1, LONGEST_RUN // length) * length)
+    by_file = isinstance(settings.shuffle, ByFile) and mix and mix.run.is_in_turn(row // length)
+    return row + -row % max(length, 1) if _permutes(settings) or by_file else row
+
+
+def advice(settings: Settings, route: Route, at: Point) -> str:
+    """For a state that does not fit the loader's Mix, which may just have been edited."""
+    mix, row = mixture_of(route.source), rows_reached(settings, route, at)
+    if mix is None or row >= LONGEST_RUN:
+        return ""
+    weights = [int(w) if w.is_integer() else w for w in mix.recipe.phases[-1].weights]
+    is_list = mix.names == list(range(len(weights)))
+    text = repr(weights if is_list else dict(zip(mix.names, weights)))
+    return (
+        f"The run has reached row {row} of its Mix. To change the weights, the sources or their "
+        "rows, make the Mix as it was up to there, and then add the change:\n"
+        f"    mix = mix.then({row}, {text if len(text) < 2000 else 'weights'})\n"
+        "then also takes add= and exclude=. "
+    )
