@@ -1,14 +1,15 @@
-"""A file behind a URL."""
+"""A file behind a URL. No byte of another version than the one that was opened gets through."""
 
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from typing import Any, BinaryIO
 
 from batchkit._core._errors import SourceError, Unavailable
 
+from ._clients import MOST_UNASKED, Download, Info, NoRanges
 from ._file import File
 from ._secrets import address, shown
 from ._store import Store, is_missing
@@ -16,9 +17,10 @@ from ._threads import each
 
 _CHUNK = 1 << 24  # The most that one request asks for, and so the most that a fault can waste.
 _HEAD = 1 << 20
-# What file systems call a file's version, best first.
+_UNPACKED_BY_READERS = {"gzip": (".gz", ".tgz"), "zstd": (".zst", ".zstd")}
+# What file systems call a file's version, best first. Google's etag changes with the metadata too.
 _VERSIONS = (
-    *("etag", "generation", "blob_id", "sha", "crc"),
+    *("generation", "etag", "blob_id", "xet_hash", "sha", "crc"),
     *("last-modified", "lastmodified", "last_modified", "mtime", "modify", "updated", "created"),
 )
 
@@ -28,37 +30,38 @@ class RemoteFile(File):
 
     is_remote = True
 
-    def __init__(self, store: Store, key: str, info: Mapping[str, Any]) -> None:
+    def __init__(self, store: Store, key: str, info: Info) -> None:
         self._store = store
         self._key = key
         self.path = shown(store.url(key))
         if info.get("size") is None:
+            if info.get("encoding"):
+                raise self._encoded(info["encoding"])
             raise SourceError(
                 f"The server does not tell the size of {self.path}, so it cannot be read in "
                 "parts.\nDownload the file, and give its local path."
             )
         self.size = int(info["size"])
-        self.version = _version(info)
+        known = _versions(info)
+        self._validator = next(iter(known), "")
+        self.version = known.get(self._validator)
+        self._pinned: str | None = info.get("pinned")  # Where this version stays for good.
 
     def check(self) -> None:
-        info = look(self._store, self._key)
-        if (info.get("size"), _version(info)) != (self.size, self.version):
-            raise self._changed(info.get("size") or 0, "the server has another version")
+        """Each download has been checked already."""
 
     def read(self, spans: Iterable[tuple[int, int]]) -> list[bytes]:
-        parts = each(lambda span: b"".join(self.chunks(*span)), list(spans))
-        self.check()  # Afterwards, so that a change during the download is seen too.
-        return parts
+        return each(lambda span: b"".join(self.chunks(*span)), list(spans))
 
-    def chunks(self, start: int, stop: int) -> Iterator[bytes]:
-        """The bytes of a span. They are known to be of this version only after ``check``."""
+    def chunks(self, start: int, stop: int, unpacks: bool = False) -> Iterator[bytes]:
+        """The bytes of a span. ``unpacks`` says that the caller knows a compressed file as one."""
         stop = min(stop, self.size)
         for at in range(start, stop, _CHUNK):
-            yield self._download(at, min(at + _CHUNK, stop))
+            yield self._download(at, min(at + _CHUNK, stop), unpacks)
 
     def opener(self) -> Callable[[], BinaryIO]:
-        head = b"".join(self.chunks(0, _HEAD))
-        return lambda: io.BufferedReader(_Download(head, self.chunks(len(head), self.size)))
+        head = b"".join(self.chunks(0, _HEAD, True))
+        return lambda: io.BufferedReader(_Stream(head, self.chunks(len(head), self.size, True)))
 
     def sibling(self, name: str) -> File | None:
         path, mark, query = self._key.partition("?") if self._store.is_http else (self._key, "", "")
@@ -67,30 +70,58 @@ class RemoteFile(File):
     def _address(self) -> str:
         return address(self._store.url(self._key))
 
-    def _download(self, start: int, stop: int) -> bytes:
-        def request(client: Any) -> bytes:
-            data: bytes = client.cat_file(self._key, start=start, end=stop)
-            if len(data) == stop - start:
-                return data
-            self.check()
-            if len(data) != self.size:
-                raise ConnectionError(f"{len(data)} bytes came of {stop - start}")
-            if self.size > _CHUNK:
-                raise Unavailable(
-                    f"The server of {self.path} sends the whole file when asked for a part.\n"
-                    "Use a server that takes Range requests, or download the file."
+    def _download(self, start: int, stop: int, unpacks: bool) -> bytes:
+        def take(got: Download) -> bytes:
+            if got.encoding and not self._is_content(got, unpacks):
+                raise self._encoded(got.encoding)
+            version = _versions(got.info).get(self._validator)
+            if version is not None:
+                self._compare(got.size or self.size, version)
+            elif got.size is not None and (self._pinned or self.version is None):
+                self._compare(got.size, self.version)
+            elif not self._pinned:
+                self._look_again()  # Afterwards, so that a change during the download is seen too.
+            if len(got.data) == stop - start and got.start in (None, start):
+                return got.data
+            if len(got.data) != self.size:
+                raise ConnectionError(
+                    f"{len(got.data)} bytes came from {got.start or 0} on, "
+                    f"for {stop - start} from {start} on"
                 )
-            return data[start:stop]
+            if self.size > MOST_UNASKED:
+                raise NoRanges
+            return got.data[start:stop]
 
         try:
-            return self._store.ask(self._store.url(self._key), request)
+            return self._store.get(self._key, self._pinned or self._key, start, stop, take)
         except Unavailable as error:
             if "status 416" in str(error):  # The range lies past the end of a file that shrank.
-                self.check()
+                self._look_again()
             raise
 
+    def _look_again(self) -> None:
+        info = self._store.look(self._key)
+        self._compare(info.get("size") or 0, _versions(info).get(self._validator))
 
-class _Download(io.RawIOBase):
+    def _compare(self, size: int, version: str | None) -> None:
+        if (size, version) != (self.size, self.version):
+            raise self._changed(size, "the server has another version")
+
+    def _is_content(self, got: Download, unpacks: bool) -> bool:
+        """Whether bytes that came with a Content-Encoding give the right rows as they are."""
+        suffixes = _UNPACKED_BY_READERS.get(got.encoding or "")
+        if not suffixes or (got.size or len(got.data)) != self.size:
+            return False
+        return unpacks or self.path.lower().endswith(suffixes)
+
+    def _encoded(self, encoding: str) -> Unavailable:
+        return Unavailable(
+            f"{self.path} is served with Content-Encoding: {encoding}, so its own bytes cannot "
+            "be read in parts.\nStore it uncompressed and without that header, or download it."
+        )
+
+
+class _Stream(io.RawIOBase):
     def __init__(self, head: bytes, rest: Iterator[bytes]) -> None:
         self._held = memoryview(head)
         self._rest = rest
@@ -107,25 +138,25 @@ class _Download(io.RawIOBase):
 
 def remote_if_there(store: Store, key: str) -> File | None:
     try:
-        return RemoteFile(store, key, look(store, key))
+        return RemoteFile(store, key, store.look(key))
     except Unavailable as error:
         if is_missing(error):
             return None
         raise
 
 
-def look(store: Store, key: str) -> Mapping[str, Any]:
-    """What the server says about ``key`` now."""
-
-    def request(client: Any) -> Mapping[str, Any]:
-        client.invalidate_cache(key)
-        return dict(client.info(key))
-
-    return store.ask(store.url(key), request)
+def look(store: Store, key: str) -> Info:
+    return store.look(key)
 
 
-def _version(info: Mapping[str, Any]) -> str | None:
+def _versions(info: Info) -> dict[str, str]:
+    """Each thing in ``info`` that changes with the content, best first."""
     known = {name.lower(): value for name, value in info.items() if value}
-    version = next((known[name] for name in _VERSIONS if name in known), "")
-    # A listing may give a time as a number where a look at the one file gives an object.
-    return str(version.timestamp() if isinstance(version, datetime) else version).strip('"') or None
+    return {name: _plain(known[name]) for name in _VERSIONS if name in known}
+
+
+def _plain(version: object) -> str:
+    # A listing may give a time as a number where a look at the one file gives an object, and a
+    # proxy may mark an ETag as weak in one answer and not in the next.
+    text = str(version.timestamp() if isinstance(version, datetime) else version)
+    return text.removeprefix("W/").strip('"')
