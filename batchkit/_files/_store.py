@@ -79,6 +79,10 @@ class Store:
             files += each(self._look_if_able, bare)
         return [*folders.values(), *files]
 
+    def find(self, folder: str) -> dict[str, Info]:
+        """The files at any depth, by their keys. A web server cannot tell them."""
+        return self.ask(self.url(folder), lambda fs: self._client.find(fs, folder))
+
     def _look_if_able(self, listed: Info) -> Info:
         try:
             return self.look(listed["name"])

@@ -41,6 +41,10 @@ class Client:
         fs.invalidate_cache()
         return list(fs.ls(folder, detail=True))
 
+    def find(self, fs: Any, folder: str) -> dict[str, Info]:
+        fs.invalidate_cache()
+        return dict(fs.find(folder, detail=True))
+
     def get(self, fs: Any, key: str, start: int, stop: int) -> Download:
         return Download(fs.cat_file(key, start=start, end=stop), {})
 

@@ -37,18 +37,27 @@ class Hub(Client):
         return self._parents[parent][key]
 
     def ls(self, fs: Any, folder: str) -> list[Info]:
+        return self._tree(fs, folder, "")
+
+    def find(self, fs: Any, folder: str) -> dict[str, Info]:
+        tree = self._tree(fs, folder, "?recursive=true")
+        return {info["name"]: info for info in tree if info["type"] == "file"}
+
+    def _tree(self, fs: Any, folder: str, query: str) -> list[Info]:
         from huggingface_hub import hf_hub_url
 
         path, commit = self._pinned(fs, folder)
         at = {"repo_type": path.repo_type, "revision": commit, "endpoint": fs.endpoint}
         page = f"{fs.endpoint}/api/{path.repo_type}s/{path.repo_id}/tree/{commit}"
         page += f"/{quote(path.path_in_repo, safe='')}" if path.path_in_repo else ""
+        page += query
+        root = folder.rstrip("/").removesuffix(path.path_in_repo).rstrip("/")
         found: list[Info] = []
         while page:
             response = _get(fs, page, {})
             found += [
                 {
-                    "name": f"{folder.rstrip('/')}/{entry['path'].rpartition('/')[2]}",
+                    "name": f"{root}/{entry['path']}",
                     "type": entry["type"],
                     "size": entry.get("size"),
                     "blob_id": entry["oid"],
@@ -61,6 +70,7 @@ class Hub(Client):
 
     def get(self, fs: Any, key: str, start: int, stop: int) -> Download:
         """``key`` is what a listing gave as "pinned"."""
+        key = key if "://" in key else self.look(fs, key)["pinned"]
         response = _get(fs, key, {"Accept-Encoding": "identity", **range_header(start, stop)})
         return Download(response.content, {}, *placed(response.headers.get("Content-Range")))
 
