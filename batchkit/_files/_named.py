@@ -30,11 +30,7 @@ def remote_named(url: str, names: Sequence[str], options: Mapping[str, Any]) -> 
     folder = store.key(url).rstrip("/")
     keys = [f"{folder}/{name}" for name in names]
 
-    def listing(client: Any) -> dict[str, Any]:
-        client.invalidate_cache()
-        return dict(client.find(folder, detail=True))
-
     if store.is_http:  # A web server need not list its files.
         return each(lambda key: remote_if_there(store, key), keys, "Finding files")
-    listed = store.ask(url, listing)
+    listed = store.find(folder)
     return [RemoteFile(store, key, listed[key]) if key in listed else None for key in keys]
