@@ -140,6 +140,7 @@ def test_distributed_sampler_is_not_sharded_again(ranks, case):
         ("own Streams", "source", "shard=False"),
         ("own sampler", "sampler", "shard=False"),
         ("own seed", "seed", "the same seed"),
+        ("own storage", "storage", "in the same way on all ranks"),
         ("own dataset", "dataset", "without split_dataset_by_node"),
     ],
 )

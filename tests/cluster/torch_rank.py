@@ -1,5 +1,6 @@
 """One rank under torchrun. It writes what it saw to <rank>.json."""
 
+import gzip
 import json
 from datetime import timedelta
 from pathlib import Path
@@ -101,6 +102,9 @@ rank = dist.get_rank()
 table = datasets.Dataset.from_dict({"i": range(40)})
 stream = Stream([{"i": i} for i in range(16)])
 sampler = torch.utils.data.DistributedSampler(range(8), shuffle=False)
+path = Path(f"{rank}.jsonl.gz")
+path.write_bytes(gzip.compress(b"1\n" * 200))
+lines = bk.sources.JsonLines(path, cache_dir="cache" if rank else None)
 seen = {
     **{f"{n} rows": observe(make(Rows(n), 3, shuffle=True)) for n in (1, 7, 12, 20)},
     "made early": observe(early),
@@ -119,6 +123,7 @@ seen = {
     "same Streams": in_turn(lambda: len(read(bk.sources.Streams([Every(0, 2)] * 2), 4))),
     "own sampler": in_turn(lambda: read(range(200), 3, sampler=Every(rank, 2))),
     "own seed": in_turn(lambda: read(range(200), 3, shuffle=True, seed=rank)),
+    "own storage": in_turn(lambda: read(lines, 3, shuffle=bk.ByFile())),
     "own dataset": in_turn(lambda: read(split_dataset_by_node(table, rank, 2), 3)),
     "same dataset": in_turn(lambda: read(table, 4)),
     "own and whole": read(Every(rank, 2), 3, shard=False),
