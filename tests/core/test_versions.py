@@ -9,12 +9,13 @@ from batchkit._core._versions import FLOORS
 from tests.support import ROOT, run_python
 
 
-def test_every_extra_that_names_such_a_library_has_its_floor():
+def test_every_library_of_an_extra_has_the_floor_that_the_manual_and_the_errors_name():
     extras = (
         (ROOT / "pyproject.toml").read_text().split("optional-dependencies]")[1].split("\n\n")[0]
     )
-    named = re.findall(rf'"({"|".join(FLOORS)})([^"]*)"', extras)
-    assert set(named) == {(name, f">={floor}") for name, floor in FLOORS.items()}
+    named = set(re.findall(r'[ \[]"([\w.-]+)(?:\[\w+\])?(?:[>=]=([\d.]+))?', extras))
+    table = (ROOT / "docs/backends.md").read_text().split("## Versions")[1]
+    assert named == set(re.findall(r"([\w.-]+) ([\d.]+)(?:,| \|)", table)) >= set(FLOORS.items())
 
 
 def test_a_framework_that_is_merely_imported_cannot_break_a_numpy_loader():
