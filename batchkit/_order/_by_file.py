@@ -200,6 +200,28 @@ class _ByFileOrder(Order):
                 yield shuffle(first), range(start, start + 1), start, end, True
             start = end
 
+    def places(self, length: int, epoch: int, rows: Array) -> Array:
+        return self._shuffle_of(epoch)(rows, backwards=True)
+
+    def ranks_of(
+        self, epoch: int | None, places: Array, starts: Array, counts: Array, shard: Shard
+    ) -> Array:
+        """It is -1 on other machines if their deal depends on their sizes, which are not known."""
+        ranks, world = np.full_like(places, -1), shard.world_size
+        table, by_start = self._table(shard), starts.argsort()
+        is_known = shard.machine is None or table != shard.machine
+        machine = None if is_known else table
+        shards = [Shard(rank, world, machine=machine) for rank in machine or range(world)]
+        for own in np.split(by_start, np.unique(starts[by_start], return_index=True)[1])[1:]:
+            start, count = starts.item(own[0]), counts.item(own[0])
+            takers = np.full(count, -1)
+            for other in shards:
+                takers[self._places(epoch, start, 1, count, other)[0] - start] = other.rank
+                if (found := takers[places[own] - start]).min() >= 0:
+                    break
+            ranks[own] = found
+        return ranks
+
     def _places(self, epoch: int | None, start: int, steps: int, width: int, shard: Shard) -> Array:
         """A rank's places in some steps of ``width`` rows, a step a line."""
         ranks, world = self._table(shard), shard.world_size

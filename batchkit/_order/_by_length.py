@@ -208,6 +208,23 @@ class LengthOrder(Order):
         pass_epoch(self.inner, epoch)
         return self._plan(epoch).batches(self._batch_at(epoch, start))
 
+    def places(self, length: int, epoch: int, rows: Array) -> Array:
+        plan, every = self._plan(epoch), np.arange(self._rows)
+        places = np.full(length, -1, np.int64)
+        shifts = np.repeat(plan.firsts - plan.places[:-1], np.diff(plan.places))
+        places[plan.rows[every + shifts]] = every
+        found: Array = places[rows]
+        return found
+
+    def items_before(self, places: Array, epoch: int | None) -> Array:
+        laps = places // max(self._rows, 1) if epoch is None else np.zeros_like(places)
+        places, items = places - laps * self._rows, laps * self._planner.count
+        for lap in np.unique(laps[places > 0]).tolist():
+            edges, own = self._plan(lap if epoch is None else epoch).places, laps == lap
+            items[own] += edges.searchsorted(places[own], "right") - 1
+        before: Array = items
+        return before
+
     def _plan(self, epoch: int) -> Epoch:
         epoch *= self._shuffle
         kept = self._kept

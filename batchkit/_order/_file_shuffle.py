@@ -6,8 +6,8 @@ Saved loader states count positions in this order, so it must never change.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -20,10 +20,17 @@ from batchkit.sources._mix._mixture import Mixture, mixture_of
 from batchkit.sources._piece_map import PieceMap
 from batchkit.sources._reader import family, reader_of
 
-Shuffle: TypeAlias = Callable[[Array], Array]
-
 _TICKS = 1024  # A window may end at this many places in a piece.
 _FEW_ROWS = 128  # A source of a Mix with fewer rows starts over too often to be laid out each time.
+
+
+class Shuffle(Protocol):
+    def __call__(self, positions: Array, /, *, backwards: bool = False) -> Array:
+        """The rows at these positions, or ``backwards`` the positions of these rows."""
+
+
+def _in_turn(positions: Array, /, *, backwards: bool = False) -> Array:
+    return positions.copy()
 
 
 def shuffle_of(pieces: PieceMap, at_once: int, lanes: int, *key: int) -> Shuffle:
@@ -71,7 +78,6 @@ class _Lanes:
         return np.union1d(bounds, self._starts[piece] + self._counts[piece] * tick // _TICKS)
 
     def __call__(self, positions: Array, /, *, backwards: bool = False) -> Array:
-        """The rows at these positions, or ``backwards`` the positions of these rows."""
         if backwards:
             return self._positions(positions)
         offsets, lanes = np.divmod(positions, self._lanes)
@@ -130,14 +136,14 @@ class MixShuffle:
         self._shape, self._key = (at_once, lanes), key
         self._cycle = functools.lru_cache(2 * len(counts))(self._lay_out)
 
-    def __call__(self, positions: Array) -> Array:
+    def __call__(self, positions: Array, /, *, backwards: bool = False) -> Array:
         parts, turns = _mixing.evenly(positions, self._counts)
         for part in np.unique(parts).tolist():
             own = parts == part
-            turns[own] = self._shuffled(part, turns[own])
+            turns[own] = self._shuffled(part, turns[own], backwards)
         return _mixing.places_in_evenly(parts, turns, self._counts)
 
-    def _shuffled(self, part: int, turns: Array) -> Array:
+    def _shuffled(self, part: int, turns: Array, backwards: bool) -> Array:
         """A source that starts over has a new order for each cycle, whole or not."""
         (length, pieces), first = self._sources[part], self._firsts[part]
         cycles = (first + turns) // length
@@ -145,11 +151,12 @@ class MixShuffle:
         ats = turns - begins
         if pieces is None or length < _FEW_ROWS:
             sizes = np.minimum((cycles + 1) * length - first, self._counts[part]) - begins
-            ats = _mixing.shuffled(ats, sizes, np.full_like(ats, part), cycles, *self._key)
+            parts = np.full_like(ats, part)
+            ats = _mixing.shuffled(ats, sizes, parts, cycles, *self._key, backwards=backwards)
         else:
             for cycle in np.unique(cycles).tolist():
                 own = cycles == cycle
-                ats[own] = self._cycle(part, cycle)(ats[own])
+                ats[own] = self._cycle(part, cycle)(ats[own], backwards=backwards)
         shuffled: Array = begins + ats
         return shuffled
 
@@ -167,7 +174,7 @@ def shuffle_of_mix(
 ) -> Shuffle:
     """Most epochs need none, since the ``Mix`` reads each source by file itself."""
     if not mix.run.is_in_turn(epoch):
-        return np.copy
+        return _in_turn
     lengths, counts = list(map(len, mix.parts)), mix.counts
     firsts = [c * epoch * mix.recipe.goes_on % (n or 1) for c, n in zip(counts, lengths)]
     return MixShuffle(list(zip(lengths, maps)), counts, firsts, at_once, lanes, seed, epoch)
