@@ -48,6 +48,12 @@ def _permutes(settings: Settings) -> bool:
     return settings.shuffle is True or settings.has_sampler
 
 
+def _permutes_at(settings: Settings, route: Route, row: int) -> bool:
+    """``ByFile`` permutes an epoch too, if the Mix has its sources' rows in turn there."""
+    mix = mixture_of(route.source) if isinstance(settings.shuffle, ByFile) else None
+    return _permutes(settings) or bool(mix and mix.run.is_in_turn(row // route.length))
+
+
 def span(
     settings: Settings, route: Route, tracker: Tracker, epoch: int, step: int | None
 ) -> Span | None:
@@ -60,13 +66,12 @@ def span(
     start, stop = (route.after(mark, steps, shard, None) for steps in (skip, skip + count))
     if start is None or stop is None:
         return None
-    return Span(start, stop, route.length, not _permutes(settings))
+    return Span(start, stop, route.length, not _permutes_at(settings, route, start))
 
 
 def rows_reached(settings: Settings, route: Route, at: Point) -> int:
     """How many of the run's first rows may have had a say in the steps before a point."""
     length, mark, cycles = route.length, at.mark, route.per_epoch is not None
-    mix = mixture_of(route.source)
     if isinstance(mark, Mark):
         row = mark.start + SPAN_ROWS * bool(mark.taken)
         if mark != Mark(mark.cycle) and (route.window or settings.resolved_shard().world_size > 1):
@@ -81,8 +86,7 @@ def rows_reached(settings: Settings, route: Route, at: Point) -> int:
         if reader_of(route.source).heeds_epoch:
             # An older state's cycles are told the loader's epoch, by which no change can be timed.
             row = max(row, min(route.former + 1, LONGEST_RUN // length) * length)
-    by_file = isinstance(settings.shuffle, ByFile) and mix and mix.run.is_in_turn(row // length)
-    return row + -row % max(length, 1) if _permutes(settings) or by_file else row
+    return row + -row % max(length, 1) if _permutes_at(settings, route, row) else row
 
 
 def advice(settings: Settings, route: Route, at: Point) -> str:
