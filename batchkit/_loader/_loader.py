@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from batchkit._collate._rules import Fields, rules_by_path
 from batchkit._core._checks import whole_number
@@ -27,6 +27,7 @@ from batchkit.transforms._chain import Transform, bound, ops_of
 
 from . import _state
 from ._describe import describe
+from ._find import find
 from ._handle import Handle
 from ._identity import Identity
 from ._pass import Pass
@@ -283,6 +284,18 @@ class Loader:
         self._runner.adopt()
         with self._runner.lock:
             skip(self._runner, steps)
+
+    def find(
+        self, indices: ArrayLike | range, epoch: int
+    ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """For each of these rows, the step of an epoch and the rank that deliver it, or -1.
+
+        No row is read, and the loader does not move.
+        """
+        epoch = whole_number("epoch", epoch)
+        self._runner.adopt()
+        with self._runner.lock:
+            return find(self._runner, indices, epoch)
 
     def replay(self, epoch: int, step: int) -> Any:
         """Make a batch again, bit for bit, in this process and without moving the loader."""

@@ -19,6 +19,7 @@ from batchkit._routes._route import REMEMBERED, Route
 
 from . import _state
 from ._consumer import Consumer
+from ._edited import uncounted
 
 Memento: TypeAlias = tuple[Point, Point, bool, bool, Point | None, Point | None, bool]
 
@@ -199,7 +200,10 @@ class Tracker:
             # In an endless stream, an epoch's start needs a position too.
             mark, skip = self.locate(at.epoch, at.step)
             at = at._replace(mark=self._route.after(mark, skip, shard, None) if skip else mark)
-        return _state.write(at, self._recounted, self._route, shard, rows, source(at))
+        origin, width = self._recounted, self._route.batch_size * shard.world_size
+        if uncounted(self._route, at, origin, width, self._route.per_epoch):
+            origin = at  # A process group has been joined or left since some of its steps.
+        return _state.write(at, origin, self._route, shard, rows, source(at))
 
     def load(self, point: Point, recounted: Point | None) -> None:
         self._recounted = recounted

@@ -150,6 +150,23 @@ class Order:
             positions = np.arange(first, min(first + _RUN, length), dtype=np.int64)
             yield positions if permutation is None else permutation(positions)
 
+    def places(self, length: int, epoch: int, rows: Array) -> Array:
+        """Where these rows lie in ``runs``, if the order ``seeks``; -1 if they are left out."""
+        if not self._shuffle:
+            return rows
+        return Permutation(length, self._seed, epoch)(rows, backwards=True)
+
+    def items_before(self, places: Array, epoch: int | None) -> Array:
+        """How many rows, or whole batches, lie before each place. ``epoch`` is as for ``after``."""
+        return places
+
+    def ranks_of(
+        self, epoch: int | None, places: Array, starts: Array, counts: Array, shard: Shard
+    ) -> Array:
+        """Who is dealt each place, in a step of that start and that count of rows."""
+        ranks: Array = (places - starts) % shard.world_size
+        return ranks
+
     def cycled(self, length: int, start: int, *, again: bool = False) -> Iterator[Array]:
         rows = self.rows(length)
         if not rows:

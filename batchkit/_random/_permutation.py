@@ -40,7 +40,7 @@ class Permutation:
             self._table = np.argsort(ranks, kind="stable").astype(np.int64, copy=False)
             return
         bits = self._bits = math.isqrt(length).bit_length()
-        size = (length >> bits) + 1
+        size = self._size = (length >> bits) + 1
 
         def shift(key: np.uint64, low: Array) -> Array:
             return (_hashed(low.view(_U), key) >> _U(32)) * _U(size) >> _U(32)
@@ -56,15 +56,17 @@ class Permutation:
         ]
         self._upper = _quick(lambda high: high % size << bits, highs)
 
-    def __call__(self, positions: Array) -> Array:
+    def __call__(self, positions: Array, /, *, backwards: bool = False) -> Array:
+        """The rows at these positions, or ``backwards`` the positions of these rows."""
         if self._table is not None:
-            rows: Array = self._table[positions]
+            rows: Array = (self._table.argsort() if backwards else self._table)[positions]
             return rows
-        rows = self._feistel(positions.astype(np.int64, copy=False))
+        network = self._undone if backwards else self._feistel
+        rows = network(positions.astype(np.int64, copy=False))
         # The network permutes a slightly larger range; what lands beyond the end goes again.
         beyond = np.flatnonzero(rows.view(_U) >= _U(self._length))
         while len(beyond):
-            rows[beyond] = again = self._feistel(rows[beyond])
+            rows[beyond] = again = network(rows[beyond])
             beyond = beyond[again.view(_U) >= _U(self._length)]
         return rows
 
@@ -75,6 +77,14 @@ class Permutation:
             high += shift(low)
             low ^= flip(high)
         low |= self._upper(high)
+        return low
+
+    def _undone(self, values: Array) -> Array:
+        high, low = values >> self._bits, values & (1 << self._bits) - 1
+        for shift, flip in reversed(self._rounds):
+            low ^= flip(high)
+            high = (high - shift(low)) % self._size
+        low |= high << self._bits
         return low
 
 

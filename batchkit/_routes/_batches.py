@@ -27,6 +27,7 @@ from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import BatchkitError, SourceError
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import Arena
+from batchkit._order._finding import Found, Stretch
 from batchkit._order._position import Point, count_in, malformed
 from batchkit._order._shard import Shard, Split
 from batchkit._order._shares import Places, Share, count_steps, cut
@@ -169,6 +170,7 @@ class BatchRoute(Route):
     shares_state = True
 
     _sampled: dict[tuple[int, int, Shard], Task] = field(default_factory=dict, init=False)
+    _origin: tuple[object, int] = field(default=(None, 0), init=False)
 
     @property
     def seeks(self) -> bool:
@@ -277,6 +279,17 @@ class BatchRoute(Route):
         task = next(self._tasks(at, steps - 1, shard, again=True))
         return Point(at.epoch, at.step + steps, task.end, task.last)
 
+    def find(self, rows: Array, at: Point, skip: int, shard: Shard) -> Found:
+        epoch = None if self.per_epoch else at.epoch
+        start = self.after(at.mark, skip, shard, epoch) or 0
+        if self.per_epoch:
+            steps = self.per_epoch - at.step
+        else:
+            steps = self.count(Shard(0, shard.world_size), start, at.epoch) or 0
+        stretch = Stretch(self.order, self.length, epoch, start, steps, self.batch_size, shard)
+        found = stretch.find(rows)
+        return found._replace(steps=found.steps + at.step)
+
     def real_rows(self, at: Point, skip: int, shard: Shard) -> list[int] | None:
         if self.pipeline.max_errors:
             return None
@@ -313,6 +326,16 @@ class BatchRoute(Route):
         if shard.even or at.finished or self.per_epoch:
             return False
         return bool(self.count(Shard(0, shard.world_size), at.mark, at.epoch))
+
+    def steps_to(self, at: Point, origin: Point, width: int) -> int | None:
+        order, epoch = self.order, None if self.per_epoch else at.epoch
+        if order.of_batches and not order.seeks:
+            return None
+        key = origin.mark or 0, epoch
+        if self._origin[0] != key:  # ByLength would plan that cycle again for every state.
+            self._origin = key, order.items_before(np.array(key[:1]), epoch).item()
+        items: int = order.items_before(np.array([at.mark]), epoch).item() - self._origin[1]
+        return -(-items // width)
 
     def own_state(self, state: State, shard: Shard) -> State:
         return state

@@ -17,7 +17,9 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 from weakref import WeakSet
 
 from batchkit._core._errors import BatchkitError, StateError
+from batchkit._core._tensors import Array
 from batchkit._order._agreement import Agreement, Opening
+from batchkit._order._finding import Found
 from batchkit._order._once import Once
 from batchkit._order._orders import Order
 from batchkit._order._position import Point, count_in, plain
@@ -174,6 +176,10 @@ class Route:
         """The point some steps on in the same epoch, if the route ``calculates``."""
         raise NotImplementedError
 
+    def find(self, rows: Array, at: Point, skip: int, shard: Shard) -> Found:
+        """These rows in the rest of the epoch from a step that is named as for ``steps``."""
+        raise NotImplementedError
+
     def count(self, shard: Shard, mark: Any = None, epoch: int = 0) -> int | None:
         """The steps from ``mark`` to the end of the source."""
         return None
@@ -256,6 +262,10 @@ class Route:
         """Take over the ``evidence`` of a state that is being loaded."""
         if state["opening"] is not None:
             self.order.openings[self.cycle_at(at)] = count_in("opening", state["opening"])
+
+    def steps_to(self, at: Point, origin: Point, width: int) -> int | None:
+        """How many steps of ``width`` rows, or batches, lead from one mark to the other."""
+        return None
 
     def own_state(self, state: State, shard: Shard) -> State:
         """The state for this rank. One that another rank saved is converted, if it can be."""

@@ -166,3 +166,32 @@ def test_a_skip_counts_each_epoch_of_a_source_that_grows():
 def test_a_loader_that_would_have_to_read_says_why(source, options, why):
     with pytest.raises(TypeError, match=why):
         bk.Loader(source, **options).skip(1)
+
+
+def test_a_state_whose_step_was_edited_is_refused_and_the_advice_works():
+    for seed in range(40):
+        draw = random.Random(seed)
+        make = random_loader(draw)
+        first, loader = make(), make()
+        first.skip(draw.randint(1, 20))
+        state, fresh = first.state_dict(), loader.state_dict()
+        with pytest.raises(bk.StateError, match="has been edited"):
+            loader.load_state_dict({**state, "step": state["step"] - 1})
+        if not state["finished"]:
+            with pytest.raises(bk.StateError, match=r"loader\.skip\(1\)"):
+                loader.load_state_dict({**state, "step": state["step"] + 1})
+        assert loader.state_dict() == fresh
+        loader.load_state_dict(state)
+        for each in first, loader:
+            each.skip(1)
+        assert loader.state_dict() == first.state_dict()
+
+
+def test_a_state_loads_though_the_world_size_changed_under_its_loader(monkeypatch):
+    loader, resumed = (bk.Loader(numbered(40), 2, shard="auto") for _ in range(2))
+    with monkeypatch.context() as group:
+        group.setenv("RANK", "0")
+        group.setenv("WORLD_SIZE", "4")
+        list(itertools.islice(loader, 2))
+    resumed.load_state_dict(loader.state_dict())
+    assert told(resumed.peek()) == (0, 2, [16, 17])
