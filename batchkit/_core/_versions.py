@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from ._errors import BackendError
 
-# By the name of the module. The extras in pyproject.toml have the same floors.
+# The floors in pyproject.toml that are also checked at run time, by the name of the module.
 FLOORS = {
     "accelerate": "1.1",
     "jax": "0.5.1",
