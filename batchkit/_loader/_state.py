@@ -12,6 +12,7 @@ from batchkit._order._shard import Shard
 from batchkit._routes._route import Route
 
 from . import _migrations
+from ._edited import check_step
 
 NEWEST = 3
 # A resume that must read this many steps to find its place would not end in any useful time.
@@ -90,6 +91,7 @@ def read(
             raise malformed("its step is beyond the end of an epoch")
         point = point._replace(finished=True)
     recounted = None if state["origin"] is None else _point(state["origin"], route)
+    check_step(state, route, point, recounted, per_epoch)
     if plain(state["steps"]) != route.step_sizes(shard):
         point = recounted = _recounted(point, route)
     _check_reach(point, route, shard)

@@ -254,7 +254,9 @@ def test_no_state_makes_an_epoch_endless(source):
     for wrong in {"step": 5}, {"steps": [3, 1, "4"]}, {"shard": [5, 1]}:
         with pytest.raises(bk.StateError):
             loader.load_state_dict(state | wrong)
-    loader.load_state_dict(state | {"step": 4})
+    loader.load_state_dict(
+        state | {"step": 4, "position": 12 if state["rows"] else state["position"]}
+    )
     assert len(list(itertools.islice(loader, 9))) == 4
 
 

@@ -343,7 +343,8 @@ def test_a_first_batch_and_a_resume_take_no_more_memory_for_a_billion_rows():
         try:
             running = loader(source, 256)
             next(iter(running))
-            running.load_state_dict({**running.state_dict(), "position": rows // 2})
+            running.skip(rows // 512)
+            running.load_state_dict(running.state_dict())
             next(iter(running))
             return tracemalloc.get_traced_memory()[1]
         finally:

@@ -218,9 +218,13 @@ def test_a_state_is_refused_by_other_settings(other):
 @pytest.mark.parametrize("change", [1, 1000])
 def test_a_position_inside_a_batch_or_past_the_end_is_refused(change):
     state, resumed = state_after(2, loader(LIMITS[0])), loader(LIMITS[0])
-    resumed.load_state_dict({**state, "position": state["position"] + change})
-    with pytest.raises(bk.StateError, match="no batch of ByLength starts"):
+
+    def resume():
+        resumed.load_state_dict({**state, "position": state["position"] + change})
         next(iter(resumed))
+
+    with pytest.raises(bk.StateError, match="no batch of ByLength" if change == 1 else "edited"):
+        resume()
 
 
 @pytest.mark.parametrize("options", [{}, {"shard": bk.Shard(2, 3)}, {"batches_per_epoch": 11}])
