@@ -8,6 +8,7 @@ from ._named import local_named, remote_named
 from ._piece import SPAN, Decoded, Piece, Span
 from ._pieces import Pieces
 from ._secrets import shown
+from ._spool import table_on_disk
 from ._storage import Storage, default_folder
 from ._threads import each, undisturbed
 
@@ -35,6 +36,7 @@ __all__ = [
     "read_whole",
     "remote_named",
     "shown",
+    "table_on_disk",
     "undisturbed",
     "unpacking",
 ]

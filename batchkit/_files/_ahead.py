@@ -42,7 +42,10 @@ class _Wanted:
 
 
 class Ahead:
-    def __init__(self, cache: Cache, pieces: Sequence[Piece], sizes: Array) -> None:
+    def __init__(
+        self, cache: Cache, pieces: Sequence[Piece], sizes: Array, name: Callable[[Piece], str]
+    ) -> None:
+        self._name = name
         self._cache = cache
         self._pieces = pieces
         self._sizes = sizes
@@ -140,7 +143,7 @@ class Ahead:
 
     def _pin(self, wanted: _Wanted, *, in_use: bool) -> _Wanted:
         piece, earlier = self._pieces[wanted.number], wanted.unpin
-        wanted.name = wanted.name or piece.file.entry(piece.what)
+        wanted.name = wanted.name or self._name(piece)
         wanted.unpin = self._cache.pin(wanted.name, in_use=in_use)
         if earlier:
             earlier()

@@ -2,11 +2,8 @@
 
 An entry is written under its lock and a temporary name, and renamed when it is whole. Room for it
 is taken beforehand, so the folder is never over its limit, and a writer may be killed at any
-moment. The modification time of an entry says when it was last read.
-
-There is no server. The processes agree through one file, which holds the count of bytes in use and
-three locks for each entry: that of its maker, and two pins. Eviction takes the least recently read
-first, in this order: unpinned entries, those pinned as coming, those pinned as in use, indexes.
+moment. An index holds its own checksum, and a piece has a seal. What fails its check is made again,
+so nothing needs to be flushed to the disk.
 """
 
 from __future__ import annotations
@@ -14,50 +11,69 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import re
 import struct
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from batchkit._core._errors import Unavailable, log
-from batchkit._core._locks import Locks, locks_in
+from batchkit._core._new_pass import listeners
 from batchkit._core._tensors import Array
 
 from ._file import map_file, read_at, unreadable
 from ._piece import Fill, NoRoom, Piece
+from ._room import COMING, FOLDERS, IN_USE, Room, byte_of
+from ._seal import SEAL_SIZE, Stamp, first_checksum, is_sound, seal_of, stamp, write_seal
 
-_FOLDERS = {"piece": "pieces", "index": "indexes"}
-_OURS = re.compile(r"([0-9a-f]{40})\.(piece|index)(\.part)?")
-_TOTAL = 0  # The lock of the count of bytes in use, which is kept in the file of the locks.
-_COUNT = 8  # The bytes that the count takes.
-_COMING, _IN_USE = 1, 2  # The locks of the two kinds of pin, counted from that of their entry.
 _PATIENCE = 600  # Seconds to wait for room that only unfinished entries take up.
+_MOST_KNOWN = 4096  # Stamps that a process remembers. For the rest it reads the seals.
+_EARLIER = 2 * 10**9  # Nanoseconds, and the longest tick of any file system's clock.
 # An index is this mark, a CRC-32 of the rest, and what its source made of the file.
 _INDEX = struct.Struct("<16sI")
 _MARK = b"batchkit index 1"
 
 
-class _Found(NamedTuple):
-    read_at: float
-    size: int
-    path: str
-    name: str
-
-
 class Cache:
-    """A ``PieceStore`` that outlasts the program."""
+    """A ``PieceStore`` that outlasts the program. ``advice`` tells a user how to move it."""
 
-    def __init__(self, folder: str, limit: int) -> None:
+    def __init__(self, folder: str, limit: int, advice: str) -> None:
         self.folder = folder
         self.limit = limit
+        self.room = Room(folder, limit)
+        self._advice = advice
+        self._since = time.time_ns()
+        self._sound: dict[str, Stamp] = {}
+        listeners[id(self)] = self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_sound": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        listeners[id(self)] = self
+
+    def begin_pass(self) -> None:
+        with contextlib.suppress(OSError):
+            self.room.change_mark()
+
+    def mark(self) -> bytes:
+        """This changes in all processes when a loader begins a pass."""
+        try:
+            return self.room.mark()
+        except OSError:
+            return b""
 
     def path(self, name: str, kind: str = "piece") -> str:
-        return f"{self.folder}/{_FOLDERS[kind]}/{name}.{kind}"
+        return f"{self.folder}/{FOLDERS[kind]}/{name}.{kind}"
 
     def view(self, name: str, piece: Piece) -> Array:
-        return map_file(self.fetch(name, piece), piece.file)
+        return self.stamped_view(name, piece)[0]
+
+    def stamped_view(self, name: str, piece: Piece) -> tuple[Array, Stamp]:
+        descriptor = self.fetch(name, piece)
+        found = stamp(os.fstat(descriptor))
+        return map_file(descriptor, piece.file), found
 
     def read(self, name: str, piece: Piece, starts: list[int], sizes: list[int]) -> list[bytes]:
         descriptor = self.fetch(name, piece)
@@ -74,18 +90,27 @@ class Cache:
                 os.close(self.write(name, piece.size, fill, early=True))
 
     def has(self, name: str) -> bool:
-        return os.path.exists(self.path(name))
+        path = self.path(name)
+        return os.access(path, os.F_OK) and os.access(seal_of(path), os.F_OK)
+
+    def stamp(self, name: str) -> Stamp | None:
+        try:
+            return stamp(os.stat(self.path(name)))
+        except OSError:
+            return None
 
     def touch(self, name: str) -> None:
-        with contextlib.suppress(OSError):  # A mapping outlives an evicted entry.
-            os.utime(self.path(name))
+        try:  # noqa: SIM105 (`suppress` would double the cost.)
+            os.utime(f"{self.folder}/pieces/{name}.seal")
+        except OSError:  # A cache that cannot be written to is still read.
+            pass
 
     def index(self, name: str, make: Callable[[], bytes]) -> bytes:
         """What ``make`` gives, or gave under this name in any earlier run."""
-        if (found := self._stored_index(name)) is not None:
+        if (found := self._stored_index(name, warns=False)) is not None:
             return found
         with self.making(name):
-            if (found := self._stored_index(name)) is not None:
+            if (found := self._stored_index(name, warns=True)) is not None:
                 return found
             made = make()
             data = _INDEX.pack(_MARK, zlib.crc32(made)) + made
@@ -93,39 +118,49 @@ class Cache:
                 os.close(self.write(name, len(data), lambda sink: sink.write(data), kind="index"))
         return made
 
-    def _stored_index(self, name: str) -> bytes | None:
-        descriptor = self._open(name, None, "index")
-        if descriptor is None:
+    def _stored_index(self, name: str, *, warns: bool) -> bytes | None:
+        path, header, data = self.path(name, "index"), b"", b""
+        if (descriptor := self._open(path)) is None:
             return None
-        with self.errors(), open(descriptor, "rb") as stream:
+        with contextlib.suppress(OSError), open(descriptor, "rb") as stream:
             header, data = stream.read(_INDEX.size), stream.read()
-        if header != _INDEX.pack(_MARK, zlib.crc32(data)):
-            log.warning("The index %s is damaged, and is made again.", self.path(name, "index"))
-            return None
-        return data
+            os.utime(descriptor)
+        if header == _INDEX.pack(_MARK, zlib.crc32(data)):
+            return data
+        if warns:
+            log.warning("The index %s is damaged, and is made again.", path)
+        return None
 
-    def _open(self, name: str, size: int | None, kind: str = "piece") -> int | None:
-        """A descriptor of an entry, which now counts as read. None if it is absent or damaged."""
+    def _open(self, path: str) -> int | None:
         try:
-            descriptor = os.open(self.path(name, kind), os.O_RDONLY)
+            return os.open(path, os.O_RDONLY)
         except FileNotFoundError:
             return None
         except OSError as cause:
             raise self._failure(cause) from cause
-        if size is not None and os.fstat(descriptor).st_size != size:
-            os.close(descriptor)
+
+    def _sound_piece(self, name: str, *, warns: bool) -> int | None:
+        """A descriptor of a piece, which now counts as read. None if it is absent or damaged."""
+        if (descriptor := self._open(path := self.path(name))) is None:
             return None
-        with contextlib.suppress(OSError):  # A cache that cannot be written to is still read.
-            os.utime(descriptor)
+        if (now := stamp(os.fstat(descriptor))) != self._sound.get(name):
+            if not is_sound(path, name, descriptor, now, self._since):
+                os.close(descriptor)
+                if warns and self.has(name):
+                    log.warning("The piece %s is damaged, and is made again.", path)
+                return None
+            if len(self._sound) >= _MOST_KNOWN:
+                self._sound.clear()
+            self._sound[name] = now
+        self.touch(name)
         return descriptor
 
     def fetch(self, name: str, piece: Piece) -> int:
         """A descriptor of a piece's entry, which is made unless some process has done so."""
-        size = piece.size if piece.is_exact else None
-        descriptor = self._open(name, size)
+        descriptor = self._sound_piece(name, warns=False)
         if descriptor is None:
             with self.making(name):
-                descriptor = self._open(name, size)
+                descriptor = self._sound_piece(name, warns=True)
                 if descriptor is None:
                     descriptor = self.write(name, piece.size, piece.fill)
         return descriptor
@@ -135,17 +170,11 @@ class Cache:
         """Inside, nobody else makes this entry."""
         with contextlib.ExitStack() as stack:
             with self.errors():
-                stack.enter_context(self._locks().alone(_byte(name)))
+                stack.enter_context(self.room.locks().alone(byte_of(name)))
             yield
 
     def write(
-        self,
-        name: str,
-        size: int,
-        fill: Fill,
-        *,
-        kind: str = "piece",
-        early: bool = False,
+        self, name: str, size: int, fill: Fill, *, kind: str = "piece", early: bool = False
     ) -> int:
         """Make an entry of about ``size`` bytes, inside ``making``, and return a descriptor of it.
 
@@ -153,24 +182,33 @@ class Cache:
         what is pinned.
         """
         path = self.path(name, kind)
-        with self.errors():
+        part = f"{path}.part"
+        with self.errors(), self.room.counting():
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            self._remove(path, f"{path}.part")
-            descriptor = os.open(f"{path}.part", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+            for old in (path, part, seal_of(path)):
+                self.room.remove(kind, old)
+            descriptor = os.open(part, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
         try:
             # With no estimate of its size, an early entry is still early as it grows.
-            sink = _Sink(self, descriptor, early=early and not size)
-            self.resize(descriptor, min(size, self.limit), early=early)
+            sink = _Sink(self, kind, name, descriptor, early=early and not size)
+            sink.resize(
+                size if self.room.could_hold(size + SEAL_SIZE) else self.limit // 2, early=early
+            )
             fill(sink)
-            with self.errors():
-                self.resize(descriptor, sink.tell(), early=False)
-                os.fsync(descriptor)  # Or a power cut could leave zeros under the final name.
-                with self._locks().alone(_TOTAL):
-                    os.rename(f"{path}.part", path)
+            sink.resize(sink.tell(), early=False)
+            with self.errors(), self.room.counting():
+                if kind == "piece":
+                    os.ftruncate(descriptor, sink.tell())  # The rest of its room is the seal's.
+                    # Else a write within the same tick of the clock would leave its stamp as it is.
+                    os.utime(descriptor, ns=(now := time.time_ns(), now - _EARLIER))
+                os.rename(part, path)
+                if kind == "piece":
+                    write_seal(path, sink.checksum, stamp(os.fstat(descriptor)), os.O_CREAT)
         except BaseException:
             os.close(descriptor)
-            with contextlib.suppress(OSError):
-                self._remove(f"{path}.part")
+            with contextlib.suppress(OSError), self.room.counting():
+                for unfinished in (path, part, seal_of(path)):
+                    self.room.remove(kind, unfinished)
             raise
         return descriptor
 
@@ -179,35 +217,11 @@ class Cache:
 
         An entry is ``in_use`` if its reading has begun. Until then it is still to come.
         """
-        byte = _byte(name) + (_IN_USE if in_use else _COMING)
+        byte = byte_of(name) + (IN_USE if in_use else COMING)
         with self.errors():
-            locks = self._locks()
+            locks = self.room.locks()
             locks.share(byte)
         return lambda: locks.release(byte)
-
-    def resize(self, descriptor: int, size: int, *, early: bool) -> None:
-        """Give an unfinished entry this size, once there is room."""
-        deadline = time.monotonic() + _PATIENCE
-        with self.errors():
-            more = size - os.fstat(descriptor).st_size
-            while more:
-                with (locks := self._locks()).alone(_TOTAL):
-                    used = (
-                        self._used(locks, more, size - more, early) if size <= self.limit else None
-                    )
-                    if used is not None:
-                        _note(locks, used + max(more, 0))
-                        os.ftruncate(descriptor, size)
-                        _note(locks, used + more)
-                        return
-                if early:
-                    raise NoRoom
-                if size > self.limit or time.monotonic() > deadline:
-                    raise Unavailable(
-                        f"A piece of at least {size} bytes finds no room in {self.folder}, whose "
-                        f"cache_limit is {self.limit}.\nRaise the limit to several times that size."
-                    )
-                time.sleep(0.05)
 
     @contextlib.contextmanager
     def errors(self) -> Iterator[None]:
@@ -218,95 +232,18 @@ class Cache:
 
     def _failure(self, cause: OSError) -> Unavailable:
         return Unavailable(
-            f"The cache in {self.folder} cannot be used: {cause.strerror}.\nSet cache_dir to a "
-            f"folder on a local disk with room for cache_limit, which is {self.limit} bytes, or "
-            "lower that limit."
+            f"The cache in {self.folder} cannot be used: {cause.strerror}.\n{self._advice}"
         )
-
-    def _locks(self) -> Locks:
-        return locks_in(f"{self.folder}/{_FOLDERS['piece']}/batchkit.lock")
-
-    def _remove(self, *paths: str) -> None:
-        for path in filter(os.path.exists, paths):
-            with (locks := self._locks()).alone(_TOTAL), contextlib.suppress(FileNotFoundError):
-                size = os.stat(path).st_size
-                os.unlink(path)
-                _note(locks, _noted(locks) - size)
-
-    def _used(self, locks: Locks, more: int, own: int, early: bool) -> int | None:
-        """The bytes in use after making room for ``more`` than ``own``, if that can be done."""
-        # What comes early leaves some room to the pieces that a reader turns out to need first.
-        spare = self.limit // 8 if early else 0
-        # The count errs on the high side after a crash, and knows nothing of copied indexes.
-        if more < 0 or (not locks.is_new and _noted(locks) + more + spare <= self.limit):
-            return _noted(locks)
-        pieces, indexes, used = self._look(locks)
-        locks.is_new = False
-        _note(locks, used)
-        # An index costs far more to make again than a piece, so it goes only if there are many.
-        old_indexes = len(indexes) // 2 * (sum(entry.size for entry in indexes) > self.limit // 2)
-        # Looking at a large folder is slow, so it makes room for a number of entries at once.
-        wanted = used + more - self.limit + (self.limit // 64 if len(pieces) > 1024 else 0)
-        free: list[_Found] = []
-        pinned: list[_Found] = []
-        in_use: list[_Found] = []
-        found = 0
-        for entry in indexes[:old_indexes] + pieces:
-            if found >= wanted + spare:
-                break
-            if locks.is_held(_byte(entry.name) + _COMING):
-                pinned.append(entry)
-            elif locks.is_held(_byte(entry.name) + _IN_USE):
-                in_use.append(entry)
-            else:
-                free.append(entry)
-                found += entry.size
-        if early and used + more + spare - found > self.limit:
-            return None
-        going = sum(entry.size for entry in indexes[:old_indexes] + pieces)
-        unfinished = used - _COUNT - sum(entry.size for entry in indexes + pieces)
-        if used + more - going > self.limit and unfinished > own:
-            return None  # The others' entries can go once they are whole.
-        for number, entry in enumerate([*free, *pinned, *in_use, *indexes[old_indexes:]]):
-            if used + more <= self.limit and (wanted <= 0 or number >= len(free)):
-                break
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(entry.path)
-            used, wanted = used - entry.size, wanted - entry.size
-        _note(locks, used)
-        return used if used + more <= self.limit else None
-
-    def _look(self, locks: Locks) -> tuple[list[_Found], list[_Found], int]:
-        """The pieces and the indexes, least recently read first, and all the bytes in use."""
-        found: dict[str, list[_Found]] = {kind: [] for kind in _FOLDERS}
-        used = _COUNT
-        for folder in _FOLDERS.values():
-            os.makedirs(f"{self.folder}/{folder}", exist_ok=True)
-            for file in os.listdir(f"{self.folder}/{folder}"):
-                if not (ours := _OURS.fullmatch(file)):
-                    continue
-                name, kind, unfinished = ours.groups()
-                path = f"{self.folder}/{folder}/{file}"
-                with contextlib.suppress(FileNotFoundError):
-                    status = os.stat(path)
-                    # A writer takes room before it writes, so an empty file may be a new one.
-                    if unfinished and status.st_size and not locks.is_held(_byte(name)):
-                        os.unlink(path)  # Its writer was killed.
-                        continue
-                    used += status.st_size
-                    if not unfinished:
-                        found[kind].append(_Found(status.st_mtime, status.st_size, path, name))
-        return sorted(found["piece"]), sorted(found["index"]), used
 
 
 class _Sink(io.RawIOBase):
     """An unfinished entry, which takes more room if it outgrows what it has."""
 
-    def __init__(self, cache: Cache, descriptor: int, *, early: bool) -> None:
-        self._cache = cache
-        self._descriptor = descriptor
+    def __init__(self, cache: Cache, kind: str, name: str, descriptor: int, *, early: bool) -> None:
+        self.checksum = first_checksum(name)
+        self._cache, self._kind, self._descriptor = cache, kind, descriptor
         self._early = early
-        self._size = 0
+        self._size, self._room = 0, -1
 
     def writable(self) -> bool:
         return True
@@ -316,30 +253,35 @@ class _Sink(io.RawIOBase):
 
     def reserve(self, size: int) -> None:
         """Correct the estimate before writing. Waiting with no room held, it blocks nobody."""
-        if size > os.fstat(self._descriptor).st_size:
-            self._cache.resize(self._descriptor, 0, early=False)
-        self._cache.resize(self._descriptor, size, early=False)
+        if size > self._room:
+            self.resize(0, early=False)
+        self.resize(size, early=False)
+
+    def resize(self, size: int, *, early: bool) -> None:
+        """Take room for this many bytes and their seal, once there is any."""
+        cache, deadline = self._cache, time.monotonic() + _PATIENCE
+        whole = size + SEAL_SIZE * (self._kind == "piece")
+        while size != self._room:
+            with cache.errors(), cache.room.counting():
+                if cache.room.resize(self._kind, self._descriptor, whole, early=early):
+                    self._room = size
+                    return
+            if early:
+                raise NoRoom
+            if not cache.room.could_hold(whole) or time.monotonic() > deadline:
+                raise Unavailable(
+                    f"A piece of at least {size} bytes finds no room in {cache.folder}, whose "
+                    f"cache_limit is {cache.limit}.\nRaise the limit to several times that size."
+                )
+            time.sleep(0.05)
 
     def write(self, data: Any) -> int:
         view = memoryview(data).cast("B")
         end = self._size + len(view)
+        if end > self._room:
+            self.resize(max(end, min(end + end // 8, self._cache.limit // 2)), early=self._early)
         with self._cache.errors():
-            if end > os.fstat(self._descriptor).st_size:
-                room = max(end, min(end + end // 8, self._cache.limit // 2))
-                self._cache.resize(self._descriptor, room, early=self._early)
             while self._size < end:
                 self._size += os.pwrite(self._descriptor, view[self._size - end :], self._size)
+        self.checksum = zlib.crc32(view, self.checksum)
         return len(view)
-
-
-def _noted(locks: Locks) -> int:
-    return int.from_bytes(os.pread(locks.descriptor, _COUNT, 0), "little")
-
-
-def _note(locks: Locks, used: int) -> None:
-    os.pwrite(locks.descriptor, max(used, 0).to_bytes(_COUNT, "little"), 0)
-
-
-def _byte(name: str) -> int:
-    """The lock of whoever makes an entry. The next two are held by those who pin it."""
-    return 2 + 3 * int(name[:15], 16)

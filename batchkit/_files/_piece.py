@@ -61,7 +61,7 @@ class NoRoom(Exception):
 class PieceStore(Protocol):
     """Keeps the pieces that cannot be read in place, for all processes: a cache or a spool.
 
-    Whoever first asks for a piece makes it, and the others wait. ``name`` is what ``Origin.entry``
+    Whoever first asks for a piece makes it, and the others wait. ``name`` is what ``Storage.name``
     gives for the piece, which callers remember since it takes a hash.
     """
 

@@ -1,16 +1,12 @@
 """The pieces of a source's files: read in place where that can be, and else from a copy.
 
 A span of a local file is read where it lies. Every other piece is made into a ``PieceStore`` by
-whichever process first wants it, so a read is right even if nothing was fetched ahead. A process
-keeps the pieces that it has mapped, and must notice their eviction, or the disk would not be freed.
+whichever process first wants it, so a read is right even if nothing was fetched ahead.
 """
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import os
-import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -22,19 +18,24 @@ from batchkit._core._tensors import Array
 from ._ahead import Ahead
 from ._cache import Cache
 from ._file import File, LocalFile, Origin, map_file, unreadable
-from ._piece import Piece, Span
+from ._piece import Decoded, Piece, Span
 from ._storage import Storage
 from ._threads import each
+from ._views import Forget, Views
 
-_MOST_MAPPED = 4096  # A process may have about 65,000 mappings.
-_OFTEN = 0.03  # Seconds within which a second use of a piece is not noted.
+_MOST_NAMES = 4096
 
 
 class Pieces:
-    """Pieces by number. ``stored`` has the bytes that each takes of the cache's ``limit``."""
+    """Pieces by number. ``stored`` has the bytes that each takes of the cache's ``limit``.
+
+    Whoever keeps what ``view`` or ``derived`` gave must call ``use`` before each reading of it.
+    """
+
+    _keeps_all = False
 
     def __init__(self, storage: Storage, pieces: Sequence[Piece]) -> None:
-        self._pieces = pieces
+        self._storage, self._pieces = storage, pieces
         in_place = [type(piece) is Span and not piece.file.is_remote for piece in pieces]
         self._stores = [
             None if own else storage.store_for(p.file) for p, own in zip(pieces, in_place)
@@ -55,7 +56,23 @@ class Pieces:
                 self._together[number] = firsts.setdefault(piece.file, number)
                 self._shift[number] = piece.start
         self._refuse_small_limit()
-        self._own = _Own()
+        self._start_over()
+
+    def _start_over(self) -> None:
+        caches = (self._storage.cache_for(piece.file) for piece in self._pieces)
+        cache = next(filter(None, caches), None)
+        self.may_change = cache is not None  # Whether a view can be of an entry in a cache.
+        self._views = Views(cache, len(self), self._keeps_all)
+        self._names: dict[int, str] = {}
+        self._let_go: list[int] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = ("may_change", "_views", "_names", "_let_go")
+        return {name: value for name, value in vars(self).items() if name not in own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_over()
 
     def __len__(self) -> int:
         return len(self._pieces)
@@ -91,33 +108,41 @@ class Pieces:
             piece.file.check()
         if store and store.limit is None:
             return store.view(self._name(number), piece)
-        mapped = self._own.mapped
-        key = self._together.item(number)
-        memory = mapped.pop(key, None)
-        if memory is None:
-            self._drop_evicted()
-            memory = store.view(self._name(number), piece) if store else _mapped(piece.file)
-        else:
-            self._touch(number)
-        mapped[key] = memory
+        key, name = self._together.item(number), self._name(number) if store else None
+        if (memory := self._views.get(key, name)) is None:
+            if name is not None and isinstance(store, Cache):
+                memory, found = store.stamped_view(name, piece)
+                self._views.put(key, memory, (name, found))
+            else:
+                self._views.put(key, memory := _mapped(piece.file), None)
         return memory[piece.start : piece.stop] if isinstance(piece, Span) and not store else memory
 
+    def derived(self, number: int, made: Decoded) -> Array:
+        """The bytes of something that is made of a piece, such as a converted column, mapped."""
+        store, name = self._storage.store_for(made.file), self._storage.name(made)
+        if not isinstance(store, Cache):
+            return store.view(name, made)
+        memory, found = store.stamped_view(name, made)
+        self._views.put(number, None, (name, found))
+        return memory
+
+    def use(self, numbers: Array, forget: Forget) -> None:
+        """Note the use of these pieces. It costs little to do so for each batch.
+
+        ``forget`` is given any pieces whose views must be dropped, as damaged or evicted.
+        """
+        self._views.use(numbers, forget)
+
     def touch(self, numbers: Array) -> None:
-        """Note the use of pieces whose views are kept. It costs little to do so for each batch."""
-        own, now = self._own, time.monotonic()
-        if own.touched is None:
-            own.touched = np.full(len(self), -np.inf)
-        for number in set(numbers[own.touched[numbers] < now - _OFTEN].tolist()):
-            with contextlib.suppress(KeyError):
-                own.mapped.move_to_end(number)
-                own.touched[number] = now
-                self._touch(number)
+        self.use(numbers, self._let_go.extend)
 
     def let_go(self) -> list[int]:
-        """The pieces that were evicted since the last call. Whoever keeps views must drop those."""
-        self._drop_evicted()
-        dropped, self._own.dropped = self._own.dropped, set()
-        return list(dropped)
+        dropped, self._let_go = self._let_go, []
+        return dropped
+
+    def keep_all(self) -> None:
+        """Keep evicted pieces mapped until the next pass, for an owner that needs all at once."""
+        self._keeps_all = self._views.keeps_all = True
 
     def need(self, numbers: Iterable[int]) -> None:
         """Fetch side by side those of these pieces that the cache lacks."""
@@ -126,7 +151,7 @@ class Pieces:
         missing = [
             number
             for number in dict.fromkeys(numbers)
-            if number not in self._own.names and self._is_missing(number)
+            if number not in self._names and self._is_missing(number)
         ]
         # Fetching more than fits would evict the first of them before they are read.
         fits = np.cumsum(self.stored[missing]) <= cache.limit // 2
@@ -135,16 +160,17 @@ class Pieces:
 
     def ahead(self) -> Ahead | None:
         """A downloader for one reading, if any of the pieces go to a cache."""
-        return Ahead(self._cache, self._pieces, self.stored) if self._cache else None
+        if self._cache is None:
+            return None
+        return Ahead(self._cache, self._pieces, self.stored, self._storage.name)
 
     def _name(self, number: int) -> str:
-        names = self._own.names
+        names = self._names
         name = names.get(number)
         if name is None:
-            if len(names) >= _MOST_MAPPED:
+            if len(names) >= _MOST_NAMES:
                 names.clear()
-            piece = self._pieces[number]
-            name = names[number] = piece.file.entry(piece.what)
+            name = names[number] = self._storage.name(self._pieces[number])
         return name
 
     def _read(self, number: int, starts: list[int], sizes: list[int]) -> list[bytes]:
@@ -159,21 +185,6 @@ class Pieces:
     def _is_missing(self, number: int) -> bool:
         cache = self._stores[number]
         return isinstance(cache, Cache) and not cache.has(self._name(number))
-
-    def _touch(self, number: int) -> None:
-        if isinstance(cache := self._stores[number], Cache):
-            cache.touch(self._name(number))
-
-    def _drop_evicted(self) -> None:
-        """An evicted entry takes up the disk for as long as it is mapped."""
-        own, kept = self._own, 0
-        for number in list(own.mapped) if self._cache or len(own.mapped) >= _MOST_MAPPED else ():
-            if self._is_missing(number) or len(own.mapped) >= _MOST_MAPPED:
-                own.mapped.pop(number, None)
-                own.dropped.add(number)
-            # The cache evicts in about the order in which they were last read.
-            elif (kept := kept + 1) == 8:
-                break
 
     def _refuse_small_limit(self) -> None:
         if self.limit is None:
@@ -192,18 +203,3 @@ def _mapped(file: Origin) -> Array:
         return map_file(os.open(file.path, os.O_RDONLY), file)
     except OSError as cause:
         raise unreadable(file.path, cause) from cause
-
-
-class _Own:
-    """What one process knows of the pieces. A pickled one is empty."""
-
-    __slots__ = ("dropped", "mapped", "names", "touched")
-
-    def __init__(self) -> None:
-        self.names: dict[int, str] = {}
-        self.mapped: collections.OrderedDict[int, Array] = collections.OrderedDict()
-        self.dropped: set[int] = set()
-        self.touched: Array | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Own, ()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import math
 import os
 import shutil
 import stat
@@ -19,6 +20,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from batchkit._core._dtypes import DType
 from batchkit._core._errors import Unavailable
 from batchkit._core._locks import Locks
 from batchkit._core._tensors import Array
@@ -138,6 +140,18 @@ def _reopened(token: bytes, path: str, inode: int) -> Spool:
                     spool = Spool.__new__(Spool)
                     spool._adopt(os.dup(file.fileno()), token)
     return spool or Spool()
+
+
+def table_on_disk(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Zeros in a temporary file. It is given its blocks now: a mapping that finds none is fatal."""
+    size = math.prod(shape) * dtype.itemsize
+    with _disk_errors(), tempfile.TemporaryFile(prefix="batchkit-") as file:
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), 0, size)
+        else:
+            file.writelines(bytes(min(size - at, 1 << 20)) for at in range(0, size, 1 << 20))
+            file.flush()
+        return np.frombuffer(map_shared(file.fileno(), size), dtype).reshape(shape)
 
 
 def _record(descriptor: int, offset: int) -> tuple[bytes, int]:

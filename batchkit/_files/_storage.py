@@ -13,12 +13,11 @@ from typing import Any, TypeVar
 
 from batchkit._core._checks import whole_number
 from batchkit._core._errors import log
-from batchkit._core._tensors import Array
 
 from ._cache import Cache
 from ._file import File, LocalFile, Origin
 from ._find import Paths, entries_of, find_local, find_remote, is_url
-from ._piece import Decoded, NoRoom, Piece, PieceStore
+from ._piece import NoRoom, Piece, PieceStore
 from ._secrets import shown
 from ._spool import Spool
 from ._threads import AT_ONCE, each
@@ -31,6 +30,8 @@ _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgtp])(i?))?b?\s*", re
 
 class Storage:
     """Finds a source's files, and keeps what is made of them in the cache or in a spool."""
+
+    _advice = ""
 
     def __init__(
         self,
@@ -49,8 +50,16 @@ class Storage:
             if is_url(folder := os.fsdecode(cache_dir)) or not folder:
                 raise ValueError(f"cache_dir must be a local folder, not {shown(folder)!r}.")
             self._folder = os.path.abspath(os.path.expanduser(folder))
+        self._run = os.urandom(8).hex()
         self._cache: Cache | None = None
         self._spools: list[Spool] = []
+
+    @classmethod
+    def by_default(cls, limit: int | None = None) -> Storage:
+        """With the cache in its default folder, for a caller that takes none of the keywords."""
+        storage = cls(None, default_folder(), limit)
+        storage._advice = "Set XDG_CACHE_HOME to a folder on a local disk with room for the data."
+        return storage
 
     def find(
         self,
@@ -83,12 +92,22 @@ class Storage:
             return None
         if self._cache is None:
             folder = self._folder or default_folder()
-            self._cache = Cache(folder, self._limit or _default_limit(folder))
+            limit = self._limit or _default_limit(folder)
+            advice = self._advice or (
+                "Set cache_dir to a folder on a local disk with room for cache_limit, which is "
+                f"{limit} bytes, or lower that limit."
+            )
+            self._cache = Cache(folder, limit, advice)
         return self._cache
+
+    def name(self, piece: Piece) -> str:
+        """Its name in a store. If its file has no version, no other source finds it by that."""
+        own = f" for {self._run}" if piece.file.version is None else ""
+        return piece.file.entry(piece.what + own)
 
     def index(self, file: File, what: str, make: Callable[[], bytes]) -> bytes:
         """What ``make`` gives, or gave for this version of the file in any earlier run."""
-        cache = self.cache_for(file)
+        cache = None if file.version is None else self.cache_for(file)
         return make() if cache is None else cache.index(file.entry(what), make)
 
     def keep(self, piece: Piece, read: Callable[[Callable[[bytes], object]], R]) -> R:
@@ -108,12 +127,11 @@ class Storage:
                 raise NoRoom
 
         with contextlib.suppress(NoRoom):
-            self.store_for(piece.file).offer(piece.file.entry(piece.what), piece, fill)
+            self.store_for(piece.file).offer(self.name(piece), piece, fill)
         return results[0] if results else read(lambda data: None)  # It was there, or has no room.
 
-    def view(self, piece: Decoded) -> Array:
-        """The bytes of something that is no piece of the order, such as a converted column."""
-        return self.store_for(piece.file).view(piece.file.entry(piece.what), piece)
+    def view(self, piece: Piece) -> Any:
+        return self.store_for(piece.file).view(self.name(piece), piece)
 
     def store_for(self, file: Origin) -> PieceStore:
         """Ask before workers start, or each of them would have a spool of its own."""

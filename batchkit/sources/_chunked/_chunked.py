@@ -118,8 +118,7 @@ class _Chunks(Reader):
         chunks, places = np.divmod(rows, array.step)
         distinct, which = np.unique(chunks, return_inverse=True)
         array.check_chunks(distinct.tolist())
-        if held.limit is not None:
-            held.touch(distinct + first)
+        held.use(distinct + first, self._forget)
         pieces = (distinct + first).tolist()
         parts = list(map(self._views.get, pieces))
         if missing := [at for at, part in enumerate(parts) if part is None]:
@@ -127,9 +126,11 @@ class _Chunks(Reader):
             for at in missing:
                 piece = pieces[at]
                 parts[at] = self._views[piece] = array.part(piece - first, held.view(piece))
-            for piece in held.let_go():
-                self._views.pop(piece, None)
         return array.taken(parts, which, places)
+
+    def _forget(self, pieces: list[int]) -> None:
+        for piece in pieces:
+            self._views.pop(piece, None)
 
     def identity(self) -> str:
         self._digest = self._digest or digest(_each(self._hashed, self._tree))
