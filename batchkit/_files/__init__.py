@@ -9,7 +9,7 @@ from ._piece import SPAN, Decoded, Piece, Span
 from ._pieces import Pieces
 from ._secrets import shown
 from ._spool import table_on_disk
-from ._storage import Storage, default_folder
+from ._storage import Storage
 from ._threads import each, undisturbed
 
 __all__ = [
@@ -29,7 +29,6 @@ __all__ = [
     "Storage",
     "as_given",
     "compression_of",
-    "default_folder",
     "each",
     "entries_of",
     "local_named",

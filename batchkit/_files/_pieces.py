@@ -64,10 +64,9 @@ class Pieces:
         self.may_change = cache is not None  # Whether a view can be of an entry in a cache.
         self._views = Views(cache, len(self), self._keeps_all)
         self._names: dict[int, str] = {}
-        self._let_go: list[int] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("may_change", "_views", "_names", "_let_go")
+        own = ("may_change", "_views", "_names")
         return {name: value for name, value in vars(self).items() if name not in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -132,13 +131,6 @@ class Pieces:
         ``forget`` is given any pieces whose views must be dropped, as damaged or evicted.
         """
         self._views.use(numbers, forget)
-
-    def touch(self, numbers: Array) -> None:
-        self.use(numbers, self._let_go.extend)
-
-    def let_go(self) -> list[int]:
-        dropped, self._let_go = self._let_go, []
-        return dropped
 
     def keep_all(self) -> None:
         """Keep evicted pieces mapped until the next pass, for an owner that needs all at once."""

@@ -130,9 +130,6 @@ class Storage:
             self.store_for(piece.file).offer(self.name(piece), piece, fill)
         return results[0] if results else read(lambda data: None)  # It was there, or has no room.
 
-    def view(self, piece: Piece) -> Any:
-        return self.store_for(piece.file).view(self.name(piece), piece)
-
     def store_for(self, file: Origin) -> PieceStore:
         """Ask before workers start, or each of them would have a spool of its own."""
         if cache := self.cache_for(file):

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+from batchkit._core._new_pass import announce_pass
 from batchkit._memory._private import Buffers
 from batchkit._order._position import Point
 from batchkit._order._shard import Shard, own_rank
@@ -134,6 +135,7 @@ class Runner:
 
     def open(self, point: Point, batcher: Batcher, *, keeps: bool) -> Delivery:
         """The steps from ``point`` on. ``keeps`` says that they may be taken back."""
+        announce_pass()
         route, shard = self.route, self.shard()
         if shard.world_size > 1:
             pads, rules = self.settings.pad_last, self.pipeline.rules

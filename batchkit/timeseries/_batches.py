@@ -11,13 +11,14 @@ import numpy as np
 
 from batchkit._core._errors import SourceError, require
 from batchkit._core._tensors import Array
-from batchkit._files import Decoded, Storage, default_folder
+from batchkit._files import Decoded, Storage
 from batchkit.sources._tables._arrow_chunks import Chunks
 from batchkit.sources._tables._arrow_file import ArrowFile
 
 from ._chronos import HEAD, TIMES, gluonts_names
+from ._cut import Piece
 from ._files import is_arrow
-from ._lists import is_list
+from ._lists import is_list, piece
 
 
 class Batches:
@@ -31,11 +32,14 @@ class Batches:
                 "or convert the dataset, as with gluonts.dataset.arrow.ArrowWriter."
             )
         pa = require("pyarrow", "Series.load(mmap=True)", SourceError)
-        storage = Storage(cache_dir=default_folder())
+        storage = Storage.by_default()
         self._files = [ArrowFile(path, None, storage, in_parts=True) for path in paths]
         for file in self._files:
             file.index()
         self._chunks = Chunks(_with_room(storage, self._files), self._files)
+        self._chunks.pieces.keep_all()
+        self._piece_ends = np.cumsum(self._chunks.piece_lengths)
+        self._pieces: dict[str, tuple[Piece, ...]] = {}
         self._file_starts = np.cumsum([0, *(sum(file.lengths) for file in self._files)])
         self.starts: Array = np.cumsum([0, *(batch.num_rows for batch in self.all)])
         if not self.all:
@@ -44,7 +48,9 @@ class Batches:
         pa.default_memory_pool().release_unused()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "all"}
+        return {name: value for name, value in vars(self).items() if name != "all"} | {
+            "_pieces": {}
+        }
 
     @functools.cached_property
     def all(self) -> list[Any]:
@@ -54,6 +60,12 @@ class Batches:
             chunk, _ = self._chunks.table(number)
             found += chunk.to_batches() if hasattr(chunk, "to_batches") else [chunk]
         return [_renamed(batch, self._id_fields) for batch in found if batch.num_rows]
+
+    def pieces(self, name: str) -> tuple[Piece, ...]:
+        """The values of a column in each batch."""
+        if (found := (known := self._pieces).get(name)) is None:
+            found = known[name] = tuple(piece(batch[name]) for batch in self.all)
+        return found
 
     def first_times(self) -> Iterator[Any]:
         for batch in itertools.takewhile(has_times, self.all):
@@ -68,6 +80,19 @@ class Batches:
         """Raise if a file with any of these rows has changed: its mapping would change with it."""
         for after in set(self._file_starts.searchsorted(rows, "right").tolist()):
             self._files[after - 1].file.check()
+        self.check_pieces(rows)
+
+    def check_pieces(self, rows: Array | None = None) -> None:
+        """Decode again what is damaged in the cache, of these rows or of all."""
+        ends = self._piece_ends
+        numbers = np.arange(len(ends)) if rows is None else ends.searchsorted(rows, "right")
+        self._chunks.pieces.use(numbers, self._forget)
+
+    def _forget(self, pieces: list[int]) -> None:
+        for file in self._files:
+            file.close()
+        vars(self).pop("all", None)
+        self._pieces = {}
 
 
 def has(batch: Any, name: str) -> bool:
@@ -102,4 +127,4 @@ def _with_room(storage: Storage, files: list[ArrowFile]) -> Storage:
     pieces = [piece for file in files for piece, _ in file.pieces() if isinstance(piece, Decoded)]
     needed = 2 * sum(piece.size for piece in pieces)  # The sizes are estimates.
     cache = storage.cache_for(files[0].file)
-    return Storage(None, cache.folder, needed) if cache and needed > cache.limit else storage
+    return Storage.by_default(needed) if cache and needed > cache.limit else storage

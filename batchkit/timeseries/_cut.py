@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +40,7 @@ class StoredTrack(NamedTuple):
     missing value is read as the last one before it.
     """
 
-    pieces: tuple[Piece, ...]
+    pieces: Callable[[], tuple[Piece, ...]]  # A damaged one is mapped anew between two calls.
     places: Array
     width: int
     form: int
@@ -56,7 +57,7 @@ class StoredTrack(NamedTuple):
             )
 
     def _read(self, items: Array, points: Array, offset: int, out: Array) -> None:
-        arguments = self.pieces, self.places, items, points, offset, self.form, out
+        arguments = self.pieces(), self.places, items, points, offset, self.form, out
         if not cut_stored(*arguments):
             stored_with_numpy(*arguments)
 

@@ -6,7 +6,6 @@ import bisect
 import copy
 import functools
 import hashlib
-import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,15 +14,16 @@ import numpy as np
 from batchkit._core._dtypes import DType
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
+from batchkit._files import table_on_disk
 from batchkit.sources._identity._fingerprint import probes
 
 from ._batches import Batches, has, has_times
 from ._chronos import TIMES, first_misfit, wrong_count
-from ._cut import AS_STORED, OBSERVED, ZEROED, Piece, StoredTrack
+from ._cut import AS_STORED, OBSERVED, ZEROED, StoredTrack
 from ._files import SHAPE
 from ._frequency import pandas
 from ._ids import check_unnamed_record, name_series
-from ._lists import Lists, is_list, leaves, lists, offsets_of, piece, plain, unlike
+from ._lists import Lists, is_list, leaves, lists, offsets_of, plain, unlike
 from ._packed import CARRIED, FEATURES, KNOWN_AHEAD, PAST_ONLY, STATIC, Packed
 from ._records import Reading, check_names, refuse_change_of_clocks
 from ._values import WHOLE_IN_FLOAT32, categories, reals
@@ -45,6 +45,7 @@ class Ids(Sequence[Any]):
 
     def __getitem__(self, item: Any) -> Any:
         row, starts = int(self.rows[item]), self._batches.starts
+        self._batches.check_pieces(np.array([row]))
         number = bisect.bisect_right(starts, row) - 1
         batch = self._batches.all[number]
         has_ids = "item_id" in batch.schema.names
@@ -55,6 +56,7 @@ class Ids(Sequence[Any]):
         if not np.array_equal(self.rows, np.arange(self._batches.starts[-1])):
             yield from map(self.__getitem__, range(len(self)))
             return
+        self._batches.check_pieces()
         for first, batch in zip(self._batches.starts.tolist(), self._batches.all):
             has_ids = "item_id" in batch.schema.names
             found = batch["item_id"].to_pylist() if has_ids else [None] * batch.num_rows
@@ -90,28 +92,22 @@ class Mapped(Packed):
         for name in self._places:
             self._check_values(name, dtype)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_pieces"}
-
-    @functools.cached_property
-    def _pieces(self) -> dict[str, tuple[Piece, ...]]:
-        return {
-            name: tuple(piece(each[name]) for each in self._batches.all) for name in self._places
-        }
-
     def has(self, name: str) -> bool:
         return name in self._places or name in self.tables
 
     def track(self, name: str, holdout: int | Array = 0) -> StoredTrack:
+        self._batches.check_pieces()
+        return self._track(name, holdout)
+
+    def _track(self, name: str, holdout: int | Array = 0) -> StoredTrack:
         form = {"target": ZEROED, "observed_values": OBSERVED}.get(name, AS_STORED)
         name = "target" if form == OBSERVED else name
         places = self._places[name]
         if name not in KNOWN_AHEAD and np.any(holdout):
             places = places.copy()
             places[:, 3] = np.maximum(self.lengths - holdout, 0)
-        return StoredTrack(
-            self._pieces[name], places, self._widths[name] or 1, form, name in CARRIED
-        )
+        pieces = functools.partial(self._batches.pieces, name)
+        return StoredTrack(pieces, places, self._widths[name] or 1, form, name in CARRIED)
 
     def check(self, items: Array) -> None:
         self._batches.check(self.ids.rows[items])
@@ -119,8 +115,7 @@ class Mapped(Packed):
     def new_table(self, rows: int, width: int) -> Array:
         if rows * width * self.dtype.itemsize < _LARGE_TABLE:
             return super().new_table(rows, width)
-        with tempfile.TemporaryFile(prefix="batchkit-") as file:
-            return np.asarray(np.memmap(file, self.dtype, "w+", shape=(rows, width)))
+        return table_on_disk((rows, width), self.dtype)
 
     def select(self, items: Array) -> Mapped:
         chosen = copy.copy(self)
@@ -164,7 +159,7 @@ class Mapped(Packed):
     def _read(self, name: str, item: int, first: int, steps: int, carries: bool = False) -> Array:
         items = np.array([item], np.int64)
         self.check(items)
-        track = self.track(name)._replace(form=AS_STORED, carries=carries)
+        track = self._track(name)._replace(form=AS_STORED, carries=carries)
         out = np.empty((1, steps, track.width), np.int64 if name.endswith("_cat") else self.dtype)
         track.fill(items, np.array([first], np.int64), 0, out)
         values: Array = out[0]
@@ -304,7 +299,7 @@ class Mapped(Packed):
     def _check_values(self, name: str, dtype: DType | None) -> None:
         """Refuse what would be refused in memory. Only a column that is narrowed has to be read."""
         is_category, places = name.endswith("_cat"), self._places[name]
-        for number, (values, valid, _) in enumerate(self._pieces[name]):
+        for number, (values, valid, _) in enumerate(self._batches.pieces(name)):
             if np.can_cast(values.dtype, np.int64 if is_category else self.dtype) and not (
                 is_category and valid is not None
             ):

@@ -139,7 +139,7 @@ class _Tables(FileRows):
         chunk, place = self._part_of(row)
         number = self._file_of[chunk]
         loaded = self._loaded
-        if self._held.limit is None and loaded.ready[chunk]:
+        if not self._held.may_change and loaded.ready[chunk]:
             self._files[number].file.check()
         else:
             loaded = self._with(np.array([chunk]))
@@ -198,26 +198,27 @@ class _Tables(FileRows):
     def _forget_chunks(self) -> None:
         self._loaded = Loaded(len(self._names), len(self._file_of))
 
+    def _forget_pieces(self, pieces: list[int]) -> None:
+        dropped = np.flatnonzero(np.isin(self._chunks.piece_of, pieces))
+        for number in set(self._file_of[dropped].tolist()):
+            self._files[number].close()
+        self._loaded = self._loaded.without(dropped.tolist())
+
     def _with(self, chunks: Array) -> Loaded:
         """What is loaded, once that includes these chunks, whose files are checked."""
         if not self._is_remote:
             for number in set(self._file_of[chunks].tolist()) if len(self._files) > 1 else [0]:
                 if not self._files[number].file.is_remote:
                     self._files[number].file.check()
+        if self._held.may_change:
+            self._held.use(self._chunks.piece_of[chunks], self._forget_pieces)
         loaded = self._loaded
-        if self._held.limit is not None:
-            self._held.touch(self._chunks.piece_of[chunks])
         if loaded.ready[chunks].all():
             return loaded
         if len(loaded.mapped) >= _MOST_MAPPED:
             self._forget_chunks()
             for file in list(loaded.mapped):
                 file.close()
-        elif evicted := self._held.let_go():
-            dropped = np.flatnonzero(np.isin(self._chunks.piece_of, evicted))
-            self._loaded = loaded.without(dropped.tolist())
-            for number in set(self._file_of[dropped].tolist()):
-                self._files[number].close()
         loaded = self._loaded
         missing = chunks[~loaded.ready[chunks]]
         self._held.need(self._chunks.piece_of[missing].tolist())

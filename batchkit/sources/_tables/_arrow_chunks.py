@@ -20,7 +20,6 @@ class Chunks:
     """Chunks are numbered through all the files, which must have been indexed."""
 
     def __init__(self, storage: Storage, files: list[ArrowFile]) -> None:
-        self._storage = storage
         self._files = files
         counts = [len(file.lengths) for file in files]
         self.first = np.cumsum([0, *counts])
@@ -64,7 +63,8 @@ class Chunks:
         number = self.file_of[chunk]
         layout = [(name, column.dtype.str, column.shape) for name, column in moved.items()]
         what = f"chunk {chunk - self.first[number]} converted to {layout!a}"
-        stored = self._storage.view(Decoded(self._files[number].file, what, sum(sizes), fill))
+        made = Decoded(self._files[number].file, what, sum(sizes), fill)
+        stored = self.pieces.derived(self.piece_of.item(chunk), made)
         for (name, column), start in zip(moved.items(), itertools.accumulate(sizes, initial=0)):
             place = stored[start : start + column.nbytes]
             moved[name] = place.view(column.dtype).reshape(column.shape)
