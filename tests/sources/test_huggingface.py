@@ -114,13 +114,12 @@ def test_a_format_set_later_is_seen(dataset):
     assert next(iter(loader))["twice"][:2].tolist() == [-10, -8]
 
 
-def test_the_splits_of_a_saved_dataset_dict_are_not_joined_in_silence(datasets, tmp_path, caplog):
+def test_the_splits_of_a_saved_dataset_dict_are_not_joined_in_silence(datasets, tmp_path):
     rows = datasets.Dataset.from_dict({"x": [1]})
     datasets.DatasetDict(train=rows, test=rows).save_to_disk(tmp_path)
     assert len(bk.sources.Arrow(tmp_path / "train")) == 1
-    assert "DatasetDict" not in caplog.text
-    assert len(bk.sources.Arrow(tmp_path)) == 2
-    assert "DatasetDict, and its splits ['test', 'train']" in caplog.text
+    with pytest.raises(bk.SourceError, match=r"several splits: train/.*, test/"):
+        bk.sources.Arrow(tmp_path)
 
 
 def test_a_state_still_loads_after_the_pictures_have_moved(datasets, tmp_path):
