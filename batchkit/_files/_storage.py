@@ -61,14 +61,8 @@ class Storage:
         storage._advice = "Set XDG_CACHE_HOME to a folder on a local disk with room for the data."
         return storage
 
-    def find(
-        self,
-        paths: Paths,
-        what: str,
-        suffixes: tuple[str, ...],
-        local: Callable[[str], list[str]] | None = None,
-    ) -> list[File]:
-        """The files of a source. ``local`` may choose those of a path that is not a URL."""
+    def find(self, paths: Paths, what: str, suffixes: tuple[str, ...]) -> list[File]:
+        """The files of a source. ``suffixes`` are its extensions, without those of compressions."""
         entries = entries_of(paths, what)
         urls = list(dict.fromkeys(filter(is_url, entries)))
         remote = dict(zip(urls, find_remote(urls, self.options, what, suffixes)))
@@ -77,9 +71,7 @@ class Storage:
             if entry in remote:
                 files += remote[entry]
             else:
-                files += map(
-                    LocalFile, local(entry) if local else find_local(entry, what, suffixes)
-                )
+                files += map(LocalFile, find_local(entry, what, suffixes))
         return files
 
     def each(self, function: Callable[[File], R], files: Sequence[File], title: str) -> list[R]:
