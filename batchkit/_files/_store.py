@@ -7,6 +7,7 @@ import itertools
 import logging
 import os
 import random
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -22,6 +23,8 @@ from ._threads import each
 
 T = TypeVar("T")
 
+# Nothing is chained after these, so a "::" that no other URL follows is part of the key.
+_NEVER_INNER = re.compile(r"(s3a?|gc?s|az|abfss?|hf)://(?!.*://)")
 PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 12.8)  # Seconds before each further attempt.
 _jitter = random.SystemRandom()  # The global generator belongs to the user's rows.
 
@@ -43,7 +46,8 @@ class Store:
 
     def key(self, url: str) -> str:
         """The file system's own name for ``url``."""
-        return str(self.ask(url, lambda fs: fs._strip_protocol(url.split("::")[0])))
+        inner = url if _NEVER_INNER.match(url) else url.split("::")[0]
+        return str(self.ask(url, lambda fs: fs._strip_protocol(inner)))
 
     def url(self, key: str) -> str:
         if self.is_http:
@@ -53,7 +57,7 @@ class Store:
         scheme, _, place = root.partition("://")
         if key.lstrip("/").partition("/")[0] == place.rpartition("@")[2]:
             return f"{scheme}://{key.lstrip('/')}{chain}{outer}"
-        return f"{root}{'/' * bool(place)}{key.lstrip('/')}{chain}{outer}"
+        return f"{root}/{key.lstrip('/')}" if place else f"{root}{key}{chain}{outer}"
 
     def look(self, key: str) -> Info:
         """What the server says about ``key`` now."""
@@ -132,7 +136,8 @@ class Store:
         import fsspec
 
         options = self._client.options({**self._options, "skip_instance_cache": True})
-        return fsspec.core.url_to_fs(self._url, **options)[0]
+        url = self._url.split("::")[0] if _NEVER_INNER.match(self._url) else self._url
+        return fsspec.core.url_to_fs(url, **options)[0]
 
 
 def root_of(url: str) -> str:
