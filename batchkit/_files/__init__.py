@@ -1,19 +1,21 @@
 """Files wherever they are: finding them, reading them, and the cache of their pieces."""
 
 from ._ahead import Ahead
+from ._choose import NUMBERED, is_notes
 from ._compression import PACKINGS, compression_of, unpacking
 from ._file import File, LocalFile, Origin, read_whole
-from ._find import CACHE_OF_DATASETS, Listing, Paths, as_given, entries_of
+from ._find import Listing, Paths, as_given, listed
 from ._named import local_named, remote_named
 from ._piece import SPAN, Decoded, Piece, Span
 from ._pieces import Pieces
 from ._secrets import shown
+from ._splits import split_folders, training_names
 from ._spool import table_on_disk
 from ._storage import Storage
 from ._threads import each, undisturbed
 
 __all__ = [
-    "CACHE_OF_DATASETS",
+    "NUMBERED",
     "PACKINGS",
     "SPAN",
     "Ahead",
@@ -30,12 +32,15 @@ __all__ = [
     "as_given",
     "compression_of",
     "each",
-    "entries_of",
+    "is_notes",
+    "listed",
     "local_named",
     "read_whole",
     "remote_named",
     "shown",
+    "split_folders",
     "table_on_disk",
+    "training_names",
     "undisturbed",
     "unpacking",
 ]

@@ -2,36 +2,35 @@
 
 from __future__ import annotations
 
-import fnmatch
+import contextlib
 import functools
 import glob
 import itertools
-import logging
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 from urllib.parse import unquote
 
-from batchkit._core._errors import SourceError, Unavailable, log
+from batchkit._core._errors import SourceError, Unavailable
 
-from ._file import File, unreadable
+from ._choose import DATASET_DICT, Choice, choose, globs_for
+from ._file import File
 from ._remote import RemoteFile, look
 from ._secrets import shown
 from ._store import Store, is_missing, root_of
 from ._threads import each
+from ._walk import Disk, Remote, Tree, is_hidden
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-Info: TypeAlias = Mapping[str, Any]
 
 _URL = re.compile(r"([a-z][a-z0-9+]*::)*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _RANGE = re.compile(r"\{(\d{1,18})\.\.(\d{1,18})\}")
 _MOST_IN_A_RANGE = 10**6
 _URL_AS_PATH = re.compile(r"[a-z][a-z0-9+]+:/(?!/)", re.IGNORECASE)  # pathlib joins the slashes.
-CACHE_OF_DATASETS = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
-# What Windows and macOS add to folders and to zip archives, and hide from their own users.
-_OF_THE_SYSTEM = frozenset({"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "icon\r"})
+_DELTA_LOG = "_delta_log/"
+_MARKERS = (_DELTA_LOG, DATASET_DICT)
 
 
 def entries_of(paths: Paths, what: str) -> list[str]:
@@ -104,22 +103,20 @@ def _written_out(entry: str) -> list[str]:
 
 
 def find_local(entry: str, what: str, suffixes: tuple[str, ...]) -> list[str]:
+    path = os.path.abspath(entry)
     if os.path.lexists(entry) and not os.path.isdir(entry):
-        return [os.path.abspath(entry)]
-    matches = [entry] if os.path.isdir(entry) else glob.glob(entry, recursive=True)
-    if not matches:
+        return [path]
+    if os.path.isdir(entry):
+        root, pattern = path, list[str]()
+    else:  # The current folder's own name is never part of a glob.
+        start, pattern = _cut(entry)
+        root = os.path.abspath(start or ("/" if entry.startswith("/") else "."))
+    search = _Search(Disk(), root, what, suffixes)
+    if not os.path.isdir(root) or (pattern and not search.files(pattern)):
         raise SourceError(f"No file matches {entry!r} (from {os.getcwd()}).\nCheck the path.")
-    found: dict[str, bool] = {}
-    spelled, is_hidden = set(entry.split("/")), _hiding(entry, suffixes)
-    for match in matches:
-        if any(map(is_hidden, set(match.split("/")) - spelled)):
-            continue
-        if os.path.isdir(match):
-            for name in _walk_local(match, is_hidden, ()):
-                found.setdefault(os.path.abspath(os.path.join(match, name)), False)
-        else:
-            found[os.path.abspath(match)] = _spells_extension(entry)
-    return _chosen(found, entry, what, suffixes)
+    paths: list[str] = search.shards(pattern)
+    _refuse_links(paths)
+    return paths
 
 
 def find_remote(
@@ -131,35 +128,124 @@ def find_remote(
 
     def files_of(entry: str) -> list[File]:
         store = stores[root_of(entry)]
-        key = store.key(entry)
-        parts = (key.partition("?")[0] if store.is_http else key).rstrip("/").split("/")
-        literal = len(list(itertools.takewhile(lambda part: not glob.has_magic(part), parts)))
-        if literal == len(parts) and not entry.endswith("/"):
-            info = look(store, key)
-            is_page = info.get("mimetype") == "text/html" and "." not in parts[-1]
-            if info["type"] != "directory" and not is_page:
-                return [RemoteFile(store, key, info)]
-        pattern = parts[literal:]
-        root = "/".join(parts[:literal])
-        listed = _walk_remote(store, root, _hiding(shown(entry), suffixes), pattern)
-        trusted = _spells_extension(entry) and bool(pattern)
-        found = {
-            name: trusted and fnmatch.fnmatchcase(name.rpartition("/")[2], pattern[-1])
-            for name in listed
-            if not name.endswith("/")
-        }
-        names = _chosen(found, shown(entry), what, suffixes)
-        splits = list(dict.fromkeys(name.partition("/")[0] for name in names))
-        if "dataset_dict.json" in listed and len(splits) > 1:
-            log.warning(
-                "%r is a saved DatasetDict, and its splits %s are read as one. To read one split, "
-                "pass its folder.",
-                shown(entry),
-                splits,
-            )
-        return _described(store, [listed[name] for name in names])
+        key, tree = store.key(entry), Remote(store)
+        path = (key.partition("?")[0] if store.is_http else key).rstrip("/")
+        root, pattern = _cut(path)
+        # As on a disk, a name such as x[1].jsonl is a glob only if nothing is called that.
+        if "*" not in path and (pattern or not entry.endswith("/")):
+            try:
+                info = look(store, key)
+            except Unavailable as error:
+                if not (pattern and is_missing(error)):
+                    raise
+            else:
+                is_page = info.get("mimetype") == "text/html" and "." not in path.split("/")[-1]
+                if info["type"] != "directory" and not is_page:
+                    return [RemoteFile(store, key, info)]
+                root, pattern = path, []
+        return tree.files(_Search(tree, root, what, suffixes).shards(pattern))
 
     return each(files_of, entries, "Finding files", 32)
+
+
+def _cut(path: str) -> tuple[str, list[str]]:
+    """The folder that a glob starts from, and its parts from there on."""
+    parts = path.rstrip("/").split("/")
+    literal = len(list(itertools.takewhile(lambda part: not glob.has_magic(part), parts)))
+    return "/".join(parts[:literal]), [part for part in parts[literal:] if part not in ("", ".")]
+
+
+class _Search:
+    """The shards of one format below a folder."""
+
+    def __init__(self, tree: Tree, root: str, what: str, suffixes: tuple[str, ...]) -> None:
+        self._tree, self._root, self._what, self._suffixes = tree, root, what, suffixes
+
+    def files(self, pattern: list[str]) -> dict[str, Any]:
+        found = self._tree.walk(self._root, pattern, _is_of_a_tool, _MARKERS)
+        return {n: entry for n, entry in found.items() if n[-1] != "/" or n.endswith(_DELTA_LOG)}
+
+    def shards(self, pattern: list[str]) -> list[Any]:
+        """What the tree has listed about each."""
+        found = self.files(pattern)
+        shards, doubt = self._choose(found, pattern)
+        place = self._shown(*pattern)
+        self._refuse_delta_table(found, shards)
+        if doubt:
+            example = self._example(shards)
+            raise SourceError(
+                f"{place!r} holds {doubt.what}: {listed(doubt.names)}.\n"
+                + (f"Choose among them, as with {example!r}, or give" if example else "Give")
+                + " a list of the files to read."
+            )
+        if not shards:
+            raise SourceError(
+                f"{place!r} has no {self._what} file; it holds {listed(found) or 'no files'}.\n"
+                f"The names must end in one of {', '.join(self._suffixes)}. To read other files, "
+                "give their own paths, or a glob that spells their extension."
+            )
+        return [found[name] for name in shards]
+
+    def _choose(self, found: dict[str, Any], pattern: list[str]) -> Choice:
+        markers = {name for name in found if f"/{name}".endswith(tuple(f"/{m}" for m in _MARKERS))}
+        return choose([n for n in found if n not in markers], markers, pattern, self._suffixes)
+
+    def _shown(self, *parts: str) -> str:
+        return self._tree.shown("/".join([self._root.rstrip("/"), *parts]) if parts else self._root)
+
+    def _example(self, shards: list[str]) -> str | None:
+        """A glob that has been seen to give just these files."""
+        for text in dict.fromkeys(globs_for(shards)) if shards else ():
+            pattern = text.split("/")
+            if self._choose(self.files(pattern), pattern) == (shards, None):
+                return self._tree.shown(f"{glob.escape(self._root.rstrip('/'))}/{text}")
+        return self._shown(*shards) if len(shards) == 1 else None
+
+    def _refuse_delta_table(self, found: dict[str, Any], shards: list[str]) -> None:
+        folders = [name.removesuffix(_DELTA_LOG) for name in found if name.endswith(_DELTA_LOG)]
+        tables = [
+            self._shown(*folder.split("/")[:-1])
+            for folder in folders
+            if any(name.startswith(folder) for name in shards)
+        ]
+        above = self._root
+        while "=" in unquote(above.rpartition("/")[2]):  # A partition, perhaps of such a table.
+            above = above.rpartition("/")[0]
+            with contextlib.suppress(Unavailable):  # The credentials may not reach that far.
+                if self._tree.is_folder(f"{above}/{_DELTA_LOG[:-1]}"):
+                    tables.append(self._tree.shown(above))
+        if tables:
+            raise SourceError(
+                f"{tables[0]} is a Delta table, whose folder also keeps rows that were deleted.\n"
+                f"Pass its live files, deltalake.DeltaTable({tables[0]!r}).file_uris(). If it has "
+                "deletion vectors, first apply them with REORG TABLE ... APPLY (PURGE)."
+            )
+
+
+def listed(names: Collection[str]) -> str:
+    """The first few, for a message."""
+    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+    return ", ".join(itertools.islice(names, 8)) + more
+
+
+def _is_of_a_tool(name: str) -> bool:
+    """Among shards, a leading "_" hides a folder such as ``_temporary``, but no partition."""
+    is_marked = name.startswith("_") and name.endswith("/") and "=" not in name
+    return is_marked or is_hidden(name)
+
+
+def _refuse_links(paths: list[str]) -> None:
+    real_folder = functools.cache(os.path.realpath)
+    firsts: dict[str, str] = {}
+    for path in paths:
+        folder, name = os.path.split(path)
+        real = os.path.realpath(path) if os.path.islink(path) else f"{real_folder(folder)}/{name}"
+        # Hugging Face's cache links all empty files to one.
+        if firsts.setdefault(real, path) != path and os.path.exists(real) and os.path.getsize(real):
+            raise SourceError(
+                f"{firsts[real]} and {path} are one file, whose rows would come twice.\n"
+                "Remove the link, or give a list of the files to read."
+            )
 
 
 class Listing:
@@ -175,191 +261,32 @@ class Listing:
                 f"{shown(repr(path))} stands for several folders.\n"
                 "Give the folder that they are in, or join sources with bk.sources.Concat."
             )
-        self.is_remote = is_url(entry)
         if "*" in shown(entry) and not os.path.isdir(entry):
             raise SourceError(
                 f"{shown(entry)!r} is a glob, not a folder.\n"
                 "Give the folder, and choose its files with pattern=, as in pattern='*.jpg'."
             )
-        if self.is_remote:
-            self.root = shown(entry).rstrip("/")
-            self._store = Store(entry, options)
-            key = self._store.key(entry).rstrip("/")
-            self._listed = _walk_remote(self._store, key, _is_hidden, [])
-            self.names = sorted(self._listed, key=_parts)
+        self._tree: Tree
+        if is_url(entry):
+            self.root, store = shown(entry).rstrip("/"), Store(entry, options)
+            self._tree, self._key = Remote(store), store.key(entry).rstrip("/")
         elif os.path.isdir(entry):
-            self.root = os.path.abspath(entry)
-            self.names = sorted(_walk_local(entry, _is_hidden, ()), key=_parts)
+            self.root = self._key = os.path.abspath(entry)
+            self._tree = Disk()
         else:
             raise SourceError(f"{entry!r} is not a folder (from {os.getcwd()}).\nCheck the path.")
+        self.name = self._key.rpartition("/")[2]
+        self._listed = self._tree.walk(self._key)
+        self.names = list(self._listed)
 
-    def files(self, names: list[str]) -> list[File]:
-        """The remote files of these names."""
-        return _described(self._store, [self._listed[name] for name in names])
+    def remote_files(self, names: list[str]) -> list[File]:
+        """Empty for a folder on a disk."""
+        tree = self._tree
+        return tree.files([self._listed[n] for n in names]) if isinstance(tree, Remote) else []
 
-
-def _walk_local(
-    folder: str, is_hidden: Callable[[str], bool], above: tuple[str, ...]
-) -> Iterator[str]:
-    real = os.path.realpath(folder)
-    if real in above:
-        return  # A link back to a folder that it is in.
-    try:
-        with os.scandir(folder) as listing:
-            inside = [entry for entry in listing if not is_hidden(entry.name)]
-    except OSError as cause:
-        raise unreadable(folder, cause) from cause
-    for entry in inside:
-        if entry.is_dir():
-            yield f"{entry.name}/"
-            below = _walk_local(entry.path, is_hidden, (*above, real))
-            yield from (f"{entry.name}/{name}" for name in below)
-        # A dangling link is a missing file; a pipe would block whoever opened it.
-        elif entry.is_file() or not os.path.exists(entry.path):
-            yield entry.name
-
-
-def _walk_remote(
-    store: Store, root: str, is_hidden: Callable[[str], bool], pattern: list[str]
-) -> dict[str, Info]:
-    """What matches the parts of a glob below ``root``, or is in a folder that does.
-
-    fsspec's own ``glob`` and ``find`` pass over a folder that could not be listed, without a word.
-    """
-    found: dict[str, Info] = {}
-    folders = {"": root}
-    while folders:
-        listings = each(functools.partial(_list, store), list(folders.values()))
-        above, folders = list(folders), {}
-        for folder, listing in zip(above, listings):
-            for info in listing:
-                last = info["name"].rstrip("/").rpartition("/")[2]
-                last = unquote(last) if store.is_http else last
-                if last == "_delta_log" and is_hidden(last):
-                    _refuse_delta_table(store.url(root))
-                if last not in pattern and is_hidden(last):
-                    continue
-                parts, is_folder = [*folder.split("/")[:-1], last], info["type"] == "directory"
-                if _matches(parts, pattern, is_folder):
-                    found[folder + last + "/" * is_folder] = info
-                    if is_folder:
-                        folders[f"{folder}{last}/"] = info["name"].rstrip("/")
-    return found
-
-
-def _refuse_delta_table(url: str) -> None:
-    raise SourceError(
-        f"{shown(url)} holds a Delta table, whose folder also has files of deleted rows.\n"
-        "Pass the live files: deltalake.DeltaTable(url).file_uris()."
-    )
-
-
-def _list(store: Store, folder: str) -> list[Info]:
-    def request(client: Any) -> list[Info]:
-        client.invalidate_cache(folder)
-        return list(client.ls(folder + "/" * store.is_http, detail=True))
-
-    try:
-        listing = store.ask(store.url(folder), request)
-    except Unavailable as error:
-        if not (store.is_http and is_missing(error)):
-            raise
-        advice = "\nA server that lists no folders needs the files' own URLs, or a range."
-        raise Unavailable(f"{error}{advice}") from None
-    # A web page has other links too, and a bucket may have an empty object for the folder itself.
-    return [
-        info
-        for info in listing
-        if info["name"].strip("/").rpartition("/")[0] == folder.strip("/")
-        and not (store.is_http and re.search("[?#]", info["name"]))
-    ]
-
-
-def _matches(parts: list[str], pattern: list[str], may_go_on: bool) -> bool:
-    if not parts or not pattern:
-        return not pattern or may_go_on
-    if pattern[0] == "**":
-        return _matches(parts, pattern[1:], may_go_on) or _matches(parts[1:], pattern, may_go_on)
-    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:], may_go_on)
-
-
-def _described(store: Store, listed: list[Info]) -> list[File]:
-    def file_of(info: Info) -> File:
-        key = info["name"]
-        return RemoteFile(store, key, look(store, key) if info.get("size") is None else info)
-
-    if all(info.get("size") is not None for info in listed):
-        return list(map(file_of, listed))
-    return each(file_of, listed, "Finding files", 32)
-
-
-def _chosen(found: dict[str, bool], entry: str, what: str, suffixes: tuple[str, ...]) -> list[str]:
-    """Of files that are noted with whether a glob spells their extension, those to read."""
-    names = sorted((name for name in found if not name.endswith("/")), key=_parts)
-    chosen = [name for name in names if found[name] or _has_suffix(name, suffixes)]
-    if not chosen and glob.has_magic(entry):  # Hive and Athena give their files no extension.
-        chosen = [name for name in names if "." not in os.path.basename(name)]
-    left = sorted(os.path.basename(name) for name in set(names) - set(chosen))
-    if not chosen:
-        raise SourceError(
-            f"{entry!r} has no {what} file; it holds {', '.join(left[:8]) or 'no files'}.\n"
-            f"The names must end in one of {', '.join(suffixes[:12])}. To read a file whatever "
-            "its name, give its own path."
-        )
-    if left:
-        like_data = any(suffix in name.lower() for name in left for suffix in suffixes)
-        level = logging.WARNING if like_data else logging.INFO
-        log.log(level, "Left out of %r as not %s: %s.", entry, what, ", ".join(left[:8]))
-    if doubts := ", ".join(map(os.path.basename, _doubtful(chosen, suffixes)[:8])):
-        log.warning(
-            "Among the files of %r, these look like copies of others or like notes about them, "
-            "but are read as rows: %s. To leave them out, give a glob that matches only the rest.",
-            entry,
-            doubts,
-        )
-    return chosen
-
-
-def _has_suffix(name: str, suffixes: tuple[str, ...]) -> bool:
-    """In a suffix, ``-N-of-N`` stands for a shard's number, such as ``-00007-of-00128``."""
-    name = name.lower()
-    return name.endswith(suffixes) or re.sub(r"-\d+-of-\d+", "-N-of-N", name).endswith(suffixes)
-
-
-def _doubtful(names: list[str], suffixes: tuple[str, ...]) -> list[str]:
-    """Such as ``a.tar.gz`` beside ``a.tar``, or ``dataset_info.json`` beside ``a.jsonl``."""
-    has_lines = any(re.search(r"\.(jsonl|ndjson)", name) for name in names)
-    has_caches_only = all(CACHE_OF_DATASETS.fullmatch(os.path.basename(name)) for name in names)
-    stems: dict[str, str] = {}
-    found = []
-    for name in names:
-        suffix = next((suffix for suffix in suffixes if name.lower().endswith(suffix)), "")
-        is_copy = stems.setdefault(name[: len(name) - len(suffix)], name) != name
-        is_cache = not has_caches_only and CACHE_OF_DATASETS.fullmatch(os.path.basename(name))
-        if is_copy or is_cache or (has_lines and suffix == ".json"):
-            found.append(name)
-    return found
-
-
-def _spells_extension(pattern: str) -> bool:
-    return bool(re.search(r"\.\w+$", pattern))
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _OF_THE_SYSTEM
-
-
-def _hiding(entry: str, suffixes: tuple[str, ...]) -> Callable[[str], bool]:
-    """Among shards, a leading "_" hides a name too, as it does Spark's ``_SUCCESS``."""
-
-    @functools.cache  # So that each name gets one warning.
-    def is_hidden(name: str) -> bool:
-        if name.startswith("_") and (name.lower().endswith(suffixes) or "=" in name):
-            log.warning("Left out of %r as hidden by its leading '_': %s.", entry, name)
-        return name.startswith("_") or _is_hidden(name)
-
-    return is_hidden
-
-
-def _parts(name: str) -> list[str]:
-    return name.split("/")
+    def subfolders_of(self, sibling: str) -> list[str]:
+        """Those of the folder of this name beside it, if there is one."""
+        above, slash, _ = self._key.rpartition("/")
+        key = above + slash + sibling
+        inside = self._tree.inside(key) if slash and self._tree.is_folder(key) else {}
+        return sorted(name[:-1] for name in inside if name[-1] == "/" and not is_hidden(name[:-1]))

@@ -6,17 +6,19 @@ import fnmatch
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from batchkit._core._checks import row_numbers
-from batchkit._core._errors import SourceError, log
+from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 from batchkit._files import File, Listing, Pieces, Span, Storage, read_whole
 
+from ._folder_classes import checked_classes, labelled
+from ._identity._survey import surveying
 from ._piece_map import Needs, PieceMap
 from ._reader import BuiltIn, Reader
 
@@ -25,8 +27,10 @@ class Folder(BuiltIn):
     """A row for each file in a folder, at any depth: its ``data``, ``path`` and ``label``.
 
     ``data`` is the file's bytes, and ``path`` is relative to the folder. ``label`` is the place of
-    the file's first-level subfolder in the sorted list ``classes``; without subfolders, there is
-    none. ``pattern``, such as ``"*.jpg"``, chooses the files whatever their case.
+    the file's first-level subfolder in the list ``classes``; without subfolders, or with
+    ``classes=[]``, there is none. By default the classes are the sorted subfolders, and a split
+    such as ``val`` takes those of the folder ``train`` beside it. ``pattern``, such as ``"*.jpg"``,
+    chooses the files whatever their case.
 
     The pattern is matched against a file's name, or against its relative path if the pattern has a
     slash. Its ``*`` also matches slashes. Rows are sorted by path, and the fingerprint covers the
@@ -50,12 +54,15 @@ class Folder(BuiltIn):
         path: str | os.PathLike[str],
         pattern: str | None = None,
         *,
+        classes: Iterable[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_limit: int | str | None = None,
     ) -> None:
-        self.__reader__ = _Files(path, pattern, Storage(storage_options, cache_dir, cache_limit))
-        self.classes = self.__reader__.classes
+        given = None if classes is None else checked_classes(classes)
+        storage = Storage(storage_options, cache_dir, cache_limit)
+        self.__reader__ = _Files(path, pattern, given, storage)
+        self.classes = list(self.__reader__.classes["label"])
 
     def locate(self, indices: ArrayLike) -> tuple[list[str], NDArray[np.int64]]:
         """For each of a batch's ``indices``: the full path of its file, and its row there, 0."""
@@ -66,28 +73,31 @@ class Folder(BuiltIn):
 class _Files(Reader):
     is_fixed = True
 
-    def __init__(self, path: str | os.PathLike[str], pattern: str | None, storage: Storage) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        pattern: str | None,
+        classes: list[str] | None,
+        storage: Storage,
+    ) -> None:
         listing = Listing(path, storage.options)
         self._root = listing.root
-        names = _matching(listing, pattern)
-        self.classes: list[str] = []
-        if any("/" in name for name in names):
-            self.classes = [name[:-1] for name in listing.names if name.find("/") == len(name) - 1]
-            if loose := ", ".join([name for name in names if "/" not in name][:8]):
-                log.warning("Left out of %r, as no subfolder labels them: %s.", self._root, loose)
-            names = [name for name in names if "/" in name]
-        numbers = {name: number for number, name in enumerate(self.classes)}
-        labels = [numbers[name.partition("/")[0]] for name in names] if numbers else []
-        self._labels = np.array(labels, np.int32)
+        names, self._classes, own = labelled(listing, _matching(listing, pattern), classes)
+        self._labels = _labels(names, self._classes)
+        is_borrowed = classes is None and own != self._classes
+        self._former_labels = _labels(names, own) if is_borrowed else self._labels
         # Forked workers would come to copy a list of a million strings, by counting references.
         self._names = "".join(names)
         self._bounds = np.cumsum([0, *map(len, names)])
         self.length = len(names)
-        self._remote: list[File] = []
-        if listing.is_remote:
-            self._remote = files = listing.files(names)
+        self._remote = files = listing.remote_files(names)
+        if files:
             self._sizes = np.array([file.size for file in files], np.int64)
             self.stored = Pieces(storage, [Span(file, 0, file.size) for file in files])
+
+    @property
+    def classes(self) -> Mapping[str, Sequence[str]]:
+        return {"label": self._classes}
 
     def describe(self) -> str:
         return f"{self._root!r}, rows={self.length}"
@@ -118,9 +128,10 @@ class _Files(Reader):
 
     def identity(self) -> str:
         names = self._names.encode(errors="surrogateescape")
-        return hashlib.blake2b(
-            names + self._labels.astype("<i4").tobytes(), digest_size=8
-        ).hexdigest()
+        with surveying() as survey:
+            # Under the earlier rules, a split numbered its own subfolders.
+            labels = self._labels if survey.edition > 2 else self._former_labels
+        return hashlib.blake2b(names + labels.astype("<i4").tobytes(), digest_size=8).hexdigest()
 
     def made_of(self) -> tuple[Iterable[File | str], Any]:
         return self._remote or self.paths(np.arange(self.length)), (self._names, self._labels)
@@ -131,6 +142,11 @@ class _Files(Reader):
     def needs(self, rows: Array, places: Array) -> Needs:
         if self.stored is not None:
             yield self.stored, rows, places
+
+
+def _labels(names: list[str], classes: list[str]) -> Array:
+    numbers = {name: number for number, name in enumerate(classes)}
+    return np.array([numbers[n.partition("/")[0]] for n in names] if numbers else [], np.int32)
 
 
 def _matching(listing: Listing, pattern: str | None) -> list[str]:

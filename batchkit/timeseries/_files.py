@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from batchkit._core._errors import SourceError, require
+from batchkit._files import LocalFile, Storage
 from batchkit.sources._records import _jsonlines
-from batchkit.sources._shards import find_shards
+from batchkit.sources._records._text_file import PADDING, TextFile
 from batchkit.sources._tables import _arrow
-from batchkit.sources._tables._arrow_file import ArrowFile
+from batchkit.sources._tables._arrow_file import ArrowFile, format_of
 
 from ._chronos import HEAD, TIMES, frequency_of, record_has_times
 from ._frequency import Frequency
@@ -30,15 +31,8 @@ _TABLE = re.compile(r"\.(csv|tsv|xlsx?)(\.\w+)?$", re.IGNORECASE)
 def find_files(path: Path) -> list[str]:
     _refuse_table(path)
     folder = path / "train" if (path / "train").is_dir() else path
-    files = find_shards(
-        folder,
-        "JSON Lines, Arrow or Parquet",
-        _arrow._SUFFIXES + _jsonlines._SUFFIXES,
-        _recognise,
-    )
-    inside = " ".join(os.path.relpath(file, folder) for file in files).lower()
-    if len(files) > 1 and set(_SPLITS) <= set(re.findall("[a-z]+", inside)):
-        raise SourceError(f"{path} holds both training and test files.\nGive the path of one part.")
+    what, suffixes = "JSON Lines, Arrow or Parquet", _arrow.SUFFIXES + _jsonlines.SUFFIXES
+    files = [file.path for file in Storage().find(folder, what, suffixes)]
     return [file for file in files if not _is_empty(file)] or files
 
 
@@ -48,7 +42,7 @@ def _refuse_table(path: Path) -> None:
         files = sorted(path.iterdir())
         if files and all(_TABLE.search(file.name) for file in files):
             _refuse_table(files[0])
-    elif _TABLE.search(path.name) and path.exists() and not _recognise(str(path)):
+    elif _TABLE.search(path.name) and path.exists() and not _holds_records(str(path)):
         raise SourceError(
             f"{path} is a table, and Series.load reads JSON Lines, Arrow and Parquet with a series "
             "in each row.\nRead it into a frame, as with pd.read_csv, and give that to "
@@ -56,18 +50,25 @@ def _refuse_table(path: Path) -> None:
         )
 
 
-def _recognise(file: str) -> bool | None:
-    return _arrow._recognise(file) or _jsonlines._recognise(file)
+def _holds_records(file: str) -> bool:
+    return bool(format_of(LocalFile(file))) or _holds_objects(file)
+
+
+def _holds_objects(file: str) -> bool:
+    try:
+        return TextFile(file).head(4096).decode(errors="replace").lstrip(PADDING).startswith("{")
+    except SourceError:
+        return False
 
 
 def is_arrow(file: str) -> bool:
-    return _arrow._recognise(file) or (
-        file.lower().endswith(_arrow._SUFFIXES) and not _jsonlines._recognise(file)
-    )
+    if format_of(LocalFile(file)):
+        return True
+    return file.lower().endswith(_arrow.SUFFIXES) and not _holds_objects(file)
 
 
 def _is_empty(file: str) -> bool:
-    if not _arrow._recognise(file):
+    if not format_of(LocalFile(file)):
         return not os.path.getsize(file)
     require("pyarrow", f"Reading {file}", SourceError)
     shard = ArrowFile(file)

@@ -121,7 +121,7 @@ def test_rows_are_numbered_like_a_list(tmp_path):
 
 def test_what_lies_beside_the_shards_is_left_out(tmp_path, pa):
     write(tmp_path / "b.arrow", {"s": pa.array(["b"], pa.large_string()), "id": [1]}, "stream")
-    pd.DataFrame({"id": [0], "s": pd.Categorical(["a"])}, index=[9]).to_parquet(tmp_path / "a")
+    pd.DataFrame({"id": [0], "s": pd.Categorical(["a"])}, index=[9]).to_parquet(tmp_path / "a.pq")
     for name in "_metadata", ".a.crc", "cache-0123456789abcdef.arrow", "a.tmp":
         write(tmp_path / name, {"id": [9]})
     for name in "_SUCCESS", "README.md", "dataset_info.json", "state.json", "notes.txt":
@@ -148,12 +148,12 @@ def test_packed_or_copied_shard_is_refused(tmp_path):
     path = write(tmp_path / "0.parquet", {"id": [1]})
     packed = tmp_path / "1.parquet.gz"
     packed.write_bytes(gzip.compress(path.read_bytes()))
-    with pytest.raises(SourceError, match=r"1\.parquet\.gz is named like"):
+    with pytest.raises(SourceError, match=r"1\.parquet\.gz is not a Parquet"):
         Arrow(tmp_path)
     write(packed, {"id": [2]})
     assert ids(Arrow(tmp_path)) == [1, 2]
     write(tmp_path / "0.feather", {"id": [1]}, "file")
-    with pytest.raises(SourceError, match=r"0\.feather and .*0\.parquet look like copies"):
+    with pytest.raises(SourceError, match=r"copies: 0\.parquet, 0\.feather"):
         Arrow(tmp_path)
 
 

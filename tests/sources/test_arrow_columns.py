@@ -1,6 +1,5 @@
-"""Arrow(columns=), hive partitions, and folders that hold more than the rows."""
+"""Arrow(columns=), hive partitions, and the fields of structs."""
 
-import json
 import os
 import pickle
 import shutil
@@ -116,53 +115,50 @@ def test_wrong_columns_are_refused(pa, tmp_path, columns, error, message):
         (["a", "b", None], ["a", "b", None]),
     ],
 )
-def test_partition_values_are_columns_when_named(pa, tmp_path, caplog, labels, expected):
+def test_partition_values_are_columns(pa, tmp_path, caplog, labels, expected):
     import pandas as pd
 
     frame = pd.DataFrame({"x": [0, 1, 2], "label": labels})
     frame.to_parquet(tmp_path / "data", partition_cols=["label"])
-    assert list(Arrow(tmp_path / "data")[0]) == ["x"]
-    assert "columns=['x', 'label']" in caplog.text
-    caplog.clear()
     source = Arrow(tmp_path / "data", columns=["label", "x"])
     batch = whole(source)
     assert list(batch) == ["label", "x"]
     assert dict(zip(batch["x"], batch["label"])) == dict(enumerate(expected))
     assert [row["label"] for row in source] == batch["label"]
     assert whole(Arrow(tmp_path / "data", columns=["label"])) == {"label": batch["label"]}
+    assert list(whole(Arrow(tmp_path / "data")).items()) == list(batch.items())[::-1]
     assert not caplog.text
 
 
-def test_a_folder_that_the_user_spelled_out_gets_no_warning(pa, tmp_path, caplog):
+def test_a_folder_that_the_user_spelled_out_is_no_column(pa, tmp_path):
     path = write(pa, tmp_path / "lr=0.1" / "0.parquet", {"x": [1]})
-    Arrow(path), Arrow(path.parent)
-    assert not caplog.text
+    assert list(Arrow(path)) == list(Arrow(path.parent)) == [{"x": 1}]
 
 
-def commit(table, version, *actions):
-    (table / "_delta_log").mkdir(exist_ok=True)
-    lines = "".join(json.dumps(action) + "\n" for action in actions)
-    (table / "_delta_log" / f"{version:020}.json").write_text(lines)
+def test_a_state_from_before_partitions_were_columns_loads(pa, tmp_path):
+    path = write(pa, tmp_path / "k=1" / "0.parquet", {"x": [1, 2, 3]})
+    first = bk.Loader(Arrow(path), 1, backend="numpy")
+    next(iter(first))
+    state, loader = first.state_dict(), bk.Loader(Arrow(tmp_path), 1, backend="numpy")
+    with pytest.raises(bk.StateError):
+        loader.load_state_dict(state)
+    loader.load_state_dict({**state, "version": 2})
+    assert [(batch["x"].item(), batch["k"].item()) for batch in loader] == [(2, 1), (3, 1)]
 
 
-@pytest.mark.parametrize("checkpoint", [False, True])
-def test_rows_deleted_from_a_delta_table_never_come_back(pa, tmp_path, checkpoint):
-    files = [write(pa, tmp_path / "k=a b" / f"{i}.parquet", {"x": [i]}) for i in range(2)]
-    old, new = ({"path": f"k=a%20b/{i}.parquet"} for i in range(2))
-    if checkpoint:
-        write(pa, tmp_path / "_delta_log" / f"{0:020}.checkpoint.parquet", {"add": [old, None]})
-    else:
-        commit(tmp_path, 0, {"protocol": {}}, {"add": old})
-    commit(tmp_path, 1, {"add": new})
-    assert whole(Arrow(tmp_path)) == {"x": [0, 1]}
-    commit(tmp_path, 2, {"remove": old})
-    for path in tmp_path, tmp_path / "*" / "*.parquet":
-        with pytest.raises(bk.SourceError, match=r"Delta table.*0\.parquet.*\n.*file_uris"):
-            Arrow(path)
-    assert whole(Arrow(files[1:])) == {"x": [1]}
-    commit(tmp_path, 3, {"add": {**old, "deletionVector": {"cardinality": 1}}})
-    with pytest.raises(bk.SourceError, match="marks rows"):
-        Arrow(tmp_path)
+@pytest.mark.parametrize("form", ["parquet", "file"])
+def test_the_fields_of_a_struct_are_matched_by_name(pa, tmp_path, form):
+    first = {"a": 1, "b": 2, "c": {"u": "x", "v": "y"}}
+    second = {"c": {"v": "z", "u": None}, "b": 3, "a": 4}
+    rows = [{"one": first, "many": [first]}, {"one": second, "many": [None, second]}]
+    for number, row in enumerate(rows):
+        write(pa, tmp_path / f"{number}.data", {key: [value] for key, value in row.items()}, form)
+    assert list(Arrow(tmp_path)) == rows
+    [batch] = bk.Loader(Arrow(tmp_path, columns=["one"]), 2, fields={"one.c": bk.Keep()})
+    assert (batch["one"]["a"].tolist(), batch["one"]["b"].tolist()) == ([1, 4], [2, 3])
+    write(pa, tmp_path / "2.data", {"one": [{"a": 1, "b": 2, "d": first["c"]}]}, form)
+    with pytest.raises(bk.SourceError, match="Column 'one' is struct"):
+        Arrow(tmp_path, columns=["one"])
 
 
 def test_more_files_than_may_be_mapped_are_read(pa, tmp_path, monkeypatch):

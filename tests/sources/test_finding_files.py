@@ -1,15 +1,14 @@
 """Paths and URLs as people write them, and what lies beside the shards."""
 
-import gzip
 import pathlib
 
 import pytest
 
 import batchkit as bk
 from tests.shards import tar_bytes
+from tests.sources import folders
 
 TAR = tar_bytes([("1.cls", b"1")])
-LINE = b'{"cls": 1}\n'
 
 
 def make(folder, files):
@@ -20,24 +19,35 @@ def make(folder, files):
 
 
 @pytest.mark.main_env
-@pytest.mark.parametrize(
-    "kind, files, rows, warning",
-    [
-        ("Tar", {"a.tar": TAR, "_b.tar": TAR, "_SUCCESS": b""}, 1, "leading '_': _b.tar."),
-        ("Tar", {"a.tar": TAR, "a.tar.gz": gzip.compress(TAR)}, 2, "as rows: a.tar.gz."),
-        ("Tar", {"1/a.tar": TAR, "2/a.tar": TAR, "_SUCCESS": b""}, 2, None),
-        ("JsonLines", {"a.jsonl": LINE, "dataset_info.json": b"{}"}, 2, "rows: dataset_info.json."),
-        ("JsonLines", {"0.json": LINE, "1.json": LINE}, 2, None),
-    ],
-)
-def test_a_file_that_may_be_lost_or_come_twice_is_named(
-    tmp_path, caplog, kind, files, rows, warning
-):
-    url = f"local://{make(tmp_path / 'data', files)}"
-    for path in [url, tmp_path / "data"] if kind == "Tar" else [url]:
-        caplog.clear()
-        assert len(getattr(bk.sources, kind)(path, cache_dir=tmp_path / "cache")) == rows
-        assert [warning in message for message in caplog.messages] == ([True] if warning else [])
+@pytest.mark.parametrize("kind", folders.FORMATS)
+def test_each_folder_gives_its_shards_or_a_refusal_whose_glob_works(tmp_path, caplog, kind):
+    folders.write(tmp_path / "data", [kind])
+    for root in tmp_path / "data", f"local://{tmp_path}/data":
+        folders.check(kind, root, cache_dir=tmp_path / "cache")
+    assert not [record for record in caplog.records if record.levelno >= 30]
+
+
+@pytest.mark.main_env
+def test_each_folder_of_classes_gives_its_labels_or_a_refusal(tmp_path):
+    folders.write(tmp_path / "data", [])
+    for root in tmp_path / "data", f"local://{tmp_path}/data":
+        folders.check_classes(root, cache_dir=tmp_path / "cache")
+
+
+@pytest.mark.parametrize("target", ["v2", "v2/a.tar"])
+def test_a_link_does_not_make_a_shard_come_twice(tmp_path, target):
+    make(tmp_path, {"v2/a.tar": TAR})
+    (tmp_path / "v2/loop").symlink_to(tmp_path)
+    assert len(bk.sources.Tar(tmp_path)) == len(bk.sources.Tar(tmp_path / "**/*.tar")) == 1
+    (tmp_path / "latest.tar").symlink_to(tmp_path / target)
+    with pytest.raises(bk.SourceError, match="are one file"):
+        bk.sources.Tar(tmp_path)
+    assert len(bk.sources.Tar([tmp_path / "latest.tar", tmp_path / target])) == 2
+
+
+def test_the_name_of_the_current_folder_is_no_part_of_a_glob(tmp_path, monkeypatch):
+    monkeypatch.chdir(make(tmp_path, {"x[1]/a.tar": TAR, "x1/b.tar": TAR}) / "x[1]")
+    assert bk.sources.Tar("*.tar").locate([0])[0] == [f"{tmp_path}/x[1]/a.tar"]
 
 
 def test_a_glob_reads_files_without_an_extension_if_it_matches_no_others(tmp_path):

@@ -28,9 +28,42 @@ def test_rows_are_the_files_with_the_label_of_their_first_subfolder(tmp_path, ca
     assert list(source) == list(pickle.loads(pickle.dumps(source))) == rows
     assert source.__getitems__([3, -4]) == [rows[3], rows[0]]
     assert source.locate([3])[0] == [str(tmp_path / "dog/é.jpg")]
-    assert not caplog.records
     assert len(bk.sources.Folder(tmp_path)) == 5
-    assert "README" in caplog.text
+    assert not caplog.records
+
+
+def labels_of(source):
+    return {row["path"].partition("/")[0]: row["label"] for row in source}
+
+
+def test_classes_gives_the_labels_and_must_name_every_subfolder_that_has_rows(tmp_path):
+    make(tmp_path, "10/a", "2/a")
+    source = bk.sources.Folder(tmp_path, classes=map(str, range(11)))
+    assert labels_of(source) == {"10": 10, "2": 2} and len(source.classes) == 11
+    with pytest.raises(bk.SourceError, match=r"does not name: 10\.\n.*pattern="):
+        bk.sources.Folder(tmp_path, classes=["2"])
+    assert labels_of(bk.sources.Folder(tmp_path, "2/*", classes=["2"])) == {"2": 0}
+    for classes, error in ("2", TypeError), ({"2"}, TypeError), (["2", "2"], ValueError):
+        with pytest.raises(error, match="classes must"):
+            bk.sources.Folder(tmp_path, classes=classes)
+
+
+def test_files_beside_the_subfolders_are_refused_with_both_ways_out(tmp_path):
+    make(tmp_path, "1.jpg", "2.jpg", "thumbs/1.jpg")
+    with pytest.raises(bk.SourceError, match=r"1.jpg, 2.jpg.\n.*classes=\[\].*pattern='\*/\*'"):
+        bk.sources.Folder(tmp_path)
+    assert [list(row) for row in bk.sources.Folder(tmp_path, classes=[])] == [["data", "path"]] * 3
+    assert labels_of(bk.sources.Folder(tmp_path, "*/*")) == {"thumbs": 0}
+
+
+def test_a_state_from_before_a_split_took_the_classes_of_train_loads(tmp_path):
+    make(tmp_path, "val/cat/1", "val/fox/1")
+    first = bk.Loader(bk.sources.Folder(tmp_path / "val"), 1, backend="numpy")
+    next(iter(first))
+    make(tmp_path, "train/cat/1", "train/dog/1", "train/fox/1")
+    loader = bk.Loader(bk.sources.Folder(tmp_path / "val"), 1, backend="numpy")
+    loader.load_state_dict({**first.state_dict(), "version": 2})
+    assert [batch["label"].item() for batch in loader] == [2]
 
 
 def test_without_subfolders_there_is_no_label(tmp_path):

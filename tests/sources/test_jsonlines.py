@@ -167,37 +167,6 @@ def test_rows_are_numbered_like_a_list_and_are_fresh(tmp_path):
         source.__getitems__([1.5])
 
 
-def test_folders_globs_and_lists_give_their_shards_and_nothing_else(tmp_path):
-    names = ["a.jsonl", "b/0.json", "b/1.jsonl.gz", "part-0", "z[1].txt"]
-    for name, row in zip(names, ROWS):
-        write(tmp_path / name, text_of([row]))
-    for name in [".a.jsonl", "_tmp/a.jsonl", "dataset_info.json", "a.jsonl.bak", "README"]:
-        write(tmp_path / name, '{"stray": 1}\n')
-    write(tmp_path / "_SUCCESS", "")
-    write(tmp_path / "empty.jsonl", "")
-    write(tmp_path / "notes.txt", "[draft]\nAbout the data")
-    write(tmp_path / "labels.json", json.dumps({"cat": 0}, indent=2))
-    (tmp_path / "b/loop").symlink_to(tmp_path / "b")
-    assert_rows(JsonLines(tmp_path), ROWS)
-    assert_rows(JsonLines(tmp_path / "*"), ROWS)
-    assert_rows(JsonLines(f"{tmp_path}/*/*.json*"), ROWS[1:3])
-    assert_rows(JsonLines([tmp_path / "z[1].txt", f"{tmp_path}/b"]), [ROWS[4], *ROWS[1:3]])
-
-
-def warnings_in(caplog):
-    return "\n".join(record.getMessage() for record in caplog.records if record.levelno >= 30)
-
-
-@pytest.mark.parametrize("pattern", ["", "*", "*.json"])
-@pytest.mark.parametrize("name, count", [("state", 2000), ("info", 2), ("notice", 1)])
-@pytest.mark.parametrize("first", [1, 2])
-def test_rows_under_a_metadata_name_are_read(tmp_path, pattern, name, count, first):
-    rows = [{"id": i, "pad": "x" * 50} for i in range(first + count)]
-    write(tmp_path / "city.json", text_of(rows[:first]))
-    write(tmp_path / f"{name}.json", text_of(rows[first:]))
-    assert list(JsonLines(tmp_path / pattern)) == rows
-
-
 @pytest.mark.parametrize("pattern", ["app.log*", "*.log*"])
 def test_glob_that_spells_the_extension_is_trusted(tmp_path, pattern):
     write(tmp_path / "app.log", text_of(ROWS[:1]))
@@ -213,89 +182,6 @@ def test_glob_that_spells_a_metadata_name_reads_it(tmp_path):
     for run in range(2):
         write(tmp_path / f"{run}/stats.json", text_of([ROWS[run]]))
     assert list(JsonLines(tmp_path / "*/stats.json")) == ROWS[:2]
-
-
-def test_numbered_files_are_not_taken_for_copies(tmp_path):
-    names = [
-        "a.jsonl",
-        "a.jsonl.1",
-        "b.jsonl-00000-of-00002",
-        "b.jsonl-00001-of-00002",
-        "c/a.jsonl",
-    ]
-    for name, row in zip(names, ROWS):
-        write(tmp_path / name, text_of([row]))
-    assert list(JsonLines(tmp_path)) == ROWS
-
-
-@pytest.mark.parametrize("name", ["b.jsonl.zip", "b.jsonl.zstd", "b.json.lz4", "b.jsonl.gpg"])
-def test_unreadable_file_that_is_named_like_a_shard_is_refused(tmp_path, name):
-    write(tmp_path / "a.jsonl", TEXT)
-    write(tmp_path / name, b"\x04\x22\x4d\x18\xff\n\xfe")
-    with pytest.raises(SourceError, match=f"{name} is named like"):
-        JsonLines(tmp_path)
-    assert list(JsonLines(tmp_path / "*.jsonl")) == ROWS
-
-
-@pytest.mark.parametrize(
-    "name", ["a.jsonl.gz", "a.ndjson", "a.jsonl.mine", "a (1).jsonl", "a_old.jsonl", "link.jsonl"]
-)
-def test_copies_of_a_shard_are_refused_unless_both_are_listed(tmp_path, name):
-    first, second = write(tmp_path / "a.jsonl", TEXT), tmp_path / name
-    if name == "link.jsonl":
-        second.symlink_to(first)
-    else:
-        write(second, gzip.compress(TEXT.encode()))
-    with pytest.raises(SourceError, match="give a list") as error:
-        JsonLines(tmp_path)
-    assert f"{first} " in str(error.value) and f"{second} " in str(error.value)
-    assert list(JsonLines([first, second])) == ROWS * 2
-
-
-@pytest.mark.parametrize(
-    "name, data",
-    [
-        *((f"a.jsonl.{end}", TEXT) for end in ["old", "part", "backup", "swp", "bak.1", "old.gz"]),
-        ("train.log", TEXT),
-        ("label_map.json", '{"cat": 0, "dog": 1}'),
-        ("classes.json", '["cat", "dog"]'),
-        ("state.json", '{"step": 3}'),
-        ("vocab.json", json.dumps({f"w{i}": i for i in range(20000)}, indent=1)),
-    ],
-    ids=lambda value: value[:16],
-)
-def test_what_only_looks_like_rows_is_left_out(tmp_path, caplog, name, data):
-    write(tmp_path / "a.jsonl", TEXT)
-    write(tmp_path / name, data)
-    assert list(JsonLines(tmp_path)) == ROWS
-    assert not warnings_in(caplog)
-
-
-@pytest.mark.parametrize("name", ["b.jsonl.part", "_b.jsonl"])
-def test_what_may_be_a_shard_is_not_left_out_unasked(tmp_path, name):
-    write(tmp_path / "a.jsonl", TEXT)
-    write(tmp_path / name, TEXT)
-    with pytest.raises(SourceError, match=rf"may be rows.*{name}"):
-        JsonLines(tmp_path)
-    assert list(JsonLines([tmp_path / "a.jsonl", tmp_path / name])) == ROWS * 2
-
-
-def test_usual_companions_of_shards_give_no_warning(tmp_path, caplog):
-    write(tmp_path / "a.jsonl", TEXT)
-    for name in "README.md", "LICENSE", "_SUCCESS", "a.jsonl.md5", "a.jsonl.idx":
-        write(tmp_path / name, "words")
-    write(tmp_path / "metadata.json", '{"freq": "D"}')
-    assert list(JsonLines(tmp_path)) == ROWS
-    assert not warnings_in(caplog)
-
-
-def test_one_value_that_may_or_may_not_be_a_row_is_not_guessed_at(tmp_path):
-    write(tmp_path / "data.json", TEXT)
-    write(tmp_path / "labels.json", '{"cat": 0}')
-    for path in (tmp_path, tmp_path / "*.json"):
-        with pytest.raises(SourceError, match=r"labels\.json holds one .*/data\.json"):
-            JsonLines(path)
-    assert list(JsonLines(sorted(tmp_path.iterdir()))) == [*ROWS, {"cat": 0}]
 
 
 def test_without_posix_the_import_works_and_the_reader_says_what_it_needs(tmp_path):

@@ -152,16 +152,15 @@ def test_what_would_lose_or_split_a_sample_is_refused_with_the_way_out(tmp_path,
     assert "'README'" in caplog.text
 
 
-def test_files_are_chosen_by_name_and_rows_are_located(tmp_path, caplog):
+def test_files_are_chosen_by_name_and_rows_are_located(tmp_path):
     (tmp_path / "sub").mkdir()
     names = ["08.tar", "09.tar", "10.tar", "sub/x.tgz"]
-    for name in [*names, ".hidden.tar", "11.tar.part", "notes.txt"]:
+    for name in [*names, ".hidden.tar", "10.tar.part", "notes.txt"]:
         shard(tmp_path, MEMBERS, name)
     source = bk.sources.Tar(tmp_path)
     paths, rows = source.locate([0, 7, 23])
     assert paths == [str(tmp_path / names[number]) for number in (0, 1, 3)]
     assert rows.tolist() == [0, 1, 5]
-    assert "11.tar.part" in caplog.text
     for path, files in {"{08..10}.tar": 3, "*": 4, "*.part": 1, "**/*.tgz": 1}.items():
         assert len(bk.sources.Tar(tmp_path / path)) == 6 * files
     for path, fault in {"{08..11}.tar": "11.tar", "{9..1}": "0 files", "n*": "notes.txt"}.items():

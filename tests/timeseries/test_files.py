@@ -98,7 +98,7 @@ def test_shards_are_read_in_order_and_an_empty_one_is_harmless(tmp_path):
         ({"data.json": LINE + "\n5"}, "D", "data.json, line 3: record 1 is of type int"),
         ({"data.json": f"[{LINE.strip()}]"}, "D", "Give Series.from_records the list"),
         ({"data.json": ""}, "D", "no rows"),
-        ({"train.json": LINE, "test.json": LINE}, "D", "both training and test"),
+        ({"train.json": LINE, "test.json": LINE}, "D", "several splits: train.json, test.json"),
         ({"notes.txt": "hello"}, "D", "has no JSON Lines"),
     ],
 )

@@ -12,19 +12,16 @@ from batchkit._collate._columns import Columns, Empty
 from batchkit._collate._rules import Rules
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
-from batchkit._files import PACKINGS, File, Paths, Storage
+from batchkit._files import File, Paths, Storage
 
 from .._file_rows import InFiles
 from .._read import split
-from .._shards import find_shards
 from ._content import BLOCK
 from ._json_values import IS_COMPILED, columns_of, quickly
 from ._record_reader import RecordReader
 from ._text_file import PADDING, LineCounter, TextFile, line_at
 
-_SUFFIXES = tuple(
-    name + packing for name in (".jsonl", ".ndjson", ".jsonlines", ".json") for packing in PACKINGS
-)
+SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
 _HEAD = 1 << 16
 
 
@@ -58,11 +55,8 @@ class JsonLines(InFiles):
         cache_dir: str | os.PathLike[str] | None = None,
         cache_limit: int | str | None = None,
     ) -> None:
-        storage, what = Storage(storage_options, cache_dir, cache_limit), "JSON Lines"
-        files = storage.find(
-            path, what, _SUFFIXES, lambda local: find_shards(local, what, _SUFFIXES, _recognise)
-        )
-        self.__reader__ = _Lines(storage, files)
+        storage = Storage(storage_options, cache_dir, cache_limit)
+        self.__reader__ = _Lines(storage, storage.find(path, "JSON Lines", SUFFIXES))
 
 
 class _Lines(RecordReader):
@@ -160,19 +154,6 @@ class _JsonFile(TextFile):
 
 def _head(file: TextFile) -> str:
     return file.head(_HEAD).decode(errors="replace")
-
-
-def _recognise(path: str) -> bool | None:
-    try:
-        text = _head(TextFile(path)).strip(PADDING)
-    except SourceError:
-        return None
-    if re.match(r"\{[ \t]*[\r\n]", text) and _is_json(text):
-        return False  # One indented object describes the data; it is not a row of it.
-    first, *rest = re.split(r"[\r\n]", text, maxsplit=1)
-    if re.match(r'\{\s*"', first) or (first.startswith("[") and rest and _is_json(first)):
-        return True
-    return None
 
 
 def _is_json(text: str) -> bool:

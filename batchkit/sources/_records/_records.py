@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, ClassVar
 
 from batchkit._core._errors import SourceError, Unavailable, log
 from batchkit._core._tensors import Array
-from batchkit._files import PACKINGS, File, Paths, Storage
+from batchkit._files import File, Paths, Storage
 from batchkit._random._held import Held
 
 from .._cached._code import NoKey, is_own, members
@@ -131,8 +131,7 @@ def _suffixes(source: Records) -> tuple[str, ...]:
     given = [source.suffixes] if isinstance(source.suffixes, str) else source.suffixes
     if not given or not all(isinstance(suffix, str) for suffix in given):
         raise TypeError(f"{type(source).__name__}.suffixes is {given!r}.\n{_USE}")
-    names = [suffix.lower() + number for number in ("", "-N-of-N") for suffix in given]
-    return tuple(name + packing for name in names for packing in PACKINGS)
+    return tuple(suffix.lower() for suffix in given)
 
 
 def _key(source: Records, folder: str) -> str | None:

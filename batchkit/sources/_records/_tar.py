@@ -15,7 +15,7 @@ import numpy as np
 from batchkit._core._errors import SourceError, Unavailable
 from batchkit._core._kernels import has_kernel
 from batchkit._core._tensors import Array
-from batchkit._files import PACKINGS, Paths, Storage
+from batchkit._files import Paths, Storage
 
 from .._file_rows import InFiles
 from ._json_values import loads
@@ -26,7 +26,7 @@ IS_COMPILED = has_kernel("sources._records._tar_kernel")
 if IS_COMPILED:
     from . import _tar_kernel
 
-_SUFFIXES = (*(f".tar{packing}" for packing in PACKINGS), ".tgz", ".tbz2", ".txz", ".tzst")
+_SUFFIXES = (".tar", ".tgz", ".tbz2", ".txz", ".tzst")
 
 
 def _text(data: bytes) -> str:

@@ -14,18 +14,22 @@ from batchkit._collate._columns import Columns, Empty, Form, Taken, samples_of
 from batchkit._collate._rules import Rules
 from batchkit._core._errors import SourceError, require
 from batchkit._core._tensors import Array
-from batchkit._files import File, LocalFile, Paths, Storage, as_given
+from batchkit._files import File, Paths, Storage, as_given
 
 from .._file_rows import FileRows, InFiles
-from .._shards import find_shards
+from .._identity._survey import digest as digest_of
+from .._identity._survey import surveying
 from ._arrow_chunks import Chunks, Loaded
-from ._arrow_file import ArrowFile, format_of
+from ._arrow_file import ArrowFile
 from ._arrow_types import as_read, common_type, with_nulls_typed
 from ._arrow_values import form_of, object_lists
-from ._folders import check_folders, partition_column, partitions_of, warn_of_partitions
 from ._frames import arrow_column, column_names, for_collation, from_offsets
+from ._partitions import partition_column, partition_names, partitions_of
 
-_SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
+SUFFIXES = (
+    *(".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc"),
+    *(".parquet.snappy", ".parquet.lz4", ".parquet.br"),  # These name the codec within the file.
+)
 _SAMPLED_BYTES = 1 << 25
 _SAMPLE = 1 << 12
 # Linux allows a process 65,530 mappings, which libraries and other sources need too.
@@ -36,7 +40,7 @@ class Arrow(InFiles):
     """The rows of Parquet, Arrow IPC or Feather files, as dicts.
 
     ``path`` is a file, a folder, a glob, a URL or a list of those. With ``columns``, only those
-    are read, and they may name hive partitions, as ``"year"`` does the folders ``year=2031``.
+    are read. Hive partitions are columns too, as the folders ``year=2031`` give ``"year"``.
 
     Uncompressed Arrow files are mapped. A row group or a compressed file is decoded once, when a
     row of it is first read, into a temporary file or the cache, which the workers share.
@@ -44,9 +48,9 @@ class Arrow(InFiles):
     A partition's values are int64 if all of them are plain integers, and otherwise text.
     ``__HIVE_DEFAULT_PARTITION__`` is None.
 
-    Files may differ in the order of their columns, in dictionary encoding and in the ``large_``
-    variants of a type. The type ``null``, which pandas writes for a column of None, matches any
-    type, and the schema of a file with no rows is ignored.
+    Files may differ in the order of their columns and of a struct's fields, in dictionary encoding
+    and in the ``large_`` variants of a type. The type ``null``, which pandas writes for a column of
+    None, matches any type, and the schema of a file with no rows is ignored.
 
     The fingerprint covers the files' sizes and row counts, and about 32 MiB spread over them. With
     ``columns`` or a URL, it covers the footers in place of those 32 MiB.
@@ -78,12 +82,9 @@ class _Tables(FileRows):
     gives_columns = True
 
     def __init__(self, path: Paths, wanted: list[str] | None, storage: Storage) -> None:
-        self._wanted, what = wanted, "Parquet or Arrow"
-        files = storage.find(
-            path, what, _SUFFIXES, lambda local: find_shards(local, what, _SUFFIXES, _recognise)
-        )
-        paths, given = [file.path for file in files], as_given(path, what)
-        check_folders(set(given), [file.path for file in files if not file.is_remote])
+        self._wanted = wanted
+        files = storage.find(path, "Parquet or Arrow", SUFFIXES)
+        paths = [file.path for file in files]
 
         def index(file: File) -> tuple[ArrowFile, Any]:
             opened = ArrowFile(file, wanted, storage)
@@ -118,12 +119,9 @@ class _Tables(FileRows):
         self._file_of = self._chunks.file_of
         self._is_remote = all(file.is_remote for file in files)
         self._hold(self._chunks.pieces, self._chunks.piece_lengths)
-        if wanted is None:
-            warn_of_partitions(given, list(found), self._names)
+        named = wanted or partition_names(as_given(path, "Parquet or Arrow"), list(found))
         self._partitions = {
-            name: _partition(name, paths, found, all_columns)
-            for name in wanted or ()
-            if name not in types
+            name: _partition(name, paths, found, all_columns) for name in named if name not in types
         }
         self._digest: str | None = None
         self._forget_chunks()
@@ -176,7 +174,7 @@ class _Tables(FileRows):
         return self._in_order(columns)
 
     def _in_order(self, fields: dict[str, Any]) -> dict[str, Any]:
-        return {name: fields[name] for name in self._wanted or ()} if self._partitions else fields
+        return {n: fields[n] for n in self._wanted} if self._wanted and self._partitions else fields
 
     def identity(self) -> str:
         if self._digest is None:
@@ -187,13 +185,19 @@ class _Tables(FileRows):
                 by_footer = self._wanted or one.file.is_remote
                 digest.update(one.footer_digest() if by_footer else _sample(one.file, count))
             if self._wanted:
-                values = [list(map(str, column)) for column in self._partitions.values()]
-                digest.update(ascii((self._wanted, values)).encode())
+                digest.update(ascii((self._wanted, self._partition_values())).encode())
             self._digest = digest.hexdigest()
+        with surveying() as survey:
+            # Under the earlier rules, the rows had only those partitions that `columns` named.
+            if self._partitions and not self._wanted and survey.edition > 2:
+                return digest_of([self._digest, list(self._partitions), self._partition_values()])
         return self._digest
 
+    def _partition_values(self) -> list[list[str]]:
+        return [list(map(str, column)) for column in self._partitions.values()]
+
     def made_of(self) -> tuple[list[File], Any]:
-        return [one.file for one in self._files], self._wanted
+        return [one.file for one in self._files], (self._wanted, self._partition_values())
 
     def _forget_chunks(self) -> None:
         self._loaded = Loaded(len(self._names), len(self._file_of))
@@ -282,10 +286,6 @@ def _partition(name: str, paths: list[str], with_rows: Iterable[str], columns: l
         )
     numbers = {path: number for number, path in enumerate(with_rows)}
     return partition_column(name, list(numbers))[[numbers.get(path, 0) for path in paths]]
-
-
-def _recognise(path: str) -> bool | None:
-    return True if format_of(LocalFile(path)) else None
 
 
 def _column_types(schema: Any, path: str, wanted: list[str] | None) -> dict[str, Any]:

@@ -34,6 +34,10 @@ def common_type(one: Any, other: Any) -> Any:
         return other
     if one.id != other.id or len(_parts(one)) != len(_parts(other)):
         return None
+    if pa.types.is_struct(one) and _names(one) != _names(other):
+        if sorted(_names(one)) != sorted(set(_names(other))):
+            return None
+        other = pa.struct([other.field(name) for name in _names(one)])
     parts = list(map(common_type, _parts(one), _parts(other)))
     if any(part is None for part in parts) or _with_parts(one, parts) != _with_parts(other, parts):
         return None
@@ -41,7 +45,10 @@ def common_type(one: Any, other: Any) -> Any:
 
 
 def with_nulls_typed(array: Any, kind: Any) -> Any:
-    """``array``, with ``kind``'s types where it has ``null``. pyarrow casts only some of these."""
+    """``array``, with ``kind``'s types where it has ``null``, and ``kind``'s order of fields.
+
+    pyarrow casts only some of these.
+    """
     import pyarrow as pa
 
     own = as_read(array.type)
@@ -55,9 +62,10 @@ def with_nulls_typed(array: Any, kind: Any) -> Any:
         array.validate(full=True)  # Decoding would follow a damaged offset.
         return with_nulls_typed(array.dictionary_decode(), kind)
     if pa.types.is_struct(kind):
-        fields = [with_nulls_typed(array.field(i), field.type) for i, field in enumerate(kind)]
+        keys = range(kind.num_fields) if _names(own) == _names(kind) else _names(kind)
+        fields = [with_nulls_typed(array.field(key), part) for key, part in zip(keys, _parts(kind))]
         mask = array.is_null() if array.null_count else None
-        return pa.StructArray.from_arrays(fields, [field.name for field in kind], mask=mask)
+        return pa.StructArray.from_arrays(fields, _names(kind), mask=mask)
     if pa.types.is_map(kind):
         entries = array.values
         fields = [with_nulls_typed(entries.field(i), part) for i, part in enumerate(_parts(kind))]
@@ -68,6 +76,10 @@ def with_nulls_typed(array: Any, kind: Any) -> Any:
         typed = _with_parts(array.type, [items.type])
     buffers = array.buffers()[: typed.num_buffers]
     return pa.Array.from_buffers(typed, len(array), buffers, offset=array.offset, children=[items])
+
+
+def _names(struct: Any) -> list[str]:
+    return [field.name for field in struct]
 
 
 def _parts(kind: Any) -> list[Any]:

@@ -12,7 +12,7 @@ from batchkit._collate._rules import Rules
 from batchkit._core._errors import SourceError
 from batchkit._core._kernels import has_kernel
 from batchkit._core._tensors import Array
-from batchkit._files import PACKINGS, File, Paths, Storage
+from batchkit._files import NUMBERED, File, Paths, Storage
 from batchkit._memory._arena import SCRATCH
 
 from .._file_rows import InFiles
@@ -25,8 +25,7 @@ IS_COMPILED = has_kernel("sources._tfrecord._kernel")
 if IS_COMPILED:
     from . import _kernel
 
-_NAMES = (".tfrecord", ".tfrecords", ".tfrec", ".tfr", ".tf_record", ".record", "-N-of-N")
-_SUFFIXES = tuple(name + packing for packing in (*PACKINGS, ".zlib", ".zz") for name in _NAMES)
+_SUFFIXES = (".tfrecord", ".tfrecords", ".tfrec", ".tfr", ".tf_record", ".record", NUMBERED)
 
 
 class TFRecord(InFiles):

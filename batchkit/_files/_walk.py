@@ -1,0 +1,173 @@
+"""What lies below a folder, on a disk or behind a URL. Both are walked by the same code."""
+
+from __future__ import annotations
+
+import abc
+import fnmatch
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+from urllib.parse import unquote
+
+from batchkit._core._errors import Unavailable
+
+from ._file import File, unreadable
+from ._remote import RemoteFile, look
+from ._secrets import shown
+from ._store import Store, is_missing
+from ._threads import each
+
+Info: TypeAlias = Mapping[str, Any]
+
+# What Windows and macOS add to folders and to zip archives, and hide from their own users.
+_OF_THE_SYSTEM = frozenset({"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "icon\r"})
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _OF_THE_SYSTEM
+
+
+class Tree(abc.ABC):
+    """Folders by their keys. What one holds is by name, and a subfolder's name ends in "/"."""
+
+    def __init__(self) -> None:
+        self._listed: dict[str, dict[str, Any]] = {}
+
+    @abc.abstractmethod
+    def shown(self, key: str) -> str:
+        """The path or the URL, for a message."""
+
+    @abc.abstractmethod
+    def _list(self, folders: list[str]) -> list[dict[str, Any]]: ...
+
+    @abc.abstractmethod
+    def _key(self, entry: Any) -> str: ...
+
+    @abc.abstractmethod
+    def is_folder(self, key: str) -> bool: ...
+
+    def inside(self, folder: str) -> dict[str, Any]:
+        return self._inside([folder])[0]
+
+    def _inside(self, folders: list[str]) -> list[dict[str, Any]]:
+        new = [folder for folder in folders if folder not in self._listed]
+        self._listed.update(zip(new, self._list(new)))
+        return [self._listed[folder] for folder in folders]
+
+    def walk(
+        self,
+        root: str,
+        pattern: Sequence[str] = (),
+        hides: Callable[[str], bool] = is_hidden,
+        markers: Sequence[str] = (),
+    ) -> dict[str, Any]:
+        """What matches the parts of a glob below ``root``, or is in a folder that does, sorted.
+
+        ``markers`` are names that are given wherever they are met, and are not looked into.
+        fsspec's ``glob`` and Python's pass over a folder that cannot be listed, without a word.
+        """
+        found: dict[str, Any] = {}
+        folders = {"": root}
+        asked = [part for part in pattern if is_hidden(part) or hides(f"{part}/")]
+        while folders:
+            above, folders = folders, {}
+            for folder, listing in zip(above, self._inside(list(above.values()))):
+                parents = folder.split("/")[:-1]
+                for name, entry in listing.items():
+                    last = name.rstrip("/")
+                    if name in markers:
+                        found[folder + name] = entry
+                    elif (is_hidden(last) or hides(name)) and not any(
+                        fnmatch.fnmatchcase(last, part) for part in asked
+                    ):
+                        continue
+                    elif not pattern or _matches([*parents, last], pattern, last != name):
+                        found[folder + name] = entry
+                        if last != name:
+                            folders[folder + name] = self._key(entry)
+        return {name: found[name] for name in sorted(found, key=lambda name: name.split("/"))}
+
+
+class Disk(Tree):
+    def shown(self, key: str) -> str:
+        return key
+
+    def is_folder(self, key: str) -> bool:
+        return os.path.isdir(key)
+
+    def _key(self, entry: str) -> str:
+        return entry
+
+    def _list(self, folders: list[str]) -> list[dict[str, Any]]:
+        return list(map(_scan, folders))
+
+
+def _scan(folder: str) -> dict[str, str]:
+    found = {}
+    try:
+        with os.scandir(folder) as listing:
+            for entry in listing:
+                if entry.is_dir():
+                    if not (entry.is_symlink() and _leads_back(entry.path)):
+                        found[f"{entry.name}/"] = entry.path
+                # A dangling link is a missing file; a pipe would block whoever opened it.
+                elif entry.is_file() or not os.path.exists(entry.path):
+                    found[entry.name] = entry.path
+    except OSError as cause:
+        raise unreadable(folder, cause) from cause
+    return found
+
+
+def _leads_back(link: str) -> bool:
+    """Whether a link stands for a folder that it is in."""
+    return any(os.path.samefile(link, folder) for folder in Path(link).parents)
+
+
+class Remote(Tree):
+    def __init__(self, store: Store) -> None:
+        super().__init__()
+        self.store = store
+
+    def shown(self, key: str) -> str:
+        return shown(self.store.url(key))
+
+    def is_folder(self, key: str) -> bool:
+        try:
+            return bool(self.inside(key))
+        except Unavailable as error:
+            if is_missing(error):
+                return False
+            raise
+
+    def files(self, listed: list[Info]) -> list[File]:
+        return _described(self.store, listed)
+
+    def _key(self, entry: Info) -> str:
+        return str(entry["name"].rstrip("/"))
+
+    def _list(self, folders: list[str]) -> list[dict[str, Any]]:
+        listings = each(self.store.ls, folders)
+        return [{self._name(info): info for info in listing} for listing in listings]
+
+    def _name(self, info: Info) -> str:
+        last = self._key(info).rpartition("/")[2]
+        return (unquote(last) if self.store.is_http else last) + "/" * (info["type"] == "directory")
+
+
+def _described(store: Store, listed: list[Info]) -> list[File]:
+    def file_of(info: Info) -> File:
+        key = info["name"]
+        return RemoteFile(store, key, look(store, key) if info.get("size") is None else info)
+
+    if all(info.get("size") is not None for info in listed):
+        return list(map(file_of, listed))
+    return each(file_of, listed, "Finding files", 32)
+
+
+def _matches(parts: list[str], pattern: Sequence[str], may_go_on: bool) -> bool:
+    if not parts or not pattern:
+        return not pattern or may_go_on
+    if pattern[0] == "**":
+        return _matches(parts, pattern[1:], may_go_on) or _matches(parts[1:], pattern, may_go_on)
+    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:], may_go_on)
