@@ -29,14 +29,15 @@ _NOTES = re.compile(
     r"|version|success|done|manifest|metadata|(make|docker)file|(md5|sha\d+|check)sums?"
     r"|.*\$folder\$|(dataset_infos?|dataset_dict|metadata)\.json"
     r"|cache-[0-9a-f]{16}.*\.arrow"  # What Hugging Face's map leaves, and then Megatron.
-    r"|.*(_indexmap_.*_idx|-(document|sample|shuffle|dataset|dataset_sample)_index)\.npy"
+    r"|.*(_indexmap_.*|-(document|sample|shuffle|dataset|dataset_sample)_index)\.npy"
+    r"|[0-9a-f]{32}_((doc|sample|shuffle)_idx|(sample_)?index)\.npy"
 )
 # Usual names for metadata, which a shard may have too: state.json may lie beside city.json.
 _PERHAPS_NOTES = re.compile(
     r"(_.*|readme|licen[cs]e|notice|state|meta|config|manifest|schema|stats|info|index)\.json"
 )
 _COMPANION = re.compile(
-    r"\.(lock|crc|md5|sha\d+|sig|asc|idx|index|meta|metadata|json|npy|csv|md|log|ya?ml)$"
+    r"\.(lock|crc|md5|sha\d+|sig|asc|idx|index|meta|metadata|json|npy|csv|md|log|loss|ya?ml)$"
 )
 _LEFTOVER = re.compile(
     r"(~|#|\.((bak|old|backup)\d*|orig|save|sw[op]|te?mp|part|partial|filepart|(cr)?download"
