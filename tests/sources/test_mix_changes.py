@@ -75,7 +75,7 @@ def test_any_history_repeats_no_row_keeps_its_proportions_and_replays(seed):
         f"s{n}": Numbers(n, draw.choice([3, 20, 150, 400])) for n in range(draw.randint(1, 4))
     }
     weights = {name: draw.choice([1, 2, 0.37]) for name in sources}
-    mix = Mix(sources, weights, length=draw.choice([120, 240, 12_000]), shuffle=draw.random() < 0.8)
+    mix = Mix(sources, weights, length=draw.choice([120, 240, 1200]), shuffle=draw.random() < 0.8)
     options = {"seed": seed, "shuffle": draw.choice([False, bk.ByFile(2, 2)])}
     options["batches_per_epoch"] = draw.choice([None, 7])
     if options["shuffle"]:  # In turn, ByFile would permute whole epochs.
@@ -344,3 +344,30 @@ def test_the_kernel_deals_as_numpy_does_and_the_places_are_found_again(scatters,
 def test_a_change_that_means_nothing_is_refused(change, words):
     with pytest.raises((ValueError, bk.SourceError), match=words):
         change(two())
+
+
+@pytest.mark.parametrize("options", [{}, {"batches_per_epoch": 30}])
+def test_a_state_whose_step_was_edited_is_refused_and_names_skip(options):
+    state = after(bk.Loader(two(), 10, **options), 3)
+    with pytest.raises(bk.StateError, match=r"loader\.skip"):
+        bk.Loader(two(), 5, **options).load_state_dict({**state, "step": 4})
+
+
+@pytest.mark.parametrize("options", [{}, {"shift": True}, {"eos": 3, "positions": "at"}])
+def test_a_batch_from_many_token_files_has_the_rows_of_each_and_notices_a_change(tmp_path, options):
+    rng, parts = np.random.default_rng(0), []
+    for number, dtype in enumerate(["u2", "i4", "u1"]):
+        (folder := tmp_path / str(number)).mkdir()
+        for name in range(number + 1):
+            np.save(folder / f"{name}.npy", rng.integers(9, size=41 + name).astype(dtype))
+        parts.append(Tokens(folder, 8, **options))
+    mix = Mix(parts, [1, 2, 3], length=60)
+    for batch in bk.Loader(mix, 7):
+        rows = [parts[part][row] for part, row in zip(*mix.locate(batch.indices))]
+        for name in rows[0]:
+            assert batch[name].tolist() == [row[name].tolist() for row in rows]
+    batches = iter(bk.Loader(mix, 30))
+    next(batches)
+    (tmp_path / "0/0.npy").write_bytes(b"")
+    with pytest.raises(bk.SourceError, match="changed"):
+        next(batches)

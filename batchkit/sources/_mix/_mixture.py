@@ -17,13 +17,14 @@ from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 
 from .._combined import Combination, Combined, Rows, in_epoch
+from .._cut import CutReader
 from .._identity._fingerprint import digest, fingerprint
 from .._identity._survey import Survey, surveying
-from .._reader import reader_of
+from .._reader import Reader, reader_of
 from ._leg import Dealt, FileOrders
 from ._run import Recipe, Run
 
-_MADE = ("_run", "_dealer", "_in_cycle", "_changes")
+_MADE = ("_run", "_dealer", "_in_cycle", "_changes", "_joined")
 
 
 class Span(NamedTuple):
@@ -262,7 +263,19 @@ class Mixture(Combination):
         return np.concatenate(found)
 
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
-        return super().columns(rows, empty, rules)
+        if self._joined is None:
+            return super().columns(rows, empty, rules)
+        (whole, first_rows), (deal, first) = self._joined, self._dealer
+        parts, _, _, places = deal(rows, first)
+        return whole.columns(first_rows.take(parts) + places, empty, rules)
+
+    @functools.cached_property
+    def _joined(self) -> tuple[Reader, Array] | None:
+        if not all(isinstance(reader_of(part), CutReader) for part in self._parts):
+            return None
+        from ._token_files import joined_tokens  # Other mixtures need not wait for its imports.
+
+        return joined_tokens(self._parts)
 
     # What tells it from others.
 
