@@ -55,10 +55,13 @@ def _permutes_at(settings: Settings, route: Route, row: int) -> bool:
 
 
 def span(
-    settings: Settings, route: Route, tracker: Tracker, epoch: int, step: int | None
+    settings: Settings, route: Route, tracker: Tracker, epoch: int | None, step: int | None
 ) -> Span | None:
-    """With batches_per_epoch, the places of an epoch or of one step of it."""
+    """With batches_per_epoch, the places of an epoch, of one step of it, or of the latest."""
     assert route.per_epoch is not None
+    if epoch is None:
+        latest = tracker.latest or tracker.at
+        epoch, step = latest.epoch, max(latest.step - 1, 0)
     first, count = (0, route.per_epoch) if step is None else (step, 1)
     if settings.has_sampler or tracker.is_out_of_reach(epoch, first):
         return None

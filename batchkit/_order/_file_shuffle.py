@@ -193,7 +193,7 @@ def lanes_in_mix(places: Array, mix: Mixture, epoch: int | None, lanes: int) -> 
 
 
 def _lanes_of(mix: Mixture, rows: Array, epochs: Array, laps: Array) -> Array:
-    parts, turns, cycles, places = mix.deal(rows, epochs)
+    parts, turns, cycles, places = mix.deal(rows, epochs, only_turns=True)
     read = np.array([bool(count) for count in mix.counts] + [True] * len(mix.parts))
     in_turn = [epoch for epoch in np.unique(epochs).tolist() if mix.run.is_in_turn(epoch)]
     earlier = np.isin(epochs, in_turn)

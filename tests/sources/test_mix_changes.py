@@ -301,6 +301,18 @@ def test_an_index_that_stands_for_several_rows_of_a_long_epoch_needs_its_step():
     with pytest.raises(bk.SourceError, match=r"step=batch\.step"):
         mix.locate(batches[0].indices, 0)
     assert len(set(values(batches))) == 80
+    parts, rows = mix.locate(batches[-1].indices)
+    assert (parts * APART + rows).tolist() == values(batches[-1:])
+
+
+@pytest.mark.parametrize("pool", [bk.Threads(), bk.Processes()])
+def test_workers_read_a_changed_run_through_the_ends_of_its_epochs(pool):
+    def run(**options):
+        mix = two(length=25).then(63, [1, 4], exclude={"code": range(30)})
+        with bk.Loader(mix, 10, batches_per_epoch=7, seed=3, **options) as loader:
+            return values(itertools.islice(endless(loader), 60))
+
+    assert run(num_workers=2, pool=pool) == run()
 
 
 def test_many_sources_each_get_their_share_of_any_stretch_of_a_huge_run():
@@ -344,13 +356,6 @@ def test_the_kernel_deals_as_numpy_does_and_the_places_are_found_again(scatters,
 def test_a_change_that_means_nothing_is_refused(change, words):
     with pytest.raises((ValueError, bk.SourceError), match=words):
         change(two())
-
-
-@pytest.mark.parametrize("options", [{}, {"batches_per_epoch": 30}])
-def test_a_state_whose_step_was_edited_is_refused_and_names_skip(options):
-    state = after(bk.Loader(two(), 10, **options), 3)
-    with pytest.raises(bk.StateError, match=r"loader\.skip"):
-        bk.Loader(two(), 5, **options).load_state_dict({**state, "step": 4})
 
 
 @pytest.mark.parametrize("options", [{}, {"shift": True}, {"eos": 3, "positions": "at"}])

@@ -52,10 +52,10 @@ class Leg:
         self._special = {*excluded, *by_file}
         self._cycle = functools.lru_cache(3 * len(self._special) + 1)(self._lay_out)
 
-    def deal(self, rows: Array, first: int) -> Dealt:
+    def deal(self, rows: Array, first: int, only_turns: bool = False) -> Dealt:
         """For the rows of the run that lie so far after ``first``."""
         dealt = self._dealer(rows, first - self.start)
-        if self._special:
+        if self._special and not only_turns:
             parts, turns, cycles, found = dealt
             for part in self._special.intersection(parts.tolist()):
                 own = (parts == part).nonzero()[0]

@@ -50,7 +50,7 @@ class Mixes:
         if former != self.former:
             self._tell(former=former)
 
-    def set_span(self, span: Callable[[int, int | None], Span | None]) -> None:
+    def set_span(self, span: Callable[[int | None, int | None], Span | None]) -> None:
         self._tell(span=span)
 
     def _tell(self, **news: Any) -> None:

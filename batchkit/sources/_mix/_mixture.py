@@ -45,8 +45,8 @@ class Binding:
     by_file: FileOrders | None = None
     nested: bool = False  # It is a source of another Mix.
     outermost: bool = True
-    # With batches_per_epoch: that of an epoch, or of one step of it, if it can be told.
-    span: Callable[[int, int | None], Span | None] | None = None
+    # With batches_per_epoch: that of an epoch, of one step of it, or of the latest step.
+    span: Callable[[int | None, int | None], Span | None] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "span": None}
@@ -144,16 +144,18 @@ class Mixture(Combination):
     def _dealer(self) -> tuple[Callable[[Array, int], Dealt], int]:
         return self._dealer_of(self._epoch)
 
-    def _dealer_of(self, epoch: int) -> tuple[Callable[[Array, int], Dealt], int]:
+    def _dealer_of(
+        self, epoch: int, only_turns: bool = False
+    ) -> tuple[Callable[[Array, int], Dealt], int]:
         run = self.run
         epoch *= not run.recipe.still
-        return run.dealer(epoch), epoch * self.length
+        return run.dealer(epoch, only_turns=only_turns), epoch * self.length
 
-    def deal(self, rows: Array, epochs: Array) -> Array:
+    def deal(self, rows: Array, epochs: Array, *, only_turns: bool = False) -> Array:
         """The source, turn, cycle and row of each index in its own epoch, as four lines."""
         dealt = np.empty((4, len(rows)), np.int64)
         for epoch in np.unique(epochs).tolist():
-            deal, first = self._dealer_of(epoch)
+            deal, first = self._dealer_of(epoch, only_turns)
             dealt[:, epochs == epoch] = deal(rows[epochs == epoch], first)
         return dealt
 
@@ -202,7 +204,7 @@ class Mixture(Combination):
     def locate(self, rows: Rows, epoch: int | None, step: int | None) -> tuple[Rows, Rows]:
         if self.binding.nested:
             epochs, rows = np.divmod(rows, self.length)
-        elif epoch is None or self.binding.span is None or not self._varies:
+        elif self.binding.span is None or not self._varies:
             epochs = np.full_like(rows, self._epoch if epoch is None else epoch)
         else:
             epochs = self._cycles(rows, epoch, step)
@@ -217,18 +219,18 @@ class Mixture(Combination):
         is_plain = not (run.shuffles or self.recipe.goes_on or run.inner or run.starts[1:])
         return self.rotates and not is_plain
 
-    def _span(self, epoch: int, step: int | None) -> Span:
+    def _span(self, epoch: int | None, step: int | None) -> Span:
         assert self.binding.span is not None
         if (span := self.binding.span(epoch, step)) is None:
             raise SourceError(
-                f"the loader cannot calculate which of the Mix's rows its epoch {epoch} has, since "
+                "the loader cannot calculate which of the Mix's rows these steps have, since "
                 "it has batches_per_epoch and a sampler, Filter, FlatMap or shuffle_window, or had "
                 "another batch size or world size then.\nGive the Mix a length in place of "
                 "batches_per_epoch, or give the rows a field that says where they are from."
             )
         return span
 
-    def _cycles(self, rows: Rows, epoch: int, step: int | None) -> Array:
+    def _cycles(self, rows: Rows, epoch: int | None, step: int | None) -> Array:
         """With batches_per_epoch, the Mix's own epoch for each index of one of the loader's."""
         start, stop, length, in_turn = self._span(epoch, step)
         if start // length == (stop - 1) // length:
@@ -237,11 +239,12 @@ class Mixture(Combination):
             places = start + (rows - start) % length
             if (places + length >= stop).all():
                 return places // length
+        is_step = epoch is None or step is not None
         raise SourceError(
-            f"the Mix starts over within {'this step' if step else f'epoch {epoch}'} of the "
-            "loader, so an index there may stand for several rows.\n"
-            + ("Pass step=batch.step, or give" if step is None else "Give")
-            + " the Mix a length in place of the loader's batches_per_epoch."
+            f"the Mix starts over within this {'step' if is_step else 'epoch'} of the loader, so "
+            "an index there may stand for several rows.\n"
+            f"{'Give' if is_step else 'Pass step=batch.step, or give'} the Mix a length in place "
+            "of the loader's batches_per_epoch."
         )
 
     def indices_of(self, part: int, rows: Rows, epoch: int) -> Rows:

@@ -168,10 +168,15 @@ class Run:
             yield self._phase(number) if number else self._epoch(start // length), start, end
             start = end
 
-    def dealer(self, epoch: int) -> Callable[[Array, int], Dealt]:
-        """What gives the source, turn, cycle and row of indices, from the epoch's first row."""
+    def dealer(self, epoch: int, *, only_turns: bool) -> Callable[[Array, int], Dealt]:
+        """What gives the source, turn, cycle and row of indices, from the epoch's first row.
+
+        ``only_turns`` saves the work of ``ByFile``'s orders, and so gives wrong rows for those.
+        """
         first = epoch * self.recipe.length
         legs = list(self.legs(first, first + self.recipe.length))
+        if only_turns:
+            return functools.partial(_deal, legs, only_turns=True)
         if self.by_file and not self.is_in_turn(epoch):
             return self._deal_by_file
         return legs[0][0].deal if len(legs) == 1 else functools.partial(_deal, legs)
@@ -204,14 +209,16 @@ class Run:
         return passes
 
 
-def _deal(legs: Sequence[tuple[Leg, int, int]], rows: Array, first: int) -> Dealt:
+def _deal(
+    legs: Sequence[tuple[Leg, int, int]], rows: Array, first: int, only_turns: bool = False
+) -> Dealt:
     if len(rows):
         low, high = first + rows.item(rows.argmin()), first + rows.item(rows.argmax())
         legs = [entry for entry in legs if entry[1] <= high and low < entry[2]]
     if len(legs) == 1:
-        return legs[0][0].deal(rows, first)
+        return legs[0][0].deal(rows, first, only_turns)
     dealt = np.empty((4, len(rows)), np.int64)
     for leg, start, stop in legs:
         own = (rows >= start - first) & (rows < stop - first)
-        dealt[:, own] = leg.deal(rows[own], first)
+        dealt[:, own] = leg.deal(rows[own], first, only_turns)
     return dealt[0], dealt[1], dealt[2], dealt[3]
