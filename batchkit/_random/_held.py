@@ -140,13 +140,12 @@ def _seed(one: Any, parts: tuple[int | str, ...]) -> None:
 
 def _spawned(one: Any) -> int | None:
     """How many generators ``spawn`` has made, which alone decides the next one's draws."""
-    # ``seed_seq`` came with ``spawn``, in numpy 1.25.
-    sequence = getattr(_core(one), "seed_seq", None) if type(one) is np.random.Generator else None
+    sequence = _core(one)._seed_seq if type(one) is np.random.Generator else None
     return sequence.n_children_spawned if type(sequence) is np.random.SeedSequence else None
 
 
 def _set_spawned(one: Any, count: int) -> None:
-    sequence = _core(one).seed_seq
+    sequence = _core(one)._seed_seq
     state = sequence.entropy, count, sequence.pool, sequence.pool_size, sequence.spawn_key
     sequence.__setstate__(state)
 
