@@ -311,6 +311,48 @@ def opened(request, tmp_path, tmp_path_factory):
     memory.rm(str(tmp_path), recursive=True)
 
 
+DIGEST = "0123456789abcdef" * 2
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        f"c/cache/GPTDataset_indices/{DIGEST}-GPTDataset-train-shuffle_index.npy",
+        f"{DIGEST}-BlendedDataset-valid-dataset_sample_index.npy",
+        f"index-cache/{DIGEST}_doc_idx.npy",
+        f"index-cache/{DIGEST}_index.npy",
+        f"index-cache/{DIGEST}_sample_index.npy",
+        "c_train_indexmap_8ns_8sl_1234s_doc_idx.npy",
+        "c_test_indexmap_3mns_512msl_0.10ssp_1234s.npy",
+    ],
+)
+def test_the_orders_that_megatron_caches_are_not_tokens(name, opened, tmp_path):
+    megatron(tmp_path / "c", IDS.astype("u2"))
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    np.save(tmp_path / name, np.arange(64))
+    assert_rows(opened(""), rows_of(IDS.tolist(), 4))
+    with pytest.raises(bk.SourceError, match="Megatron has cached"):
+        opened(name)
+
+
+def test_what_datatrove_writes_beside_its_tokens_is_left_out(opened, tmp_path):
+    datatrove(tmp_path / "000_a", IDS.astype("u2"))
+    for name in ("000_a.ds.loss", "a.ds.metadata"):
+        (tmp_path / name).write_bytes(bytes(100))
+    assert_rows(opened(""), rows_of(IDS.tolist(), 4))
+
+
+@pytest.mark.parametrize(
+    "names", [("train", "val"), ("fineweb_train_000001", "fineweb_val_000000")]
+)
+def test_the_splits_of_a_folder_are_not_joined(names, opened, tmp_path):
+    for name, ids in zip(names, (IDS, IDS + 1)):
+        bare(tmp_path / name, ids)
+    with pytest.raises(bk.SourceError, match=f"(?s){names[0]}.bin.*{names[1]}.bin"):
+        opened("", dtype="i8")
+    assert_rows(opened("*train*.bin", dtype="i8"), rows_of(IDS.tolist(), 4))
+
+
 MDS = with_offsets(IDS, b'{"column_encodings": ["bytes"]}')
 
 

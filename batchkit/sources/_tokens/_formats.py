@@ -17,7 +17,7 @@ from ._layout import START_BYTES, Index, Layout, Read, beside, name_of
 from ._not_tokens import not_tokens, refuse_by_content, refuse_by_name
 
 # MDS shards are found only to be refused by name.
-SUFFIXES = (".bin", ".npy", ".ds", ".mds", ".mds.zstd")
+SUFFIXES = (".bin", ".npy", ".ds", ".mds")
 
 _NPY = b"\x93NUMPY"
 

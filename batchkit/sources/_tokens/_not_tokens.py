@@ -8,7 +8,7 @@ import numpy as np
 
 from batchkit._core._errors import SourceError
 from batchkit._core._stored_folder import MANIFEST
-from batchkit._files import File
+from batchkit._files import File, is_notes
 
 from .._cached._samples import FORMAT, INDEX, SAMPLES
 from .._other_formats import refuse_other_format
@@ -35,9 +35,6 @@ _BY_NAME = {
     r"\.(pt|pth|safetensors|pkl|pickle|h5|hdf5|tfrecords?)$": _SAVE,
     r"\.idx$": "Pass the .bin file that lies beside it.",
     r"\.ds\.(index|loss|metadata)$": "Pass the .ds file that lies beside it.",
-    r"(_indexmap_.*|_(doc|sample|shuffle)_idx|[-_](document|sample|shuffle|dataset)_index)\.npy$": (
-        "It is an order of rows that Megatron has cached: give a glob of the .bin files."
-    ),
 }
 _BY_START = {
     b"version https://git-lfs": "It is a Git LFS pointer: fetch the file with git lfs pull.",
@@ -55,6 +52,8 @@ def refuse_by_name(file: File) -> None:
     for pattern, mend in _BY_NAME.items():
         if re.search(pattern, name):
             raise not_tokens(file, mend)
+    if name.endswith(".npy") and is_notes(name):
+        raise not_tokens(file, "It is an order of rows that Megatron has cached: leave it out.")
 
 
 def refuse_by_content(file: File, start: bytes, is_bytes: bool, read: Read) -> None:
