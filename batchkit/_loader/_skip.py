@@ -70,6 +70,8 @@ def skip(runner: Runner, steps: int) -> None:
         raise ValueError(f"{steps} steps lead beyond 2**62 rows, which a state cannot count.")
     tracker.skip(to._replace(skipped=at.skipped) if to.epoch == at.epoch else to)
     runner.drop_spare()
+    if _may_vary(runner):
+        runner.enter_epoch(to.epoch)  # A state has the source's length in its epoch.
 
 
 def _in_cycles(runner: Runner, route: Route, at: Point, steps: int) -> Point:

@@ -149,9 +149,12 @@ def test_a_skip_counts_each_epoch_of_a_source_that_grows():
         def __getitem__(self, row):
             return {"row": row}
 
-    loader = bk.Loader(Growing())
-    loader.skip(2 + 3 + 4 + 1)
-    assert [told(batch) for batch in loader] == [(3, row, [row]) for row in range(1, 5)]
+    loader, resumed = bk.Loader(Growing()), bk.Loader(Growing())
+    next(iter(loader))
+    loader.skip(2 + 3 + 4)
+    resumed.load_state_dict(loader.state_dict())
+    for each in loader, resumed:
+        assert [told(batch) for batch in each] == [(3, row, [row]) for row in range(1, 5)]
 
 
 @pytest.mark.parametrize(
