@@ -1,6 +1,8 @@
-"""Pre-train a tiny GPT on a mix of two corpora, on 2 ranks and then on 3, and trace a loss spike.
+"""Pre-train a tiny GPT on a mix of two corpora, change the run, and get past a loss spike.
 
-One line of the made-up corpora is noise. Pass a tokenizer.json, or GPT-2's is downloaded.
+The run starts on 2 ranks, and goes on from its checkpoint on 3 ranks with other weights. One line
+of the made-up corpora is noise, so it then goes back to the checkpoint and skips the steps that
+have that line. Pass a tokenizer.json, or GPT-2's is downloaded.
 """
 
 import gzip
@@ -19,7 +21,8 @@ from transformers import GPT2Config, GPT2LMHeadModel
 import batchkit as bk
 from batchkit.sources import Cached, JsonLines, Mix, Tokens
 
-LENGTH, ROWS_A_STEP, WEIGHTS = 16, 12, {"stories": 3, "sums": 1}
+LENGTH, ROWS_A_STEP, CHECKPOINT = 16, 12, 25
+WEIGHTS, LATER_WEIGHTS = {"stories": 3, "sums": 1}, {"stories": 4, "sums": 1}
 GPT2 = "openai-community/gpt2"
 tokenizer = Tokenizer.from_file(sys.argv[1]) if sys.argv[1:] else Tokenizer.from_pretrained(GPT2)
 VOCABULARY, EOS = tokenizer.get_vocab_size(), tokenizer.token_to_id("<|endoftext|>")
@@ -42,50 +45,71 @@ def tokenise(row):
     return {"input_ids": tokenizer.encode(row["text"]).ids}
 
 
-def row_losses(model, batch):
-    scores = model(batch["input_ids"]).logits.log_softmax(2)
-    return -scores.gather(2, batch["targets"][..., None]).mean((1, 2))
+def token_losses(model, batch):
+    scores = model(batch["input_ids"], position_ids=batch["positions"]).logits.log_softmax(2)
+    return -scores.gather(2, batch["targets"][..., None])[..., 0]
 
 
-def train(rank, ranks, folder, steps):
-    dist.init_process_group("gloo", f"file://{folder}/group-{ranks}", rank=rank, world_size=ranks)
+def train(rank, ranks, folder, job):
+    dist.init_process_group("gloo", f"file://{folder}/group-{job}", rank=rank, world_size=ranks)
     torch.set_num_threads(1)
-    # The first rank to get here tokenises. The others, and every later run, open its folders.
-    files = [JsonLines(f"{folder}/{name}-*.jsonl.gz") for name in WEIGHTS]
-    cached = [Cached(f, tokenise, path=f"{folder}/{name}") for f, name in zip(files, WEIGHTS)]
-    tokens = [Tokens(documents, LENGTH, eos=EOS, shift=True) for documents in cached]
-    mix = Mix(tokens, WEIGHTS.values())
-    size = ROWS_A_STEP // ranks
-    loader = bk.Loader(mix, size, shuffle=True, drop_last=True, shard="auto", backend="torch")
+    # The first rank to get here tokenises. The others, and every later job, open its folders.
+    files = {name: JsonLines(f"{folder}/{name}-*.jsonl.gz") for name in WEIGHTS}
+    cached = {name: Cached(files[name], tokenise, path=f"{folder}/{name}") for name in files}
+    options = {"eos": EOS, "shift": True, "positions": "positions"}
+    tokens = {name: Tokens(cached[name], LENGTH, **options) for name in files}
+    mix = Mix(tokens, WEIGHTS)
+    if job != "start":  # The first job did not plan this, and its state still loads.
+        mix = mix.then(CHECKPOINT * ROWS_A_STEP, LATER_WEIGHTS)
+    loader = bk.Loader(mix, ROWS_A_STEP // ranks, drop_last=True, shard="auto", backend="torch")
 
     torch.manual_seed(0)
     tiny = {"n_embd": 16, "n_layer": 1, "n_head": 2, "bos_token_id": EOS, "eos_token_id": EOS}
     model = GPT2LMHeadModel(GPT2Config(vocab_size=VOCABULARY, n_positions=LENGTH, **tiny))
     optimizer = torch.optim.Adam(model.parameters(), 0.04)
     parts, saved = {"model": model, "optimizer": optimizer, "loader": loader}, f"{folder}/saved.pt"
-    for name, state in (torch.load(saved) if os.path.exists(saved) else {}).items():
+    for name, state in ({} if job == "start" else torch.load(saved)).items():
         parts[name].load_state_dict(state)
+    noisy = []
+    if job == "go back":
+        noisy, _ = loader.find(mix.find(*torch.load(f"{folder}/noise.pt"), epoch=0), epoch=0)
 
-    parallel, history = torch.nn.parallel.DistributedDataParallel(model), []
-    for batch in itertools.islice(loader, steps):
-        loss = row_losses(parallel, batch).mean()
+    steps = range(CHECKPOINT) if job == "start" else range(CHECKPOINT, len(loader))
+    parallel, batches, history = torch.nn.parallel.DistributedDataParallel(model), iter(loader), []
+    for step in steps:
+        if step in noisy:
+            loader.skip(1)
+            continue
+        batch = next(batches)
+        loss = token_losses(parallel, batch).mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         history.append((loss.item(), batch.epoch, batch.step))
-    if rank == 0:
-        print(f"{ranks} ranks took steps {history[0][2]} to {batch.step}: loss {loss.item():.2f}")
-        torch.save({name: part.state_dict() for name, part in parts.items()}, saved)
-
     worst = torch.tensor(max(history)[0])
     dist.all_reduce(worst, dist.ReduceOp.MAX)
-    if steps is None and worst == max(history)[0]:
+    if rank == 0:
+        used = ", ".join(f"{n} {p:.0%}" for n, p in mix.used(steps.stop * ROWS_A_STEP).items())
+        print(f"{ranks} ranks took {len(history)} of steps {steps[0]} to {step} ({used} used):")
+        print(f"  the last loss is {loss.item():.2f}, and the highest {worst:.2f}", flush=True)
+        if job == "start":
+            torch.save({name: part.state_dict() for name, part in parts.items()}, saved)
+    dist.barrier()
+
+    if job == "go on" and worst == max(history)[0]:
         spike = loader.replay(*max(history)[1:])
-        row = spike.indices[row_losses(model.eval(), spike).argmax()]
-        (corpus,), rows = mix.locate([row])
-        (documents,) = tokens[corpus].locate(rows)
-        for path, at in zip(*files[corpus].locate(cached[corpus].locate(documents))):
-            print(f"loss {worst:.2f} at step {spike.step}: {os.path.basename(path)}, line {at + 1}")
+        losses = token_losses(model.eval(), spike).detach()
+        at = losses.sum(1).argmax()
+        (number,), (row,) = mix.locate([spike.indices[at]], spike.epoch)
+        name = mix.names[number]
+        (documents,) = tokens[name].locate([row])
+        owners = (spike["positions"][at] == 0).cumsum(0) - 1  # Each token's document in the row.
+        document = documents[owners.bincount(losses[at]).argmax()]
+        (path,), (line,) = files[name].locate(cached[name].locate([document]))
+        print(f"  the spike at step {spike.step} has {os.path.basename(path)}, line {line + 1}")
+        # A long line reaches into the rows around it.
+        around = range(max(row - 5, 0), min(row + 6, len(tokens[name])))
+        torch.save((name, list(around)), f"{folder}/noise.pt")
     del parallel  # torch can deadlock if this is the last to let go of the process group.
     dist.destroy_process_group()
 
@@ -94,6 +118,6 @@ if __name__ == "__main__":
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     with tempfile.TemporaryDirectory() as temporary:
         write_corpora(temporary)
-        for count, most_steps in [(2, 25), (3, None)]:
-            arguments = count, temporary, most_steps
+        for count, name in [(2, "start"), (3, "go on"), (3, "go back")]:
+            arguments = count, temporary, name
             torch.multiprocessing.start_processes(train, arguments, count, start_method="fork")

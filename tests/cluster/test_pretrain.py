@@ -1,5 +1,6 @@
 """examples/pretrain.py, whose ranks form a real process group."""
 
+import re
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ from tests.support import ROOT, python_env
 pytestmark = [pytest.mark.cluster, pytest.mark.main_env]
 
 
-def test_pretraining_goes_on_with_more_ranks_and_finds_the_line_of_noise(tmp_path):
+def test_pretraining_goes_on_with_more_ranks_and_finds_and_skips_the_line_of_noise(tmp_path):
     from tokenizers import ByteLevelBPETokenizer
 
     # GPT-2's own tokenizer is out of reach here, so this trains one of its kind.
@@ -22,8 +23,12 @@ def test_pretraining_goes_on_with_more_ranks_and_finds_the_line_of_noise(tmp_pat
     command = [sys.executable, ROOT / "examples/pretrain.py", tmp_path / "tokenizer.json"]
     result = subprocess.run(command, env=python_env(), capture_output=True, text=True, timeout=200)
     assert result.returncode == 0, result.stderr
-    first, second, spike = result.stdout.splitlines()
-    assert first.startswith("2 ranks took steps 0 to 24")
-    assert second.startswith("3 ranks took steps 25 to")
-    assert float(second.rpartition(" ")[2]) < 3
-    assert spike.endswith(": stories-1.jsonl.gz, line 345")
+    jobs = re.findall(r"(\d) ranks took (\d+) of steps (\d+) to (\d+)", result.stdout)
+    first, second, third = ([*map(int, job)] for job in jobs)
+    assert first == [2, 25, 0, 24]
+    assert second[:3] == [3, second[3] - 24, 25]
+    assert third[2:] == second[2:] and 0 < second[1] - third[1] <= 11
+    losses = re.findall(r"last loss is (\S+), and the highest (\S+)", result.stdout)
+    _, (last, spike), (last_again, highest) = ([*map(float, pair)] for pair in losses)
+    assert max(last, last_again) < 3 and highest < spike - 0.5
+    assert re.findall("the spike at .* has (.*)", result.stdout) == ["stories-1.jsonl.gz, line 345"]
