@@ -14,7 +14,7 @@ from .workloads import WORKLOADS
 
 SECTIONS = [
     "jobs", "collate", "loader", "columns", "backends", "latency", "memory", "workers", "starts",
-    "ceiling", "scaling", "timeseries", "loops", "text", "retrieval", "ops", "tuning",
+    "steps", "ceiling", "scaling", "timeseries", "loops", "text", "retrieval", "ops", "tuning",
 ]  # fmt: skip
 
 
