@@ -1,3 +1,4 @@
+import copy
 import itertools
 import pickle
 import tempfile
@@ -121,11 +122,11 @@ def test_workers_give_the_same_positions(pool, of_each_kind):
     assert_rows(bk.sources.Concat(sources), expected * 3, num_workers=1, pool=pool)
 
 
-@pytest.mark.parametrize("batch_size", [1, 7])
-def test_a_mix_keeps_each_rows_positions(batch_size, of_each_kind):
+@pytest.mark.parametrize("kinds", [(0, 1, 2), (0, 0, 0), (1, 1, 1)])
+def test_a_mix_keeps_each_rows_positions(kinds, of_each_kind):
     sources, expected = of_each_kind
-    mix = Mix(sources, [1, 2, 3], seed=0)
-    for batch in bk.Loader(mix, batch_size, backend="numpy"):
+    mix = Mix([copy.copy(sources[kind]) for kind in kinds], [1, 2, 3], seed=0)
+    for batch in bk.Loader(mix, 7, backend="numpy"):
         _, rows = mix.locate(batch.indices, epoch=0)
         assert plain(batch) == {name: [expected[row][name] for row in rows] for name in expected[0]}
 
