@@ -125,6 +125,16 @@ def test_line_too_large_for_memory_or_too_deep_is_named_and_spoils_no_other(tmp_
     assert re.search(r"a\.jsonl, line 4: the row has 18\d{7} bytes", printed[3])
 
 
+def test_a_line_or_an_index_past_its_limit_is_refused_before_the_rest_is_read(tmp_path):
+    with open(path := tmp_path / "a.jsonl", "wb") as file:
+        file.write(b"1\n" + b"2" * 8)
+        file.truncate(10**12)
+    with pytest.raises(SourceError, match="line at byte 2 is larger than the limit of 256 MiB"):
+        JsonLines(path)
+    with pytest.raises(SourceError, match=r"b\.gz unpacks to more than 16777216 rows"):
+        JsonLines(write(tmp_path / "b.gz", gzip.compress(b"1\n" * 2**20) * 999))
+
+
 def test_values_are_what_the_standard_library_reads(tmp_path):
     lines = ["0.1109", "[NaN, -Infinity]", '"NaN"', "null", "1e400", "-0.0", str(2**80), "{}"]
     lines += [r'"\ud83d"', r'"\ud83d\u0041\ude00"', '{"a": 1, "b": 2, "a": 3}', "-0", "1E-400"]

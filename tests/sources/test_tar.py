@@ -137,7 +137,7 @@ def test_archives_joined_with_cat_and_repeated_keys_lose_no_row(tmp_path):
     assert list(bk.sources.Tar(shard(tmp_path, joined))) == [*ROWS, ROWS[-1], *ROWS]
 
 
-def test_what_would_lose_or_split_a_sample_is_refused_with_the_way_out(tmp_path, caplog):
+def test_what_would_lose_or_split_a_sample_is_refused_with_the_way_out(tmp_path):
     with pytest.raises(bk.SourceError, match=r"(?s)'k0' do not follow.*--sort=name"):
         bk.sources.Tar(shard(tmp_path, MEMBERS[::2] + MEMBERS[1::2]))
     (tmp_path / "1.txt").write_text("one")
@@ -149,7 +149,56 @@ def test_what_would_lose_or_split_a_sample_is_refused_with_the_way_out(tmp_path,
         bk.sources.Tar(tmp_path)
     subprocess.run([*command, "--hard-dereference"], cwd=tmp_path, check=True)
     assert [row["txt"] for row in bk.sources.Tar(tmp_path)] == ["one", "one"]
-    assert "'README'" in caplog.text
+    with pytest.raises(bk.SourceError, match="'k1' has no extension"):
+        bk.sources.Tar(shard(tmp_path, [*MEMBERS[:2], ("k1", b"")]))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [["a", "take 2.0 (live)", "b"], ["a", "Mr.B"], ["x.y.org", "a"], ["0.5s", "1.0s", "1.5s"]],
+)
+def test_dots_in_keys_are_refused_as_such(tmp_path, keys):
+    members = [(f"{key}.{field}", b"1") for key in keys for field in ("jpg", "cls")]
+    with pytest.raises(bk.SourceError, match=r"a\.tar: .* a dot in its key"):
+        bk.sources.Tar(shard(tmp_path, members))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "a.0.jpg a.1.jpg b.0.jpg",
+        "a.3.jpg a.cls b.7.jpg b.cls",
+        "a.left.jpg a.right.jpg b.right.jpg",
+        "a.seg.png a.cls b.seg.png",
+        "a.jpg b.png",
+    ],
+)
+def test_fields_may_have_dots_and_differ_between_rows(tmp_path, names):
+    assert len(bk.sources.Tar(shard(tmp_path, [(name, b"1") for name in names.split()]))) == 2
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("start, stop", [(0, 99), (30, 99), (30.5, 99), (10, 11), (10, 30)])
+def test_members_that_are_zeroed_are_not_taken_for_the_end(tmp_path, pack, start, stop):
+    data = bytearray(tar_bytes([(f"{n}.bin", b"x" * 3000) for n in range(60)]))
+    span = slice(int(start * 3584), stop * 3584)
+    data[span] = bytes(len(data[span]))
+    with pytest.raises(bk.SourceError, match=r"a\.tar: .*zeros stand in place of members"):
+        bk.sources.Tar(shard(tmp_path, pack(bytes(data))))
+
+
+def test_the_padding_of_any_usual_record_size_is_no_damage(tmp_path):
+    (tmp_path / "a.cls").write_text("1")
+    commands = [["tar", f"-b{blocks}", "-cf-", "a.cls"] for blocks in (1, 20, 2048, 8, 128, 10)]
+    joined = b"".join(subprocess.check_output(command, cwd=tmp_path) for command in commands)
+    assert len(bk.sources.Tar(shard(tmp_path, joined))) == 6
+
+
+def test_a_member_past_the_limit_is_refused_by_its_header(tmp_path):
+    member = tarfile.TarInfo("a.bin")
+    member.size = 2**32 + 1
+    with pytest.raises(bk.SourceError, match=r"'a\.bin' is larger than the limit of 4096 MiB"):
+        bk.sources.Tar(shard(tmp_path, member.tobuf()))
 
 
 def test_files_are_chosen_by_name_and_rows_are_located(tmp_path):

@@ -10,7 +10,7 @@ import batchkit as bk
 from batchkit.sources._records import _tar
 
 NAMES = ["{}.cls", "a.b/{}.TXT", "./{}.seg.json", "é\udce9{}.bin", "{}.", "d/" * 60 + "{}.txt"]
-NAMES += ["{}." + "x" * 97, "__{}__/a.txt", "__{}.txt", "d/._{}.txt", "d{}/", "bare{}"]
+NAMES += ["{}." + "x" * 97, "__{}__/a.txt", "__{}.txt", "d/._{}.txt", "d{}/", "{}/README"]
 
 
 def written(form, draw):

@@ -22,6 +22,7 @@ class Content:
     """One look at a file's bytes, unpacked. A subclass finds the rows in them."""
 
     what: ClassVar[str]  # Names the index in the cache, so a new layout needs a new name.
+    most_bytes: ClassVar[int] = 1 << 32
 
     def __init__(self, file: File) -> None:
         self.file = file
@@ -66,6 +67,14 @@ class Content:
             f"{self.file.path}{place}: the file is damaged or cut short ({detail}).\n"
             "Copy or write it again."
         )
+
+    def refuse_large(self, size: int, what: str) -> None:
+        """A row is read into memory whole, and a small file may unpack to any size."""
+        if size > self.most_bytes:
+            raise SourceError(
+                f"{self.file.path}: {what} is larger than the limit of {self.most_bytes >> 20} MiB."
+                "\nSplit it into several rows, and check that the file has the right format."
+            )
 
     def _compression(self) -> str | None:
         return compression_of(self.file.path, self.magic)

@@ -16,10 +16,13 @@ from typing import Any, NamedTuple
 import msgpack
 import numpy as np
 
+from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 from batchkit._files import SPAN, Decoded, File, Piece, Span, Storage
 
 from ._content import Content
+
+_MOST_ROWS = 1 << 24
 
 
 class Index(NamedTuple):
@@ -78,9 +81,14 @@ def _scan(storage: Storage, content: Content) -> bytes:
                     write(block)
                 yield block
 
-        starts = []
+        starts, rows = [], 0
         for some in content.scan(blocks()):
             starts.append(some)
+            if (rows := rows + len(some)) > max(_MOST_ROWS, content.file.size):
+                raise SourceError(
+                    f"{content.file.path} unpacks to more than {_MOST_ROWS} rows, and to more rows "
+                    "than it has bytes, so its index may fill the memory.\nUnpack the file first."
+                )
             if found:
                 found(some)
         content.file.check()

@@ -54,9 +54,10 @@ class Tar(InFiles):
     ``msgpack`` are decoded, and the others are bytes.
 
     Fields are in lower case, and a field that comes twice under one key starts a new row. Folders,
-    hidden members and members without an extension are left out. Archives that were joined with
-    ``cat`` are all read. A member that cannot be decoded, such as an ``npy`` of objects, makes a
-    bad row. Links, sparse members, and a sample whose members lie apart are a ``SourceError``.
+    hidden members and READMEs are left out. Archives that were joined with ``cat`` are all read. A
+    member that cannot be decoded, such as an ``npy`` of objects, makes a bad row. Links, sparse
+    members, members without an extension, dots in keys, and a sample whose members lie apart are a
+    ``SourceError``.
 
     The fingerprint covers each member's name, size and first 512 bytes.
 

@@ -11,8 +11,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from batchkit._core._errors import SourceError, log
+from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
+from batchkit._files import is_notes
 
 from .._other_formats import refuse_other_format
 from ._content import Content, Read
@@ -20,10 +21,14 @@ from ._content import Content, Read
 _HEADER = 512
 _ZEROS = bytes(_HEADER)
 _MOST_METADATA = 1 << 20
+# Writers fill an archive up to a whole record: of 20 blocks, or of a power of two with tar -b.
+_RECORDS = (20 * _HEADER, *(_HEADER << power for power in range(12)))
 _FILES = frozenset(b"07\0")
 _NO_DATA = frozenset(b"3456")  # Devices, folders and pipes.
 _SKIPPED = frozenset(b"DVg")  # A folder's listing, a volume's label, and global settings.
 _LINKS = frozenset(b"12")
+
+_Row = tuple[str | None, set[str]]  # A key, and its fields.
 
 
 class Damaged(ValueError):
@@ -40,16 +45,20 @@ def members(read: Read, verify: bool) -> Iterator[tuple[str, int, int, int]]:
     With ``verify``, the headers are checked, and the archive must have its end marker. Whatever
     follows that marker is read too, since joining archives with cat leaves one between them.
     """
-    at = first = 0
-    is_ended = False
+    at = first = start = zeros = 0
     extended: dict[bytes, bytes] = {}  # What earlier headers say about the next member.
     while len(header := read(at, _HEADER)) == _HEADER:
         at += _HEADER
-        if is_ended := header == _ZEROS:
+        if header == _ZEROS:
             if at - _HEADER > first:
                 raise Damaged(f"a member is missing at byte {at - _HEADER}")
-            first = at
+            first, zeros = at, zeros + _HEADER
+            if verify and zeros > 2 * _RECORDS[-1]:
+                raise _zeroed(at - zeros)
             continue
+        if verify and zeros:
+            _check_padding(start, at - _HEADER, zeros)
+            start, zeros = at - _HEADER, 0
         if verify and not is_header(header):
             raise Damaged(f"no valid header at byte {at - _HEADER}")
         kind, size = header[156], _number(header[124:136])
@@ -84,8 +93,20 @@ def members(read: Read, verify: bool) -> Iterator[tuple[str, int, int, int]]:
         elif kind not in _SKIPPED:
             raise Unsupported(f"{name!r} is sparse, or of the unknown type {chr(kind)!r}")
         first = at = at + _padded(size)
-    if verify and (header.strip(b"\0") or not is_ended):
+    if verify and (header.strip(b"\0") or not zeros):
         raise Damaged("it has no end marker")
+    if verify and zeros > _RECORDS[0] + _HEADER:
+        _check_padding(start, at, zeros)
+
+
+def _check_padding(start: int, end: int, zeros: int) -> None:
+    """Zeros look like an end marker, but an archive ends with no more than fill its last record."""
+    if not any(zeros < size + 2 * _HEADER and not (end - start) % size for size in _RECORDS):
+        raise _zeroed(end - zeros)
+
+
+def _zeroed(at: int) -> Damaged:
+    return Damaged(f"zeros stand in place of members from byte {at}, as a broken download leaves")
 
 
 def is_header(header: bytes) -> bool:
@@ -142,7 +163,7 @@ def _pax(text: bytes) -> dict[bytes, bytes]:
 class TarFile(Content):
     """A row is a run of members with one key. It ends early where a field comes again."""
 
-    what = "tar 1"
+    what = "tar 2"
 
     def scan(self, blocks: Iterator[bytes]) -> Iterator[Array]:
         with self.reading(blocks) as read:
@@ -153,20 +174,21 @@ class TarFile(Content):
 
     def _rows(self, read: Read) -> Iterator[Array]:
         starts: list[int] = []
-        unnamed: list[str] = []
         seen: dict[str, set[str]] = {}
         key, fields, given = None, set[str](), 0
+        before = key, fields
         try:
             for name, first, at, size in members(read, verify=True):
                 if (parts := split_name(name)) is None:
-                    if not name.rpartition("/")[2].startswith("."):
-                        unnamed.append(name)
+                    self._refuse_unnamed(name)
                     continue
                 if parts[0] != key or parts[1] in fields:
                     self._refuse_scattered(key, fields, seen)
-                    key, fields = parts[0], set()
+                    self._refuse_dots(before, (key, fields))
+                    before, key, fields = (key, fields), parts[0], set()
                     starts.append(first)
                 fields.add(parts[1])
+                self.refuse_large(size, repr(name))
                 about = f"{name} {size}".encode(errors="surrogateescape")
                 self.checksum = zlib.crc32(about + read(at, min(size, 512)), self.checksum)
                 # A download keeps its bytes until it hears where rows start.
@@ -189,10 +211,32 @@ class TarFile(Content):
                 "again with tar --dereference --hard-dereference, and without --sparse."
             ) from None
         self._refuse_scattered(key, fields, seen)
-        if unnamed:
-            names = ", ".join(map(repr, unnamed[:8]))
-            log.warning("Left out of %s, as they have no extension: %s.", self.file.path, names)
+        self._refuse_dots(before, (key, fields))
         yield np.array(starts, np.int64)
+
+    def _refuse_unnamed(self, name: str) -> None:
+        is_hidden = name.rpartition("/")[2].startswith(".") or name.startswith("__")
+        if not (is_hidden or is_notes(name)):
+            raise SourceError(
+                f"{self.file.path}: the member {name!r} has no extension, so it is no field of a "
+                "sample.\nWrite the file again without it, or with a name such as 'key.bin'."
+            )
+
+    def _refuse_dots(self, one: _Row, other: _Row) -> None:
+        """Fields may have dots, as seg.png does, but then neighbouring rows have them alike."""
+        if one[1] == other[1] or not one[1]:
+            return
+        firsts = [min(fields, key=lambda f: f.rpartition(".")) for _, fields in (one, other)]
+        leads = [field.rpartition(".")[0] for field in firsts]
+        kinds = [{field.rpartition(".")[2] for field in fields} for _, fields in (one, other)]
+        are_unlike = one[1].isdisjoint(other[1]) or all(lead[:1].isdigit() for lead in leads)
+        if leads[0] != leads[1] and are_unlike and kinds[0] & kinds[1]:
+            key, field = (other[0], firsts[1]) if leads[1] else (one[0], firsts[0])
+            raise SourceError(
+                f"{self.file.path}: {f'{key}.{field}'!r} seems to have a dot in its key. A name is "
+                f"cut at its first dot, so its field would be {field!r}, which other rows lack.\n"
+                "Write the file again with another character, such as '_', for the dots in keys."
+            )
 
     def _refuse_scattered(
         self, key: str | None, fields: set[str], seen: dict[str, set[str]]

@@ -30,6 +30,8 @@ class TextFile(Content):
     Offsets count bytes of uncompressed UTF-8. A file that is anything else is read from a copy.
     """
 
+    most_bytes = 1 << 28
+
     def __init__(self, file: File | str) -> None:
         super().__init__(LocalFile(file) if isinstance(file, str) else file)
         refuse_other_format(self.file.path, self.magic)
@@ -64,6 +66,9 @@ class TextFile(Content):
         for block in blocks:
             self.checksum = zlib.crc32(block, self.checksum)
             cut = max(block.rfind(b"\n"), block.rfind(b"\r")) + 1
+            if self.size + len(block) - start > self.most_bytes:
+                rest = len(re.split(rb"[\r\n]", block, maxsplit=1)[0])
+                self.refuse_large(self.size + rest - start, f"the line at byte {start}")
             if cut:
                 starts = _line_starts(begun + block[:cut])
                 yield np.where(starts == 0, start, starts + (self.size - len(begun)))

@@ -57,6 +57,7 @@ class RecordFile(Content):
             while header:
                 if (length := _length(header)) is None:
                     raise self._no_header(at)
+                self.refuse_large(length, f"the record at byte {at}")
                 starts.append(at)
                 at += HEADER + length + FOOTER
                 between = read(at - FOOTER, FOOTER + HEADER)
