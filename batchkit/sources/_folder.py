@@ -6,7 +6,7 @@ import fnmatch
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 from batchkit._files import File, Listing, Pieces, Span, Storage, read_whole
 
+from ._classes import Classes
 from ._folder_classes import checked_classes, labelled
 from ._identity._survey import surveying
 from ._piece_map import Needs, PieceMap
@@ -96,7 +97,7 @@ class _Files(Reader):
             self.stored = Pieces(storage, [Span(file, 0, file.size) for file in files])
 
     @property
-    def classes(self) -> Mapping[str, Sequence[str]]:
+    def classes(self) -> Classes:
         return {"label": self._classes}
 
     def describe(self) -> str:

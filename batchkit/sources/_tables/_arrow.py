@@ -16,6 +16,7 @@ from batchkit._core._errors import SourceError, require
 from batchkit._core._tensors import Array
 from batchkit._files import File, Paths, Storage, as_given
 
+from .._classes import Classes, classes_in_schema, joined_classes
 from .._file_rows import FileRows, InFiles
 from .._identity._survey import digest as digest_of
 from .._identity._survey import surveying
@@ -92,12 +93,13 @@ class _Tables(FileRows):
 
         indexed = storage.each(index, files, "Reading footers")
         self._files = [file for file, _ in indexed]
-        found, all_columns = {}, []
+        found, classes, all_columns = {}, {}, []
         for file_path, (file, schema) in zip(paths, indexed):
             # With no values to go by, a writer guesses the types.
             if any(file.lengths):
                 with file.reading():
                     found[file_path] = _column_types(schema, file_path, wanted)
+                    classes[file_path] = classes_in_schema(schema, wanted)
                     all_columns = schema.names
         lengths = [length for file in self._files for length in file.lengths]
         super().__init__(paths, lengths, [len(file.lengths) for file in self._files])
@@ -107,6 +109,9 @@ class _Tables(FileRows):
                 "Check that whatever writes the data has finished."
             )
         types = _common_types(found)
+        self._classes = joined_classes(
+            classes, "Write the files with one numbering, or leave the column out with columns=."
+        )
         self._partly_null = {
             name: kind
             for name, kind in types.items()
@@ -132,6 +137,10 @@ class _Tables(FileRows):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._forget_chunks()
+
+    @property
+    def classes(self) -> Classes:
+        return self._classes
 
     def row(self, row: int) -> dict[str, Any]:
         chunk, place = self._part_of(row)

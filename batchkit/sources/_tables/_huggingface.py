@@ -11,6 +11,7 @@ from batchkit._collate._columns import Columns, Empty, Form, Taken, samples_of
 from batchkit._collate._rules import Rules, see_only_numbers
 from batchkit._core._tensors import Array, as_numpy
 
+from .._classes import Classes, classes_in_features
 from .._identity._fingerprint import fingerprint
 from .._reader import Internal
 from ._arrow_values import as_pair, dense, form_of, is_plain_number
@@ -64,6 +65,16 @@ class HuggingFace(Internal):
         if table is None or (table.has_tensors and not see_only_numbers(rules)):
             raise LookupError("the rows must be in the dataset's format, and are read as samples")
         return table.columns(rows)
+
+    @property
+    def classes(self) -> Classes:
+        dataset, form = self.dataset, self.dataset.format
+        if form["type"] == "custom":  # The transform may well renumber them.
+            return {}
+        names = dataset.column_names if form["output_all_columns"] else form["columns"]
+        return classes_in_features(
+            {n: f for n, f in dataset.features.to_dict().items() if n in names}
+        )
 
     def identity(self) -> str:
         return fingerprint(self.dataset)
