@@ -18,6 +18,7 @@ from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
 
+from ._classes import Classes, joined_classes
 from ._epochs import pass_epoch
 from ._identity._fingerprint import digest, fingerprint
 from ._identity._survey import surveying
@@ -47,7 +48,15 @@ def numbered_parts(name: str, sources: Iterable[Any]) -> list[Any]:
                 "Wrap it in bk.sources.Cached, or join streams with bk.sources.Interleave "
                 "(at_once=1 gives one after another)."
             )
+    if len(parts) > 1:
+        classes_of([own for own, _ in named], parts)
     return parts
+
+
+def classes_of(names: Iterable[Any], parts: Iterable[Any]) -> Classes:
+    """Raises if the parts number their classes in different ways."""
+    found = (reader_of(part).classes for part in parts)
+    return joined_classes({f"source {name!r}": own for name, own in zip(names, found) if own})
 
 
 def in_epoch(source: Any, epoch: int) -> Any:
@@ -94,6 +103,10 @@ class Combination(Reader):
     @property
     def gives_columns(self) -> bool:
         return all(reader_of(part).gives_columns for part in self._parts)
+
+    @property
+    def classes(self) -> Classes:
+        return classes_of(itertools.count(), self._parts)
 
     def set_epoch(self, epoch: int) -> None:
         for part in self._parts:

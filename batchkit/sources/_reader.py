@@ -27,6 +27,7 @@ from batchkit._core._errors import SourceError, Unavailable
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
 
+from ._classes import Classes
 from ._identity._survey import surveying
 from ._piece_map import Needs, PieceMap
 from ._read import Misuse, as_plain_columns, checked_pieces, checked_read, split
@@ -80,6 +81,11 @@ class Reader:
     def is_fixed(self) -> bool:
         """Whether it holds none of the user's code, and no data that the program can change."""
         return bool(self.parts) and all(reader_of(part).is_fixed for part in self.parts)
+
+    @property
+    def classes(self) -> Classes:
+        """What its labels stand for, as far as that is known."""
+        return {}
 
     def row(self, row: int) -> Any:
         return samples_of(self.columns(np.array([row], np.int64), SCRATCH.empty, None))[0]
@@ -265,6 +271,10 @@ class _Extended(_Users):
     def heeds_epoch(self) -> bool:
         inherits = _is_ours(getattr(type(self.source), "set_epoch", None))
         return self._base.heeds_epoch if inherits else super().heeds_epoch
+
+    @property
+    def classes(self) -> Classes:
+        return {} if self._changes_rows else self._base.classes
 
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
         return self._base.columns(rows, empty, rules)

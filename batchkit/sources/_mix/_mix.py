@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from batchkit._core._checks import mixing_weights, row_numbers, true_or_false, whole_number
 from batchkit._core._errors import SourceError
 
-from .._combined import Combined, Rows, numbered_parts
+from .._combined import Combined, Rows, classes_of, numbered_parts
 from .._reader import reader_of
 from ._mixture import Mixture
 from ._run import LONGEST_RUN, Phase, Recipe
@@ -123,6 +123,7 @@ class Mix(Combined):
                     "an added source needs a weight.\nPass the weights of all sources."
                 )
             names, parts = [*names, *add], [*parts, *numbered_parts("Mix", add)]
+            classes_of(names, parts)
         excluded = dict(last.excluded)
         for name, rows in (exclude or {}).items():
             part = _number(names, name)
