@@ -8,6 +8,8 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+from batchkit._core._errors import SourceError
+
 from ._any import Client, Download, Info, compression, placed, proxy_options, range_header, run
 
 _CONNECTIONS = 100  # As aiohttp has for HTTP.
@@ -24,6 +26,18 @@ class _Buckets(Client):
                 if any(inner["name"].startswith(f"{key}/") for inner in self.ls(fs, key)):
                     return {"name": key, "type": "directory", "size": 0}
         return info
+
+    def ls(self, fs: Any, folder: str) -> list[Info]:
+        listing = self._listing(fs, folder)
+        if any(i["type"] == "directory" and i["name"] == f"{folder}/" for i in listing):
+            raise SourceError(
+                f"Some names in the bucket start with {folder}//, and a folder without a name "
+                "cannot be listed.\nRename those files, or give a list of all the files' URLs."
+            )
+        return listing
+
+    def _listing(self, fs: Any, folder: str) -> list[Info]:
+        return super().ls(fs, folder)
 
 
 class S3(_Buckets):
@@ -68,6 +82,16 @@ class Gcs(_Buckets):
         session["headers"] = {**session.get("headers", {}), "Accept-Encoding": "identity"}
         return {**super().options(given), "session_kwargs": session}
 
+    def _listing(self, fs: Any, folder: str) -> list[Info]:
+        listing = super()._listing(fs, folder)
+        # gcsfs gives the folder itself both for its marker and for a nameless folder in it.
+        if any(i["type"] == "directory" and i["name"] == folder for i in listing):
+            bucket, path, _ = fs.split_path(folder)
+            asked = {"prefix": f"{path}//" if path else "/", "maxResults": 1}
+            if fs.call("GET", "b/{}/o", bucket, json_out=True, **asked).get("items"):
+                listing.append({"name": f"{folder}/", "type": "directory"})
+        return listing
+
     def get(self, fs: Any, key: str, start: int, stop: int) -> Download:
         # Without this header, an object that is stored in gzip comes unpacked, and whole.
         asked = {"Accept-Encoding": "gzip", **range_header(start, stop)}
@@ -81,7 +105,7 @@ class Gcs(_Buckets):
 
 
 class Azure(_Buckets):
-    def ls(self, fs: Any, folder: str) -> list[Info]:
+    def _listing(self, fs: Any, folder: str) -> list[Info]:
         """adlfs takes a folder for a file if a blob marks it, and then lists nothing in it."""
         container, path, _ = fs.split_path(folder.rstrip("/"))
 
@@ -99,7 +123,7 @@ class Azure(_Buckets):
                 return [described(blob) async for blob in blobs]
 
         if not container:
-            return super().ls(fs, folder)
+            return super()._listing(fs, folder)
         # If there is nothing in it, adlfs tells whether it is there at all.
         return run(fs, listing()) or [dict(fs.info(folder))]
 

@@ -86,12 +86,13 @@ async def _look(fs: Any, url: str) -> Info:
     import aiohttp
 
     # A URL that is signed for GET refuses HEAD, and some servers answer it badly or not at all.
+    info: Info = {}
     with contextlib.suppress(aiohttp.ServerDisconnectedError):
         async with _answer(fs, "HEAD", url, {}) as response:
             if response.status in (429, 503):
                 response.raise_for_status()
-            info = _described(url, response) if response.ok else None
-            if info and info["size"] is not None and any(_validators(response).values()):
+            info = _described(url, response) if response.ok else {}
+            if info.get("size") is not None and any(_validators(response).values()):
                 return info
     async with _answer(fs, "GET", url, range_header(0, 1)) as response:
         if response.status == 416:  # Only an empty file has no first byte.
@@ -99,17 +100,18 @@ async def _look(fs: Any, url: str) -> Info:
         response.raise_for_status()
         if response.status == 206:
             await response.read()  # So that the connection can be used again.
-        return _described(url, response)
+        got = _described(url, response)
+        return info if got["size"] is None and info.get("size") is not None else got
 
 
 def _described(url: str, response: Any) -> Info:
     is_part = response.status == 206
-    is_page = response.content_type == "text/html"
+    is_folder = response.url.path == unquote(urlsplit(url).path).rstrip("/") + "/"
     headers = response.headers
     encoding = headers.get("Content-Encoding") or headers.get("x-goog-stored-content-encoding")
     return {
         "name": url,
-        "type": "directory" if is_page and response.url.path.endswith("/") else "file",
+        "type": "directory" if is_folder and response.content_type == "text/html" else "file",
         "size": placed(headers.get("Content-Range"))[1] if is_part else response.content_length,
         "mimetype": response.content_type,
         "encoding": compression(encoding),
