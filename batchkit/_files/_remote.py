@@ -83,7 +83,7 @@ class RemoteFile(File):
                 self._look_again()  # Afterwards, so that a change during the download is seen too.
             if len(got.data) == stop - start and got.start in (None, start):
                 return got.data
-            if len(got.data) != self.size:
+            if got.start or len(got.data) != self.size:
                 raise ConnectionError(
                     f"{len(got.data)} bytes came from {got.start or 0} on, "
                     f"for {stop - start} from {start} on"

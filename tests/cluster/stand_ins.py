@@ -221,7 +221,9 @@ class Hub(Web):
             {"type": "file", "path": one, "size": len(data), "oid": self.version(data)}
             for one, data in zip(files, map(self.files.get, files))
         ]
+        if not entries:
+            return as_json({}, 404, **{"X-Error-Code": "EntryNotFound"})
         start = int(request.query.get("cursor", 0))
         more = f'<{self.address}{urlsplit(request.path).path}?cursor={start + 10}>; rel="next"'
         link = {"Link": more} if entries[start + 10 :] else {}
-        return as_json(entries[start : start + 10], 200 if entries else 404, **link)
+        return as_json(entries[start : start + 10], **link)

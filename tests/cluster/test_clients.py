@@ -113,7 +113,8 @@ def test_download_that_names_no_version_is_checked_by_a_look(serve):
 def test_part_from_another_place_is_never_taken(serve):
     server = serve(Web, {"a.bin": np.arange(4000, dtype="u2").tobytes()})
     source = tokens(server, "a.bin")
-    server.spoil = lambda _: (206, {"Content-Range": "bytes 2-8001/8000"}, b"\0" * 8000)
+    headers = {**server.version_headers(server.files["a.bin"]), "Content-Range": "bytes 2-8001/*"}
+    server.spoil = lambda _: (206, headers, bytes(8000))
     with pytest.raises(bk.SourceError, match="came from 2 on"):
         source[100]
 
@@ -227,7 +228,7 @@ def test_hub_source_keeps_to_its_commit_and_a_new_one_downloads_only_what_change
     server.requests.clear()
     later = bk.sources.Folder(server.url("d"), **server.where)
     assert [row["data"] for row in later] == [b"1", b"3"]
-    assert sum("/resolve/" in request.path for request in server.requests) == 1
+    assert [one.name[-5:] for one in server.requests if "/resolve/" in one.path] == ["b.bin"]
 
 
 def test_hub_lists_a_folder_once_for_a_range_of_its_files(serve):
