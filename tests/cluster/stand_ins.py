@@ -4,6 +4,7 @@ They serve a dict of files, and run in the test's own process, so a test can cha
 """
 
 import contextlib
+import copy
 import json
 import re
 import sys
@@ -30,10 +31,9 @@ class _Request(BaseHTTPRequestHandler):
     def do_GET(self):
         parts = urlsplit(self.path)
         self.name, self.query = unquote(parts.path), dict(parse_qsl(parts.query))
-        self.server.requests.append(self)
-        self.sent = 0
         self.status, headers, body = self.server.spoil(self) or self.server.answer(self)
         self.sent = len(body) if self.command == "GET" else 0
+        self.server.requests.append(copy.copy(self))  # It goes on to its connection's next one.
         self.send_response_only(self.status)
         for name, value in {"Content-Length": len(body), **headers}.items():
             self.send_header(name, value)
