@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import email.utils
+import re
 import ssl
 import time
 from collections.abc import Iterator, Mapping
@@ -95,7 +95,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 def _seconds(retry_after: str) -> float:
     """The header holds either seconds or a date."""
-    with contextlib.suppress(ValueError):
+    if re.fullmatch(r"[0-9]+(\.[0-9]*)?", retry_after):
         return float(retry_after)
     date = email.utils.parsedate_tz(retry_after)
     return email.utils.mktime_tz(date) - time.time() if date else 0

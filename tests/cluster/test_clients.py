@@ -101,6 +101,13 @@ def test_piece_costs_one_request_even_in_another_process(serve, kind):
     assert len(server.requests) == 25
 
 
+@kinds(Gcs, Azure, Hub)
+def test_forked_workers_download_with_clients_of_their_own(serve, kind):
+    server = serve(kind, {f"d/{token}.bin": filled(token, 64) for token in range(8)})
+    with bk.Loader(tokens(server, "d"), 8, num_workers=2, backend="numpy") as loader:
+        assert [batch["input_ids"].max() for batch in loader] == list(range(8))
+
+
 def test_download_that_names_no_version_is_checked_by_a_look(serve):
     server = serve(Web, {"a.bin": filled(1)})
     source = tokens(server, "a.bin")
