@@ -70,7 +70,6 @@ class Hub(Client):
 
     def get(self, fs: Any, key: str, start: int, stop: int) -> Download:
         """``key`` is what a listing gave as "pinned"."""
-        key = key if "://" in key else self.look(fs, key)["pinned"]
         response = _get(fs, key, {"Accept-Encoding": "identity", **range_header(start, stop)})
         return Download(response.content, {}, *placed(response.headers.get("Content-Range")))
 
