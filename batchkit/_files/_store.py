@@ -24,7 +24,7 @@ from ._threads import each
 T = TypeVar("T")
 
 # Nothing is chained after these, so a "::" that no other URL follows is part of the key.
-_NEVER_INNER = re.compile(r"(s3a?|gc?s|az|abfss?|hf)://(?!.*://)")
+_NEVER_INNER = re.compile(r"(https?|s3a?|gc?s|az|abfss?|hf)://(?!.*://)")
 PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 12.8)  # Seconds before each further attempt.
 _jitter = random.SystemRandom()  # The global generator belongs to the user's rows.
 

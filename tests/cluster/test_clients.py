@@ -152,9 +152,10 @@ def test_url_signed_for_get_is_sent_as_it_is_spelled_and_never_fetched_whole(ser
 
 
 def test_url_and_redirect_may_hold_what_cannot_be_sent(serve):
-    server = serve(Web, {"100% é.jsonl": b"1", "a b.jsonl": b"2"})
+    server = serve(Web, {"100% é.jsonl": b"1", "a b.jsonl": b"2", "c::d.jsonl": b"3"})
     server.spoil = lambda r: r.name == "/old.jsonl" and (302, {"Location": "a b.jsonl"}, b"")
     assert lines(server, "x/../100% é.jsonl") + lines(server, "old.jsonl") == [1, 2]
+    assert lines(server, "c::d.jsonl") == [3]
 
 
 def test_listing_has_each_file_once_however_its_links_are_written(serve):
@@ -170,7 +171,7 @@ def test_listing_has_each_file_once_however_its_links_are_written(serve):
     """
     html = {"Content-Type": "text/html"}
     server.spoil = lambda request: request.name == "/d/" and (200, html, page.encode())
-    assert lines(server, "d/") == list(range(len(names)))
+    assert lines(server, "d/**/*.jsonl") == list(range(len(names)))
 
 
 @kinds(Web, Gcs)

@@ -146,9 +146,11 @@ def test_remote_tables_give_the_local_batches_and_a_second_run_downloads_nothing
 
 def test_remote_tokens_run_on_across_files_and_a_second_run_downloads_nothing(server, tmp_path):
     expected = rows_of(TOKENS.tolist(), 999, shift=True)
+    names = ["tokens/0.npy", "tokens/1.bin", "tokens/2.bin"]
+    urls = list(map(server.url, names))
     for workers in 2, 0:
         server.reset()
-        source = bk.sources.Tokens(server.url("tokens/"), 999, shift=True, **server.where(tmp_path))
+        source = bk.sources.Tokens(urls, 999, shift=True, **server.where(tmp_path))
         order = bk.ByFile() if workers else True
         with bk.Loader(source, 7, shuffle=order, num_workers=workers, backend="numpy") as loader:
             found = {
@@ -158,7 +160,7 @@ def test_remote_tokens_run_on_across_files_and_a_second_run_downloads_nothing(se
             }
         assert found == dict(enumerate(expected))
         assert server.counts()["bytes"] <= (1.2 * TOKENS.nbytes if workers else 0)
-    local = bk.sources.Tokens(server.folder / "tokens", 999, shift=True)
+    local = bk.sources.Tokens([server.folder / name for name in names], 999, shift=True)
     assert source.fingerprint() == local.fingerprint()
     assert source.locate([59])[0] == [server.url("tokens/2.bin")]
 
