@@ -6,11 +6,12 @@ The manifest's ``keys`` are those of the sources and transforms that are known t
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from batchkit._core._errors import SourceError, log
+from batchkit._core._errors import SourceError, Unavailable, log
 from batchkit._core._progress_bar import progress_bar
 from batchkit._core._stored_folder import StoredFolder
 from batchkit.transforms._chain import Op
@@ -46,10 +47,23 @@ def open_or_build(
     if version is None:
         opening.find_key(numbered, ops)
     if manifest is None or not manifest["complete"]:
-        with folder.writing() as manifest:
+        with _room_for(folder), folder.writing() as manifest:
             if manifest is None or not manifest["complete"]:
                 return opening.build(manifest)
     return opening.open(manifest)
+
+
+@contextlib.contextmanager
+def _room_for(folder: StoredFolder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as cause:
+        if cause.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise Unavailable(
+            f"The rows cannot be written to {folder.path}: {cause.strerror}.\n"
+            "Make room there and run the program again, or give a path on a larger disk."
+        ) from cause
 
 
 class _Opening:
