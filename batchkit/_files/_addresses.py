@@ -21,11 +21,11 @@ _SCHEMES = [
     ({"x-amz-signature"}, r"x-amz-.*"),
     ({"x-goog-signature"}, r"x-goog-.*"),
     (
-        {"signature", "expires"},
+        {"signature"},
         r"signature|expires|policy|key-pair-id|\w+access(key)?id|(x-amz-)?security-token",
     ),
-    ({"signature", "key-pair-id"}, r"signature|policy|key-pair-id"),
-    ({"sig", "sv"}, r"sig|s[eiprstv]|s(pr|rt|ip|dd|es)|sk(oid|tid|[estv])"),
+    ({"sig"}, r"sig|expires"),
+    ({"sig", "sv"}, r"s[eiprstv]|s(pr|rt|ip|dd|es)|sk(oid|tid|[estv])"),
 ]
 _IN_A_REQUEST = ("headers", "params", "cookies", "auth")
 _GLOBAL = re.compile(r"https://[\w.-]+\.(amazonaws|googleapis)\.com(/.*)?")  # Buckets are unique.

@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable, Iterable, Iterator
-from datetime import datetime
 from typing import Any, BinaryIO
 
 from batchkit._core._errors import SourceError, Unavailable
 
+from ._addresses import address
 from ._clients import MOST_UNASKED, Download, Info, NoRanges
 from ._file import File
-from ._secrets import address, shown
+from ._secrets import shown
 from ._store import Store, is_missing
 from ._threads import each
+from ._versions import versions
 
 _CHUNK = 1 << 24  # The most that one request asks for, and so the most that a fault can waste.
 _HEAD = 1 << 20
 _UNPACKED_BY_READERS = {"gzip": (".gz", ".tgz"), "zstd": (".zst", ".zstd")}
-# What file systems call a file's version, best first. Google's etag changes with the metadata too.
-_VERSIONS = (
-    *("generation", "etag", "blob_id", "xet_hash", "sha", "crc"),
-    *("last-modified", "lastmodified", "last_modified", "mtime", "modify", "updated", "created"),
-)
 
 
 class RemoteFile(File):
@@ -33,6 +29,7 @@ class RemoteFile(File):
     def __init__(self, store: Store, key: str, info: Info) -> None:
         self._store = store
         self._key = key
+        self._server = store.server
         self.path = shown(store.url(key))
         if info.get("size") is None:
             if info.get("encoding"):
@@ -42,7 +39,7 @@ class RemoteFile(File):
                 "parts.\nDownload the file, and give its local path."
             )
         self.size = int(info["size"])
-        known = _versions(info)
+        known = versions(info)
         self._validator = next(iter(known), "")
         self.version = known.get(self._validator)
         self._pinned: str | None = info.get("pinned")  # Where this version stays for good.
@@ -68,13 +65,13 @@ class RemoteFile(File):
         return remote_if_there(self._store, f"{path.rpartition('/')[0]}/{name}{mark}{query}")
 
     def _address(self) -> str:
-        return address(self._store.url(self._key))
+        return address(self._store.url(self._key)) + self._server
 
     def _download(self, start: int, stop: int, unpacks: bool) -> bytes:
         def take(got: Download) -> bytes:
             if got.encoding and not self._is_content(got, unpacks):
                 raise self._encoded(got.encoding)
-            version = _versions(got.info).get(self._validator)
+            version = versions(got.info).get(self._validator)
             if version is not None:
                 self._compare(got.size or self.size, version)
             elif got.size is not None and (self._pinned or self.version is None):
@@ -101,7 +98,7 @@ class RemoteFile(File):
 
     def _look_again(self) -> None:
         info = self._store.look(self._key)
-        self._compare(info.get("size") or 0, _versions(info).get(self._validator))
+        self._compare(info.get("size") or 0, versions(info).get(self._validator))
 
     def _compare(self, size: int, version: str | None) -> None:
         if (size, version) != (self.size, self.version):
@@ -147,16 +144,3 @@ def remote_if_there(store: Store, key: str) -> File | None:
 
 def look(store: Store, key: str) -> Info:
     return store.look(key)
-
-
-def _versions(info: Info) -> dict[str, str]:
-    """Each thing in ``info`` that changes with the content, best first."""
-    known = {name.lower(): value for name, value in info.items() if value}
-    return {name: _plain(known[name]) for name in _VERSIONS if name in known}
-
-
-def _plain(version: object) -> str:
-    # A listing may give a time as a number where a look at the one file gives an object, and a
-    # proxy may mark an ETag as weak in one answer and not in the next.
-    text = str(version.timestamp() if isinstance(version, datetime) else version)
-    return text.removeprefix("W/").strip('"')

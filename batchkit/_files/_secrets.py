@@ -1,4 +1,4 @@
-"""Keeping credentials out of messages and out of the names in the cache."""
+"""Keeping credentials out of messages."""
 
 from __future__ import annotations
 
@@ -9,28 +9,12 @@ from urllib.parse import unquote
 
 _USER = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(https?://[^\n?]*)\?([^\s'\"]*)", re.IGNORECASE)
-# The parameters with which Amazon, Google, Azure and others sign a URL. They differ in each run.
-_SIGNING = re.compile(
-    r"x-(amz|goog)-.*|.*(signature|token|secret|password|credential|accesskeyid|accessid)"
-    r"|api_?key|expires|policy|key-pair-id|sig|s[eprtv]|spr|sk(oid|tid|[estv])",
-    re.IGNORECASE,
-)
 _PUBLIC = re.compile(r".*(region|endpoint|host).*|accept-encoding", re.IGNORECASE)
 
 
 def shown(text: str) -> str:
     """``text`` without the user, the password and the query of any URL in it."""
     return _QUERY.sub(r"\1", _USER.sub("", text))
-
-
-def address(url: str) -> str:
-    """What tells the file at ``url`` from others. A query may do that, but its signature not."""
-
-    def unsigned(found: re.Match[str]) -> str:
-        kept = [pair for pair in found[2].split("&") if not _SIGNING.fullmatch(pair.split("=")[0])]
-        return f"{found[1]}?{'&'.join(kept)}" if kept else found[1]
-
-    return _QUERY.sub(unsigned, _USER.sub("", url))
 
 
 def scrubbed(text: str, url: str, options: Mapping[str, Any]) -> str:

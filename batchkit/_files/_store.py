@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import logging
 import os
@@ -15,11 +16,13 @@ from typing import Any, TypeVar
 
 from batchkit._core._errors import BatchkitError, SourceError, Unavailable, log, require
 
+from ._addresses import address, server_of, unchained
 from ._clients import Download, Http, Info, client_for
 from ._faults import explained
 from ._faults import is_missing as is_missing
 from ._secrets import shown
 from ._threads import each
+from ._versions import versions
 
 T = TypeVar("T")
 
@@ -42,7 +45,18 @@ class Store:
         self._options = options
         self._client = client_for(url)
         self.is_http = isinstance(self._client, Http)
-        self._token: str = fsspec.utils.tokenize(root_of(url), options)
+        # The file system of an archive keeps its table of contents, so each version has its own.
+        self._archive = _archive(outer, options) if (outer := unchained(url)[1]) else ""
+        self._token: str = fsspec.utils.tokenize(root_of(url), options, self._archive)
+
+    @functools.cached_property
+    def server(self) -> str:
+        """What tells the files here from others with the same URLs."""
+        scheme = self._url.partition("://")[0].lower()
+        found = self._archive or self.ask(
+            self._url, lambda fs: server_of(scheme, fs, self._options)
+        )
+        return found and f" on {found}"
 
     def key(self, url: str) -> str:
         """The file system's own name for ``url``."""
@@ -142,9 +156,28 @@ class Store:
 
 def root_of(url: str) -> str:
     """The part of a URL that chooses the file system, such as ``s3://bucket``."""
-    inner, chain, outer = url.partition("::") if "://" in url.partition("::")[2] else (url, "", "")
+    inner, outer = unchained(url)
     scheme, _, rest = inner.partition("://")
-    return f"{scheme}://{'' if chain else rest.partition('/')[0]}{chain}{outer}"
+    return f"{scheme}://::{outer}" if outer else f"{scheme}://{rest.partition('/')[0]}"
+
+
+def _archive(url: str, options: Mapping[str, Any]) -> str:
+    """Stands for the present version of the file that a chained URL ends in."""
+    url = re.sub(r"^(\w+::)+", "", url)  # These are caches of fsspec.
+    if outer := unchained(url)[1] if "://" in url else "":
+        return _archive(outer, options)
+    scheme, is_url, _ = url.partition("://")
+    own = {**options.get("target_options", {}), **options.get(scheme, {})} if is_url else {}
+    url = url if is_url else f"file://{os.path.abspath(os.path.expanduser(url))}"
+    store = Store(url, own)
+    try:
+        info = store.look(store.key(url))
+    except Unavailable as error:
+        if not is_missing(error):
+            raise
+        info = {}  # fsspec may still find it, as a pattern.
+    known = versions(info)
+    return f"{address(url)}{store.server} {info.get('size')} {known or os.urandom(16).hex()}"
 
 
 def _parent(key: str) -> str:
