@@ -17,7 +17,7 @@ from batchkit._core._errors import SourceError, Unavailable
 
 from ._choose import DATASET_DICT, Choice, choose, globs_for
 from ._file import File
-from ._remote import RemoteFile, look
+from ._remote import RemoteFile
 from ._secrets import shown
 from ._store import Store, is_missing, root_of
 from ._threads import each
@@ -134,7 +134,7 @@ def find_remote(
         # As on a disk, a name such as x[1].jsonl is a glob only if nothing is called that.
         if "*" not in path and (pattern or not entry.endswith("/")):
             try:
-                info = look(store, key)
+                info = store.look(key)
             except Unavailable as error:
                 if not (pattern and is_missing(error)):
                     raise

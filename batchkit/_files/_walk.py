@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from batchkit._core._errors import Unavailable
 
 from ._file import File, unreadable
-from ._remote import RemoteFile, look
+from ._remote import RemoteFile
 from ._secrets import shown
 from ._store import Store, is_missing
 from ._threads import each
@@ -158,7 +158,7 @@ class Remote(Tree):
 def _described(store: Store, listed: list[Info]) -> list[File]:
     def file_of(info: Info) -> File:
         key = info["name"]
-        return RemoteFile(store, key, look(store, key) if info.get("size") is None else info)
+        return RemoteFile(store, key, store.look(key) if info.get("size") is None else info)
 
     if all(info.get("size") is not None for info in listed):
         return list(map(file_of, listed))
