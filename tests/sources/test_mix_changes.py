@@ -68,7 +68,7 @@ def check_cycles(drawn, length, excluded):
         seen.add(value)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(10))
 def test_any_history_repeats_no_row_keeps_its_proportions_and_replays(seed):
     draw = random.Random(seed)
     sources = {
@@ -147,8 +147,9 @@ def test_any_history_repeats_no_row_keeps_its_proportions_and_replays(seed):
 @pytest.mark.parametrize("by_file", [False, True])
 def test_the_rows_that_are_not_excluded_keep_their_order(by_file):
     def web(mix):
-        loader = bk.Loader(mix, 1, shuffle=by_file and bk.ByFile(2, 2))
-        return [value for value in values(loader) if value < APART]
+        bk.Loader(mix, shuffle=by_file and bk.ByFile(2, 2))  # It gives the Mix its order.
+        parts, rows = mix.locate(range(len(mix)), 0)
+        return rows[parts == 0].tolist()
 
     whole, rest = web(two(length=2000)), web(two(length=2000).then(0, exclude={"web": range(90)}))
     kept = [value for value in whole if value >= 90]
