@@ -7,6 +7,7 @@ other. It numbers the rows of its tasks from 0, and ``_files/_ahead.py`` knows o
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 import sys
@@ -17,6 +18,7 @@ import numpy as np
 
 from batchkit._core._tensors import Array
 
+from ._combined import in_epoch
 from ._reader import reader_of
 
 if TYPE_CHECKING:
@@ -32,6 +34,9 @@ _ENOUGH_TASKS = 256
 class _HasRows(Protocol):
     @property
     def rows(self) -> Array: ...
+
+    @property
+    def epoch(self) -> int: ...
 
 
 _Task = TypeVar("_Task", bound=_HasRows)
@@ -85,7 +90,7 @@ class Downloads:
             held.append(task)
             rows += len(task.rows)
             if not self._far_ahead or rows >= run:
-                self._expect(np.concatenate([task.rows for task in held[due:]]))
+                self._expect(held[due:])
                 if due and len(held) - due < _ENOUGH_TASKS:
                     run = min(2 * run, _MOST_ROWS)
                 due = due if self._far_ahead else len(held)
@@ -93,18 +98,22 @@ class Downloads:
                 del held[:due]
                 rows, due = 0, len(held)
         if rows:
-            self._expect(np.concatenate([task.rows for task in held[due:]]))
+            self._expect(held[due:])
         yield from held
 
-    def _expect(self, rows: Array) -> None:
+    def _expect(self, tasks: list[_Task]) -> None:
         if self._pid != os.getpid():  # A forked process has neither the threads nor the pins.
             self._pid, self._aheads = os.getpid(), {}
-        places = np.arange(self._announced, self._announced + len(rows))
-        self._announced += len(rows)
-        for pieces, numbers, at in reader_of(self._source).needs(rows, places):
-            if ahead := self._aheads.get(pieces) or pieces.ahead():
-                self._aheads[pieces] = ahead
-                ahead.expect(numbers, at)
+        # With batches_per_epoch they may lie in a Mix's next epoch, where it has other rows.
+        for epoch, run in itertools.groupby(tasks, lambda task: task.epoch):
+            rows = np.concatenate([task.rows for task in run])
+            places = np.arange(self._announced, self._announced + len(rows))
+            self._announced += len(rows)
+            source = in_epoch(self._source, epoch)
+            for pieces, numbers, at in reader_of(source).needs(rows, places):
+                if ahead := self._aheads.get(pieces) or pieces.ahead():
+                    self._aheads[pieces] = ahead
+                    ahead.expect(numbers, at)
         self._tell()
 
     def _tell(self) -> None:
