@@ -137,7 +137,8 @@ class Pipeline:
         self.claim_mixes()
         if not self.takes_epoch or epoch == self.epoch:
             return
-        held = Held(self._rows) if held is None else held
+        if held is None:  # The search is slow, and batchkit's own set_epoch draws from none.
+            held = Held(self._rows if reader_of(self._rows).heeds_epoch else None)
         try:
             # Every process must come to the same order, if the source draws one.
             with (
