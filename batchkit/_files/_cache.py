@@ -64,6 +64,10 @@ class Cache:
         except OSError:
             return b""
 
+    def could_hold(self, size: int) -> bool:
+        """Whether a piece of this size would fit if there were nothing else."""
+        return self.room.could_hold(size + SEAL_SIZE)
+
     def path(self, name: str, kind: str = "piece") -> str:
         return f"{self.folder}/{FOLDERS[kind]}/{name}.{kind}"
 
@@ -191,9 +195,9 @@ class Cache:
         try:
             # With no estimate of its size, an early entry is still early as it grows.
             sink = _Sink(self, kind, name, descriptor, early=early and not size)
-            sink.resize(
-                size if self.room.could_hold(size + SEAL_SIZE) else self.limit // 2, early=early
-            )
+            if early and not self.could_hold(size):
+                raise NoRoom
+            sink.resize(size if self.could_hold(size) else self.limit // 2, early=early)
             fill(sink)
             sink.resize(sink.tell(), early=False)
             with self.errors(), self.room.counting():

@@ -179,10 +179,10 @@ class Pieces:
         return isinstance(cache, Cache) and not cache.has(self._name(number))
 
     def _refuse_small_limit(self) -> None:
-        if self.limit is None:
+        if self._cache is None:
             return
         largest = int(self.stored.argmax())
-        if self.stored[largest] > self.limit:
+        if not self._cache.could_hold(self.stored.item(largest)):
             raise SourceError(
                 f"A piece of {self._pieces[largest].file.path} takes {self.stored[largest]} "
                 f"bytes, but cache_limit is {self.limit}.\nTo read the rows in order, raise the "

@@ -1,9 +1,11 @@
 """The cache of pieces, behind fsspec's file system in memory. Real servers are in tests/cluster."""
 
 import gzip
+import io
 import os
 import subprocess
 import sys
+import tarfile
 import uuid
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -128,7 +130,7 @@ def test_rows_are_announced_through_the_sources_that_are_made_of_others(bucket, 
     source = bk.sources.JsonLines(bucket, cache_dir=tmp_path)
     emptied(tmp_path)
     joined = bk.sources.Concat([[0] * 5, bk.sources.Subset(source, [70, 390, 200])])
-    mixed = bk.sources.Mix([joined, [0]], [1, 1])
+    mixed = bk.sources.Mix([joined, [0]], [1, 1], shuffle=False)
     others = np.flatnonzero(mixed.locate(range(len(mixed)))[1] != 7).tolist()
     loader = bk.Loader(bk.sources.Subset(mixed, others), 1, backend="numpy")
     batches = iter(loader)
@@ -207,6 +209,8 @@ def test_limit_that_no_piece_fits_is_refused_at_the_start_with_a_figure_that_wor
     (path := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(text(0)))
     with pytest.raises(bk.SourceError, match=r"(?s)a\.jsonl\.gz takes 10000 bytes.*least 40000"):
         bk.sources.JsonLines(path, cache_dir=tmp_path, cache_limit=9999)
+    with pytest.raises(bk.SourceError, match="least 40000"):  # Its seal takes room too.
+        bk.sources.JsonLines(path, cache_dir=tmp_path / "new", cache_limit=PIECE)
     assert bk.sources.JsonLines(path, cache_dir=tmp_path, cache_limit=40000)[9] == 9
 
 
@@ -249,3 +253,66 @@ def test_rows_are_announced_only_to_a_source_that_has_a_cache(tmp_path, has_cach
     source.__reader__.needs = lambda rows, places: heard.extend(rows.tolist()) or ()
     assert len(list(bk.Loader(source, 4, backend="numpy"))) == 3
     assert heard == list(range(12 * has_cache))
+
+
+@pytest.mark.main_env
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_archives_with_members_alike_give_their_own_rows_and_so_does_one_rewritten(tmp_path, kind):
+    def write(name, row):
+        if kind == "tar":  # The member has the same time in each, as in a reproducible build.
+            with tarfile.open(tmp_path / name, "w") as archive:
+                (member := tarfile.TarInfo("a.jsonl")).size, member.mtime = 2, 1
+                archive.addfile(member, io.BytesIO(b"%d\n" % row))
+        else:
+            with zipfile.ZipFile(tmp_path / name, "w") as archive:
+                archive.writestr("a.jsonl", f"{row}\n")
+        os.utime(tmp_path / name, (row, row))
+        return f"{kind}://a.jsonl::{tmp_path}/{name}"
+
+    urls = [write("one", 1), write("other", 2)]
+    assert list(bk.sources.JsonLines(urls, cache_dir=tmp_path / "cache")) == [1, 2]
+    assert list(bk.sources.JsonLines(write("one", 3), cache_dir=tmp_path / "cache")) == [3]
+
+
+@pytest.mark.main_env
+def test_cache_of_fsspec_in_front_of_a_url_is_refused_by_name(bucket, tmp_path):
+    with pytest.raises(bk.SourceError, match=r"(?s)starts with simplecache::.*Leave that out"):
+        bk.sources.JsonLines(f"simplecache::{bucket}/00.jsonl", cache_dir=tmp_path)
+
+
+@pytest.mark.main_env
+def test_nothing_of_a_file_without_a_version_serves_a_later_source(bucket, tmp_path):
+    import fsspec
+
+    memory = fsspec.filesystem("memory")
+    for number in range(2):
+        memory.pipe(url := f"{bucket}/timeless.jsonl", text(number))
+        memory.store[memory._strip_protocol(url)].created = None
+        assert bk.sources.JsonLines(url, cache_dir=tmp_path)[0] == 10 * number
+        del memory.store[memory._strip_protocol(url)]
+    assert not list(tmp_path.glob("indexes/*"))
+
+
+def test_pieces_without_seals_are_not_trusted_and_give_their_room_back(tmp_path):
+    (path := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(text(0)))
+    bk.sources.JsonLines(path, cache_dir=tmp_path)
+    (piece,) = tmp_path.glob("pieces/*.piece")
+    piece.with_suffix(".seal").unlink()
+    for stale in piece, piece.with_stem("0" * 40):
+        stale.write_bytes(text(1))
+    (tmp_path / "pieces/batchkit.lock").write_bytes((2 * PIECE).to_bytes(8, "little"))
+    assert list(bk.sources.JsonLines(path, cache_dir=tmp_path)) == list(range(10))
+    assert held(tmp_path) == {0}
+
+
+@pytest.mark.main_env
+def test_full_cache_is_listed_no_more_often_for_more_files(tmp_path, monkeypatch):
+    import fsspec
+
+    listed, listdir = [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda at: listed.extend(names := listdir(at)) or names)
+    fsspec.filesystem("memory").pipe({f"/many/{n}.jsonl": text(n) for n in range(400)})
+    limit = 200 * PIECE
+    source = bk.sources.JsonLines("memory://many", cache_dir=tmp_path, cache_limit=limit)
+    assert source.__getitems__(range(0, 4000, 10))
+    assert len(listed) < 10 * 400 and 0.9 * limit < size_of(tmp_path) <= limit
