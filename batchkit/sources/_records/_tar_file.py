@@ -163,7 +163,7 @@ def _pax(text: bytes) -> dict[bytes, bytes]:
 class TarFile(Content):
     """A row is a run of members with one key. It ends early where a field comes again."""
 
-    what = "tar 2"
+    what = "tar 1"
 
     def scan(self, blocks: Iterator[bytes]) -> Iterator[Array]:
         with self.reading(blocks) as read:
@@ -176,7 +176,7 @@ class TarFile(Content):
         starts: list[int] = []
         seen: dict[str, set[str]] = {}
         key, fields, given = None, set[str](), 0
-        before = key, fields
+        before: _Row = key, fields
         try:
             for name, first, at, size in members(read, verify=True):
                 if (parts := split_name(name)) is None:
