@@ -55,7 +55,7 @@ def numbered_parts(name: str, sources: Iterable[Any]) -> list[Any]:
 
 def classes_of(names: Iterable[Any], parts: Iterable[Any]) -> Classes:
     """Raises if the parts number their classes in different ways."""
-    found = (reader_of(part).classes for part in parts)
+    found = (reader_of(part).label_names for part in parts)
     return joined_classes({f"source {name!r}": own for name, own in zip(names, found) if own})
 
 
@@ -105,7 +105,7 @@ class Combination(Reader):
         return all(reader_of(part).gives_columns for part in self._parts)
 
     @property
-    def classes(self) -> Classes:
+    def label_names(self) -> Classes:
         return classes_of(itertools.count(), self._parts)
 
     def set_epoch(self, epoch: int) -> None:

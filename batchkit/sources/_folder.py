@@ -63,7 +63,7 @@ class Folder(BuiltIn):
         given = None if classes is None else checked_classes(classes)
         storage = Storage(storage_options, cache_dir, cache_limit)
         self.__reader__ = _Files(path, pattern, given, storage)
-        self.classes = list(self.__reader__.classes["label"])
+        self.classes = list(self.__reader__.label_names["label"])
 
     def locate(self, indices: ArrayLike) -> tuple[list[str], NDArray[np.int64]]:
         """For each of a batch's ``indices``: the full path of its file, and its row there, 0."""
@@ -97,7 +97,7 @@ class _Files(Reader):
             self.stored = Pieces(storage, [Span(file, 0, file.size) for file in files])
 
     @property
-    def classes(self) -> Classes:
+    def label_names(self) -> Classes:
         return {"label": self._classes}
 
     def describe(self) -> str:

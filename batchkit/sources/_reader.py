@@ -83,7 +83,7 @@ class Reader:
         return bool(self.parts) and all(reader_of(part).is_fixed for part in self.parts)
 
     @property
-    def classes(self) -> Classes:
+    def label_names(self) -> Classes:
         """What its labels stand for, as far as that is known."""
         return {}
 
@@ -273,8 +273,8 @@ class _Extended(_Users):
         return self._base.heeds_epoch if inherits else super().heeds_epoch
 
     @property
-    def classes(self) -> Classes:
-        return {} if self._changes_rows else self._base.classes
+    def label_names(self) -> Classes:
+        return {} if self._changes_rows else self._base.label_names
 
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
         return self._base.columns(rows, empty, rules)

@@ -139,7 +139,7 @@ class _Tables(FileRows):
         self._forget_chunks()
 
     @property
-    def classes(self) -> Classes:
+    def label_names(self) -> Classes:
         return self._classes
 
     def row(self, row: int) -> dict[str, Any]:

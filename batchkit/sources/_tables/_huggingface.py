@@ -67,7 +67,7 @@ class HuggingFace(Internal):
         return table.columns(rows)
 
     @property
-    def classes(self) -> Classes:
+    def label_names(self) -> Classes:
         dataset, form = self.dataset, self.dataset.format
         if form["type"] == "custom":  # The transform may well renumber them.
             return {}
