@@ -6,6 +6,7 @@ import io
 import math
 import re
 import struct
+import threading
 
 import numpy as np
 
@@ -79,6 +80,10 @@ def _bare(file: File, dtype: DType | None) -> Layout:
     return Layout(0, file.size // dtype.itemsize, dtype)
 
 
+# numpy parses a header with `ast`, which in Python 3.11 can fail if two threads do so at once.
+_parsing = threading.Lock()
+
+
 def _npy(file: File, start: bytes) -> Layout | None:
     # By content, since some projects call their bare files .npy.
     if not start.startswith(_NPY):
@@ -87,7 +92,8 @@ def _npy(file: File, start: bytes) -> Layout | None:
     try:
         short = npy.read_magic(stream) == (1, 0)
         read_header = npy.read_array_header_1_0 if short else npy.read_array_header_2_0
-        shape, by_columns, dtype = read_header(stream)
+        with _parsing:
+            shape, by_columns, dtype = read_header(stream)
         if min(shape, default=0) < 0:
             raise ValueError(f"its shape is {shape}")
     except Exception as cause:  # The header's parser has errors of many types.
