@@ -140,7 +140,3 @@ def remote_if_there(store: Store, key: str) -> File | None:
         if is_missing(error):
             return None
         raise
-
-
-def look(store: Store, key: str) -> Info:
-    return store.look(key)

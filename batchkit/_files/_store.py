@@ -46,7 +46,9 @@ class Store:
         self._client = client_for(url)
         self.is_http = isinstance(self._client, Http)
         # The file system of an archive keeps its table of contents, so each version has its own.
-        self._archive = _archive(outer, options) if (outer := unchained(url)[1]) else ""
+        self._outer = unchained(url)[1]
+        self._stamp, has_version = _archive(self._outer, options) if self._outer else ("", True)
+        self._archive = self._stamp if has_version else f"{self._stamp} {os.urandom(16).hex()}"
         self._token: str = fsspec.utils.tokenize(root_of(url), options, self._archive)
 
     @functools.cached_property
@@ -111,7 +113,19 @@ class Store:
 
     def get(self, key: str, at: str, start: int, stop: int, take: Callable[[Download], T]) -> T:
         """``take`` of a span of the file ``key``, which is ``at`` there. It may raise a fault."""
-        return self.ask(self.url(key), lambda fs: take(self._client.get(fs, at, start, stop)))
+
+        def request(fs: Any) -> T:
+            try:
+                return take(self._client.get(fs, at, start, stop))
+            finally:
+                # Its table of contents was read earlier, and cannot tell of a change.
+                if self._outer and _archive(self._outer, self._options)[0] != self._stamp:
+                    raise Unavailable(
+                        f"{shown(self._outer)} has changed since it was indexed.\n"
+                        "Make the source again, once nothing writes to the file."
+                    ) from None
+
+        return self.ask(self.url(key), request)
 
     def ask(self, url: str, request: Callable[[Any], T]) -> T:
         """The result of ``request(fs)``, which is tried again after a fault that may pass."""
@@ -150,6 +164,8 @@ class Store:
         import fsspec
 
         options = self._client.options({**self._options, "skip_instance_cache": True})
+        if web := re.search(r"(?:^|::)(https?)://", self._outer):
+            options[web[1]] = Http().options(options.get(web[1], {}))
         url = self._url.split("::")[0] if _NEVER_INNER.match(self._url) else self._url
         return fsspec.core.url_to_fs(url, **options)[0]
 
@@ -161,8 +177,8 @@ def root_of(url: str) -> str:
     return f"{scheme}://::{outer}" if outer else f"{scheme}://{rest.partition('/')[0]}"
 
 
-def _archive(url: str, options: Mapping[str, Any]) -> str:
-    """Stands for the present version of the file that a chained URL ends in."""
+def _archive(url: str, options: Mapping[str, Any]) -> tuple[str, bool]:
+    """Stands for the file that a chained URL ends in as it is now, and whether it has a version."""
     url = re.sub(r"^(\w+::)+", "", url)  # These are caches of fsspec.
     if outer := unchained(url)[1] if "://" in url else "":
         return _archive(outer, options)
@@ -177,7 +193,7 @@ def _archive(url: str, options: Mapping[str, Any]) -> str:
             raise
         info = {}  # fsspec may still find it, as a pattern.
     known = versions(info)
-    return f"{address(url)}{store.server} {info.get('size')} {known or os.urandom(16).hex()}"
+    return f"{address(url)}{store.server} {info.get('size')} {known}", bool(known)
 
 
 def _parent(key: str) -> str:

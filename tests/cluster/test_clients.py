@@ -17,6 +17,7 @@ import batchkit as bk
 from batchkit._files import _store
 from batchkit._files._clients import _any
 from tests.cluster.stand_ins import DATE, S3, Azure, Gcs, Hub, Web, as_json
+from tests.shards import tar_bytes
 
 pytestmark = pytest.mark.cluster
 
@@ -115,6 +116,17 @@ def test_download_that_names_no_version_is_checked_by_a_look(serve):
     server.spoil = lambda request: request.command == "GET" and (200, {}, filled(2))
     with pytest.raises(bk.SourceError, match="has changed"):
         source[100]
+
+
+def test_archive_behind_a_signed_url_is_read_until_it_changes(serve):
+    server, signed = serve(Web, {"a.tar": tar_bytes([("d/a.bin", b"1")])}), "a.tar?sig=a%2Fb"
+    server.spoil = lambda request: request.path != f"/{signed}" and (403, {}, b"")
+    url = f"tar://d::{server.url(signed)}"
+    source = bk.sources.Folder(url, **server.where)
+    server.files["a.tar"] = tar_bytes([("d/a.bin", b"2")])
+    with pytest.raises(bk.SourceError, match=r"a\.tar has changed"):
+        source[0]
+    assert bk.sources.Folder(url, **server.where)[0]["data"] == b"2"
 
 
 def test_part_from_another_place_is_never_taken(serve):

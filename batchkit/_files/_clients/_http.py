@@ -38,7 +38,8 @@ class Http(Client):
             "request_class": Request,
             **proxy_options(),
         }
-        return {**given, "client_kwargs": {**session, **given.get("client_kwargs", {})}}
+        session |= given.get("client_kwargs", {})
+        return {**given, "encoded": True, "client_kwargs": session}
 
     def look(self, fs: Any, key: str) -> Info:
         return run(fs, _look(fs, key))
