@@ -45,7 +45,9 @@ class Layout(NamedTuple):
 
 
 def name_of(file: File) -> str:
-    return file.path.rpartition("/")[2]
+    """In ``tar://a.bin::s3://bucket/b.tar``, that is ``a.bin``."""
+    inner, _, outer = file.path.partition("::")
+    return (inner if file.is_remote and "://" in outer else file.path).rpartition("/")[2]
 
 
 def beside(file: File, name: str, *, needed: bool) -> File | None:
