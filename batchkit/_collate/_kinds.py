@@ -55,7 +55,9 @@ def _kind(value: Any) -> str:
     if isinstance(value, Mapping):
         return MAPPING
     if is_namedtuple(value) or is_dataclass(value):
-        return f"a {name_type(type(value))}"
+        # zarr's handles are dataclasses, whose fields say where the values are.
+        is_handle = type(value).__module__.startswith("zarr.")
+        return OBJECT if is_handle else f"a {name_type(type(value))}"
     if isinstance(value, tuple):
         return TUPLE
     if isinstance(value, list):

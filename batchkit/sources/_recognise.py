@@ -39,6 +39,11 @@ def by_number(dataset: Any, *, only_collated: bool = False) -> Any:
         raise SourceError("a polars LazyFrame has no rows yet.\nPass frame.collect().")
     if only_collated and "polars.DataFrame" in names:
         return PolarsColumns(dataset)
+    if type(dataset).__name__ == "Group" and type(dataset).__module__ == "zarr.core.group":
+        raise SourceError(
+            "a zarr group is not a source of rows.\n"
+            "Pass its arrays by name, as in {'x': group['x'], 'y': group['train/y']}."
+        )
     if holds_zarr(dataset):
         from ._chunked._bare import zarr_source
 
