@@ -7,14 +7,16 @@ import re
 from batchkit._core._errors import SourceError
 
 HEAD = 512  # The bytes that are enough to tell.
+LFS_POINTER = b"version https://git-lfs"
+WEB_PAGE = rb"(?i:\s*<(!doctype )?html\b)"
 # None of these is the start of a valid JSON Lines file.
 _FORMATS = {
     rb"PK\x03\x04": "is a zip archive.\nUnpack it",
     rb"PAR1": "is a Parquet file.\nRead it with bk.sources.Arrow",
     rb"ARROW1|\xff{4}": "is an Arrow file.\nRead it with bk.sources.Arrow",
     rb".{257}ustar {0,2}\x00": "is a tar file.\nRead it with bk.sources.Tar",
-    rb"version https://git-lfs": "is a Git LFS pointer.\nTo fetch the data: git lfs pull",
-    rb"(?i:\s*<(!doctype )?html\b)": (
+    LFS_POINTER: "is a Git LFS pointer.\nTo fetch the data: git lfs pull",
+    WEB_PAGE: (
         "is a web page, such as a server sends for an error or a login.\n"
         "Check the URL and the credentials, and fetch the file again"
     ),

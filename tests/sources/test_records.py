@@ -305,3 +305,32 @@ def test_parse_may_refill_a_buffer_and_a_copy_parses_in_its_own_way(folder):
 
     (twin := copy.copy(source := Refilling(folder))).add = 1
     assert (ids(source), ids(twin)) == (list(range(40)), list(range(1, 41)))
+
+
+class Marked(bk.sources.Records):
+    """Like FASTA, it has no header by which to tell a file of its own."""
+
+    suffixes = ".fa"
+
+    def scan(self, file):
+        return (file.tell() - len(line) for line in file if line.startswith(b">"))
+
+    def parse(self, record):
+        return record
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("b.fa", b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+        ("b.fa.gz", b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+        ("b.fa", b"<!DOCTYPE html>\n<p>Sign in", "is a web page"),
+        ("b.fa.gz", b"\0\0" + gzip.compress(b">b\n", mtime=0)[2:], "is named like a compressed"),
+    ],
+    ids=["pointer", "packed pointer", "page", "damaged mark"],
+)
+def test_a_file_that_stands_in_for_the_data_does_not_pass_for_empty(tmp_path, name, data, message):
+    (tmp_path / "a.fa").write_bytes(b">a\n")
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(bk.SourceError, match=f"{name} {message}"):
+        Marked(tmp_path)

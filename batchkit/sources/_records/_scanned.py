@@ -10,6 +10,7 @@ import contextlib
 import io
 import math
 import operator
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO
@@ -20,6 +21,7 @@ from batchkit._core._errors import BatchkitError, SourceError
 from batchkit._core._tensors import Array
 from batchkit._files import PACKINGS, File, unpacking
 
+from .._other_formats import LFS_POINTER, WEB_PAGE, refuse_other_format
 from ._content import BLOCK, Content
 
 Scan = Callable[[BinaryIO], Iterable[int]]
@@ -38,6 +40,7 @@ class ScannedFile(Content):
         self._scan, self._name = scan, name
 
     def scan(self, blocks: Iterator[bytes]) -> Iterator[Array]:
+        self._refuse_stand_in(LFS_POINTER)
         raw = _Blocks(self, blocks)
         starts: list[int] = []
         last, given, checksum = -1, 0, 0
@@ -53,6 +56,8 @@ class ScannedFile(Content):
             if last >= raw.end:
                 break  # `scan` may never end.
         raw.skip_all()
+        if last < 0:  # With rows, web pages may be the format.
+            self._refuse_stand_in(WEB_PAGE)
         if last >= self.size:
             raise SourceError(
                 f"{self._name} yielded {last} for {self.file.path}, which has {self.size} bytes, "
@@ -62,6 +67,10 @@ class ScannedFile(Content):
         yield (some := np.array(starts, "<i8"))
         # The same bytes are other rows if they are cut at other places.
         self.checksum |= zlib.crc32(some.data, checksum) << 32
+
+    def _refuse_stand_in(self, mark: bytes) -> None:
+        if re.match(mark, self.magic):
+            refuse_other_format(self.file.path, self.magic)
 
     def _offsets(self, raw: _Blocks) -> Iterator[int]:
         last, problem = -1, None
@@ -93,7 +102,16 @@ class ScannedFile(Content):
     def _compression(self) -> str | None:
         """A plain file may begin with a number whose bytes are a compression's mark."""
         compression = super()._compression()
-        if compression and not self.file.path.lower().endswith(PACKINGS[1:]):
+        is_named_packed = self.file.path.lower().endswith(PACKINGS[1:])
+        if is_named_packed and not compression and self.magic:
+            # A format with no header of its own would make rows of a damaged archive.
+            refuse_other_format(self.file.path, self.magic)
+            raise SourceError(
+                f"{self.file.path} is named like a compressed file, but starts with "
+                f"{self.magic[:8]!r}.\nIf it is damaged, copy it again. If it is not compressed, "
+                "take that ending off its name."
+            )
+        if compression and not is_named_packed:
             try:
                 with self.open() as raw:
                     unpacking(raw, compression).read(1)
