@@ -231,3 +231,11 @@ def test_lists_may_be_unpacked_or_in_several_runs(tmp_path):
     records = [example((b"i", field(3, ints)), (b"f", field(2, floats))) for ints, floats in forms]
     [batch] = bk.Loader(source_of(tmp_path, framed(*records)), 3, backend="numpy")
     assert (batch["i"].tolist(), batch["f"].tolist()) == ([[1, 300]] * 3, [[0.5, 0.5]] * 3)
+
+
+@pytest.mark.parametrize("other", [field(3, field(1, b"\x01")), field(3, b"\x08\x01")])
+def test_bytes_stay_lists_in_a_batch_that_has_none(tmp_path, other):
+    records = [example((b"b", field(1, one)), (b"i", other)) for one in (b"", field(1, b"x"))]
+    loader = bk.Loader(source_of(tmp_path, framed(*records)), 1, backend="numpy")
+    assert [batch["b"] for batch in loader] == [[[]], [[b"x"]]]
+    assert type(loader.peek()["b"]) is list

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from batchkit._collate._columns import Columns, Empty, Taken, samples_of
+from batchkit._collate._columns import Columns, Empty, Kept, Taken, samples_of
 from batchkit._collate._rules import Rules
 from batchkit._core._errors import SourceError
 from batchkit._core._kernels import has_kernel
@@ -81,12 +81,16 @@ class _Data(_Checked):
 
 
 class _Examples(_Checked):
-    @property
-    def gives_columns(self) -> bool:
-        return IS_COMPILED
+    gives_columns = True
 
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
-        return self._get(rows, functools.partial(self._columns, empty=empty))
+        columns = self._get(rows, functools.partial(self._columns, empty=empty))
+        if rules is not None and type(columns) is dict:
+            for name, column in columns.items():
+                # Empty lists of bytes alone would be taken for lists of numbers.
+                if type(column) is list and all(type(one) is list and not one for one in column):
+                    columns[name] = Kept(column)
+        return columns
 
     def _parse(self, records: list[bytes], rows: Sequence[int] | Array) -> list[Any]:
         return samples_of(self._columns(records, rows, SCRATCH.empty))
