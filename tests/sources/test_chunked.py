@@ -392,3 +392,23 @@ def test_what_has_no_rows_or_unequal_ones_is_refused(tmp_path):
     for empty in zarr.zeros(()), zarr.zeros((0, 3)), in_hdf5(tmp_path / "x", 3):
         with pytest.raises(bk.SourceError, match="no rows"):
             bk.sources.Chunked(empty)
+
+
+def test_a_group_is_refused_with_a_way_that_works():
+    import zarr
+
+    group = zarr.group()
+    group.create_array("train/y", data=Y)
+    with pytest.raises(bk.SourceError, match="Pass its arrays by name"):
+        bk.Loader(group, 4)
+    assert bk.Loader({"y": group["train/y"]}, 2).peek()["y"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_arrays_that_are_the_values_of_rows_stay_whole(tmp_path, num_workers):
+    import zarr
+
+    rows = [{"x": zarr.create_array(tmp_path / str(at), data=Y + at)} for at in range(2)]
+    pool = bk.Processes(allow_pickle=True) if num_workers else None
+    with bk.Loader(rows, 2, num_workers=num_workers, pool=pool) as loader:
+        assert [array[0] for array in loader.peek()["x"]] == [0, 1]

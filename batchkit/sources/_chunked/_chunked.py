@@ -13,13 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from batchkit._collate._columns import Columns, Empty, Taken, samples_of
+from batchkit._collate._columns import Columns, Empty, Taken
 from batchkit._collate._rules import Rules
 from batchkit._core._errors import SourceError, Unavailable, name_type
 from batchkit._core._tensors import Array
 from batchkit._core._tree import class_names
 from batchkit._files import Pieces, Storage
-from batchkit._memory._arena import SCRATCH
 
 from .._identity._survey import LIMIT, Survey, digest
 from .._piece_map import Needs, PieceMap
@@ -56,7 +55,7 @@ class _Chunks(Reader):
     def __init__(self, arrays: Any, storage: Storage) -> None:
         self._arrays: list[ChunkedArray] = []
         self._tree = _each(self._add, arrays)
-        self._lead = lead = max(self._arrays, key=lambda array: array.step * array.row_size)
+        lead = max(self._arrays, key=lambda array: array.step * array.row_size)
         self.length = lead.shape[0]
         for array in self._arrays:
             if array.shape[0] != self.length:
@@ -92,7 +91,7 @@ class _Chunks(Reader):
             raise TypeError(
                 "Chunked takes an array of h5py or of zarr 3.1 or later, or a dict of them, not "
                 f"this {name_type(type(given))}.\nOpen it first, as in zarr.open_array(path, "
-                "mode='r') or h5py.File(path)['x']. For a zarr group, pass dict(group.arrays())."
+                "mode='r') or h5py.File(path)['x']. Of a zarr group, pass {'x': group['x']}."
             )
         return len(self._arrays) - 1
 
@@ -105,9 +104,6 @@ class _Chunks(Reader):
 
     def describe(self) -> str:
         return f"{', '.join(array.path for array in self._arrays)}, rows={self.length}"
-
-    def rows(self, rows: Array) -> list[Any]:
-        return samples_of(self.columns(rows, SCRATCH.empty, None)) if len(rows) else []
 
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
         columns: Columns = _each(lambda number: self._take(number, rows), self._tree)
