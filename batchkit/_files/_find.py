@@ -130,7 +130,7 @@ def find_remote(
         store = stores[root_of(entry)]
         key, tree = store.key(entry), Remote(store)
         path = (key.partition("?")[0] if store.is_http else key).rstrip("/")
-        root, pattern = _cut(path)
+        root, pattern = _cut(path + "/" * entry.endswith("/"))
         # As on a disk, a name such as x[1].jsonl is a glob only if nothing is called that.
         if "*" not in path and (pattern or not entry.endswith("/")):
             try:
@@ -152,7 +152,9 @@ def _cut(path: str) -> tuple[str, list[str]]:
     """The folder that a glob starts from, and its parts from there on."""
     parts = path.rstrip("/").split("/")
     literal = len(list(itertools.takewhile(lambda part: not glob.has_magic(part), parts)))
-    return "/".join(parts[:literal]), [part for part in parts[literal:] if part not in ("", ".")]
+    pattern = [part for part in parts[literal:] if part not in ("", ".")]
+    only_folders = ["*"] if pattern and path.endswith("/") else []
+    return "/".join(parts[:literal]), pattern + only_folders
 
 
 class _Search:

@@ -152,7 +152,8 @@ class Remote(Tree):
 
     def _name(self, info: Info) -> str:
         last = self._key(info).rpartition("/")[2]
-        return (unquote(last) if self.store.is_http else last) + "/" * (info["type"] == "directory")
+        last = unquote(last) if self.store.is_http else last
+        return f"{last}/" if info["type"] == "directory" else last
 
 
 def _described(store: Store, listed: list[Info]) -> list[File]:

@@ -27,6 +27,7 @@ SHARDS = {
     "bare": ("000001_0 000000_0 README _SUCCESS", "", "000000_0 000001_0"),
     "numbered": ("a@-00000-of-00002 a@-00001-of-00002", "", "a@-00000-of-00002 a@-00001-of-00002"),
     "deep": ("a@ x/y/b@ x/_tmp/c@ x/d.csv", "**/*@", "a@ x/y/b@"),
+    "folders": ("a@ x/b@ y/z/c@", "*/", "x/b@ y/z/c@"),
     "spelled": ("a.raw b.raw c@", "*.raw", "a.raw b.raw"),
     "brackets": ("x[1]@ x1@", "x[1]@", "x[1]@"),
     "class": ("x1@ x2@ x3@", "x[12]@", "x1@ x2@"),

@@ -28,6 +28,18 @@ def test_each_folder_gives_its_shards_or_a_refusal_whose_glob_works(tmp_path, ca
 
 
 @pytest.mark.main_env
+def test_series_are_loaded_from_the_same_files(tmp_path):
+    from batchkit.timeseries import Series
+
+    def read(path):
+        path += "*" * path.endswith("*/")  # It takes a pathlib.Path, which has no last slash.
+        return [record["target"].item() for record in Series.load(path, "D")]
+
+    folders.write(tmp_path, ["JsonLines"])
+    folders.check("JsonLines", tmp_path, read)
+
+
+@pytest.mark.main_env
 def test_each_folder_of_classes_gives_its_labels_or_a_refusal(tmp_path):
     folders.write(tmp_path / "data", [])
     for root in tmp_path / "data", f"local://{tmp_path}/data":
