@@ -52,6 +52,7 @@ class Ahead:
         self._growth = 1.0  # How much larger than its estimate the last piece came out.
         self._lock = threading.Lock()
         self._fetching = self._without_room = 0
+        self._is_starting = False
         self._wanted: dict[int, _Wanted] = {}
         self._clear()
 
@@ -128,11 +129,11 @@ class Ahead:
             if len(self._coming) >= self._most_coming(size * self._growth):
                 break
             self._coming.append(self._pin(self._waiting.popleft(), in_use=False))
-        while self._absent and self._fetching < AT_ONCE and not self._without_room:
-            threading.Thread(
-                None, self._fetch, FETCHER, [self._absent.popleft()], daemon=True
-            ).start()
-            self._fetching += 1
+        # Starting a thread waits for the GIL, so the loader starts one, and that one the next.
+        may_start = self._fetching < AT_ONCE and not (self._is_starting or self._without_room)
+        if self._absent and may_start:
+            threading.Thread(None, self._fetch_absent, FETCHER, daemon=True).start()
+            self._fetching, self._is_starting = self._fetching + 1, True
 
     def _most_coming(self, size: float) -> int:
         """How many pieces may be ahead of the readers, if they take this many bytes together."""
@@ -151,6 +152,17 @@ class Ahead:
             self._absent.append(wanted)
         return wanted
 
+    def _fetch_absent(self) -> None:
+        with self._lock:
+            self._is_starting = False
+        while True:
+            with self._changing():
+                if not self._absent or self._without_room:
+                    self._fetching -= 1
+                    return
+                wanted = self._absent.popleft()
+            self._fetch(wanted)
+
     def _fetch(self, wanted: _Wanted) -> None:
         piece, pause = self._pieces[wanted.number], 0.01
         try:
@@ -168,9 +180,6 @@ class Ahead:
                     self._without_room -= 1
         except Exception as error:
             log.debug("A piece was not fetched ahead: %s", error)
-        finally:
-            with self._changing():
-                self._fetching -= 1
 
     def _let_go(self, wanted: _Wanted) -> None:
         self._wanted.pop(wanted.number, None)
