@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from batchkit._core._locks import Locks, locks_in
 
-from ._seal import SEAL_SIZE, seal_of
+from ._seal import seal_of
 
 FOLDERS = {"piece": "pieces", "index": "indexes"}
 COMING, IN_USE = 1, 2  # The locks of the two kinds of pin, counted from that of their entry.
@@ -73,8 +73,8 @@ class Room:
             noted = os.pread(locks.descriptor, _MARK_AT, 0)
             # The counts may be off after a crash, and know nothing of copied indexes.
             if locks.is_new or len(noted) < _MARK_AT or noted != _checked(noted[: _COUNTS.size]):
-                self._list("index")
-                self._list_free()
+                for kind in FOLDERS:
+                    self._list(kind)
                 locks.is_new = False
             else:
                 self._used = dict(zip(FOLDERS, _COUNTS.unpack_from(noted)))
@@ -138,6 +138,8 @@ class Room:
         while self._lacking(more + spare) <= self._free_bytes:
             if self._lacking(more) <= 0:
                 return True
+            if not self._free:  # A fork came while another thread was counting.
+                break
             entry = self._free.popleft()
             self._free_bytes -= entry.size
             if not may_be_stale or (_read_at(entry.path) == entry.read_at and not self._pin(entry)):
@@ -164,7 +166,9 @@ class Room:
     def _list(self, kind: str) -> list[_Found]:
         """Count the entries of a kind, and return the whole ones, least recently read first."""
         os.makedirs(folder := f"{self._folder}/{FOLDERS[kind]}", exist_ok=True)
-        files, found, used = set(os.listdir(folder)), [], 0
+        files, used = set(os.listdir(folder)), 0
+        sizes: collections.Counter[str] = collections.Counter()
+        times: dict[str, int] = {}
         for ours in filter(None, map(_OURS.fullmatch, files)):
             name, suffix, unfinished = ours.groups()
             path = f"{folder}/{ours[0]}"
@@ -178,12 +182,12 @@ class Room:
                     continue
                 status = os.stat(path)
                 used += status.st_size
-                if suffix == "piece" and not unfinished:
-                    found.append(_Found(_read_at(path), status.st_size + SEAL_SIZE, path, name))
-                elif suffix == "index" and not unfinished:
-                    found.append(_Found(status.st_mtime_ns, status.st_size, path, name))
+                if not unfinished:
+                    sizes[name] += status.st_size
+                    if suffix != "piece":
+                        times[name] = status.st_mtime_ns
         self._used[kind] = used
-        return sorted(found)
+        return sorted(_Found(at, sizes[n], f"{folder}/{n}.{kind}", n) for n, at in times.items())
 
 
 def _read_at(piece: str) -> int:

@@ -48,13 +48,18 @@ class Views:
         self._entries: dict[int, dict[str, Stamp]] = {}
         self._dropped: set[int] = set()
         self._due: Array = np.zeros(0)  # When each is checked next. It is 0 until its first check.
+        self._noted: dict[int, float] = {}
         self._mark = b""
 
     def get(self, number: int, name: str | None) -> Array | None:
         """The view of a piece, if it still holds. ``name`` is that of its entry, if it has one."""
         with _guard:
-            if number in self._mapped and name is not None:
-                self._check(number, [name], strictly=True)
+            if number in self._mapped and name is not None and self._cache is not None:
+                if self._cache.stamp(name) != self._entries[number][name]:
+                    self._drop(number)
+                elif self._noted.get(number, 0) < (now := time.monotonic()) - _OFTEN:
+                    self._noted[number] = now
+                    self._cache.touch(name)
             if (memory := self._mapped.get(number)) is None:
                 self._drop_evicted()
             else:
@@ -104,6 +109,7 @@ class Views:
     def _drop(self, number: int) -> None:
         self._mapped.pop(number, None)
         self._entries.pop(number, None)
+        self._noted.pop(number, None)
         self._dropped.add(number)
 
     def _drop_evicted(self) -> None:
