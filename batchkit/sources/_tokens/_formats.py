@@ -182,11 +182,12 @@ def _datatrove(file: File, needed: bool, read: Read) -> Layout | None:
         return None
     index, notes = (beside(file, f"{name}.{end}", needed=needed) for end in ("index", "metadata"))
     stated = re.match(rb".*\|([24])\r?\n(\d+)", read(notes, 0, START_BYTES)) if notes else None
-    if index is None:
-        return Layout(0, int(stated[2]), np.dtype(f"<u{int(stated[1])}")) if stated else None
-    if index.size % 8:
+    if index is not None and index.size % 8:
         raise _damaged(index, "it is datatrove's, and ends within a number")
-    length = int.from_bytes(read(index, max(index.size - 8, 0), index.size), "little")
+    last = b"" if index is None else read(index, max(index.size - 8, 0), index.size)
+    # An index that counts no token says nothing about the file.
+    if index is None or not (length := int.from_bytes(last, "little")):
+        return Layout(0, int(stated[2]), np.dtype(f"<u{int(stated[1])}")) if stated else None
     width = int(stated[1]) if stated else 4 if file.size > 2 * length else 2
     documents = Index(Span(index, 0, index.size), index.size // 8, 1)
     return Layout(0, length, np.dtype(f"<u{width}"), documents)
