@@ -32,6 +32,11 @@ _MEND = (
 )
 
 
+def _mend(state: Mapping[str, Any]) -> str:
+    of_mix = " If the rows were chosen or made from a Mix, pass it shuffle=False, its default then."
+    return _MEND + of_mix * _migrations.is_old(state)
+
+
 class _Description(NamedTuple):
     text: str
     epoch: int = 0  # The one that the source was in for the probes.
@@ -100,26 +105,41 @@ class Identity:
         def check(own: Mapping[str, Any], at: Point) -> None:
             nonlocal doubted
             saved = own["source"] and _read(own["source"], has_mixes=bool(runner.mixes))
+            self._fit_hidden_mixtures(own)
             if runner.mixes:
                 self._fit_mixtures(own, saved or None, at)
             if own["source"] is None or _migrations.has_former_fingerprint(own, self._source):
                 return
-            if changes := self._changes(saved or _Description(own["source"])):
+            if changes := self._changes(saved or _Description(own["source"]), _mend(own)):
                 if len(changes) == len(saved.probes or ()):
                     raise _other_rows(changes)
                 doubted = saved
 
         runner.pipeline.claim_mixes()
-        former, shard = runner.mixes.former, runner.shard()
+        former, hidden, shard = runner.mixes.former, runner.mixes.hidden, runner.shard()
         try:
             runner.tracker.load(*_state.read(state, runner.route, shard, self.rows, check))
         except BaseException:
             runner.mixes.set_former(former)
+            runner.mixes.set_hidden(hidden)
             raise
         self._doubted, self._pass = doubted, None
-        if runner.mixes.former != former:
+        if (runner.mixes.former, runner.mixes.hidden) != (former, hidden):
             self._kept = None
             runner.close()  # Workers that are kept have the mixtures as they were.
+
+    def _fit_hidden_mixtures(self, state: Mapping[str, Any]) -> None:
+        """What holds a default Mix may have noted its shuffled rows, so it cannot be reordered."""
+        runner, hidden = self._runner, []
+        if _migrations.began_earlier(state):
+            hidden = runner.mixes.hidden_in(self._source, runner.pipeline.ops)
+        if any(mix.recipe.shuffle is None for mix in hidden):
+            raise StateError(
+                "the state's run began when a Mix did not shuffle by default, and the loader "
+                "cannot restore that order inside another dataset or a transform, so rows would "
+                "be lost or repeated.\nPass shuffle=False to each Mix there that has no shuffle=."
+            )
+        runner.mixes.set_hidden(hidden)
 
     def _fit_mixtures(
         self, state: Mapping[str, Any], saved: _Description | None, at: Point
@@ -133,7 +153,8 @@ class Identity:
             if saved.text == fingerprint(source, FirstPhases()):
                 break
         else:
-            raise self._other_mix(at, f"source={shown(state['source'])}, which this loader lacks")
+            what = f"source={shown(state['source'])}, which this loader lacks"
+            raise self._other_mix(at, what, _mend(state))
         if saved is not None and saved.changes != (own := self._mixtures_changes(at)):
             saved_rows, rows = ([text.split(":")[0] for text in x] for x in (saved.changes, own))
             what = f"the changes at rows [{', '.join(saved_rows)}]"
@@ -143,10 +164,10 @@ class Identity:
         if problem := _mixtures.untimely_change(runner.settings, runner.mixes):
             raise StateError(problem)
 
-    def _other_mix(self, at: Point, what: str) -> StateError:
+    def _other_mix(self, at: Point, what: str, mend: str = _MEND) -> StateError:
         advice = _mixtures.advice(self._runner.settings, self._runner.route, at)
         return StateError(
-            f"the state was saved with {what}, so rows would be lost or repeated.\n{advice}{_MEND}"
+            f"the state was saved with {what}, so rows would be lost or repeated.\n{advice}{mend}"
         )
 
     def begin(self, reader: object, at: Point) -> None:
@@ -181,13 +202,13 @@ class Identity:
         rotates = reader_of(route.source).rotates
         return bool(route.per_epoch or rotates or (at.step and not at.finished))
 
-    def _changes(self, saved: _Description) -> dict[tuple[int, str], int]:
+    def _changes(self, saved: _Description, mend: str = _MEND) -> dict[tuple[int, str], int]:
         survey = FirstPhases()
         own = fingerprint(self._source, survey)
         if saved.text != own:
             raise StateError(
                 f"the state was saved with source={shown(saved.text)}, but this loader has "
-                f"source={own!r}, so rows would be lost or repeated.\n{_MEND}"
+                f"source={own!r}, so rows would be lost or repeated.\n{mend}"
             )
         if not saved.probes:
             return {}

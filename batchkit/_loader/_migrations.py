@@ -21,6 +21,11 @@ def is_old(state: Any) -> bool:
     return isinstance(state, Mapping) and state.get("version") in (1, 2)
 
 
+def began_earlier(state: Mapping[str, Any]) -> bool:
+    """Whether this is an old state, or one of a run that went on from an old one."""
+    return is_old(state) or isinstance(state["version"], (list, tuple))
+
+
 def has_former_fingerprint(state: Any, source: Any) -> bool:
     """Whether this is an old state, and the source is the same by the rules of its time."""
     saved = state.get("source") if is_old(state) else None
@@ -32,8 +37,7 @@ def orders_of_mixtures(state: Mapping[str, Any]) -> list[bool]:
 
     They keep that order until they are changed, and the source's fingerprint tells which it is.
     """
-    began_earlier = is_old(state) or isinstance(state["version"], (list, tuple))
-    return [began_earlier, not began_earlier]
+    return [began_earlier(state), not began_earlier(state)]
 
 
 def split_once(state: Mapping[str, Any], route: Route, shard: Shard) -> Mapping[str, Any]:

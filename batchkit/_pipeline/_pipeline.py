@@ -130,7 +130,11 @@ class Pipeline:
         return [*map(repr, self.ops), *["batch_transform"] * (self.batch_transform is not None)]
 
     def claim_mixes(self) -> None:
-        if self.mixes is not None and self.mixes.claim():
+        if (mixes := self.mixes) is None:
+            return
+        if mixes.is_copy:
+            mixes.set_hidden([*mixes.hidden, *mixes.hidden_in(self.source, self.ops)])
+        if mixes.claim():
             self.epoch = None
 
     def enter_epoch(self, epoch: int, held: Held | None = None) -> None:

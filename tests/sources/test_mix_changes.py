@@ -237,6 +237,51 @@ def test_a_released_state_is_a_first_phase_that_can_be_changed(kind):
     assert samples.two_passes(later) == samples.two_passes(loader)
 
 
+class Around:
+    def __init__(self, mix):
+        self.mix = mix
+
+    def __len__(self):
+        return len(self.mix)
+
+    def __getitem__(self, row):
+        return self.mix[row]
+
+
+def uneven(**options):
+    return Mix([Numbers(0, 9), Numbers(1, 5)], [3, 2], length=11, **options)
+
+
+# What the first release read from uneven(), and from uneven(shuffle=True).
+IN_TURN = [0, APART, 1, 2, APART + 1, 3, APART + 2, 4, 5, APART + 3, 6]
+SHUFFLED = [4, APART + 2, APART + 3, 5, 8, 7, APART + 4, 3, APART + 1, 1, 0]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_released_state_keeps_the_order_of_a_mix_in_a_users_dataset_or_is_refused(workers):
+    def make(**options):
+        return bk.Loader(Around(uneven(**options)), 1, num_workers=workers)
+
+    state = {**after(make(), 2), "version": 2, "source": "Around"}
+    with pytest.raises(bk.StateError, match="Pass shuffle=False"):
+        make().load_state_dict(state)
+    for shuffle, rows in (False, IN_TURN), (True, SHUFFLED):
+        loader, later = make(shuffle=shuffle), make(shuffle=shuffle)
+        fresh = after(later, 1), values(later)
+        loader.load_state_dict(state)
+        later.load_state_dict(after(loader, 1))
+        assert values(later) == rows[3:]
+        later.load_state_dict(fresh[0])
+        assert values(later) == fresh[1][1:]
+
+
+def test_a_cached_mix_has_the_rows_of_the_release_and_locates_them():
+    for options, rows in ({}, IN_TURN), ({"shuffle": True}, SHUFFLED):
+        cached = bk.sources.Cached(mix := uneven(**options))
+        parts, own = mix.locate(cached.locate(range(11)))
+        assert [row["v"] for row in cached] == rows == (parts * APART + own).tolist()
+
+
 @pytest.mark.parametrize("shuffle", [False, bk.ByFile(2, 2)])
 def test_a_released_run_in_turn_goes_on_shuffled_with_the_rows_that_it_has_not_had(shuffle):
     state = after(bk.Loader(two(length=100, shuffle=False), 10, shuffle=shuffle), 10)

@@ -2,6 +2,9 @@
 
 They stay the user's own objects, so that ``locate`` answers for the loader. Another loader may have
 bound them since, so each task claims them first.
+
+A hidden one is read by other code than batchkit's, such as a user's dataset. It is searched for and
+bound only in a run that began with a state of the first release.
 """
 
 from __future__ import annotations
@@ -10,9 +13,12 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._reader import parts_of
+from batchkit._random._held_search import objects_in
+
+from .._combined import Combined
+from .._reader import BuiltIn, parts_of, reader_of
 from ._leg import FileOrders
-from ._mixture import Binding, Mixture, Span, mixture_of
+from ._mixture import FORMER, UNBOUND, Binding, Mixture, Span, mixture_of
 
 
 class Mixes:
@@ -25,21 +31,42 @@ class Mixes:
             for mix, (member, nested) in dict(_within(source, False)).items()
         ]
         self.change = any(mix.recipe.phases[1:] for mix, _ in self._bound)
+        self.hidden: list[Mixture] = []
+        self.is_copy = False  # Another process may have made its own, as a module's globals.
         self.claim()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "is_copy": bool(self.hidden)}
 
     def __bool__(self) -> bool:
         return bool(self._bound)
 
     def claim(self) -> bool:
         """Bind them to this loader. True says that another had them, and may have set its epoch."""
-        for mix, binding in self._bound:
+        bound = self._bound
+        if self.hidden:
+            bound = [*((mix, FORMER) for mix in self.hidden), *bound]
+        for mix, binding in bound:
             if mix.binding is not binding:
                 break
         else:
             return False
-        for mix, binding in self._bound:
+        for mix, binding in bound:
             mix.bind(binding)
         return True
+
+    def hidden_in(self, source: Any, transforms: Any) -> list[Mixture]:
+        mixes = _hidden_in(source, None if self else transforms)
+        seen = {mix for mix, _ in self._bound}
+        seen |= {mix.original for mix in (*seen, *mixes) if mix.original}
+        return [mix for mix in mixes if mix not in seen]
+
+    def set_hidden(self, hidden: list[Mixture]) -> None:
+        for mix in self.hidden:
+            if mix.binding is FORMER:
+                mix.bind(UNBOUND)
+        self.hidden, self.is_copy = hidden, False
+        self.claim()
 
     @property
     def former(self) -> bool:
@@ -76,6 +103,27 @@ def _within(source: Any, nested: bool) -> Iterator[tuple[Mixture, tuple[Any, boo
         yield mix, (source, nested and mix.rotates)
     for part in parts_of(source):
         yield from _within(part, mix is not None)
+
+
+def hides_new_order(source: Any) -> bool:
+    """Whether a hidden Mix in the source has other rows than the first release gave it."""
+    return any(mix.recipe.shuffle is None or not mix.run.as_released for mix in _hidden_in(source))
+
+
+def _hidden_in(source: Any, transforms: Any = None) -> list[Mixture]:
+    found = objects_in([*_holders(source), transforms])
+    mixes = (mixture_of(own) for own in found if issubclass(type(own), Combined))
+    return list(dict.fromkeys(filter(None, mixes)))
+
+
+def _holders(source: Any) -> Iterator[Any]:
+    """The sources within a source whose insides the loader does not know."""
+    reader = reader_of(source)
+    if not isinstance(source, BuiltIn) or not (reader.parts or reader.is_fixed):
+        yield source
+        return
+    for part in reader.parts:
+        yield from _holders(part)
 
 
 def _changes(source: Any, row: int) -> Iterator[str]:

@@ -52,7 +52,7 @@ class Binding:
         return {**vars(self), "span": None}
 
 
-UNBOUND = Binding()
+UNBOUND, FORMER = Binding(), Binding(former=True)
 
 
 class Mixture(Combination):
@@ -63,7 +63,7 @@ class Mixture(Combination):
         self.binding, self._epoch = binding, 0
         # A fixed copy is read in this one's place, and so tells where its rows are from.
         self._stand_in: Mixture | None = None
-        self._original: Mixture | None = None
+        self.original: Mixture | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _MADE}
@@ -75,9 +75,9 @@ class Mixture(Combination):
     def bind(self, binding: Binding) -> None:
         self.binding, self._stand_in = binding, None
         self._forget()
-        if self._original is not None:
-            self._original.bind(UNBOUND)
-            self._original._stand_in = self
+        if self.original is not None:
+            self.original.bind(UNBOUND)
+            self.original._stand_in = self
 
     @property
     def run(self) -> Run:
@@ -128,14 +128,18 @@ class Mixture(Combination):
 
     def held_still(self, *, in_turn: bool) -> Combination:
         recipe = self.recipe
-        if recipe.goes_on or len(recipe.phases) > 1 or recipe.shuffle:
+        is_asked = recipe.goes_on or recipe.shuffle
+        if len(recipe.phases) > 1 or (is_asked and not in_turn):
             return self
         twin = super().held_still(in_turn=in_turn)
         assert isinstance(twin, Mixture)
-        twin.recipe = recipe._replace(shuffle=False if in_turn else recipe.shuffle, still=True)
-        twin.binding, twin._stand_in, twin._original = UNBOUND, None, self
+        if not is_asked:
+            twin.recipe = recipe._replace(shuffle=False if in_turn else recipe.shuffle, still=True)
+        # What is read once has no rounding to make up for, and so keeps the order that it had.
+        binding = FORMER if in_turn else UNBOUND
+        twin.binding, twin._stand_in, twin.original = binding, None, self
         if self.binding is UNBOUND:
-            twin.bind(UNBOUND)
+            twin.bind(binding)
         return twin
 
     # Which rows it has.
