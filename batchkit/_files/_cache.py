@@ -77,6 +77,7 @@ class Cache:
     def stamped_view(self, name: str, piece: Piece) -> tuple[Array, Stamp]:
         descriptor = self.fetch(name, piece)
         found = stamp(os.fstat(descriptor))
+        self.room.find_mark_again()  # The folder may have been removed and made anew.
         return map_file(descriptor, piece.file), found
 
     def read(self, name: str, piece: Piece, starts: list[int], sizes: list[int]) -> list[bytes]:

@@ -53,6 +53,7 @@ class Room:
         self._used = dict.fromkeys(FOLDERS, 0)
         self._free: collections.deque[_Found] = collections.deque()
         self._free_bytes = self._listed = 0
+        self._marked: Locks | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
         return Room, (self._folder, self._limit)
@@ -61,7 +62,13 @@ class Room:
         return locks_in(self._locks_path)
 
     def mark(self) -> bytes:
-        return os.pread(self.locks().descriptor, _MARK, _MARK_AT)
+        """This is read for each batch, so the file is not looked up each time."""
+        if (locks := self._marked) is None or locks.descriptor < 0:  # A fork closes it.
+            locks = self._marked = self.locks()
+        return os.pread(locks.descriptor, _MARK, _MARK_AT)
+
+    def find_mark_again(self) -> None:
+        self._marked = None
 
     def change_mark(self) -> None:
         if os.path.exists(self._locks_path):  # A folder that was removed is not made for this.

@@ -88,7 +88,7 @@ class Views:
         if mark != self._mark or not len(self._due):
             self._mark, self._due = mark, np.zeros(self._count)
         now = time.monotonic()
-        if (is_due := self._due[numbers] < now).any():
+        if np.count_nonzero(is_due := self._due.take(numbers) < now):
             for number in set(numbers[is_due].tolist()):
                 names = list(self._entries.get(number, ()))
                 self._check(number, names, strictly=not self._due[number])
