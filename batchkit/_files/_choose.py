@@ -24,8 +24,9 @@ _PACKED = re.compile(rf"({_PACKING})+$")
 _TAIL = re.compile(rf"({_PACKING}|[._-]\d+(-of-\d+)?)+$")
 _EXTENSION = re.compile(r"(\.\w+|~|#)$")
 _NOTES = re.compile(
-    r"(readme|licen[cs]e|notice|changelog|citation|copying|authors)([_-][a-z]+)?"
-    r"(\.(txt|md|rst|cff))?"
+    r"(readme([_-][a-z]+)?|licen[cs]e(-[a-z]+|_[a-z]{2,4})?|notice|changelog|copying)"
+    r"(\.(txt|md|rst))?|(citation|authors)(\.(md|rst|cff))?"
+    r"|wget-log(\.\d+)?|(nohup|slurm-.*)\.out"
     r"|version|success|done|manifest|metadata|(make|docker)file|(md5|sha\d+|check)sums?"
     r"|.*\$folder\$|(dataset_infos?|dataset_dict|metadata)\.json"
     r"|cache-[0-9a-f]{16}.*\.arrow"  # What Hugging Face's map leaves, and then Megatron.
@@ -34,18 +35,33 @@ _NOTES = re.compile(
 )
 # Usual names for metadata, which a shard may have too: state.json may lie beside city.json.
 _PERHAPS_NOTES = re.compile(
-    r"(_.*|readme|licen[cs]e|notice|state|meta|config|manifest|schema|stats|info|index)\.json"
+    r"(_.*|readme|licen[cs]e|notice|state|meta|config|manifest|schema|stats|info|index"
+    r"|dataset-metadata|croissant|features|tokenizer(_config)?|special_tokens_map)\.json"
 )
 _COMPANION = re.compile(
-    r"\.(lock|crc|md5|sha\d+|sig|asc|idx|index|meta|metadata|json|npy|csv|md|log|loss|ya?ml)$"
+    r"\.(lock|crc|(md5|sha\d+)(sum|\.txt)?|sig|asc|idx(\.info)?|index|offsets|gzi|meta|metadata"
+    r"|json|npy|csv|md|log|loss|ya?ml|dvc|torrent)$"
+)
+# These extensions show that a file is of another kind. Any other may be a shard's.
+_OTHER_KIND = re.compile(
+    r"\.(jsonl|ndjson|parquet|arrow|feather|avro|orc|tsv|xlsx?|xml|db|sqlite|sql|pkl|pickle|pb"
+    r"|npz|h5|hdf5|mat|pt|pth|ckpt|safetensors|model|vocab|bin|ds|tfrecords?|tar|tgz|zip|7z|rar"
+    r"|jpe?g|png|gif|webp|bmp|tiff?|svg|wav|mp[34]|flac|ogg|pdf|docx?|html?|rst|tex|bib|cff|names"
+    r"|pyc?|ipynb|sh|bat|r|js|toml|ini|cfg|conf|err|url|lnk|success|done|complete)$"
+)
+_USUAL_TEXT = re.compile(
+    r"(.*[._-])?(notes?|readme|licen[cs]e|citation|authors|todo|description|info|version|log|stats"
+    r"|requirements|vocab|merges|labels|classes|urls|files|filelist|(md5|sha\d+|check)(sums?)?)\.txt"
 )
 _LEFTOVER = re.compile(
     r"(~|#|\.((bak|old|backup)\d*|orig|save|sw[op]|te?mp|part|partial|filepart|(cr)?download"
     r"|incomplete|inprogress))$"
 )
 _COPY = re.compile(r"( ?\(\d+\)|[ ._-]+(copy( \d+)?|old|bak|backup|orig))$")
+_COPIED_FOLDER = re.compile(_COPY.pattern.replace("$", "(?=/)"), re.IGNORECASE)
 _NEUTRAL = ("", ".dat", ".data")  # These say nothing of a file's format.
 _SHARED = frozenset({*_NEUTRAL, ".json", ".npy"})  # Labels, indexes and notes are named so too.
+_FREELY_NAMED = frozenset({".jsonl", ".parquet"})  # People give these formats any extension.
 _ROTATED = ("json", "log", "txt")  # For the other formats, a.tar.1 is wget's second download.
 
 
@@ -90,7 +106,7 @@ def choose(
     if copies := _copies(shards):
         doubt = Doubt("files that look like copies", [n for pair in copies.items() for n in pair])
         shards = keep([name for name in shards if name not in copies], doubt)
-    is_chosen = split_of("/".join(pattern))
+    is_chosen = pattern and (split_of(pattern[-1]) or any(p == split_of(p) for p in pattern))
     splits = _saved_splits(shards, markers) or ({} if is_chosen else splits_among(list(shards)))
     if splits:
         doubt = Doubt("several splits", [some[0] for some in splits.values()])
@@ -132,13 +148,24 @@ def _sort_out(
     endings = "|".join(re.escape(suffix) for suffix in suffixes)
     named_like = re.compile(rf"([^/]*)({endings})(?![a-z])[^/]*$", re.IGNORECASE)
 
+    def has_unclear_kind(name: str) -> bool:
+        base = _LEFTOVER.sub("", _TAIL.sub("", name.rpartition("/")[2].lower()))
+        if base.startswith("_") or is_notes(base) or _USUAL_TEXT.fullmatch(base):
+            return False
+        stem = os.path.splitext(name)[0]
+        if base.endswith(".txt") and ".jsonl" in suffixes:
+            return True
+        if stem in stems or _COMPANION.search(base) or _OTHER_KIND.search(base):
+            return False
+        is_any_name = _FREELY_NAMED.intersection(suffixes) and not base.endswith(".txt")
+        return bool(is_any_name) or _family(stem) in families  # As part-1.txt and part-0.tar are.
+
     def may_be_rows(name: str) -> bool:
         if is_perhaps_notes(name):
             return has_json
         found = named_like.search(name)
-        if found is None:  # Such as part-1.txt beside part-0.jsonl.
-            stem, extension = os.path.splitext(name)
-            return extension == ".txt" and stem not in stems and _family(stem) in families
+        if found is None:
+            return bool(shards) and has_unclear_kind(name)
         bare = _TAIL.sub("", name[found.end(2) :].lower())
         is_spare = _LEFTOVER.search(bare) and name[: found.start(2)].replace("#", "") in stems
         return not (is_spare or _COMPANION.search(bare))
@@ -179,6 +206,8 @@ def _copies(shards: dict[str, _Shard]) -> dict[str, str]:
         originals = [(stem, number)]
         if copy := _COPY.search(stem.lower()):
             originals.append((stem[: copy.start()], number))
+        if (plain := _COPIED_FOLDER.sub("", stem)) != stem:
+            originals.append((plain, number))
         if number[1:].isdigit() and not any(word in kind for word in _ROTATED):
             originals.append((stem, ""))
         for key in originals:

@@ -19,6 +19,7 @@ from ._choose import DATASET_DICT, Choice, choose, globs_for
 from ._file import File
 from ._remote import RemoteFile
 from ._secrets import shown
+from ._splits import split_of
 from ._store import Store, is_missing, root_of
 from ._threads import each
 from ._walk import Disk, Remote, Tree, is_hidden
@@ -30,7 +31,9 @@ _RANGE = re.compile(r"\{(\d{1,18})\.\.(\d{1,18})\}")
 _MOST_IN_A_RANGE = 10**6
 _URL_AS_PATH = re.compile(r"[a-z][a-z0-9+]+:/(?!/)", re.IGNORECASE)  # pathlib joins the slashes.
 _DELTA_LOG = "_delta_log/"
-_MARKERS = (_DELTA_LOG, DATASET_DICT)
+_HUDI_LOG = ".hoodie/"
+_MARKERS = (_DELTA_LOG, _HUDI_LOG, DATASET_DICT)
+_OTHER_TABLE = re.compile(r"(|.*/)(\.hoodie/|metadata/[^/]*\.metadata\.json)")
 
 
 def entries_of(paths: Paths, what: str) -> list[str]:
@@ -165,7 +168,7 @@ class _Search:
 
     def files(self, pattern: list[str]) -> dict[str, Any]:
         found = self._tree.walk(self._root, pattern, _is_of_a_tool, _MARKERS)
-        return {n: entry for n, entry in found.items() if n[-1] != "/" or n.endswith(_DELTA_LOG)}
+        return {n: entry for n, entry in found.items() if n[-1] != "/" or n.endswith(_MARKERS)}
 
     def shards(self, pattern: list[str]) -> list[Any]:
         """What the tree has listed about each."""
@@ -173,6 +176,7 @@ class _Search:
         shards, doubt = self._choose(found, pattern)
         place = self._shown(*pattern)
         self._refuse_delta_table(found, shards)
+        self._refuse_other_table(found, shards)
         if doubt:
             example = self._example(shards)
             raise SourceError(
@@ -223,6 +227,16 @@ class _Search:
                 "deletion vectors, first apply them with REORG TABLE ... APPLY (PURGE)."
             )
 
+    def _refuse_other_table(self, found: dict[str, Any], shards: list[str]) -> None:
+        for log in filter(None, map(_OTHER_TABLE.fullmatch, found)):
+            if any(name.startswith(log[1]) for name in shards):
+                kind = "a Hudi" if log[2] == _HUDI_LOG else "an Iceberg"
+                raise SourceError(
+                    f"{self._shown(*log[1].split('/')[:-1])} is {kind} table, whose folder also "
+                    "keeps rows that were deleted.\nExport the table to Parquet. If rows were only "
+                    "ever appended to it, a list of its data files will do."
+                )
+
 
 def listed(names: Collection[str]) -> str:
     """The first few, for a message."""
@@ -253,7 +267,8 @@ def _refuse_links(paths: list[str]) -> None:
 class Listing:
     """What is in a folder at any depth, but for hidden names.
 
-    ``names`` are relative and sorted, and those of folders end in "/".
+    ``names`` are relative and sorted, and those of folders end in "/". ``name`` is the end of its
+    own path, which may tell a split, as ``val`` and ``val/images`` do.
     """
 
     def __init__(self, path: str | os.PathLike[str], options: Mapping[str, Any]) -> None:
@@ -277,7 +292,10 @@ class Listing:
             self._tree = Disk()
         else:
             raise SourceError(f"{entry!r} is not a folder (from {os.getcwd()}).\nCheck the path.")
-        self.name = self._key.rpartition("/")[2]
+        # A host or a bucket is left off, so that no other is asked for a folder beside this one.
+        path = self._key.rpartition("://")[2].split("/")[1:]
+        is_in_split = len(path) > 1 and path[-2] == split_of(path[-2]) and not split_of(path[-1])
+        self.name = "/".join(path[-2:] if is_in_split else path[-1:])
         self._listed = self._tree.walk(self._key)
         self.names = list(self._listed)
 
@@ -287,8 +305,7 @@ class Listing:
         return tree.files([self._listed[n] for n in names]) if isinstance(tree, Remote) else []
 
     def subfolders_of(self, sibling: str) -> list[str]:
-        """Those of the folder of this name beside it, if there is one."""
-        above, slash, _ = self._key.rpartition("/")
-        key = above + slash + sibling
-        inside = self._tree.inside(key) if slash and self._tree.is_folder(key) else {}
+        """Those of the folder whose path has ``sibling`` in place of ``name``, if any."""
+        key = self._key.removesuffix(self.name) + sibling
+        inside = self._tree.inside(key) if self._tree.is_folder(key) else {}
         return sorted(name[:-1] for name in inside if name[-1] == "/" and not is_hidden(name[:-1]))

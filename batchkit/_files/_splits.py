@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable
 
 _WORD = re.compile(
-    r"(?<![a-z])(train(ing)?|val(id(ation)?)?|dev|eval|test(ing)?)(?![a-z])", re.IGNORECASE
+    r"(?<![a-z])(train(ing)?|val(id(ation)?)?|dev|eval|test(ing)?|h[eo]ld[_-]?out)"
+    r"(?=(set|data)?(?![a-z]))",
+    re.IGNORECASE,
 )
 # A folder or a file that is called nothing else, apart from its number and extension.
-_ALONE = re.compile(rf"(^|/){_WORD.pattern}([\d_-]|of)*([./]|$)", re.IGNORECASE)
+_ALONE = re.compile(rf"(^|/){_WORD.pattern}([\d_-]|of|set)*([./]|$)", re.IGNORECASE)
 
 
 def split_of(name: str) -> str:
@@ -27,12 +30,16 @@ def splits_among(names: list[str]) -> dict[str, list[str]]:
 
     Topics such as ``dev_docs`` and ``unit_test`` are no splits, unless a ``train`` is beside them.
     """
+    # A folder that all are in, such as training_data, tells none apart.
+    folders = [set(folder.split("/")) for folder in set(map(os.path.dirname, names))]
+    shared = set.intersection(*folders) if folders else set()
     found: dict[str, list[str]] = {}
+    held_out = []
     for name in names:
-        found.setdefault(split_of(name).lower(), []).append(name)
-    held_out = [
-        name for key, some in found.items() if key and not is_training(key) for name in some
-    ]
+        own = "/".join(part for part in name.split("/") if part not in shared)
+        found.setdefault(split := split_of(own).lower(), []).append(name)
+        if split and not is_training(split):
+            held_out.append(own)
     is_sure = any(map(is_training, found)) or any(map(_ALONE.search, held_out))
     if len(found) < 2 or not held_out or not is_sure:
         return {}

@@ -20,12 +20,17 @@ from ._threads import each
 
 Info: TypeAlias = Mapping[str, Any]
 
-# What Windows and macOS add to folders and to zip archives, and hide from their own users.
-_OF_THE_SYSTEM = frozenset({"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "icon\r"})
+# What Windows, macOS and Synology add to folders and to zip archives, and hide from their users.
+_OF_THE_SYSTEM = frozenset(
+    {"thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "system volume information"}
+    | {"__macosx", "icon\r", "@eadir"}
+)
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _OF_THE_SYSTEM
+    return (
+        name.startswith(".") or name.endswith("Zone.Identifier") or name.lower() in _OF_THE_SYSTEM
+    )
 
 
 class Tree(abc.ABC):

@@ -11,6 +11,7 @@ from batchkit._files import Listing, is_notes, listed, split_folders, training_n
 _DESCRIBING = frozenset(
     {".csv", ".tsv", ".json", ".jsonl", ".txt", ".md", ".yaml", ".yml", ".py", ".sh", ".zip"}
 )
+_FEW = 16
 
 
 def checked_classes(classes: Iterable[str]) -> list[str]:
@@ -53,7 +54,8 @@ def labelled(
 
 def _refuse_loose(root: str, loose: list[str], inside: list[str]) -> None:
     """Beside the subfolders, only notes and a few files such as labels.csv are left out."""
-    kinds = _DESCRIBING - set(map(_extension, inside)) if 0 < len(loose) <= len(inside) else set()
+    are_few = 0 < len(loose) <= min(len(inside), _FEW)
+    kinds = _DESCRIBING - set(map(_extension, inside)) if are_few else set()
     rows = [name for name in loose if not is_notes(name) and _extension(name) not in kinds]
     if rows or not inside:
         raise SourceError(

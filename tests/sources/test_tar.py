@@ -155,7 +155,10 @@ def test_what_would_lose_or_split_a_sample_is_refused_with_the_way_out(tmp_path)
 
 @pytest.mark.parametrize(
     "keys",
-    [["a", "take 2.0 (live)", "b"], ["a", "Mr.B"], ["x.y.org", "a"], ["0.5s", "1.0s", "1.5s"]],
+    [
+        *(["a", "take 2.0 (live)", "b"], ["a", "Mr.B"], ["x.y.org", "a"]),
+        *(["0.5s", "1.0s", "1.5s"], ["im.1", "im.2", "im.3"]),
+    ],
 )
 def test_dots_in_keys_are_refused_as_such(tmp_path, keys):
     members = [(f"{key}.{field}", b"1") for key in keys for field in ("jpg", "cls")]

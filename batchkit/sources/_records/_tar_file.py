@@ -212,6 +212,8 @@ class TarFile(Content):
             ) from None
         self._refuse_scattered(key, fields, seen)
         self._refuse_dots(before, (key, fields))
+        if before[0] is None:
+            self._refuse_one_key(key, fields)
         yield np.array(starts, np.int64)
 
     def _refuse_unnamed(self, name: str) -> None:
@@ -232,11 +234,20 @@ class TarFile(Content):
         are_unlike = one[1].isdisjoint(other[1]) or all(lead[:1].isdigit() for lead in leads)
         if leads[0] != leads[1] and are_unlike and kinds[0] & kinds[1]:
             key, field = (other[0], firsts[1]) if leads[1] else (one[0], firsts[0])
-            raise SourceError(
-                f"{self.file.path}: {f'{key}.{field}'!r} seems to have a dot in its key. A name is "
-                f"cut at its first dot, so its field would be {field!r}, which other rows lack.\n"
-                "Write the file again with another character, such as '_', for the dots in keys."
-            )
+            raise self._dotted(key, field, "which other rows lack")
+
+    def _refuse_one_key(self, key: str | None, fields: set[str]) -> None:
+        """Names such as im.1.jpg, im.2.jpg and im.3.jpg would make a whole shard one row."""
+        leads = {field.rpartition(".")[0] for field in fields}
+        if len(leads) > 2 and all(any(map(str.isdigit, lead)) for lead in leads):
+            raise self._dotted(key, min(fields), "and all members would be one row")
+
+    def _dotted(self, key: str | None, field: str, harm: str) -> SourceError:
+        return SourceError(
+            f"{self.file.path}: {f'{key}.{field}'!r} seems to have a dot in its key. A name is "
+            f"cut at its first dot, so its field would be {field!r}, {harm}.\n"
+            "Write the file again with another character, such as '_', for the dots in keys."
+        )
 
     def _refuse_scattered(
         self, key: str | None, fields: set[str], seen: dict[str, set[str]]
