@@ -275,6 +275,17 @@ def test_a_released_state_keeps_the_order_of_a_mix_in_a_users_dataset_or_is_refu
         assert values(later) == fresh[1][1:]
 
 
+def test_a_released_state_is_refused_for_cached_rows_of_a_hidden_mix_that_shuffles():
+    def make(**options):
+        return bk.Loader(bk.sources.Cached(Around(two(**options))), 1)
+
+    state = after(make(shuffle=False), 2)
+    state |= {"version": 2, "source": state["source"][0]}
+    make(shuffle=False).load_state_dict(state)
+    with pytest.raises(bk.StateError, match="shuffle=False"):
+        make().load_state_dict(state)
+
+
 def test_a_cached_mix_has_the_rows_of_the_release_and_locates_them():
     for options, rows in ({}, IN_TURN), ({"shuffle": True}, SHUFFLED):
         cached = bk.sources.Cached(mix := uneven(**options))

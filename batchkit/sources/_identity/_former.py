@@ -12,6 +12,7 @@ from typing import Any
 from batchkit._core._nulls import without_null_bits
 from batchkit._core._tensors import Array
 
+from .._mix._mixes import hides_new_order
 from ._fingerprint import PROBED_TOKENS, fingerprint, probes
 from ._survey import Survey, digest, surveying
 
@@ -81,6 +82,8 @@ class Remembered:
         survey = Survey()
         second = fingerprint(source, _Former(2))
         self._texts = {1: second, 2: second, 3: fingerprint(source, survey)}
+        if hides_new_order(source):  # Its class alone would pass for that of the other rows.
+            self._texts = dict.fromkeys(self._texts, digest([self._texts[3], "Mix"]))
         self._is_unread = bool(survey.unread)
 
     def fingerprint(self, holder: Any) -> str:
