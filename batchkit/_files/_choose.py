@@ -27,7 +27,7 @@ _NOTES = re.compile(
     r"(readme([_-][a-z]+)?|licen[cs]e(-[a-z]+|_[a-z]{2,4})?|notice|changelog|copying)"
     r"(\.(txt|md|rst))?|(citation|authors)(\.(md|rst|cff))?"
     r"|wget-log(\.\d+)?|(nohup|slurm-.*)\.out"
-    r"|version|success|done|manifest|metadata|(make|docker)file|(md5|sha\d+|check)sums?"
+    r"|version|_?(success|done)|manifest|metadata|(make|docker)file|(md5|sha\d+|check)sums?"
     r"|.*\$folder\$|(dataset_infos?|dataset_dict|metadata)\.json"
     r"|cache-[0-9a-f]{16}.*\.arrow"  # What Hugging Face's map leaves, and then Megatron.
     r"|.*(_indexmap_.*|-(document|sample|shuffle|dataset|dataset_sample)_index)\.npy"

@@ -9,7 +9,8 @@ from batchkit._core._errors import SourceError, Unavailable
 from batchkit._files import Listing, is_notes, listed, split_folders, training_names
 
 _DESCRIBING = frozenset(
-    {".csv", ".tsv", ".json", ".jsonl", ".txt", ".md", ".yaml", ".yml", ".py", ".sh", ".zip"}
+    {".csv", ".tsv", ".json", ".jsonl", ".txt", ".md", ".yaml", ".yml", ".py", ".sh", ".ipynb"}
+    | {".zip", ".tar", ".gz", ".tgz", ".xlsx", ".mat"}
 )
 _FEW = 16
 
@@ -54,9 +55,10 @@ def labelled(
 
 def _refuse_loose(root: str, loose: list[str], inside: list[str]) -> None:
     """Beside the subfolders, only notes and a few files such as labels.csv are left out."""
-    are_few = 0 < len(loose) <= min(len(inside), _FEW)
+    others = [name for name in loose if not is_notes(name)]
+    are_few = 0 < len(others) <= min(len(inside), _FEW)
     kinds = _DESCRIBING - set(map(_extension, inside)) if are_few else set()
-    rows = [name for name in loose if not is_notes(name) and _extension(name) not in kinds]
+    rows = [name for name in others if _extension(name) not in kinds]
     if rows or not inside:
         raise SourceError(
             f"{root!r} holds files that no subfolder labels: {listed(rows or loose)}.\n"

@@ -86,7 +86,7 @@ OF_OTHERS = {"wget": ("a@ a@.1", "", Refused("copies: a@.1, a@", "a@"))}
 
 # The files, the folder among them, and each row's label.
 CLASSES = {
-    "notes": ("cat/1.jpg dog/1.jpg README labels.csv", "", [0, 1]),
+    "notes": ("cat/1.jpg dog/1.jpg README _SUCCESS labels.csv all.tar.gz", "", [0, 1]),
     "vehicles": ("test_tube/1.jpg train/1.jpg", "", [0, 1]),
     "lacking": ("train/a/1 train/b/1 train/c/1 val/a/1 val/c/1", "val", [0, 2]),
     "affixed": ("seg_train/a/1 seg_train/b/1 seg_test/b/1", "seg_test/", [1]),

@@ -191,3 +191,10 @@ def test_lists_and_strings_take_no_python_work_for_each_row(pa, tmp_path, in_mem
     assert batch["ids"].dtype == np.int32
     assert batch["ids"].tolist() == [row + [-1] * (4 - len(row)) for row in ids]
     assert batch["text"] == columns["text"]
+
+
+def test_folder_that_only_one_of_the_paths_spells_is_no_column(pa, tmp_path):
+    folders = [tmp_path / "lr=0.1" / "out", tmp_path / "plain"]
+    for folder in folders:
+        write(pa, folder / "a.parquet", {"x": [1]})
+    assert list(Arrow(folders)) == [{"x": 1}, {"x": 1}]

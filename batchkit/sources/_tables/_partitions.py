@@ -51,9 +51,14 @@ def partition_column(name: str, paths: Sequence[str]) -> Array:
 
 
 def partition_names(given: Sequence[str], paths: Sequence[str]) -> list[str]:
-    """``given`` are the absolute paths that the user wrote. A folder in all is no column."""
+    """``given`` are the absolute paths that the user wrote.
+
+    A folder that they spell is no column if all of them do, or if some files have none of its kind.
+    """
     spelled = [partitions_of(f"{entry}/").items() for entry in given]
     shared = set(spelled[0]).intersection(*spelled[1:])
-    folders = dict.fromkeys(map(os.path.dirname, paths))
-    pairs = (pair for folder in folders for pair in partitions_of(f"{folder}/").items())
+    folders = [partitions_of(f"{one}/") for one in dict.fromkeys(map(os.path.dirname, paths))]
+    in_all = set(folders[0]).intersection(*folders[1:])
+    shared |= {pair for some in spelled for pair in some if pair[0] not in in_all}
+    pairs = (pair for folder in folders for pair in folder.items())
     return list(dict.fromkeys(name for name, value in pairs if (name, value) not in shared))
