@@ -3,6 +3,7 @@
 from ._ahead import Ahead
 from ._choose import NUMBERED, is_notes
 from ._compression import PACKINGS, compression_of, unpacking
+from ._faults import is_refused
 from ._file import File, LocalFile, Origin, read_whole
 from ._find import Listing, Paths, as_given, listed
 from ._named import local_named, remote_named
@@ -33,6 +34,7 @@ __all__ = [
     "compression_of",
     "each",
     "is_notes",
+    "is_refused",
     "listed",
     "local_named",
     "read_whole",

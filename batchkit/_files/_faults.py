@@ -25,6 +25,11 @@ def is_missing(error: Unavailable) -> bool:
     return _MISSING in str(error)
 
 
+def is_refused(error: Unavailable) -> bool:
+    """Whether the server turned the request down, as opposed to failing."""
+    return bool(re.search(r" is refused \(| cannot be read \(status 4", str(error)))
+
+
 def explained(
     cause: BaseException, url: str, options: Mapping[str, Any], attempt: int
 ) -> tuple[Unavailable, float | None]:
