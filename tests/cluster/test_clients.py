@@ -163,6 +163,15 @@ def test_url_signed_for_get_is_sent_as_it_is_spelled_and_never_fetched_whole(ser
     assert 200 not in [request.status for request in server.requests]
 
 
+def test_index_of_tokens_is_not_taken_for_absent_when_its_server_fails(serve):
+    server = serve(Web, {"a.bin": bytes(8)})
+    server.spoil = lambda request: request.name == "/a.idx" and (503, {}, b"")
+    with pytest.raises(bk.SourceError, match=r"a\.idx could not be read"):
+        bk.sources.Tokens(server.url("a.bin"), 2, dtype="u2", **server.where)
+    server.spoil = lambda request: request.name == "/a.idx" and (403, {}, b"")
+    assert len(bk.sources.Tokens(server.url("a.bin"), 2, dtype="u2", **server.where)) == 2
+
+
 def test_url_and_redirect_may_hold_what_cannot_be_sent(serve):
     server = serve(Web, {"100% é.jsonl": b"1", "a b.jsonl": b"2", "c::d.jsonl": b"3"})
     server.spoil = lambda r: r.name == "/old.jsonl" and (302, {"Location": "a b.jsonl"}, b"")

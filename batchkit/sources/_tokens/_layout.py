@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 from batchkit._core._dtypes import DType
 from batchkit._core._errors import Unavailable
 from batchkit._core._tensors import Array
-from batchkit._files import File, Span
+from batchkit._files import File, Span, is_refused
 
 from ._positions import Bounds
 
@@ -54,7 +54,7 @@ def beside(file: File, name: str, *, needed: bool) -> File | None:
     """Behind a signed URL, a store refuses to say whether another file exists."""
     try:
         return file.sibling(name)
-    except Unavailable:
-        if needed:
+    except Unavailable as error:
+        if needed or not is_refused(error):
             raise
         return None
