@@ -27,7 +27,11 @@ def is_own_module(name: object) -> bool:
     package = name.partition(".")[0]
     if package == "batchkit":
         return False
-    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    # A library's compiled part, such as torch._C._nn, may have no file of its own.
+    own, top = (
+        getattr(sys.modules.get(x), "__dict__", {}).get("__file__") for x in (name, package)
+    )
+    file = own or top
     if isinstance(file, str):
         return not is_installed(file)
     # A notebook's code has no file, and neither has a module that is built into Python.

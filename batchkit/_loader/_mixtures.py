@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING
 from batchkit._order._by_file import ByFile
 from batchkit._order._file_shuffle import file_orders
 from batchkit._order._position import Point
-from batchkit._pipeline._task import SPAN_ROWS
-from batchkit._routes._cutter import Mark
 from batchkit.sources._mix._mixes import Mixes
 from batchkit.sources._mix._mixture import Span, mixture_of
 from batchkit.sources._mix._run import LONGEST_RUN
@@ -75,11 +73,8 @@ def span(
 def rows_reached(settings: Settings, route: Route, at: Point) -> int:
     """How many of the run's first rows may have had a say in the steps before a point."""
     length, mark, cycles = route.length, at.mark, route.per_epoch is not None
-    if isinstance(mark, Mark):
-        row = mark.start + SPAN_ROWS * bool(mark.taken)
-        if mark != Mark(mark.cycle) and (route.window or settings.resolved_shard().world_size > 1):
-            row = length  # No state says how far a window, or another rank, has read.
-        row = mark.cycle * length + min(row, length)
+    if (read := route.rows_read(mark, settings.resolved_shard())) is not None:
+        row = read
     elif not cycles:
         row = at.epoch * length + min(mark or 0, length)
     elif (at.epoch or at.step) and (mark is None or settings.has_sampler):

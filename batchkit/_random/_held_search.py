@@ -227,6 +227,8 @@ def own_scopes(objects: Iterable[Any]) -> list[tuple[dict[str, Any], list[str]]]
             if is_own_module(value.__globals__.get("__name__")):
                 named = [name for name in names_in(value.__code__) if name in value.__globals__]
                 scopes.append((value.__globals__, named))
-        elif kind.__dictoffset__ and is_own_module(kind.__module__) and type(vars(value)) is dict:
-            scopes.append((vars(value), list(vars(value))))
+        elif kind.__dictoffset__ and is_own_module(kind.__module__):
+            with contextlib.suppress(AttributeError, TypeError):
+                if type(scope := object.__getattribute__(value, "__dict__")) is dict:
+                    scopes.append((scope, list(scope)))
     return scopes

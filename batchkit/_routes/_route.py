@@ -188,6 +188,10 @@ class Route:
         """The mark that many steps after another."""
         return None
 
+    def rows_read(self, mark: Any, shard: Shard) -> int | None:
+        """How many of the run's first rows may lie before a mark, if that is no count of rows."""
+        return None
+
     def real_rows(self, at: Point, skip: int, shard: Shard) -> list[int] | None:
         """How many rows each rank has in a recent step, which is named as for ``steps``."""
         return [self.batch_size] * shard.world_size if self.per_epoch else None
