@@ -103,15 +103,18 @@ def test_columns_give_the_batches_and_errors_of_their_rows(chain, fields):
 
 @pytest.mark.parametrize("chain", CHAINS[:3])
 def test_columns_take_no_python_work_for_each_row(chain, pytestconfig):
-    loader = bk.Loader(combined(table(0)), 1000, transform=chain, backend="numpy")
-    list(loader)
-    events = []
-    sys.setprofile(lambda *event: events.append(None))
-    try:
+    def calls(rows):
+        source = Subset(combined(table(0)), range(rows))
+        loader, events = bk.Loader(source, rows, transform=chain, backend="numpy"), []
         list(loader)
-    finally:
-        sys.setprofile(None)
-    assert len(events) < 2000 or "kernels" in pytestconfig.getoption("--without")
+        sys.setprofile(lambda *event: events.append(None))
+        try:
+            list(loader)
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    assert calls(1000) - calls(100) < 450 or "kernels" in pytestconfig.getoption("--without")
 
 
 def test_weights_by_key_are_refused_since_the_keys_would_count():
