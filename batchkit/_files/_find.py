@@ -293,9 +293,9 @@ class Listing:
         else:
             raise SourceError(f"{entry!r} is not a folder (from {os.getcwd()}).\nCheck the path.")
         # A host or a bucket is left off, so that no other is asked for a folder beside this one.
-        path = self._key.rpartition("://")[2].split("/")[1:]
-        is_in_split = len(path) > 1 and path[-2] == split_of(path[-2]) and not split_of(path[-1])
-        self.name = "/".join(path[-2:] if is_in_split else path[-1:])
+        end = self._key.rpartition("://")[2].split("/")[1:][-2:]
+        is_in_split = len(end) == 2 and end[0] == split_of(end[0]) and not split_of(end[1])
+        self.name = "/".join(end if is_in_split else end[-1:])
         self._listed = self._tree.walk(self._key)
         self.names = list(self._listed)
 
