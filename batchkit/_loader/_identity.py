@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator, Mapping
 from time import monotonic
@@ -117,8 +118,9 @@ class Identity:
 
         runner.pipeline.claim_mixes()
         former, hidden, shard = runner.mixes.former, runner.mixes.hidden, runner.shard()
+        advise = functools.partial(_mixtures.advice_on, runner.settings, runner.route)
         try:
-            runner.tracker.load(*_state.read(state, runner.route, shard, self.rows, check))
+            runner.tracker.load(*_state.read(state, runner.route, shard, self.rows, check, advise))
         except BaseException:
             runner.mixes.set_former(former)
             runner.mixes.set_hidden(hidden)
@@ -154,18 +156,22 @@ class Identity:
                 break
         else:
             what = f"source={shown(state['source'])}, which this loader lacks"
-            raise self._other_mix(at, what, _mend(state))
+            raise self._other_mix(state, at, what)
         if saved is not None and saved.changes != (own := self._mixtures_changes(at)):
             saved_rows, rows = ([text.split(":")[0] for text in x] for x in (saved.changes, own))
             what = f"the changes at rows [{', '.join(saved_rows)}]"
             if saved_rows != rows:
-                raise self._other_mix(at, f"{what} of its Mix, and not at [{', '.join(rows)}]")
-            raise self._other_mix(at, f"other arguments for {what} of its Mix")
+                raise self._other_mix(
+                    state, at, f"{what} of its Mix, and not at [{', '.join(rows)}]"
+                )
+            raise self._other_mix(state, at, f"other arguments for {what} of its Mix")
         if problem := _mixtures.untimely_change(runner.settings, runner.mixes):
             raise StateError(problem)
 
-    def _other_mix(self, at: Point, what: str, mend: str = _MEND) -> StateError:
-        advice = _mixtures.advice(self._runner.settings, self._runner.route, at)
+    def _other_mix(self, state: Mapping[str, Any], at: Point, what: str) -> StateError:
+        settings, route, mend = self._runner.settings, self._runner.route, _mend(state)
+        former = _migrations.began_earlier(state)
+        advice = _mixtures.advice(settings, route, at, route.length, former=former)
         return StateError(
             f"the state was saved with {what}, so rows would be lost or repeated.\n{advice}{mend}"
         )

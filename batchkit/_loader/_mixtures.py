@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from batchkit._order._by_file import ByFile
 from batchkit._order._file_shuffle import file_orders
-from batchkit._order._position import Point
+from batchkit._order._position import Point, count_in
 from batchkit.sources._mix._mixes import Mixes
 from batchkit.sources._mix._mixture import Span, mixture_of
 from batchkit.sources._mix._run import LONGEST_RUN
 from batchkit.sources._reader import reader_of
+
+from ._migrations import began_earlier
 
 if TYPE_CHECKING:
     from batchkit._routes._route import Route
@@ -72,8 +75,14 @@ def span(
 
 def rows_reached(settings: Settings, route: Route, at: Point) -> int:
     """How many of the run's first rows may have had a say in the steps before a point."""
-    length, mark, cycles = route.length, at.mark, route.per_epoch is not None
-    if (read := route.rows_read(mark, settings.resolved_shard())) is not None:
+    row = _rows_read(settings, route, at, route.length)
+    is_permuted = row < LONGEST_RUN and _permutes_at(settings, route, row)
+    return row + -row % max(route.length, 1) if is_permuted else row
+
+
+def _rows_read(settings: Settings, route: Route, at: Point, length: int) -> int:
+    mark, cycles = at.mark, route.per_epoch is not None
+    if (read := route.rows_read(mark, settings.resolved_shard(), length)) is not None:
         row = read
     elif not cycles:
         row = at.epoch * length + min(mark or 0, length)
@@ -84,14 +93,37 @@ def rows_reached(settings: Settings, route: Route, at: Point) -> int:
         if reader_of(route.source).heeds_epoch:
             # An older state's cycles are told the loader's epoch, by which no change can be timed.
             row = max(row, min(route.former + 1, LONGEST_RUN // length) * length)
-    return row + -row % max(length, 1) if _permutes_at(settings, route, row) else row
+    return row
 
 
-def advice(settings: Settings, route: Route, at: Point) -> str:
-    """For a state that does not fit the loader's Mix, which may just have been edited."""
-    mix, row = mixture_of(route.source), rows_reached(settings, route, at)
-    if mix is None or row >= LONGEST_RUN:
+def advice_on(settings: Settings, route: Route, state: Mapping[str, Any], key: str) -> str:
+    """An edited Mix may differ from a state in its number of rows already, or in its pieces."""
+    mix, mark = mixture_of(route.source), state["position"]
+    if mix is None or state["tasks"] != route.name:
         return ""
+    by_file = isinstance(settings.shuffle, ByFile) and str(state["order"]).startswith("ByFile")
+    if not {"rows": not mix.recipe.goes_on, "order": by_file}.get(key):
+        return ""
+    if mark is not None:  # It may lie beyond the rows that this route has.
+        mark = route.read_mark(mark) if settings.in_blocks else count_in("position", mark)
+    at = Point(count_in("epoch", state["epoch"]), count_in("step", state["step"]), mark)
+    return advice(
+        settings, route, at, count_in("rows", state["rows"] or 0), former=began_earlier(state)
+    )
+
+
+def advice(settings: Settings, route: Route, at: Point, length: int, *, former: bool) -> str:
+    """For a state that does not fit the loader's Mix, which may just have been edited.
+
+    ``length`` and ``former`` are those of the Mix that the state was saved with.
+    """
+    mix = mixture_of(route.source)
+    if mix is None or not length or (row := _rows_read(settings, route, at, length)) >= LONGEST_RUN:
+        return ""
+    in_turn = not mix.recipe.shuffle if former else mix.recipe.shuffle is False
+    in_turn &= all(phase.start >= row for phase in mix.recipe.phases[1:])
+    if _permutes(settings) or (in_turn and isinstance(settings.shuffle, ByFile)):
+        row += -row % length
     weights = [int(w) if w.is_integer() else w for w in mix.recipe.phases[-1].weights]
     is_list = mix.names == list(range(len(weights)))
     text = repr(weights if is_list else dict(zip(mix.names, weights)))

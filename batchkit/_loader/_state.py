@@ -74,9 +74,10 @@ def read(
     shard: Shard,
     rows: int | None,
     check_source: Callable[[Mapping[str, Any], Point], None],
+    advise: Callable[[Mapping[str, Any], str], str],
 ) -> tuple[Point, Point | None]:
     """The point that a state stands for, and the one from which its steps are counted."""
-    state = _matching(state, route, shard, rows)
+    state = _matching(state, route, shard, rows, advise)
     if not isinstance(state["finished"], bool):
         raise malformed("'finished' is not a bool")
     point = _point([state["epoch"], state["step"], state["position"]], route)._replace(
@@ -122,7 +123,13 @@ def _check_form(state: Any, fixed: Mapping[str, Any]) -> None:
             raise malformed(f"it has no {key!r}")
 
 
-def _matching(state: Any, route: Route, shard: Shard, rows: int | None) -> Mapping[str, Any]:
+def _matching(
+    state: Any,
+    route: Route,
+    shard: Shard,
+    rows: int | None,
+    advise: Callable[[Mapping[str, Any], str], str],
+) -> Mapping[str, Any]:
     fixed = {"rows": rows, **route.fixed(shard)}
     _check_form(state, fixed)
     own = route.own_state(_migrations.split_once(state, route, shard), shard)
@@ -133,6 +140,7 @@ def _matching(state: Any, route: Route, shard: Shard, rows: int | None) -> Mappi
             raise StateError(
                 f"the state was saved with {key}={shown(own[key])}, but this loader has "
                 f"{key}={value!r}, so rows would be lost or repeated.\n"
+                + advise(own, key)
                 + _MENDS.get(key, "Make the loader as it was then.")
             )
     return own

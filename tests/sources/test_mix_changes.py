@@ -177,6 +177,41 @@ def test_edited_weights_are_refused_with_the_call_that_makes_the_change():
     assert sum(value >= APART for value in values(loader)) == 465
 
 
+@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"shuffle_window": 8}])
+def test_the_call_is_shown_also_where_edited_weights_change_the_length(options):
+    def make(mix):
+        return bk.Loader(mix, 10, **options)
+
+    def mix(weights):
+        return Mix([Numbers(0, 300), Numbers(1, 100)], weights)
+
+    state = after(make(mix([1, 1])), 115)
+    with pytest.raises(bk.StateError, match="rows=600") as error:
+        make(mix([3, 1])).load_state_dict(state)
+    (row,) = map(int, re.findall(r"mix\.then\((\d+), \[3, 1\]\)", str(error.value)))
+    assert row == (1200 if options else 1150)
+    make(mix([1, 1]).then(row, [3, 1])).load_state_dict(state)
+
+
+def test_the_call_is_shown_where_an_added_source_changes_the_pieces():
+    state = after(bk.Loader(two(length=100), 10, shuffle=bk.ByFile()), 3)
+    three = Mix([Numbers(0, 300), Numbers(1, 100), Numbers(2, 50)], [3, 1, 1], length=100)
+    with pytest.raises(bk.StateError, match=r"then\(30, "):
+        bk.Loader(three, 10, shuffle=bk.ByFile()).load_state_dict(state)
+
+
+def test_the_call_that_is_shown_for_a_released_run_by_file_works():
+    def make(weights, *change):
+        mix = Mix([Numbers(0, 300), Numbers(1, 100)], weights, length=100)
+        return bk.Loader(mix.then(*change) if change else mix, 10, shuffle=bk.ByFile(2, 2))
+
+    released = bk.Loader(two(length=100, shuffle=False), 10, shuffle=bk.ByFile(2, 2))
+    state = {**after(released, 3), "version": 2}
+    with pytest.raises(bk.StateError, match=r"then\(100, "):
+        make([1, 1]).load_state_dict(state)
+    make([3, 1], 100, [1, 1]).load_state_dict(state)
+
+
 def test_a_state_loads_only_into_a_mix_that_agrees_up_to_its_position():
     mix = two(length=1000)
     state = after(bk.Loader(mix.then(20, [1, 1]).then(900, [1, 9]), 10), 5)
