@@ -252,7 +252,7 @@ class Loader:
         """The position after the last batch delivered, as a small dict of plain JSON."""
         runner = self._runner
         runner.adopt()
-        with runner.lock:
+        with runner.lock, runner.mixes.turn():
             return runner.tracker.save(runner.shard(), self._identity.rows, self._identity.describe)
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
@@ -268,7 +268,7 @@ class Loader:
         epoch = state.get("epoch") if isinstance(state, Mapping) else None
         if type(epoch) is int and 0 <= epoch < LARGEST and not runner.settings.is_stream:
             runner.enter_epoch(epoch)  # The source's length may depend on it.
-        with runner.lock:
+        with runner.lock, runner.mixes.turn():
             self._identity.load(state)
         runner.drop_spare()
         if runner.settings.is_stream and runner.pipeline.former != runner.route.former:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from batchkit._order._by_file import ByFile
 from batchkit._order._file_shuffle import file_orders
 from batchkit._order._position import Point, count_in
+from batchkit._workers._threads import Threads
 from batchkit.sources._mix._mixes import Mixes
 from batchkit.sources._mix._mixture import Span, mixture_of
 from batchkit.sources._mix._run import LONGEST_RUN
@@ -27,7 +28,8 @@ def mixes_of(settings: Settings, route: Route) -> Mixes:
     choice, by_file = settings.shuffle, None
     if isinstance(choice, ByFile) and not settings.has_sampler:
         by_file = functools.partial(file_orders, choice.at_once, choice.lanes)
-    mixes = Mixes(route.source, settings.seed, by_file)
+    on_threads = isinstance(settings.pool, Threads)
+    mixes = Mixes(route.source, settings.seed, by_file, on_threads=on_threads)
     if problem := untimely_change(settings, mixes):
         raise ValueError(problem)
     return mixes

@@ -15,6 +15,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, ClassVar, NamedTuple
@@ -33,6 +34,7 @@ from batchkit._random._global import OwnGlobals
 from batchkit._random._held import Held
 from batchkit._random._rng import derive_key
 from batchkit.sources._epochs import pass_epoch
+from batchkit.sources._mix._gate import GATE
 from batchkit.sources._mix._mixes import Mixes
 from batchkit.sources._read import split
 from batchkit.sources._reader import reader_of
@@ -130,6 +132,11 @@ class Pipeline:
         return [*map(repr, self.ops), *["batch_transform"] * (self.batch_transform is not None)]
 
     def claim_mixes(self) -> None:
+        if self.mixes is not None:
+            with self.mixes.turn(), GATE.telling if self.mixes.needs_turns() else nullcontext():
+                self._claim_mixes()
+
+    def _claim_mixes(self) -> None:
         if (mixes := self.mixes) is None:
             return
         if mixes.is_copy:
@@ -138,7 +145,14 @@ class Pipeline:
             self.epoch = None
 
     def enter_epoch(self, epoch: int, held: Held | None = None) -> None:
-        self.claim_mixes()
+        if self.mixes is None or not self.mixes.needs_turns():
+            self._enter_epoch(epoch, held)
+            return
+        with self.mixes.turn(), GATE.telling:
+            self._enter_epoch(epoch, held)
+
+    def _enter_epoch(self, epoch: int, held: Held | None) -> None:
+        self._claim_mixes()
         if not self.takes_epoch or epoch == self.epoch:
             return
         if held is None:  # The search is slow, and batchkit's own set_epoch draws from none.
@@ -182,8 +196,14 @@ class Pipeline:
 
     # What all routes share.
 
-    def run(self, task: Task, arena: Arena, key: int = 0) -> Block:
+    def run(self, task: Task, arena: Arena, key: int = 0, has_turn: bool = False) -> Block:
         """Run a task. Except in a thread, the caller has seeded the globals with its ``key``."""
+        if (mixes := self.mixes) is not None and mixes.has_any:
+            if not has_turn and mixes.needs_turns():
+                with mixes.turn():
+                    return self.run(task, arena, key, True)
+            if not self.takes_epoch:
+                self.claim_mixes()
         if self.takes_epoch:
             try:
                 self.enter_epoch(task.epoch)

@@ -238,13 +238,13 @@ class BlockRoute(Route):
         rows = self.order.left(self.length, 0, 0)
         return None if rows is None else count_steps(rows, self.batch_size, shard, self.drop_last)
 
-    def rows_read(self, mark: Mark | None, shard: Shard) -> int | None:
+    def rows_read(self, mark: Mark | None, shard: Shard, length: int) -> int | None:
         if mark is None:
             return None
         row = mark.start + SPAN_ROWS * bool(mark.taken)
         if mark != Mark(mark.cycle) and (self.window or shard.world_size > 1):
-            row = self.length  # No state says how far a window, or another rank, has read.
-        return mark.cycle * self.length + min(row, self.length)
+            row = length  # No state says how far a window, or another rank, has read.
+        return mark.cycle * length + min(row, length)
 
     def told_at(self, at: Point) -> int:
         by_cycle = self.per_epoch and reader_of(self.source).heeds_epoch

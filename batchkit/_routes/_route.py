@@ -188,7 +188,7 @@ class Route:
         """The mark that many steps after another."""
         return None
 
-    def rows_read(self, mark: Any, shard: Shard) -> int | None:
+    def rows_read(self, mark: Any, shard: Shard, length: int) -> int | None:
         """How many of the run's first rows may lie before a mark, if that is no count of rows."""
         return None
 

@@ -6,6 +6,7 @@ import itertools
 import json
 import random
 import re
+import time
 
 import numpy as np
 import pytest
@@ -375,6 +376,27 @@ def test_loaders_that_share_a_mix_each_keep_their_seed_and_epoch():
     assert values(bk.Loader(two(seed=3), 10, seed=1)) == values(bk.Loader(two(), 10, seed=3))
 
 
+class Slow(Around):
+    def __getitem__(self, row):
+        time.sleep(1e-4)
+        return self.mix[row]
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+def test_loaders_that_share_a_mix_keep_their_rows_on_threads(workers):
+    def run(one, other):
+        first = bk.Loader(one, 10, seed=1, num_workers=3, pool=bk.Threads())
+        second = bk.Loader(
+            other, 10, seed=2, num_workers=workers, pool=bk.Threads() if workers else None
+        )
+        return [(values(pair), first.state_dict()) for _ in range(2) for pair in zip(first, second)]
+
+    def mix():
+        return Mix([Slow(Numbers(0, 150)), Slow(Numbers(1, 50))], [3, 1])
+
+    assert run(shared := mix(), shared) == run(mix(), mix())
+
+
 def test_rows_that_are_named_by_their_numbers_stay_the_same_rows():
     mix = Mix([[[1], [2], [3], [4]], [[5], [6]]], [2, 1])
     seen = [mix[row][0] for row in (1, 4)]
@@ -385,6 +407,18 @@ def test_rows_that_are_named_by_their_numbers_stay_the_same_rows():
         parts, rows = mix.locate([1, 4], 3)
         assert (parts * 4 + rows + 1).tolist() == seen
     assert Tokens(mix, 6)[0]["input_ids"].tolist() == [1, 5, 2, 3, 6, 4]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_split_by_torch_keeps_its_rows_beside_a_loader_of_the_whole_mix(workers):
+    data = pytest.importorskip("torch.utils.data")
+    mix = two()
+    held_out = bk.Loader(data.Subset(data.ConcatDataset([mix]), range(20)), 5, num_workers=workers)
+    rows, whole = values(held_out), bk.Loader(mix, 100, seed=3)
+    got = [(values([batch]), values(held_out)) for batch in itertools.islice(endless(whole), 6)]
+    assert all(own == rows for _, own in got)
+    alone = values(itertools.islice(endless(bk.Loader(two(), 100, seed=3)), 6))
+    assert [value for batch, _ in got for value in batch] == alone
 
 
 def test_an_index_that_stands_for_several_rows_of_a_long_epoch_needs_its_step():

@@ -9,21 +9,30 @@ bound only in a run that began with a state of the first release.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
+from batchkit._core._tree import class_names
 from batchkit._random._held_search import objects_in
 
 from .._combined import Combined
 from .._reader import BuiltIn, parts_of, reader_of
+from ._gate import GATE
 from ._leg import FileOrders
 from ._mixture import FORMER, UNBOUND, Binding, Mixture, Span, mixture_of
 
 
 class Mixes:
     def __init__(
-        self, source: Any, seed: int, by_file: Callable[[Mixture], FileOrders] | None
+        self,
+        source: Any,
+        seed: int,
+        by_file: Callable[[Mixture], FileOrders] | None,
+        *,
+        on_threads: bool,
     ) -> None:
         self._source = source
         self._bound = [
@@ -31,9 +40,16 @@ class Mixes:
             for mix, (member, nested) in dict(_within(source, False)).items()
         ]
         self.change = any(mix.recipe.phases[1:] for mix, _ in self._bound)
+        reached = dict(self._bound)
+        # Nothing tells these an epoch, and torch's Subset names their rows by number.
+        self._wrapped = [mix for mix in _wrapped_by_torch(source) if mix not in reached]
         self.hidden: list[Mixture] = []
         self.is_copy = False  # Another process may have made its own, as a module's globals.
-        self.claim()
+        self._all = {*reached, *self._wrapped}
+        self.has_any = bool(self._all)
+        for mix in self._all:
+            mix.on_threads |= on_threads
+        self._rebind()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "is_copy": bool(self.hidden)}
@@ -41,8 +57,26 @@ class Mixes:
     def __bool__(self) -> bool:
         return bool(self._bound)
 
+    def needs_turns(self) -> bool:
+        for mix in self._all:  # noqa: SIM110 - each task asks, and any() is slower.
+            if mix.on_threads:
+                return True
+        return False
+
+    def turn(self) -> AbstractContextManager[None]:
+        """Inside ``with``, no other loader's threads claim them or read them."""
+        return GATE.turn(self, self._all) if self.needs_turns() else contextlib.nullcontext()
+
+    def _rebind(self) -> None:
+        with self.turn():
+            self.claim()
+
     def claim(self) -> bool:
         """Bind them to this loader. True says that another had them, and may have set its epoch."""
+        for mix in self._wrapped:
+            if mix.binding is not UNBOUND and mix.binding is not FORMER:
+                mix.bind(UNBOUND)
+                mix.set_epoch(0)
         bound = self._bound
         if self.hidden:
             bound = [*((mix, FORMER) for mix in self.hidden), *bound]
@@ -65,8 +99,8 @@ class Mixes:
         for mix in self.hidden:
             if mix.binding is FORMER:
                 mix.bind(UNBOUND)
-        self.hidden, self.is_copy = hidden, False
-        self.claim()
+        self.hidden, self.is_copy, self.has_any = hidden, False, bool(self._all or hidden)
+        self._rebind()
 
     @property
     def former(self) -> bool:
@@ -82,7 +116,7 @@ class Mixes:
 
     def _tell(self, **news: Any) -> None:
         self._bound = [(mix, dataclasses.replace(old, **news)) for mix, old in self._bound]
-        self.claim()
+        self._rebind()
 
     def changes_before(self, row: int) -> list[str]:
         """A text for each change that has had a say in the source's first rows of the run."""
@@ -103,6 +137,20 @@ def _within(source: Any, nested: bool) -> Iterator[tuple[Mixture, tuple[Any, boo
         yield mix, (source, nested and mix.rotates)
     for part in parts_of(source):
         yield from _within(part, mix is not None)
+
+
+def _wrapped_by_torch(source: Any, inside: bool = False) -> Iterator[Mixture]:
+    if inside and (mix := mixture_of(source)):
+        yield mix
+    parts = parts_of(source)
+    if not isinstance(source, BuiltIn):
+        names = class_names(source)
+        if "torch.Subset" in names:
+            parts, inside = [getattr(source, "dataset", None)], True
+        elif "torch.ConcatDataset" in names:
+            parts, inside = getattr(source, "datasets", ()), True
+    for part in parts:
+        yield from _wrapped_by_torch(part, inside)
 
 
 def hides_new_order(source: Any) -> bool:

@@ -56,6 +56,8 @@ UNBOUND, FORMER = Binding(), Binding(former=True)
 
 
 class Mixture(Combination):
+    on_threads = False  # Whether a loader with threads has it.
+
     def __init__(
         self, parts: list[Any], names: list[Any], recipe: Recipe, binding: Binding = UNBOUND
     ) -> None:
