@@ -88,7 +88,9 @@ class UserCode:
             held.restore(saved)
 
     def _has_made_more(self) -> bool:
-        before, self._held = self.held, Held(self._parts, self.rank)
+        before = self._held = self.held
+        if before.scopes():  # Only the user's own code is watched for what it makes.
+            self._held = Held(self._parts, self.rank)
         self._has_run, self._holds_none = True, not self._held
         scopes = self._held.scopes()[:_WATCHED]
         self._blanks = [

@@ -30,12 +30,15 @@ from batchkit._core._tree import ATOMS
 
 _Parts = Iterable[tuple[object, Any]]
 
-_ALIKE, _ITEMS = 64, 256  # The objects that are opened, and a container's items that are seen.
+_ALIKE, _ITEMS = 64, 256  # The objects that are opened; a longer container shows only a few items.
 _FEW = 16
 _NESTED = 6  # Containers that lie deeper within each other all count as held in one way.
 _INERT = ATOMS | {range, slice, *np.sctypeDict.values()}
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
-_CLOSED = ("logging", "threading", "batchkit._loader", "batchkit._random", "batchkit._files")
+_CLOSED = (
+    "logging", "threading", "pyarrow", "datasets.table", "datasets.info", "datasets.features",
+    "batchkit._loader", "batchkit._random", "batchkit._files", "batchkit.sources._tables._arrow",
+)  # fmt: skip
 _OPAQUE = (types.ModuleType, np.ndarray, np.dtype)
 _ENTRIES = ("__call__", "__getitem__", "__getitems__", "__iter__")
 _WRAPPERS = {
@@ -123,7 +126,7 @@ def generators_in(root: object, seen: dict[int, object]) -> dict[str, Any]:
             if is_long and place not in fruitful:
                 rest = _Rest(iter(parts))
                 put_off.setdefault(place, []).append((path, rest))
-                parts = itertools.islice(rest.items, _ITEMS)
+                parts = itertools.islice(rest.items, _FEW)
             add(path, value, parts)
     return found
 

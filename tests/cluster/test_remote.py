@@ -316,8 +316,15 @@ def test_server_that_takes_no_ranges_still_gives_the_rows_of_small_files(server,
         source[1]
 
 
-@web_only
-def test_large_file_is_fetched_a_span_at_a_time_and_once(server, tmp_path):
+@pytest.fixture
+def own_server(tmp_path_factory):
+    """Its counts have nothing of the downloads that other tests' loaders began ahead."""
+    with Server(tmp_path_factory.mktemp("served")) as server:
+        yield server
+
+
+def test_large_file_is_fetched_a_span_at_a_time_and_once(own_server, tmp_path):
+    server = own_server
     lines = [json.dumps([row, "x" * 999_990]) for row in range(70)]
     (path := server.folder / "large.jsonl").write_text("\n".join(lines))
     try:
