@@ -37,7 +37,7 @@ test-gluonts: .venv/gluonts/ready
 	$(GLUONTS) $(PYTEST) -m gluonts $$(grep -rl --include='test_*.py' gluonts tests) $(ARGS)
 
 test-plain: .venv/main/ready
-	$(MAIN) $(PYTEST) --without kernels --backends numpy $(addprefix tests/,$(CORE_TESTS)) $(ARGS)
+	$(MAIN) $(PYTEST) --without kernels --backends numpy,torch $(addprefix tests/,$(CORE_TESTS)) $(ARGS)
 
 test-mxnet: $(if $(HAS_MXNET),.venv/mxnet/ready)
 	$(if $(HAS_MXNET),$(MXNET) $(PYTEST) --backends $(BESIDE_MXNET) --no-repeats $(ARGS),$(NO_MXNET))

@@ -101,7 +101,7 @@ def _rows_read(settings: Settings, route: Route, at: Point, length: int) -> int:
 def advice_on(settings: Settings, route: Route, state: Mapping[str, Any], key: str) -> str:
     """An edited Mix may differ from a state in its number of rows already, or in its pieces."""
     mix, mark = mixture_of(route.source), state["position"]
-    if mix is None or state["tasks"] != route.name:
+    if mix is None or not route.can_read(state):
         return ""
     by_file = isinstance(settings.shuffle, ByFile) and str(state["order"]).startswith("ByFile")
     if not {"rows": not mix.recipe.goes_on, "order": by_file}.get(key):

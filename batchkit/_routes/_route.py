@@ -251,6 +251,10 @@ class Route:
             "shard": None if self.shares_state else [shard.rank, shard.world_size],
         }
 
+    def can_read(self, state: State) -> bool:
+        """Whether a state's position is of this route's kind."""
+        return bool(state["tasks"] == self.name)
+
     def step_sizes(self, shard: Shard) -> list[int | None]:
         """The part of a state that may change. A step's number then stands for other rows."""
         return [self.batch_size, shard.world_size, self.per_epoch]

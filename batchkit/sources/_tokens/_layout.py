@@ -55,6 +55,6 @@ def beside(file: File, name: str, *, needed: bool) -> File | None:
     try:
         return file.sibling(name)
     except Unavailable as error:
-        if needed or not is_refused(error):
+        if needed or (file.is_remote and not is_refused(error)):
             raise
         return None
