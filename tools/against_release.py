@@ -115,6 +115,8 @@ class Comparison:
             return True
         if pipeline.get("combined") in ("mix", "mix-with-length"):  # They shuffle by default.
             return True
+        if pipeline.get("combined") == "mix-with-seed" and "batches_per_epoch" in pipeline:
+            return True  # The release refuses it.
         text = json.dumps(pipeline)
         if "read-only" in text and ("in-place" in text or "batchified" in text):
             return True
