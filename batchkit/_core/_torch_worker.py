@@ -4,25 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ._errors import BackendError
+from ._per_process import PerProcess
 
 # torch keeps one answer for the whole process, so threads must take turns.
-_turn = threading.RLock()
-
-
-def _new_turn() -> None:
-    global _turn
-    _turn = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_new_turn)
+_turn = PerProcess()
 
 
 def as_torch_worker(
@@ -58,7 +48,7 @@ def _answering(info: Callable[[Any], Any]) -> Iterator[None]:
             "this version of torch cannot be told which worker is asking, so a dataset that splits "
             "itself would repeat rows.\nInstall torch 2.13, or upgrade batchkit."
         )
-    with _turn:
+    with _turn.lock:
         before = names["_worker_info"]
         names["_worker_info"] = info(names["WorkerInfo"])
         try:

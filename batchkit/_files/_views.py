@@ -8,14 +8,13 @@ second. An evicted piece is let go of too, since it takes up the disk for as lon
 from __future__ import annotations
 
 import collections
-import os
-import threading
 import time
 from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
 
+from batchkit._core._per_process import PerProcess
 from batchkit._core._tensors import Array
 
 from ._cache import Cache
@@ -25,16 +24,7 @@ Forget: TypeAlias = Callable[[list[int]], None]
 
 _MOST_MAPPED = 4096  # A process may have about 65,000 mappings.
 _OFTEN = 0.03  # Seconds within which a second use of an entry is neither checked nor noted.
-_guard = threading.RLock()
-
-
-def _start_over() -> None:
-    global _guard
-    _guard = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_over)
+_guard = PerProcess()
 
 
 class Views:
@@ -53,7 +43,7 @@ class Views:
 
     def get(self, number: int, name: str | None) -> Array | None:
         """The view of a piece, if it still holds. ``name`` is that of its entry, if it has one."""
-        with _guard:
+        with _guard.lock:
             if number in self._mapped and name is not None and self._cache is not None:
                 if self._cache.stamp(name) != self._entries[number][name]:
                     self._drop(number)
@@ -67,7 +57,7 @@ class Views:
             return memory
 
     def put(self, number: int, memory: Array | None, entry: tuple[str, Stamp] | None) -> None:
-        with _guard:
+        with _guard.lock:
             if memory is not None:
                 self._mapped[number] = memory
             if entry is not None:
@@ -77,7 +67,7 @@ class Views:
         if not (self._entries or self._dropped):
             return
         # No thread gets past this while another is making the owner forget.
-        with _guard:
+        with _guard.lock:
             if self._cache is not None:
                 self._check_due(self._cache.mark(), numbers)
             if self._dropped:
