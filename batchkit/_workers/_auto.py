@@ -1,4 +1,9 @@
-"""``num_workers="auto"``: trying more workers for as long as that helps."""
+"""``num_workers="auto"``: as many workers as it takes to keep up with the loop.
+
+If a task takes eight times as long as the loop spends on its result, eight workers keep up. Both
+times are taken from the first few tasks, without workers, and then again with them. A loop that
+begins slowly, as while a model is compiled, gets more workers once it has gathered speed.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +11,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
 
@@ -16,10 +22,11 @@ from batchkit._pipeline._task import Task
 
 from ._engine import Engine, Inline, Pool, Setup, Ticket, ticket_numbers
 
-_TRIAL_SECONDS = 0.1
-_TRIAL_TASKS = 4  # For each worker.
+_INLINE_SECONDS, _POOLED_SECONDS = 0.02, 0.1  # A measurement lasts at least this long.
+_HANDING_SECONDS = 50e-6  # About what it costs the loop to hand a task over and take its result.
+_SPARE = 1.25  # Tasks vary, so the workers are to be this much faster than the loop.
 _WORTHWHILE = 1.1
-_WARM_UP_TASKS = 2
+_FIRST_TASKS = 2  # These may open what the source opens on first use.
 _INLINE = b"inline"  # In place of a reply: the task is to run when its result is asked for.
 
 
@@ -48,38 +55,51 @@ def _text(path: Path) -> str:
         return ""
 
 
+@dataclass(slots=True)
+class _Times:
+    """The seconds of some consecutive tasks."""
+
+    began: float
+    tasks: int = 0
+    rows: int = 0  # Cheap blocks go several to a task.
+    work: float = 0.0  # In the tasks, wherever they ran.
+    waiting: float = 0.0  # Of the loop, for the tasks.
+    handing: float = 0.0  # Of the loop, in sending tasks and reading results.
+
+
 class Auto(Engine):
-    """Times the whole loop, consumer included, inline and then with 2, 4, ... workers."""
+    """Runs tasks inline or in the pool, and changes the number of workers between two tasks."""
 
     def __init__(self, setup: Setup, pool: Pool) -> None:
-        self.settled = False
         super().__init__(setup)
-        quota = cpu_quota()
+        self._quota = cpu_quota()
         self._inline = Inline(setup)
-        self._pooled = pool._engine(setup._replace(workers=quota))
-        counts = sorted({min(2**power, quota) for power in range(1, quota.bit_length() + 1)})
+        self._pooled = pool._engine(setup._replace(workers=self._quota))
+        self._inline_delay = math.inf  # The seconds for which a row held up the loop.
+        self._settled = self._doubted = self._closed = False
+        self._first_tasks = _FIRST_TASKS
         # Inline, nothing can time out, and no worker's init has run.
-        self._untried = counts if setup.timeout or getattr(pool, "init", None) else [0, *counts]
-        self._best = (math.inf, 0)
-        self._doubted = self._closed = False
-        self._try(self._untried.pop(0))
+        self._use(min(2, self._quota) if setup.timeout or getattr(pool, "init", None) else 0)
 
-    def _try(self, workers: int) -> None:
+    def _use(self, workers: int) -> None:
         self.workers = workers
         self._pooled.workers = workers or self._pooled.workers
-        self._trial = next(ticket_numbers)  # Earlier tickets are no measure of this trial.
-        self._warming = _WARM_UP_TASKS + self.depth
-        self._seconds, self._tasks, self._rows = 0.0, 0, 0
-        self._last: float | None = None
+        self._begin_again()
+
+    def _begin_again(self) -> None:
+        """Earlier tickets are no measure of what follows, and nor is a worker's first."""
+        self._since = next(ticket_numbers)
+        self._warming = self.workers or 1
+        self._times = _Times(perf_counter())
 
     def _settle(self, workers: int, why: str) -> None:
-        self.settled = True
-        self._try(workers)
+        self._settled = True
+        self._use(workers)
         log.info("num_workers='auto' settles on %d: %s", workers, why)
 
     def start(self) -> None:
-        self._last = None  # What happened between two passes is no measure of either.
-        if self.workers or not self.settled:
+        self._begin_again()  # What happened between two passes is no measure of either.
+        if self.workers or not self._settled:
             try:
                 self._pooled.start()
             except WorkerError as error:
@@ -87,6 +107,7 @@ class Auto(Engine):
 
     def submit(self, task: Task, affinity: int | None = None) -> Ticket:
         if self.workers:
+            began = perf_counter()
             try:
                 ticket = self._pooled.submit(task, affinity)
             except SerdeError as error:
@@ -94,13 +115,17 @@ class Auto(Engine):
             else:
                 if ticket.size > self._recent_size:
                     self._weigh(ticket.size)
+                self._times.handing += perf_counter() - began
                 return ticket
         ticket = Ticket(task)
         ticket.reply = _INLINE
         return ticket
 
     def _wait(self, ticket: Ticket, or_room: bool) -> bool:
-        return not self.workers or self._pooled._wait(ticket, or_room)
+        began = perf_counter()
+        done = not self.workers or self._pooled._wait(ticket, or_room)
+        self._times.waiting += perf_counter() - began
+        return done
 
     def _hear(self, seconds: float = 0) -> None:
         self._pooled._hear(seconds)
@@ -108,76 +133,100 @@ class Auto(Engine):
     def _room(self) -> int:
         return self._pooled._room()
 
-    def _set_depth(self) -> None:
-        if not self.settled:  # A trial measures workers, so all else stays as it is.
-            self._queued = self.setup.prefetch or 2
-        super()._set_depth()
-        if not self.settled:
-            self._limit, self._reach = self.depth or 1, 0
-
     def _collect(self, ticket: Ticket) -> Block:
-        result = None
+        block = None
         if ticket.reply is not _INLINE and self.workers:
-            try:
-                result = self._pooled.result(ticket)
-                if isinstance(result.error, SerdeError):
-                    raise result.error
-            except SerdeError as error:
-                self._settle(0, str(error))
-                result = None
+            block = self._from_pool(ticket)
         else:
             self._pooled.cancel(ticket)
-        if result is None:
-            if self.settled and not self.workers and not self._closed:
-                with self._pooled.paused():  # Threads may still be at cancelled tasks.
-                    self._pooled.close()
-                self._closed = True
-            # The pause costs time of its own, so it ends before a trial's measuring begins.
-            with self._reading_here(ticket.task) if self._warming else nullcontext():
-                result = self._inline.run(ticket.task)
-        if not self.settled and ticket.number > self._trial:
+        if block is None:
+            block = self._run_here(ticket.task)
+        may_grow = 0 < self.workers < self._quota
+        if (may_grow or not self._settled) and ticket.number > self._since:
             self._measure(len(ticket.task.rows) or 1)
-        return result
+        return block
+
+    def _from_pool(self, ticket: Ticket) -> Block | None:
+        """None if the result cannot be sent."""
+        began = perf_counter()
+        try:
+            block = self._pooled.result(ticket)
+            if isinstance(block.error, SerdeError):
+                raise block.error
+        except SerdeError as error:
+            self._settle(0, str(error))
+            return None
+        self._times.handing += perf_counter() - began
+        self._times.work += block.source + block.transform + block.collate
+        return block
+
+    def _run_here(self, task: Task) -> Block:
+        if self._settled and not self.workers and not self._closed:
+            with self._pooled.paused():  # Threads may still be at cancelled tasks.
+                self._pooled.close()
+            self._closed = True
+        if self._closed:
+            return self._inline.run(task)
+        with self._reading_here(task) if self._first_tasks else nullcontext():
+            began = perf_counter()
+            block = self._inline.run(task)
+            seconds = perf_counter() - began
+        self._times.work += seconds
+        self._times.waiting += seconds
+        return block
 
     @contextmanager
     def _reading_here(self, task: Task) -> Iterator[None]:
-        if self._closed:
-            yield
-            return
+        self._first_tasks -= 1
         with self._pooled.paused():
             self._inline.enter_epoch(task.epoch)
             with self.setup.first_uses.noting():
                 yield
 
     def _measure(self, rows: int) -> None:
-        now = perf_counter()
+        times, now = self._times, perf_counter()
         if self._warming:
             self._warming -= 1
-        elif self._last is not None:
-            self._seconds += now - self._last
-            self._tasks += 1
-            self._rows += rows  # Cheap blocks go several to a task.
-        self._last = now
-        # Workers deliver in waves, so only whole rounds give their pace.
-        rounds, rest = divmod(self._tasks, self.workers or 1)
-        if self._seconds < _TRIAL_SECONDS or rounds < _TRIAL_TASKS or rest:
+            self._times = _Times(now)
             return
-        pace = self._seconds / self._rows
-        better = pace * _WORTHWHILE < self._best[0]
-        if better:
-            self._best = pace, self.workers
-        if better and self._untried:
-            self._try(self._untried.pop(0))
-        elif not (better or self._doubted):
-            # One busy moment on the machine must not cost a whole training run its workers.
-            self._doubted = True
-            self._untried.insert(0, self.workers)
-            self._try(self._best[1])
-            self._best = math.inf, self.workers
+        times.tasks += 1
+        times.rows += rows
+        seconds = now - times.began
+        if not self.workers:
+            if seconds >= _INLINE_SECONDS:
+                self._judge_inline(times, seconds - times.waiting)
+        # Workers deliver in waves, so only whole rounds give their pace.
+        elif seconds >= _POOLED_SECONDS and not times.tasks % (2 * self.workers):
+            self._times = _Times(now)
+            self._judge_pool(times, seconds - times.waiting)
+
+    def _needed(self, work: float, loop: float) -> int:
+        return min(max(math.ceil(_SPARE * work / max(loop, 1e-9)), 1), self._quota)
+
+    def _judge_inline(self, times: _Times, loop: float) -> None:
+        handing = times.tasks * _HANDING_SECONDS
+        if times.work < handing:
+            self._settle(0, "a task takes less time than handing it over")
         else:
-            self._settle(
-                self._best[1], f"{self._best[0] * 1000:.3g} ms a row, and more is no faster"
-            )
+            self._inline_delay = times.work / times.rows
+            self._use(self._needed(times.work, loop + handing))
+
+    def _judge_pool(self, times: _Times, loop: float) -> None:
+        needed = self._needed(times.work, loop)
+        why = f"tasks take {times.work / max(loop, 1e-9):.3g} times as long as the loop"
+        # The loop's own time is left out of this comparison, since it may change at any step.
+        helps = (times.waiting + times.handing) / times.rows * _WORTHWHILE < self._inline_delay
+        if needed > self.workers:
+            log.info("num_workers='auto' goes up to %d: %s", needed, why)
+            self._use(needed)
+        elif self._settled:
+            return
+        elif helps:
+            self._settle(needed, why)
+        elif self._doubted:
+            self._settle(0, "workers are no faster")
+        else:  # One busy moment on the machine must not cost a whole training run its workers.
+            self._doubted = True
 
     def cancel(self, ticket: Ticket) -> None:
         self._pooled.cancel(ticket)

@@ -57,11 +57,33 @@ def test_auto_gives_workers_a_second_chance_after_a_bad_moment(caplog):
     here = os.getpid()
 
     def row(i):
-        # The workers' first trial ends before row 30.
-        time.sleep(0.1 if i < 30 and os.getpid() != here else 0.03)
+        # The workers are first judged by row 8.
+        time.sleep(0.1 if i < 8 and os.getpid() != here else 0.03)
         return {"i": i}
 
     assert settled(Rows(10**9, row), caplog).stats().num_workers >= min(cpu_quota() - 1, 2)
+
+
+def workers_at_each_step(monkeypatch, loop_seconds):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
+    monkeypatch.setattr("batchkit._workers._auto._text", lambda _: "")
+    source = Rows(len(loop_seconds), lambda i: time.sleep(0.1) or i)
+    with bk.Loader(source, num_workers="auto", pool=bk.Threads()) as loader:
+        counts = []
+        for step, batch in enumerate(loader):
+            assert batch.tolist() == [step]
+            counts.append(loader.stats().num_workers)
+            time.sleep(loop_seconds[step])
+    return counts
+
+
+def test_auto_goes_to_its_number_at_once(monkeypatch):
+    assert workers_at_each_step(monkeypatch, [0] * 4)[2] > 4
+
+
+def test_auto_adds_workers_when_the_loop_gathers_speed(monkeypatch):
+    counts = workers_at_each_step(monkeypatch, [0.25] * 6 + [0] * 12)
+    assert 0 < counts[5] <= 2 and counts[-1] > 4
 
 
 @pytest.mark.parametrize("wrap", [list, Stream])
