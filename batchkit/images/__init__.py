@@ -3,3 +3,6 @@
 from ._decode import Decode
 
 __all__ = ["Decode"]
+
+# The modules that other packages may import.
+_OFFERS = "_boxes _framing _picture"

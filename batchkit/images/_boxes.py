@@ -19,6 +19,15 @@ class Box(NamedTuple):
     width: float
 
 
+class Cut(NamedTuple):
+    """How one result is made from a picture. Sizes are (height, width)."""
+
+    box: Box
+    size: tuple[int, int]  # The result's.
+    flipped: bool
+    whole: tuple[int, int]  # The picture's.
+
+
 def centred_box(height: int, width: int, target: tuple[int, int], fraction: float) -> Box:
     """``fraction`` of the largest centred box that has the shape of ``target``."""
     zoom = fraction * min(height / target[0], width / target[1])

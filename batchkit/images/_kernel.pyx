@@ -41,7 +41,8 @@ cdef extern from *:
             __m256i sums[4] = {zero, zero, zero, zero};
             for (Py_ssize_t tap = 0; tap < taps; tap += 2) {
                 const uint8_t *row = rows + tap * stride + at;
-                __m256i pair = _mm256_set1_epi32(weights[tap] | weights[tap + 1] << 16);
+                __m256i pair = _mm256_set1_epi32(
+                    (uint16_t) weights[tap] | (uint32_t) (uint16_t) weights[tap + 1] << 16);
                 __m256i a = _mm256_loadu_si256((const __m256i *) row);
                 __m256i b = _mm256_loadu_si256(
                     (const __m256i *) (tap + 1 < taps ? row + stride : row));
@@ -128,11 +129,27 @@ cdef struct Job:
     bint vectors
 
 
+cdef inline double filtered(double distance, double widening, bint cubic) noexcept nogil:
+    """`_resample._filtered`."""
+    if not cubic:
+        return max(widening - distance, 0.0)
+    cdef double x = distance / widening
+    if x < 1:
+        return (1.5 * x - 2.5) * x * x + 1
+    return ((2.5 - 0.5 * x) * x - 4) * x + 2 if x < 2 else 0
+
+
+cdef inline uint8_t level(int32_t total) noexcept nogil:
+    return <uint8_t> min(max(total >> BITS, 0), 255)
+
+
 cdef bint weigh(
-    Axis *axis, double start, double extent, Py_ssize_t size, Py_ssize_t count, bint backwards
+    Axis *axis, double start, double extent, Py_ssize_t size, Py_ssize_t count, bint cubic,
+    bint backwards,
 ) noexcept nogil:
     """`_resample._weights`. False if memory has run out."""
-    cdef double scale = extent / count, reach = max(scale, 1.0), centre, total, so_far
+    cdef double scale = extent / count, widening = max(scale, 1.0), centre, total, so_far
+    cdef double reach = 2 * widening if cubic else widening
     cdef Py_ssize_t i, at, tap, first, before, after
     axis.count = count
     axis.taps = min(<Py_ssize_t> ceil(2 * reach), size)
@@ -148,10 +165,10 @@ cdef bint weigh(
         axis.firsts[at] = first
         total = so_far = before = 0
         for tap in range(first, first + axis.taps):
-            total += max(reach - fabs(tap + 0.5 - centre), 0.0)
+            total += filtered(fabs(tap + 0.5 - centre), widening, cubic)
         for tap in range(first, first + axis.taps):
-            so_far += max(reach - fabs(tap + 0.5 - centre), 0.0)
-            after = <Py_ssize_t> (so_far / total * (1 << BITS) + 0.5)
+            so_far += filtered(fabs(tap + 0.5 - centre), widening, cubic)
+            after = <Py_ssize_t> floor(so_far / total * (1 << BITS) + 0.5)
             axis.weights[at * axis.pitch + tap - first] = <int16_t> (after - before)
             before = after
     return True
@@ -170,7 +187,7 @@ cdef void blend(
         for i in range(length):
             sums[i] += weight * <int16_t> rows[tap * stride + i]
     for i in range(length):
-        out[i] = <uint8_t> (sums[i] >> BITS)
+        out[i] = level(sums[i])
 
 
 cdef void across(
@@ -186,7 +203,7 @@ cdef void across(
             total = 1 << (BITS - 1)
             for tap in range(axis.taps):
                 total += weights[tap] * pixel[tap * channels + c]
-            out[c * plane + x if plane else x * channels + c] = <uint8_t> (total >> BITS)
+            out[c * plane + x if plane else x * channels + c] = level(total)
 
 
 cdef void spread_out(Axis axis, int16_t *spread) noexcept nogil:
@@ -282,7 +299,7 @@ cdef bint run(Job *job) noexcept nogil:
 
 def resample(
     cnp.ndarray pixels not None, box, cnp.ndarray out not None, cnp.ndarray levels,
-    bint vectors=True,
+    bint cubic=False, bint vectors=True,
 ):
     """`_resample.with_numpy`. Without ``vectors``, it runs as on a processor that lacks AVX2."""
     cdef double top, left, height, width
@@ -321,8 +338,8 @@ def resample(
         job.steps[1] = -job.steps[1]
     cdef bint done
     with nogil:
-        done = weigh(&job.down, top, height, pixels.shape[0], out.shape[0], False)
-        done &= weigh(&job.across, left, width, pixels.shape[1], out.shape[1], mirrored)
+        done = weigh(&job.down, top, height, pixels.shape[0], out.shape[0], cubic, False)
+        done &= weigh(&job.across, left, width, pixels.shape[1], out.shape[1], cubic, mirrored)
         done = done and run(&job)
         free(job.down.firsts)
         free(job.down.weights)

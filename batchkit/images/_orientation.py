@@ -10,9 +10,10 @@ import struct
 
 from batchkit._core._tensors import Array
 
-from ._boxes import Box
+from ._boxes import Box, Cut
 
 _TAG, _LONG = 0x112, 4
+_MIRRORED, _UPSIDE_DOWN = (2, 3, 6, 7), (3, 4, 7, 8)
 
 
 def read_orientation(exif: bytes) -> int:
@@ -34,16 +35,24 @@ def upright(rows: int, columns: int, orientation: int) -> tuple[int, int]:
     return (columns, rows) if orientation >= 5 else (rows, columns)
 
 
-def as_stored(box: Box, out: Array, height: int, width: int, orientation: int) -> tuple[Box, Array]:
-    """For a box of the upright picture, the stored picture's box and the view that it must fill.
-
-    ``height`` and ``width`` are the upright picture's, and ``orientation`` is EXIF's number.
-    """
-    top, left, rows, columns = box
-    if orientation in (2, 3, 6, 7):
-        left, out = max(width - left - columns, 0), out[:, ::-1]
-    if orientation in (3, 4, 7, 8):
-        top, out = max(height - top - rows, 0), out[::-1]
+def stored_cut(cut: Cut, orientation: int) -> Cut:
+    """A cut of the upright picture, as one of the stored picture."""
+    if orientation == 1:
+        return cut
+    (top, left, rows, columns), size, flipped, (height, width) = cut
+    if orientation in _MIRRORED:
+        left = max(width - left - columns, 0)
+    if orientation in _UPSIDE_DOWN:
+        top = max(height - top - rows, 0)
     if orientation >= 5:
-        return Box(left, top, columns, rows), out.swapaxes(0, 1)
-    return Box(top, left, rows, columns), out
+        return Cut(Box(left, top, columns, rows), size[::-1], flipped, (width, height))
+    return Cut(Box(top, left, rows, columns), size, flipped, (height, width))
+
+
+def stored_view(out: Array, cut: Cut, orientation: int) -> Array:
+    """The view of a result that ``stored_cut`` must fill, for it to be upright and flipped."""
+    if cut.flipped != (orientation in _MIRRORED):
+        out = out[:, ::-1]
+    if orientation in _UPSIDE_DOWN:
+        out = out[::-1]
+    return out.swapaxes(0, 1) if orientation >= 5 else out

@@ -151,14 +151,14 @@ def test_pictures_are_written_straight_into_the_batch():
     rows = [{"x": saved(small())}] * 16
     batches = loader(rows, bk.images.Decode("x", 224, crop="center"), 16)
     written = []
-    resample = bk.images._decode.resample
+    resample = bk.images._framing.resample
 
-    def watched(pixels, box, out, levels):
+    def watched(pixels, box, out, *more):
         written.append(out.ctypes.data)
-        resample(pixels, box, out, levels)
+        resample(pixels, box, out, *more)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("batchkit.images._decode.resample", watched)
+        patch.setattr("batchkit.images._framing.resample", watched)
         (batch,) = batches
     assert written == [picture.ctypes.data for picture in batch["x"]]
 

@@ -25,9 +25,10 @@ def spans(draw):
     st.permutations(range(3)),
     st.tuples(*[st.sampled_from([1, -1])] * 2),
     st.booleans(),
+    st.booleans(),
 )
 def test_the_kernel_gives_numpys_bytes_with_and_without_vectors(
-    down, across, shape, layout, steps, floats
+    down, across, shape, layout, steps, floats, cubic
 ):
     rng = np.random.default_rng(shape)
     pixels = rng.integers(-80, 336, (down[0], across[0], shape[2])).clip(0, 255).astype(np.uint8)
@@ -37,7 +38,7 @@ def test_the_kernel_gives_numpys_bytes_with_and_without_vectors(
     def result(resample, *more):
         memory = np.full([3, *(shape[axis] for axis in layout)], 7, "f4" if floats else "u1")
         out = memory[1].transpose(np.argsort(layout))[:: steps[0], :: steps[1]]
-        resample(pixels, box, out, levels, *more)
+        resample(pixels, box, out, levels, cubic, *more)
         return memory.tobytes()
 
     right = result(_resample.with_numpy)
@@ -76,7 +77,7 @@ def test_other_threads_run_while_the_kernel_does():
     seen_half_done = False
     for _ in range(20):
         out[...] = 0
-        arguments = (pixels, Box(0, 0, 4, 4), out, None, False)
+        arguments = (pixels, Box(0, 0, 4, 4), out, None, False, False)
         thread = threading.Thread(target=_kernel.resample, args=arguments)
         thread.start()
         while thread.is_alive() and not seen_half_done:
