@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import datetime as dt
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from ._kernels import has_kernel
+
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+# These never change, hold no array and have no device.
+_SETTLED = ATOMS | {dt.date, dt.time, dt.datetime, dt.timedelta}
+_PLAIN_CONTAINERS = (dict, list, tuple)
+_TEXT = frozenset({str})
 
 
 def join(path: str, key: object) -> str:
@@ -60,25 +67,50 @@ def rebuild(like: Any, parts: dict[Any, Any]) -> Any:
     return make_dataclass(type(like), {**getattr(like, "__dict__", {}), **parts}.items())
 
 
-def map_leaves(
+def _plain_map_leaves(
     leaf: Callable[[Any, str], Any],
     tree: Any,
     path: str = "",
     whole: Callable[[Any], bool] | None = None,
 ) -> Any:
-    """A new tree with ``leaf(value, path)`` in place of each value but ``ATOMS``, which stay.
+    """A new tree with ``leaf(value, path)`` in place of each value but ``ATOMS`` and times.
 
-    A container for which ``whole`` is true counts as one value.
+    A container of a class of its own counts as one value if ``whole`` is true for it.
     """
     kind = type(tree)
-    if kind in ATOMS:
+    if kind in _SETTLED:
         return tree
     if kind is list and ATOMS.issuperset(map(type, tree)):
         return tree.copy()
     parts = None if hasattr(kind, "__array__") else children(tree)
-    if parts is None or (whole is not None and whole(tree)):
+    if parts is None or (whole is not None and kind not in _PLAIN_CONTAINERS and whole(tree)):
         return leaf(tree, path)
     return rebuild(tree, {k: map_leaves(leaf, v, join(path, k), whole) for k, v in parts.items()})
+
+
+def _plain_is_json_like(value: Any, levels: int = 100, byte_lists: bool = True) -> bool:
+    """Whether it is ``ATOMS`` in at most ``levels`` levels of lists and of dicts with text keys.
+
+    Without ``byte_lists``, no list may hold bytes.
+    """
+    is_dict = type(value) is dict and _TEXT.issuperset(map(type, value))
+    if levels <= 0 or not (is_dict or type(value) is list):
+        return False
+    parts = value.values() if is_dict else value
+    kinds = set(map(type, parts))
+    if bytes in kinds and not (is_dict or byte_lists):
+        return False
+    return kinds <= ATOMS or all(
+        type(part) in ATOMS or _plain_is_json_like(part, levels - 1, byte_lists) for part in parts
+    )
+
+
+map_leaves, is_json_like = _plain_map_leaves, _plain_is_json_like
+if has_kernel("_core._tree_kernel"):
+    from . import _tree_kernel
+
+    map_leaves = _tree_kernel.Mapper(_plain_map_leaves, join, _SETTLED).map_leaves
+    is_json_like = _tree_kernel.is_json_like
 
 
 def class_names(value: Any) -> set[str]:

@@ -13,7 +13,7 @@ import numpy as np
 from batchkit._core._batch import Origin, with_origin
 from batchkit._core._errors import BatchkitError, SerdeError, name_field
 from batchkit._core._tensors import Array
-from batchkit._core._tree import ATOMS, join
+from batchkit._core._tree import ATOMS, is_json_like, join
 from batchkit._memory._arena import HEAP
 from batchkit.backends._batcher import Batcher
 
@@ -93,6 +93,8 @@ class Decoder:
             raise SerdeError(f"the value cannot be decoded: {reason}.\n{_DAMAGED}") from error
 
     def node(self, node: Any, path: str, depth: int) -> Any:
+        if is_json_like(node, MAX_DEPTH - depth):
+            return node
         kind = type(node)
         if kind is list:
             if node and type(node[0]) is _Tag:

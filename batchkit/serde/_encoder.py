@@ -11,7 +11,7 @@ import numpy as np
 from batchkit._core._batch import Batch, Origin, TupleBatch
 from batchkit._core._errors import BackendError, SerdeError, name_field, name_type
 from batchkit._core._tensors import Array, as_numpy
-from batchkit._core._tree import ATOMS, is_namedtuple, join
+from batchkit._core._tree import ATOMS, is_json_like, is_namedtuple, join
 
 from . import _dtypes, _registry, _values
 from ._format import EXT_CODE, MAX_AXES, MAX_BYTES, MAX_DEPTH, checksum, tag, too_deep
@@ -28,6 +28,7 @@ class Encoder:
 
     _checksums = True
     _allow_pickle = False
+    _packs_byte_lists = True  # Otherwise `node` is called for each list that holds bytes.
 
     def __init__(self) -> None:
         # The packer calls `default` only for integers beyond 64 bits: all else is plain by then.
@@ -70,10 +71,11 @@ class Encoder:
             return self.array(value, path, depth)
         if kind in self._as_is:
             return value
-        if kind is dict:
-            return self._mapping(value, path, depth)
-        if kind is list:
-            return self.items(value, path, depth)
+        if kind is dict or kind is list:
+            levels = MAX_DEPTH - depth
+            if self._as_is is ATOMS and is_json_like(value, levels, self._packs_byte_lists):
+                return value
+            return (self._mapping if kind is dict else self.items)(value, path, depth)
         if kind is str:
             data = value.encode(errors="surrogatepass")
             return value if data == value.encode(errors="ignore") else [tag("str"), data]

@@ -38,6 +38,7 @@ class WireEncoder(Encoder):
     """Leaves arrays in ``slot``, while there is one, and writes their offsets."""
 
     _checksums = False
+    _packs_byte_lists = False
 
     def __init__(self, classes: Classes | ClassList, *, allow_pickle: bool) -> None:
         super().__init__()

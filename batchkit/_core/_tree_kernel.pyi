@@ -1,0 +1,16 @@
+from collections.abc import Callable
+from typing import Any
+
+def is_json_like(value: Any, levels: int = 100, byte_lists: bool = True) -> bool: ...
+
+class Mapper:
+    def __init__(
+        self, other: Callable[..., Any], join: Callable[[str, Any], str], settled: frozenset[type]
+    ) -> None: ...
+    def map_leaves(
+        self,
+        leaf: Callable[[Any, str], Any],
+        tree: Any,
+        path: str = "",
+        whole: Callable[[Any], bool] | None = None,
+    ) -> Any: ...

@@ -1,0 +1,110 @@
+# cython: language_level=3, boundscheck=False, wraparound=False
+"""Walks over the dicts, lists and tuples that parsed data is made of. Python does the rest."""
+
+from cpython.dict cimport PyDict_Next
+from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE
+from cpython.object cimport Py_TYPE, PyObject, PyTypeObject
+
+cdef extern from *:
+    PyTypeObject PyUnicode_Type, PyLong_Type, PyFloat_Type, PyBool_Type, PyBytes_Type
+    PyTypeObject PyDict_Type, PyList_Type
+    PyObject* Py_None
+    int Py_EnterRecursiveCall(const char*) except *
+    void Py_LeaveRecursiveCall()
+
+
+cdef inline bint is_atom(PyObject* value) noexcept:
+    cdef PyTypeObject* kind = value.ob_type
+    return (
+        kind == &PyUnicode_Type or kind == &PyLong_Type or kind == &PyFloat_Type
+        or value == Py_None or kind == &PyBool_Type or kind == &PyBytes_Type
+    )
+
+
+cdef bint all_plain(PyObject* value, int levels, bint byte_lists) noexcept:
+    """No Python code runs in here, so nothing can change while it is looked at."""
+    cdef PyObject* key
+    cdef PyObject* part
+    cdef Py_ssize_t at = 0
+    if levels <= 0:
+        return False
+    if value.ob_type == &PyDict_Type:
+        while PyDict_Next(<object>value, &at, &key, &part):
+            if key.ob_type != &PyUnicode_Type:
+                return False
+            if not is_atom(part) and not all_plain(part, levels - 1, byte_lists):
+                return False
+        return True
+    if value.ob_type != &PyList_Type:
+        return False
+    for at in range(PyList_GET_SIZE(<object>value)):
+        part = PyList_GET_ITEM(<object>value, at)
+        if not is_atom(part):
+            if not all_plain(part, levels - 1, byte_lists):
+                return False
+        elif part.ob_type == &PyBytes_Type and not byte_lists:
+            return False
+    return True
+
+
+def is_json_like(value, int levels=100, bint byte_lists=True):
+    return all_plain(<PyObject*>value, levels, byte_lists)
+
+
+cdef struct Step:
+    # One step of the way from the root. Few values are asked for their path, so it is made late.
+    Step* before
+    PyObject* key  # NULL in a list or a tuple.
+    Py_ssize_t at
+
+
+cdef class Mapper:
+    """`other(leaf, value, path, whole)` maps what is no plain container and is not `settled`."""
+
+    cdef object other, join
+    cdef frozenset settled
+
+    def __init__(self, other, join, frozenset settled not None):
+        self.other, self.join, self.settled = other, join, settled
+
+    def map_leaves(self, leaf, tree, path="", whole=None):
+        if is_atom(<PyObject*>tree):
+            return tree
+        return self.walk(leaf, tree, path, whole, NULL)
+
+    cdef object path_of(self, root, Step* step):
+        if step == NULL:
+            return root
+        key = step.at if step.key == NULL else <object>step.key
+        path = self.path_of(root, step.before)
+        return key if type(key) is str and not path else self.join(path, key)
+
+    cdef object walk(self, leaf, value, root, whole, Step* before):
+        cdef Step step = Step(before, NULL, 0)
+        cdef PyObject* part
+        cdef Py_ssize_t at = 0
+        cdef list items
+        cdef dict parts
+        kind = type(value)
+        if kind is not dict and kind is not list and kind is not tuple:
+            if kind in self.settled:
+                return value
+            return self.other(leaf, value, self.path_of(root, before), whole)
+        Py_EnterRecursiveCall(" while walking a sample")
+        try:
+            # The copy is walked, since `leaf` could change the container itself.
+            if kind is dict:
+                parts = (<dict>value).copy()
+                while PyDict_Next(parts, &at, &step.key, &part):
+                    if not is_atom(part):
+                        parts[<object>step.key] = self.walk(leaf, <object>part, root, whole, &step)
+                return parts
+            items = list(value)
+            for at in range(len(items)):
+                part = PyList_GET_ITEM(items, at)
+                if not is_atom(part):
+                    step.at = at
+                    items[at] = self.walk(leaf, <object>part, root, whole, &step)
+            return items if kind is list else tuple(items)
+        finally:
+            Py_LeaveRecursiveCall()
