@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from batchkit._core._entries import Entries
 from batchkit._core._errors import name_type
 from batchkit._core._tensors import owner
 from batchkit._core._tree import is_dataclass, is_namedtuple
@@ -61,7 +62,7 @@ def _kind(value: Any) -> str:
     if isinstance(value, tuple):
         return TUPLE
     if isinstance(value, list):
-        return _list_kind(value)
+        return OBJECT if type(value) is Entries else _list_kind(value)
     return OBJECT
 
 

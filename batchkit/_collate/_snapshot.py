@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from batchkit._core._entries import Entries
 from batchkit._core._kernels import has_kernel
 from batchkit._core._own_code import attributes_of
 from batchkit._core._tensors import Array, Framework, _owners, owner
@@ -50,7 +51,7 @@ def _plain_snapshot(value: Any, up_to: int | None = None, large: Large = None) -
         return value
     if kind is list and ATOMS.issuperset(map(type, value)):
         return value.copy()
-    if kind is list or kind is tuple:
+    if kind is list or kind is tuple or kind is Entries:
         return kind([snapshot(part, up_to, large) for part in value])
     if is_namedtuple(value):
         return tuple.__new__(kind, [snapshot(part, up_to, large) for part in value])

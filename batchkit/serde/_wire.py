@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from batchkit._core._entries import Entries
 from batchkit._core._errors import SerdeError, name_field, name_type
 from batchkit._core._subclasses import Subclass, remember, subclass_of, subclasses
 from batchkit._core._tensors import Array, framework_of_class, owner
@@ -65,6 +66,8 @@ class WireEncoder(Encoder):
         return header
 
     def node(self, value: Any, path: str, depth: int) -> Any:
+        if type(value) is Entries:
+            return [tag("entries"), self.node(list(value), path, depth)]
         is_column = self.slot is not None and type(value) is list
         if is_column and _BYTES.issuperset(map(type, value)):
             ends = list(itertools.accumulate(map(len, value), initial=0))
@@ -152,6 +155,7 @@ class WireDecoder(Decoder):
         **Decoder.kinds,
         "slot": "_slot",
         "bytes": "_bytes",
+        "entries": "_entries",
         "tensor": "_tensor",
         "subclass": "_subclass",
         "enum": "_enum",
@@ -210,6 +214,9 @@ class WireDecoder(Decoder):
         assert self._base is not None
         with self._base[offset:].data as memory:
             return [bytes(memory[start:stop]) for start, stop in itertools.pairwise(ends)]
+
+    def _entries(self, node: list[Any], path: str, depth: int) -> Entries:
+        return Entries(self.node(node[1], path, depth))
 
     def _tensor(self, node: list[Any], path: str, depth: int) -> Any:
         batcher = framework_of_class(self._classes.find(node[1]))
