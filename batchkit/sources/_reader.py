@@ -36,6 +36,8 @@ from ._source import Source, changes_rows, position, positions, reads_many, sing
 if TYPE_CHECKING:
     from batchkit._files import File, Pieces
 
+    from ._tables._stored_lists import StoredLists
+
 _OURS: set[type] = set()  # The classes of BuiltIn that no user has extended.
 
 
@@ -102,6 +104,10 @@ class Reader:
         may then leave out the work for dropped fields, and mark lists as ``Kept``.
         """
         raise NotImplementedError
+
+    def lists(self, field: Any) -> StoredLists | None:
+        """A field, or with None the whole row, if it is Arrow's lists and no user code reads it."""
+        return None
 
     def identity(self) -> str:
         """The source's fingerprint. Saved states hold it, so it must never change."""

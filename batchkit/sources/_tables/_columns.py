@@ -24,6 +24,7 @@ from ._frames import (
     series_column,
     take_column,
 )
+from ._stored_lists import StoredLists
 
 _PLAIN = list, tuple, range
 
@@ -143,6 +144,10 @@ class ColumnSource(Internal):
             return take_column(column, rows, rules is not None)
 
         return _each(take, self._tree, "")
+
+    def lists(self, field: Any) -> StoredLists | None:
+        by_name = self._tree if type(self._tree) is dict else {None: self._tree}
+        return None if self._user_code else getattr(by_name.get(field), "lists", None)
 
     def identity(self) -> str:
         with surveying() as survey:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import collections
+import functools
 import itertools
 import re
 from collections.abc import Iterable
@@ -18,6 +19,7 @@ from batchkit._core._nulls import null_of
 from batchkit._core._tensors import Array
 
 from ._arrow_values import Reader, as_pair, dense, form_of, object_lists, reader
+from ._stored_lists import StoredLists, stored_lists
 
 
 class ValueColumn(Protocol):
@@ -186,6 +188,12 @@ class _Chunks:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Chunks, (self._chunks,)
+
+    @functools.cached_property
+    def lists(self) -> StoredLists | None:
+        import pyarrow as pa
+
+        return stored_lists(pa.chunked_array(self._chunks)) if self._chunks else None
 
     def __len__(self) -> int:
         return self._starts[-1]

@@ -16,6 +16,7 @@ from .._identity._fingerprint import fingerprint
 from .._reader import Internal
 from ._arrow_values import as_pair, dense, form_of, is_plain_number
 from ._formatted_nulls import with_nulls
+from ._stored_lists import StoredLists, stored_lists
 
 # Under "numpy", the dtype of a row depends on whether it is read alone.
 _FORMATS = None, "torch"
@@ -29,6 +30,7 @@ class HuggingFace(Internal):
     def __init__(self, dataset: Any) -> None:
         self.dataset, self.length = dataset, len(dataset)
         self._table: _Table | None = None
+        self._lists: dict[tuple[Any, str | None], StoredLists | None] = {}
         self._plain_table()  # Before workers are forked, so that they share the row numbers.
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -65,6 +67,20 @@ class HuggingFace(Internal):
         if table is None or (table.has_tensors and not see_only_numbers(rules)):
             raise LookupError("the rows must be in the dataset's format, and are read as samples")
         return table.columns(rows)
+
+    def lists(self, field: Any) -> StoredLists | None:
+        dataset, form = self.dataset, self.dataset.format
+        kind = form["type"]
+        if kind not in (*_FORMATS, "numpy") or form["format_kwargs"]:
+            return None
+        if field not in form["columns"]:
+            return None
+        if (field, kind) not in self._lists:
+            order = None if dataset._indices is None else dataset._indices.column(0).to_numpy()
+            if lists := stored_lists(dataset.data.column(field), order):
+                lists.dtype = None if kind else np.dtype(np.int64)
+            self._lists[field, kind] = lists
+        return self._lists[field, kind]
 
     @property
     def label_names(self) -> Classes:
