@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -11,15 +11,15 @@ import numpy as np
 from batchkit._collate._columns import Columns, views_of
 from batchkit._core._errors import BatchkitError, require
 from batchkit._core._tensors import Array
+from batchkit._media._decoder import Decoder
+from batchkit._media._hugging_face import undecoded
 from batchkit._random._rng import rng
 from batchkit.transforms._chain import Op, RowsAtHand
 from batchkit.transforms._fields import Select
-from batchkit.transforms._paths import field_at, keys_to, with_field
 
 from ._framing import Framing
-from ._hugging_face import undecoded
 from ._orientation import stored_cut
-from ._picture import CHANNELS, BadPicture, Picture
+from ._picture import CHANNELS, Picture
 
 # Decoding a JPEG file at a reduced scale aliases, so the resizing filter is left to shrink by at
 # least this factor. That halves the mean difference from Pillow's result, which for a picture of
@@ -27,7 +27,7 @@ from ._picture import CHANNELS, BadPicture, Picture
 _SPARE = 4 / 3
 
 
-class Decode(Op, fixed=True):
+class Decode(Decoder, fixed=True):
     """Replace a field by its picture: decoded, cropped, resized, flipped and normalised.
 
     Resizing uses Pillow's antialiased bilinear filter, on each channel by itself. A JPEG file is
@@ -68,6 +68,7 @@ class Decode(Op, fixed=True):
         channels_first: Give (channels, height, width) instead of (height, width, channels).
     """
 
+    _noun = "picture"
     _prefers_columns = True
 
     def __init__(
@@ -85,14 +86,9 @@ class Decode(Op, fixed=True):
         channels_first: bool = False,
     ) -> None:
         _opener()
-        if not isinstance(field, (str, int)):
-            raise TypeError(
-                f"field must be one field's name, or its place in a tuple, not {field!r}.\n"
-                "Use one Decode for each field. Give bare pictures a name, as in {'image': data}."
-            )
+        super().__init__(field, None)
         if mode not in CHANNELS:
             raise ValueError(f"mode must be 'RGB', 'RGBA' or 'L', not {mode!r}.")
-        self._field = field
         self._mode = mode
         self._framing = Framing(
             size,
@@ -110,30 +106,27 @@ class Decode(Op, fixed=True):
         return f"Decode({', '.join([repr(self._field), *self._framing.arguments()])})"
 
     def _apply(self, sample: Any) -> Any:
-        value = _get(sample, self._field)
-        try:
-            out = self._fill(None, self._open(value), rng)
-        except BadPicture as error:
-            raise ValueError(f"{self._name(sample, value)} {error}") from error.__cause__
-        return _put(sample, self._field, out)
+        value = self._get(sample)
+        with self._naming(sample, value):
+            return self._put(sample, self._fill(None, self._open(value), rng))
 
     def _on_columns(self, columns: Columns, rows: RowsAtHand) -> Columns | None:
         if not (self._framing.fixed_size and isinstance(columns, (dict, tuple))):
             return None  # The pictures may come out in different sizes, or there are no columns.
-        values = views_of(_get(columns, self._field))
+        values = views_of(self._get(columns))
         out = rows.empty(
             (len(values), *self._framing.shape(self._framing.fixed_size)), self._framing.dtype
         )
         for at, value in enumerate(values):
             self._fill(out[at], self._open(value), functools.partial(rows.rng, at))
-        decoded: Columns = _put(columns, self._field, out)
+        decoded: Columns = self._put(columns, out)
         return decoded
 
-    def _bind(self, dataset: Any, earlier: Sequence[Op]) -> tuple[Op, Any]:
+    def _bind(self, dataset: Any, earlier: Sequence[Op], later: Sequence[Op]) -> tuple[Op, Any]:
         # Any other op before this one may expect the Pillow images that Hugging Face gives.
         if all(isinstance(op, (Select, Decode)) for op in earlier):
             dataset = undecoded(dataset, self._field, self._mode)
-        return self, dataset
+        return super()._bind(dataset, earlier, later)
 
     def _open(self, value: Any) -> Picture:
         return _opener()(value, self._mode)
@@ -151,14 +144,6 @@ class Decode(Op, fixed=True):
         framing.write(pixels, cut, out, picture.orientation, round(stored.box.height / box.height))
         return out
 
-    def _name(self, sample: Any, value: Any) -> str:
-        """The picture, by its file if the sample says which that is."""
-        places = (value, "path"), (sample, "path"), (sample, "__key__")
-        names = [holder.get(key) for holder, key in places if isinstance(holder, Mapping)]
-        names.append(getattr(value, "filename", None) or None)  # A Pillow image's.
-        name = next((f" {str(name)!r}" for name in names if name is not None), "")
-        return f"the picture{name} in field {self._field!r}"
-
 
 @functools.cache
 def _opener() -> Callable[[Any, str], Picture]:
@@ -168,17 +153,3 @@ def _opener() -> Callable[[Any, str], Picture]:
     from ._opening import open_picture
 
     return open_picture
-
-
-def _get(sample: Any, field: Any) -> Any:
-    if isinstance(sample, (tuple, list)) and isinstance(field, int):
-        return sample[field]
-    return field_at(sample, keys_to(sample, field))
-
-
-def _put(sample: Any, field: Any, value: Array) -> Any:
-    if not isinstance(sample, (tuple, list)):
-        return with_field(sample, keys_to(sample, field), value)
-    items = list(sample)
-    items[field] = value
-    return getattr(sample, "_make", type(sample))(items)

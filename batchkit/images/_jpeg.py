@@ -12,10 +12,11 @@ import simplejpeg
 from PIL import Image
 
 from batchkit._core._tensors import Array
+from batchkit._media._file import BadFile, broken
 
 from ._boxes import Box
 from ._orientation import read_orientation, upright
-from ._picture import CHANNELS, BadPicture, broken, check_size
+from ._picture import CHANNELS, check_size
 
 _END = b"\xff\xd9"
 _SCAN, _JFIF, _EXIF, _ADOBE = 0xDA, 0xE0, 0xE1, 0xEE
@@ -57,7 +58,7 @@ class Jpeg:
         self.height, self.width = upright(self._rows, self._columns, self.orientation)
         check_size(self.height, self.width)
         if bits != 8:
-            raise BadPicture(f"is a JPEG file of {bits} bits, not 8.\nSave it as a PNG file.")
+            raise BadFile(f"is a JPEG file of {bits} bits, not 8.\nSave it as a PNG file.")
         # The decoder may stop before the end, and a cut file must be refused whatever the box is.
         if data.rfind(_END, scan) < 0:
             raise broken("JPEG", "its end is missing")

@@ -13,12 +13,12 @@ from PIL import Image
 
 from batchkit._core._errors import name_type
 from batchkit._core._tensors import Array
+from batchkit._media._file import BadFile, broken, bytes_of, file_of
 
 from ._boxes import Box
-from ._hugging_face import file_bytes
 from ._jpeg import Jpeg
 from ._orientation import read_orientation, upright
-from ._picture import CHANNELS, MOST_PIXELS, BadPicture, Picture, broken, check_size
+from ._picture import CHANNELS, MOST_PIXELS, Picture, check_size
 
 # The formats by their first bytes. WebP's follow a RIFF header.
 _FORMATS = {
@@ -51,7 +51,8 @@ def open_picture(value: Any, mode: str) -> Picture:
     if isinstance(value, (bytearray, memoryview, np.ndarray)):
         return _from_file(bytes(value), mode)
     if isinstance(value, Mapping) and value.keys() == {"bytes", "path"}:
-        return open_picture(file_bytes(value), mode)
+        file = file_of(value)
+        return open_picture(None if file is None else bytes_of(file), mode)
     if isinstance(value, Image.Image):
         with _pillows_errors(value.format or "image"):  # It may not have been decoded yet.
             check_size(value.height, value.width)
@@ -59,11 +60,11 @@ def open_picture(value: Any, mode: str) -> Picture:
     if hasattr(value, "__array__"):
         return open_picture(np.asarray(value), mode)
     if isinstance(value, (str, os.PathLike)):
-        raise BadPicture(
+        raise BadFile(
             "is a text or a path, not a file's bytes.\nRead the files with bk.sources.Folder."
         )
     found = "None" if value is None else f"a {name_type(type(value))}"
-    raise BadPicture(f"is {found}, not a file's bytes, an array or a Pillow image.")
+    raise BadFile(f"is {found}, not a file's bytes, an array or a Pillow image.")
 
 
 def _from_file(data: bytes, mode: str) -> Picture:
@@ -88,7 +89,7 @@ def _format_of(data: bytes) -> str:
     if data[8:12] == b"WEBP":
         return "WebP"
     found = f"it starts with {data[:16]!r}" if data else "it is empty"
-    raise BadPicture(
+    raise BadFile(
         f"is not a JPEG, PNG, WebP, GIF, BMP or TIFF file: {found}.\nConvert it or leave it out."
     )
 
@@ -97,10 +98,10 @@ def _format_of(data: bytes) -> str:
 def _pillows_errors(kind: str) -> Iterator[None]:
     try:
         yield
-    except (BadPicture, MemoryError):
+    except (BadFile, MemoryError):
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-        raise BadPicture(
+        raise BadFile(
             f"has too many pixels, and the limit is {MOST_PIXELS:,}. Pillow says: {error}\n"
             "Shrink it, or cut it into tiles."
         ) from None
@@ -129,14 +130,14 @@ def _converted(image: Image.Image, mode: str) -> Array:
 
 def _from_array(array: Array, mode: str) -> Array:
     if array.dtype.kind != "u" or array.itemsize > 2:
-        raise BadPicture(
+        raise BadFile(
             f"has pixels of {array.dtype}, whose range is unknown.\n"
             "Give uint8 from 0 to 255, or uint16 from 0 to 65,535."
         )
     if array.ndim == 2:
         array = array[:, :, None]
     if array.ndim != 3 or not 1 <= array.shape[2] <= 4:
-        raise BadPicture(
+        raise BadFile(
             f"has the shape {array.shape}.\n"
             "Give (height, width), or (height, width, channels) with at most 4 channels."
         )

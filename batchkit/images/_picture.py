@@ -5,15 +5,12 @@ from __future__ import annotations
 from typing import Protocol
 
 from batchkit._core._tensors import Array
+from batchkit._media._file import BadFile
 
 from ._boxes import Box
 
 CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
 MOST_PIXELS = 120_000_000
-
-
-class BadPicture(ValueError):
-    """A picture cannot be decoded. The message goes on from the picture's name."""
 
 
 class Picture(Protocol):
@@ -32,13 +29,9 @@ class Picture(Protocol):
 
 def check_size(height: int, width: int, verb: str = "is") -> None:
     if height < 1 or width < 1:
-        raise BadPicture(f"{verb} {width} pixels wide and {height} high, which is empty.")
+        raise BadFile(f"{verb} {width} pixels wide and {height} high, which is empty.")
     if height * width > MOST_PIXELS:
-        raise BadPicture(
+        raise BadFile(
             f"{verb} {width} pixels wide and {height} high, and the limit is {MOST_PIXELS:,} "
             "pixels.\nShrink it, or cut it into tiles."
         )
-
-
-def broken(kind: str, reason: object) -> BadPicture:
-    return BadPicture(f"is a cut or broken {kind} file ({reason}).\nReplace it or leave it out.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import copy
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,6 +74,19 @@ def held_still(source: Any, *, in_turn: bool = False) -> Any:
     if not (isinstance(source, Combined) and source.__reader__.rotates):
         return source
     return _with_reader(source, source.__reader__.held_still(in_turn=in_turn))
+
+
+def with_leaves(source: Any, change: Callable[[Any], Any]) -> Any:
+    """``source`` with each source that it is made of changed. It is not changed itself."""
+    reader = reader_of(source)
+    if type(reader) not in (_EndToEnd, _Chosen):
+        return change(source)
+    parts = [with_leaves(part, change) for part in reader.parts]
+    if all(new is old for new, old in zip(parts, reader.parts)):
+        return source
+    twin = copy.copy(source)
+    twin.__reader__._parts = parts
+    return twin
 
 
 def _with_reader(source: Combined, reader: Combination) -> Combined:

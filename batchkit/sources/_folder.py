@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import fnmatch
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,19 @@ class Folder(BuiltIn):
         return self.__reader__.paths(rows), np.zeros_like(rows)
 
 
+class Unread(str):
+    """The path of a ``Folder``'s file, in place of its bytes."""
+
+
+def unread(source: Any) -> Any:
+    """A local ``Folder`` whose ``data`` is ``Unread``, for a reader that needs a part of each."""
+    if type(source) is not Folder or source.__reader__.stored is not None:
+        return source
+    twin: Any = copy.copy(source)
+    twin.__reader__.reads = Unread
+    return twin
+
+
 class _Files(Reader):
     is_fixed = True
 
@@ -83,6 +97,7 @@ class _Files(Reader):
     ) -> None:
         listing = Listing(path, storage.options)
         self._root = listing.root
+        self.reads: Callable[[str], Any] = read_whole
         names, self._classes, own = labelled(listing, _matching(listing, pattern), classes)
         self._labels = _labels(names, self._classes)
         is_borrowed = classes is None and own != self._classes
@@ -115,7 +130,7 @@ class _Files(Reader):
     def rows(self, rows: Array) -> list[dict[str, Any]]:
         names = self._names_of(rows)
         if self.stored is None:
-            contents = [read_whole(f"{self._root}/{name}") for name in names]
+            contents = [self.reads(f"{self._root}/{name}") for name in names]
         else:
             contents = self.stored.gather(rows, np.zeros_like(rows), self._sizes[rows])
         samples: list[dict[str, Any]] = [{"data": d, "path": n} for d, n in zip(contents, names)]

@@ -68,8 +68,8 @@ class Op(Joinable):
     def _takes_columns(self) -> bool:
         return type(self)._on_columns is not Op._on_columns
 
-    def _bind(self, dataset: Any, earlier: Sequence[Op]) -> tuple[Op, Any]:
-        """The op to run on a dataset after ``earlier``, and the dataset in the form to read."""
+    def _bind(self, dataset: Any, earlier: Sequence[Op], later: Sequence[Op]) -> tuple[Op, Any]:
+        """The op to run on a dataset between those others, and the dataset in the form to read."""
         return self, dataset
 
 
@@ -129,8 +129,9 @@ def returned_none() -> TypeError:
 def bound(transform: Transform | None, dataset: Any) -> tuple[tuple[Op, ...], Any]:
     """The ops of a transform, once each has seen the dataset, and the dataset to read."""
     ops: list[Op] = []
-    for op in ops_of(transform):
-        op, dataset = op._bind(dataset, tuple(ops))
+    given = ops_of(transform)
+    for at, op in enumerate(given):
+        op, dataset = op._bind(dataset, tuple(ops), given[at + 1 :])
         ops.append(op)
     return tuple(ops), dataset
 

@@ -72,7 +72,7 @@ class Transform(BlockOp):
         names = [type(link).__name__ for link in links(self._template)]
         return f"Transform({' + '.join(names if len(names) < 4 else [names[0], '...', names[-1]])})"
 
-    def _bind(self, dataset: Any, earlier: Sequence[Op]) -> tuple[Op, Any]:
+    def _bind(self, dataset: Any, earlier: Sequence[Op], later: Sequence[Op]) -> tuple[Op, Any]:
         if not (self._unprimed and can_be_previewed(dataset)):
             return self, dataset
         seen = any(isinstance(op, Transform) and op._has_seen_dataset for op in earlier)

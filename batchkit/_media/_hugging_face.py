@@ -1,0 +1,100 @@
+"""Hugging Face's columns of files, whose undecoded values are ``{"bytes": ..., "path": ...}``."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from batchkit._core._errors import Unavailable
+from batchkit._files import shown
+from batchkit.sources._tables._huggingface import HuggingFace
+
+
+def undecoded(dataset: Any, field: Any, mode: str) -> Any:
+    """``dataset`` with the files of its ``Image`` column ``field``, if that changes nothing else.
+
+    Otherwise ``datasets`` decodes each whole picture as it reads the row, only to have it shrunk.
+    """
+    datasets = sys.modules.get("datasets")
+    if type(dataset) is not getattr(datasets, "Dataset", None):
+        return dataset
+    assert datasets is not None
+    feature = dataset.features.get(field)
+    if (
+        not (isinstance(feature, datasets.Image) and feature.decode)
+        or feature.mode not in (None, mode)
+        or dataset.format["type"] == "custom"  # The user's own function expects Pillow images.
+        or any(map(_has_remote_files, dataset.data.column(field).chunks))
+    ):
+        return dataset
+    return dataset.cast_column(field, dataclasses.replace(feature, decode=False))
+
+
+def _has_remote_files(chunk: Any) -> bool:
+    import pyarrow.compute as pc
+
+    paths = chunk.field("path").filter(chunk.field("bytes").is_null())
+    return bool(pc.any(pc.match_substring(paths, "://")).as_py())
+
+
+def recordings(source: Any) -> dict[str, list[Any]]:
+    """The ``Audio`` and ``Video`` features in each column, if the source is of ``datasets``."""
+    datasets, dataset = sys.modules.get("datasets"), _bare(source)
+    if type(dataset) is getattr(datasets, "Dataset", None):
+        if dataset.format["type"] == "custom":  # The user's own function expects them decoded.
+            return {}
+    elif type(dataset) is not getattr(datasets, "IterableDataset", None):
+        return {}
+    found = {name: list(_recordings(kind)) for name, kind in (dataset.features or {}).items()}
+    return {name: features for name, features in found.items() if features}
+
+
+def with_files(source: Any, columns: Iterable[str]) -> Any:
+    """``source``, in which ``datasets`` decodes no sound or video of these columns."""
+    dataset = _bare(source)
+    columns = [n for n in columns if any(kind.decode for kind in _recordings(dataset.features[n]))]
+    if not columns:
+        return source
+    is_stream = not hasattr(dataset, "data")
+    # A table's `cast_column` would write a column of lists anew. The copy shares the table.
+    twin = dataset if is_stream else copy.deepcopy(dataset)
+    for name in columns:
+        column = copy.deepcopy(dataset.features[name])
+        for feature in _recordings(column):
+            feature.decode = False
+        if is_stream:
+            twin = twin.cast_column(name, column)
+        else:
+            twin.info.features[name] = column
+    return twin if dataset is source else HuggingFace(twin)
+
+
+def _bare(source: Any) -> Any:
+    return source.dataset if type(source) is HuggingFace else source
+
+
+def _recordings(feature: Any) -> Iterator[Any]:
+    if isinstance(feature, (Mapping, list, tuple)):
+        for part in feature.values() if isinstance(feature, Mapping) else feature:
+            yield from _recordings(part)
+    elif hasattr(feature, "feature"):
+        yield from _recordings(feature.feature)
+    elif type(feature).__name__ in ("Audio", "Video"):
+        yield feature
+
+
+def fetched(address: str) -> bytes:
+    """A file in an archive or on the Hub, as ``datasets`` reads it."""
+    from datasets.utils.file_utils import xopen
+
+    try:
+        with xopen(address, "rb") as file:
+            return bytes(file.read())
+    except Exception as cause:  # Each file system has its own errors.
+        raise Unavailable(
+            f"datasets cannot read {shown(address)} ({type(cause).__name__}).\n"
+            "Check the network, and for a private dataset that HF_TOKEN is set."
+        ) from cause
