@@ -2,6 +2,7 @@ PYTHON ?= python3
 MAIN := .venv/main/bin/python
 GLUONTS := .venv/gluonts/bin/python
 MXNET := .venv/mxnet/bin/python
+IS_LINUX := $(filter Linux,$(shell uname -s))
 
 # MXNet has a wheel for x86-64 Linux, and the numpy that it needs for Python up to 3.11.
 HAS_MXNET := $(shell $(PYTHON) -c "import platform, sys; \
@@ -26,15 +27,19 @@ NEEDS_torch := $(shell grep '^torch' requirements/tests.txt)
 NEEDS_jax := jax
 NEEDS_tensorflow := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),tensorflow-cpu,tensorflow)
 
-.PHONY: test test-main test-gluonts test-plain test-mxnet test-cluster lint docs demo bench clean
+.PHONY: test test-main test-gluonts test-triton test-plain test-mxnet test-cluster
+.PHONY: lint docs demo bench dist clean
 
-test: test-main test-gluonts test-plain test-mxnet test-cluster
+test: test-main test-gluonts test-triton test-plain test-mxnet test-cluster
 
 test-main: .venv/main/ready
 	$(MAIN) $(PYTEST) -m "not gluonts" $(ARGS)
 
 test-gluonts: .venv/gluonts/ready
 	$(GLUONTS) $(PYTEST) -m gluonts $$(grep -rl --include='test_*.py' gluonts tests) $(ARGS)
+
+test-triton: $(if $(IS_LINUX),.venv/triton/ready)
+	$(if $(IS_LINUX),.venv/triton/bin/python -m pytest -q tests/triton/test_*.py $(ARGS))
 
 test-plain: .venv/main/ready
 	$(MAIN) $(PYTEST) --without kernels --backends numpy,torch $(addprefix tests/,$(CORE_TESTS)) $(ARGS)
@@ -88,12 +93,12 @@ bench: .venv/gluonts/peers
 	$(GLUONTS) -m pip install --quiet --requirement requirements/bench.txt
 	touch $@
 
-# It holds gluonts and pandas 2, and takes everything else from the main environment.
-.venv/gluonts/ready: .venv/main/ready requirements/gluonts.txt
+# These hold a library or two, and take everything else from the main environment.
+.venv/gluonts/ready .venv/triton/ready: .venv/%/ready: .venv/main/ready requirements/%.txt
 	$(MAIN) -m venv --without-pip $(@D)
 	$(MAIN) -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
 		> "$$(echo $(@D)/lib/python*/site-packages)/main.pth"
-	$(GLUONTS) -m pip install --quiet --requirement requirements/gluonts.txt
+	$(@D)/bin/python -m pip install --quiet --requirement requirements/$*.txt
 	touch $@
 
 .venv/%/ready: requirements/%.txt requirements/tests.txt pyproject.toml setup.py $(KERNELS) $(INCLUDED)

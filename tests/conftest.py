@@ -108,6 +108,8 @@ def pytest_ignore_collect(collection_path, config):
         return True
     if "gluonts" in collection_path.name and not _has_gluonts(config):
         return True
+    if collection_path.name == "triton":
+        return True  # `make test-triton` names it.
     if collection_path.name == "cluster" and not config.getoption("--cluster"):
         return True  # Its servers need libraries that only the main environment has.
     return None

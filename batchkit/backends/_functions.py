@@ -11,6 +11,7 @@ from batchkit._core._tensors import as_numpy, owner
 from batchkit._core._tree import map_leaves
 from batchkit._memory._arena import HEAP
 
+from ._across import copy_on_device
 from ._batcher import Batcher
 from ._choice import resolve
 
@@ -33,7 +34,8 @@ def batchify(
 def convert(tree: Any, backend: str | Batcher | None = None, *, device: Any = None) -> Any:
     """``tree`` with every array or tensor, of any framework, as one of ``backend``.
 
-    numpy and torch share memory where they can. Gradients do not follow.
+    numpy and torch share memory where they can. Gradients do not follow. A torch tensor goes to JAX
+    on the same GPU without leaving it; all others that change frameworks pass through the host.
 
     Mappings other than a batch become dicts. Sparse and ragged tensors, and arrays with anything
     masked, have no plain numpy form and are refused. MXNet's sparse arrays are made dense.
@@ -53,6 +55,8 @@ def convert(tree: Any, backend: str | Batcher | None = None, *, device: Any = No
             return batcher._move(on_host, device=batcher.device)
         if batcher._has_made(value):
             return value if batcher.device is None else batcher._move(value, device=batcher.device)
+        if (copied := copy_on_device(value, batcher)) is not None:
+            return copied
         array = as_numpy(value, path)
         assert array is not None
         # A tensor that is meant never to change must not share memory with one that can.

@@ -32,14 +32,14 @@ def forget_mult(
     Padding may hold anything, and its gradient is zero. ``f``, ``x`` and ``h0`` share one dtype,
     and nothing is broadcast. float16 and bfloat16 are computed in float32. numpy arrays beside a
     framework's tensors are constants. Keep ``lengths`` on the host, where it is checked. If it is
-    traced and the kernel does not run, a length out of range counts as the nearest in range.
+    traced and the CPU's kernel does not run, a length out of range counts as the nearest in range.
 
     On the CPU, the kernel uses further threads once each gets 4 MB of ``x``, within the process's
     CPUs, ``OMP_NUM_THREADS`` and ``torch.get_num_threads()``. It does not run in every case:
 
     - torch runs it eagerly and under ``torch.compile``, where ``fullgraph=True`` needs every array
       to be a tensor. ``torch.func``, forward mode, second derivatives, ``torch.export`` and
-      ``torch.jit.trace`` use torch's own operations.
+      ``torch.jit.trace`` use torch's own operations. On CUDA, a Triton kernel takes its place.
     - JAX runs it from version 0.6.1 on, also under ``jit``, ``vmap`` and ``checkpoint``. Second
       derivatives, arrays on a mesh and ``shard_map`` use JAX's own operations. ``jax.jvp`` and
       ``jax.export`` are errors where the kernel would run.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from batchkit._core._errors import BackendError
+from batchkit._core._errors import BackendError, log
 
 from . import _host
 from ._checks import not_dense
@@ -21,6 +22,8 @@ if not hasattr(getattr(torch, "compiler", None), "is_exporting"):
         f"bk.ops needs torch 2.7 or later, not {torch.__version__}.\n"
         "To upgrade it: pip install -U torch"
     )
+
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 OPERATIONS = Operations(
     where=torch.where,
@@ -99,10 +102,36 @@ def _under_torch_func() -> bool:
 def _suits_the_kernel(*tensors: Any) -> bool:
     """Not where the operator has no rules, nor in a saved program, which must run without it."""
     return (
-        tensors[0].device.type == "cpu"
-        and not (_under_torch_func() or torch.jit.is_tracing() or torch.compiler.is_exporting())
+        not (_under_torch_func() or torch.jit.is_tracing() or torch.compiler.is_exporting())
         and all(forward_ad.unpack_dual(tensor).tangent is None for tensor in tensors)
+        and _has_kernel(tensors[0].device)
     )
+
+
+def _has_kernel(device: Any) -> bool:
+    if device.type != "cuda" or not _HAS_TRITON:
+        return bool(device.type == "cpu")
+    # torch.compile cannot trace the trial, and needs Triton itself.
+    return torch.compiler.is_compiling() or _triton_works(device)
+
+
+@functools.cache
+def _triton_works(device: Any) -> bool:
+    """Triton comes with torch, but needs a C compiler and a recent GPU. So it is tried once."""
+    half = torch.full((2, 1, 1), 0.5, dtype=torch.float32, device=device)
+    try:
+        (h,) = _on_cuda("forward", half, half, half[0] * 0, None, False)
+        df, _, _ = _on_cuda("backward", half, half, half[0] * 0, None, h, half, False)
+    except Exception as error:
+        log.warning("forget_mult takes a slower way, since Triton cannot run here: %s", error)
+        return False
+    return bool(torch.cat([h, df]).flatten().tolist() == [0.25, 0.375, 0.375, 0.125])
+
+
+def _on_cuda(name: str, *arguments: Any) -> Any:
+    from . import _triton
+
+    return getattr(_triton, name)(*arguments)
 
 
 def _on_host(run: Callable[..., Any], *arguments: Any) -> list[Any]:
@@ -135,6 +164,8 @@ torch.library.define(
 )
 torch.library.impl(_FORWARD, "cpu", lambda *args: _on_host(_host.forward, *args)[0])
 torch.library.impl(_BACKWARD, "cpu", lambda *args: tuple(_on_host(_host.backward, *args)))
+torch.library.impl(_FORWARD, "cuda", lambda *args: _on_cuda("forward", *args)[0])
+torch.library.impl(_BACKWARD, "cuda", lambda *args: tuple(_on_cuda("backward", *args)))
 torch.library.register_fake(_FORWARD, lambda f, *_: f.new_empty(f.shape))
 torch.library.register_fake(_BACKWARD, lambda *args: tuple(a.new_empty(a.shape) for a in args[:3]))
 torch.library.register_autograd(_FORWARD, _gradients, setup_context=_save)

@@ -14,6 +14,7 @@ from batchkit._core._tensors import as_numpy, owner
 from batchkit._core._tree import ATOMS, children, rebuild
 from batchkit._memory._arena import HEAP
 from batchkit.backends import Batcher, MXNetBatcher
+from batchkit.backends._across import copy_on_device
 from batchkit.backends._choice import resolve
 
 from ._checks import differ, dtype_name, shape_of
@@ -170,6 +171,8 @@ def _copy(value: Any, path: str, batcher: Batcher, dtype: Any = None) -> Any:
             f"{path} is being traced, so it has no values to hand over.\n"
             "Call vjp outside jax.jit and tf.function, and compile fn itself."
         )
+    if dtype is None and (copied := copy_on_device(value, batcher)) is not None:
+        return copied
     array = as_numpy(value, path)
     assert array is not None
     return batcher._wrap_leaf(HEAP.copy(array, dtype), path)
