@@ -5,12 +5,19 @@ from libc.stdint cimport int64_t
 
 cdef extern from *:
     """
+    #if defined(__linux__) && defined(__LP64__) && (defined(__x86_64__) || defined(__aarch64__))
+    #define BK_CAN_ASK
+    #include <fcntl.h>
     #include <sys/stat.h>
+    #include <sys/syscall.h>
+    #include <unistd.h>
+    #endif
 
     static int is_as_it_was(const char *path, int64_t size, int64_t nanoseconds) {
-    #if defined(__linux__)
+    #ifdef BK_CAN_ASK
         struct stat found;
-        return !stat(path, &found) && found.st_size == size
+        /* A call of stat() would tie a wheel to glibc 2.33. */
+        return !syscall(SYS_newfstatat, AT_FDCWD, path, &found, 0) && found.st_size == size
             && found.st_mtim.tv_sec * 1000000000LL + found.st_mtim.tv_nsec == nanoseconds;
     #else
         return 0;
