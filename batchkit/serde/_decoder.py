@@ -8,10 +8,12 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import msgpack
+import msgspec
 import numpy as np
 
 from batchkit._core._batch import Origin, with_origin
 from batchkit._core._errors import BatchkitError, SerdeError, name_field
+from batchkit._core._heap import keep_heap
 from batchkit._core._tensors import Array
 from batchkit._core._tree import ATOMS, is_json_like, join
 from batchkit._memory._arena import HEAP
@@ -21,6 +23,7 @@ from . import _dtypes, _registry, _values
 from ._format import EXT_CODE, MAX_DEPTH, VERSION, checksum, too_deep
 
 _DAMAGED = "The bytes are damaged, or were not written by bk.serde.dumps."
+_skip = msgspec.msgpack.Decoder(msgspec.Raw).decode
 
 
 class _Tag(str):
@@ -45,6 +48,19 @@ def _tag(payload: bytes) -> _Tag:
 
 def unpack(data: Any) -> Any:
     return msgpack.unpackb(data, ext_hook=_extension, strict_map_key=False)
+
+
+def _check_sizes(view: memoryview) -> None:
+    """Skipping builds nothing, so a size that lies is found before memory is set aside."""
+    try:
+        _skip(view)
+    except (msgspec.DecodeError, RecursionError):
+        # msgpack tells the kinds of damage apart, but first copies the bytes.
+        scan = msgpack.Unpacker(max_buffer_size=max(len(view), 1))
+        scan.feed(view)
+        scan.skip()
+        if extra := len(view) - scan.tell():
+            raise ValueError(f"{extra} bytes follow the end of the value") from None
 
 
 class Decoder:
@@ -73,13 +89,8 @@ class Decoder:
             raise TypeError(f"loads takes bytes, not {type(data).__name__}.") from None
         view = view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
         try:
-            # Skipping builds nothing, so a size that lies is found before memory is set aside.
-            scan = msgpack.Unpacker(max_buffer_size=max(len(view), 1))
-            scan.feed(view)
-            scan.skip()
-            if scan.tell() != len(view):
-                raise ValueError(f"{len(view) - scan.tell()} bytes follow the end of the value")
-            del scan
+            _check_sizes(view)
+            keep_heap(len(view))
             return self.node(unpack(view), "", 0)
         except msgpack.OutOfData:
             raise SerdeError(

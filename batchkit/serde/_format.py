@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import zlib
+from collections.abc import Callable
 
 import msgpack
 
 from batchkit._core._errors import SerdeError
+from batchkit._core._kernels import has_kernel
 
 EXT_CODE = 66
 VERSION = 1
@@ -17,6 +19,12 @@ MAX_EQUAL_HASHES = 1024  # Among the keys of one dict or set, each costs a step 
 MAX_COMPARED_BYTES = 2**16  # Of an integer key that has to be compared with a Decimal key.
 MAX_BYTES = 2**32 - 1  # Of one array, string or bytes value: msgpack's own limit.
 
+_crc32: Callable[[bytes | memoryview, int], int] = zlib.crc32
+if has_kernel("serde._crc_kernel"):
+    from . import _crc_kernel
+
+    _crc32 = _crc_kernel.crc32
+
 
 @functools.cache
 def tag(kind: str) -> object:
@@ -25,7 +33,7 @@ def tag(kind: str) -> object:
 
 
 def checksum(description: object, shape: object, data: bytes | memoryview) -> int:
-    return zlib.crc32(data, zlib.crc32(msgpack.packb([description, shape])))
+    return _crc32(data, zlib.crc32(msgpack.packb([description, shape])))
 
 
 def too_deep() -> SerdeError:

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from batchkit._core._errors import SourceError, Unavailable
+from batchkit._core._heap import keep_heap
 from batchkit._core._tensors import Array
 from batchkit._files import (
     File,
@@ -27,8 +28,6 @@ from ._content import Content
 from ._index import Index, index_of, pieces_of
 
 R = TypeVar("R")
-
-_LEAST_KEPT, _MOST_KEPT = 1 << 16, 1 << 24
 
 
 class RecordReader(FileRows):
@@ -74,7 +73,7 @@ class RecordReader(FileRows):
         starts, stops = self._bounds[at] - offsets, self._bounds[at + 1] - offsets
         sizes = stops - starts
         try:
-            _keep_heap(int(sizes.sum()))
+            keep_heap(int(sizes.sum()))
             return parse(self._held.gather(pieces, starts, stops), numbers)
         except MemoryError:
             pass
@@ -107,14 +106,3 @@ class RecordReader(FileRows):
     def identity(self) -> str:
         summary = repr(list(zip(np.diff(self._starts).tolist(), self._checksums)))
         return hashlib.blake2b(summary.encode(), digest_size=8).hexdigest()
-
-
-def _keep_heap(size: int) -> None:
-    """Have glibc keep the memory of a batch's bytes and values for the next batch.
-
-    It gives memory back to the system once more is free than twice the largest block that was ever
-    freed. Taking those pages again would be half the time of reading rows of some kilobytes. So a
-    large enough block is allocated and freed here, and none of its pages is touched.
-    """
-    if size >= _LEAST_KEPT:
-        np.empty(min(2 << size.bit_length(), _MOST_KEPT), np.uint8)
