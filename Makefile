@@ -86,6 +86,18 @@ demo: $(if $(OTHERS),.venv/demo/ready) $(if $(WITH_MXNET),.venv/demo-mxnet/ready
 	$(@D)/$(INSTALL) $(@D)/wheel/*.whl
 	touch $@
 
+# A wheel is made for each of these that runs.
+PYTHONS ?= $(foreach minor,10 11 12 13 14 15,$(shell python3.$(minor) -c \
+	"import sys; print(sys.executable)" 2>/dev/null))
+
+dist: .venv/dist/ready
+	.venv/dist/bin/python tools/dist.py $(PYTHONS)
+
+.venv/dist/ready: requirements/dist.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/$(INSTALL) --requirement $<
+	touch $@
+
 bench: .venv/gluonts/peers
 	$(GLUONTS) -m benchmarks $(ARGS)
 
