@@ -37,13 +37,13 @@ class CutReader(Reader):
         if not 0 <= rows.item(rows.view(np.uint64).argmax()) < self.length:
             row_numbers("the rows", rows, self.length)
         if not rules:
-            return {**self._cut(rows, _Lent(empty))}
+            return {**self._cut(rows, Lent(empty))}
         if not all(name in self._fields and isinstance(r, Drop) for name, r in rules.items()):
             return {**self._cut(rows, SCRATCH)}
         # A field that is dropped is not cut, but its rule must find a column of that name.
-        return {**self._cut(rows, _Lent(empty), without=rules), **dict.fromkeys(rules, ())}
+        return {**self._cut(rows, Lent(empty), without=rules), **dict.fromkeys(rules, ())}
 
 
-class _Lent(Arena):
+class Lent(Arena):
     def __init__(self, empty: Empty) -> None:
         self.empty = empty  # type: ignore[assignment]

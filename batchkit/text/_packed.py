@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import array
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -10,24 +10,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchkit._collate._arrays import pad as padded
-from batchkit._collate._arrays import ragged
+from batchkit._collate._columns import Columns, Empty, Taken, samples_of
 from batchkit._collate._field import Field
-from batchkit._collate._rules import Pad, Ragged
+from batchkit._collate._rules import Pad, Rules
 from batchkit._core._checks import whole_number
-from batchkit._core._errors import CollateError, SourceError, name_field, name_type
-from batchkit._core._tensors import Array, as_numpy
-from batchkit._memory._arena import HEAP
+from batchkit._core._errors import CollateError, SourceError
+from batchkit._core._tensors import Array
+from batchkit._memory._arena import SCRATCH, Arena
 from batchkit._order._by_length import as_lengths, checksum, name_long_rows
+from batchkit.sources._cut import Lent
 from batchkit.sources._epochs import pass_epoch
 from batchkit.sources._identity._fingerprint import digest, fingerprint
 from batchkit.sources._reader import BuiltIn, Reader
-from batchkit.sources._rows._wrapped import each_row, numbered, read_rows
+from batchkit.sources._rows._wrapped import each_row, numbered
+from batchkit.sources._tokens._segments import number_segments
+from batchkit.sources._tokens._sequences import runs_user_code, stored_lengths
 
+from ._carry import carried, carried_paths, gathered, refuse_unknown, refuse_unless_whole
 from ._no_cache import no_cache
-from ._packing import counting_up, pack
-from ._rows import Path, batch_rows, is_path, value_at
-from ._tokens import Token
+from ._packing import pack
+from ._rows import Path, batch_rows, is_path
+from ._segments import Segments, Steps, are_alike, as_planned, as_sequence, field_of, joined, key_of
 
+_INT64 = np.dtype(np.int64)
 _KEY = "packed"
 _IGNORED = -100  # The label that torch and transformers leave out of the loss.
 
@@ -52,6 +57,10 @@ class Packed(BuiltIn):
     it is cut into segments of ``length`` steps and a rest, and with ``"truncate"`` only its first
     ``length`` steps are kept. An empty sequence has no segment.
 
+    ``carry`` names other fields, such as pictures, which a packed row has as one list each, in the
+    order of its segments. A list adds all its entries, unless it is of numbers. None, or a row that
+    lacks the field, adds nothing. A row that carries something is never cut: that is an error.
+
     >>> from batchkit.text import Packed
     >>> packed = Packed([[7, 8], [1, 2, 3]], 6, field=None, positions="at", segment_ids=None)
     >>> {name: values.tolist() for name, values in packed[0].items()}
@@ -71,9 +80,10 @@ class Packed(BuiltIn):
         pad: Any = 0,
         positions: str | None = "auto",
         segment_ids: str | None = "segment_ids",
+        carry: str | int | Sequence[str | int] = (),
     ) -> None:
         self.__reader__ = _Packs(
-            source, length, field, lengths, too_long, pad, positions, segment_ids
+            source, length, field, lengths, too_long, pad, positions, segment_ids, carry
         )
 
     @property
@@ -109,6 +119,7 @@ class _Packs(Reader):
         pad: Any,
         positions: str | None,
         segment_ids: str | None,
+        carry: Any,
     ) -> None:
         self._source = numbered(source, "Packed")
         self._steps = whole_number("length", length, 1)
@@ -120,12 +131,20 @@ class _Packs(Reader):
         if positions == "auto":
             positions = "position_ids" if has_ids else "positions"
         self._masks_starts = has_ids and "labels" in self._rules and positions == "position_ids"
-        _check_added(list(map(_key, self._rules)), segment_ids=segment_ids, positions=positions)
+        self._wide = {path: has_ids and path in ("input_ids", "labels") for path in self._rules}
+        self._carry, keys = carried_paths(carry), list(map(key_of, self._rules))
+        if both := [path for path in self._carry if path in keys]:
+            raise ValueError(f"{both[0]!r} is both packed and carried.\nLeave it out of carry.")
+        _check_added([*keys, *self._carry], segment_ids=segment_ids, positions=positions)
         self._positions, self._segment_ids = positions, segment_ids
-        if lengths is None:
-            first = next(iter(self._rules))
-            everything = each_row(self._source, range(len(self._source)), _KEY)
-            lengths = [len(_sequence(sample, first, row)) for row, sample in everything]
+        if self._carry:
+            refuse_unknown(self._source, self._carry, _KEY)
+        first = next(iter(self._rules))
+        if lengths is None and (lengths := stored_lengths(self._source, first)) is None:
+            lengths = [
+                len(as_sequence(field_of(sample, first, row), first, row))
+                for row, sample in each_row(self._source, range(len(self._source)), _KEY)
+            ]
         self._lengths = as_lengths(lengths)
         if len(self._lengths) != len(self._source):
             raise SourceError(
@@ -137,12 +156,14 @@ class _Packs(Reader):
                 f"{name_long_rows(self._lengths, over, f'length={length}')}.\nRaise the length to "
                 f"{self._lengths.max()}, or to cut such rows, pass too_long='split' or 'truncate'."
             )
-        # No packed row will read these, so a wrong 0 would lose a sequence without a word.
-        for row, sample in each_row(
-            self._source, np.flatnonzero(self._lengths == 0).tolist(), _KEY
-        ):
+        # No packed row will read the empty ones, so a wrong 0 would lose a sequence without a word.
+        unwhole = (self._lengths == 0) | ((self._lengths > self._steps) & bool(self._carry))
+        for row, sample in each_row(self._source, np.flatnonzero(unwhole).tolist(), _KEY):
+            whole = self._lengths.item(row)
             for path in self._rules:
-                _as_planned(sample, path, row, 0)
+                as_planned(field_of(sample, path, row), path, row, whole)
+            for path in self._carry:
+                refuse_unless_whole(carried(sample, path), path, row, whole, self._steps)
         self._truncates = too_long == "truncate" and bool((self._lengths > self._steps).any())
         kept = np.minimum(self._lengths, self._steps) if self._truncates else self._lengths
         self._plan = pack(kept, self._steps)
@@ -159,35 +180,90 @@ class _Packs(Reader):
     def describe(self) -> str:
         return f"rows={self.length}, length={self._steps}, fill={self.fill():.2%}"
 
-    def row(self, row: int) -> dict[Any, Any]:
-        rows, starts, stops = self.segments(row)
-        numbers, planned = rows.tolist(), self._lengths[rows].tolist()
-        samples = read_rows(self._source, numbers)
-        packed = {}
-        for path, rule in self._rules.items():
-            parts = []
-            for sample, number, whole, start, stop in zip(
-                samples, numbers, planned, starts.tolist(), stops.tolist()
-            ):
-                sequence = _as_planned(sample, path, number, whole)
-                parts.append(sequence if stop - start == whole else sequence[start:stop])
-            ids = path in ("input_ids", "labels") and "input_ids" in self._rules
-            packed[_key(path)] = _laid(parts, Field(str(_key(path)), numbers), rule, ids)
-        sizes = stops - starts
-        segment_ids, positions = np.zeros((2, self._steps), np.int64)
-        used = int(sizes.sum())
-        segment_ids[:used] = np.repeat(np.arange(1, len(sizes) + 1), sizes)
-        positions[:used] = counting_up(sizes)
-        added = ((self._segment_ids, segment_ids), (self._positions, positions))
-        packed.update({name: values for name, values in added if name is not None})
-        if self._masks_starts:
-            # The model shifts the labels, so this one would be asked of the document before.
-            packed["labels"][:used][positions[:used] == 0] = _IGNORED
+    @property
+    def gives_columns(self) -> bool:
+        return not runs_user_code(self._source)
+
+    def row(self, row: int) -> Any:
+        return self.rows(np.array([row], np.int64))[0]
+
+    def rows(self, rows: Array) -> list[Any]:
+        return samples_of(self._packed(rows, SCRATCH)) if len(rows) else []
+
+    def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
+        if not self.gives_columns:
+            raise LookupError("the source has got a transform, so its rows are read as samples")
+        if rules is None or not rules.keys() <= set(self._carry):
+            return self._packed(rows, SCRATCH)
+        return self._packed(rows, Lent(empty), collated=True)
+
+    def _packed(self, rows: Array, arena: Arena, *, collated: bool = False) -> dict[Any, Any]:
+        plan = self._plan.of(rows)
+        segments = Segments(plan, plan.stops - plan.starts, self._lengths[plan.rows])
+        read, values = segments.read(self._source, self._wide, self._carry)
+        columns: dict[Any, Any] = {}
+        for path, steps in zip(self._rules, read):
+            if path == "attention_mask" and self._for_model:
+                self._laid(path, steps, segments, SCRATCH)
+            else:
+                columns[key_of(path)] = self._laid(path, steps, segments, arena)
+        for path, own in zip(self._carry, values):
+            for at in (segments.sizes != segments.wholes).nonzero()[0].tolist():
+                row, whole = plan.rows.item(at), segments.wholes.item(at)
+                refuse_unless_whole(own[at], path, row, whole, self._steps)
+            columns[path] = gathered(own, plan.edges)
+        shape, names = (len(rows), self._steps), (self._segment_ids, self._positions)
+        columns.update({name: arena.empty(shape, _INT64) for name in names if name is not None})
+        added = (None if name is None else columns[name] for name in names)
+        number_segments(plan.edges, segments.sizes, *added)
         if self._for_model:
-            if "attention_mask" in self._rules:
-                _check_mask(packed.pop("attention_mask")[:used], rows.repeat(sizes))
-            packed["use_cache"] = no_cache()
-        return packed
+            flags = np.zeros(len(rows), bool) if collated else [no_cache() for _ in rows]
+            columns["use_cache"] = flags
+        return columns
+
+    def _laid(self, path: Path, steps: Steps, segments: Segments, arena: Arena) -> Steps:
+        """A field of the packed rows. Each row has the dtype and shape that it has alone."""
+        plan, sizes, wholes = segments
+        field, is_one = Field(str(key_of(path)), plan.rows), len(plan.edges) == 2
+        try:
+            if not isinstance(steps, list):
+                return self._padded(path, steps, segments, field, arena)
+            if is_one or are_alike(steps):
+                flat = joined(steps, field)
+                if is_one or type(steps[0][0]) is not int or flat.dtype == _INT64:
+                    return self._padded(path, flat, segments, field, arena)
+        except CollateError as error:
+            if is_one or not isinstance(steps, list):
+                # Its advice is about a loader's field rules, which never see these rows.
+                what = str(error).partition("\n")[0]
+                raise SourceError(
+                    f"Packed cannot join rows of its source: {what}\nGive all sequences one dtype "
+                    "and one shape of step, and pass a pad= that the dtype holds."
+                ) from None
+        laid = []
+        for row, span in enumerate(itertools.starmap(slice, itertools.pairwise(plan.edges))):
+            alone = Segments(plan.of(np.array([row])), sizes[span], wholes[span])
+            laid.append(self._laid(path, steps[span], alone, SCRATCH)[0])
+        return laid
+
+    def _padded(
+        self, path: Path, flat: Array, segments: Segments, field: Field, arena: Arena
+    ) -> Array:
+        plan, sizes, _ = segments
+        if self._wide[path] and flat.dtype.kind in "biu":
+            flat = flat.astype(np.int64, copy=False)
+        offsets = np.zeros(len(sizes) + 1, np.int64)
+        sizes.cumsum(out=offsets[1:])
+        if path == "labels" and self._masks_starts:
+            # The model shifts the labels, so this one would be asked of the document before.
+            flat[offsets[:-1]] = _IGNORED
+        if path == "attention_mask" and self._for_model and not flat.all():
+            raise SourceError(
+                f"row {plan.rows.repeat(sizes)[np.nonzero(flat == 0)[0][0]]} of the source has a 0 "
+                "in its attention_mask, and a packed row has no such mask.\n"
+                "Tokenise with padding=False."
+            )
+        return padded(Taken([(flat, offsets[plan.edges])]), field, arena, self._rules[path])[0]
 
     def segments(self, row: int) -> tuple[Array, Array, Array]:
         """The source's row of each segment, and its start and stop there."""
@@ -198,22 +274,16 @@ class _Packs(Reader):
         plan = [self._steps, checksum(self._lengths), list(self._rules)]
         if self._truncates:
             plan.append("truncate")
+        if self._carry:
+            plan.append(self._carry)
         return digest([fingerprint(self._source), *plan])
-
-
-def _key(path: Path) -> str | int:
-    return "ids" if path is None else path
-
-
-def _name(path: Path) -> str:
-    return name_field("" if path is None else str(path))
 
 
 def _rules(field: Any, pad: Any, length: int) -> dict[Path, Pad]:
     paths = list(field) if isinstance(field, (list, tuple)) else [field]
     if not paths or not all(map(is_path, paths)):
         raise TypeError(f"field must name a field, or be a list of names, not {field!r:.100}.")
-    keys = list(map(_key, paths))
+    keys = list(map(key_of, paths))
     values = pad if isinstance(pad, Mapping) else dict.fromkeys(keys, pad)
     for key in values:
         if key not in keys:
@@ -224,7 +294,7 @@ def _rules(field: Any, pad: Any, length: int) -> dict[Path, Pad]:
             unfit = ["attention_mask"] if np.any(np.less(pad, 0)) else ["attention_mask", "labels"]
             values = {key: pad for key in keys if key not in unfit}
         values = {"labels": _IGNORED, **values}
-    return {path: Pad(values.get(_key(path), 0), length=length) for path in paths}
+    return {path: Pad(values.get(key_of(path), 0), length=length) for path in paths}
 
 
 def _check_added(taken: list[str | int], **names: str | None) -> None:
@@ -239,59 +309,3 @@ def _check_added(taken: list[str | int], **names: str | None) -> None:
                 f"Choose another name with {argument}=, or pass None to leave the field out."
             )
         taken.append(name)
-
-
-def _check_mask(mask: Array, rows: Array) -> None:
-    if not mask.all():
-        raise SourceError(
-            f"row {rows[np.nonzero(mask == 0)[0][0]]} of the source has a 0 in its attention_mask, "
-            "and a packed row has no such mask.\nTokenise with padding=False."
-        )
-
-
-def _as_planned(sample: Any, path: Path, row: int, length: int) -> Any:
-    sequence = _sequence(sample, path, row)
-    if len(sequence) != length:
-        raise SourceError(
-            f"{_name(path)} has length {len(sequence)} in row {row} of the source, but Packed "
-            f"planned for {length}.\nA row's fields must have the one length that lengths gives, "
-            "in every epoch."
-        )
-    return sequence
-
-
-def _sequence(sample: Any, path: Path, row: int) -> Any:
-    try:
-        value = value_at(sample, path)
-    except (TypeError, LookupError) as error:
-        raise SourceError(f"row {row} of the source cannot be packed: {error}") from None
-    name = str(_key(path))
-    steps = np.asarray(value) if isinstance(value, array.array) else as_numpy(value, name)
-    if steps is not None and steps.ndim and steps.dtype.kind not in "SU":
-        return steps
-    if isinstance(value, (list, tuple, range)) and not (
-        value and isinstance(value[0], (str, Token))
-    ):
-        return value
-    raise SourceError(
-        f"{_name(path)} is the {name_type(type(value))} {value!r:.60} in row {row} of the source, "
-        "where a sequence of numbers is needed.\nTo pack text, encode it first: "
-        "bk.sources.Cached(source, bk.text.Encode(vocab))."
-    )
-
-
-def _laid(parts: list[Any], field: Field, rule: Pad, ids: bool) -> Array:
-    """The parts end to end, and then padding. ``ids`` makes integers int64."""
-    try:
-        joined, _ = ragged(parts, field, HEAP, Ragged())
-        if ids and joined.dtype.kind in "biu":
-            joined = joined.astype(np.int64, copy=False)
-        row: Array = padded([joined], field, HEAP, rule)[0][0]
-    except CollateError as error:
-        # Its advice is about a loader's field rules, which never see these rows.
-        what = str(error).partition("\n")[0]
-        raise SourceError(
-            f"Packed cannot join rows of its source: {what}\nGive all sequences one dtype and one "
-            "shape of step, and pass a pad= that the dtype holds."
-        ) from None
-    return row

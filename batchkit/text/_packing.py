@@ -25,6 +25,15 @@ class Packing(NamedTuple):
     starts: Array
     stops: Array
 
+    def of(self, rows: Array) -> Packing:
+        """The plan of these packed rows alone."""
+        firsts = self.edges[rows]
+        counts = self.edges[1:][rows] - firsts
+        edges = np.zeros(len(rows) + 1, np.int64)
+        counts.cumsum(out=edges[1:])
+        own = (firsts - edges[:-1]).repeat(counts) + np.arange(edges.item(-1))
+        return Packing(edges, self.rows[own], self.starts[own], self.stops[own])
+
 
 def pack(lengths: Array, capacity: int) -> Packing:
     """First fit decreasing. What is longer than ``capacity`` is cut into full rows and a rest."""

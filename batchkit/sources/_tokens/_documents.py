@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -15,20 +14,24 @@ from batchkit._core._dtypes import native
 from batchkit._core._errors import SourceError
 from batchkit._core._progress_bar import progress_bar
 from batchkit._core._tensors import Array
-from batchkit._memory._arena import SCRATCH
 
-from .._cached._samples import StoredSamples
 from .._identity._fingerprint import fingerprint
 from .._piece_map import Needs, PieceMap
-from .._reader import read_columns, reader_of
+from .._reader import reader_of
 from .._rows._wrapped import each_row, read_rows
 from ._gather import Parts, Table
 from ._ids import token_ids
 from ._positions import Bounds, by_bounds
+from ._sequences import (
+    BLOCK,
+    QUICK_ROWS,
+    arrays_of,
+    column_of,
+    id_lengths,
+    stored_lengths,
+    table_of,
+)
 from ._tape import RowShape, Tape
-
-_BLOCK = 1024
-_QUICK_ROWS = 100_000  # The lengths of fewer rows are read without a progress bar.
 
 
 class DocumentTape(Tape):
@@ -37,17 +40,16 @@ class DocumentTape(Tape):
     def __init__(self, source: Any, field: str, ends: bool, shape: RowShape) -> None:
         """With ``ends``, one more token follows each row."""
         self.source, self._field, self._ends, self._shape = source, field, ends, shape
-        table = self._table
-        lengths = self._read_lengths() if table is None else table.lengths
+        lengths = stored_lengths(source, field)
+        lengths = stored_lengths(source, None) if lengths is None else lengths
+        lengths = self._read_lengths() if lengths is None else lengths
         self.begins = np.zeros(len(lengths) + 1, np.int64)
-        np.cumsum(lengths + ends, out=self.begins[1:])
+        np.add(lengths, int(ends), out=self.begins[1:], dtype=np.int64)
+        np.cumsum(self.begins, out=self.begins)
 
     @functools.cached_property
     def _table(self) -> Table | None:
-        """Where the tokens lie, if they can be read straight from a folder of cached rows."""
-        reader = reader_of(self.source)
-        found = reader.sequences(self._field) if isinstance(reader, StoredSamples) else None
-        return found and Table(*found)
+        return table_of(self.source, self._field)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_table"}
@@ -58,39 +60,38 @@ class DocumentTape(Tape):
     def _read_lengths(self) -> Array:
         count = len(self.source)
         lengths = np.empty(count, np.int64)
-        with progress_bar(count > _QUICK_ROWS, "Counting tokens", "rows", count) as advance:
-            for start in range(0, count, _BLOCK):
-                rows = range(start, min(start + _BLOCK, count))
+        with progress_bar(count > QUICK_ROWS, "Counting tokens", "rows", count) as advance:
+            for start in range(0, count, BLOCK):
+                rows = range(start, min(start + BLOCK, count))
                 documents = self._from_columns(np.array(rows, np.int64))
                 if documents is None:
-                    documents = itertools.starmap(self._ids, each_row(self.source, rows, "tokens"))
+                    documents = [self._ids(*read) for read in each_row(self.source, rows, "tokens")]
                 lengths[start : rows.stop] = list(map(len, documents))
                 advance(len(rows))
         return lengths
 
-    def _from_columns(self, rows: Array) -> Iterable[Array] | None:
+    def _from_columns(self, rows: Array) -> list[Array] | None:
         """The rows' tokens without a Python number for each, where the source can give them so."""
-        reader = reader_of(self.source)
-        if reader.runs_user_code or not reader.gives_columns:
-            return None
-        columns = read_columns(self.source, rows, SCRATCH.empty)
-        column = columns.get(self._field) if isinstance(columns, dict) else columns
+        column = column_of(self.source, self._field, rows)
         if column is None:
             return None
+        if isinstance(column, Taken) and id_lengths(column) is not None:
+            return arrays_of(column)
         if isinstance(column, Taken) and column.form == "python":
             column = Taken(column.parts, column.which, column.rows)
-        return map(self._ids, rows.tolist(), views_of(column))
+        return list(map(self._ids, rows.tolist(), views_of(column)))
 
     def _ids(self, row: int, sample: Any) -> Array:
         """A sample that is no mapping is itself the tokens."""
         if not isinstance(sample, Mapping):
-            return token_ids(sample, f"row {row} of the source")
+            return _as_part(token_ids(sample, f"row {row} of the source"))
         if self._field not in sample:
             raise SourceError(
                 f"row {row} of the source has no field {self._field!r}, only {list(sample)!r:.200}."
                 "\nName the field that holds the token ids with field=."
             )
-        return token_ids(sample[self._field], f"field {self._field!r} in row {row} of the source")
+        what = f"field {self._field!r} in row {row} of the source"
+        return _as_part(token_ids(sample[self._field], what))
 
     def _spans(self, rows: Array) -> tuple[Array, Array]:
         """For each row, its first document, and how many it reaches into."""
@@ -112,8 +113,7 @@ class DocumentTape(Tape):
         numbers, planned = wanted.tolist(), self.begins[wanted + 1] - self.begins[wanted]
         documents = self._from_columns(wanted)
         if documents is None:
-            documents = map(self._ids, numbers, read_rows(self.source, numbers))
-        found = {}
+            documents = list(map(self._ids, numbers, read_rows(self.source, numbers)))
         for number, ids, length in zip(numbers, documents, (planned - self._ends).tolist()):
             if len(ids) != length:
                 raise SourceError(
@@ -121,8 +121,7 @@ class DocumentTape(Tape):
                     "Tokens counted them.\nGive a source whose rows stay the same, such as "
                     "bk.sources.Cached(source)."
                 )
-            found[number] = np.ascontiguousarray(ids, native(ids.dtype))
-        return found.__getitem__
+        return dict(zip(numbers, documents)).__getitem__
 
     def count_positions(self, rows: Array, out: Array) -> None:
         whole = np.array([0, self.begins.item(-1)], np.int64)
@@ -146,3 +145,7 @@ class DocumentTape(Tape):
     def needs(self, rows: Array, places: Array) -> Needs:
         places = places.repeat(self._spans(rows)[1])
         return reader_of(self.source).needs(self._documents(rows), places)
+
+
+def _as_part(ids: Array) -> Array:
+    return np.ascontiguousarray(ids, native(ids.dtype))

@@ -27,7 +27,7 @@ def token_ids(value: Any, what: str) -> Array:
     if ids is not None and ids.shape == (0,):
         return np.empty(0, np.int64)
     if ids is not None and ids.ndim == 1 and ids.dtype.kind in "iu":
-        if ids.dtype.name != "uint64":
+        if ids.dtype.kind == "i" or ids.itemsize < 8:
             return ids
         if int(ids.max()) <= _LARGEST:
             return ids.astype(np.int64)

@@ -1,5 +1,5 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True
-"""The numpy code of `_gather` and `_positions`, compiled. Every index is checked before its use.
+"""The numpy code of `_gather`, `_positions` and `_segments`, compiled. Every index is checked.
 
 Shuffled rows lie far apart, so most of the time would go to waiting for their tokens. The copies
 are therefore listed first, and each one's tokens are fetched while the one before it is written.
@@ -53,6 +53,11 @@ cdef extern from *:
         for (int64_t at = 0; at < count; at++) to[at] = at;
     }
 
+    CLONED
+    static void repeat(int64_t *to, int64_t count, int64_t value) {
+        for (int64_t at = 0; at < count; at++) to[at] = value;
+    }
+
     /* Most blocks hold no eos, and for those the loop can be vectorised. */
     CLONED
     static void count_to_eos(int64_t *__restrict to, const int64_t *from, int64_t count, int64_t eos) {
@@ -79,6 +84,7 @@ cdef extern from *:
     void fetch(const char *address) noexcept nogil
     void widen(int64_t *to, const char *source, int64_t count, int64_t kind) noexcept nogil
     void count_up(int64_t *to, int64_t count) noexcept nogil
+    void repeat(int64_t *to, int64_t count, int64_t value) noexcept nogil
     void count_to_eos(int64_t *to, const int64_t *source, int64_t count, int64_t eos) noexcept nogil
 
 cdef int64_t[7] SIZES = [1, 1, 2, 2, 4, 4, 8]
@@ -311,3 +317,35 @@ def by_eos(cnp.ndarray inputs not None, int64_t eos, cnp.ndarray out not None):
     with nogil:
         for at in range(rows):
             count_to_eos(to + at * length, tokens + at * length, length, eos)
+
+
+def number_segments(
+    const int64_t[::1] edges not None,
+    const int64_t[::1] sizes not None,
+    cnp.ndarray numbers,
+    cnp.ndarray positions,
+):
+    cdef cnp.ndarray out = positions if numbers is None else numbers
+    if out is None:
+        return
+    if out.ndim != 2:
+        raise ValueError("the output must be a matrix")
+    cdef int64_t row, at, used, rows = edges.shape[0] - 1, length = out.shape[1]
+    cdef int64_t *number = NULL if numbers is None else _matrix(numbers, rows, length)
+    cdef int64_t *position = NULL if positions is None else _matrix(positions, rows, length)
+    for row in range(rows):
+        if not 0 <= edges[row] <= edges[row + 1] <= sizes.shape[0]:
+            raise IndexError(f"row {row} has segments that do not exist")
+        used = 0
+        for at in range(edges[row], edges[row + 1]):
+            if not 0 <= sizes[at] <= length - used:
+                raise IndexError(f"the segments of row {row} do not fit into it")
+            if number:
+                repeat(number + row * length + used, sizes[at], at - edges[row] + 1)
+            if position:
+                count_up(position + row * length + used, sizes[at])
+            used += sizes[at]
+        if number:
+            repeat(number + row * length + used, length - used, 0)
+        if position:
+            repeat(position + row * length + used, length - used, 0)
