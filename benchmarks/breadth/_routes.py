@@ -1,0 +1,164 @@
+"""A loader on each route, and the plain loader that gives the same rows."""
+
+import functools
+import random
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import batchkit as bk
+
+from ._columns import COLUMNS, Data, Rule
+from ._compare import OFFSETS
+from ._plain import Order, by_rows, by_stream
+from ._sources import SOURCES, UNWRAP
+
+STREAMS = ("stream", "stream-map", "stream-window", "interleave", "lanes", "lanes-map")
+ROUTES = ("shuffled", "ordered", "map", "filter", "flatmap", "collate_fn", *STREAMS)
+_SHARDS, _WINDOW = 4, 256
+
+
+def _mapped(sample: Any) -> Any:
+    return {**sample, "id": sample["id"] + 1}
+
+
+def _is_wanted(sample: Any) -> bool:
+    return sample["id"] % 5 != 0
+
+
+def _twice(sample: Any) -> list[Any]:
+    return [sample, sample]
+
+
+def _windowed(samples: Iterator[Any]) -> Iterator[Any]:
+    window, draw = list(islice(samples, _WINDOW)), random.Random(0).random
+    for sample in samples:
+        place = int(draw() * len(window))
+        yield window[place]
+        window[place] = sample
+    yield from window
+
+
+class Stream:
+    def __init__(self, samples: list[Any], start: int = 0, step: int = 1) -> None:
+        self.samples, self.rows = samples, range(start, len(samples), step)
+
+    def __iter__(self) -> Iterator[Any]:
+        for row in self.rows:
+            yield self.samples[row]
+
+
+def takes(source: str, route: str) -> bool:
+    if route in STREAMS:
+        return source == "list"
+    if source == "polars":  # Its rows are frames.
+        return route in ("shuffled", "ordered")
+    return True
+
+
+class Pipeline(NamedTuple):
+    source: str
+    route: str
+    data: Data
+    rule: Rule
+    batch: int
+
+    def ours(self, stored: Any) -> tuple[Any, dict[str, Any]]:
+        """The loader's dataset and its options."""
+        route, dataset = self.route, SOURCES[self.source].ours(stored)
+        ops = [bk.transforms.Map(UNWRAP[self.source])] if self.source in UNWRAP else []
+        options: dict[str, Any] = {}
+        if route == "collate_fn":
+            options["collate_fn"] = self.of_samples
+        elif self.rule.ours:
+            options["fields"] = {name: self.rule.ours(name) for name in self.data.names}
+        if route == "flatmap":
+            ops.append(bk.transforms.FlatMap(_twice))
+        elif route.endswith("map"):
+            ops.append(bk.transforms.Map(_mapped))
+        elif route == "filter":
+            ops.append(bk.transforms.Filter(_is_wanted))
+        if ops:
+            options["transform"] = sum(ops[1:], ops[0])
+        if route.startswith("stream"):
+            dataset = Stream(stored)
+            options["shuffle_window"] = _WINDOW if route == "stream-window" else None
+        elif route in STREAMS:
+            shards = [Stream(stored, shard, _SHARDS) for shard in range(_SHARDS)]
+            dealt = functools.partial(bk.sources.Streams, lanes=_SHARDS)
+            dataset = (bk.sources.Interleave if route == "interleave" else dealt)(shards)
+        else:
+            options["shuffle"] = route != "ordered"
+        return dataset, options
+
+    def plain(self, stored: Any, workers: int = 0, start: int = 0) -> Iterable[Any]:
+        route, source = self.route, SOURCES[self.source]
+        if route in STREAMS:
+            share = functools.partial(self._share_of_stream, stored, start)
+            return by_stream(share, self.batch, self.of_samples, workers)
+        take = source.plain(stored)
+        order = Order(self.data.rows, self.batch, route != "ordered", start)
+        if route in ("shuffled", "ordered"):
+            collate = getattr(self, f"of_{source.form}")
+            return by_rows(lambda rows: collate(take(rows)), order, workers)
+        samples = functools.partial(_as_samples, take, source.form)
+        if route == "collate_fn":
+            return by_rows(lambda rows: self.of_samples(samples(rows)), order, workers)
+        if route == "map":
+            return by_rows(
+                lambda rows: self.of_samples(list(map(_mapped, samples(rows)))), order, workers
+            )
+
+        def share(worker: int, workers: int) -> Iterator[Any]:
+            read = chain.from_iterable(map(samples, islice(order, worker, None, workers)))
+            if route == "filter":
+                return filter(_is_wanted, read)
+            return chain.from_iterable(map(_twice, read))
+
+        return by_stream(share, self.batch, self.of_samples, workers)
+
+    def _share_of_stream(self, stored: Any, start: int, worker: int, workers: int) -> Iterator[Any]:
+        samples = iter(Stream(stored, worker, workers))
+        if self.route.endswith("map"):
+            samples = map(_mapped, samples)
+        elif self.route == "stream-window":
+            samples = _windowed(samples)
+        return islice(samples, start * self.batch, None) if start else samples
+
+    def _batch(self, ids: Any, columns: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+        batch = {"id": ids}
+        for name, column in columns:
+            if type(column) is tuple:
+                batch[name], batch[name + OFFSETS] = column
+            else:
+                batch[name] = column
+        return batch
+
+    def of_table(self, table: Any) -> dict[str, Any]:
+        ids, *columns = table.columns
+        return self._batch(ids.to_numpy(), zip(self.data.names, map(self.rule.of_arrow, columns)))
+
+    def of_arrays(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        ids, of_array = arrays.pop("id"), self.rule.of_array
+        return self._batch(ids, ((name, of_array(array)) for name, array in arrays.items()))
+
+    def of_lists(self, lists: dict[str, Any]) -> dict[str, Any]:
+        ids, of_list = np.array(lists.pop("id")), self.rule.of_list
+        copy = COLUMNS[self.data.kind].copy
+        if copy and self.rule.keeps and not SOURCES[self.source].fresh:
+            lists = {k: [v if v is None else copy(v) for v in cells] for k, cells in lists.items()}
+        return self._batch(ids, ((name, of_list(values)) for name, values in lists.items()))
+
+    def of_samples(self, samples: list[Any]) -> dict[str, Any]:
+        return self.of_lists({name: [sample[name] for sample in samples] for name in samples[0]})
+
+
+def _as_samples(take: Callable[[np.ndarray], Any], form: str, rows: np.ndarray) -> list[Any]:
+    taken = take(rows)
+    if form == "samples":
+        return taken
+    if form == "table":
+        return taken.to_pylist()
+    return [dict(zip(taken, row)) for row in zip(*taken.values())]

@@ -1,0 +1,48 @@
+"""An epoch of each type of column, by each source, rule and route that takes it."""
+
+import functools
+from collections.abc import Iterator
+from itertools import product
+
+from ._case import Case, Setting, Sides
+from ._columns import COLUMNS, Rule, data_of, rules
+from ._compare import by_id
+from ._plain import our_loader
+from ._routes import ROUTES, STREAMS, Pipeline, takes
+from ._sources import SOURCES
+
+ROWS = {1: 256, 32: 3200, 4096: 16_384}
+
+
+def _sides(
+    source: str,
+    kind: str,
+    nulls: bool,
+    rule: Rule,
+    route: str,
+    batch: int,
+    workers: int,
+    setting: Setting,
+) -> Sides:
+    data = data_of(kind, nulls, setting.rows, setting.seed)
+    stored = SOURCES[source].store(data, setting.folder)
+    pipeline = Pipeline(source, route, data, rule, batch)
+    dataset, options = pipeline.ours(stored)
+    ours = our_loader(setting, dataset, batch, workers, **options)
+    return Sides(ours.__iter__, pipeline.plain(stored, workers).__iter__, by_id)
+
+
+def cases() -> Iterator[Case]:
+    for kind, nulls in product(COLUMNS, (False, True)):
+        for (rule_name, rule), source, route in product(rules(kind, nulls), SOURCES, ROUTES):
+            if not (SOURCES[source].takes(kind, nulls) and takes(source, route)):
+                continue
+            # With a collate_fn, both sides run the same function, and one rule stands for all.
+            if route == "collate_fn" and rule_name != "keep":
+                continue
+            origin = "stream" if route in STREAMS else source
+            name = f"read/{origin}/{kind}{'-nulls' * nulls}/{rule_name}/{route}"
+            for (batch, rows), workers in product(ROWS.items(), (0, 2)):
+                make = functools.partial(_sides, source, kind, nulls, rule, route, batch, workers)
+                rows = min(rows, SOURCES[source].most_rows)
+                yield Case(f"{name}/b{batch}/w{workers}", make, rows, batch, workers)
