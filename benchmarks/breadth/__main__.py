@@ -2,6 +2,7 @@
 
 import argparse
 import cProfile
+import heapq
 import importlib
 import pstats
 import random
@@ -46,13 +47,18 @@ def sampled(cases: list[Case], seed: int) -> list[Case]:
     return sorted(cases, key=lambda case: places[case.name])
 
 
-def profile(case: Case, seed: int, folder: Path) -> None:
+def profile(case: Case, seed: int, folder: Path, lines: int) -> None:
     with checked(case, case.rows, seed, folder) as sides, cProfile.Profile() as profiler:
         end = time.process_time() + 0.5
         while time.process_time() < end:
             run(sides.ours)
-    stats = pstats.Stats(profiler).strip_dirs()
-    stats.sort_stats("tottime").print_stats(18)
+    functions = pstats.Stats(profiler).strip_dirs().stats
+    total = sum(own for _, _, own, _, _ in functions.values())
+    print(f"{case.name}\n  own  with callees     calls")
+    for (file, line, name), (_, calls, own, whole, _) in heapq.nlargest(
+        lines, functions.items(), key=lambda item: item[1][2]
+    ):
+        print(f"{own / total:5.0%} {whole / total:13.0%} {calls:9,}  {file}:{line} {name}")
 
 
 def _rows(results: list[Result]) -> list[list[str]]:
@@ -104,27 +110,32 @@ def main() -> None:
         metavar="PATTERN",
         help="only cases with this in their name, as in 'parquet/*nulls*/w0'; may be repeated",
     )
-    parser.add_argument("--profile", metavar="CASE", help="profile our side's own process")
+    parser.add_argument("--profile", nargs="+", metavar="CASE", help="profile our own process")
     parser.add_argument("--list", action="store_true", help="only print the names of the cases")
-    parser.add_argument("--worst", type=int, default=20, help="how many ratios to print")
+    parser.add_argument(
+        "--worst", type=int, default=20, help="how many ratios or functions to print"
+    )
     args = parser.parse_args()
 
     cases = all_cases()
     if args.profile:
-        cases = [case for case in cases if case.name == args.profile]
+        cases = [case for case in cases if case.name in args.profile]
     elif args.only:
         cases = [c for c in cases if any(fnmatchcase(c.name, f"*{part}*") for part in args.only)]
     if not cases:
         parser.error("no case has such a name; --list prints the names")
     total, cases = len(cases), sampled(cases, args.seed)[: args.cases]
     if args.list:
-        return print("\n".join(sorted(case.name for case in cases)))
+        print("\n".join(sorted(case.name for case in cases)))
+        return
 
     results, failures = [], []
     end = time.monotonic() + (args.seconds or (float("inf") if args.cases else 160))
     with tempfile.TemporaryDirectory() as folder:
         if args.profile:
-            return profile(cases[0], args.seed, Path(folder))
+            for case in cases:
+                profile(case, args.seed, Path(folder), args.worst)
+            return
         # Without a limit of the user's, the few cases that must come last are always run.
         for case in sorted(cases, key=lambda case: case.last):
             if time.monotonic() < end or (case.last and not args.seconds):

@@ -40,6 +40,8 @@ def cases() -> Iterator[Case]:
             # With a collate_fn, both sides run the same function, and one rule stands for all.
             if route == "collate_fn" and rule_name != "keep":
                 continue
+            if (source, rule_name) == ("polars", "function"):  # Its rows are then frames.
+                continue
             origin = "stream" if route in STREAMS else source
             name = f"read/{origin}/{kind}{'-nulls' * nulls}/{rule_name}/{route}"
             for (batch, rows), workers in product(ROWS.items(), (0, 2)):
