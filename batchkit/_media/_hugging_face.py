@@ -40,22 +40,26 @@ def _has_remote_files(chunk: Any) -> bool:
     return bool(pc.any(pc.match_substring(paths, "://")).as_py())
 
 
-def recordings(source: Any) -> dict[str, list[Any]]:
-    """The ``Audio`` and ``Video`` features in each column, if the source is of ``datasets``."""
+_KINDS = ("Audio", "Video")
+
+
+def recordings(source: Any, kinds: tuple[str, ...] = _KINDS) -> dict[str, list[Any]]:
+    """The features of these kinds in each column, if the source is of ``datasets``."""
     datasets, dataset = sys.modules.get("datasets"), _bare(source)
     if type(dataset) is getattr(datasets, "Dataset", None):
         if dataset.format["type"] == "custom":  # The user's own function expects them decoded.
             return {}
     elif type(dataset) is not getattr(datasets, "IterableDataset", None):
         return {}
-    found = {name: list(_recordings(kind)) for name, kind in (dataset.features or {}).items()}
+    columns = dataset.features or {}
+    found = {name: list(_recordings(column, kinds)) for name, column in columns.items()}
     return {name: features for name, features in found.items() if features}
 
 
-def with_files(source: Any, columns: Iterable[str]) -> Any:
-    """``source``, in which ``datasets`` decodes no sound or video of these columns."""
+def with_files(source: Any, columns: Iterable[str], kinds: tuple[str, ...] = _KINDS) -> Any:
+    """``source``, in which ``datasets`` decodes no features of these kinds in these columns."""
     dataset = _bare(source)
-    columns = [n for n in columns if any(kind.decode for kind in _recordings(dataset.features[n]))]
+    columns = [n for n in columns if any(x.decode for x in _recordings(dataset.features[n], kinds))]
     if not columns:
         return source
     is_stream = not hasattr(dataset, "data")
@@ -63,7 +67,7 @@ def with_files(source: Any, columns: Iterable[str]) -> Any:
     twin = dataset if is_stream else copy.deepcopy(dataset)
     for name in columns:
         column = copy.deepcopy(dataset.features[name])
-        for feature in _recordings(column):
+        for feature in _recordings(column, kinds):
             feature.decode = False
         if is_stream:
             twin = twin.cast_column(name, column)
@@ -76,13 +80,13 @@ def _bare(source: Any) -> Any:
     return source.dataset if type(source) is HuggingFace else source
 
 
-def _recordings(feature: Any) -> Iterator[Any]:
+def _recordings(feature: Any, kinds: tuple[str, ...]) -> Iterator[Any]:
     if isinstance(feature, (Mapping, list, tuple)):
         for part in feature.values() if isinstance(feature, Mapping) else feature:
-            yield from _recordings(part)
+            yield from _recordings(part, kinds)
     elif hasattr(feature, "feature"):
-        yield from _recordings(feature.feature)
-    elif type(feature).__name__ in ("Audio", "Video"):
+        yield from _recordings(feature.feature, kinds)
+    elif type(feature).__name__ in kinds:
         yield feature
 
 
