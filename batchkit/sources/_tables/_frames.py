@@ -180,14 +180,20 @@ class _Chunks:
     def __init__(self, chunks: list[Any]) -> None:
         self._chunks = chunks
         self.object_lists = bool(chunks) and object_lists(chunks[0].type)
-        self._readers: list[Reader] = [reader(chunk) for chunk in chunks]
         self._starts = [0, *itertools.accumulate(map(len, chunks))]
         self._first_rows = np.array(self._starts, np.int64)
-        self.pairs = [as_pair(chunk) for chunk in chunks]
         self._form: Form = (form_of(chunks[0].type) if chunks else None) or "numpy"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Chunks, (self._chunks,)
+
+    @functools.cached_property
+    def _readers(self) -> list[Reader]:
+        return list(map(reader, self._chunks))
+
+    @functools.cached_property
+    def pairs(self) -> list[tuple[Array, Array] | None]:
+        return list(map(as_pair, self._chunks))
 
     @functools.cached_property
     def lists(self) -> StoredLists | None:
