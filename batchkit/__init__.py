@@ -63,6 +63,7 @@ __all__ = [
     "TorchBatcher",
     "TupleBatch",
     "WorkerError",
+    "audio",
     "backends",
     "batchify",
     "convert",
@@ -103,7 +104,7 @@ def _on_workers(dataset: object, workers: int, **options: _typing.Any) -> _typin
 _inner_pass.on_workers = _on_workers
 
 if _typing.TYPE_CHECKING:
-    from . import images, ops, retrieval, serde, sources, text, timeseries, transforms
+    from . import audio, images, ops, retrieval, serde, sources, text, timeseries, transforms
     from ._loader._loader import Loader
     from ._order._by_file import ByFile
     from ._order._by_length import ByLength

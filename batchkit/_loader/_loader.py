@@ -13,6 +13,7 @@ from batchkit._collate._rules import Fields, rules_by_path
 from batchkit._core._checks import whole_number
 from batchkit._core._errors import SourceError
 from batchkit._core._loop_hooks import loop_hooks
+from batchkit._media._hugging_face import without_needless_decoding
 from batchkit._order._by_file import ByFile
 from batchkit._order._position import LARGEST
 from batchkit._order._shard import ShardChoice
@@ -148,11 +149,12 @@ class Loader:
             timeout=timeout,
         )
         ops, read = bound(transform, dataset)
+        read = without_needless_decoding(read, ops, rules if collate_fn is None else {})
         if settings.has_sampler:
             source = held_still(source)
         identified = dataset if source is None else source  # What a state is checked against.
         if read is not dataset:
-            source = by_number(read)
+            source = held_still(by_number(read)) if settings.has_sampler else by_number(read)
         kind = route_for(read, is_stream=source is None, in_blocks=settings.in_blocks)
         if source is None and not ops and settings.num_workers not in (0, "auto"):
             warn_of_idle_workers(read)

@@ -5,12 +5,15 @@ from __future__ import annotations
 import copy
 import dataclasses
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from batchkit._collate._rules import Drop, Rules
 from batchkit._core._errors import Unavailable
-from batchkit._files import shown
+from batchkit.sources._combined import with_leaves
 from batchkit.sources._tables._huggingface import HuggingFace
+from batchkit.transforms._chain import Op
+from batchkit.transforms._fields import Rename, Select
 
 
 def undecoded(dataset: Any, field: Any, mode: str) -> Any:
@@ -76,6 +79,37 @@ def with_files(source: Any, columns: Iterable[str], kinds: tuple[str, ...] = _KI
     return twin if dataset is source else HuggingFace(twin)
 
 
+def without_needless_decoding(source: Any, ops: Sequence[Op], rules: Rules) -> Any:
+    """``source``, in which ``datasets`` decodes no sound or video that a loader leaves out.
+
+    Nobody can tell what the user's own function needs. But without torchcodec it cannot need these,
+    since ``datasets`` would raise for every row.
+    """
+    datasets = sys.modules.get("datasets")
+    if datasets is None:
+        return source
+    cannot = not getattr(datasets.config, "TORCHCODEC_AVAILABLE", True)
+    return with_leaves(
+        source,
+        lambda leaf: with_files(
+            leaf, [name for name in recordings(leaf) if cannot or _is_left_out(name, ops, rules)]
+        ),
+    )
+
+
+def _is_left_out(name: str, ops: Sequence[Op], rules: Rules) -> bool:
+    for op in ops:
+        if op._user_code:
+            return False
+        if isinstance(op, Rename):
+            name = op.names.get(name, name)
+        if isinstance(op, Select):
+            paths = map(str, op.paths)
+            if not any(path == name or path.startswith(f"{name}.") for path in paths):
+                return True
+    return isinstance(rules.get(name), Drop)
+
+
 def _bare(source: Any) -> Any:
     return source.dataset if type(source) is HuggingFace else source
 
@@ -93,6 +127,8 @@ def _recordings(feature: Any, kinds: tuple[str, ...]) -> Iterator[Any]:
 def fetched(address: str) -> bytes:
     """A file in an archive or on the Hub, as ``datasets`` reads it."""
     from datasets.utils.file_utils import xopen
+
+    from batchkit._files import shown
 
     try:
         with xopen(address, "rb") as file:

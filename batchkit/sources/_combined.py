@@ -79,14 +79,12 @@ def held_still(source: Any, *, in_turn: bool = False) -> Any:
 def with_leaves(source: Any, change: Callable[[Any], Any]) -> Any:
     """``source`` with each source that it is made of changed. It is not changed itself."""
     reader = reader_of(source)
-    if type(reader) not in (_EndToEnd, _Chosen):
+    if not isinstance(reader, Combination):
         return change(source)
     parts = [with_leaves(part, change) for part in reader.parts]
     if all(new is old for new, old in zip(parts, reader.parts)):
         return source
-    twin = copy.copy(source)
-    twin.__reader__._parts = parts
-    return twin
+    return _with_reader(source, reader.with_parts(parts))
 
 
 def _with_reader(source: Combined, reader: Combination) -> Combined:
@@ -124,6 +122,12 @@ class Combination(Reader):
     def set_epoch(self, epoch: int) -> None:
         for part in self._parts:
             pass_epoch(part, epoch)
+
+    def with_parts(self, parts: list[Any]) -> Combination:
+        """A copy to read in its place, whose parts give the same rows in another form."""
+        twin = copy.copy(self)
+        twin._parts = parts
+        return twin
 
     def in_epoch(self, epoch: int) -> Combination:
         twin = copy.copy(self)

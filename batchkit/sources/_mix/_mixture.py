@@ -120,8 +120,17 @@ class Mixture(Combination):
         super().set_epoch(epoch)
         if "_run" in vars(self) and list(map(len, self._parts)) != self._run.lengths.tolist():
             self._forget()
-        self._epoch = epoch
-        vars(self).pop("_dealer", None)
+        mix: Mixture | None = self
+        while mix is not None:  # The user's own Mix tells where the rows of its copy are from.
+            mix._epoch = epoch
+            vars(mix).pop("_dealer", None)
+            mix = mix.original
+
+    def with_parts(self, parts: list[Any]) -> Combination:
+        twin = super().with_parts(parts)
+        assert isinstance(twin, Mixture)
+        twin.binding, twin._stand_in, twin.original = UNBOUND, None, self
+        return twin
 
     def in_epoch(self, epoch: int) -> Combination:
         twin = copy.copy(self)

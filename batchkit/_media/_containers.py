@@ -1,0 +1,46 @@
+"""Whether a container is all there. FFmpeg reads a cut one as if it were shorter."""
+
+from __future__ import annotations
+
+import os
+from typing import BinaryIO
+
+_TS_PACKETS = (188, 192, 204)
+
+
+def shortfall(kind: str, file: BinaryIO) -> str | None:
+    """How a file is shorter than it says, if it is. ``kind`` is FFmpeg's name for its format."""
+    position, size = file.tell(), file.seek(0, os.SEEK_END)
+    stated = _stated_size(kind, file, size)
+    file.seek(position)
+    return f"it has {size:,} bytes, and needs at least {stated:,}" if stated > size else None
+
+
+def _stated_size(kind: str, file: BinaryIO, size: int) -> int:
+    def read(start: int, count: int) -> bytes:
+        file.seek(start)
+        return file.read(count)
+
+    end = 0
+    if kind == "mov":
+        # Boxes lie end to end. Phones append other data, whose first bytes are no box's length.
+        while (box := read(end, 16))[4:8].isalnum() and len(box) >= 8:
+            length = int.from_bytes(box[:4], "big")
+            length = int.from_bytes(box[8:], "big") if length == 1 else length
+            if length < 8 or (end + length > size and box[4:8] not in (b"moov", b"moof", b"mdat")):
+                break
+            end += length
+    elif kind == "matroska":
+        for _ in ("header", "segment"):
+            field = read(end + 4, 8) or b"\xff"
+            width = 9 - field[0].bit_length()
+            unknown = (1 << 7 * width) - 1  # As a live recording has it.
+            length = int.from_bytes(field[:width], "big") & unknown
+            end += 4 + width + (0 if length == unknown else length)
+    elif kind == "avi":
+        while (chunk := read(end, 8))[:4] == b"RIFF":
+            length = int.from_bytes(chunk[4:], "little")
+            end += 8 + (0 if length == 0xFFFFFFFF else length)
+    elif kind == "mpegts" and all(size % length for length in _TS_PACKETS):
+        end = size + 1
+    return end
