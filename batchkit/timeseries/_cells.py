@@ -24,15 +24,19 @@ _MOST_CODES = 1 << 20
 class Grid(NamedTuple):
     """The places of a table: the frame's ``rows`` go to ``places``, and series begin at ``firsts``.
 
-    ``name`` names the series of a row of the frame, and ``name_at`` that of a place.
+    ``name`` names the series of a row of the frame, and ``name_at`` that of a place. A slice
+    stands for all.
     """
 
-    rows: Array
-    places: Array
+    rows: Array | slice
+    places: Array | slice
     firsts: Array
     size: int
     name: NameAt
     name_at: NameAt
+
+    def of(self, column: Array) -> Array:
+        return column[self.rows] if isinstance(self.rows, slice) else column.take(self.rows)
 
 
 class CellReader:
@@ -73,7 +77,10 @@ class CellReader:
                     raise ValueError(f"fill[{name!r}] must be one value or 'ffill', not {value!r}.")
 
     def values(self, column: Any, field: str, grid: Grid) -> tuple[Array, Array | None]:
-        """The value at each place, and if there are gaps, their marks for ``Packed.gaps``."""
+        """The value at each place, and if there are gaps, their marks for ``Packed.gaps``.
+
+        The values may be the column's own memory.
+        """
 
         def where(row: int) -> str:
             return f"column {column.name!r} of {grid.name(row)}, in row {row},"
@@ -93,12 +100,15 @@ class CellReader:
                 )
             if constant is not None:
                 [constant] = reals([constant], self._dtype, lambda _: f"fill[{column.name!r}]")
+        is_full = isinstance(grid.places, slice)
+        if is_full and ((fill is None and field == "target") or present.all()):
+            return grid.of(cells), None
         values = np.full(grid.size, np.nan if field == "target" else 0, cells.dtype)
-        values[grid.places] = cells[grid.rows]
-        if (fill is None and field == "target") or (len(grid.rows) == grid.size and present.all()):
+        values[grid.places] = grid.of(cells)
+        if fill is None and field == "target":
             return values, None
         known = np.zeros(grid.size, bool)
-        known[grid.places] = present[grid.rows]
+        known[grid.places] = grid.of(present)
         if constant is not None:
             values[~known] = constant
             return values, None

@@ -12,6 +12,7 @@ from batchkit._core._tensors import Array, as_numpy
 from batchkit._memory._arena import SCRATCH
 
 from ._fields import Fields
+from ._frame_style import ordinals_from
 from ._frequency import pandas
 from ._layout import Layout
 from ._packed import Packed
@@ -44,36 +45,37 @@ def forecast_frame(
             for name, each in columns
             for at, dimension in enumerate(dimensions)
         ]
-    windows = np.arange(len(items)).repeat(layout.future)
-    steps = (points[:, None] + layout.lead_time + np.arange(layout.future)).ravel()
 
-    def times(items: Array, steps: Array) -> Any:
+    def times(firsts: Array, count: int) -> Any:
         if style is None:
-            return packed.freq.periods(packed.starts[items] + steps * packed.freq.multiple)
-        return style.stamps.at(items, steps, packed.starts, packed.freq, style.zone)
+            return packed.freq.periods(
+                ordinals_from(packed.starts[items], firsts, count, packed.freq)
+            )
+        return style.stamps.at(items, firsts, count, packed.starts, packed.freq, style.zone)
 
     with pandas() as pd:
         if style is None:
             ids = pd.Series([packed.ids[item] for item in items.tolist()])
-            frame, time_name = ids.take(windows).to_frame("item_id"), "timestamp"
+            keys, time_name = ids.to_frame("item_id"), "timestamp"
         else:
-            frame, time_name = style.keys.take(items[windows]), style.time_name
-        frame = frame.reset_index(drop=True)
-        like = {name: name for name in frame.columns}
+            keys, time_name = style.keys.take(items), style.time_name
+        like = {name: name for name in keys.columns}
         if packed.freq.is_dated:  # Integer times have their type already, or a wider one at need.
             like |= {time_name: time_name, "cutoff": time_name}
-        added = [
-            (time_name, times(items[windows], steps)),
-            ("cutoff", times(items, points - 1)[windows]),
+        made: dict[Any, Any] = {}
+        for name, column in [
+            *((name, column.array.repeat(layout.future)) for name, column in keys.items()),
+            (time_name, times(points + layout.lead_time, layout.future).array),
+            ("cutoff", times(points - 1, 1).array.repeat(layout.future)),
             *((name, each.ravel()) for name, each in columns),
-        ]
-        for name, column in added:
-            if name in frame.columns:
+        ]:
+            if name in made:
                 raise SourceError(
                     f"the frame of forecasts would have two columns {name!r}.\n"
                     "Rename that column in the DataFrame from which the series are made."
                 )
-            frame[name] = pd.Series(column, dtype=column.dtype)
+            made[name] = pd.Series(column, dtype=column.dtype, copy=False)
+        frame = pd.DataFrame(made, copy=False)
     return frame if style is None else style.library.frame(frame, like)
 
 

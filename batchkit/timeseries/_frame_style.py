@@ -13,6 +13,7 @@ import numpy as np
 
 from batchkit._core._tensors import Array
 
+from ._codes import kinds_of
 from ._frequency import WITHIN_DAYS, Frequency, pandas
 from ._libraries import Library
 from ._offsets import first_rows
@@ -51,49 +52,90 @@ class Stamps:
 
     @classmethod
     def of(cls, line: Timeline) -> Stamps:
-        ends = np.append(line.heads[1:], len(line.items))
-        last = np.maximum(ends[:, None] - np.arange(1, _LAST_ROWS + 1), line.heads[:, None])
-        places = first_rows(line.lengths), line.lengths, line.steps[last]
+        runs = line.runs
+        last = runs.heads[:, None] + (runs.rows[:, None] - np.arange(1, _LAST_ROWS + 1)).clip(0)
+        last_steps = line.steps_at(last, np.arange(len(last))[:, None])
+        places = first_rows(line.lengths), line.lengths, last_steps
         if line.clock is None:
             return cls(line.given[:1].copy(deep=True), *places)
-        found, values = line.given[line.order].factorize()
-        filled = places[0][line.items] + line.steps
-        codes = ~found.astype(np.min_scalar_type(-len(values)))
-        codes = codes.repeat(np.diff(filled, append=line.lengths.sum()))
-        codes[filled] = found
-        rows = np.empty(len(values), np.int64)
-        rows[found] = np.arange(len(found))
-        times = line.times[rows]
+        found, values, times, clock = runs.codes, line.given, line.times, line.clock
+        if values.dtype == object:
+            # Here pandas gives objects the dtype that they have in common, and equal ones one code.
+            merged, values = values.factorize()
+            each = np.empty(len(values), np.int64)
+            each[merged] = np.arange(len(merged))
+            found = found if len(values) == len(merged) else merged[found]
+            times, clock = times[each], clock[each]
+        codes = found = found.astype(np.min_scalar_type(-len(values)), copy=False)
+        if not isinstance(filled := line.places(line.lengths)[1], slice):
+            codes = np.full(line.lengths.sum(), -1, found.dtype)
+            codes[filled] = found
+            gaps = np.flatnonzero(codes < 0)
+            codes[gaps] = ~found[gaps - np.arange(1, len(gaps) + 1)]
         instants = times if times.tz is None else times.tz_convert(None)
-        return cls(values, *places, codes, line.clock[rows].to_numpy(), instants.to_numpy())
+        # The frame's own memory may be written to later.
+        own = clock.to_numpy(copy=True), instants.to_numpy(copy=True)
+        return cls(values.copy(deep=True), *places, codes, *own)
 
     def select(self, items: Array) -> Stamps:
         chosen = {name: getattr(self, name)[items] for name in ("firsts", "lengths", "last_steps")}
         return dataclasses.replace(self, **chosen)
 
-    def at(self, items: Array, steps: Array, starts: Array, freq: Frequency, zone: Any) -> Any:
-        """The times of these steps of these series, whether or not the frame had rows for them."""
+    def at(
+        self, items: Array, firsts: Array, count: int, starts: Array, freq: Frequency, zone: Any
+    ) -> Any:
+        """The times of ``count`` steps from each of ``firsts``, whether or not they had rows."""
         with pandas() as pd:
             if self.codes is None:
-                ordinals = starts[items] + steps * freq.multiple
+                ordinals = ordinals_from(starts[items], firsts, count, freq)
                 if freq.is_dated:
                     periods = pd.arrays.PeriodArray(ordinals, pd.PeriodDtype(self.values[0].freq))
-                    return pd.Index(periods).astype(self.values.dtype)
-                fits = (ordinals.astype(np.asarray(self.values).dtype) == ordinals).all()
-                return pd.Index(ordinals).astype(self.values.dtype if fits else np.int64)
-            inside = steps.clip(0, self.lengths[items] - 1)
-            codes = self.codes[self.firsts[items] + inside].astype(np.int64)
-            new = (codes < 0) | (inside != steps)
-            if not new.any():
-                return self.values[codes]
-            items, steps = items[new, None], steps[new, None]
-            last_steps = self.last_steps[items[:, 0]]
-            last = self.clock[self.codes[self.firsts[items] + last_steps]]
-            moved = _moved(last, (steps - last_steps) * freq.multiple, freq.unit)
-            clock = np.sort(moved, axis=1)[:, _LAST_ROWS // 2]
-            made = self._like(pd, clock, np.maximum(codes, ~codes)[new], freq, zone)
-            codes[new] = len(self.values) + np.arange(len(made))
-            return self.values.append(made)[codes]
+                    return pd.Index(periods, copy=False).astype(self.values.dtype, copy=False)
+                narrow = ordinals.astype(np.asarray(self.values).dtype, copy=False)
+                dtype = self.values.dtype if (narrow == ordinals).all() else np.int64
+                return pd.Index(ordinals, copy=False).astype(dtype, copy=False)
+            kinds, examples = self._alike(items, firsts)
+            values, codes = self._coded(pd, items[examples], firsts[examples], count, freq, zone)
+            return values.take(codes[kinds].ravel())
+
+    def _alike(self, items: Array, firsts: Array) -> tuple[Array | slice, Array | slice]:
+        """As ``kinds_of``. Beyond the last rows of a series, only those rows decide its times."""
+        assert self.codes is not None
+        last_steps = self.last_steps[items]
+        if (is_inside := firsts <= last_steps[:, 0]).all():
+            return slice(None), slice(None)
+        last_codes = self.codes[self.firsts[items, None] + last_steps]
+        own = np.where(is_inside, items, -1)
+        return kinds_of([own, *(firsts[:, None] - last_steps).T, *last_codes.T])
+
+    def _coded(
+        self, pd: Any, items: Array, firsts: Array, count: int, freq: Frequency, zone: Any
+    ) -> tuple[Any, Array]:
+        """Some times, and for each step, in the shape (firsts, count), its place among them."""
+        assert self.codes is not None
+        lengths, heads = self.lengths[items], self.firsts[items]
+        if len(items) and firsts.min() >= 0 and (firsts + count <= lengths).all():
+            codes = np.lib.stride_tricks.sliding_window_view(self.codes, count)[heads + firsts]
+        else:
+            steps = firsts[:, None] + np.arange(count)
+            inside = steps.clip(0, lengths[:, None] - 1)
+            codes = self.codes[heads[:, None] + inside]
+            codes = np.where(inside == steps, codes, np.minimum(codes, ~codes))
+        new = np.flatnonzero(codes < 0)
+        codes = codes.astype(np.intp)
+        if not len(new):
+            return self.values, codes
+        windows = new // count
+        last_steps = self.last_steps[items]
+        last = self.clock[self.codes[heads[:, None] + last_steps]]
+        units, more = (firsts[:, None] - last_steps) * freq.multiple, new % count * freq.multiple
+        if freq.unit in _NUMPY_UNITS:  # Steps of one length leave the median where it is.
+            clock = _moved(_median(_moved(last, units, freq.unit))[windows], more, freq.unit)
+        else:
+            clock = _median(_moved(last[windows], units[windows] + more[:, None], freq.unit))
+        made = self._like(pd, clock, ~codes.take(new), freq, zone)
+        codes.put(new, len(self.values) + np.arange(len(made)))
+        return self.values.append(made), codes
 
     def _like(self, pd: Any, clock: Array, models: Array, freq: Frequency, zone: Any) -> Any:
         """Local times that the frame lacks, each written like the value with its model's code."""
@@ -116,6 +158,15 @@ class Stamps:
             zones = [value.tzinfo for value in self.values[models]]
             return pd.Index([time.tz_localize(own) for time, own in zip(times, zones)], object)
         return times.astype(self.values.dtype)
+
+
+def ordinals_from(starts: Array, firsts: Array, count: int, freq: Frequency) -> Array:
+    """Those of ``count`` steps from each of ``firsts``, in series that have these ``starts``."""
+    return np.add.outer(starts + firsts * freq.multiple, np.arange(count) * freq.multiple).ravel()
+
+
+def _median(times: Array) -> Array:
+    return np.sort(times, axis=1)[:, _LAST_ROWS // 2]
 
 
 def _moved(clock: Array, units: Array, unit: str) -> Array:

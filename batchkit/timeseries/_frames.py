@@ -13,12 +13,13 @@ from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 
 from ._cells import CellReader, Grid
+from ._codes import factorize, renumbered
 from ._frame_style import FrameStyle, Stamps
 from ._frequency import Frequency, pandas
 from ._gaps import check_gaps
 from ._ids import check_one_series, name_series
 from ._libraries import to_pandas
-from ._offsets import first_rows
+from ._offsets import first_rows, ranges
 from ._packed import KNOWN_AHEAD, STATIC, Packed
 from ._timeline import Timeline
 
@@ -94,7 +95,7 @@ def pack_frame(
             values, marked = reader.values(_column(frame, name), field, grid)
             parts.append(values)
             if marked is not None:
-                marks[at] = marked[line.heads] if field in STATIC else marked
+                marks[at] = marked[line.runs.heads] if field in STATIC else marked
         table = np.concatenate(parts) if is_wide else np.stack(parts, axis=1)
         tables[field] = _constant(table, names, line, ids) if field in STATIC else table
         if marks:
@@ -108,7 +109,7 @@ def pack_frame(
     else:
         if not _is_list(target):
             tables["target"] = tables["target"][:, 0]
-        heads = line.order[line.heads]
+        heads = line.runs.in_frame(line.runs.heads)
         keys = {name: _column(frame, name).array.take(heads) for name in _listed(item_id)}
     ahead = future_length if columns.keys() & KNOWN_AHEAD else 0
     packed = Packed(line.freq, ids, starts, lengths, ahead, tables)
@@ -144,17 +145,22 @@ def _column(frame: Any, name: Any) -> Any:
 
 def _items(frame: Any, item_id: Any, target: Any) -> tuple[Array, list[Any]]:
     """The number of each row's series, and the ids in sorted order."""
-    items = np.zeros(len(frame), np.int64)
     if item_id is None:
-        return items, [0 if _is_list(target) else target]
-    ids: list[tuple[Any, ...]] = [()]
+        return np.zeros(len(frame), np.int64), [0 if _is_list(target) else target]
+    ids: list[tuple[Any, ...]] = []
     for name in _listed(item_id):
-        codes, distinct = _column(frame, name).factorize(sort=True)
+        codes, distinct = factorize(_column(frame, name))
         if codes.min() < 0:
             raise SourceError(
                 f"row {codes.argmin()} of the DataFrame has no {name!r}.\nGive it one, or drop it."
             )
+        ranks, distinct = distinct.factorize(sort=True)
         labels = distinct.tolist()
+        if (ranks[1:] < ranks[:-1]).any():
+            codes = renumbered(codes, ranks)
+        if not ids:
+            items, ids = codes, [(label,) for label in labels]
+            continue
         with pandas() as pd:
             items, pairs = pd.factorize(items * len(labels) + codes, sort=True)
         ids = [(*ids[pair // len(labels)], labels[pair % len(labels)]) for pair in pairs.tolist()]
@@ -215,10 +221,12 @@ def _check_future_rows(
 
     If no series ends with a blank row, the targets there are placeholders.
     """
-    late = np.flatnonzero(line.steps >= (line.lengths - future_length)[line.items])
-    items, given = line.items[late], np.zeros(len(late), bool)
+    runs, counts = line.runs, line.runs.rows.clip(0, future_length)
+    late, items = ranges(runs.heads + runs.rows - counts, counts), runs.series.repeat(counts)
+    is_late = line.steps_at(late, items) >= (line.lengths - future_length)[items]
+    late, items, given = late[is_late], items[is_late], np.zeros(is_late.sum(), bool)
     for name in names:
-        given |= _column(frame, name).notna().to_numpy()[line.order[late]]
+        given |= _column(frame, name).notna().to_numpy()[runs.in_frame(late)]
     loses = np.bincount(items[given], minlength=len(ids)) > 0
     ends = line.starts + line.lengths * line.freq.multiple
     if given[np.diff(items, append=-1) != 0].all():
@@ -241,14 +249,15 @@ def _check_future_rows(
 
 
 def _grid(line: Timeline, items: Array, ids: Sequence[Any], field: str, lengths: Array) -> Grid:
+    runs = line.runs
+    places: Array | slice = slice(None)
     if field in STATIC:
-        rows, firsts, size = line.order, line.heads, len(line.order)
-        places = np.arange(size)
+        rows, firsts, size = runs.order, runs.heads, len(runs.codes)
     else:
         lengths = line.lengths if field in KNOWN_AHEAD else lengths
-        kept = line.steps < lengths[line.items]
-        rows, firsts, size = line.order[kept], first_rows(lengths), int(lengths.sum())
-        places = (firsts[line.items] + line.steps)[kept]
+        kept, places = line.places(lengths)
+        rows = runs.order if isinstance(kept, slice) else runs.in_frame(kept)
+        firsts, size = first_rows(lengths), int(lengths.sum())
     return Grid(
         rows,
         places,
@@ -264,13 +273,13 @@ def _of_one_series(grid: Grid, item_id: Any) -> Grid:
 
 
 def _constant(rows: Array, names: Sequence[Any], line: Timeline, ids: Sequence[Any]) -> Array:
-    table: Array = rows[line.heads]
-    first = table[line.items]
+    table: Array = rows[line.runs.heads]
+    first = table.repeat(line.runs.rows, axis=0)
     differs = (rows != first) & ~(np.isnan(rows) & np.isnan(first))
     if differs.any():
         row, column = np.argwhere(differs)[0]
         raise SourceError(
-            f"column {names[column]!r} changes within {name_series(ids[line.items[row]])}.\n"
+            f"column {names[column]!r} changes within {name_series(ids[line.runs.items[row]])}.\n"
             "Give it one value for each series, or pass it as a dynamic feature."
         )
     return table

@@ -21,19 +21,19 @@ _MOST_OF_A_YEAR = np.timedelta64(300, "D")
 
 def check_gaps(line: Timeline, max_gap: int | None, is_filled: bool) -> None:
     """``is_filled``: the user has said what the target is between the rows."""
-    gaps, rows = line.since_last(line.steps), len(line.items)
+    runs, gaps, rows = line.runs, line.runs.gaps(line.ticks), len(line.runs.codes)
     total = line.lengths.sum(dtype=np.float64)
     growth = f"so that {rows:,} rows become {total:,.0f} steps of {str(line.freq)!r}"
     is_huge = total > max(_MANY_STEPS, _STEPS_FOR_A_ROW * rows)
-    if is_huge and gaps.clip(1).sum(dtype=np.float64) < total / 2:
+    if is_huge and runs.by_row(gaps, 1).clip(1).sum(dtype=np.float64) < total / 2:
         raise SourceError(f"end is far beyond most rows, {growth}.\nCheck end and freq.")
-    longest = int(gaps.max())
+    longest = int(gaps.max(initial=-1))
     allow = f"If the gaps are real, pass max_gap={longest}."
     jump = f"jumps from {{last}} to {{time}}, {growth}.\nCorrect or drop the wrong time. {allow}"
     if max_gap is not None:
         line.refuse(gaps > max_gap, jump)
     elif longest > 1:
-        is_coarser = not (gaps == 1).any() and _is_coarser(gaps[gaps > 0])
+        is_coarser = not (gaps == 1).any() and _is_coarser(gaps.repeat(runs.weights * (gaps > 0)))
         if is_coarser and not is_filled:
             line.refuse(
                 gaps > 0,
@@ -42,7 +42,9 @@ def check_gaps(line: Timeline, max_gap: int | None, is_filled: bool) -> None:
             )
         if longest > _LONG_GAP:
             step = gaps[gaps > 0].min() if is_coarser else 1
-            line.refuse(gaps == longest if is_huge else _strays(line, gaps // step), jump)
+            if is_huge:
+                line.refuse(gaps == longest, jump)
+            line.refuse_rows(_strays(line, runs.by_row(gaps // step, -1)), jump)
 
 
 def _is_coarser(gaps: Array) -> bool:
@@ -54,26 +56,26 @@ def _is_coarser(gaps: Array) -> bool:
 
 
 def _strays(line: Timeline, gaps: Array) -> Array:
-    """The gaps that cut a few rows off from the rest, or that dwarf all the data."""
-    at = np.flatnonzero(gaps > _LONG_GAP)
-    items, long = line.items[at], gaps[at]
-    rows = np.diff(line.heads, append=len(gaps))[items]
-    before = at - line.heads[items]
+    """The rows after gaps that cut a few rows off from the rest, or that dwarf all the data."""
+    runs, at = line.runs, np.flatnonzero(gaps > _LONG_GAP)
+    items, long = runs.heads.searchsorted(at, "right") - 1, gaps[at]
+    rows, before = runs.rows[items], at - runs.heads[items]
     cut_off = np.minimum(before, rows - before)
-    data = np.add.reduceat(gaps.clip(0, _LONG_GAP), line.heads).max() + _LONG_GAP
+    data = np.add.reduceat(gaps.clip(0, _LONG_GAP), runs.heads).max() + _LONG_GAP
     strays = np.zeros(len(gaps), bool)
     strays[at] = (long > 20 * data) | ((long > data) & (10 * cut_off <= rows))
     if line.clock is not None:
         # In years of dense data, a wrong year makes a shorter gap, at an end of the whole frame.
         for gap in at[(cut_off == 1) & (rows > _LONG_GAP)]:
             strays[gap] |= _is_alone(line, gaps, int(gap))
-    return strays
+    return np.flatnonzero(strays)
 
 
 def _is_alone(line: Timeline, gaps: Array, gap: int) -> bool:
-    clock = line.clock.to_numpy()
-    if clock[gap] - clock[gap - 1] < _MOST_OF_A_YEAR:
+    clock, codes = line.clock.to_numpy(), line.runs.codes
+    if clock[codes[gap]] - clock[codes[gap - 1]] < _MOST_OF_A_YEAR:
         return False
+    clock = clock[codes]
     row = gap - 1 if gaps[gap - 1] < 0 else gap
     is_dense = np.count_nonzero(_LONG_GAP * gaps > gaps[gap]) == 1
     return bool(is_dense and np.count_nonzero(abs(clock - clock[row]) < _MOST_OF_A_YEAR) == 1)

@@ -35,6 +35,8 @@ def float_type(dtype: Any) -> DType | None:
 def reals(values: Any, dtype: DType | None, where: NameAt) -> Array:
     """Floats, with NaN for what is missing. Without a dtype, float32 may round only fractions."""
     given = _numbers(values, where)
+    if given.size and _is_small(given):
+        return given.astype(_FLOAT32 if dtype is None else dtype, copy=False)
     result, overflowed = cast(given, _FLOAT32 if dtype is None else dtype, rounding=True)
     if overflowed is not None:
         raise _refusal(
@@ -51,6 +53,12 @@ def reals(values: Any, dtype: DType | None, where: NameAt) -> Array:
                 "Pass dtype='float64' to keep it, or dtype='float32' to round it as gluonts does",
             )
     return result
+
+
+def _is_small(numbers: Array) -> bool:
+    """Whether all are below the size at which float32 begins to skip integers, or are NaN."""
+    low, high = (float(extreme.reduce(numbers, axis=None)) for extreme in (np.fmin, np.fmax))
+    return max(-low, high) < WHOLE_IN_FLOAT32 - 1
 
 
 def categories(values: Any, where: NameAt) -> Array:

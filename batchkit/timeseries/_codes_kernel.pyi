@@ -1,0 +1,3 @@
+from batchkit._core._tensors import Array
+
+def factorize(values: Array) -> tuple[Array, Array]: ...
