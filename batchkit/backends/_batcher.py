@@ -16,7 +16,7 @@ from batchkit._core._dtypes import DType, as_dtype, is_float, is_numeric, names_
 from batchkit._core._errors import BackendError, CollateError
 from batchkit._core._subclasses import Subclass
 from batchkit._core._tensors import Array, add_framework, in_field, notice_frameworks
-from batchkit._core._tree import map_leaves
+from batchkit._core._tree import is_json_like, map_leaves
 from batchkit._memory._private import Buffers
 
 _BUFFERS = Buffers()
@@ -77,11 +77,13 @@ class Batcher(ABC):
         notice_frameworks()
         if type(tree) is not dict:
             return map_leaves(self._wrap_leaf, tree)
-        leaf = self._wrap_leaf
-        return {
-            key: leaf(part, key) if type(part) is np.ndarray else map_leaves(leaf, part, str(key))
-            for key, part in tree.items()
-        }
+        leaf, wrapped = self._wrap_leaf, tree.copy()
+        for key, part in tree.items():
+            if type(part) is np.ndarray:
+                wrapped[key] = leaf(part, key)
+            elif not is_json_like(part):
+                wrapped[key] = map_leaves(leaf, part, str(key))
+        return wrapped
 
     @property
     def _sends_ahead(self) -> bool:
