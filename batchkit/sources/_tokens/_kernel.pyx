@@ -140,22 +140,27 @@ cdef void _write(const Copy *copies, int64_t count, int64_t length) noexcept nog
     cdef Copy copy
     cdef Part ahead
     cdef const char *tokens
-    cdef int64_t at, start, fetched, size, taken, column, skip
+    cdef int64_t at, start, fetched, size, taken, count_in, column
     for at in range(count):
         copy, ahead = copies[at], copies[min(at + 1, count - 1)].source
         size, start, fetched = SIZES[copy.source.kind], 0, 0
-        while start < copy.source.count:
+        count_in = min(copy.source.count, length - copy.column)
+        if copy.targets and copy.column and copy.source.count:
+            widen(copy.targets + copy.column - 1, copy.source.tokens, 1, copy.source.kind)
+        while start < count_in:
             # A few lines at a time, since asking for many at once stalls the processor.
             while fetched < min(start + TOKENS_AT_ONCE, ahead.count) * SIZES[ahead.kind]:
                 fetch(ahead.tokens + fetched)
                 fetched += CACHE_LINE
             tokens, column = copy.source.tokens + start * size, copy.column + start
-            taken = min(TOKENS_AT_ONCE, copy.source.count - start)
-            widen(copy.inputs + column, tokens, min(taken, length - column), copy.source.kind)
+            taken = min(TOKENS_AT_ONCE, count_in - start)
+            widen(copy.inputs + column, tokens, taken, copy.source.kind)
             if copy.targets:
-                skip = column == 0  # The first token of a row is not among its targets.
-                tokens += skip * size
-                widen(copy.targets + column + skip - 1, tokens, taken - skip, copy.source.kind)
+                # To the same columns, so that these stores are as well aligned as the inputs'.
+                widen(
+                    copy.targets + column, tokens + size,
+                    min(taken, copy.source.count - start - 1), copy.source.kind,
+                )
             start += taken
 
 
