@@ -433,3 +433,9 @@ def test_a_document_whose_length_changes_is_noticed():
 def test_misuse_is_explained(tokens, options, error, message):
     with pytest.raises(error, match=message):
         Tokens(tokens, 2, **options)
+
+
+def test_documents_that_draw_are_the_same_for_the_same_seed():
+    source = Tokens(Rows(6, lambda row: bk.rng().integers(99, size=3)), 4)
+    first, second = (plain(list(bk.Loader(source, 2, seed=1))) for _ in range(2))
+    assert first == second

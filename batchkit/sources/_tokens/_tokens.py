@@ -29,6 +29,7 @@ from ._files import FileTape
 from ._gather import NO_EOS, gather
 from ._ids import token_ids
 from ._positions import by_eos
+from ._sequences import runs_user_code
 from ._tape import ArrayTape, RowShape, Tape, refuse_unheld
 
 _INT64 = np.dtype(np.int64)
@@ -157,6 +158,11 @@ class _Cuts(CutReader):
     @property
     def parts(self) -> Sequence[Any]:
         return [self._tape.source] if isinstance(self._tape, DocumentTape) else ()
+
+    @property
+    def gives_columns(self) -> bool:  # type: ignore[override]
+        """Only as samples are rows read with a seeded ``bk.rng()``."""
+        return not any(map(runs_user_code, self.parts))
 
     @property
     def heeds_epoch(self) -> bool:
