@@ -191,7 +191,7 @@ class _Packs(Reader):
         return samples_of(self._packed(rows, SCRATCH)) if len(rows) else []
 
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
-        if not self.gives_columns:
+        if runs_user_code(self._source):
             raise LookupError("the source has got a transform, so its rows are read as samples")
         if rules is None or not rules.keys() <= set(self._carry):
             return self._packed(rows, SCRATCH)

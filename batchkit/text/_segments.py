@@ -80,7 +80,7 @@ class Segments(NamedTuple):
         offsets += self.plan.starts * _ITEM_SIZES.take(kinds, mode="clip")
         begins = np.append(0, np.cumsum(self.sizes))
         joined = np.empty((1, begins.item(-1)), _INT64)
-        parts = Table(table.data, offsets, self.sizes, kinds)
+        parts: Any = Table(table.data, offsets, self.sizes, kinds)
         gather(begins, parts, NO_EOS, np.zeros(1, _INT64), joined, None)
         return joined.reshape(-1)
 

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchkit.sources._tokens import _kernel as _token_kernel
+from batchkit.sources._tokens import _segments
 from batchkit.sources._tokens._gather import Table, with_numpy
 from batchkit.sources._tokens._ids import KINDS
 
@@ -52,3 +53,23 @@ def test_the_kernel_reads_nothing_outside_its_data(part, row):
     table = Table(DATA, *np.array([part]).T)
     with pytest.raises(IndexError):
         gathered(_token_kernel.gather, np.array([0, 8]), table, -1, np.array([row]), 4, False)
+
+
+@given(st.lists(st.lists(st.integers(0, 5), max_size=4), max_size=4))
+def test_the_kernel_numbers_segments_as_numpy_does(rows):
+    edges, sizes = (
+        np.cumsum([0, *map(len, rows)]),
+        np.array([size for row in rows for size in row], np.int64),
+    )
+    found, wanted = np.full((2, 2, len(rows), 20), -7)
+    _token_kernel.number_segments(edges, sizes, *found)
+    _segments.with_numpy(edges, sizes, *wanted)
+    assert found.tolist() == wanted.tolist()
+
+
+@pytest.mark.parametrize(("edges", "size"), [([0, 2], 1), ([-1, 1], 1), ([0, 1], 5), ([0, 1], -1)])
+def test_the_kernel_numbers_no_segment_outside_its_row(edges, size):
+    with pytest.raises(IndexError):
+        _token_kernel.number_segments(
+            np.array(edges), np.array([size]), None, np.empty((1, 4), "i8")
+        )

@@ -233,3 +233,19 @@ def test_the_added_fields_can_be_renamed_or_left_out():
     for names in ({"positions": "ids"}, {"positions": "segment_ids"}):
         with pytest.raises(ValueError, match="Choose another name with positions="):
             Packed(ROWS, 8, field="ids", **names)
+
+
+def test_a_row_has_the_dtype_that_it_has_alone_whatever_it_is_read_with():
+    packed = Packed([[1, 2, 3], [0.5] * 2, np.uint8([1, 2, 3])], 3, field=None)
+    together = packed.__getitems__([0, 1, 2])
+    assert [row["ids"].dtype for row in together] == [row["ids"].dtype for row in packed]
+    assert plain(together) == plain(list(packed))
+
+
+def test_a_folder_of_cached_rows_is_packed_like_its_rows(tmp_path):
+    rows = [{"input_ids": row["ids"], "x": row["ids"]} for row in ROWS]
+    found, wanted = (
+        bk.Loader(Packed(source, 5, field=["input_ids", "x"], too_long="split"), 3)
+        for source in (bk.sources.Cached(rows, path=tmp_path), rows)
+    )
+    assert list(map(everything, found)) == list(map(everything, wanted))

@@ -24,11 +24,11 @@ class StoredLists:
         self.dtype: DType | None = np.dtype(column.type.value_type.to_pandas_dtype())
 
     def lengths(self) -> Array | None:
-        """Of all rows; None if one is missing or damaged, which reading it will then report."""
+        """Of all rows; None if one is damaged, which reading it will then report."""
         import pyarrow.compute as pc
 
         found = pc.list_value_length(self._column)
-        lengths: Array = (found.fill_null(-1) if found.null_count else found).to_numpy()
+        lengths: Array = (found.fill_null(0) if found.null_count else found).to_numpy()
         lengths = lengths if self._order is None else lengths.take(self._order)
         return None if lengths.min(initial=0) < 0 else lengths
 
@@ -46,13 +46,15 @@ class StoredLists:
 
 
 def stored_lists(column: Any, order: Array | None = None) -> StoredLists | None:
-    """Of a ``ChunkedArray``, if int64 holds all that its lists can, and no item is missing."""
+    """Of a ``ChunkedArray``, if int64 holds all that its lists can, and nothing is missing."""
     import pyarrow as pa
 
     if not (pa.types.is_list(column.type) or pa.types.is_large_list(column.type)):
         return None
     items = column.type.value_type
     if not pa.types.is_integer(items) or items == pa.uint64():
+        return None
+    if column.null_count and (order is None or column.is_null().to_numpy()[order].any()):
         return None
     lists = StoredLists(column, order)
     return None if any(chunk.values.null_count for chunk in lists._chunks) else lists

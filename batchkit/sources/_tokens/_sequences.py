@@ -24,6 +24,8 @@ QUICK_ROWS = 100_000  # The lengths of fewer rows are read without a progress ba
 
 def runs_user_code(source: Any) -> bool:
     """Whether reading it now would. A Hugging Face dataset may get a transform at any time."""
+    if type(source) is list:
+        return False
     reader = reader_of(source)
     if isinstance(reader, Combination):
         return any(map(runs_user_code, reader.parts))
@@ -31,7 +33,7 @@ def runs_user_code(source: Any) -> bool:
 
 
 def plain_columns(source: Any, rows: Array) -> Columns | None:
-    if runs_user_code(source) or not reader_of(source).gives_columns:
+    if not reader_of(source).gives_columns or runs_user_code(source):
         return None
     return read_columns(source, rows, SCRATCH.empty)
 
