@@ -81,6 +81,7 @@ __all__ = [
     "timeseries",
     "transforms",
     "use_backend",
+    "video",
 ]
 
 # Tracebacks, saved batches and torch's list of safe classes know these by their public names.
@@ -104,7 +105,7 @@ def _on_workers(dataset: object, workers: int, **options: _typing.Any) -> _typin
 _inner_pass.on_workers = _on_workers
 
 if _typing.TYPE_CHECKING:
-    from . import audio, images, ops, retrieval, serde, sources, text, timeseries, transforms
+    from . import audio, images, ops, retrieval, serde, sources, text, timeseries, transforms, video
     from ._loader._loader import Loader
     from ._order._by_file import ByFile
     from ._order._by_length import ByLength

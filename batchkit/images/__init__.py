@@ -5,4 +5,4 @@ from ._decode import Decode
 __all__ = ["Decode"]
 
 # The modules that other packages may import.
-_OFFERS = "_boxes _framing _picture"
+_OFFERS = "_boxes _framing"
