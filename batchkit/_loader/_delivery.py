@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 from collections.abc import Iterable
 from time import perf_counter
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from batchkit._core._batch import Origin, Unaligned, with_origin
 from batchkit._core._errors import CollateError, name_type
 from batchkit._memory._arena import HEAP, Arena
+from batchkit._memory._pins import pinned
 from batchkit._order._position import Point
 from batchkit._pipeline._block import Block
 from batchkit._pipeline._pipeline import Pipeline, filled
@@ -19,6 +19,7 @@ from batchkit._random._global import OwnGlobals
 from batchkit._random._rng import derive_key
 from batchkit._routes._route import Reading, Route, Steps
 from batchkit.backends._batcher import Batcher
+from batchkit.backends._stage import Stage, unpinned
 from batchkit.sources._rows._row_context import RowContext
 
 from ._openings import agreed
@@ -39,7 +40,7 @@ class Delivery:
         self.reading, self._pipeline = reading, route.pipeline
         self.generation = generation
         self.holder: object = None  # Stands for the pass that last drew from it.
-        self._index_field = index_field
+        self._index_field, self._per_epoch = index_field, route.per_epoch
         pipeline = route.pipeline
         self._adds_more = (
             index_field is not None or pipeline.pad_to or pipeline.collates_with_user_code
@@ -48,6 +49,8 @@ class Delivery:
         if route.agreement is not None and reading.shard.world_size > 1:
             self._steps = agreed(self._steps, route, reading, route.agreement, at)
         self._early: collections.deque[Block | Exception] = collections.deque()
+        self._batcher: Batcher | None = None
+        self._stage: Stage | None = None
 
     def __iter__(self) -> Delivery:
         return self
@@ -60,33 +63,54 @@ class Delivery:
             raise early
         return early
 
-    def take(self, batcher: Batcher) -> Block | None:
-        """The next step, with its batch or its error.
-
-        A batcher that copies in the background is also given the batch after this one. The pass
-        does not hear of that batch yet, so no state counts it.
-        """
+    def take(self, batcher: Batcher, step: int) -> Block | None:
+        """The next step, which has this number in its epoch, with its batch or its error."""
+        if batcher is not self._batcher:
+            self._turn_to(batcher)
         block = next(self if self._early else self._steps, None)
         if block is None:
             return None
         if not block.ready and (self._adds_more or block.columns is not None):
             finish(block, self._pipeline, self.reading, self._index_field)
-        if batcher._sends_ahead:
-            _send(block, batcher)
-            try:
-                if not self._early and (ahead := next(self._steps, None)) is not None:
-                    self._early.append(ahead)
-                    finish(ahead, self._pipeline, self.reading, self._index_field)
-                    _send(ahead, batcher)
-            except Exception as error:
-                self._early.append(error)
+        if (stage := self._stage) is not None:
+            _send(block, stage)
+            # Without workers nothing is read early, so a loop may count on changing the next batch.
+            if stage.depth and self.reading.engine.workers and not block.last:
+                # The program may also change before the next epoch.
+                left = self._per_epoch - step - 1 if self._per_epoch else stage.depth
+                self._send_ahead(stage, min(stage.depth, left))
         return block
+
+    def _send_ahead(self, stage: Stage, depth: int) -> None:
+        """The pass does not hear of these steps yet, so no state counts them."""
+        early = self._early
+        while len(early) < depth:
+            try:
+                if (block := next(self._steps, None)) is None:
+                    return
+            except Exception as error:  # It ends the steps.
+                early.append(error)
+                return
+            early.append(block)
+            finish(block, self._pipeline, self.reading, self._index_field)
+            _send(block, stage)
+
+    def _turn_to(self, batcher: Batcher) -> None:
+        """An endless reading outlives its pass, and the next pass may have another backend."""
+        before, self._batcher = self._batcher, batcher
+        if before is None or (type(before), before.device) != (type(batcher), batcher.device):
+            for block in self._early:
+                if isinstance(block, Block):
+                    block.sent = None
+            stage = self._stage = batcher._stage()
+            self.reading.engine.setup.arena.pinnable = stage is not None and stage.pins
 
     def put_back(self, blocks: Iterable[Block]) -> None:
         self._early.extendleft(reversed(list(blocks)))
 
     def close(self) -> None:
         self._early.clear()
+        self._batcher = self._stage = None
         self._steps.close()
 
 
@@ -152,20 +176,20 @@ def _with_index(block: Block, name: str) -> Any:
     return {**batch, name: index}
 
 
-def _send(block: Block, batcher: Batcher) -> None:
+def _send(block: Block, stage: Stage) -> None:
     if block.sent is None and block.error is None and len(block.rows):
-        # If this fails, the copy is tried again at its own step, and fails there.
-        with contextlib.suppress(Exception):
-            block.sent = (type(batcher), batcher.device), batcher._send(block.batch)
+        try:  # noqa: SIM105, since `suppress` takes a microsecond.
+            block.sent = stage.send(block.batch)
+        except Exception:  # It is tried again when the batch is wanted, and fails at that step.
+            pass
 
 
 def delivered(block: Block, batcher: Batcher, epoch: int, step: int) -> Any:
     """A finished step as the batch that the user gets."""
-    sent, block.sent = block.sent, None
-    # An endless reading outlives its pass, and the next pass may have another backend.
-    if sent is not None and sent[0] == (type(batcher), batcher.device):
-        tensors = sent[1]()
+    receive, block.sent = block.sent, None
+    if receive is not None:
+        tensors = receive()
     else:
-        tensors = batcher._wrap(block.batch)
+        tensors = batcher._wrap(unpinned(block.batch) if pinned else block.batch)
     kind = Origin if block.aligned else Unaligned
     return with_origin(tensors, tuple.__new__(kind, (block.rows, block.real, epoch, step)))

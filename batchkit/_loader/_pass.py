@@ -175,7 +175,8 @@ class Pass:
             delivery = self._delivery
             if not at.finished and (delivery is None or delivery.generation != runner.generation):
                 delivery = self._open(at)
-            if at.finished or delivery is None or (block := delivery.take(self._batcher)) is None:
+            block = None if at.finished or not delivery else delivery.take(self._batcher, at.step)
+            if block is None:
                 at = self._end(at)
                 continue
             if self._kept is not None:

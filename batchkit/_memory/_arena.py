@@ -21,7 +21,7 @@ def round_up(size: int, unit: int = ALIGNMENT) -> int:
     return -(-size // unit) * unit
 
 
-def address(array: Array) -> int:
+def _address(array: Array) -> int:
     if array.flags.writeable and array.flags.c_contiguous and array.dtype.kind in "biufc":
         # Twice as fast as array.ctypes.data.
         return ctypes.addressof((ctypes.c_char * 0).from_buffer(array))  # type: ignore[arg-type]
@@ -33,22 +33,33 @@ def is_small(nbytes: int, batch_bytes: int) -> bool:
     return batch_bytes > 1 << 18 and nbytes <= min(1 << 16, batch_bytes // 8)
 
 
+def small_fields(shapes: Sequence[Sequence[int]], dtypes: Sequence[DType]) -> list[int]:
+    """The places of the small fields. A wide batch has none, since such fields are most of it."""
+    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, dtypes)]
+    total = sum(sizes)
+    small = [at for at, size in enumerate(sizes) if is_small(size, total)]
+    return small if 2 * sum(sizes[at] for at in small) <= total else []
+
+
 def _aligned(shape: Sequence[int], dtype: DType) -> Array:
     raw = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, _BYTE)
-    return np.ndarray(shape, dtype, raw, -address(raw) % ALIGNMENT)
+    return np.ndarray(shape, dtype, raw, -_address(raw) % ALIGNMENT)
 
 
+address: Callable[[Array], int] = _address
 # Neither is for a dtype that holds objects, and `base` is always contiguous bytes.
 aligned: Callable[[Sequence[int], DType], Array] = _aligned
 view: Callable[[Sequence[int], DType, Array, int], Array] = np.ndarray
 if has_kernel("_memory._kernel"):
     from . import _kernel
 
-    aligned, view = _kernel.aligned, _kernel.view
+    address, aligned, view = _kernel.address, _kernel.aligned, _kernel.view
 
 
 class Arena:
     """Gives out uninitialised arrays, each with aligned memory of its own."""
+
+    pinnable = False  # Asks for large arrays in memory that a device can be given to read.
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Array:
         if dtype.hasobject or not dtype.itemsize:

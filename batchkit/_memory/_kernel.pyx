@@ -62,3 +62,7 @@ def aligned(shape, cnp.dtype dtype not None):
     cdef cnp.npy_intp size = read_shape(lengths, dtype, dims) + ALIGNMENT
     cdef cnp.ndarray raw = cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, 0)
     return over(raw, -<size_t>cnp.PyArray_BYTES(raw) % ALIGNMENT, len(lengths), dims, dtype)
+
+
+def address(cnp.ndarray array not None):
+    return <size_t>cnp.PyArray_BYTES(array)

@@ -29,11 +29,12 @@ if hasattr(os, "register_at_fork"):
 class Leases:
     """The pieces of memory that one loader has lent out."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int = MAX_LEASES) -> None:
+        self._most = most
         self._live: dict[int, weakref.ref[Array]] = {}
 
     def exhausted(self) -> bool:
-        return len(self._live) >= MAX_LEASES
+        return len(self._live) >= self._most
 
     def lend(self, memory: Any, returned: Callable[[bool], None]) -> Array:
         """A fresh array over ``memory``, from which all fields must be derived.

@@ -17,6 +17,7 @@ from batchkit._core._dtypes import DType
 from batchkit._core._tensors import Array
 
 from ._arena import ALIGNMENT, Arena, view
+from ._pins import unpin
 
 _MAP_FIXED = 0x10  # On Linux and macOS alike.
 
@@ -54,8 +55,13 @@ def map_shared(descriptor: int, size: int, *, writable: bool = True) -> Any:
         raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")
     buffer = (ctypes.c_char * size).from_address(start)
     # At exit, a framework's threads may still be reading.
-    weakref.finalize(buffer, libc.munmap, start, size).atexit = False
+    weakref.finalize(buffer, _unmap, start, size).atexit = False
     return buffer
+
+
+def _unmap(start: int, size: int) -> None:
+    unpin(start)
+    _libc().munmap(start, size)
 
 
 def make_private(buffer: Any, keep: int) -> None:

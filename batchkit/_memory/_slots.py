@@ -40,6 +40,19 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_stop_sharing)
 
 
+def map_slot(descriptor: int, size: int = 0) -> Any:
+    """Map a slot's file, which is first given ``size`` if that is not 0. Close the descriptor."""
+    try:
+        if size:
+            os.ftruncate(descriptor, size)
+        mapping = map_shared(descriptor, size or os.fstat(descriptor).st_size)
+    finally:
+        os.close(descriptor)
+    mapping.lent = 0
+    _mappings[id(mapping)] = mapping
+    return mapping
+
+
 class SlotView:
     """One slot, as the loader's process sees it."""
 
@@ -56,13 +69,8 @@ class SlotView:
 
     def attach(self, descriptor: int) -> None:
         """Map the slot's file, which is new or has grown, and close the descriptor."""
-        try:
-            mapping = map_shared(descriptor, os.fstat(descriptor).st_size)
-        finally:
-            os.close(descriptor)
-        mapping.lent = 0
-        _mappings[id(mapping)] = self._mapping = mapping
-        self.memory = memoryview(mapping).cast("B")
+        self._mapping = map_slot(descriptor)
+        self.memory = memoryview(self._mapping).cast("B")
 
     def detach(self) -> None:
         self.memory, self._mapping, self.renew = _EMPTY, None, True

@@ -26,4 +26,6 @@ __all__ = [
 ]
 
 # The modules that other packages may import.
-_OFFERS = "_across _batcher _choice _functions _mxnet _numpy _packed_rows _tensorflow _torch"
+_OFFERS = """
+    _across _batcher _choice _functions _mxnet _numpy _packed_rows _stage _tensorflow _torch
+"""

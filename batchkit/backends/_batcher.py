@@ -19,6 +19,8 @@ from batchkit._core._tensors import Array, add_framework, in_field, notice_frame
 from batchkit._core._tree import is_json_like, map_leaves
 from batchkit._memory._private import Buffers
 
+from ._stage import Stage
+
 _BUFFERS = Buffers()
 COMMON_DTYPES = frozenset(np.dtype(code).num for code in "?bBhilefd")
 
@@ -85,15 +87,9 @@ class Batcher(ABC):
                 wrapped[key] = map_leaves(leaf, part, str(key))
         return wrapped
 
-    @property
-    def _sends_ahead(self) -> bool:
-        """Whether ``_send`` copies in the background, so that a loader should call it early."""
-        return False
-
-    def _send(self, tree: Any) -> Callable[[], Any]:
-        """Begin ``_wrap``. The result finishes it."""
-        wrapped = self._wrap(tree)
-        return lambda: wrapped
+    def _stage(self) -> Stage | None:
+        """What a loader uses in place of ``_wrap``, if the device is not the host."""
+        return None
 
     def _check_sharded(self, rules: Mapping[str, Rule], ends_unevenly: Callable[[], bool]) -> None:  # noqa: B027
         """Raise if batches made by these rules cannot be one rank's share of a step."""

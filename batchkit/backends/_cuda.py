@@ -1,15 +1,50 @@
-"""The calls to CUDA. None of them starts it before the first batch is sent."""
+"""Batches onto a CUDA device, for torch. Nothing here starts CUDA before the first batch is sent.
+
+A large batch costs bytes. Its large fields are read where they were written, in a slot that is
+registered with CUDA, on a stream of their own and one batch ahead. The slot's lease is held until
+the event after that copy has passed. What cannot be registered is first copied to pinned memory,
+on a thread.
+
+A small batch costs calls. It is sent when it is wanted, on the consumer's own stream, so that
+nothing has to wait for it. Small fields travel in one piece, which is then split.
+"""
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import functools
+import itertools
+import operator
 import os
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from ._staging import Sender
+from batchkit._core._dtypes import DType, is_ml_dtype, native
+from batchkit._core._errors import log
+from batchkit._core._subclasses import subclasses
+from batchkit._core._tensors import Array, notice_frameworks
+from batchkit._memory._arena import address, view
+from batchkit._memory._pins import WORTH_PINNING, Pins
+
+from ._batcher import COMMON_DTYPES, is_flat
+from ._packed_rows import as_arguments
+from ._stage import Stage, in_background
+from ._torch import TorchBatcher, torch_dtype, unusable
+
+_Held = collections.deque[tuple[Any, list[Array]]]
+_Receive = Callable[[], list[Any]]
+
+_WORTH_A_STREAM = 2 << 20  # The link takes these bytes in the time that the further calls take.
+_MOST_HELD = 8  # Batches whose copy is queued. With more, the workers would run out of leases.
+_MARK_EVERY = 32 << 20  # After so many bytes, an event shows how far the consumer has got.
+_WORTH_A_SPLIT = 3  # Fewer fields take fewer calls if each travels alone.
+_BYTES, _DTYPE = operator.attrgetter("nbytes"), operator.attrgetter("dtype")
+_BYTE, _HOST, _WRAP = np.dtype(np.uint8), torch.device("cpu"), TorchBatcher().from_numpy
 
 
 def checked(device: Any) -> Any:
@@ -25,37 +60,90 @@ def checked(device: Any) -> Any:
     return torch.device("cuda", number)
 
 
-def sender(device: Any) -> Sender:
-    return _sender(device, os.getpid())  # A forked child does not have its parent's thread.
-
-
 @functools.cache
-def _sender(device: Any, process: int) -> Sender:
-    return Sender(_Link(device))
+def _side_stream(device: Any, process: int) -> Any:
+    """One for all loaders, since torch keeps the memory of each stream apart."""
+    try:
+        return torch.cuda.Stream(device)
+    except (AssertionError, RuntimeError) as error:
+        raise unusable(device, error) from error
 
 
-class _Link:
-    """Transfers on a stream of their own, so that they run beside the model's kernels."""
+class CudaStage(Stage):
+    """Without ``pins`` it is for one batch that is wanted at once, and holds on to nothing."""
 
-    def __init__(self, device: Any) -> None:
-        self._device = device
-        self._stream = torch.cuda.Stream(device)
+    def __init__(self, batcher: TorchBatcher, *, pins: bool) -> None:
+        self.pins = pins
+        self._batcher, self._device = batcher, batcher.device
+        self._stream: Any = None
+        self._held: _Held = collections.deque()  # Events, with the arrays that are read till then.
+        self._marks: collections.deque[Any] = collections.deque()
+        self._unmarked = 0
+        if pins:
+            self._pins = Pins(
+                functools.partial(_register, self._device),
+                functools.partial(_unregister, self._device),
+            )
+            # Not __del__: in a cycle, the collector would end the leases before it called that.
+            weakref.finalize(self, _settle, self._held, self._pins, os.getpid()).atexit = False
 
-    def pinned(self, size: int) -> Any:
-        # A new thread's current device is the first, on which every rank would make a context.
-        with torch.cuda.device(self._device):
-            # torch's allocator does not hand a block out again before the copies from it end.
-            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    def send(self, tree: Any) -> Callable[[], Any]:
+        if self._stream is None:
+            self._stream = _side_stream(self._device, os.getpid())
+        notice_frameworks()
+        held = self._held
+        while held and (len(held) > _MOST_HELD or held[0][0].query()):
+            if len(held) > _MOST_HELD:
+                held[0][0].synchronize()
+            held.popleft()
+        if type(tree) is dict and "use_cache" in tree:
+            tree = as_arguments(tree)
+        if subclasses or not is_flat(tree):
+            receive = self._send_arrays(self._batcher._fields(tree))
+            return lambda: self._batcher._placed(tree, iter(receive()))
+        if type(tree) is tuple:
+            receive = self._send_arrays(tree)
+            return lambda: tuple(receive())
+        receive = self._send_arrays(list(tree.values()))
+        return lambda: dict(zip(tree, receive()))
 
-    def transfer(self, host: Any, split: Callable[[Any], list[Any]]) -> Callable[[], list[Any]]:
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            tensors = split(host.to(self._device, non_blocking=True))
-            # Waiting for the whole stream would also wait for the batch after this one.
-            copied = self._stream.record_event()
+    def _send_arrays(self, arrays: Sequence[Array]) -> _Receive:
+        self.depth = 0
+        if sum(map(_BYTES, arrays)) < WORTH_PINNING:
+            return lambda: _by_pinned_memory(arrays, self._device)
+        is_large = [array.nbytes >= WORTH_PINNING for array in arrays]
+        large, small = _parted(arrays, is_large)
+        arrive = self._send_large(large) if large else list
+        return (lambda: _merged(is_large, arrive(), self._small(small))) if small else arrive
+
+    def _send_large(self, arrays: list[Array]) -> _Receive:
+        device, size = self._device, sum(map(_BYTES, arrays))
+        in_place = all(map(self._reads_in_place, arrays))
+        if size < _WORTH_A_STREAM:
+            if not in_place:
+                return lambda: [_pinned(array).to(device, non_blocking=True) for array in arrays]
+            return lambda: self._read(arrays, torch.cuda.current_stream(device))
+        while len(self._marks) > 1:  # Or a slow device would hold every batch that the host has.
+            self._marks.popleft().synchronize()
+        self.depth, self._unmarked, stream = 1, self._unmarked + size, self._stream
+        copied: Callable[[], tuple[list[Any], Any]]
+        if in_place:
+            # The batch may be wanted in another mode than that of this moment.
+            with torch.inference_mode(False), torch.cuda.stream(stream):
+                sent = self._read(arrays, stream), self._held[-1][0]
+            copied = lambda: sent  # noqa: E731
+        else:
+            copied = functools.partial(_staged, arrays, device, stream)
+            copied = in_background(copied) if self.pins else copied
 
         def arrive() -> list[Any]:
-            consumer = torch.cuda.current_stream(self._device)
-            consumer.wait_event(copied)
+            (tensors, event), consumer = copied(), torch.cuda.current_stream(device)
+            if self._unmarked >= _MARK_EVERY:
+                # The default event spins while it waits.
+                self._marks.append(consumer.record_event(torch.cuda.Event(blocking=True)))
+                self._unmarked = 0
+            # Waiting for the whole stream would also wait for the batch after this one.
+            consumer.wait_event(event)
             for tensor in tensors:
                 # Or its memory could go to a later copy while the consumer's kernels still read it.
                 tensor.record_stream(consumer)
@@ -63,12 +151,153 @@ class _Link:
 
         return arrive
 
-    def mark(self) -> Callable[[], object]:
-        event = torch.cuda.Event(blocking=True)  # The default spins while it waits.
-        event.record(torch.cuda.current_stream(self._device))
+    def _small(self, arrays: list[Array]) -> list[Any]:
+        """Those of a wide batch lie side by side in their slot, and are read as one piece."""
+        lease = arrays[0].base
+        if sum(map(_BYTES, arrays)) < WORTH_PINNING or not self._reads_in_place(arrays[0]):
+            return _by_pinned_memory(arrays, self._device)
+        assert lease is not None
+        is_inside = [array.base is lease and _is_plain(array) for array in arrays]
+        inside, others = _parted(arrays, is_inside)
+        starts = list(map(address, inside))
+        bounds = sorted(starts)
+        ends = dict(itertools.pairwise(bounds))
+        ends[bounds[-1]] = end = bounds[-1] + inside[starts.index(bounds[-1])].nbytes
+        sizes, needed = [ends[start] - start for start in starts], list(map(_BYTES, inside))
+        size = end - bounds[0]
+        overlap = len(ends) < len(starts) or any(map(operator.lt, sizes, needed))
+        if overlap or not WORTH_PINNING <= size <= 2 * sum(needed):
+            return _by_pinned_memory(arrays, self._device)
+        unit = _unit(inside)
+        piece = view((size // unit.itemsize,), unit, lease, bounds[0] - address(lease))
+        (there,) = self._read([piece], torch.cuda.current_stream(self._device))
+        parts = dict(zip(bounds, _split(there, [ends[start] - start for start in bounds])))
+        tensors = _shaped([parts[start] for start in starts], sizes, inside, unit)
+        if not others:
+            return tensors
+        return _merged(is_inside, tensors, _by_pinned_memory(others, self._device))
 
-        def wait() -> None:
-            with torch.cuda.device(self._device):  # It runs on the same thread as `pinned`.
+    def _reads_in_place(self, array: Array) -> bool:
+        return self.pins and _is_plain(array) and self._pins.cover(array)
+
+    def _read(self, arrays: list[Array], stream: Any) -> list[Any]:
+        """Copy arrays from registered memory on ``stream``, which is the current one."""
+        try:
+            return [_on_host(array).to(self._device, non_blocking=True) for array in arrays]
+        finally:
+            self._held.append((stream.record_event(), arrays))
+
+
+def _register(device: Any, start: int, size: int) -> bool:
+    # A thread's current device is at first number 0, on which every rank would make a context.
+    with torch.cuda.device(device):
+        code = int(_runtime().cudaHostRegister(start, size, 0))
+        if code:
+            log.info("CUDA does not register shared memory (error %d), so batches are copied", code)
+            _take_error(device)
+    return not code
+
+
+def _unregister(device: Any, start: int) -> None:
+    with torch.cuda.device(device):
+        if int(_runtime().cudaHostUnregister(start)):
+            _take_error(device)
+
+
+def _runtime() -> Any:
+    cuda: Any = torch.cuda
+    return cuda.cudart()
+
+
+def _take_error(device: Any) -> None:
+    """CUDA keeps an error until torch asks after a kernel, which would else be the user's."""
+    with contextlib.suppress(RuntimeError):
+        torch.ones(1, device=device)
+
+
+def _settle(held: _Held, pins: Pins, process: int) -> None:
+    if process == os.getpid():
+        with contextlib.suppress(RuntimeError):  # A device that has failed reads no more.
+            for event, _ in held:
                 event.synchronize()
+        pins.release()
 
-        return wait
+
+def _staged(arrays: list[Array], device: Any, stream: Any) -> tuple[list[Any], Any]:
+    with torch.cuda.device(device), torch.cuda.stream(stream):
+        tensors = [_pinned(array).to(device, non_blocking=True) for array in arrays]
+        return tensors, stream.record_event()
+
+
+def _by_pinned_memory(arrays: Sequence[Array], device: Any) -> list[Any]:
+    if len(arrays) < _WORTH_A_SPLIT:
+        return [_pinned(array).to(device, non_blocking=True) for array in arrays]
+    sizes, unit = list(map(_BYTES, arrays)), _unit(arrays)
+    host, memory = _pinned_empty((sum(sizes) // unit.itemsize,), unit)
+    if unit is _BYTE:
+        for array, offset in zip(arrays, itertools.accumulate(sizes, initial=0)):
+            view(array.shape, native(array.dtype), memory, offset)[...] = array
+    else:
+        np.concatenate(arrays, axis=None, out=memory)
+    return _shaped(_split(host.to(device, non_blocking=True), sizes), sizes, arrays, unit)
+
+
+def _unit(arrays: Sequence[Array]) -> DType:
+    """The dtype in which arrays travel together. Their own saves a call for each."""
+    dtypes = set(map(_DTYPE, arrays))
+    return native(dtypes.pop()) if len(dtypes) == 1 else _BYTE
+
+
+def _split(there: Any, sizes: list[int]) -> Any:
+    # As views, labels that the user keeps would hold the other fields on the device, a change to
+    # one field would upset autograd about the others, and torch.save would refuse them.
+    width = there.element_size()
+    return torch.split_with_sizes_copy(there, [size // width for size in sizes])
+
+
+def _shaped(
+    parts: Sequence[Any], sizes: list[int], arrays: Sequence[Array], unit: DType
+) -> list[Any]:
+    """Flat tensors of so many bytes, which begin with those of the arrays, as the arrays' twins."""
+    tensors = []
+    for part, size, array in zip(parts, sizes, arrays):
+        if size != array.nbytes:
+            part = part[: array.nbytes // unit.itemsize]
+        if unit is _BYTE:
+            part = part.view(torch_dtype(array.dtype))
+        tensors.append(part if array.ndim == 1 else part.view(array.shape))
+    return tensors
+
+
+def _pinned_empty(shape: Sequence[int], dtype: DType) -> tuple[Any, Array]:
+    """A tensor and its array. torch does not hand it out again before the copies from it end."""
+    host = torch.empty(shape, dtype=torch_dtype(dtype), device=_HOST, pin_memory=True)
+    if dtype.num in COMMON_DTYPES or not is_ml_dtype(dtype):
+        return host, host.numpy()
+    return host, host.view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype)
+
+
+def _pinned(array: Array) -> Any:
+    host, memory = _pinned_empty(array.shape, array.dtype)
+    memory[...] = array  # numpy copies on this thread alone, where torch would take every core.
+    return host
+
+
+def _on_host(array: Array) -> Any:
+    return torch.from_numpy(array) if array.dtype.num in COMMON_DTYPES else _WRAP(array)
+
+
+def _is_plain(array: Array) -> bool:
+    """Whether its bytes, as they lie, are those of its tensor."""
+    return array.flags.carray and array.dtype.isnative and array.size > 0
+
+
+def _parted(arrays: Sequence[Array], firsts: list[bool]) -> tuple[list[Array], list[Array]]:
+    others = itertools.compress(arrays, map(operator.not_, firsts))
+    return list(itertools.compress(arrays, firsts)), list(others)
+
+
+def _merged(firsts: list[bool], first: list[Any], second: list[Any]) -> list[Any]:
+    """The opposite of ``_parted``."""
+    parts = iter(second), iter(first)
+    return [next(parts[is_first]) for is_first in firsts]

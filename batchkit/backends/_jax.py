@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
@@ -14,9 +15,14 @@ from batchkit._core._batch import Batch, TupleBatch
 from batchkit._core._dtypes import DType, is_float, native
 from batchkit._core._errors import BackendError, require
 from batchkit._core._tensors import Array, notice_frameworks
+from batchkit._core._tree import map_leaves
 from batchkit._core._versions import check_version
 
-from ._batcher import Batcher, is_flat, lacks_dtype, narrowed
+from ._batcher import COMMON_DTYPES, Batcher, is_flat, lacks_dtype, narrowed
+from ._stage import Stage, in_background
+
+_WORTH_A_THREAD = 1 << 20
+_WIDE = 8  # So many columns of one kind are sooner split on the device than put there one by one.
 
 
 @functools.cache
@@ -83,6 +89,13 @@ def _put(value: Any, device: Any) -> Any:
         ) from error
 
 
+def _place(device: Any) -> Any:
+    """Where arrays go. The default may be set for one thread, and may be a platform's name."""
+    jax = _jax()
+    place = jax.config.jax_default_device if device is None else device
+    return jax.local_devices(backend=place)[0] if place is None or type(place) is str else place
+
+
 class JaxBatcher(Batcher):
     """Batches of ``jax.Array``.
 
@@ -137,6 +150,11 @@ class JaxBatcher(Batcher):
                 return dict(zip(tree, made)) if type(tree) is dict else tuple(made)
         return super()._wrap(tree)
 
+    def _stage(self) -> Stage | None:
+        place = _place(self.device)
+        on_host = isinstance(place, _jax().Device) and place.platform == "cpu"
+        return None if on_host or type(self) is not JaxBatcher else JaxStage(self)
+
     def _check_sharded(self, rules: Mapping[str, Rule], ends_unevenly: Callable[[], bool]) -> None:
         # JAX takes each process at its word, and would make another global array on each.
         sharding = self.device
@@ -169,3 +187,64 @@ class JaxBatcher(Batcher):
         if dtype is not None and isinstance(tensor.dtype, np.dtype) and is_float(tensor.dtype):
             tensor = tensor.astype(jax.dtypes.canonicalize_dtype(dtype))
         return tensor if device is None else _put(tensor, self._on(device).device)
+
+
+class JaxStage(Stage):
+    """Puts large and wide batches on a thread, since ``device_put`` copies before it returns."""
+
+    def __init__(self, batcher: JaxBatcher) -> None:
+        self._batcher = batcher
+        self._stacks = not isinstance(batcher.device, _jax().sharding.Sharding)
+
+    def send(self, tree: Any) -> Callable[[], Any]:
+        jax, wrap = _jax(), self._batcher._wrap
+        sizes: list[int] = []
+        map_leaves(
+            lambda leaf, _: sizes.append(leaf.nbytes if type(leaf) is np.ndarray else 0), tree
+        )
+        if len(sizes) < _WIDE and sum(sizes) < _WORTH_A_THREAD:
+            self.depth = 0
+            return lambda: wrap(tree)
+        self.depth, default = 2, jax.config.jax_default_device
+
+        def put() -> tuple[Any, Any]:
+            with jax.default_device(default):
+                wide = self._stacks and type(tree) is dict and len(tree) >= _WIDE
+                return _settings(), self._by_stacks(tree) if wide else wrap(tree)
+
+        done = in_background(put)
+
+        def receive() -> Any:
+            # What fails is tried again, since the thread may have had other settings.
+            with contextlib.suppress(Exception):
+                settings, made = done()
+                if settings == _settings():
+                    return made
+            return wrap(tree)
+
+        return receive
+
+    def _by_stacks(self, tree: dict[Any, Any]) -> dict[Any, Any]:
+        # Only columns of one axis, since each new shape has to be compiled.
+        kinds = collections.defaultdict(list)
+        for key, part in tree.items():
+            if type(part) is np.ndarray and part.ndim == 1 and part.dtype.num in COMMON_DTYPES:
+                kinds[part.dtype, len(part)].append(key)
+        made: dict[Any, Any] = {}
+        for keys in kinds.values():
+            if len(keys) >= _WIDE:
+                stack = self._batcher.from_numpy(np.stack([tree[key] for key in keys]))
+                made.update(zip(keys, _unstack()(stack)))
+        made.update(self._batcher._wrap({key: tree[key] for key in tree if key not in made}))
+        return {key: made[key] for key in tree}
+
+
+def _settings() -> tuple[Any, ...]:
+    """What decides an array's dtype and place. A ``with`` block sets it for one thread only."""
+    jax = _jax()
+    return jax.config.jax_enable_x64, jax.config.jax_default_device
+
+
+@functools.cache
+def _unstack() -> Any:
+    return _jax().jit(lambda stack: tuple(stack))

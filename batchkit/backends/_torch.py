@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from batchkit._collate._snapshot import snapshot
 from batchkit._core._batch import Batch, TupleBatch
-from batchkit._core._dtypes import as_dtype, is_ml_dtype, is_numeric, names_a_dtype, native
+from batchkit._core._dtypes import DType, as_dtype, is_ml_dtype, is_numeric, names_a_dtype, native
 from batchkit._core._errors import BackendError, require
 from batchkit._core._subclasses import Subclass, subclasses
-from batchkit._core._tensors import Array, notice_frameworks, owner
+from batchkit._core._tensors import Array, in_field, notice_frameworks, owner
 from batchkit._core._tree import children, map_leaves
 
 from ._batcher import Batcher, is_flat, lacks_dtype, not_a_float
 from ._packed_rows import as_arguments
+from ._stage import Stage, unpinned
 from ._torch_objects import as_subclass, attributes_of, has_own_to, moved_by_itself, with_attributes
-
-if TYPE_CHECKING:
-    from ._staging import Field, Sender
-
-_DTYPES: dict[Any, Any] = {}  # torch's dtype for each of numpy's that has been sent.
 
 
 @functools.cache
@@ -74,7 +70,7 @@ class TorchBatcher(Batcher):
             if device is not None:
                 device = _checked(torch.device(device))
         except (AssertionError, RuntimeError, TypeError) as error:
-            raise _unusable(device, error) from error
+            raise unusable(device, error) from error
         super().__init__(device=device)
 
     def from_numpy(self, array: Array) -> Any:
@@ -124,6 +120,8 @@ class TorchBatcher(Batcher):
         return (_torch().Tensor,)
 
     def _wrap(self, tree: Any) -> Any:
+        if self.device is not None and (stage := self._stage(pins=False)) is not None:
+            return stage.send(tree)()
         if type(tree) is dict and "use_cache" in tree:
             tree = as_arguments(tree)
         if self.device is None and type(self) is TorchBatcher and is_flat(tree) and not subclasses:
@@ -136,10 +134,16 @@ class TorchBatcher(Batcher):
         if self.device is None:
             return super()._wrap(tree)
         notice_frameworks()
-        if self._sends_ahead:
-            fields = self._fields(tree)
-            return self._placed(tree, iter(self._sender().send_now(fields)))
         return self._placed(tree, None)
+
+    def _stage(self, *, pins: bool = True) -> Stage | None:
+        on_cuda = self.device is not None and self.device.type == "cuda"
+        # A subclass's own from_numpy must not be bypassed.
+        if not on_cuda or type(self).from_numpy is not TorchBatcher.from_numpy:
+            return None
+        from ._cuda import CudaStage
+
+        return CudaStage(self, pins=pins)
 
     def _wrap_leaf(self, value: Any, path: object) -> Any:
         return self._as_it_was(super()._wrap_leaf(value, path), value)
@@ -163,48 +167,26 @@ class TorchBatcher(Batcher):
             if self.owns(value):  # It had no numpy form, as a sparse one has none.
                 return self._move(value, self.device)
             if owner(value) is None and has_own_to(value):
-                on_host = map_leaves(self._on(None)._wrap_leaf, value, path)
-                return moved_by_itself(on_host, self.device, self._sends_ahead)
+                on_host = map_leaves(self._on(None)._wrap_leaf, unpinned(value), path)
+                return moved_by_itself(on_host, self.device, sent is not None)
             return value
 
         return map_leaves(place, tree, "", has_own_to)
 
-    def _fields(self, tree: Any) -> list[Field]:
+    def _fields(self, tree: Any) -> list[Array]:
         """The arrays that go to the device together."""
-        fields: list[Field] = []
-        on_host = TorchBatcher()._wrap_leaf
+        fields: list[Array] = []
 
         def note(value: Any, path: str) -> None:
             if _is_field(value):
-                if value.dtype not in _DTYPES:
-                    _DTYPES[value.dtype] = on_host(np.empty(0, value.dtype), path).dtype
-                fields.append((value, _DTYPES[value.dtype]))
+                try:
+                    torch_dtype(value.dtype)
+                except BackendError as error:
+                    raise in_field(error, path) from error.__cause__
+                fields.append(value)
 
         map_leaves(note, tree, "", has_own_to)
         return fields
-
-    @property
-    def _sends_ahead(self) -> bool:
-        on_cuda = getattr(self.device, "type", None) == "cuda"
-        # A subclass's own from_numpy must not be bypassed.
-        return on_cuda and type(self).from_numpy is TorchBatcher.from_numpy
-
-    def _send(self, tree: Any) -> Callable[[], Any]:
-        try:
-            if type(tree) is dict and "use_cache" in tree:
-                tree = as_arguments(tree)
-            receive = self._sender().send(self._fields(tree))
-        except Exception:  # It is tried again when the batch is wanted, and fails at that step.
-            return lambda: self._wrap(tree)
-        return lambda: self._placed(tree, iter(receive()))
-
-    def _sender(self) -> Sender:
-        from . import _cuda
-
-        try:
-            return _cuda.sender(self.device)
-        except (AssertionError, RuntimeError) as error:
-            raise _unusable(self.device, error) from error
 
     def _moves_whole(self, value: Any) -> bool:
         # A container of another framework's tensors is left to that framework.
@@ -279,7 +261,12 @@ class TorchBatcher(Batcher):
         return copied
 
 
-def _unusable(device: Any, error: Exception) -> BackendError:
+@functools.cache
+def torch_dtype(dtype: DType) -> Any:
+    return TorchBatcher().from_numpy(np.empty(0, dtype)).dtype
+
+
+def unusable(device: Any, error: Exception) -> BackendError:
     return BackendError(f"torch cannot use the device {device!r}: {error}")
 
 

@@ -82,6 +82,12 @@ def test_keeping_indices_or_a_small_field_holds_no_large_slot():
     assert all((rows == labels).all() for rows, labels in kept)
 
 
+def test_the_columns_of_a_wide_batch_are_not_copied_out_of_their_slot():
+    table = {f"c{k}": np.arange(4096) + k for k in range(20)}
+    (batch,) = bk.Loader(table, 4096, num_workers=1)
+    assert all(in_slot(batch[key]) and (batch[key] == table[key]).all() for key in table)
+
+
 def test_the_last_batch_to_go_unmaps_its_slot():
     with bk.Loader(numbered(8), 8, num_workers=1) as loader:
         (batch,) = loader
