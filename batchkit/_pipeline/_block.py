@@ -44,8 +44,7 @@ class Block:
     last: bool = False  # No step of the epoch can follow.
     aligned: bool = True  # The batch's rows are ``rows``, one for one.
     ready: bool = False  # It has its filler and its index field.
-    # The backend and device that the batch was sent ahead to, and the function that receives it.
-    sent: tuple[object, Callable[[], Any]] | None = None
+    sent: Callable[[], Any] | None = None  # Receives the batch, if that is on its way to a device.
 
     # Seconds.
     source: float = 0.0

@@ -10,7 +10,7 @@ import enum
 import io
 import itertools
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,7 +20,7 @@ from batchkit._core._errors import SerdeError, name_field, name_type
 from batchkit._core._subclasses import Subclass, remember, subclass_of, subclasses
 from batchkit._core._tensors import Array, framework_of_class, owner
 from batchkit._core._tree import children, is_dataclass, is_namedtuple, make_dataclass
-from batchkit._memory._arena import HEAP, is_small, view
+from batchkit._memory._arena import HEAP, is_small, small_fields, view
 from batchkit._memory._shared import Slot
 
 from . import _dtypes
@@ -188,11 +188,12 @@ class WireDecoder(Decoder):
                 self._layouts.clear()
             _, descriptions, shapes, offsets = zip(*fields)
             dtypes = [_dtypes.parse(description) for description in descriptions]
-            layout = self._layouts[header] = keys, shapes, dtypes, offsets
-        keys, shapes, dtypes, offsets = layout
-        arrays: Iterable[Array] = map(view, shapes, dtypes, itertools.repeat(base), offsets)
-        if copies(0, size := base.size):
-            arrays = [HEAP.copy(array) if copies(array.nbytes, size) else array for array in arrays]
+            small = small_fields(shapes, dtypes)
+            layout = self._layouts[header] = keys, shapes, dtypes, offsets, small
+        keys, shapes, dtypes, offsets, small = layout
+        arrays = list(map(view, shapes, dtypes, itertools.repeat(base), offsets))
+        for at in range(len(arrays)) if copy else small:
+            arrays[at] = HEAP.copy(arrays[at])
         return tuple(arrays) if keys is None else dict(zip(keys, arrays))
 
     def _built(self, tree: Any, base: Array | None, copies: Callable[[int, int], bool]) -> Any:
