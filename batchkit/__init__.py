@@ -4,7 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from . import backends, integrations
-from ._collate._rules import Drop, Keep, Pad, Ragged, Stack
+from ._collate._rules import Drop, Hash, Keep, Pad, Ragged, Stack
 from ._core import _inner_pass
 from ._core._batch import Batch, TupleBatch
 from ._core._errors import (
@@ -44,6 +44,7 @@ __all__ = [
     "ByLength",
     "CollateError",
     "Drop",
+    "Hash",
     "JaxBatcher",
     "Keep",
     "Loader",

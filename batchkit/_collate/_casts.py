@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -38,6 +39,8 @@ def cast(array: Array, dtype: DType, *, rounding: bool = False) -> tuple[Array, 
     source = array.dtype
     if native(source) == dtype:
         return array.astype(dtype, copy=False), None
+    if (unchanged := _surely_unchanged(array, dtype, rounding)) is not None:
+        return unchanged, None
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Dropping an imaginary part warns; it is checked below.
         result = array.astype(dtype)
@@ -64,6 +67,28 @@ def cast(array: Array, dtype: DType, *, rounding: bool = False) -> tuple[Array, 
                     if whole.kind in "iu" and other.dtype.kind == "f":
                         changed |= other.astype(np.float64) >= float(np.iinfo(whole).max + 1)
     return result, np.asarray(changed) if np.any(changed) else None
+
+
+def _surely_unchanged(array: Array, dtype: DType, rounding: bool) -> Array | None:
+    """The usual casts, which need no comparison of each value."""
+    source = array.dtype
+    if source.kind in "biu" and dtype.char in "fd":
+        return array.astype(dtype) if rounding or source.itemsize < dtype.itemsize else None
+    if source.kind in "biu" and dtype.kind in "iu":
+        if np.can_cast(source, dtype) or not array.size:
+            return array.astype(dtype)
+        low, high = _limits(dtype)
+        return array.astype(dtype) if low <= int(array.min()) and int(array.max()) <= high else None
+    if source.char in "efd" and dtype.char in "efd" and (rounding or dtype.char == "d"):
+        with np.errstate(all="ignore"):
+            result = array.astype(dtype)
+        return None if np.count_nonzero(np.isinf(result)) else result
+    return None
+
+
+@functools.cache
+def _limits(dtype: DType) -> tuple[int, int]:
+    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
 
 
 def cast_column(column: Columns, dtype: DType, empty: Empty) -> Array | Taken | None:

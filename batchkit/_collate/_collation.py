@@ -30,11 +30,13 @@ from batchkit._core._tree import (
 from batchkit._memory._arena import Arena
 
 from . import _arrays, _compiled, _kinds, _missing
-from ._columns import Columns, Kept, Taken, is_plain, samples_of
+from ._columns import Columns, Gapped, Kept, Taken, is_plain, samples_of
 from ._field import Field
 from ._guard import Guard, Loan
+from ._hashing import hashed
 from ._pad_axes import pad_axes
-from ._rules import Drop, Keep, Pad, Ragged, Rule, Stack
+from ._patterns import Patterns
+from ._rules import Drop, Hash, Keep, Pad, Ragged, Rule, Stack
 from ._snapshot import snapshot, with_own_items
 from ._tensor_views import quick_stack
 
@@ -49,7 +51,7 @@ class Collation:
         self.arena = arena
         self._rules = rules
         self._rows = rows
-        self._seen: list[str] = []
+        self._seen: dict[str, None] = {}
         self._optional = _missing.optional_paths(rules) if rules else []
         self._lent: dict[int, Array] = {}
 
@@ -128,13 +130,13 @@ class Collation:
         try:
             if not self._rules:
                 return each(node, "")
-            tree, added = self._field(node, "", each)
+            tree, added = self._field(node, "", self._rules.get(""), each)
         except RecursionError:
             raise self._too_deep("bk.Drop()") from None
         if added:
             raise _nowhere_to_add(Field("", self._rows), added)
         for path, rule in self._rules.items():
-            if path not in self._seen:
+            if path not in self._seen and not self._is_matched(path):
                 known = ", ".join(repr(seen) for seen in self._seen if seen) or "only '', the whole"
                 rare = " If whole batches may lack it, use bk.transforms.Select instead."
                 raise CollateError(
@@ -143,6 +145,18 @@ class Collation:
                     + (rare if isinstance(rule, Drop) else "")
                 )
         return tree
+
+    def _is_matched(self, pattern: str) -> bool:
+        rules = self._rules
+        return type(rules) is Patterns and any(pattern in rules.match(at)[0] for at in self._seen)
+
+    def _rule(self, path: str, node: Any) -> Rule | None:
+        rules = self._rules
+        rule = rules.get(path)
+        if rule is None and type(rules) is Patterns and (passed := rules.match(path)[1]):
+            # The path "a.b" may be a key of its own, beside an "a" that has no parts.
+            return None if any(map(_has_parts, samples_of(node))) else passed
+        return rule
 
     def _values(self, values: list[Any], path: str) -> Any:
         kernel = _compiled.kernel
@@ -177,7 +191,9 @@ class Collation:
         if type(node) is list:
             return self._values(node, path)
         if type(node) is Kept:
-            return self.adopt(node.values, path)
+            return node.values if node.own else self.adopt(node.values, path)
+        if type(node) is Gapped:
+            return self._values(node.values(), path)
         if type(node) is dict and not self._rules:
             return self._without_rules(node, path)
         parts = node if type(node) is dict else dict(enumerate(node))
@@ -221,7 +237,7 @@ class Collation:
         return {key: [part[key] for part in parts if key in part] for key in keys}
 
     def _may_lack(self, path: str) -> bool:
-        return path in self._optional or _missing.leads_to(path, self._optional)
+        return _missing.fills_gaps(self._rules.get(path)) or _missing.leads_to(path, self._optional)
 
     def _container(
         self, like: Any, columns: dict[Any, Any], path: str, each: Callable[[Any, str], Any]
@@ -250,12 +266,13 @@ class Collation:
         beside: dict[Any, Any] = {}
         for key, node in columns.items():
             inner = join(path, key)
-            if isinstance(self._rules.get(inner), Drop):
-                self._seen.append(inner)
+            rule = self._rule(inner, node)
+            if isinstance(rule, Drop):
+                self._seen[inner] = None
                 if fixed:
                     parts[key] = None
                 continue
-            parts[key], added = self._field(node, inner, each)
+            parts[key], added = self._field(node, inner, rule, each)
             if added and fixed:
                 raise _nowhere_to_add(Field(inner, self._rows), added)
             for name in added:
@@ -271,18 +288,23 @@ class Collation:
         return parts
 
     def _field(
-        self, node: Any, path: str, each: Callable[[Any, str], Any]
+        self, node: Any, path: str, rule: Rule | None, each: Callable[[Any, str], Any]
     ) -> tuple[Any, dict[str, Array]]:
         """One field, by its rule if it has one, and the fields that the rule adds."""
-        self._seen.append(path)
-        rule = self._rules.get(path)
+        self._seen[path] = None
         if rule is None:
             if self._optional and _missing.leads_to(path, self._optional):
                 node = _with_mappings(node)
             return each(node, path), {}
         if type(node) is np.ndarray:
             node = Taken([node])
-        values, field = node if type(node) is Taken else samples_of(node), Field(path, self._rows)
+        field = Field(path, self._rows)
+        if isinstance(rule, Hash):
+            return hashed(node, rule.buckets, field, self.arena), {}
+        if type(node) is Kept and node.own and isinstance(rule, Keep):
+            return node.values, {}
+        is_lazy = type(node) is Taken or (type(node) is Gapped and _missing.fills_gaps(rule))
+        values = node if is_lazy else samples_of(node)
         if isinstance(rule, Stack) and rule.missing is not None:
             return _missing.stacked(values, rule, field, self.arena), {}
         if isinstance(rule, (Pad, Ragged)) and rule.missing is not None:
@@ -299,6 +321,10 @@ class Collation:
         if isinstance(rule, (Keep, Drop)):
             return self.adopt(values, path), {}
         return self.by_function(rule, values, f"the function for field {path!r}", path), {}
+
+
+def _has_parts(value: Any) -> bool:
+    return children(value) is not None and not _kinds.is_numbers(value)
 
 
 def _with_mappings(node: Any) -> Any:

@@ -16,7 +16,9 @@ from . import _compiled
 
 Empty: TypeAlias = Callable[[Sequence[int], DType], Array]
 Form: TypeAlias = Literal["numpy", "python", "str", "bytes"]
-Columns: TypeAlias = "dict[Any, Columns] | tuple[Columns, ...] | Array | list[Any] | Taken | Kept"
+Columns: TypeAlias = (
+    "dict[Any, Columns] | tuple[Columns, ...] | Array | list[Any] | Taken | Kept | Gapped"
+)
 
 _INT64 = np.dtype(np.int64)
 _FLOAT64 = np.dtype(np.float64)
@@ -26,6 +28,38 @@ class Kept(NamedTuple):
     """A value for each row, known to be objects whatever they look like."""
 
     values: list[Any]
+    own: bool = False  # Whether they hold no array, and nothing that the source could change.
+
+
+class Gapped:
+    """``size`` rows, of which those at ``places`` are ``present`` in turn, and the others None."""
+
+    __slots__ = ("places", "present", "size")
+
+    def __init__(self, present: Columns, places: Array, size: int) -> None:
+        if type(present) is Gapped:
+            present, places = present.present, places[present.places]
+        self.present: Columns = present
+        self.places, self.size = places, size
+
+    def __len__(self) -> int:
+        return self.size
+
+    def around(self, present: Array, gap: Any, empty: Empty) -> Array:
+        """All rows, given an array for those that are present and the value for the others."""
+        out = empty((self.size, *present.shape[1:]), present.dtype)
+        np.copyto(out, gap, casting="unsafe")
+        out[self.places] = present
+        return out
+
+    def values(self) -> list[Any]:
+        present = samples_of(self.present)
+        values = _compiled.kernel.spread(present, self.places, self.size)
+        if values is None:
+            values = [None] * self.size
+            for at, value in zip(self.places.tolist(), present):
+                values[at] = value
+        return values
 
 
 class Taken:
@@ -60,13 +94,9 @@ class Taken:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def may_hold_objects(self) -> bool:
-        """False if every row is sure to be numbers or a string, and so none is None."""
-        numbers = [0] if self.which is None else set(self.which.tolist())
-        return any(
-            type(part) is not tuple and (not isinstance(part, np.ndarray) or part.dtype.hasobject)
-            for part in map(self.parts.__getitem__, numbers)
-        )
+    def parts_in_use(self) -> list[Any]:
+        numbers = [0] if self.which is None else distinct(self.which, len(self.parts))
+        return [self.parts[number] for number in numbers]
 
     def stacked(self, empty: Empty) -> Array | None:
         """The rows as one array, if they are numbers or arrays of one dtype and shape."""
@@ -165,6 +195,15 @@ class Taken:
         return values
 
 
+def distinct(numbers: Array, limit: int) -> list[int]:
+    """Each of some numbers from 0 to ``limit - 1``, once."""
+    if len(numbers) < 64 or limit > 16 * len(numbers):
+        return list(set(numbers.tolist()))
+    is_there = np.zeros(limit, bool)
+    is_there[numbers] = True
+    return is_there.nonzero()[0].tolist()
+
+
 def _python_dtype(dtype: DType) -> DType | None:
     """The dtype that values are collated to once ``tolist`` has made Python numbers of them."""
     if dtype.kind == "i" or (dtype.kind == "u" and dtype.itemsize < 8):
@@ -203,14 +242,16 @@ def _rows_of(part: Any, rows: Array, form: Form) -> list[Any]:
 
 def samples_of(columns: Columns) -> list[Any]:
     """Columns as one sample a row, or one column as its values. An array's rows are views on it."""
-    if isinstance(columns, Taken):
+    if isinstance(columns, (Taken, Gapped)):
         return columns.values()
     if isinstance(columns, np.ndarray):
         return _entries(columns)
     if isinstance(columns, Kept):
         return columns.values
     if isinstance(columns, dict):
-        return [dict(zip(columns, row)) for row in zip(*map(samples_of, columns.values()))]
+        keys, parts = list(columns), list(map(samples_of, columns.values()))
+        samples = _compiled.kernel.as_dicts(keys, parts)
+        return [dict(zip(keys, row)) for row in zip(*parts)] if samples is None else samples
     return columns if isinstance(columns, list) else list(zip(*map(samples_of, columns)))
 
 
@@ -242,8 +283,26 @@ def take_rows(blocks: Sequence[Columns], which: Array, rows: Array) -> Columns:
         columns = [tree if type(tree) is Taken else Taken([tree]) for tree in trees]
         if len({column.form for column in columns}) == 1:
             return _merged(columns, which, rows)
+    if Gapped in kinds:
+        return _merged_gaps(blocks, which, rows)
     values = [samples_of(block) for block in blocks]
-    return [values[block][row] for block, row in zip(which.tolist(), rows.tolist())]
+    at = np.array([0, *itertools.accumulate(map(len, values))], _INT64)[which] + rows
+    return list(map(list(itertools.chain.from_iterable(values)).__getitem__, at.tolist()))
+
+
+def _merged_gaps(blocks: Sequence[Columns], which: Array, rows: Array) -> Columns:
+    rows = rows.copy()
+    for number, block in enumerate(blocks):
+        if type(block) is Gapped:
+            among_present = np.full(block.size, -1, _INT64)
+            among_present[block.places] = np.arange(len(block.places))
+            own = np.flatnonzero(which == number)
+            rows[own] = among_present[rows[own]]
+    places = np.flatnonzero(rows >= 0)
+    if not len(places):
+        return [None] * len(rows)
+    inner = [block.present if type(block) is Gapped else block for block in blocks]
+    return Gapped(take_rows(inner, which[places], rows[places]), places, len(rows))
 
 
 def _merged(columns: list[Taken], which: Array, rows: Array) -> Taken:

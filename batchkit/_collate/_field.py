@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from batchkit._core._errors import CollateError
 from batchkit._core._tensors import Array
 
@@ -19,6 +21,10 @@ class Field(NamedTuple):
     def within(self, at: int, count: int) -> Field:
         """The same field, for ``count`` parts of one row."""
         return self if self.rows is None else Field(self.path, [self.rows[at]] * count)
+
+    def among(self, places: Array) -> Field:
+        """The same field, for the rows at these places."""
+        return self if self.rows is None else Field(self.path, np.asarray(self.rows)[places])
 
     def error(self, what: str, mend: str) -> CollateError:
         subject = f"field {self.path!r}" if self.path else "the sample"

@@ -687,4 +687,5 @@ def pick(list items, rows):
 
 
 include "_take.pxi"
+include "_hash.pxi"
 include "_views.pxi"

@@ -25,8 +25,13 @@ _TEXT = frozenset({str, bytes, type(None)})
 
 def common_kind(values: list[Any], field: Field) -> str:
     """The kind that all rows have. Which row comes first makes no difference."""
-    if _TEXT.issuperset(map(type, values)):
+    types = set(map(type, values))
+    if types <= _TEXT:
         return OBJECT
+    if not any(issubclass(kind, list) for kind in types):  # Then the type alone tells.
+        found = set(map(_kind, dict(zip(map(type, values), values)).values()))
+        if len(found) == 1:
+            return found.pop()
     kinds = [_kind(value) for value in values]
     model = next((at for at, kind in enumerate(kinds) if kind != EMPTY), None)
     if model is None:

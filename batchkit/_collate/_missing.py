@@ -9,53 +9,60 @@ import numpy as np
 
 from batchkit._core._dtypes import DType, is_numeric
 from batchkit._core._errors import BackendError
-from batchkit._core._nulls import is_null, replace_nulls
+from batchkit._core._nulls import has_nulls, is_null, replace_nulls
 from batchkit._core._tensors import Array, as_numpy
 from batchkit._core._tree import join
 from batchkit._memory._arena import SCRATCH, Arena
 
 from ._arrays import stack
-from ._casts import cast
-from ._columns import Taken
+from ._casts import cast, promote
+from ._columns import Gapped, Taken
 from ._field import Field
-from ._rules import IntegerPath, Pad, Ragged, Rules, Stack
+from ._rules import Hash, IntegerPath, Pad, Ragged, Rule, Rules, Stack
 
 # The usual values, which are told from a null without a call.
 _FLOATS = frozenset({float, np.float32, np.float64})
 _NUMBERS = _FLOATS | {int}
 _WHOLE = frozenset({list, int, bool, *(np.dtype(code).type for code in "?bhilBHIL")})
+_SINGLE = _FLOATS | _WHOLE - {list}
+
+
+def fills_gaps(rule: Rule | None) -> bool:
+    if isinstance(rule, (Stack, Pad, Ragged)):
+        return rule.missing is not None
+    return isinstance(rule, Hash)
 
 
 def optional_paths(rules: Rules) -> list[str]:
-    return [
-        path
-        for path, rule in rules.items()
-        if isinstance(rule, (Stack, Pad, Ragged)) and rule.missing is not None
-    ]
+    return [path for path, rule in rules.items() if fills_gaps(rule)]
 
 
 def leads_to(path: str, optional: list[str]) -> bool:
     """Whether ``path`` is a mapping around one of the ``optional`` fields."""
-    return any(inner.startswith(f"{path}.") for inner in optional)
+    return any("." in inner and inner.startswith(f"{path}.") for inner in optional)
 
 
 def absent_keys(path: str, keys: Any, optional: list[str]) -> list[str | int]:
     """The keys that a mapping at ``path`` lacks for the ``optional`` fields in it."""
-    there = [join(path, key) for key in keys]
+    there = {join(path, key) for key in keys}
     prefix = f"{path}." if path else ""
     return [
         int(inner) if type(inner) is IntegerPath else inner.removeprefix(prefix).partition(".")[0]
         for inner in optional
-        if inner and inner.startswith(prefix)
-        if not any(inner == known or inner.startswith(f"{known}.") for known in there)
+        if inner and inner not in there and "*" not in inner and inner.startswith(prefix)
+        if not any(inner.startswith(f"{known}.") for known in there)
     ]
 
 
 def filled(
-    values: list[Any] | Taken, rule: Stack | Pad | Ragged, field: Field
+    values: list[Any] | Taken | Gapped, rule: Stack | Pad | Ragged, field: Field
 ) -> list[Any] | Taken:
     """``values``, with the rule's stand-in for each None or null."""
-    if isinstance(values, Taken):
+    if isinstance(values, Gapped):
+        if (taken := _with_empty_rows(values, rule)) is not None:
+            return taken
+        values = values.values()
+    elif isinstance(values, Taken):
         if not _may_have_gaps(values):
             return values
         values = values.values()
@@ -92,8 +99,55 @@ def filled(
     return values
 
 
-def stacked(values: list[Any] | Taken, rule: Stack, field: Field, arena: Arena) -> Array:
+def _with_empty_rows(column: Gapped, rule: Stack | Pad | Ragged) -> Taken | None:
+    """For ``missing=[]``."""
+    present, is_empty = column.present, type(rule.missing) in (list, tuple) and not rule.missing
+    if not is_empty or isinstance(rule, Stack) or getattr(rule, "axis", 0) != 0:
+        return None
+    if type(present) is not Taken or (pair := present.end_to_end(SCRATCH.empty)) is None:
+        return None
+    if pair[0].dtype.kind not in "biuf":
+        return None
+    offsets = np.zeros(column.size + 1, np.int64)
+    offsets[1:][column.places] = pair[1][1:]
+    return Taken([(pair[0], np.maximum.accumulate(offsets))], form=present.form)
+
+
+def _around_gaps(column: Gapped, rule: Stack, arena: Arena) -> Array | None:
+    present, number = column.present, rule.missing
+    if type(present) is not Taken or (out := present.stacked(SCRATCH.empty)) is None:
+        return None
+    if out.dtype.kind not in "biuf" or has_nulls(out):
+        return None
+    is_number = type(number) in _SINGLE
+    if out.shape[1:] != (() if is_number else np.shape(number)):
+        return None
+    find = _filled_dtype if is_number else _filled_dtype.__wrapped__
+    dtype = find(out.dtype, present.form == "numpy", rule.dtype, number)
+    if dtype is None:
+        return None
+    out, changed = cast(out, dtype, rounding=rule.dtype is not None)
+    return column.around(out, np.asarray(number), arena.empty) if changed is None else None
+
+
+@functools.lru_cache(256, typed=True)
+def _filled_dtype(dtype: DType, is_typed: bool, wanted: DType | None, missing: Any) -> DType | None:
+    """That of rows of ``dtype`` and the stand-in together, if it holds the stand-in."""
+    if wanted is None and is_typed:
+        missing = _in_dtype_of(np.empty(0, dtype), missing)
+    given = np.asarray(missing)
+    common = promote([dtype, given.dtype]) if wanted is None else wanted
+    if common is None or not (given.size and is_numeric(given.dtype) and is_numeric(common)):
+        return None
+    if given.dtype == np.uint64 and not hasattr(missing, "dtype"):  # Too large for a Python row.
+        return None
+    return common if cast(given, common, rounding=wanted is not None)[1] is None else None
+
+
+def stacked(values: list[Any] | Taken | Gapped, rule: Stack, field: Field, arena: Arena) -> Array:
     """The field of a ``Stack`` with ``missing``. A column of floats is filled where it lands."""
+    if isinstance(values, Gapped) and (out := _around_gaps(values, rule, arena)) is not None:
+        return out
     if isinstance(values, Taken) and len(values) and type(rule.missing) in _NUMBERS:
         first = values.parts[0 if values.which is None else values.which.item(0)]
         if type(first) is np.ndarray and first.ndim == 1 and first.dtype.char in "efd":
@@ -116,7 +170,6 @@ def _holds(dtype: DType, wanted: DType | None, number: float) -> bool:
 
 
 def _may_have_gaps(column: Taken) -> bool:
-    numbers = [0] if column.which is None else set(column.which.tolist())
     return any(
         type(part) is not tuple
         and (
@@ -124,7 +177,7 @@ def _may_have_gaps(column: Taken) -> bool:
             or part.dtype.hasobject
             or (part.ndim == 1 and part.dtype.kind in "fmM")
         )
-        for part in map(column.parts.__getitem__, numbers)
+        for part in column.parts_in_use()
     )
 
 

@@ -1,6 +1,7 @@
 """Field rules: how a user says that a field is to be collated."""
 
 # Annotations are not postponed here: on Python 3.10, get_type_hints cannot evaluate KW_ONLY.
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeAlias
@@ -9,6 +10,8 @@ import numpy as np
 
 from batchkit._core._checks import whole_number
 from batchkit._core._dtypes import as_dtype
+
+from ._patterns import Patterns
 
 
 def _check_names(**names: str | None) -> None:
@@ -160,6 +163,29 @@ class Ragged:
 
 
 @dataclass(frozen=True)
+class Hash:
+    """Turn strings, bytes or integers into int64 from 1 to ``buckets - 1``, for an embedding table.
+
+    The bucket is ``1 + XXH64(data) % (buckets - 1)``, with the seed 0. ``data`` is a string's UTF-8
+    or an integer's decimal digits, so ``5``, ``"5"`` and ``b"5"`` share a bucket. None, NaN, a
+    table's null and an absent key give 0. Lists are padded on the right with 0.
+
+    >>> import batchkit as bk
+    >>> samples = [{"city": "Oslo"}, {"city": None}, {"city": 5}, {"city": "5"}]
+    >>> bk.batchify(samples, fields={"city": bk.Hash(1000)})["city"].tolist()
+    [849, 0, 599, 599]
+    """
+
+    buckets: int
+
+    def __post_init__(self) -> None:
+        buckets = whole_number("buckets", self.buckets, 2)
+        if buckets > 2**63:
+            raise ValueError(f"buckets must be at most 2**63, to fit in int64, not {buckets}.")
+        object.__setattr__(self, "buckets", buckets)
+
+
+@dataclass(frozen=True)
 class Keep:
     """Give the field as a list with one entry a sample."""
 
@@ -169,9 +195,10 @@ class Drop:
     """Leave the field out. It may be missing from some samples."""
 
 
-Rule: TypeAlias = Stack | Pad | Ragged | Keep | Drop | Callable[[list[Any]], Any]
+Rule: TypeAlias = Stack | Pad | Ragged | Hash | Keep | Drop | Callable[[list[Any]], Any]
 Rules: TypeAlias = Mapping[str, Rule]
 Fields: TypeAlias = Mapping[Any, Rule]
+_CLASSES = Stack, Pad, Ragged, Hash, Keep, Drop
 
 
 class IntegerPath(str):
@@ -181,8 +208,20 @@ class IntegerPath(str):
 def see_only_numbers(rules: Rules | None) -> bool:
     """Whether a batch under these rules is the same for tensors, arrays and numpy's scalars."""
     return rules is not None and all(
-        isinstance(r, (Stack, Pad, Ragged, Drop)) for r in rules.values()
+        isinstance(r, (Stack, Pad, Ragged, Hash, Drop)) for r in rules.values()
     )
+
+
+def only_hashes(rules: Rules) -> Rules:
+    """For a reader whose columns are joined with others': text to hash need not be decoded."""
+    if type(rules) is Patterns:
+        return _hash_patterns(tuple(p for p, rule in rules.items() if isinstance(rule, Hash)))
+    return {path: rule for path, rule in rules.items() if isinstance(rule, Hash)}
+
+
+@functools.lru_cache(64)
+def _hash_patterns(paths: tuple[str, ...]) -> Rules:
+    return Patterns(dict.fromkeys(paths, Hash(2)))
 
 
 def rules_by_path(fields: Fields | None) -> dict[str, Rule]:
@@ -196,12 +235,13 @@ def rules_by_path(fields: Fields | None) -> dict[str, Rule]:
         )
     rules = {}
     for path, rule in fields.items():
-        if isinstance(rule, type) and issubclass(rule, (Stack, Pad, Ragged, Keep, Drop)):
-            raise TypeError(f"fields[{path!r}] is a class. Write bk.{rule.__name__}().")
-        if not (isinstance(rule, (Stack, Pad, Ragged, Keep, Drop)) or callable(rule)):
+        if isinstance(rule, type) and issubclass(rule, _CLASSES):
+            call = "Hash(buckets)" if issubclass(rule, Hash) else f"{rule.__name__}()"
+            raise TypeError(f"fields[{path!r}] is a class. Write bk.{call}.")
+        if not (isinstance(rule, _CLASSES) or callable(rule)):
             raise TypeError(
-                f"fields[{path!r}] must be Stack, Pad, Ragged, Keep, Drop or a function of the "
-                f"list of values, not {rule!r}."
+                f"fields[{path!r}] must be Stack, Pad, Ragged, Hash, Keep, Drop or a function of "
+                f"the list of values, not {rule!r}."
             )
         if str(path) in rules:
             raise ValueError(f"fields has two rules for the path {str(path)!r}. Keep one.")
@@ -209,4 +249,4 @@ def rules_by_path(fields: Fields | None) -> dict[str, Rule]:
         rules[IntegerPath(path) if is_integer else str(path)] = rule
     if isinstance(rules.get(""), Drop):
         raise ValueError("Drop() on the path '' would drop the whole sample. Name a field.")
-    return rules
+    return Patterns(rules) if any("*" in path for path in rules) else rules

@@ -374,20 +374,27 @@ def lay_taken(list parts, which, cnp.ndarray rows, cnp.ndarray out, bytes paddin
     return True
 
 
+cdef bint find_spans(
+    list parts, which, cnp.ndarray rows, const char** starts, int64_t* lengths
+) except -1:
+    """`find_rows` for (bytes, offsets) parts."""
+    found = first_values(parts, which)
+    if found is None or found[0].ndim != 1 or found[0].itemsize != 1:
+        return False
+    cdef PyObject* values = <PyObject*>found[0]
+    return find_rows(
+        parts, which, rows, cnp.PyArray_SIZE(rows), BK_DESCR(values), values, 1, starts, lengths
+    )
+
+
 def take_strings(list parts, which, cnp.ndarray rows, bint decode):
     """Rows of (bytes, offsets) parts, as bytes or decoded from UTF-8."""
     cdef Py_ssize_t n = cnp.PyArray_SIZE(rows), i
-    found = first_values(parts, which)
-    if found is None or found[0].ndim != 1 or found[0].itemsize != 1:
-        return None
-    values = found[0]
     cdef list strings = [None] * n
     cdef const char** starts = <const char**>new_memory(n * (sizeof(char*) + 8) + 8)
     cdef int64_t* length = <int64_t*>(starts + n + n % 2)
     try:
-        if not find_rows(
-            parts, which, rows, n, BK_DESCR(<PyObject*>values), <PyObject*>values, 1, starts, length
-        ):
+        if not find_spans(parts, which, rows, starts, length):
             return None
         # Making a str or bytes starts no garbage collection, so no Python code runs here.
         for i in range(n):
@@ -400,3 +407,107 @@ def take_strings(list parts, which, cnp.ndarray rows, bint decode):
     finally:
         PyMem_Free(starts)
     return strings
+
+
+def join_strings(list parts, which, cnp.ndarray rows, bint is_text):
+    """The same rows as one pair. Text is checked, but no string is made of it."""
+    cdef Py_ssize_t n = cnp.PyArray_SIZE(rows), i, size
+    cdef cnp.ndarray offsets = np.empty(n + 1, np.int64), joined
+    cdef int64_t* offset = <int64_t*>cnp.PyArray_DATA(offsets)
+    cdef const char** starts = <const char**>new_memory(n * sizeof(char*))
+    cdef char* target
+    try:
+        if not find_spans(parts, which, rows, starts, offset + 1):
+            return None
+        offset[0] = 0
+        for i in range(n):
+            offset[i + 1] += offset[i]
+        size = offset[n]
+        joined = cnp.PyArray_EMPTY(1, <cnp.npy_intp*>&size, cnp.NPY_UINT8, 0)
+        target = cnp.PyArray_BYTES(joined)
+        for i in range(n):
+            if i + 24 < n:
+                BK_PREFETCH(starts[i + 24])
+            size = offset[i + 1] - offset[i]
+            if 8 <= size <= 16:
+                memcpy(target + offset[i], starts[i], 8)
+                memcpy(target + offset[i + 1] - 8, starts[i] + size - 8, 8)
+            else:
+                memcpy(target + offset[i], starts[i], size)
+    finally:
+        PyMem_Free(starts)
+    if is_text and offset[n] and joined.max() > 127:
+        for i in range(n):
+            PyUnicode_DecodeUTF8(target + offset[i], offset[i + 1] - offset[i], NULL)
+    return joined, offsets
+
+
+def with_bit(list bitmaps, which, cnp.ndarray rows):
+    """Of the rows whose bit is set: their places among `rows`, their parts and their rows.
+
+    A bitmap is `(bytes, the first row's bit)`, or None if all bits are set.
+    """
+    cdef Py_ssize_t n = cnp.PyArray_SIZE(rows), count = len(bitmaps), i, found = 0
+    cdef const int64_t* number = NULL
+    cdef cnp.ndarray out = np.empty((3, n), np.int64), packed
+    cdef int64_t* place = <int64_t*>cnp.PyArray_DATA(out)
+    cdef uint64_t at = 0, bit
+    if not name_rows(which, rows, n, &number):
+        return None
+    cdef const int64_t* row = <const int64_t*>BK_DATA(<PyObject*>rows)
+    cdef Part* table = <Part*>PyMem_Calloc(count + 1, sizeof(Part))
+    if table == NULL:
+        raise MemoryError
+    try:
+        for i in range(count):
+            if bitmaps[i] is not None:
+                packed, table[i].steps = <tuple?>bitmaps[i]
+                if packed is None or not cnp.PyArray_IS_C_CONTIGUOUS(packed):
+                    return None
+                table[i].data, table[i].rows = cnp.PyArray_BYTES(packed), cnp.PyArray_NBYTES(packed)
+        # The bits come first, so that no store waits for one to learn its address.
+        for i in range(n):
+            if number != NULL:
+                at = number[i]
+            bit = row[i] + table[min(at, <uint64_t>count)].steps
+            if at >= <uint64_t>count or (table[at].data and bit >> 3 >= <uint64_t>table[at].rows):
+                return None
+            place[i] = table[at].data[bit >> 3] >> (bit & 7) & 1 if table[at].data else 1
+    finally:
+        PyMem_Free(table)
+    for i in range(n):
+        bit = place[i]
+        place[found], place[n + found] = i, row[i]
+        if number != NULL:
+            place[2 * n + found] = number[i]
+        found += bit
+    return out[0, :found], None if which is None else out[2, :found], out[1, :found]
+
+
+def spread(list values, cnp.ndarray places, Py_ssize_t size):
+    """A list of `size` entries, with `values` at `places` and None elsewhere."""
+    cdef list out = [None] * size
+    cdef Py_ssize_t i
+    if not are_row_numbers(<PyObject*>places, len(values)):
+        return None
+    cdef const int64_t* place = <const int64_t*>cnp.PyArray_DATA(places)
+    for i in range(len(values)):
+        if not 0 <= place[i] < size:
+            return None
+        out[place[i]] = values[i]
+    return out
+
+
+def as_dicts(list keys, list columns):
+    """`[dict(zip(keys, row)) for row in zip(*columns)]`, for lists of one length."""
+    cdef Py_ssize_t n = len(columns[0]) if columns else 0, i, j
+    cdef dict model = dict.fromkeys(keys), sample
+    cdef list samples = [None] * n
+    for i in range(n):
+        samples[i] = sample = model.copy()
+        for j in range(min(len(keys), len(columns))):
+            column = columns[j]
+            if type(column) is not list or len(<list>column) != n:
+                return None
+            sample[keys[j]] = (<list>column)[i]
+    return samples

@@ -39,6 +39,11 @@ def replace_nulls(floats: Array, number: float) -> None:
         bits ^= (bits == null) * (null ^ floats.dtype.type(number).view(null.dtype))
 
 
+def has_nulls(floats: Array) -> bool:
+    null = _BITS.get(floats.dtype.char)
+    return null is not None and bool(np.count_nonzero(floats.view(null.dtype) == null))
+
+
 def without_null_bits(value: Any) -> Any:
     """Rows with a plain NaN in place of each null float, as older states have seen them."""
     if type(value) is dict:
