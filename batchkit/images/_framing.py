@@ -93,7 +93,7 @@ class Framing:
         box = stored_cut(cut, orientation).box
         if reduced != 1:
             box = Box(*(length / reduced for length in box))
-        resample(pixels, box, stored_view(out, cut, orientation), self._levels, self.cubic)
+        resample(pixels, box, stored_view(out, cut.flipped, orientation), self._levels, self.cubic)
 
 
 def _checked_size(size: Any, crop: Any) -> int | tuple[int, int] | None:

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import functools
+import io
 import math
 import re
 import struct
+from collections.abc import Sequence
 
 import numpy as np
 import simplejpeg
-from PIL import Image
+from PIL import Image, JpegImagePlugin
 
 from batchkit._core._tensors import Array
 from batchkit._media._file import BadFile, broken
 
-from ._boxes import Box
-from ._orientation import read_orientation, upright
+from ._boxes import Cut
 from ._picture import CHANNELS, check_size
+from ._pillow import orientation_of
 
 _END = b"\xff\xd9"
-_SCAN, _JFIF, _EXIF, _ADOBE = 0xDA, 0xE0, 0xE1, 0xEE
+_SCAN, _JFIF, _TAGS, _ADOBE = 0xDA, 0xE0, 0xE1, 0xEE
 _PLAIN_JFIF = b"\xff\xe0\0\x10JFIF\0\1\1\0\0\1\0\1\0\0"
 _FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _PROGRESSIVE, _LOSSLESS = (0xC2, 0xCA), (0xC3, 0xCB)
@@ -55,8 +57,8 @@ class Jpeg:
         bits, self._rows, self._columns, self._components = frame
         factors = self._header[self._frame + 7 :: 3][: self._components]
         self.has_usual_subsampling = bytes(factors) in _USUAL_FACTORS
-        self.height, self.width = upright(self._rows, self._columns, self.orientation)
-        check_size(self.height, self.width)
+        self.stored_size = self._rows, self._columns
+        check_size(*self.stored_size)
         if bits != 8:
             raise BadFile(f"is a JPEG file of {bits} bits, not 8.\nSave it as a PNG file.")
         # The decoder may stop before the end, and a cut file must be refused whatever the box is.
@@ -67,18 +69,19 @@ class Jpeg:
             if scans > _MOST_SCANS:
                 raise broken("JPEG", f"it has {scans} scans, and the limit is {_MOST_SCANS}")
 
-    def pixels(self, box: Box, target: tuple[int, int], spare: float) -> tuple[Array, Box]:
-        shrink = min(box.height / target[0], box.width / target[1])
+    def pixels(self, cuts: Sequence[Cut], spare: float) -> tuple[Array, int]:
+        shrink = min(min(box.height / size[0], box.width / size[1]) for box, size, *_ in cuts)
         by = next((by for by in _REDUCTIONS if shrink >= by * spare), 1)
         # A scale is asked for by the size that it gives, which in less than a block is ambiguous.
         if self._kind in _LOSSLESS or max(self._rows, self._columns) < 8:
             by = 1
         # The resizing filter reaches below the box. Whole blocks of rows are decoded alike
         # whatever follows them, but for the colour of their last row.
-        reach = max(box.height / target[0], by) + 2 * by
-        rows = min(
-            math.ceil((box.top + box.height + reach) / _ROWS_AT_ONCE) * _ROWS_AT_ONCE, self._rows
+        bottom = max(
+            box.top + box.height + 2 * max(box.height / size[0], by) + 2 * by
+            for box, size, *_ in cuts
         )
+        rows = min(math.ceil(bottom / _ROWS_AT_ONCE) * _ROWS_AT_ONCE, self._rows)
         # The decoder takes no region, but it stops at the height that the header gives.
         data = self._header + self._scans
         struct.pack_into(">H", data, self._frame + 1, rows)
@@ -92,7 +95,7 @@ class Jpeg:
         if is_ink:  # Files hold the inks inverted, as Adobe's programs began to write them.
             inks = Image.frombytes("CMYK", (width, height), out, "raw", "CMYK;I")
             out = np.atleast_3d(inks.convert(self._mode))
-        return out, Box(box.top / by, box.left / by, box.height / by, box.width / by)
+        return out, by
 
 
 def _decode(data: bytearray, out: Array, colorspace: str, shrinks: bool) -> None:
@@ -126,19 +129,30 @@ def _read_header(data: bytes) -> tuple[bytearray, int, int, int]:
     refuses a file for any warning about its header.
     """
     header = bytearray(data[:2])
-    frame = orientation = 0
-    at = 2
+    frame, at = 0, 2
+    tags: list[bytes] = []
     while segment := _SEGMENT.search(data, at):
         marker, start = segment[1][0], segment.end()
         at = start + max(int.from_bytes(segment[2], "big") - 2, 0)
         if marker == _SCAN and frame:
-            return header, frame, segment.start(), orientation or 1
+            size = int.from_bytes(header[frame - 2 : frame], "big")
+            ends = header[frame - 4 : frame - 2 + size] + data[segment.start() : at]
+            return header, frame, segment.start(), _orientation(tags, ends) if tags else 1
         if marker in _FRAMES and not frame and at - start > 5:
             frame = len(header) + 4
         if marker < _JFIF or marker == _ADOBE:
             header += data[segment.start() : at]
         elif marker == _JFIF and data.startswith(b"JFIF\0", start):
             header += _PLAIN_JFIF
-        elif marker == _EXIF and not orientation and data.startswith(b"Exif\0\0", start):
-            orientation = read_orientation(data[start:at])
+        elif marker == _TAGS:
+            tags.append(data[segment.start() : at])
     raise broken("JPEG", "its header is incomplete")
+
+
+def _orientation(tags: list[bytes], ends: bytearray) -> int:
+    """Pillow is shown only the EXIF and XMP data, the frame and the scan, which is far quicker."""
+    try:
+        image = JpegImagePlugin.JpegImageFile(io.BytesIO(b"".join([b"\xff\xd8", *tags, ends])))
+    except (SyntaxError, OSError):  # The frame is at fault, which is reported with its cause.
+        return 1
+    return orientation_of(image)

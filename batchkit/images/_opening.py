@@ -1,149 +1,105 @@
-"""From a field's value to a picture. The content decides the format, never the file's name."""
+"""From a field's value to a picture or a mask."""
 
 from __future__ import annotations
 
-import contextlib
-import io
-import os
-from collections.abc import Iterator, Mapping
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from batchkit._core._errors import name_type
 from batchkit._core._tensors import Array
-from batchkit._media._file import BadFile, broken, bytes_of, file_of
+from batchkit._media._file import BadFile, are_several, bytes_of, file_of, no_file
 
-from ._boxes import Box
+from ._boxes import Cut
+from ._colours import Colours
 from ._jpeg import Jpeg
-from ._orientation import read_orientation, upright
-from ._picture import CHANNELS, MOST_PIXELS, Picture, check_size
+from ._orientation import stored_view, upright
+from ._picture import Picture
+from ._pillow import decoded, deep_colours, stored_values
 
-# The formats by their first bytes. WebP's follow a RIFF header.
-_FORMATS = {
-    b"\xff\xd8\xff": "JPEG",
-    b"\x89PNG": "PNG",
-    b"GIF8": "GIF",
-    b"II*\0": "TIFF",
-    b"MM\0*": "TIFF",
-    b"BM": "BMP",
-}
+Fetch = Callable[[Any], bytes | str]  # The file of a value that stands for one.
 
 
 class Pixels:
-    """A picture as contiguous uint8 of (rows, columns, channels)."""
+    """A picture that is decoded already."""
 
     def __init__(self, array: Array, orientation: int = 1) -> None:
         self._array = array
         self.orientation = orientation
-        self.height, self.width = upright(array.shape[0], array.shape[1], orientation)
+        self.stored_size = array.shape[0], array.shape[1]
 
-    def pixels(self, box: Box, target: tuple[int, int], spare: float) -> tuple[Array, Box]:
-        return self._array, box
+    def pixels(self, cuts: Sequence[Cut], spare: float) -> tuple[Array, int]:
+        return self._array, 1
 
 
-def open_picture(value: Any, mode: str) -> Picture:
-    if isinstance(value, bytes):
-        return _from_file(value, mode)
-    if isinstance(value, np.ndarray) and not (value.ndim == 1 and value.dtype == np.uint8):
-        return Pixels(_from_array(value, mode))
-    if isinstance(value, (bytearray, memoryview, np.ndarray)):
-        return _from_file(bytes(value), mode)
-    if isinstance(value, Mapping) and value.keys() == {"bytes", "path"}:
-        file = file_of(value)
-        return open_picture(None if file is None else bytes_of(file), mode)
-    if isinstance(value, Image.Image):
-        with _pillows_errors(value.format or "image"):  # It may not have been decoded yet.
-            check_size(value.height, value.width)
-            return _from_pillow(value, mode)
+@dataclass
+class Opener:
+    """With ``exif``, files are set upright. With None, one that is turned is refused."""
+
+    colours: Colours
+    exif: bool | None
+
+    def picture(self, value: Any, fetch: Fetch) -> Picture:
+        content, colours = _content(value, fetch), self.colours
+        if isinstance(content, np.ndarray):
+            return Pixels(colours.of_array(content))
+        # The header chooses the decoder, so that a file gives the same pixels in every run.
+        if isinstance(content, bytes) and content.startswith(b"\xff\xd8\xff"):
+            jpeg = Jpeg(content, colours.mode)
+            if jpeg.has_usual_subsampling:
+                jpeg.orientation = self._heeded(jpeg.orientation)
+                return jpeg
+        image, tagged, left = decoded(content)
+        array = colours.of_image(image, deep_colours(image, content) if colours.deep else None)
+        return Pixels(*self._oriented(array, tagged, left))
+
+    def mask(self, value: Any, fetch: Fetch) -> Array:
+        """The values of a file or an array as they are; those of a list, stacked."""
+        if are_several(value):
+            if not len(value) or isinstance(value[0], numbers.Number):
+                return np.asarray(value)
+            layers = [self.mask(layer, fetch) for layer in value]
+            if len(shapes := {layer.shape for layer in layers}) > 1:
+                raise BadFile(f"is a list whose entries differ in shape: {sorted(shapes)}.")
+            return np.stack(layers)
+        content = _content(value, fetch)
+        if isinstance(content, np.ndarray):
+            return content
+        image, tagged, left = decoded(content)
+        stored, turn = self._oriented(stored_values(image, content), tagged, left)
+        if turn == 1:
+            return stored
+        out = np.empty((*upright(stored.shape[:2], turn), *stored.shape[2:]), stored.dtype)
+        stored_view(out, False, turn)[...] = stored
+        return out
+
+    def _oriented(self, array: Array, tagged: int, left: int) -> tuple[Array, int]:
+        """``array`` and the orientation to apply to it, given what ``decoded`` said of it."""
+        if self._heeded(tagged) == tagged:
+            return array, left
+        return (array if left == tagged else stored_view(array, False, tagged).copy()), 1
+
+    def _heeded(self, orientation: int) -> int:
+        if orientation != 1 and self.exif is None:
+            raise BadFile(
+                f"is stored turned or mirrored (its EXIF orientation is {orientation}), so its "
+                "masks or boxes may have been drawn either way.\nPass exif=True if they were drawn "
+                "on it as viewers show it, or exif=False if on its pixels as they are stored."
+            )
+        return orientation if self.exif else 1
+
+
+def _content(value: Any, fetch: Fetch) -> bytes | Image.Image | Array:
+    if isinstance(value, (bytes, Image.Image)):
+        return value
+    if file_of(value) is not None:
+        return bytes_of(fetch(value))
+    if isinstance(value, np.ndarray):
+        return value
     if hasattr(value, "__array__"):
-        return open_picture(np.asarray(value), mode)
-    if isinstance(value, (str, os.PathLike)):
-        raise BadFile(
-            "is a text or a path, not a file's bytes.\nRead the files with bk.sources.Folder."
-        )
-    found = "None" if value is None else f"a {name_type(type(value))}"
-    raise BadFile(f"is {found}, not a file's bytes, an array or a Pillow image.")
-
-
-def _from_file(data: bytes, mode: str) -> Picture:
-    kind = _format_of(data)
-    # The header chooses the decoder, so that a file gives the same pixels in every run.
-    if kind == "JPEG" and (jpeg := Jpeg(data, mode)).has_usual_subsampling:
-        return jpeg
-    with _pillows_errors(kind):
-        image = Image.open(io.BytesIO(data), formats=[kind])
-        check_size(image.height, image.width)
-        if kind == "PNG":
-            # Decoding alone checks no checksum. After this check, Pillow must open the file again.
-            image.verify()
-            image = Image.open(io.BytesIO(data), formats=[kind])
-        return _from_pillow(image, mode)
-
-
-def _format_of(data: bytes) -> str:
-    for start, kind in _FORMATS.items():
-        if data.startswith(start):
-            return kind
-    if data[8:12] == b"WEBP":
-        return "WebP"
-    found = f"it starts with {data[:16]!r}" if data else "it is empty"
-    raise BadFile(
-        f"is not a JPEG, PNG, WebP, GIF, BMP or TIFF file: {found}.\nConvert it or leave it out."
-    )
-
-
-@contextlib.contextmanager
-def _pillows_errors(kind: str) -> Iterator[None]:
-    try:
-        yield
-    except (BadFile, MemoryError):
-        raise
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-        raise BadFile(
-            f"has too many pixels, and the limit is {MOST_PIXELS:,}. Pillow says: {error}\n"
-            "Shrink it, or cut it into tiles."
-        ) from None
-    except Image.UnidentifiedImageError:
-        raise broken(kind, "its header cannot be read") from None
-    except Exception as error:  # Pillow raises many types for damaged files.
-        raise broken(kind, error) from error
-
-
-def _from_pillow(image: Image.Image, mode: str) -> Pixels:
-    # A PNG file's EXIF data may follow its pixels. Pillow itself sets a TIFF picture upright.
-    image.load()
-    return Pixels(_converted(image, mode), read_orientation(image.info.get("exif") or b""))
-
-
-def _converted(image: Image.Image, mode: str) -> Array:
-    if image.mode == "F" or image.mode.startswith("I"):
-        # Pillow's conversion would clip these at 255.
-        return _from_array(np.asarray(image), mode)
-    if image.mode == "P" and "transparency" in image.info:
-        image = image.convert("RGBA")  # Pillow warns of any other conversion.
-    if image.mode != mode:
-        image = image.convert(mode)
-    return np.asarray(image).reshape(image.height, image.width, CHANNELS[mode])
-
-
-def _from_array(array: Array, mode: str) -> Array:
-    if array.dtype.kind != "u" or array.itemsize > 2:
-        raise BadFile(
-            f"has pixels of {array.dtype}, whose range is unknown.\n"
-            "Give uint8 from 0 to 255, or uint16 from 0 to 65,535."
-        )
-    if array.ndim == 2:
-        array = array[:, :, None]
-    if array.ndim != 3 or not 1 <= array.shape[2] <= 4:
-        raise BadFile(
-            f"has the shape {array.shape}.\n"
-            "Give (height, width), or (height, width, channels) with at most 4 channels."
-        )
-    check_size(*array.shape[:2])
-    if array.itemsize == 2:
-        array = (array >> 8).astype(np.uint8)
-    if array.shape[2] != CHANNELS[mode]:
-        return _converted(Image.fromarray(array[:, :, 0] if array.shape[2] == 1 else array), mode)
-    return np.ascontiguousarray(array)
+        return _content(np.asarray(value), fetch)
+    is_null = isinstance(value, dict) and value == {"bytes": None, "path": None}
+    raise no_file(None if is_null else value, "a file's bytes, a path, an array or a Pillow image")

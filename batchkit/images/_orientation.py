@@ -5,33 +5,17 @@ No pixel is moved to set them upright. The crop is turned instead, and so is the
 
 from __future__ import annotations
 
-import contextlib
-import struct
+from collections.abc import Sequence
 
 from batchkit._core._tensors import Array
 
 from ._boxes import Box, Cut
 
-_TAG, _LONG = 0x112, 4
 _MIRRORED, _UPSIDE_DOWN = (2, 3, 6, 7), (3, 4, 7, 8)
 
 
-def read_orientation(exif: bytes) -> int:
-    """Viewers show a picture as stored if its EXIF data are damaged, where Pillow would raise."""
-    exif = exif.removeprefix(b"Exif\0\0")
-    order = "<" if exif.startswith(b"II") else ">"
-    with contextlib.suppress(struct.error):
-        (table,) = struct.unpack_from(f"{order}I", exif, 4)
-        (count,) = struct.unpack_from(f"{order}H", exif, table)
-        for entry in range(table + 2, table + 2 + 12 * count, 12):
-            tag, kind = struct.unpack_from(f"{order}HH", exif, entry)
-            if tag == _TAG:
-                (value,) = struct.unpack_from(order + "HI"[kind == _LONG], exif, entry + 8)
-                return int(value) if 1 <= value <= 8 else 1
-    return 1
-
-
-def upright(rows: int, columns: int, orientation: int) -> tuple[int, int]:
+def upright(stored_size: Sequence[int], orientation: int) -> tuple[int, int]:
+    rows, columns = stored_size
     return (columns, rows) if orientation >= 5 else (rows, columns)
 
 
@@ -49,9 +33,9 @@ def stored_cut(cut: Cut, orientation: int) -> Cut:
     return Cut(Box(top, left, rows, columns), size, flipped, (height, width))
 
 
-def stored_view(out: Array, cut: Cut, orientation: int) -> Array:
+def stored_view(out: Array, flipped: bool, orientation: int) -> Array:
     """The view of a result that ``stored_cut`` must fill, for it to be upright and flipped."""
-    if cut.flipped != (orientation in _MIRRORED):
+    if flipped != (orientation in _MIRRORED):
         out = out[:, ::-1]
     if orientation in _UPSIDE_DOWN:
         out = out[::-1]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from batchkit._core._tensors import Array
 from batchkit._media._file import BadFile
 
-from ._boxes import Box
+from ._boxes import Cut
 
 CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
 MOST_PIXELS = 120_000_000
@@ -16,14 +17,13 @@ MOST_PIXELS = 120_000_000
 class Picture(Protocol):
     """A picture whose size is known. It may not be decoded yet."""
 
-    height: int  # The height and the width are those of the upright picture.
-    width: int
+    stored_size: tuple[int, int]
     orientation: int  # How the stored pixels are turned, by EXIF's number.
 
-    def pixels(self, box: Box, target: tuple[int, int], spare: float) -> tuple[Array, Box]:
-        """Enough of the stored pixels to resize ``box`` to ``target``, and the box in them.
+    def pixels(self, cuts: Sequence[Cut], spare: float) -> tuple[Array, int]:
+        """Enough of the stored pixels for these cuts of them, and how many times smaller they are.
 
-        They may be at a smaller scale, if the box stays ``spare`` times the size of the target.
+        They may be reduced only if each box stays ``spare`` times the size of its result.
         """
 
 

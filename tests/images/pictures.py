@@ -37,6 +37,15 @@ def opened(data, mode="RGB"):
     return ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert(mode)
 
 
+def exif(orientation, order="<"):
+    from PIL import Image
+
+    tags = Image.Exif()
+    tags.endian = order
+    tags[0x10F], tags[0x112] = "A maker", orientation
+    return tags.tobytes()
+
+
 def png(width, height, bits, colour, rows):
     """A PNG file put together by hand, since Pillow writes no colour of 16 bits."""
 

@@ -25,7 +25,22 @@ def with_frame(offset, replacement):
     return bytes(data)
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "progressive", "thumbnail", "inks", "PNG", "WEBP", "BMP"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "JPEG",
+        "progressive",
+        "thumbnail",
+        "inks",
+        "PNG",
+        "WEBP",
+        "BMP",
+        "PPM",
+        "GIF",
+        "TIFF",
+        "JPEG2000",
+    ],
+)
 def test_a_cut_file_is_refused_even_if_the_crop_lies_before_the_cut(kind, monkeypatch):
     options = {
         "progressive": {"progressive": True},
@@ -34,8 +49,9 @@ def test_a_cut_file_is_refused_even_if_the_crop_lies_before_the_cut(kind, monkey
     }
     image = small().convert("CMYK" if kind == "inks" else "RGB")
     data = saved(image, "JPEG", **options[kind]) if kind in options else saved(image, kind)
-    if kind != "BMP":  # Some libraries set this for the whole program.
-        monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)
+    # Some libraries set this for the whole program.
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)
+    decoded(data)
     for length in [*range(13, len(data) - 20, len(data) // 15), len(data) - 20]:
         assert "cut or broken" in refused(data[:length], 8, crop=0.1)
 
@@ -65,8 +81,9 @@ def test_a_file_with_a_hole_or_a_wrong_checksum_is_refused():
         ({"bytes": None, "path": None}, "is None"),
         ({"bytes": None, "path": "zip://a.jpg::b.zip"}, "not a local file"),
         ({"bytes": None, "path": "no/such.jpg"}, "no/such.jpg"),
-        ("cat.jpg", "bk.sources.Folder"),
-        ([[1, 2]], "is a list"),
+        ("cat.jpg", "'cat.jpg' in field 'image' cannot be opened"),
+        ([[1, 2]], "entry 0 of field 'image' is a list"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 8\n%%EndComments\n", "no picture"),
         (np.zeros((4, 4, 3), np.float32), "pixels of float32"),
         (np.zeros((3, 8, 8), np.uint8), "shape (3, 8, 8)"),
         (np.zeros((0, 8, 3), np.uint8), "empty"),
@@ -135,6 +152,15 @@ def test_a_broken_picture_is_a_bad_row_that_names_its_file(key, num_workers):
         ({"mean": (124, 116, 104)}, "by 255"),
         ({"mean": (0.5, 0.5, 0.5), "mode": "L"}, "1 channels"),
         ({"std": 0}, "above 0"),
+        ({"mode": "P", "mean": 0.5}, "keeps the values"),
+        ({"interpolation": "nearest"}, "interpolation must be"),
+        ({"views": 0}, "views must be at least 1"),
+        ({"exif": "stored"}, "exif must be"),
+        *(({"background": colour}, "background must be") for colour in ("whit", 0.5, (1, 2), 256)),
+        ({"masks": "image"}, "mode='P'"),
+        ({"masks": True}, "masks must be"),
+        ({"boxes": ["a", "b"]}, "boxes must be"),
+        ({"per_box": "labels"}, "per_box needs boxes"),
     ],
 )
 def test_wrong_arguments_are_refused_at_once(options, words):

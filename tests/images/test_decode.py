@@ -43,6 +43,14 @@ def test_size_and_crop_choose_the_box_and_the_shape(size, crop, shape, box):
     assert np.abs(ours.astype(int) - right).max() <= 1
 
 
+@pytest.mark.parametrize("shape", [(30, 41), (88, 120), (150, 100)])
+def test_bicubic_resizing_is_pillows(shape):
+    from PIL import Image
+
+    right = small().resize(shape[::-1], Image.BICUBIC)
+    assert distance(decoded(small(), shape, interpolation="bicubic"), right) < 0.3
+
+
 def test_a_centre_crop_that_needs_no_resizing_is_not_blurred():
     pixels = np.asarray(small())[:, :119]
     assert np.array_equal(decoded(pixels, 88, crop="center"), pixels[:, 15:103])
@@ -129,6 +137,61 @@ def test_two_fields_draw_apart_and_the_other_fields_stay():
     assert batch["in"]["n"].tolist() == [0, 1, 2, 3] and isinstance(rows[0]["a"], bytes)
     assert batch["a"].shape == batch["in"]["b"].shape == (4, 8, 8, 3)
     assert not np.array_equal(batch["a"], batch["in"]["b"])
+
+
+def test_views_are_successive_crops_of_one_file_and_to_names_them():
+    rows = [{"x": saved(small(), "PNG"), "n": n} for n in range(4)]
+
+    def decode(size, **options):
+        return bk.images.Decode("x", size, crop="random", flip=True, **options)
+
+    (ours,) = loader(rows, decode(20, views=2, to="large") + decode(8, views=3, to="small"), seed=0)
+    assert ours.keys() == {"n", "large", "small"} and ours["small"].shape == (4, 3, 8, 8, 3)
+    (right,) = loader(rows, decode(20, to="a") + decode(20, to="b") + decode(8), seed=0)
+    assert np.array_equal(ours["large"], np.stack([right["a"], right["b"]], axis=1))
+    assert np.array_equal(ours["small"][:, 0], right["x"])
+
+
+def test_neighbours_that_share_a_decoding_give_what_each_would_alone():
+    rows = [{"x": saved(small(), "PNG")}] * 3
+    options = {"crop": "random", "flip": True}
+    steps = [
+        bk.images.Decode("x", 9, to="a", **options),
+        bk.images.Decode("x", 7, to="b", views=2, channels_first=True, **options),
+        bk.images.Decode("x", 5, to="c", **options),
+        bk.images.Decode("x", 8, mean=0.5, **options),
+    ]
+    together, apart = (sum((x + end for x in steps[1:]), steps[0] + end) for end in (None, dict))
+    (right,) = loader(rows, apart, seed=0)
+    for chain in (together, together + dict):
+        (ours,) = loader(rows, chain, seed=0)
+        assert ours.keys() == right.keys() and all(np.array_equal(ours[k], right[k]) for k in ours)
+
+
+def test_each_view_of_a_jpeg_file_has_all_the_rows_and_detail_that_it_needs():
+    data = saved(photo(), quality=95, subsampling=0)
+    for seed in range(4):
+        options = {"crop": "random", "scale": (0.01, 0.3), "views": 4, "seed": seed}
+        ours, right = (decoded(value, 40, **options) for value in (data, opened(data)))
+        assert max(map(distance, ours, right)) < 3
+
+
+def test_a_list_of_files_is_one_array_if_the_size_is_fixed_and_else_a_list():
+    data = saved(small())
+    rows = [{"x": [data] * count} for count in (2, 0, 1)]
+    (batch,) = loader(rows, bk.images.Decode("x", (6, 8)), fields={"x": bk.Pad()})
+    assert batch["x"].shape == (3, 2, 6, 8, 3)
+    assert np.array_equal(batch["x"][0, 1], decoded(data, (6, 8)))
+    (batch,) = loader(rows, bk.images.Decode("x", 22))
+    assert [[x.shape for x in row] for row in batch["x"]] == [[(22, 30, 3)] * n for n in (2, 0, 1)]
+
+
+def test_the_first_of_several_keys_is_taken_in_a_loader_and_in_a_call():
+    rows = [{"jpg": saved(small())}, {"png": saved(small(), "PNG")}]
+    decode = bk.images.Decode("jpg;png", (6, 8), to="image")
+    (batch,) = loader(rows, decode)
+    assert list(batch) == ["image"]
+    assert np.array_equal(batch["image"], [decode(row)["image"] for row in rows])
 
 
 Pair = collections.namedtuple("Pair", "image label")

@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 
-from tests.images.pictures import decoded, distance, opened, photo, png, saved, small
+from tests.images.pictures import decoded, distance, exif, opened, photo, png, saved, small
 
 pytestmark = pytest.mark.main_env
 
@@ -15,6 +15,13 @@ def with_alpha(mode="RGBA"):
     image = small().convert(mode)
     image.putalpha(Image.linear_gradient("L").resize(image.size))
     return image
+
+
+def on_white(data):
+    from PIL import Image
+
+    front = opened(data, "RGBA")
+    return Image.alpha_composite(Image.new("RGBA", front.size, "white"), front).convert("RGB")
 
 
 def with_black_ink():
@@ -46,15 +53,7 @@ def sampled(factors):
     return b"\xff\xd8" + header + np.packbits(bits).tobytes() + b"\xff\xd9"
 
 
-def exif(orientation, order="<"):
-    from PIL import Image
-
-    tags = Image.Exif()
-    tags.endian = order
-    tags[0x10F], tags[0x112] = "A maker", orientation
-    return tags.tobytes()
-
-
+XMP = '<rdf:Description tiff:Orientation="6"/>'
 FILES = {
     "baseline": lambda: saved(small()),
     "4:4:4": lambda: saved(small(), subsampling=0),
@@ -88,6 +87,9 @@ FILES = {
     "GIF": lambda: saved(small(), "GIF", save_all=True, append_images=[small().rotate(90)]),
     "BMP": lambda: saved(small(), "BMP"),
     "TIFF": lambda: saved(small(), "TIFF", compression="tiff_lzw"),
+    "BigTIFF": lambda: saved(small(), "TIFF", big_tiff=True),
+    "a clear colour": lambda: saved(small(), "PNG", transparency=small().getpixel((50, 40))),
+    **{kind: lambda kind=kind: saved(small(), kind) for kind in ("PPM", "TGA", "JPEG2000")},
 }
 
 
@@ -96,7 +98,7 @@ FILES = {
 @pytest.mark.parametrize("kind", FILES)
 def test_every_kind_of_file_gives_the_pixels_that_pillow_shows(kind, mode):
     data = FILES[kind]()
-    right = opened(data, "RGBA").convert(mode)
+    right = opened(data, "RGBA") if mode == "RGBA" else on_white(data).convert(mode)
     # A grey JPEG picture is the stored brightness, which Pillow computes again from the colours.
     assert distance(decoded(data, mode=mode), right) <= (0.6 if mode == "L" else 0)
 
@@ -105,7 +107,7 @@ def test_every_kind_of_file_gives_the_pixels_that_pillow_shows(kind, mode):
 def test_every_kind_of_file_gives_the_right_crop(kind):
     """The crop ends above the last row, where the decoder of JPEG files stops early."""
     data = FILES[kind]()
-    right = opened(data, "RGBA").convert("RGB")
+    right = on_white(data)
     assert distance(decoded(data, 22, crop=0.25), right.crop((49, 33, 71, 55))) <= 0.6
 
 
@@ -113,8 +115,66 @@ def test_every_kind_of_file_gives_the_right_crop(kind):
 def test_sixteen_bits_are_scaled_and_not_clipped(colour, channels):
     deep = np.random.default_rng(0).integers(0, 2**16, (5, 7, channels)).astype(">u2")
     right = np.broadcast_to(deep[:, :, : 3 if channels > 2 else 1] >> 8, (5, 7, 3))
-    assert distance(decoded(png(7, 5, 16, colour, deep)), right) == 0
-    assert distance(decoded(deep), right) == 0
+    assert distance(decoded(png(7, 5, 16, colour, deep), background=None), right) == 0
+    assert distance(decoded(deep, background=None), right) == 0
+
+
+@pytest.mark.parametrize(("colour", "channels"), [(0, 1), (4, 2), (2, 3), (6, 4)])
+def test_a_float_result_keeps_sixteen_bits(colour, channels):
+    import tifffile
+
+    deep = np.random.default_rng(0).integers(0, 2**16, (5, 7, channels)).astype(">u2")
+    colours = np.broadcast_to(deep[:, :, : 3 if channels > 2 else 1], (5, 7, 3))
+    alpha = np.full((5, 7, 1), 65535) if channels % 2 else deep[:, :, -1:]
+    blended = colours * (alpha / 65535) + (65535 - alpha)
+    grey = blended @ [[0.299], [0.587], [0.114]]
+    values = [deep, png(7, 5, 16, colour, deep)]
+    for options in [{}, {"byteorder": "<"}, {"compression": "zlib"}] * (channels == 3):
+        tifffile.imwrite(file := io.BytesIO(), deep, photometric="rgb", **options)
+        values.append(file.getvalue())
+    for value in values:
+        for mode, right in ("RGB", blended), ("RGBA", np.dstack([colours, alpha])), ("L", grey):
+            assert np.abs(decoded(value, mode=mode, mean=0) * 65535 - right).max() < 1.1
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+def test_sixteen_bits_are_resized_as_pillow_resizes_floats(interpolation):
+    from PIL import Image
+
+    deep = np.random.default_rng(0).integers(20_000, 24_096, (30, 40)).astype(np.uint16)
+    right = Image.fromarray(deep.astype("f4")).resize(
+        (17, 41), Image.Resampling[interpolation.upper()]
+    )
+    ours = decoded(deep, (41, 17), mode="L", std=1, interpolation=interpolation)
+    assert np.abs(ours[:, :, 0] * 65535 - np.asarray(right)).max() < 2
+
+
+@pytest.mark.parametrize(
+    ("background", "right"),
+    [("white", [255] * 3), ("#102030", [16, 32, 48]), ((1, 2, 3), [1, 2, 3]), (None, [9] * 3)],
+)
+def test_transparency_is_blended_on_the_background(background, right):
+    glyph = np.uint8([[[9, 9, 9, 0], [9, 9, 9, 255]]])
+    for value in (glyph, png(2, 1, 8, 6, glyph)):
+        assert decoded(value, background=background).tolist() == [[right, [9, 9, 9]]]
+
+
+def test_a_png_file_may_have_a_large_colour_profile_and_large_texts():
+    from PIL import PngImagePlugin
+
+    turn, long = PngImagePlugin.PngInfo(), PngImagePlugin.PngInfo()
+    turn.add_itxt("XML:com.adobe.xmp", XMP)
+    long.add_text("history", "a" * 1_200_000, zip=True)
+    for texts, right in (turn, np.rot90(small(), -1)), (long, small()):
+        data = saved(small(), "PNG", icc_profile=bytes(1_200_000), pnginfo=texts)
+        assert distance(decoded(data), right) == 0
+        assert distance(decoded(data, mean=0) * 255, right) < 1e-3
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "WEBP"])
+def test_an_orientation_may_be_given_in_xmp(kind):
+    data = saved(small(), kind, xmp=XMP.encode())
+    assert distance(decoded(data), opened(data)) == 0 and opened(data).size == (88, 120)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -136,6 +196,7 @@ def test_a_turned_picture_gets_the_crops_of_the_upright_one(kind, order, orienta
         )
 
 
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
 @pytest.mark.parametrize("tags", [b"Exif\0\0II*\0\xff\xff\xff\x7f", b"Exif\0\0MM", "nine"])
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
 def test_a_picture_with_damaged_exif_data_is_taken_as_stored(kind, tags):
@@ -143,10 +204,11 @@ def test_a_picture_with_damaged_exif_data_is_taken_as_stored(kind, tags):
     assert distance(decoded(data), opened(saved(small(), kind))) == 0
 
 
-def test_a_picture_may_be_given_in_any_of_its_forms():
+def test_a_picture_may_be_given_in_any_of_its_forms(tmp_path):
     data = saved(small())
+    (path := tmp_path / "a.png").write_bytes(data)
     pixels = np.array(opened(data))
-    files = [bytearray(data), memoryview(data), np.frombuffer(data, np.uint8)]
+    files = [bytearray(data), memoryview(data), np.frombuffer(data, np.uint8), path, str(path)]
     arrays = [pixels, np.asfortranarray(pixels), opened(data)]
     for value in [*files, {"bytes": data, "path": None}, *arrays]:
         assert distance(decoded(value), pixels) == 0
