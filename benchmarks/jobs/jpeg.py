@@ -66,10 +66,10 @@ def listing(folder: Path) -> tuple[list[str], list[int]]:
     return list(map(str, paths)), [classes.index(path.parent) for path in paths]
 
 
-def random_box(height: int, width: int) -> tuple[int, int, int, int]:
+def random_box(height: int, width: int, scale: Any = SCALE) -> tuple[int, int, int, int]:
     """Left, top, right and bottom."""
     for _ in range(10):
-        area = height * width * random.uniform(*SCALE)
+        area = height * width * random.uniform(*scale)
         aspect = math.exp(random.uniform(*map(math.log, RATIO)))
         rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
         if rows <= height and columns <= width:
