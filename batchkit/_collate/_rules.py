@@ -2,7 +2,7 @@
 
 # Annotations are not postponed here: on Python 3.10, get_type_hints cannot evaluate KW_ONLY.
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -210,6 +210,21 @@ def see_only_numbers(rules: Rules | None) -> bool:
     return rules is not None and all(
         isinstance(r, (Stack, Pad, Ragged, Hash, Drop)) for r in rules.values()
     )
+
+
+def unpacked(rules: Rules) -> Container[str]:
+    """The fields whose rule must see each value as it was made, and not as a row of an array."""
+    if type(rules) is Patterns:
+        return _Unpacked(rules)
+    return [path for path, rule in rules.items() if not isinstance(rule, (Stack, Hash))]
+
+
+@dataclass
+class _Unpacked:
+    rules: Patterns
+
+    def __contains__(self, path: Any) -> bool:
+        return not isinstance(self.rules.match(path)[1], (Stack, Hash, type(None)))
 
 
 def only_hashes(rules: Rules) -> Rules:
