@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from batchkit._collate._columns import Columns, Empty, Taken
+from batchkit._collate._columns import Columns, Empty, Gapped, Taken
 from batchkit._collate._snapshot import snapshot
 from batchkit._core._dtypes import as_dtype, native
 from batchkit._core._errors import BackendError, SourceError, name_type
@@ -145,6 +145,8 @@ def as_plain_columns(columns: Any, empty: Empty) -> Any:
     if isinstance(columns, Taken):
         stacked = columns.stacked(empty)
         return columns.values() if stacked is None else stacked
+    if isinstance(columns, Gapped):
+        return columns.values()
     if type(columns) is dict:
         return {key: as_plain_columns(part, empty) for key, part in columns.items()}
     if type(columns) is tuple:
