@@ -9,7 +9,7 @@ import numpy as np
 
 from batchkit._collate import _compiled
 from batchkit._collate._columns import Columns, Empty, Taken
-from batchkit._collate._rules import Pad, Ragged, Rules, Stack
+from batchkit._collate._rules import Pad, Ragged, Rules, unpacked
 from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import BackendError
 from batchkit._core._kernels import has_kernel
@@ -71,16 +71,12 @@ def stream_packer(
         return Packer(room, empty, (), snapshot, None)
     if rules is None:
         return _Listing(room, empty, (), snapshot, None)
-    return Packer(room, empty, _listed(rules), snapshot, _as_array)
-
-
-def _listed(rules: Rules) -> list[str]:
-    return [path for path, rule in rules.items() if not isinstance(rule, Stack)] if rules else []
+    return Packer(room, empty, unpacked(rules), snapshot, _as_array)
 
 
 def packed(samples: list[Any], empty: Empty, rules: Rules) -> Columns:
     """Columns that these rules collate as they would the samples."""
-    packer = Packer(len(samples), empty, _listed(rules), None, _as_array)
+    packer = Packer(len(samples), empty, unpacked(rules), None, _as_array)
     packer.extend(samples)
     keys, parts, _ = packer.finish()
     if rules and keys is not None:
