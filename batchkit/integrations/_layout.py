@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from batchkit._collate._rules import Drop, Keep, Pad, Ragged, Rule, Stack
+from batchkit._collate._rules import Drop, Hash, Keep, Pad, Ragged, Rule, Stack
 from batchkit._core._dtypes import DType, is_numeric
 from batchkit._core._errors import BackendError, CollateError, name_field
 from batchkit._core._tensors import Array
@@ -165,6 +165,8 @@ def _axes_of(rule: Rule, ndim: int) -> _Axes:
         return _padded(rule, [axis in padded for axis in range(max(padded) + 1)])
     if isinstance(rule, Ragged):
         return (_FREE,)
+    if isinstance(rule, Hash):
+        return _ROWS, *[_FREE] * (ndim - 1)
     return (_ROWS,) if isinstance(rule, (Stack, Drop)) else None
 
 
