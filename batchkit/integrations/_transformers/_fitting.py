@@ -54,7 +54,8 @@ class Fitting:
         elif self.drops:
             # TRL names what its collator reads, but here the samples go straight to the model.
             unused = {key for row in rows for key in row} - self.columns - self.named
-            if pipeline.batch_transform is None and "" not in pipeline.rules:
+            is_named = all(path and "*" not in path for path in pipeline.rules)
+            if pipeline.batch_transform is None and is_named:
                 early = unused - {str(path).partition(".")[0] for path in pipeline.rules}
                 kept = [_without(row, early) for row in rows] if early else rows
                 if not kept[0]:
