@@ -30,8 +30,6 @@ nav:
       - Tutorial: index.md
       - concepts.md
   - Recipes:
-      - recipes/images.md
-      - recipes/detection-audio.md
       - Pre-training: recipes/pretraining.md
       - recipes/chat.md
       - recipes/recommender.md
