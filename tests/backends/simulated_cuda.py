@@ -206,7 +206,7 @@ class SimulatedCuda:
         return 0
 
     def _munmap(self, start, size):
-        if self.registered.pop(start, None):
+        if start in self.registered:
             self.faults.append("memory was unmapped while it was registered")
         self._end(start, "unmapped")
         self._real.libc.munmap(start, size)
