@@ -14,6 +14,7 @@ from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import BackendError
 from batchkit._core._kernels import has_kernel
 from batchkit._core._tensors import Array, as_numpy
+from batchkit.sources._rows._row_context import loops
 
 # What a packer gives: the keys of dict samples, the length of tuples or else None; the values of
 # each field; and for each field whether its array stands for Python's own numbers.
@@ -24,7 +25,7 @@ _ARRAY = frozenset({np.ndarray})
 
 
 class _Listing:
-    """Stands in for the kernel's packer: the samples stay a list."""
+    """Stands in for the kernel's packer: the samples stay a list. ``copy`` can be ``snapshot``."""
 
     def __init__(
         self,
@@ -35,13 +36,11 @@ class _Listing:
         to_array: Callable[[Any], Any] | None,
     ) -> None:
         self._samples: list[Any] = []
-        self._copy = copy
-
-    def add(self, sample: Any) -> None:
-        self._samples.append(sample if self._copy is None else self._copy(sample))
+        self.add = self._samples.append if copy is None else loops.copying_into(self._samples)
 
     def extend(self, samples: list[Any]) -> None:
-        self._samples += samples if self._copy is None else map(self._copy, samples)
+        for sample in samples:
+            self.add(sample)
 
     def finish(self) -> PackerOutput:
         return None, [self._samples], [False]

@@ -25,6 +25,7 @@ _Saved = tuple[Any, Twisters, Any]
 
 _PYTHON: random.Random = random._inst
 _NUMPY: Any = np.random.mtrand._rand
+_loaded = sys.modules.get
 _twisters = functools.lru_cache(maxsize=1)(lambda bit_generator: twisters(_PYTHON, _NUMPY))
 
 
@@ -96,22 +97,10 @@ def seed_globals(key: int, held: Held | None = None) -> None:
 
 
 def _seed_torch(key: int) -> None:
-    torch = sys.modules.get("torch")
-    if torch is not None:
+    if (torch := _loaded("torch")) is not None:
         torch.default_generator.manual_seed(key >> 64)
     else:
         _late_torch.expect(key >> 64)
-
-
-def _save() -> tuple[_Saved, Any]:
-    torch = sys.modules.get("torch")
-    return _save_twisters(), torch and torch.default_generator.get_state()
-
-
-def _restore(saved: tuple[_Saved, Any]) -> None:
-    _restore_twisters(saved[0])
-    if saved[1] is not None:
-        sys.modules["torch"].default_generator.set_state(saved[1])
 
 
 class OwnGlobals:
@@ -122,39 +111,47 @@ class OwnGlobals:
     ``held`` are treated as the global ones are.
     """
 
+    # It is entered for every task, so it calls no helper that it can do without.
     def __init__(
         self, key: int | None = None, *, resumes: bool = False, held: Held | None = None
     ) -> None:
         self._held = held or None
         self._key = key
         self._resumes = resumes
-        self._inner: tuple[_Saved, Any] | None = None
+        self._inner: tuple[_Saved, Any, Any] | None = None
 
     def __enter__(self) -> None:
         if this_thread.in_pool:
             return
-        self._outer = _save()
+        bits, torch, held, key = _NUMPY._bit_generator, _loaded("torch"), self._held, self._key
+        way, tensors = _twisters(bits), torch and torch.default_generator
+        self._outer = (bits, way, way.save()), tensors and tensors.get_state(), held and held.save()
         self._outer_seed = _late_torch.seed
-        if self._held is not None:
-            self._outer_held = self._held.save()
-        if self._inner is not None:
-            _restore(self._inner)
-            if self._held is not None:
-                self._held.restore(self._inner_held)
-            if self._inner[1] is None and self._key is not None:  # torch was not loaded then.
-                _seed_torch(self._key)
-        elif self._key is not None:
-            seed_globals(self._key, self._held)
+        if (inner := self._inner) is not None:
+            self._restore(inner, tensors)
+            if inner[1] is None and key is not None:  # torch was not loaded then.
+                _seed_torch(key)
+        elif key is not None:
+            way.seed(key)
+            _seed_torch(key)
+            if held is not None:
+                held.seed(key)
 
     def __exit__(self, *error: object) -> None:
         if this_thread.in_pool:
             return
+        torch, held = _loaded("torch"), self._held
+        tensors = torch and torch.default_generator
         if self._resumes:
-            self._inner = _save()
-        if self._held is not None:
-            self._inner_held: list[Any] = self._held.save() if self._resumes else []
-            self._held.restore(self._outer_held)
-        _restore(self._outer)
+            self._inner = _save_twisters(), tensors and tensors.get_state(), held and held.save()
+        self._restore(self._outer, tensors)
         _late_torch.seed = self._outer_seed
-        if self._outer[1] is None and sys.modules.get("torch") is not None:
-            sys.modules["torch"].default_generator.seed()  # As if it had been imported outside.
+        if self._outer[1] is None and tensors is not None:
+            tensors.seed()  # As if it had been imported outside.
+
+    def _restore(self, saved: tuple[_Saved, Any, Any], tensors: Any) -> None:
+        if self._held is not None:
+            self._held.restore(saved[2])
+        _restore_twisters(saved[0])
+        if saved[1] is not None:
+            tensors.set_state(saved[1])

@@ -79,16 +79,18 @@ class Held:
             _seed(one, (key, path, seed or (f"rank {self._rank}" if self._rank else "")))
 
     def save(self) -> list[Any]:
-        return [(_state(one), _spawned(one)) for one in self._all.values()]
+        return [(_state(one), _sequence_state(_sequence(one))) for one in self._all.values()]
 
     def restore(self, saved: list[Any]) -> None:
-        for one, (state, spawned) in zip(self._all.values(), saved):
-            if spawned is not None:
-                _set_spawned(one, spawned)
-            if isinstance(one, random.Random):
+        for one, (state, spawning) in zip(self._all.values(), saved):
+            if spawning is not None:
+                _sequence(one).__setstate__(spawning)
+            if isinstance(one, np.random.Generator):
+                one.bit_generator.state = state
+            elif isinstance(one, random.Random):
                 one.setstate(state)
-            elif isinstance(one, (np.random.Generator, np.random.BitGenerator)):
-                _core(one).state = state
+            elif isinstance(one, np.random.BitGenerator):
+                one.state = state
             else:
                 one.set_state(state)
 
@@ -106,13 +108,13 @@ def _core(one: Any) -> Any:
 
 
 def _state(one: Any) -> Any:
+    if isinstance(one, np.random.Generator):
+        return one.bit_generator.state
     if isinstance(one, random.Random):
         return one.getstate()
     if isinstance(one, np.random.RandomState):
         return one.get_state(legacy=False)
-    if isinstance(one, (np.random.Generator, np.random.BitGenerator)):
-        return _core(one).state
-    return one.get_state()
+    return one.state if isinstance(one, np.random.BitGenerator) else one.get_state()
 
 
 def _seed(one: Any, parts: tuple[int | str, ...]) -> None:
@@ -134,20 +136,21 @@ def _seed(one: Any, parts: tuple[int | str, ...]) -> None:
             one.set_state(state)  # This also drops a spare normal.
         else:
             core.state = state
-        if _spawned(one) is not None:
-            _set_spawned(one, derive_key(*parts) & _WORD >> 1)
+        if (sequence := _sequence(one)) is not None:
+            sequence.__setstate__(_sequence_state(sequence, derive_key(*parts) & _WORD >> 1))
 
 
-def _spawned(one: Any) -> int | None:
-    """How many generators ``spawn`` has made, which alone decides the next one's draws."""
-    sequence = _core(one)._seed_seq if type(one) is np.random.Generator else None
-    return sequence.n_children_spawned if type(sequence) is np.random.SeedSequence else None
+def _sequence(one: Any) -> Any:
+    """What ``spawn`` uses. The number that it has made alone decides the next one's draws."""
+    sequence = one.bit_generator._seed_seq if type(one) is np.random.Generator else None  # type: ignore[attr-defined]
+    return sequence if type(sequence) is np.random.SeedSequence else None
 
 
-def _set_spawned(one: Any, count: int) -> None:
-    sequence = _core(one)._seed_seq
-    state = sequence.entropy, count, sequence.pool, sequence.pool_size, sequence.spawn_key
-    sequence.__setstate__(state)
+def _sequence_state(sequence: Any, spawned: int | None = None) -> tuple[Any, ...] | None:
+    if sequence is None:
+        return None
+    count = sequence.n_children_spawned if spawned is None else spawned
+    return sequence.entropy, count, sequence.pool, sequence.pool_size, sequence.spawn_key
 
 
 def _checksum(one: Any) -> str:

@@ -95,12 +95,14 @@ def generators_in(root: object, seen: dict[int, object]) -> dict[str, Any]:
         deeper = (*path.way[:_NESTED], "") if issubclass(path.kind, _CONTAINERS) else None
         # The few items of an attribute, such as a config's, are as unlike as attributes are.
         by_name = deeper and len(path.way) == 2 and holder is not None and _length(holder) <= _FEW
-        with contextlib.suppress(RuntimeError):  # Another thread may be changing the object.
+        try:
             for name, part in parts:
                 if (kind := type(part)) not in _INERT:
                     way = deeper or (id(holder) if is_code else path.kind, name)
                     way = (*path.way, name if type(name) in (str, int) else "") if by_name else way
-                    waiting.append((_Path(path, name, way, kind), part))
+                    waiting.append((tuple.__new__(_Path, (path, name, way, kind)), part))
+        except RuntimeError:  # Another thread may be changing the object.
+            pass
 
     while waiting:
         path, value = waiting.popleft()
@@ -109,7 +111,9 @@ def generators_in(root: object, seen: dict[int, object]) -> dict[str, Any]:
             add(path, None, value.items)
         elif id(value) in seen:
             continue
-        elif is_generator(value):
+        elif path.kind is np.ndarray:  # Rows are full of them.
+            seen[id(value)] = value
+        elif path.kind not in _CONTAINERS and is_generator(value):
             name, seen[id(value)] = path.spelt(), value
             found[name + "'" * len(found) * (name in found)] = value
             before: _Path | None = path

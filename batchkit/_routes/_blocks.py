@@ -124,9 +124,12 @@ class BlockPipeline(Pipeline):
                 context.failures = {at: x for at, x in context.failures.items() if at < done}
             context.reseeds = sys.maxsize
             block.columns, theirs = self.entries(context, samples, ats, arena.empty)
-        firsts = [bisect.bisect_left(theirs, at) for at in range(0, done, SPAN_ROWS)]
+        firsts = [0] if done else []
+        for at in range(SPAN_ROWS, done, SPAN_ROWS):
+            firsts.append(bisect.bisect_left(theirs, at))
         block.rows, block.note = task.rows.take(theirs), (firsts, done, context.emptied)
-        block.failures = [(rows[at], error) for at, error in context.failures.items()]
+        if context.failures:
+            block.failures = [(rows[at], error) for at, error in context.failures.items()]
         block.transform, block.op_seconds = perf_counter() - start - block.source, context.seconds
 
 
@@ -184,7 +187,8 @@ class BlockRoute(Route):
                         seconds = (block.source + block.transform + block.transport) / spans
                         in_time = max(int(_TASK_SECONDS / (seconds or 1e-9)), 1)
                         for_workers = min(in_time, 4 * for_workers, self._most_spans())
-                    block.note = Spans(range(task.start, task.start + spans * width, width), firsts)
+                    starts = range(task.start, task.start + spans * width, width)
+                    block.note = tuple.__new__(Spans, (starts, firsts))
                     drought.saw(count, read, emptied)
                     yield block
                 if block.error is not None:
@@ -198,7 +202,13 @@ class BlockRoute(Route):
         shares = self.order.deal(
             self.length, cycle, mark.start, SPAN_ROWS, shard, drop_last=False, again=again
         )
-        spans = self._announced(reading, (Task(cycle, cycle, *share) for share in shares))
+        spans = self._announced(
+            reading,
+            (
+                tuple.__new__(Task, (cycle, cycle, *share, False, False, None, None))
+                for share in shares
+            ),
+        )
         while True:
             group: list[Task] = []
             try:

@@ -8,7 +8,9 @@ in the entries of a span, so it does not depend on how many spans came in one bl
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +24,9 @@ from batchkit._pipeline._packing import sliced
 from batchkit._random._permutation import Permutation
 
 from ._route import Route, Steps
+
+_ROWS, _COLUMNS = operator.attrgetter("rows"), operator.attrgetter("columns")
+_LIST = frozenset({list})
 
 
 class Mark(NamedTuple):
@@ -122,8 +127,9 @@ def _mark_after(block: Block, taken: int | None, cycle: int) -> Mark:
 def _cut(block: Block, start: int, stop: int) -> Block:
     if not start and stop == len(block.rows):
         return block
-    columns = sliced(block.columns, start, stop)
-    return Block(block.rows[start:stop], columns, failures=block.failures)
+    return Block(
+        block.rows[start:stop], sliced(block.columns, start, stop), None, 0, block.failures
+    )
 
 
 def _piece(block: Block, start: int, stop: int, failures: list[tuple[int, BatchkitError]]) -> Block:
@@ -140,10 +146,12 @@ def _piece(block: Block, start: int, stop: int, failures: list[tuple[int, Batchk
 
 
 def _step(pieces: list[Block], after: Mark, failures: list[tuple[int, BatchkitError]]) -> Block:
-    pieces = [piece for piece in pieces if len(piece.rows)]
+    if failures:
+        pieces = [piece for piece in pieces if len(piece.rows)]
     if len(pieces) == 1:
         (piece,) = pieces
-        step = Block(piece.rows.copy(), piece.columns, unshared=piece.unshared)
+        step = Block(piece.rows.copy(), piece.columns)
+        step.unshared = piece.unshared
     else:
         step = _joined(pieces, None) if pieces else Block(NO_ROWS)
     step.real, step.after, step.failures = len(step.rows), after, failures
@@ -152,10 +160,10 @@ def _step(pieces: list[Block], after: Mark, failures: list[tuple[int, BatchkitEr
 
 def _joined(pieces: list[Block], order: Array | None) -> Block:
     """The entries of several blocks as one, permuted by ``order``. No array is copied yet."""
-    rows = np.concatenate([piece.rows for piece in pieces])
-    parts: list[Any] = [piece.columns for piece in pieces]
-    if all(type(part) is list for part in parts):
-        samples = list(itertools.chain.from_iterable(parts))
+    rows = np.concatenate(list(map(_ROWS, pieces)))
+    parts: list[Any] = list(map(_COLUMNS, pieces))
+    if _LIST.issuperset(map(type, parts)):
+        samples: list[Any] = functools.reduce(operator.iadd, parts, [])
         if order is None:
             return Block(rows, samples)
         return Block(rows[order], list(map(samples.__getitem__, order.tolist())))

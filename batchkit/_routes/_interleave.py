@@ -7,8 +7,10 @@ before the mark are read, to count them, but not transformed.
 
 from __future__ import annotations
 
+import collections
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -24,7 +26,6 @@ from batchkit._random._global import this_thread
 from batchkit._random._held import Held
 from batchkit._random._rng import derive_key
 from batchkit._workers._queues import Queues
-from batchkit.sources._streams._interleave import take_turns
 from batchkit.sources._streams._stream_reader import StreamReader
 
 from ._blocks import Blocks, in_cycle
@@ -34,6 +35,8 @@ from ._route import Reading, Steps
 from ._stream import StreamPipeline, StreamRoute
 
 _ENDED_STREAMS = 256
+# For each of some rows its samples, or None if this rank does not need it.
+_Rows = list[Sequence[Any] | None]
 
 
 class InterleavePipeline(StreamPipeline):
@@ -101,50 +104,80 @@ class _Turns:
         self._route, self._reading, self._queues, self._mark = route, reading, queues, mark
         self._shard = in_cycle(reading.shard, mark.cycle)
         self._position = 0  # In the whole, of the next row.
-        self._emptied = -1
+        self._emptied, self._has_failures = -1, False
 
     def blocks(self, drought: Drought) -> Steps:
-        route, first, count = self._route, self._mark.start, 0
-        rows: list[int] = []
-        entries: list[Any] = []
+        first = self._mark.start
+        places: list[int] = []
+        rows: list[Sequence[Any]] = []
 
-        def block() -> Block:
-            drought.saw(len(rows), count, self._emptied)
-            failures = [(row, x.error) for row, x in zip(rows, entries) if type(x) is Failed]
-            note = Spans([first], [0])
-            return Block(np.array(rows, np.int64), entries, failures=failures, note=note)
+        def block(count: int) -> Block:
+            numbers, own = np.array(places[:count], np.int64), rows[:count]
+            entries = list(itertools.chain.from_iterable(own))
+            if len(entries) != count or not all(own):
+                numbers = numbers.repeat(list(map(len, own)))
+            made = Block(numbers, entries, note=Spans([first], [0]))
+            if self._has_failures:
+                pairs = zip(numbers.tolist(), entries)
+                made.failures = [(row, x.error) for row, x in pairs if type(x) is Failed]
+                for row, error in made.failures:
+                    _blame(error, row)
+            drought.saw(len(entries), count, self._emptied)
+            return made
 
-        streams = map(self._open, range(len(route.dataset._streams)))
         try:
-            for position, samples in enumerate(take_turns(streams, route.at_once)):
-                self._position = position + 1
-                if position < self._mark.start or samples is None:
-                    continue
-                if samples and type(samples[0]) is Failed:
-                    _blame(samples[0].error, position)
-                rows += [position] * len(samples)
-                entries += samples
-                count += 1
-                if count == SPAN_ROWS:
-                    yield block()
-                    first, count, rows, entries = position + 1, 0, [], []
+            for taken in self._in_turn():
+                start, self._position = self._position, self._position + len(taken)
+                if start >= self._mark.start and None not in taken:
+                    places += range(start, self._position)
+                    rows += taken  # type: ignore[arg-type]
+                else:
+                    for place, samples in enumerate(taken, start):
+                        if place >= self._mark.start and samples is not None:
+                            places.append(place)
+                            rows.append(samples)
+                while len(rows) >= SPAN_ROWS:
+                    yield block(SPAN_ROWS)
+                    first = places[SPAN_ROWS - 1] + 1
+                    del places[:SPAN_ROWS], rows[:SPAN_ROWS]
         except BatchkitError as error:
-            if count:
-                yield block()
+            if rows:
+                yield block(len(rows))
             _blame(error, self._position)
             raise
-        if count:
-            yield block()
-        route.check_end(self._mark, self._position)
+        if rows:
+            yield block(len(rows))
+        self._route.check_end(self._mark, self._position)
 
-    def _open(self, stream: int) -> Iterator[list[Any] | None]:
+    def _in_turn(self) -> Iterator[_Rows]:
+        """The order of ``take_turns``, in whole rounds as long as every stream has rows at hand."""
+        streams = map(self._open, range(len(self._route.dataset._streams)))
+        unread = ((stream, _Rows()) for stream in streams)
+        turns = collections.deque(itertools.islice(unread, self._route.at_once))
+        while turns:
+            if rounds := min([len(held) for _, held in turns]):
+                yield list(itertools.chain.from_iterable(zip(*[held for _, held in turns])))
+                for _, held in turns:
+                    del held[:rounds]
+            for _ in range(len(turns)):
+                stream, held = turns[0]
+                if not held:
+                    held += next(stream, ())
+                if held:
+                    turns.rotate(-1)
+                    yield [held.pop(0)]
+                else:
+                    turns.popleft()
+                    turns.extendleft(itertools.islice(unread, 1))
+
+    def _open(self, stream: int) -> Iterator[_Rows]:
         self._queues.open(stream)
         if not self._mark.start:  # Else it depends on the other streams, which are not open yet.
             self._top_up(stream, 0, 0)
         return self._rows(stream)
 
-    def _rows(self, stream: int) -> Iterator[list[Any] | None]:
-        """The samples of each row of a stream, or None for a row that this rank does not need."""
+    def _rows(self, stream: int) -> Iterator[_Rows]:
+        """The rows of each of a stream's tasks that has any."""
         queues, digests, start = self._queues, self._route.digests, 0
         while True:
             if not queues[stream]:
@@ -157,9 +190,8 @@ class _Turns:
             if found:
                 digests.note(task.cycle, stream, found, f"stream {stream} of the Interleave")
             self._emptied = max(self._emptied, emptied)
-            own: dict[int, list[Any]] = {row: [] for row in task.places}
-            for row, sample in zip(block.rows.tolist(), samples_of(block.columns)):
-                own[row].append(sample)
+            self._has_failures |= bool(block.failures)
+            own = _by_row(task, block, task.end if length is None else length)
             start, error = task.end, block.error
             del block
             if length is None and error is None:
@@ -168,7 +200,8 @@ class _Turns:
                 queues.cancel(stream)
             if error is not None and length is None:
                 raise error
-            yield from map(own.get, range(task.start, task.end if length is None else length))
+            if own:
+                yield own
             if error is not None:
                 raise error
             if length is not None:
@@ -196,6 +229,17 @@ class _Turns:
             note = stream, queues.key
             queues.put(stream, Task(cycle, cycle, rows, places, start, start + width, note=note))
         engine.flush()
+
+
+def _by_row(task: Task, block: Block, stop: int) -> _Rows:
+    assert block.columns is not None
+    rows, samples, span = block.rows.tolist(), samples_of(block.columns), range(task.start, stop)
+    if rows == list(span):
+        return list(zip(samples))
+    own: dict[int, list[Any]] = {row: [] for row in task.places}
+    for row, sample in zip(rows, samples):
+        own[row].append(sample)
+    return list(map(own.get, span))
 
 
 def _blame(error: BatchkitError, position: int) -> None:

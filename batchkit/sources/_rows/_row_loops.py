@@ -171,6 +171,15 @@ def _apply(kind: object, call: Any, samples: list[Any], refills: Refills | None)
     return results
 
 
+def copying_into(samples: list[Any]) -> Callable[[Any], None]:
+    """An ``add`` for ``pull`` that keeps a copy of each sample."""
+
+    def add(sample: Any) -> None:
+        samples.append(snapshot(sample))
+
+    return add
+
+
 def pull(
     context: Any,
     iterator: Iterator[Any],

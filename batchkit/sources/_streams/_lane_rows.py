@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import BatchkitError, SampleError, SourceError, StateError
 from batchkit._core._pulse import beat
 from batchkit._random._held import Held
 from batchkit._random._mixing import evenly
 from batchkit._random._rng import derive_key
 
+from .._rows._row_context import loops
 from ._corpora import Corpora, Corpus, Deal
 from ._lane_random import StreamHeld, sharing
 from ._lane_reader import OPENING_ROWS, LaneReader
@@ -70,7 +70,7 @@ class LaneRows:
         """Up to ``count`` rows: their indices, the cycle of each, and copies of them."""
         if self._shares is None:
             samples: list[Any] = []
-            indices = self.feed(count, lambda sample: samples.append(snapshot(sample)))
+            indices = self.feed(count, loops.copying_into(samples))
             return indices, [self.cursors[0].cycle] * len(indices), samples
         if len(self._pattern) < count:
             total = sum(self._shares)
@@ -150,7 +150,7 @@ class Cursor:
                 )
             if self.exhausted:
                 self.next_cycle()
-            indices += self.feed(count - len(indices), lambda row: samples.append(snapshot(row)))
+            indices += self.feed(count - len(indices), loops.copying_into(samples))
             cycles += [self.cycle] * (len(indices) - len(cycles))
         return zip(indices, cycles, samples)
 

@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from batchkit._collate._snapshot import snapshot
 from batchkit._core._dtypes import is_numeric
 from batchkit._core._errors import BatchkitError
 from batchkit._core._pulse import beat
@@ -56,7 +55,7 @@ class StreamReader:
     def read(self, start: int, stop: int, wanted: range) -> list[Any]:
         """Move on to ``stop``, and give copies of the rows from ``start`` that are ``wanted``."""
         samples: list[Any] = []
-        self.feed(start, stop, wanted, lambda sample: samples.append(snapshot(sample)))
+        self.feed(start, stop, wanted, loops.copying_into(samples))
         return samples
 
     def feed(self, start: int, stop: int, wanted: range, add: Callable[[Any], object]) -> None:
