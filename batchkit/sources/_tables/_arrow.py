@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from batchkit._collate._columns import Columns, Empty, Form, Taken, samples_of
+from batchkit._collate._columns import Columns, Empty, Taken, distinct, samples_of
 from batchkit._collate._rules import Rules
 from batchkit._core._errors import SourceError, require
 from batchkit._core._tensors import Array
@@ -23,8 +23,8 @@ from .._identity._survey import surveying
 from ._arrow_chunks import Chunks, Loaded
 from ._arrow_file import ArrowFile
 from ._arrow_types import as_read, common_type, with_nulls_typed
-from ._arrow_values import form_of, object_lists
-from ._frames import arrow_column, column_names, for_collation, from_offsets
+from ._arrow_values import traits_of
+from ._frames import arrow_part, column_names, for_rules
 from ._partitions import partition_column, partition_names, partitions_of
 
 SUFFIXES = (
@@ -117,8 +117,7 @@ class _Tables(FileRows):
             for name, kind in types.items()
             if any(own[name] != kind for own in found.values())
         }
-        self._object_lists = {name: object_lists(kind) for name, kind in types.items()}
-        self._forms: list[Form] = [form_of(kind) or "numpy" for kind in types.values()]
+        self._traits = list(map(traits_of, types.values()))
         self._names = list(types)
         self._chunks = Chunks(storage, self._files)
         self._file_of = self._chunks.file_of
@@ -155,31 +154,30 @@ class _Tables(FileRows):
         return self._in_order(sample)
 
     def rows(self, rows: Array) -> list[dict[str, Any]]:
-        samples: list[dict[str, Any]] = [{} for _ in rows]
-        for name, column in self._take(rows, False).items():
-            for sample, value in zip(samples, samples_of(column)):
-                sample[name] = value
-        return samples
+        columns = self._take(rows, None) if len(rows) else {}
+        return samples_of(columns) if columns else [{} for _ in rows]
 
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
-        return self._take(rows, rules is not None)
+        return self._take(rows, rules)
 
-    def _take(self, rows: Array, collated: bool) -> dict[str, Any]:
+    def _take(self, rows: Array, rules: Rules | None) -> dict[str, Any]:
         chunks, places = self._parts_of(rows)
-        numbers = self._file_of[chunks]
         loaded = self._with(chunks)
         columns: dict[str, Any] = {}
-        for i, name in enumerate(self._names):
-            if i not in loaded.not_arrays or not loaded.not_arrays[i][chunks].any():
-                columns[name] = Taken(loaded.parts[i], chunks, places)
+        for i, (name, column) in enumerate(zip(self._names, loaded.columns)):
+            if (numbers := column.numbers) is not None:
+                columns[name] = Taken(numbers, chunks, places)
                 continue
-            columns[name] = from_offsets(loaded.pairs[i], chunks, places, self._forms[i])
-            if columns[name] is None:
-                pairs = zip(chunks.tolist(), places.tolist())
-                values = [self._value(loaded, i, chunk, place) for chunk, place in pairs]
-                columns[name] = for_collation(values, collated and self._object_lists[name])
+            try:
+                columns[name] = for_rules(column.take, chunks, places, self._traits[i], rules, name)
+            except MemoryError:
+                raise
+            except Exception:
+                for chunk, place in zip(chunks.tolist(), places.tolist()):
+                    self._value(loaded, i, chunk, place)  # It names the file and the row.
+                raise
         for name, partition in self._partitions.items():
-            columns[name] = Taken([partition], None, numbers)
+            columns[name] = Taken([partition], None, self._file_of[chunks])
         return self._in_order(columns)
 
     def _in_order(self, fields: dict[str, Any]) -> dict[str, Any]:
@@ -220,7 +218,8 @@ class _Tables(FileRows):
     def _with(self, chunks: Array) -> Loaded:
         """What is loaded, once that includes these chunks, whose files are checked."""
         if not self._is_remote:
-            for number in set(self._file_of[chunks].tolist()) if len(self._files) > 1 else [0]:
+            count = len(self._files)
+            for number in distinct(self._file_of[chunks], count) if count > 1 else [0]:
                 if not self._files[number].file.is_remote:
                     self._files[number].file.check()
         if self._held.may_change:
@@ -248,13 +247,12 @@ class _Tables(FileRows):
             stored = {name: table.column(name) for name in self._names}
             for name, kind in self._partly_null.items():
                 stored[name] = with_nulls_typed(stored[name], kind)
-            named = {name: arrow_column(column) for name, column in stored.items()}
+            named = {name: arrow_part(column) for name, column in stored.items()}
         return self._chunks.shared(chunk, named, memory)
 
     def _value(self, loaded: Loaded, column: int, chunk: int, place: int) -> Any:
-        values = loaded.parts[column][chunk]
         try:
-            value = values[place]
+            return loaded.columns[column].value(chunk, place)
         except MemoryError:
             raise
         except Exception as cause:  # Those of pyarrow, pandas and pytz have no other common base.
@@ -265,7 +263,6 @@ class _Tables(FileRows):
                 f"{self._names[column]!r} cannot be read ({cause}).\n"
                 "Write the file again, or let the loader skip the row with max_errors."
             ) from cause
-        return value.copy() if isinstance(values, np.ndarray) and values.ndim > 1 else value
 
 
 def _sample(file: File, count: int) -> bytes:

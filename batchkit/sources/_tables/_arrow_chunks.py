@@ -13,7 +13,7 @@ from batchkit._files import Decoded, Pieces, Storage
 from batchkit._memory._arena import round_up
 
 from ._arrow_file import ArrowFile
-from ._frames import pair_of
+from ._arrow_gather import ArrowColumn
 
 
 class Chunks:
@@ -72,28 +72,19 @@ class Chunks:
 
 
 class Loaded:
-    """The chunks that a process has looked into: for each column, a list with an entry a chunk.
+    """The chunks that a process has looked into: each column of each.
 
     To let go of some, the source takes a new one, so a batch that is being made keeps its own.
     """
 
     def __init__(self, columns: int, chunks: int) -> None:
         self.ready = np.zeros(chunks, bool)
-        self.parts: list[list[Any]] = [[None] * chunks for _ in range(columns)]
-        self.pairs: list[list[Any]] = [[None] * chunks for _ in range(columns)]
-        self.not_arrays: dict[int, Array] = {}  # For a column that has any, which chunks those are.
+        self.columns = [ArrowColumn(chunks) for _ in range(columns)]
         self.mapped: set[ArrowFile] = set()
 
     def put(self, chunk: int, columns: list[Any]) -> None:
-        for i, column in enumerate(columns):
-            # Another thread may be copying from the part that it put there first.
-            if self.parts[i][chunk] is None:
-                self.parts[i][chunk] = column
-            if not isinstance(column, np.ndarray):
-                self.pairs[i][chunk] = self.pairs[i][chunk] or pair_of(column)
-                if i not in self.not_arrays:
-                    self.not_arrays.setdefault(i, np.zeros_like(self.ready))
-                self.not_arrays[i][chunk] = True
+        for column, part in zip(self.columns, columns):
+            column.put(chunk, part)
         self.ready[chunk] = True
 
     def without(self, chunks: list[int]) -> Loaded:
@@ -101,8 +92,5 @@ class Loaded:
         rest = copy.copy(self)
         rest.ready = self.ready.copy()
         rest.ready[chunks] = False
-        rest.not_arrays = {i: flags.copy() for i, flags in list(self.not_arrays.items())}
-        rest.parts, rest.pairs = list(map(list, self.parts)), list(map(list, self.pairs))
-        for entries, chunk in itertools.product([*rest.parts, *rest.pairs], chunks):
-            entries[chunk] = None
+        rest.columns = [column.without(chunks) for column in self.columns]
         return rest

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,7 +33,7 @@ def dense(array: Any, *, in_list: bool = False) -> Array | None:
     import pyarrow as pa
 
     kind = array.type
-    if not _is_dense(kind):
+    if not is_dense(kind):
         return None
     if pa.types.is_dictionary(kind):
         return dense(array.dictionary_decode(), in_list=in_list)
@@ -48,7 +48,7 @@ def dense(array: Any, *, in_list: bool = False) -> Array | None:
         return None if items is None else items.reshape(len(array), size, *items.shape[1:])
     if pa.types.is_boolean(kind):
         return _flags(array, 1)
-    values = _stored(array).astype(_dtype(kind), copy=False)
+    values = stored(array).astype(_dtype(kind), copy=False)
     if array.null_count:
         values = values.copy()
         values[~_flags(array, 0)] = (
@@ -66,42 +66,37 @@ def form_of(kind: Any) -> Form | None:
     return "bytes" if kind in (pa.binary(), pa.large_binary()) else None
 
 
-def as_pair(array: Any) -> tuple[Array, Array] | None:
-    """Strings or lists of numbers, none of them missing, as views ``(values, offsets)``."""
+def as_view(array: Any, as_python: bool = False) -> Array | None:
+    """Numbers, or lists of a fixed size of them, with anything at all in the places of null rows.
+
+    None for what would have to be converted, since that would be a copy in each worker. With
+    ``as_python``, only what numpy's ``tolist`` gives as pyarrow's ``to_pylist`` does.
+    """
     import pyarrow as pa
 
     kind = array.type
-    if array.null_count or not len(array):
+    if pa.types.is_fixed_size_list(kind):
+        size = kind.list_size
+        items = array.values.slice(array.offset * size, len(array) * size)
+        flat = None if items.null_count else as_view(items, as_python)
+        return None if flat is None else flat.reshape(len(array), size, *flat.shape[1:])
+    dtype = _dtype(kind)
+    if dtype is None or dtype.itemsize * 8 != kind.bit_width:
         return None
-    if form_of(kind):
-        return np.frombuffer(array.buffers()[2] or b"", np.uint8), _string_offsets(array)
-    if not (pa.types.is_list(kind) or pa.types.is_large_list(kind)):
-        return None
-    # Converted values would be a copy in each worker.
-    items = _innermost(array.values)
-    dtype = None if items is None else _dtype(items.type)
-    if dtype is None or dtype.itemsize * 8 != items.type.bit_width:
-        return None
-    values = dense(array.values)
-    return None if values is None else (values, _stored(array.offsets))
+    return stored(array) if not as_python or dtype.kind in "iu" or dtype.char in "fd" else None
 
 
-def is_plain_number(array: Any) -> bool:
-    """Whether numpy's ``tolist`` gives the values that pyarrow's ``to_pylist`` does."""
-    items = _innermost(array)
-    dtype = None if items is None else _dtype(items.type)
-    return dtype is not None and (dtype.kind in "biu" or dtype.char in "fd")
-
-
-def _innermost(array: Any) -> Any:
-    """The items within any lists of a fixed size; None if one is missing at some depth."""
+def as_pair(array: Any, as_python: bool = False) -> tuple[Array, Array] | None:
+    """As ``as_view``, for strings and for lists of what it takes: ``(values, offsets)``."""
     import pyarrow as pa
 
-    while not array.null_count:
-        if not pa.types.is_fixed_size_list(array.type):
-            return array
-        array = array.values
-    return None
+    kind = array.type
+    if form_of(kind):
+        return np.frombuffer(array.buffers()[2] or b"", np.uint8), _string_offsets(array)
+    if not (pa.types.is_list(kind) or pa.types.is_large_list(kind)) or array.values.null_count:
+        return None
+    values = as_view(array.values, as_python)
+    return None if values is None else (values, stored(array.offsets))
 
 
 def reader(array: Any) -> Reader:
@@ -117,10 +112,10 @@ def reader(array: Any) -> Reader:
     if name and not name.startswith("arrow."):
         return reader(array.storage)
     if pa.types.is_run_end_encoded(kind):
-        ends, run = _stored(array.run_ends), reader(array.values)
+        ends, run = stored(array.run_ends), reader(array.values)
         return lambda row: run(int(ends.searchsorted(array.offset + row, "right")))
     if pa.types.is_dictionary(kind):
-        codes, entry = _stored(array.indices), reader(array.dictionary)
+        codes, entry = stored(array.indices), reader(array.dictionary)
         code = _within(len(array.dictionary), lambda row: (codes.item(row), codes.item(row) + 1))
         return _or_missing(array.indices, lambda row: entry(code(row)[0]), kind.value_type)
     if pa.types.is_struct(kind):
@@ -130,7 +125,7 @@ def reader(array: Any) -> Reader:
         flag = _flag_reader(array, 1)
         return _or_missing(array, lambda row: np.bool_(flag(row)), kind)
     if (dtype := _dtype(kind)) is not None:
-        values = _stored(array)
+        values = stored(array)
         if values.dtype == dtype:
             return _or_missing(array, values.__getitem__, kind)
         return _or_missing(array, lambda row: values[row].astype(dtype), kind)
@@ -144,21 +139,50 @@ def reader(array: Any) -> Reader:
     return _validated(array, lambda row: array[row].as_py())
 
 
+class Traits(NamedTuple):
+    """What collation can know of a column from its type."""
+
+    object_lists: bool | dict[str, Any]
+    are_objects: bool  # Whether each value is text, a time or a decimal, or else None.
+    hold_arrays: bool
+
+
 @failing_if_old("pyarrow", SourceError)
-def object_lists(kind: Any) -> bool | dict[str, Any]:
+def traits_of(kind: Any, as_python: bool = False) -> Traits:
+    import pyarrow as pa
+
+    plain, dtype = _plain(kind), _dtype(_plain(kind))
+    is_single = not (plain.num_fields or pa.types.is_nested(plain) or _extension(plain))
+    is_object = dtype is None or (as_python and dtype.kind in "mM")
+    return Traits(
+        not as_python and _object_lists(kind),
+        is_single and is_object and not pa.types.is_interval(plain),
+        _hold_arrays(kind, as_python),
+    )
+
+
+def _hold_arrays(kind: Any, as_python: bool) -> bool:
+    if _extension(kind) or _extension(kind := _plain(kind)):
+        return True
+    if not as_python and hasattr(kind, "value_type") and is_dense(_plain(kind.value_type)):
+        return True
+    return any(_hold_arrays(kind.field(i).type, as_python) for i in range(kind.num_fields))
+
+
+def _object_lists(kind: Any) -> bool | dict[str, Any]:
     """Whether the values are lists of other than numbers; of a struct with some, which fields."""
     import pyarrow as pa
 
     kind = _plain(kind)
     if pa.types.is_struct(kind):
-        fields = {field.name: object_lists(field.type) for field in kind}
+        fields = {field.name: _object_lists(field.type) for field in kind}
         return fields if any(fields.values()) else False
     lists = pa.ListType, pa.LargeListType, pa.FixedSizeListType
     views = pa.ListViewType, pa.LargeListViewType
     items = kind
     while isinstance(items, lists + views) and not pa.types.is_map(items):
         items = _plain(items.value_type)
-    return bool(pa.types.is_map(items)) or (items is not kind and not _is_dense(items))
+    return bool(pa.types.is_map(items)) or (items is not kind and not is_dense(items))
 
 
 def _plain(kind: Any) -> Any:
@@ -196,13 +220,20 @@ def _dtype(kind: Any) -> DType | None:
     return None
 
 
-def _is_dense(kind: Any) -> bool:
+def is_dense(kind: Any) -> bool:
     import pyarrow as pa
 
     nested = pa.types.is_dictionary(kind) or pa.types.is_fixed_size_list(kind)
     if nested or _extension(kind) == _TENSOR:
-        return _is_dense(kind.value_type)
+        return is_dense(kind.value_type)
     return _dtype(kind) is not None
+
+
+def null_in(kind: Any) -> Any:
+    """What a null of this type is read as."""
+    import pyarrow as pa
+
+    return _missing(kind.value_type if pa.types.is_dictionary(kind) else kind)
 
 
 def _missing(kind: Any) -> Any:
@@ -210,7 +241,7 @@ def _missing(kind: Any) -> Any:
     return None if dtype is None or dtype.kind not in "fmM" else null_of(dtype)
 
 
-def _stored(array: Any) -> Array:
+def stored(array: Any) -> Array:
     """A view of the values of a primitive array, with anything at all in the places of nulls."""
     dtype = _dtype(array.type)
     assert dtype is not None
@@ -251,10 +282,10 @@ def _bounds(array: Any) -> _Bounds | None:
         size, first = kind.list_size, array.offset
         return lambda row: ((first + row) * size, (first + row + 1) * size)
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        start = _stored(array.offsets).item
+        start = stored(array.offsets).item
         return lambda row: (start(row), start(row + 1))
     if pa.types.is_list_view(kind) or pa.types.is_large_list_view(kind):
-        start, length = _stored(array.offsets).item, _stored(array.sizes).item
+        start, length = stored(array.offsets).item, stored(array.sizes).item
         return lambda row: (start(row), start(row) + length(row))
     return None
 
@@ -301,22 +332,25 @@ def _string_reader(array: Any) -> Reader:
 def _list_reader(items: Any, bounds: _Bounds) -> Reader:
     dtype = _dtype(items.type)
     if dtype is not None and dtype.kind != "b" and not items.null_count:
-        values = _stored(items)
+        values = stored(items)
         return lambda row: values[slice(*bounds(row))].astype(dtype)
-    item, may_be_dense = reader(items), _is_dense(items.type)
+    item, may_be_dense = reader(items), is_dense(items.type)
 
     def read(row: int) -> Any:
         start, stop = bounds(row)
         block = dense(items.slice(start, stop - start), in_list=True) if may_be_dense else None
         if block is not None:
             return block.copy()
-        parts = [item(position) for position in range(start, stop)]
-        # Left as a list, the rows of a matrix would be collated as separate fields.
-        if parts and all(type(p) is np.ndarray and p.shape == parts[0].shape for p in parts):
-            return np.stack(parts)
-        return parts
+        return stacked_if_alike([item(position) for position in range(start, stop)])
 
     return read
+
+
+def stacked_if_alike(parts: list[Any]) -> Any:
+    """Left as a list, the rows of a matrix would be collated as separate fields."""
+    if parts and all(type(p) is np.ndarray and p.shape == parts[0].shape for p in parts):
+        return np.array(parts)
+    return parts
 
 
 def _as_tensors(flat: Array, kind: Any) -> Array:

@@ -137,11 +137,15 @@ class ColumnSource(Internal):
         if self._is_flat and (rules is not None or not self._frameworks):
             return {name: Taken([column], None, rows) for name, column in self._tree.items()}
 
+        located: dict[bytes, Any] = {}
+        by_key = self._tree if type(self._tree) is dict else {}
+
         def take(column: Any, path: str) -> Any:
             if rules is None and path in self._frameworks:
                 # A transform gets tensors of the kind that were given.
                 return list(self._frameworks[path].from_numpy(column[rows]))
-            return take_column(column, rows, rules is not None)
+            is_key = by_key.get(path) is column
+            return take_column(column, rows, rules, path if is_key else None, located)
 
         return _each(take, self._tree, "")
 

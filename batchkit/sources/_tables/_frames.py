@@ -7,18 +7,19 @@ import collections
 import functools
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from batchkit._collate import _compiled
-from batchkit._collate._columns import Form, Kept, Taken
+from batchkit._collate._columns import Columns, Gapped, Kept, Taken, distinct, samples_of
+from batchkit._collate._rules import Drop, Hash, Keep, Rule, Rules
 from batchkit._core._errors import SourceError
 from batchkit._core._nulls import null_of
 from batchkit._core._tensors import Array
 
-from ._arrow_values import Reader, as_pair, dense, form_of, object_lists, reader
+from ._arrow_gather import ArrowColumn
+from ._arrow_values import Traits, dense, traits_of
 from ._stored_lists import StoredLists, stored_lists
 
 
@@ -99,6 +100,12 @@ def _decode(categories: Column, codes: Array) -> Column:
 
 
 def arrow_column(column: Any) -> Column:
+    part = arrow_part(column)
+    return part if isinstance(part, (np.ndarray, _Chunks)) else _Chunks([part] if len(part) else [])
+
+
+def arrow_part(column: Any) -> Any:
+    """A column as one part of an ``ArrowColumn``: a numpy array if possible."""
     import pyarrow as pa
 
     chunks = [chunk for chunk in getattr(column, "chunks", [column]) if len(chunk)]
@@ -106,46 +113,57 @@ def arrow_column(column: Any) -> Column:
     for chunk in chunks or [pa.nulls(0, column.type)]:
         part = dense(chunk)
         if part is None:
-            return _Chunks(chunks)
+            return chunks[0] if len(chunks) == 1 else _Chunks(chunks)
         parts.append(part)
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def take_column(column: Column, rows: Array, collated: bool) -> Any:
-    """Rows of a column, lazily if possible. ``collated`` says that they go to collation next."""
+def take_column(
+    column: Column, rows: Array, rules: Rules | None, name: str | None, located: dict[bytes, Any]
+) -> Columns:
+    """Rows of a column, lazily if possible. The columns of one batch share ``located``."""
     if isinstance(column, np.ndarray):
         return Taken([column], None, rows)
+    if isinstance(column, _Values):
+        return column.gather(rows)
     if not isinstance(column, _Chunks):
         return column.take(rows)
-    taken = column.from_offsets(rows)
-    if taken is not None:
-        return taken
-    return for_collation(column.take(rows), collated and column.object_lists)
+    if column.cuts not in located:
+        located[column.cuts] = column.locate(rows)
+    return for_rules(column.located, *located[column.cuts], column.traits, rules, name)
 
 
-def from_offsets(pairs: list[Any], which: Array | None, rows: Array, form: Form) -> Any:
-    """Rows of ``(values, offsets)`` pairs. None if one is in no pair, or is damaged."""
-    if form == "numpy":
-        taken = Taken(pairs, which, rows)
-        return None if taken.measure() is None else taken
-    try:
-        return _compiled.kernel.take_strings(pairs, which, rows, form == "str")
-    except UnicodeDecodeError:
-        return None
+def for_rules(
+    take: Callable[[Array, Array, bool], Columns],
+    which: Array,
+    rows: Array,
+    traits: Traits,
+    rules: Rules | None,
+    name: str | None,
+) -> Columns:
+    """Rows of an Arrow column, in the form that suits its rule. ``name`` is its key in a sample."""
+    if rules is None:
+        column = take(which, rows, False)
+        return samples_of(column) if type(column) is dict else column
+    rule: Rule | None = rules.get(name) if rules and name and "" not in rules else None
+    if isinstance(rule, Drop) and (traits.are_objects or traits.object_lists):
+        return [None] * len(rows)
+    column = take(which, rows, isinstance(rule, Hash))
+    if isinstance(rule, Keep) or (traits.are_objects and rule is None):
+        return Kept(samples_of(column), not traits.hold_arrays)
+    return _marked(column, traits.object_lists, not traits.hold_arrays)
 
 
-def pair_of(column: Column) -> tuple[Array, Array] | None:
-    """All of a column as ``(values, offsets)``, if that is how it is stored."""
-    return column.pairs[0] if isinstance(column, _Chunks) and len(column.pairs) == 1 else None
-
-
-def for_collation(values: list[Any], lists: bool | dict[str, Any]) -> Any:
+def _marked(column: Columns, lists: bool | dict[str, Any], own: bool) -> Columns:
     """Marks the ``object_lists``, since empty lists alone would be taken for lists of numbers."""
-    if lists is True:
-        return Kept(values)
-    if not lists or any(value is None for value in values):
-        return values
-    return {key: for_collation([row[key] for row in values], part) for key, part in lists.items()}
+    if not isinstance(lists, dict):
+        return Kept(samples_of(column), own) if lists else column
+    if type(column) is not dict:
+        values = samples_of(column)
+        if any(value is None for value in values):
+            return values
+        column = {key: [row[key] for row in values] for key in lists}
+    return {key: _marked(column[key], part, own) for key, part in lists.items()}
 
 
 class _Values:
@@ -159,11 +177,21 @@ class _Values:
         return len(self._values)
 
     def take(self, rows: Array) -> list[Any]:
-        values = list(self._values[rows])
-        if self._missing is not None:
-            for position in np.flatnonzero(self._missing[rows]).tolist():
-                values[position] = None
-        return values
+        return samples_of(self.gather(rows))
+
+    def gather(self, rows: Array) -> Columns:
+        if self._missing is None:
+            return self._present(rows)
+        places = (~self._missing[rows]).nonzero()[0]
+        if len(places) in (0, len(rows)):
+            return self._present(rows) if len(places) else [None] * len(rows)
+        return Gapped(self._present(rows[places]), places, len(rows))
+
+    def _present(self, rows: Array) -> Columns:
+        values = self._values
+        if type(values) is not np.ndarray:
+            return list(values[rows])
+        return values[rows].tolist() if values.dtype == object else Taken([values], None, rows)
 
     def run(self, start: int, stop: int) -> Any:
         values = self._values[start:stop]
@@ -175,25 +203,19 @@ class _Values:
 
 
 class _Chunks:
-    """Arrow arrays end to end. pyarrow's own ``take`` would join them all at every call."""
+    """Arrow arrays end to end."""
 
     def __init__(self, chunks: list[Any]) -> None:
         self._chunks = chunks
-        self.object_lists = bool(chunks) and object_lists(chunks[0].type)
         self._starts = [0, *itertools.accumulate(map(len, chunks))]
         self._first_rows = np.array(self._starts, np.int64)
-        self._form: Form = (form_of(chunks[0].type) if chunks else None) or "numpy"
+        self.cuts = self._first_rows.tobytes()
+        self.traits = traits_of(chunks[0].type) if chunks else Traits(False, False, True)
+        self._column = ArrowColumn(len(chunks))
+        self._unread = set(range(len(chunks)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Chunks, (self._chunks,)
-
-    @functools.cached_property
-    def _readers(self) -> list[Reader]:
-        return list(map(reader, self._chunks))
-
-    @functools.cached_property
-    def pairs(self) -> list[tuple[Array, Array] | None]:
-        return list(map(as_pair, self._chunks))
 
     @functools.cached_property
     def lists(self) -> StoredLists | None:
@@ -206,7 +228,13 @@ class _Chunks:
 
     def __getitem__(self, row: int) -> Any:
         chunk = bisect.bisect_right(self._starts, row) - 1
-        return self._readers[chunk](row - self._starts[chunk])
+        self._look_into([chunk])
+        return self._column.value(chunk, row - self._starts[chunk])
+
+    def _look_into(self, chunks: list[int]) -> None:
+        for chunk in self._unread.intersection(chunks):
+            self._column.put(chunk, self._chunks[chunk])
+            self._unread.discard(chunk)
 
     def run(self, start: int, stop: int) -> Any:
         import pyarrow as pa
@@ -215,12 +243,19 @@ class _Chunks:
         chunks = self._chunks[first : bisect.bisect_left(self._starts, stop)]
         return pa.chunked_array(chunks).slice(start - self._starts[first], stop - start)
 
-    def from_offsets(self, rows: Array) -> Any:
-        if len(self.pairs) == 1:
-            return from_offsets(self.pairs, None, rows, self._form)
+    def locate(self, rows: Array) -> tuple[Array, Array]:
+        if len(self._chunks) == 1:
+            return np.zeros(len(rows), np.int64), rows
         which = self._first_rows.searchsorted(rows, "right") - 1
-        return from_offsets(self.pairs, which, rows - self._first_rows[which], self._form)
+        return which, rows - self._first_rows[which]
+
+    def located(self, which: Array, rows: Array, to_hash: bool) -> Columns:
+        if self._unread:
+            self._look_into(distinct(which, len(self._chunks)))
+        return self._column.take(which, rows, to_hash)
+
+    def gather(self, rows: Array, to_hash: bool) -> Columns:
+        return self.located(*self.locate(rows), to_hash)
 
     def take(self, rows: Array) -> list[Any]:
-        read = self._readers[0] if len(self._readers) == 1 else self.__getitem__
-        return [read(row) for row in rows.tolist()]
+        return samples_of(self.gather(rows, False)) if len(rows) else []

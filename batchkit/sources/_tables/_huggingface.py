@@ -14,8 +14,10 @@ from batchkit._core._tensors import Array, as_numpy
 from .._classes import Classes, classes_in_features
 from .._identity._fingerprint import fingerprint
 from .._reader import Internal
-from ._arrow_values import as_pair, dense, form_of, is_plain_number
+from ._arrow_gather import ArrowColumn
+from ._arrow_values import traits_of
 from ._formatted_nulls import with_nulls
+from ._frames import for_rules
 from ._stored_lists import StoredLists, stored_lists
 
 # Under "numpy", the dtype of a row depends on whether it is read alone.
@@ -47,7 +49,7 @@ class HuggingFace(Internal):
         if table is None or table.has_tensors:
             numbers = rows.tolist()
             return with_nulls(self.dataset, numbers, self.dataset.__getitems__(numbers))
-        return samples_of(table.columns(rows))
+        return samples_of(table.columns(rows, None))
 
     def _plain_table(self) -> _Table | None:
         dataset, table = self.dataset, self._table
@@ -66,7 +68,7 @@ class HuggingFace(Internal):
         table = self._plain_table()
         if table is None or (table.has_tensors and not see_only_numbers(rules)):
             raise LookupError("the rows must be in the dataset's format, and are read as samples")
-        return table.columns(rows)
+        return table.columns(rows, rules)
 
     def lists(self, field: Any) -> StoredLists | None:
         dataset, form = self.dataset, self.dataset.format
@@ -130,33 +132,32 @@ class _Table:
         table = dataset.data.table.select(self._names)
         self._batches = [batch for batch in table.to_batches() if batch.num_rows]
         self._starts = np.cumsum([0, *map(len, self._batches)], dtype=np.int64)
-        self._forms: list[Form] = [form_of(kind) or "python" for kind in table.schema.types]
+        self._traits = [traits_of(kind, True) for kind in table.schema.types]
+        self._forms: list[Form] = []
         if self.has_tensors:
             forms = _forms_of_tensors(dataset, table.schema)
             self.is_plain, self._forms = forms is not None, forms or []
-        self._parts: list[list[Any]] = [[None] * len(self._batches) for _ in self._names]
+        self._columns = [ArrowColumn(len(self._batches), True) for _ in self._names]
         self._ready = np.zeros(len(self._batches), bool)
         mapping = dataset._indices  # What shuffle, select and filter leave; it has no public name.
         self._order = None if mapping is None else mapping.column(0).to_numpy()
 
-    def columns(self, rows: Array) -> Columns:
+    def columns(self, rows: Array, rules: Rules | None) -> Columns:
         if self._order is not None:
             rows = self._order[rows].astype(np.int64)
         which = self._starts.searchsorted(rows, "right") - 1
         rows = rows - self._starts[which]
         for number in dict.fromkeys(which[~self._ready[which]].tolist()):
-            for parts, array in zip(self._parts, self._batches[number].columns):
-                if parts[number] is None:
-                    parts[number] = _part(array)
+            for column, array in zip(self._columns, self._batches[number].columns):
+                column.put(number, array)
             self._ready[number] = True
-        columns: dict[Any, Columns] = {}
-        for name, parts, form in zip(self._names, self._parts, self._forms):
-            column = Taken(parts, which, rows, form)
-            if self.has_tensors and not _are_numbers(column):
-                raise LookupError("what the format makes of gaps and empty lists is its own affair")
-            # Text that cannot be decoded must fail here, where its row can be found and skipped.
-            columns[name] = column.values() if form == "str" else column
-        return columns
+        if self.has_tensors:
+            taken = (column.take(which, rows) for column in self._columns)
+            return dict(zip(self._names, map(_as_numbers, taken, self._forms)))
+        return {
+            name: for_rules(column.take, which, rows, traits, rules, name)
+            for name, column, traits in zip(self._names, self._columns, self._traits)
+        }
 
 
 def _forms_of_tensors(dataset: Any, schema: Any) -> list[Form] | None:
@@ -186,25 +187,10 @@ def _forms_of_tensors(dataset: Any, schema: Any) -> list[Form] | None:
     return forms
 
 
-def _are_numbers(column: Taken) -> bool:
-    if column.may_hold_objects():
-        return False
-    return type(column.parts[column.which[0]]) is not tuple or column.measure() is not None  # type: ignore[index]
-
-
-def _part(array: Any) -> Any:
-    if is_plain_number(array):
-        return dense(array)
-    pair = as_pair(array)
-    if pair is not None and (form_of(array.type) or is_plain_number(array.values)):
-        return pair
-    return _AsPython(array)
-
-
-class _AsPython:
-    def __init__(self, array: Any) -> None:
-        self._array = array
-
-    def __getitem__(self, row: int) -> Any:
-        # The arrays of datasets' own types have their own to_pylist, but no scalar of their own.
-        return self._array.slice(row, 1).to_pylist()[0]
+def _as_numbers(column: Columns, form: Form) -> Taken:
+    if type(column) is Taken:
+        column.form = form
+        first = column.parts[0 if column.which is None else column.which.item(0)]
+        if type(first) is not tuple or column.measure() is not None:
+            return column
+    raise LookupError("what the format makes of gaps and empty lists is its own affair")

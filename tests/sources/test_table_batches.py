@@ -1,0 +1,158 @@
+"""A batch of a table's columns is the batch that its rows give one by one, whatever their type."""
+
+import datetime as dt
+import decimal
+import random
+
+import numpy as np
+import pytest
+
+import batchkit as bk
+from batchkit._collate import _compiled
+
+pytestmark = pytest.mark.main_env("pyarrow")
+
+ROWS = 24
+WORDS = ["", "a", "naïve", "twelve bytes", "more than twelve bytes", "\0"]
+RULES = [
+    *(None, None, bk.Keep(), bk.Keep(), bk.Drop(), bk.Hash(1000), bk.Stack(), bk.Stack("float32")),
+    *(bk.Stack(missing=gap) for gap in (0, -1, 0.5, np.nan, False, np.int8(3), [0, 1], 2**63)),
+    *(bk.Stack(dtype, missing=-1) for dtype in ("float32", "float16", "int8", "uint64")),
+    *(bk.Pad(), bk.Pad(-1, missing=[], lengths="n"), bk.Pad(missing=[7]), bk.Ragged("n")),
+    *(bk.Pad(missing=[], dtype="float32", side="left"), bk.Ragged("n", missing=[])),
+]
+
+
+def leaves(pa):
+    """Types, each with a function from a small number to a value."""
+    start = dt.datetime(2020, 3, 29, tzinfo=dt.UTC)
+    return [
+        *((kind, int) for kind in (pa.int8(), pa.int32(), pa.int64(), pa.uint8())),
+        (pa.int64(), lambda n: -(2**60) - n),
+        (pa.uint64(), lambda n: 2**64 - 1 - n),
+        (pa.float16(), np.float16),
+        (pa.float32(), float),
+        (pa.float64(), lambda n: n / 2 or np.nan),
+        (pa.bool_(), lambda n: n % 2 == 0),
+        *((kind, WORDS.__getitem__) for kind in (pa.string(), pa.large_string(), pa.string_view())),
+        (pa.binary(), lambda n: b"\xff" * n),
+        (pa.binary(2), lambda n: bytes([n, 0])),
+        (pa.date32(), lambda n: dt.date(2020, 1, 1 + n)),
+        (pa.timestamp("ms"), int),
+        (pa.timestamp("us", "Europe/Oslo"), lambda n: start + dt.timedelta(hours=n)),
+        (pa.time32("s"), int),
+        (pa.duration("s"), int),
+        (pa.decimal128(5, 1), lambda n: decimal.Decimal(n) / 2),
+        (pa.null(), lambda n: None),
+    ]
+
+
+def draw_type(pa, rng, depth):
+    """A type, and a function that draws a value of it."""
+    nulls, shape = rng.choice([0, 0, 0.05, 0.4]), rng.randrange(6) if depth else 5
+    if shape == 5:
+        kind, of_number = rng.choice(leaves(pa))
+        draw = lambda: of_number(rng.randrange(6))  # noqa: E731
+        if kind in (pa.string(), pa.int32(), pa.float32()) and rng.random() < 0.5:
+            kind = pa.dictionary(pa.int16(), kind)
+    else:
+        (inner, item), (other, part) = draw_type(pa, rng, depth - 1), draw_type(pa, rng, 0)
+        lengths = rng.choice([[2], [0, 1, 2, 3], [0, 0, 0, 2]])
+        kind, draw = [
+            (pa.list_(inner), lambda: [item() for _ in range(rng.choice(lengths))]),
+            (pa.large_list(inner), lambda: [item() for _ in range(rng.choice(lengths))]),
+            (pa.list_(inner, 2), lambda: [item(), item()]),
+            (pa.struct({"a": inner, "b": other}), lambda: {"a": item(), "b": part()}),
+            (pa.map_(pa.string(), inner), lambda: [(w, item()) for w in WORDS[: rng.randrange(3)]]),
+        ][shape]
+    return kind, lambda: None if rng.random() < nulls else draw()
+
+
+def draw_table(pa, rng):
+    kind, draw = draw_type(pa, rng, rng.choice([0, 0, 1, 1, 2]))
+    cuts = sorted(rng.sample(range(1, ROWS), rng.choice([0, 1, 7])))
+    chunks = [
+        pa.array([draw() for _ in range(size + 3)], kind)[3:] for size in np.diff([0, *cuts, ROWS])
+    ]
+    return pa.table({"x": pa.chunked_array(chunks), "id": range(ROWS)})
+
+
+def shown(value):
+    """Types, dtypes and bytes."""
+    if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
+        return type(value), value.dtype, value.shape, value.tobytes()
+    if isinstance(value, dict):
+        return [(key, shown(part)) for key, part in value.items()]
+    if isinstance(value, (list, tuple)):
+        return type(value), list(map(shown, value))
+    return repr(value)
+
+
+def outcome(make, *args, **options):
+    try:
+        return shown(make(*args, backend="numpy", **options))
+    except bk.CollateError:
+        return "refused"
+
+
+def as_kept(rows, kind):
+    """The rules that stand for a table's knowledge that lists of other than numbers are objects."""
+    from batchkit.sources._tables._arrow_values import traits_of
+
+    def walk(values, lists, path):
+        if isinstance(lists, dict) and not any(value is None for value in values):
+            for key, part in lists.items():
+                yield from walk([value[key] for value in values], part, f"{path}.{key}")
+        elif lists is True:
+            yield path, bk.Keep()
+
+    return dict(walk([row["x"] for row in rows], traits_of(kind).object_lists, "x"))
+
+
+def sources_of(pa, table, rng, path):
+    """A source of the table, its rows as they are read singly, and whether it knows their types."""
+    from batchkit.sources._tables._arrow_values import reader
+
+    way = rng.choice(["table", "file", "concat", "datasets"])
+    if way == "datasets":
+        import datasets
+
+        try:
+            dataset = datasets.Dataset(table, fingerprint="0")
+        except (ValueError, TypeError, pa.ArrowException):  # It has no feature for the type.
+            pass
+        else:
+            return dataset, [dataset[row] for row in range(ROWS)], False
+    values = [reader(chunk)(row) for chunk in table["x"].chunks for row in range(len(chunk))]
+    rows = [{"x": value, "id": np.int64(row)} for row, value in enumerate(values)]
+    if way == "file":
+        with pa.ipc.new_stream(path, table.schema) as writer:
+            writer.write_table(table)
+        return bk.sources.Arrow(path), rows, True
+    if way == "concat":
+        return bk.sources.Concat([table[:9], table[9:]]), rows, None
+    return table, rows, True
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_columns_give_the_batches_of_their_rows(seed, tmp_path, monkeypatch):
+    import pyarrow as pa
+
+    if seed == 0:
+        monkeypatch.setattr(_compiled, "kernel", _compiled.NO_KERNEL)
+    rng = random.Random(seed)
+    for number in range(100):
+        table = draw_table(pa, rng)
+        source, rows, is_typed = sources_of(pa, table, rng, tmp_path / f"{number}.arrows")
+        for rule in [bk.Keep(), *rng.sample(RULES, 6)]:
+            chosen = rng.choices(range(ROWS), k=rng.choice([1, 5, 30]))
+            samples, fields = [rows[row] for row in chosen], {"x": rule} if rule else {}
+            kept = {} if rule else as_kept(samples, table["x"].type)
+            if kept and is_typed is None:
+                continue
+            expected = outcome(bk.batchify, samples, fields=kept if kept and is_typed else fields)
+
+            def first(source=source, chosen=chosen, **options):
+                return next(iter(bk.Loader(source, batch_sampler=[chosen], **options)))
+
+            assert outcome(first, fields=fields) == expected, (number, table["x"].type, rule)
