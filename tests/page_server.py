@@ -12,6 +12,8 @@ import sys
 
 SECONDS = 200
 
+del sys.path[0]  # A folder of tests, such as triton, would pass for the library of its name.
+
 for module in sys.argv[1:]:
     importlib.import_module(module)
 
