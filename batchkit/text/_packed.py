@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
@@ -172,6 +173,12 @@ class _Packs(Reader):
     @property
     def parts(self) -> Sequence[Any]:
         return [self._source]
+
+    def with_parts(self, parts: Sequence[Any]) -> _Packs:
+        """The same plan over the same rows, in which a decoder has asked for undecoded files."""
+        twin = copy.copy(self)
+        (twin._source,) = parts
+        return twin
 
     def fill(self) -> float:
         cells = int((self._plan.stops - self._plan.starts).sum())

@@ -1,3 +1,4 @@
+import io
 import itertools
 
 import numpy as np
@@ -118,3 +119,26 @@ def test_only_rows_that_carry_nothing_are_cut(how):
 def test_misuse_of_carry_is_explained(rows, carry, error, message):
     with pytest.raises(error, match=message):
         Packed(rows, 6, field="ids", carry=carry)
+
+
+@pytest.mark.main_env
+@pytest.mark.parametrize("kind", ["list", "dataset"])
+def test_carried_pictures_are_decoded_in_the_order_of_their_tokens(kind):
+    import datasets
+    from PIL import Image
+
+    def png(number):
+        Image.new("RGB", (4 + number, 4), (number,) * 3).save(file := io.BytesIO(), "png")
+        return file.getvalue()
+
+    source = [{"ids": [n] * (n % 4 + 1), "image": [png(n)] * (n % 3)} for n in range(12)]
+    if kind == "dataset":
+        features = datasets.Features(ids=[datasets.Value("int32")], image=[datasets.Image()])
+        source = datasets.Dataset.from_list(source, features)
+    packed = Packed(source, 4, field="ids", carry="image")
+    for size, rule in [(None, None), ((2, 2), bk.Keep()), ((2, 2), bk.Ragged())]:
+        decode = bk.images.Decode("image", size)
+        for batch in bk.Loader(packed, 2, transform=decode, fields=rule and {"image": rule}):
+            wanted = [n for n in np.concatenate(packed.locate(batch.indices)) for _ in range(n % 3)]
+            pictures = batch["image"] if rule == bk.Ragged() else itertools.chain(*batch["image"])
+            assert [int(one[0, 0, 0]) for one in pictures] == wanted
