@@ -79,12 +79,13 @@ def held_still(source: Any, *, in_turn: bool = False) -> Any:
 def with_leaves(source: Any, change: Callable[[Any], Any]) -> Any:
     """``source`` with each source that it is made of changed. It is not changed itself."""
     reader = reader_of(source)
-    if not isinstance(reader, Combination):
+    with_parts = getattr(reader, "with_parts", None)
+    if with_parts is None:
         return change(source)
     parts = [with_leaves(part, change) for part in reader.parts]
     if all(new is old for new, old in zip(parts, reader.parts)):
         return source
-    return _with_reader(source, reader.with_parts(parts))
+    return _with_reader(source, with_parts(parts))
 
 
 def _with_reader(source: Combined, reader: Combination) -> Combined:
