@@ -68,13 +68,17 @@ def run(side: Callable[[], Any]) -> None:
 @contextmanager
 def checked(case: Case, rows: int, seed: int, folder: Path) -> Iterator[Sides]:
     with ExitStack() as stack:
-        sides = case.make(Setting(rows, seed, folder, stack))
-        ours, plain = (sides.summary(side()) for side in sides[:2])
-        if ours != plain:
-            raise DifferentData(_difference(ours, plain))
-        del ours, plain
-        # Otherwise each full collection walks the data, at a cost to the side that allocates most.
-        gc.freeze()
+        gc.disable()  # Making and checking the data would take twice as long.
+        try:
+            sides = case.make(Setting(rows, seed, folder, stack))
+            ours, plain = (sides.summary(side()) for side in sides[:2])
+            if ours != plain:
+                raise DifferentData(_difference(ours, plain))
+            del ours, plain
+            # Else each full collection walks the data, at a cost to the side that allocates most.
+            gc.freeze()
+        finally:
+            gc.enable()
         stack.callback(gc.unfreeze)
         yield sides
 

@@ -41,6 +41,9 @@ def read_each(context: Any, source: Any, first: Any, stop: Any, refills: Refills
                 break
         else:
             ats.append(at)
+    if refills is not None:
+        # Shuffled rows lie all over the memory, and the check would wait for each in turn.
+        _compiled.kernel.warm(samples, 0, len(samples))
     if refills is not None and (copies or shares_memory(samples)):
         refills.check(samples, ats, rows)
     return samples, ats
