@@ -105,12 +105,20 @@ def _plain_is_json_like(value: Any, levels: int = 100, byte_lists: bool = True) 
     )
 
 
+def _leave_to_serde(*args: Any) -> Any:
+    """Without the kernel, serde's own walk takes the values that hold tuples."""
+
+
 map_leaves, is_json_like = _plain_map_leaves, _plain_is_json_like
+with_tagged_tuples: Callable[[Any, object, int, bool], Any] = _leave_to_serde
+with_real_tuples: Callable[[Any, object, int], Any] = _leave_to_serde
 if has_kernel("_core._tree_kernel"):
     from . import _tree_kernel
 
     map_leaves = _tree_kernel.Mapper(_plain_map_leaves, join, _SETTLED).map_leaves
     is_json_like = _tree_kernel.is_json_like
+    with_tagged_tuples = _tree_kernel.with_tagged_tuples
+    with_real_tuples = _tree_kernel.with_real_tuples
 
 
 def class_names(value: Any) -> set[str]:

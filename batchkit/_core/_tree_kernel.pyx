@@ -2,12 +2,13 @@
 """Walks over the dicts, lists and tuples that parsed data is made of. Python does the rest."""
 
 from cpython.dict cimport PyDict_Next
-from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE
-from cpython.object cimport Py_TYPE, PyObject, PyTypeObject
+from cpython.list cimport PyList_GET_ITEM
+from cpython.object cimport PyObject, PyTypeObject
+from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
 
 cdef extern from *:
     PyTypeObject PyUnicode_Type, PyLong_Type, PyFloat_Type, PyBool_Type, PyBytes_Type
-    PyTypeObject PyDict_Type, PyList_Type
+    PyTypeObject PyDict_Type, PyList_Type, PyTuple_Type
     PyObject* Py_None
     int Py_EnterRecursiveCall(const char*) except *
     void Py_LeaveRecursiveCall()
@@ -21,7 +22,13 @@ cdef inline bint is_atom(PyObject* value) noexcept:
     )
 
 
-cdef bint all_plain(PyObject* value, int levels, bint byte_lists) noexcept:
+cdef struct Allowed:
+    bint byte_lists
+    bint tuples
+    PyObject* tag  # What may stand first in a list, or NULL.
+
+
+cdef bint all_plain(PyObject* value, int levels, Allowed* allowed) noexcept:
     """No Python code runs in here, so nothing can change while it is looked at."""
     cdef PyObject* key
     cdef PyObject* part
@@ -32,23 +39,53 @@ cdef bint all_plain(PyObject* value, int levels, bint byte_lists) noexcept:
         while PyDict_Next(<object>value, &at, &key, &part):
             if key.ob_type != &PyUnicode_Type:
                 return False
-            if not is_atom(part) and not all_plain(part, levels - 1, byte_lists):
+            if not is_atom(part) and not all_plain(part, levels - 1, allowed):
                 return False
         return True
-    if value.ob_type != &PyList_Type:
+    if value.ob_type != &PyList_Type and not (allowed.tuples and value.ob_type == &PyTuple_Type):
         return False
-    for at in range(PyList_GET_SIZE(<object>value)):
-        part = PyList_GET_ITEM(<object>value, at)
-        if not is_atom(part):
-            if not all_plain(part, levels - 1, byte_lists):
+    for at in range(PySequence_Fast_GET_SIZE(<object>value)):
+        part = PySequence_Fast_GET_ITEM(<object>value, at)
+        if is_atom(part):
+            if part.ob_type == &PyBytes_Type and not allowed.byte_lists:
                 return False
-        elif part.ob_type == &PyBytes_Type and not byte_lists:
+        elif (at or part != allowed.tag) and not all_plain(part, levels - 1, allowed):
             return False
     return True
 
 
 def is_json_like(value, int levels=100, bint byte_lists=True):
-    return all_plain(<PyObject*>value, levels, byte_lists)
+    cdef Allowed allowed = Allowed(byte_lists, False, NULL)
+    return all_plain(<PyObject*>value, levels, &allowed)
+
+
+def with_tagged_tuples(value, tag, int levels, bint byte_lists):
+    """A copy with `[tag, *items]` for each tuple, or None unless all else `is_json_like`."""
+    cdef Allowed allowed = Allowed(byte_lists, True, NULL)
+    return swapped(value, tag, levels) if all_plain(<PyObject*>value, levels, &allowed) else None
+
+
+def with_real_tuples(value, tag, int levels):
+    """The way back from `with_tagged_tuples`."""
+    cdef Allowed allowed = Allowed(True, False, <PyObject*>tag)
+    return swapped(value, tag, levels) if all_plain(<PyObject*>value, levels, &allowed) else None
+
+
+cdef object swapped(value, tag, int levels):
+    cdef Py_ssize_t at
+    kind = type(value)
+    if kind is not dict and kind is not list and kind is not tuple:
+        return value
+    if levels <= 0:  # A finalizer, run by an allocation here, has changed the value.
+        raise RecursionError
+    if kind is dict:
+        return {key: swapped(part, tag, levels - 1) for key, part in (<dict>value).items()}
+    cdef list items = [tag] if kind is tuple else []
+    items.extend(value)
+    for at in range(len(items)):
+        if not is_atom(PyList_GET_ITEM(items, at)) and items[at] is not tag:
+            items[at] = swapped(items[at], tag, levels - 1)
+    return tuple(items[1:]) if kind is list and items and items[0] is tag else items
 
 
 cdef struct Step:

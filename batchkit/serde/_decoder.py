@@ -15,7 +15,7 @@ from batchkit._core._batch import Origin, with_origin
 from batchkit._core._errors import BatchkitError, SerdeError, name_field
 from batchkit._core._heap import keep_heap
 from batchkit._core._tensors import Array
-from batchkit._core._tree import ATOMS, is_json_like, join
+from batchkit._core._tree import ATOMS, is_json_like, join, with_real_tuples
 from batchkit._memory._arena import HEAP
 from batchkit.backends._batcher import Batcher
 
@@ -30,12 +30,17 @@ class _Tag(str):
     """A value's kind, told apart from ordinary text by its type."""
 
 
+_TUPLE, _TUPLE_PAYLOAD = _Tag("tuple"), bytes([VERSION]) + b"tuple"
+
+
 def _extension(code: int, payload: bytes) -> Any:
     return _tag(payload) if code == EXT_CODE else msgpack.ExtType(code, payload)
 
 
 @functools.lru_cache(maxsize=64)
 def _tag(payload: bytes) -> _Tag:
+    if payload == _TUPLE_PAYLOAD:
+        return _TUPLE  # The kernel knows it by its identity.
     if not 1 < len(payload) < 32 or not payload[0]:
         raise ValueError("a type tag is malformed")
     if payload[0] > VERSION:
@@ -106,6 +111,8 @@ class Decoder:
     def node(self, node: Any, path: str, depth: int) -> Any:
         if is_json_like(node, MAX_DEPTH - depth):
             return node
+        if (built := with_real_tuples(node, _TUPLE, MAX_DEPTH - depth)) is not None:
+            return built
         kind = type(node)
         if kind is list:
             if node and type(node[0]) is _Tag:

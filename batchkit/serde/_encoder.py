@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgpack
+import msgspec
 import numpy as np
 
 from batchkit._core._batch import Batch, Origin, TupleBatch
 from batchkit._core._errors import BackendError, SerdeError, name_field, name_type
 from batchkit._core._tensors import Array, as_numpy
-from batchkit._core._tree import ATOMS, is_json_like, is_namedtuple, join
+from batchkit._core._tree import ATOMS, is_json_like, is_namedtuple, join, with_tagged_tuples
 
 from . import _dtypes, _registry, _values
 from ._format import EXT_CODE, MAX_AXES, MAX_BYTES, MAX_DEPTH, checksum, tag, too_deep
 
-_TEXT = frozenset({str})
+_TEXT, _CONTAINERS = frozenset({str}), frozenset({dict, list, tuple})
+_TUPLE = tag("tuple")
 
 
 def _big_integer(number: int) -> list[Any]:
@@ -38,7 +41,12 @@ class Encoder:
     def dumps(self, value: Any) -> bytes:
         try:
             try:
-                return self._packed(self.node(value, "", 0))
+                node = self.node(value, "", 0)
+                if node is value and type(node) in _CONTAINERS:
+                    # msgspec writes plain values as msgpack does, in less than half the time.
+                    with contextlib.suppress(OverflowError, msgspec.EncodeError):
+                        return msgspec.msgpack.encode(node)
+                return self._packed(node)
             except UnicodeEncodeError:
                 # Rare enough that strings are only looked at once one has failed.
                 self._as_is = ATOMS - _TEXT
@@ -71,11 +79,16 @@ class Encoder:
             return self.array(value, path, depth)
         if kind in self._as_is:
             return value
-        if kind is dict or kind is list:
-            levels = MAX_DEPTH - depth
-            if self._as_is is ATOMS and is_json_like(value, levels, self._packs_byte_lists):
+        if kind in _CONTAINERS and self._as_is is ATOMS:
+            levels, byte_lists = MAX_DEPTH - depth, self._packs_byte_lists
+            if is_json_like(value, levels, byte_lists):
                 return value
-            return (self._mapping if kind is dict else self.items)(value, path, depth)
+            if tagged := with_tagged_tuples(value, _TUPLE, levels, byte_lists):
+                return tagged
+        if kind is dict:
+            return self._mapping(value, path, depth)
+        if kind is list:
+            return self.items(value, path, depth)
         if kind is str:
             data = value.encode(errors="surrogatepass")
             return value if data == value.encode(errors="ignore") else [tag("str"), data]

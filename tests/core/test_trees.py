@@ -1,0 +1,61 @@
+"""The compiled walks over samples, against those in Python."""
+
+import collections
+import datetime as dt
+import random
+
+import numpy as np
+
+import batchkit as bk
+from batchkit._core import _tree
+from batchkit.serde import _decoder, _encoder
+
+Pair = collections.namedtuple("Pair", "left right")
+ATOMS = [None, True, -33, 128, 2**16, 2**64 - 1, -(2**63), 0.5, "", "tuple", "é" * 40, b"a"]
+OTHERS = [2**64, "\ud800", dt.date(2031, 1, 2), np.arange(2), {1: [2]}, collections.UserDict(a=[1])]
+
+
+def generated(draw, others, depth=4):
+    if not depth or draw.random() < 0.2:
+        return draw.choice(others if draw.random() < 0.1 else ATOMS)
+    parts = [generated(draw, others, depth - 1) for _ in range(draw.randrange(4))]
+    return draw.choice([parts, parts, dict(zip(["a", "", "b.c"], parts)), tuple(parts)])
+
+
+def trees(others=OTHERS):
+    draw = random.Random(0)
+    return [generated(draw, others) for _ in range(500)]
+
+
+def test_leaves_get_the_same_paths_without_the_kernel(monkeypatch):
+    compiled, values = _tree.map_leaves, trees([*OTHERS, Pair([np.ones(1)], 2)])
+    mapped = [compiled(lambda _, path: path, tree, "top") for tree in values]
+    monkeypatch.setattr(_tree, "map_leaves", _tree._plain_map_leaves)
+    assert [_tree.map_leaves(lambda _, path: path, tree, "top") for tree in values] == mapped
+
+
+def test_the_same_values_count_as_plain_without_the_kernel():
+    for tree in trees():
+        for limits in (100, True), (2, True), (100, False):
+            assert _tree.is_json_like(tree, *limits) == _tree._plain_is_json_like(tree, *limits)
+
+
+def test_serde_gives_the_same_by_its_short_ways(monkeypatch):
+    def there_and_back():
+        documents = list(map(bk.serde.dumps, trees()))
+        return documents, [ascii(bk.serde.loads(data, "numpy")) for data in documents]
+
+    found = there_and_back()
+    for module, name in (_encoder, "with_tagged_tuples"), (_decoder, "with_real_tuples"):
+        monkeypatch.setattr(module, name, lambda *args: None)
+        monkeypatch.setattr(module, "is_json_like", lambda *args: False)
+    assert there_and_back() == found
+
+
+def test_changing_kept_values_leaves_the_source_as_it_was(backend):
+    rows = [{"turns": [{"spans": ([0, 1],)}, {"words": ["a"]}]}]
+    [batch] = bk.Loader(rows, 1, fields={"turns": bk.Keep()}, backend=backend)
+    [[first, second]] = batch["turns"]
+    first["spans"][0].clear()
+    second["words"].clear()
+    assert rows == [{"turns": [{"spans": ([0, 1],)}, {"words": ["a"]}]}]
