@@ -13,6 +13,7 @@ from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 
 from ._carry import last_known
+from ._codes import taken
 from ._frequency import is_integer, pandas
 from ._packed import CARRIED, STATIC, WAS_NAN, WAS_ZERO
 from ._values import NameAt, categories, reals
@@ -36,7 +37,7 @@ class Grid(NamedTuple):
     name_at: NameAt
 
     def of(self, column: Array) -> Array:
-        return column[self.rows] if isinstance(self.rows, slice) else column.take(self.rows)
+        return column[self.rows] if isinstance(self.rows, slice) else taken(column, self.rows)
 
 
 class CellReader:

@@ -1,4 +1,4 @@
-"""Numbering the distinct values of a column."""
+"""Numbering the distinct values of a column, and sorting rows by such numbers."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from batchkit._core._tensors import Array
 
 from ._frequency import pandas
 
-_AT_ONCE = 1 << 14
+_AT_ONCE, _MOST_ROWS = 1 << 14, 2**31 - 1
 _IS_COMPILED = has_kernel("timeseries._codes_kernel")
 if _IS_COMPILED:
     from . import _codes_kernel
@@ -22,7 +22,8 @@ def factorize(column: Any, *, use_na_sentinel: bool = True) -> tuple[Array, Any]
     dtype = column.dtype
     with pandas() as pd:
         is_time = dtype.kind == "M" and not use_na_sentinel
-        if _IS_COMPILED and isinstance(dtype, np.dtype) and (dtype == np.int64 or is_time):
+        are_integers = isinstance(dtype, np.dtype) and (dtype == np.int64 or is_time)
+        if _IS_COMPILED and are_integers and len(column) < _MOST_ROWS:
             codes, distinct = _codes_kernel.factorize(np.asarray(column).view(np.int64))
             return codes, pd.Index(distinct.view(dtype))
         # pandas would give the objects of an index whatever dtype they have in common.
@@ -33,12 +34,30 @@ def factorize(column: Any, *, use_na_sentinel: bool = True) -> tuple[Array, Any]
         )
 
 
-def renumbered(codes: Array, numbers: Array) -> Array:
-    """``numbers[codes]``, in the memory of ``codes``: fresh pages would take most of the time."""
-    for first in range(0, len(codes), _AT_ONCE):
-        part = codes[first : first + _AT_ONCE]
-        part[:] = numbers.take(part)
-    return codes
+def taken(table: Array, places: Array, out: Array | None = None) -> Array:
+    """``table[places]``, without the copy as int64 that numpy makes of narrower places."""
+    out = np.empty(len(places), table.dtype) if out is None else out
+    for first in range(0, len(places), _AT_ONCE):
+        out[first : first + _AT_ONCE] = table.take(places[first : first + _AT_ONCE])
+    return out
+
+
+def sort_rows(items: Array, codes: Array, count: int) -> tuple[Array, Array, Array]:
+    """The stable order by item and code, the codes in that order, and each item's rows."""
+    size, height = len(items), int(items.max()) + 1
+    fits_grid = _IS_COMPILED and height * count <= 8 * size and size < _MOST_ROWS
+    if fits_grid and (found := _codes_kernel.sort_in_grid(items, codes, height, count)):
+        return found
+    keys, bits = items * np.array([count], np.int64), size.bit_length()
+    keys += codes
+    if height * count << bits > 1 << 63:
+        order = keys.argsort(kind="stable")
+    else:  # numpy sorts numbers many times faster than it finds their order.
+        keys <<= bits
+        keys |= np.arange(size)
+        keys.sort()
+        order = np.bitwise_and(keys, (1 << bits) - 1, out=keys)
+    return order, taken(codes, order), np.bincount(items)
 
 
 def kinds_of(columns: list[Array]) -> tuple[Array, Array]:
@@ -47,7 +66,7 @@ def kinds_of(columns: list[Array]) -> tuple[Array, Array]:
     for column in columns:
         if (column != column[:1]).any():
             codes, distinct = factorize(column)
-            kinds, pairs = factorize(kinds * len(distinct) + codes)
+            kinds, pairs = factorize(kinds.astype(np.int64) * len(distinct) + codes)
             count = len(pairs)
     examples = np.empty(count, np.int64)
     examples[kinds] = np.arange(len(kinds))

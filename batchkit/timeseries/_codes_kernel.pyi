@@ -1,3 +1,6 @@
 from batchkit._core._tensors import Array
 
 def factorize(values: Array) -> tuple[Array, Array]: ...
+def sort_in_grid(
+    items: Array, codes: Array, height: int, width: int
+) -> tuple[Array, Array, Array] | None: ...

@@ -13,7 +13,7 @@ from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 
 from ._cells import CellReader, Grid
-from ._codes import factorize, renumbered
+from ._codes import factorize, taken
 from ._frame_style import FrameStyle, Stamps
 from ._frequency import Frequency, pandas
 from ._gaps import check_gaps
@@ -157,12 +157,12 @@ def _items(frame: Any, item_id: Any, target: Any) -> tuple[Array, list[Any]]:
         ranks, distinct = distinct.factorize(sort=True)
         labels = distinct.tolist()
         if (ranks[1:] < ranks[:-1]).any():
-            codes = renumbered(codes, ranks)
+            codes = taken(ranks, codes, out=codes)
         if not ids:
             items, ids = codes, [(label,) for label in labels]
             continue
         with pandas() as pd:
-            items, pairs = pd.factorize(items * len(labels) + codes, sort=True)
+            items, pairs = pd.factorize(items.astype(np.int64) * len(labels) + codes, sort=True)
         ids = [(*ids[pair // len(labels)], labels[pair % len(labels)]) for pair in pairs.tolist()]
     return items, ids if len(ids[0]) > 1 else [label for (label,) in ids]
 

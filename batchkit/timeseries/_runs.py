@@ -12,8 +12,8 @@ import numpy as np
 
 from batchkit._core._tensors import Array
 
-# A frame that has next to no runs among its first rows is sorted without a look at the rest.
-_FIRST_ROWS = 1000
+from ._codes import sort_rows, taken
+from ._offsets import first_rows
 
 
 class Runs:
@@ -24,25 +24,22 @@ class Runs:
     """
 
     def __init__(self, items: Array, codes: Array, count: int) -> None:
-        bits, size, narrow = count.bit_length(), len(codes), np.min_scalar_type(-count - 1)
+        size, narrow = len(codes), np.min_scalar_type(-count - 1)
         self.order: Array | slice = slice(None)
-        self.codes = codes = codes.astype(narrow)
-        ends = (np.diff(codes) != 1) | (items[1:] != items[:-1])
-        is_sorted = np.count_nonzero(ends[:_FIRST_ROWS]) < 0.9 * _FIRST_ROWS
-        if is_sorted:
-            firsts = np.append(0, np.flatnonzero(ends) + 1)
-            keys, before = (items[at] << bits | codes[at] for at in (firsts, firsts[1:] - 1))
-            is_sorted = bool((keys[1:] >= before).all())
-        if not is_sorted:
-            keys = items << bits
-            keys |= codes
-            self.order, keys = _sorted(keys, (int(items.max()) + 1) << bits)
-            self.codes = codes = keys.astype(narrow) & (1 << bits) - 1
-            firsts = np.append(0, np.flatnonzero(np.diff(keys) != 1) + 1)
-            keys = keys[firsts]
-        self._is_head = np.diff(keys >> bits, prepend=-1) != 0
-        self.heads, self.series = firsts[self._is_head], keys[self._is_head] >> bits
+        if (in_order := _in_order(items, codes)) is None:
+            self.order, codes, rows = sort_rows(items, codes, count)
+            self.series = np.flatnonzero(rows)
+            self.heads = first_rows(rows[self.series])
+        else:
+            self.heads, self.series = in_order, items[in_order]
         self.rows = np.diff(self.heads, append=size)
+        self.codes = codes = codes.astype(narrow)
+        begins = np.ones(size, bool)
+        np.not_equal(np.diff(codes), 1, out=begins[1:])
+        begins[self.heads] = True
+        firsts = np.flatnonzero(begins)
+        self._is_head = np.zeros(len(firsts), bool)
+        self._is_head[firsts.searchsorted(self.heads)] = True
         self._jumps = firsts[~self._is_head]
         self._low, self._high = codes[firsts], codes[np.append(firsts[1:], size) - 1]
         begun, ended = (np.bincount(ends, minlength=count) for ends in (self._low, self._high))
@@ -67,7 +64,7 @@ class Runs:
 
     def by_row(self, values: Array, at_heads: int) -> Array:
         """For each row, the value of the link that leads to it."""
-        rows: Array = self._by_time(values)[self.codes]
+        rows = taken(self._by_time(values), self.codes)
         rows[self._jumps], rows[self.heads] = values[len(self._passed) :], at_heads
         return rows
 
@@ -85,22 +82,11 @@ class Runs:
         return table
 
 
-def _sorted(keys: Array, limit: int) -> tuple[Array, Array]:
-    """A stable ``argsort`` of keys below ``limit``, and the sorted keys. It may overwrite them."""
-    bits = len(keys).bit_length()
-    if limit <= 4 * len(keys) < 1 << 31:
-        rows = np.full(limit, -1, np.int32)
-        rows[keys] = np.arange(len(keys), dtype=np.int32)
-        if len(taken := np.flatnonzero(rows >= 0)) == len(keys):  # No key came twice.
-            return rows.take(taken), taken
-    if limit << bits > 1 << 63:
-        order = keys.argsort(kind="stable")
-        return order, keys[order]
-    # numpy sorts numbers many times faster than it finds their order.
-    order = np.arange(len(keys))
-    keys <<= bits
-    keys |= order
-    keys.sort()
-    np.bitwise_and(keys, (1 << bits) - 1, out=order)
-    keys >>= bits
-    return order, keys
+def _in_order(items: Array, codes: Array) -> Array | None:
+    """Where each series begins, if the rows are sorted already."""
+    if (items[1:] < items[:-1]).any():
+        return None
+    is_head = items[1:] != items[:-1]
+    if ((codes[1:] < codes[:-1]) > is_head).any():
+        return None
+    return np.append(0, np.flatnonzero(is_head) + 1)

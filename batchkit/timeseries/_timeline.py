@@ -13,7 +13,7 @@ import numpy as np
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 
-from ._codes import factorize, renumbered
+from ._codes import factorize, taken
 from ._frequency import DASHED_CLOCK, DAYS, MONTHS, WITHIN_DAYS, Frequency, pandas
 from ._ids import name_series
 from ._offsets import first_rows, ranges
@@ -57,7 +57,7 @@ class Timeline:
                 order = ordinals.argsort(kind="stable")
                 ranks = np.empty_like(order)
                 ranks[order] = np.arange(len(order))
-                codes, ordinals = renumbered(codes, ranks), ordinals[order]
+                codes, ordinals = taken(ranks, codes, out=codes), ordinals[order]
                 self.given, times = self.given[order], times[order]
                 clock = None if clock is None else clock[order]
             self.times, self.runs = times, Runs(items, codes, len(times))
@@ -110,7 +110,7 @@ class Timeline:
         if (last == runs.rows - 1).all() and (lengths <= runs.rows).all():
             all_fit = (lengths == runs.rows).all()
             return slice(None) if all_fit else ranges(runs.heads, lengths), slice(None)
-        places, firsts = self.ticks[runs.codes], first_rows(lengths)
+        places, firsts = taken(self.ticks, runs.codes), first_rows(lengths)
         places += (firsts - self.starts // self.freq.multiple).repeat(runs.rows)
         if (last < lengths).all():
             return slice(None), places
