@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from batchkit._collate._columns import Columns, samples_of, views_of
 from batchkit._core._checks import true_or_false, whole_number
 from batchkit._core._errors import BatchkitError, require
 from batchkit._core._tensors import Array
@@ -23,6 +24,8 @@ from batchkit._media._start import Start
 from batchkit._random._rng import rng
 from batchkit.sources._combined import held_still, with_leaves
 from batchkit.sources._recognise import never_a_stream
+from batchkit.transforms._chain import RowsAtHand
+from batchkit.transforms._paths import field_at, keys_to
 
 from ._recording import HIGHEST_RATE, Recording, length_at, segment
 
@@ -74,6 +77,7 @@ class Decode(_Sounds, fixed=True):
         to: The name of the result's field.
     """
 
+    _prefers_columns = True
     _column_rate: int | None = None
 
     def __init__(
@@ -118,15 +122,41 @@ class Decode(_Sounds, fixed=True):
         self._column_rate = rate or self._column_rate
 
     def _apply(self, sample: Any) -> Any:
-        return self._put(sample, self._each(sample, functools.partial(self._decode, sample)))
+        return self._put(sample, self._each(sample, functools.partial(self._decode, sample, rng)))
 
-    def _decode(self, sample: Any, value: Any, entry: int | None) -> Array:
+    def _on_columns(self, columns: Columns, rows: RowsAtHand) -> Columns | None:
+        if self._seconds is None or not isinstance(columns, (dict, tuple)):
+            return None
+        values, field = views_of(self._get(columns)), self._start.field
+        starts = samples_of(field_at(columns, keys_to(columns, field))) if field else values
+        sounds = (
+            self._decode({field: start}, functools.partial(rows.rng, at), value, None)
+            for at, (value, start) in enumerate(zip(values, starts))
+        )
+        out: Any = None
+        for at, sound in enumerate(sounds):
+            if out is None:
+                out = rows.empty((len(values), *sound.shape), sound.dtype)
+            elif sound.shape != out.shape[1:]:
+                out = [*out[:at].copy(), sound, *sounds]
+                break
+            out[at] = sound
+        decoded: Columns = self._put(columns, out)
+        return decoded
+
+    def _decode(
+        self,
+        sample: Any,
+        generator: Callable[[], np.random.Generator],
+        value: Any,
+        entry: int | None,
+    ) -> Array:
         with self._open(value) as recording:
             rate = self._rate or self._column_rate or recording.rate
             length = length_at(recording, rate)
             count = length if self._seconds is None else round(self._seconds * rate)
             if self._start.is_chosen:
-                first = self._start.among(length - count + 1, rng)
+                first = self._start.among(length - count + 1, generator)
             else:
                 first = round(self._start.seconds(sample, entry) * rate)
             if first > length and self._start.field is not None:

@@ -14,6 +14,7 @@ from batchkit._media._file import BadFile
 MOST_SAMPLES = 1 << 30  # In memory at once, over all channels.
 HIGHEST_RATE = 768_000
 NO_PARTS = "This file cannot be read in parts. Convert it to FLAC, or cut it into shorter ones."
+_BLOCK = 1 << 14  # Samples that stay in the processor's cache.
 _MARGIN = 192  # How far soxr's filter reaches, in samples of the lower rate.
 
 
@@ -85,11 +86,11 @@ def segment(recording: Recording, rate: int, start: int, stop: int, mono: bool) 
 
 def _as_floats(samples: Array, mono: bool) -> Array:
     scale = 2.0**-15 if samples.dtype == np.int16 else 1.0
-    floats = samples.astype(np.float32, copy=False)
-    if mono:
-        # Ten times as quick as a mean over so short an axis.
-        first, *others = floats.T
-        floats, scale = sum(others, first), scale / (1 + len(others))
-    if scale != 1:
-        floats *= np.float32(scale)
-    return floats
+    if not mono:
+        return samples * np.float32(scale)
+    mean = np.empty(len(samples), np.float32)
+    for at in range(0, len(samples), _BLOCK):
+        # Ten times as quick as numpy's mean over so short an axis.
+        first, *others = samples[at : at + _BLOCK].astype(np.float32, copy=False).T
+        np.multiply(sum(others, first), scale / (1 + len(others)), mean[at : at + _BLOCK])
+    return mean
