@@ -58,6 +58,39 @@ def takes(source: str, route: str) -> bool:
     return True
 
 
+class ByHand(NamedTuple):
+    """A batch from each form of rows."""
+
+    names: list[str]
+    rule: Rule
+    copy: Callable[[Any], Any] | None
+
+    def of_table(self, table: Any) -> dict[str, Any]:
+        ids, *columns = table.columns
+        return self._batch(ids.to_numpy(), map(self.rule.of_arrow, columns))
+
+    def of_arrays(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        return self._batch(arrays["id"], map(self.rule.of_array, map(arrays.get, self.names)))
+
+    def of_lists(self, lists: dict[str, Any]) -> dict[str, Any]:
+        columns, copy = map(lists.get, self.names), self.copy
+        if copy:
+            columns = ([x if x is None else copy(x) for x in cells] for cells in columns)
+        return self._batch(np.array(lists["id"]), map(self.rule.of_list, columns))
+
+    def of_samples(self, samples: list[Any]) -> dict[str, Any]:
+        return self.of_lists({name: [sample[name] for sample in samples] for name in samples[0]})
+
+    def _batch(self, ids: Any, columns: Iterable[Any]) -> dict[str, Any]:
+        batch = {"id": ids}
+        for name, column in zip(self.names, columns):
+            if type(column) is tuple:
+                batch[name], batch[name + OFFSETS] = column
+            else:
+                batch[name] = column
+        return batch
+
+
 class Pipeline(NamedTuple):
     source: str
     route: str
@@ -71,7 +104,7 @@ class Pipeline(NamedTuple):
         ops = [bk.transforms.Map(UNWRAP[self.source])] if self.source in UNWRAP else []
         options: dict[str, Any] = {}
         if route == "collate_fn":
-            options["collate_fn"] = self.of_samples
+            options["collate_fn"] = self.by_hand.of_samples
         elif self.rule.ours:
             options["fields"] = {name: self.rule.ours(name) for name in self.data.names}
         if route == "flatmap":
@@ -94,21 +127,21 @@ class Pipeline(NamedTuple):
         return dataset, options
 
     def plain(self, stored: Any, workers: int = 0, start: int = 0) -> Iterable[Any]:
-        route, source = self.route, SOURCES[self.source]
+        route, source, of_samples = self.route, SOURCES[self.source], self.by_hand.of_samples
         if route in STREAMS:
             share = functools.partial(self._share_of_stream, stored, start)
-            return by_stream(share, self.batch, self.of_samples, workers)
+            return by_stream(share, self.batch, of_samples, workers)
         take = source.plain(stored)
         order = Order(self.data.rows, self.batch, route != "ordered", start)
         if route in ("shuffled", "ordered"):
-            collate = getattr(self, f"of_{source.form}")
+            collate = getattr(self.by_hand, f"of_{source.form}")
             return by_rows(lambda rows: collate(take(rows)), order, workers)
         samples = functools.partial(_as_samples, take, source.form)
         if route == "collate_fn":
-            return by_rows(lambda rows: self.of_samples(samples(rows)), order, workers)
+            return by_rows(lambda rows: of_samples(samples(rows)), order, workers)
         if route == "map":
             return by_rows(
-                lambda rows: self.of_samples(list(map(_mapped, samples(rows)))), order, workers
+                lambda rows: of_samples(list(map(_mapped, samples(rows)))), order, workers
             )
 
         def share(worker: int, workers: int) -> Iterator[Any]:
@@ -117,7 +150,7 @@ class Pipeline(NamedTuple):
                 return filter(_is_wanted, read)
             return chain.from_iterable(map(_twice, read))
 
-        return by_stream(share, self.batch, self.of_samples, workers)
+        return by_stream(share, self.batch, of_samples, workers)
 
     def _share_of_stream(self, stored: Any, start: int, worker: int, workers: int) -> Iterator[Any]:
         samples = iter(Stream(stored, worker, workers))
@@ -127,32 +160,10 @@ class Pipeline(NamedTuple):
             samples = _windowed(samples)
         return islice(samples, start * self.batch, None) if start else samples
 
-    def _batch(self, ids: Any, columns: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-        batch = {"id": ids}
-        for name, column in columns:
-            if type(column) is tuple:
-                batch[name], batch[name + OFFSETS] = column
-            else:
-                batch[name] = column
-        return batch
-
-    def of_table(self, table: Any) -> dict[str, Any]:
-        ids, *columns = table.columns
-        return self._batch(ids.to_numpy(), zip(self.data.names, map(self.rule.of_arrow, columns)))
-
-    def of_arrays(self, arrays: dict[str, Any]) -> dict[str, Any]:
-        ids, of_array = arrays.pop("id"), self.rule.of_array
-        return self._batch(ids, ((name, of_array(array)) for name, array in arrays.items()))
-
-    def of_lists(self, lists: dict[str, Any]) -> dict[str, Any]:
-        ids, of_list = np.array(lists.pop("id")), self.rule.of_list
-        copy = COLUMNS[self.data.kind].copy
-        if copy and self.rule.keeps and not SOURCES[self.source].fresh:
-            lists = {k: [v if v is None else copy(v) for v in cells] for k, cells in lists.items()}
-        return self._batch(ids, ((name, of_list(values)) for name, values in lists.items()))
-
-    def of_samples(self, samples: list[Any]) -> dict[str, Any]:
-        return self.of_lists({name: [sample[name] for sample in samples] for name in samples[0]})
+    @property
+    def by_hand(self) -> ByHand:
+        shares = self.rule.keeps and not SOURCES[self.source].fresh
+        return ByHand(self.data.names, self.rule, COLUMNS[self.data.kind].copy if shares else None)
 
 
 def _as_samples(take: Callable[[np.ndarray], Any], form: str, rows: np.ndarray) -> list[Any]:

@@ -27,7 +27,7 @@ def _batchify(kind: str, nulls: bool, rule: Rule, batch: int, setting: Setting) 
     groups = [data.samples[start : start + batch] for start in range(0, data.rows, batch)]
     fields = {name: rule.ours(name) for name in data.names} if rule.ours else None
     ours = functools.partial(bk.batchify, fields=fields, backend="numpy")
-    plain = Pipeline("list", "ordered", data, rule, batch).of_samples
+    plain = Pipeline("list", "ordered", data, rule, batch).by_hand.of_samples
     return Sides(lambda: map(ours, groups), lambda: map(plain, groups), by_id)
 
 
