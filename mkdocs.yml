@@ -67,6 +67,7 @@ nav:
           - timeseries.md
           - retrieval.md
       - Integrations:
+          - gpu.md
           - torch.md
           - lightning.md
           - transformers.md
