@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from batchkit._core._dtypes import DType, native
+from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
 
@@ -22,6 +23,10 @@ Columns: TypeAlias = (
 
 _INT64 = np.dtype(np.int64)
 _FLOAT64 = np.dtype(np.float64)
+
+
+class Damaged(SourceError):
+    """A column that was left to be read during collation cannot be. Its rows can tell why."""
 
 
 class Kept(NamedTuple):

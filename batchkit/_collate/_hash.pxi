@@ -55,7 +55,17 @@ cdef extern from *:
         if (negative) *--start = '-';
         return bk_bucket(start, digits + 21 - start, buckets);
     }
+    static inline int bk_is_ascii(const char *text, Py_ssize_t size) {
+        uint64_t all = 0, word;
+        for (; size >= 8; text += 8, size -= 8) {
+            memcpy(&word, text, 8);
+            all |= word;
+        }
+        while (size--) all |= (unsigned char)*text++;
+        return !(all & 0x8080808080808080ULL);
+    }
     """
+    bint bk_is_ascii(const char*, Py_ssize_t) nogil
     int64_t bk_bucket(const char*, Py_ssize_t, uint64_t) nogil
     int64_t bk_integer_bucket(int64_t, bint, uint64_t) nogil
     bint PyUnicode_IS_COMPACT_ASCII(PyObject*)
@@ -63,8 +73,8 @@ cdef extern from *:
     Py_ssize_t PyUnicode_GET_LENGTH(PyObject*)
 
 
-def hash_spans(list parts, which, cnp.ndarray rows, uint64_t buckets, empty):
-    """Of the rows of (bytes, offsets) parts."""
+def hash_spans(list parts, which, cnp.ndarray rows, bint is_text, uint64_t buckets, empty):
+    """Of the rows of (bytes, offsets) parts. Text that is not UTF-8 raises, as it would elsewhere."""
     cdef Py_ssize_t n = cnp.PyArray_SIZE(rows), i
     cdef cnp.ndarray out = empty((n,), NUMBER_DTYPES[int])
     cdef int64_t* bucket = <int64_t*>cnp.PyArray_DATA(out)
@@ -73,6 +83,10 @@ def hash_spans(list parts, which, cnp.ndarray rows, uint64_t buckets, empty):
         if not find_spans(parts, which, rows, starts, bucket):
             return None
         for i in range(n):
+            if i + AHEAD < n:
+                BK_PREFETCH(starts[i + AHEAD])
+            if is_text and not bk_is_ascii(starts[i], bucket[i]):
+                PyUnicode_DecodeUTF8(starts[i], bucket[i], NULL)
             bucket[i] = bk_bucket(starts[i], bucket[i], buckets)
     finally:
         PyMem_Free(starts)

@@ -17,7 +17,7 @@ from batchkit._memory._arena import SCRATCH, Arena
 
 from . import _compiled
 from ._arrays import pad
-from ._columns import Columns, Gapped, Taken, samples_of
+from ._columns import Columns, Damaged, Gapped, Taken, samples_of
 from ._field import Field
 from ._rules import Pad
 
@@ -30,7 +30,9 @@ _ALL = 2**64 - 1
 
 def hashed(column: Columns, buckets: int, field: Field, arena: Arena) -> Array:
     if type(column) is Gapped:
-        present = hashed(column.present, buckets, field.among(column.places), SCRATCH)
+        is_text = type(column.present) is Taken and column.present.form in ("str", "bytes")
+        inner = field if is_text else field.among(column.places)  # No error names a row of text.
+        present = hashed(column.present, buckets, inner, SCRATCH)
         return column.around(present, 0, arena.empty)
     out = _of_taken(column, buckets, field, arena) if type(column) is Taken else None
     if out is not None:
@@ -49,7 +51,13 @@ def hashed(column: Columns, buckets: int, field: Field, arena: Arena) -> Array:
 def _of_taken(column: Taken, buckets: int, field: Field, arena: Arena) -> Array | None:
     kernel = _compiled.kernel
     if column.form in ("str", "bytes"):
-        return kernel.hash_spans(column.parts, column.which, column.rows, buckets, arena.empty)
+        spans = column.parts, column.which, column.rows, column.form == "str"
+        try:
+            out = kernel.hash_spans(*spans, buckets, arena.empty)
+            return hashed(column.values(), buckets, field, arena) if out is None else out
+        except (UnicodeDecodeError, IndexError) as cause:
+            what = f"field {field.path!r} cannot be read ({cause}).\nWrite the data again."
+            raise Damaged(what) from cause
     numbers = column.stacked(SCRATCH.empty)
     if numbers is None:
         pair = column.end_to_end(SCRATCH.empty)

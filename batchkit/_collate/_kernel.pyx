@@ -53,7 +53,8 @@ cdef extern from *:
     }
 
     #if defined(__GNUC__)
-    #define BK_PREFETCH(p) __builtin_prefetch(p)
+    /* Without the asm, GCC takes a function that only prefetches to do nothing, and drops it. */
+    #define BK_PREFETCH(p) do { __builtin_prefetch(p); __asm__ volatile(""); } while (0)
     #else
     #define BK_PREFETCH(p)
     #endif

@@ -33,6 +33,7 @@ cdef enum:
     AS_STORED = 16
     UNFIT = 17
     NUMBERS_AT_ONCE = 256
+    AHEAD = 48
 
 ctypedef fused number_t:
     uint8_t
@@ -134,6 +135,10 @@ cdef bint find_rows(
         raise MemoryError
     try:
         for i in range(n):
+            if remember and i + AHEAD < n:
+                part = table if number == NULL else table + min(<size_t>number[i + AHEAD], <size_t>count)
+                if part.offsets != NULL:
+                    BK_PREFETCH(part.offsets + (<uint64_t>row[i + AHEAD] << (2 + part.wide)))
             if number != NULL:
                 at = number[i]
             if <uint64_t>at >= <uint64_t>count:
@@ -398,8 +403,8 @@ def take_strings(list parts, which, cnp.ndarray rows, bint decode):
             return None
         # Making a str or bytes starts no garbage collection, so no Python code runs here.
         for i in range(n):
-            if i + 8 < n:
-                bk_prefetch_span(starts[i + 8], min(length[i + 8] + 63, 256))
+            if i + 16 < n:
+                bk_prefetch_span(starts[i + 16], min(length[i + 16] + 63, 256))
             if decode:
                 strings[i] = PyUnicode_DecodeUTF8(starts[i], length[i], NULL)
             else:
@@ -407,39 +412,6 @@ def take_strings(list parts, which, cnp.ndarray rows, bint decode):
     finally:
         PyMem_Free(starts)
     return strings
-
-
-def join_strings(list parts, which, cnp.ndarray rows, bint is_text):
-    """The same rows as one pair. Text is checked, but no string is made of it."""
-    cdef Py_ssize_t n = cnp.PyArray_SIZE(rows), i, size
-    cdef cnp.ndarray offsets = np.empty(n + 1, np.int64), joined
-    cdef int64_t* offset = <int64_t*>cnp.PyArray_DATA(offsets)
-    cdef const char** starts = <const char**>new_memory(n * sizeof(char*))
-    cdef char* target
-    try:
-        if not find_spans(parts, which, rows, starts, offset + 1):
-            return None
-        offset[0] = 0
-        for i in range(n):
-            offset[i + 1] += offset[i]
-        size = offset[n]
-        joined = cnp.PyArray_EMPTY(1, <cnp.npy_intp*>&size, cnp.NPY_UINT8, 0)
-        target = cnp.PyArray_BYTES(joined)
-        for i in range(n):
-            if i + 24 < n:
-                BK_PREFETCH(starts[i + 24])
-            size = offset[i + 1] - offset[i]
-            if 8 <= size <= 16:
-                memcpy(target + offset[i], starts[i], 8)
-                memcpy(target + offset[i + 1] - 8, starts[i] + size - 8, 8)
-            else:
-                memcpy(target + offset[i], starts[i], size)
-    finally:
-        PyMem_Free(starts)
-    if is_text and offset[n] and joined.max() > 127:
-        for i in range(n):
-            PyUnicode_DecodeUTF8(target + offset[i], offset[i + 1] - offset[i], NULL)
-    return joined, offsets
 
 
 def with_bit(list bitmaps, which, cnp.ndarray rows):
@@ -452,6 +424,7 @@ def with_bit(list bitmaps, which, cnp.ndarray rows):
     cdef cnp.ndarray out = np.empty((3, n), np.int64), packed
     cdef int64_t* place = <int64_t*>cnp.PyArray_DATA(out)
     cdef uint64_t at = 0, bit
+    cdef const Part* later
     if not name_rows(which, rows, n, &number):
         return None
     cdef const int64_t* row = <const int64_t*>BK_DATA(<PyObject*>rows)
@@ -467,6 +440,9 @@ def with_bit(list bitmaps, which, cnp.ndarray rows):
                 table[i].data, table[i].rows = cnp.PyArray_BYTES(packed), cnp.PyArray_NBYTES(packed)
         # The bits come first, so that no store waits for one to learn its address.
         for i in range(n):
+            if i + AHEAD < n:
+                later = table if number == NULL else table + min(<size_t>number[i + AHEAD], <size_t>count)
+                BK_PREFETCH(<void*>(<size_t>later.data + (<size_t>(row[i + AHEAD] + later.steps) >> 3)))
             if number != NULL:
                 at = number[i]
             bit = row[i] + table[min(at, <uint64_t>count)].steps

@@ -22,5 +22,6 @@ cdef extern from *:
     void bk_stream(char*, const char*, size_t) nogil
 
 cdef enum:
-    # A batch of this size would not stay in the cache until it is read.
-    HUGE_COPY = 1 << 23
+    # A batch of this size would not stay in a core's share of the last cache until it is read.
+    # The system's figure is no guide: a virtual machine reports the cache of the whole socket.
+    HUGE_COPY = 1 << 25

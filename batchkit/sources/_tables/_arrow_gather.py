@@ -89,7 +89,7 @@ class ArrowColumn:
     def take(self, which: Array, rows: Array, to_hash: bool = False) -> Columns:
         """Row ``i`` is row ``rows[i]`` of chunk ``which[i]``. Damaged rows raise here, not later.
 
-        With ``to_hash``, text is checked but not decoded.
+        With ``to_hash``, text is left where it is, for collation to read.
         """
         layout = self._layouts[self._layout_of[which.item(0)]]
         if len(self._layouts) == 1 and not self._has_nulls and layout.read in _CHEAP:
@@ -287,10 +287,8 @@ def _strings(layout: _Layout, which: Array, rows: Array, to_hash: bool) -> Colum
 
 
 def _text(pairs: list[Any], which: Array, rows: Array, form: Form, to_hash: bool) -> Columns:
-    joined = _compiled.kernel.join_strings(pairs, which, rows, form == "str") if to_hash else None
-    return (
-        Taken(pairs, which, rows, form).values() if joined is None else Taken([joined], form=form)
-    )
+    taken = Taken(pairs, which, rows, form)
+    return taken if to_hash else taken.values()
 
 
 def _string_views(layout: _Layout, which: Array, rows: Array, to_hash: bool) -> Columns:
