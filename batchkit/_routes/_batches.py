@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from batchkit._collate._collation import Collation
-from batchkit._collate._columns import Columns
+from batchkit._collate._columns import Columns, Damaged
 from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import BatchkitError, SourceError
 from batchkit._core._tensors import Array
@@ -31,7 +31,7 @@ from batchkit._order._finding import Found, Stretch
 from batchkit._order._position import Point, count_in, malformed
 from batchkit._order._shard import Shard, Split
 from batchkit._order._shares import Places, Share, count_steps, cut
-from batchkit._pipeline._block import Block
+from batchkit._pipeline._block import NO_ROWS, Block
 from batchkit._pipeline._pipeline import Pipeline, filled
 from batchkit._pipeline._task import Task
 from batchkit.sources._reader import read_columns, reader_of
@@ -53,8 +53,11 @@ class BatchPipeline(Pipeline):
 
     def _run(self, task: Task, arena: Arena, block: Block) -> None:
         spans = task.note is not None and self._spans_cycles(task)
-        if self._reads_columns and not spans and self._of_columns(task, arena, block):
-            return
+        try:
+            if self._reads_columns and not spans and self._of_columns(task, arena, block):
+                return
+        except Damaged:
+            block.rows = NO_ROWS
         start, rows, collation = perf_counter(), task.rows.tolist(), None
         key, guard = (self.seed, task.cycle), self.user_code.guard
         with RowContext(key, rows, task.places, guard, self.max_errors) as context:
