@@ -21,8 +21,8 @@ from ._rows import fields
 from .jpeg import SIDE, random_box
 
 HEIGHT, WIDTH, RATE = 360, 640, 30
-FRAMES, STRIDE, CLIPS = 16, 4, 64
-LONG_FILES, LONG_SECONDS, ROWS = 4, 300, 512
+FRAMES, STRIDE, CLIPS = 16, 4, 48
+LONG_FILES, LONG_SECONDS, ROWS = 4, 300, 160
 
 
 def write_scene(path: Path, group: int) -> None:
@@ -56,10 +56,10 @@ def write_short(folder: Path) -> None:
         os.link(folder / "scene.mp4", folder / "files" / f"{number}.mp4")
 
 
-def write_long(folder: Path) -> None:
+def write_long(folder: Path, group: int = RATE) -> None:
     import av
 
-    write_scene(folder / "scene.mp4", RATE)
+    write_scene(folder / "scene.mp4", group)
     with av.open(folder / "0.mp4", "w") as file:
         for repeat in range(LONG_SECONDS // 10):
             with av.open(folder / "scene.mp4") as scene:
@@ -72,6 +72,11 @@ def write_long(folder: Path) -> None:
                     file.mux(packet)
     for number in range(1, LONG_FILES):
         os.link(folder / "0.mp4", folder / f"{number}.mp4")
+
+
+def write_dense(folder: Path) -> None:
+    """As robotics datasets are written, for random access."""
+    write_long(folder, 2)
 
 
 def moments(folder: Path) -> list[dict[str, Any]]:
@@ -96,7 +101,7 @@ def our_frames(folder: Path, num_workers: int) -> Any:
     import batchkit as bk
 
     decode = bk.video.Decode("data", (SIDE, SIDE), frames=1, start="time")
-    return our_loader(moments(folder), 16, shuffle=True, transform=decode, num_workers=num_workers)
+    return our_loader(moments(folder), 8, shuffle=True, transform=decode, num_workers=num_workers)
 
 
 class WithOpenCV:
@@ -183,7 +188,7 @@ def torch_clips(folder: Path, num_workers: int, library: str) -> Any:
 
 def torch_frames(folder: Path, num_workers: int, library: str, kept: bool = False) -> Any:
     reader = functools.cache(READERS[library]) if kept else READERS[library]
-    return torch_loader(Frames(folder, reader), 16, num_workers, shuffle=True)
+    return torch_loader(Frames(folder, reader), 8, num_workers, shuffle=True)
 
 
 def summary(batches: Iterable[Any]) -> object:
@@ -196,9 +201,24 @@ def summary(batches: Iterable[Any]) -> object:
     return count, layouts, colours.argsort().tolist()
 
 
-def sides(start: Any, **settings: Any) -> list[Side]:
-    each = [{"num_workers": 2, "library": library, **settings} for library in READERS]
+def sides(start: Any, *libraries: str, **settings: Any) -> list[Side]:
+    each = [{"num_workers": 2, "library": library, **settings} for library in libraries]
     return [Side("torch", start, one, ("torch", "av", "cv2")) for one in each]
+
+
+def frames_job(name: str, keys: str, write: Any) -> Job:
+    return Job(
+        name,
+        f"single frames by time, from four H.264 files of five minutes with {keys}, resized to 224",
+        ours(our_frames, "av", workers=[2]),
+        [
+            Peer("the faster of OpenCV and PyAV", 2, sides(torch_frames, *READERS)),
+            Peer("PyAV with its files kept open", None, sides(torch_frames, "PyAV", kept=True)),
+        ],
+        write,
+        summary,
+        most_rounds=3,
+    )
 
 
 JOBS = [
@@ -206,21 +226,11 @@ JOBS = [
         "video-clips",
         "16 frames at a stride of 4 from H.264 files of 640x360 pixels, cropped at random to 224",
         ours(our_clips, "av", workers=[2]),
-        [Peer("the faster of OpenCV and PyAV", 1.4, sides(torch_clips))],
+        [Peer("the faster of OpenCV and PyAV", 1.4, sides(torch_clips, *READERS))],
         write_short,
         summary,
-        most_rounds=5,
+        most_rounds=4,
     ),
-    Job(
-        "video-frames",
-        "single frames by their time, from four H.264 files of five minutes, resized to 224",
-        ours(our_frames, "av", workers=[2]),
-        [
-            Peer("the faster of OpenCV and PyAV", 2, sides(torch_frames)),
-            Peer("the same, with files kept open", None, sides(torch_frames, kept=True)),
-        ],
-        write_long,
-        summary,
-        most_rounds=3,
-    ),
+    frames_job("video-frames", "a key frame each second", write_long),
+    frames_job("video-frames-dense", "every other frame a key frame", write_dense),
 ]
