@@ -31,12 +31,16 @@ def _stated_size(kind: str, file: BinaryIO, size: int) -> int:
                 break
             end += length
     elif kind == "matroska":
-        for _ in ("header", "segment"):
-            field = read(end + 4, 8) or b"\xff"
+        # A live recording leaves lengths unknown, so its elements are entered and not stepped over.
+        while (head := read(end, 12)) and head[0] >= 0x10:
+            start = 9 - head[0].bit_length()
+            field = head[start:] or b"\xff"
             width = 9 - field[0].bit_length()
-            unknown = (1 << 7 * width) - 1  # As a live recording has it.
+            unknown = (1 << 7 * width) - 1
             length = int.from_bytes(field[:width], "big") & unknown
-            end += 4 + width + (0 if length == unknown else length)
+            end += start + width + (0 if length == unknown else length)
+            if head[:4] == b"\x18\x53\x80\x67" and length != unknown:  # The whole segment.
+                break
     elif kind == "avi":
         while (chunk := read(end, 8))[:4] == b"RIFF":
             length = int.from_bytes(chunk[4:], "little")
