@@ -66,7 +66,7 @@ class Colours:
         if array.itemsize == 2 and not self.deep:
             array = (array >> 8).astype(np.uint8)
         if array.shape[2] == CHANNELS[self.mode]:
-            return np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+            return np.ascontiguousarray(array, np.uint8 if array.itemsize == 1 else np.uint16)
         if array.itemsize == 2:
             return self._of_sixteen_bits(array)
         return self.of_image(Image.fromarray(array[:, :, 0] if array.shape[2] == 1 else array))

@@ -24,7 +24,7 @@ from batchkit.transforms._fields import Select
 from ._annotations import Annotations, Field, nearest, value_in, with_value
 from ._boxes import Cut
 from ._framing import Framing
-from ._orientation import stored_cut, upright
+from ._orientation import upright
 from ._picture import CHANNELS, check_size
 
 # Decoding a JPEG file at a reduced scale aliases, so the resizing filter is left to shrink by at
@@ -146,6 +146,7 @@ class Decode(Decoder, fixed=True):
             channels_first=channels_first,
             interpolation=interpolation,
         )
+        self._spare = 1 if crop == "random" else _SPARE
         self._views = None if views is None else whole_number("views", views, 1)
         self._annotations = Annotations(masks, boxes, per_box, channels_first)
         if taken := {field, to, *self._names} & set(self._annotations.fields):
@@ -165,7 +166,6 @@ class Decode(Decoder, fixed=True):
         if self._waits:
             return sample
         drawn = {field: value_in(sample, field) for field in self._annotations.fields}
-        generator = functools.cache(rng)
 
         def decode(value: Any, entry: int | None) -> tuple[Array, ...]:
             if entry and drawn:
@@ -173,8 +173,9 @@ class Decode(Decoder, fixed=True):
                     "is one of several, so it is unclear which the masks or boxes belong to.\n"
                     "Give each picture its own row, with FlatMap."
                 )
-            outs, cuts = self._decode(value, generator)
-            drawn.update(self._follow(drawn, cuts))
+            outs, cuts = self._decode(value, rng)
+            if drawn:
+                drawn.update(self._follow(drawn, cuts))
             return outs
 
         made = self._each(sample, decode)
@@ -199,8 +200,9 @@ class Decode(Decoder, fixed=True):
         outs = [rows.empty((len(values), *shape), self._framing.dtype) for shape in shapes]
         for at, (value, places) in enumerate(zip(values, zip(*outs))):
             _, cuts = self._decode(value, functools.partial(rows.rng, at), places)
-            for name, moved in self._follow({n: v[at] for n, v in drawn.items()}, cuts).items():
-                drawn[name][at] = moved
+            if drawn:
+                for name, moved in self._follow({n: v[at] for n, v in drawn.items()}, cuts).items():
+                    drawn[name][at] = moved
         for name, column in drawn.items():
             columns = with_value(columns, name, column)
         for op, out in zip(ops, outs):
@@ -222,24 +224,26 @@ class Decode(Decoder, fixed=True):
             each = [nearest(mask, cut, 0, self._framing.channels_first) for cut in cuts]
             return (np.stack(each) if self._views else each[0],), cuts
         picture, ops = self._opener.picture(value, self._file), (*self._waiting, self)
-        turn = picture.orientation
-        drawn = [op._draw(upright(picture.stored_size, turn), generator) for op in ops]
-        spare = 1 if all(op._framing.crop == "random" for op in ops) else _SPARE
-        pixels, by = picture.pixels([stored_cut(x, turn) for cuts in drawn for x in cuts], spare)
-        outs = outs or tuple(
-            np.empty(op._shape(cuts[0].size), op._framing.dtype) for op, cuts in zip(ops, drawn)
-        )
-        for op, cuts, out in zip(ops, drawn, outs):
-            for cut, view in zip(cuts, out if op._views else [out]):
-                op._framing.write(pixels, cut, view, turn, by)
-        return outs, cuts
+        turn, whole = picture.orientation, upright(picture.stored_size, picture.orientation)
+        drawn: list[Cut] = []
+        made: list[Array] = []
+        places: list[tuple[Framing, Array]] = []
+        for at, op in enumerate(ops):
+            drawn += (cuts := op._draw(whole, generator))
+            out = outs[at] if outs else np.empty(op._shape(cuts[0].size), op._framing.dtype)
+            made.append(out)
+            places += [(op._framing, view) for view in out] if op._views else [(op._framing, out)]
+        pixels, by = picture.pixels(drawn, self._spare)
+        for cut, (framing, place) in zip(drawn, places):
+            framing.write(pixels, cut, place, turn, by)
+        return tuple(made), cuts
 
     def _draw(self, size: Sequence[int], generator: Generator) -> list[Cut]:
-        return [self._framing.draw(size[0], size[1], generator) for _ in range(self._views or 1)]
+        if self._views is None:
+            return [self._framing.draw(size[0], size[1], generator)]
+        return [self._framing.draw(size[0], size[1], generator) for _ in range(self._views)]
 
     def _follow(self, drawn: dict[Field, Any], cuts: list[Cut]) -> dict[Field, Any]:
-        if not drawn:
-            return drawn
         results = self._annotations.follow(drawn, cuts, self._open_mask)
         return self._annotations.of_views(results) if self._views else results[0]
 
@@ -276,6 +280,7 @@ class Decode(Decoder, fixed=True):
         op._waits = bool(later) and self._shares_with(later[0])
         if isinstance(before, Decode) and before._waits:
             op._waiting = (*before._waiting, before)
+            op._spare = max(op._spare, before._spare)
         if self._exif is False or not (self._exif or any(other._user_code for other in earlier)):
             dataset = with_leaves(dataset, op._with_stored_files)
         return op, dataset

@@ -7,7 +7,7 @@ import io
 import math
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 import simplejpeg
@@ -17,6 +17,7 @@ from batchkit._core._tensors import Array
 from batchkit._media._file import BadFile, broken
 
 from ._boxes import Cut
+from ._orientation import stored_cut
 from ._picture import CHANNELS, check_size
 from ._pillow import orientation_of
 
@@ -69,17 +70,17 @@ class Jpeg:
             if scans > _MOST_SCANS:
                 raise broken("JPEG", f"it has {scans} scans, and the limit is {_MOST_SCANS}")
 
-    def pixels(self, cuts: Sequence[Cut], spare: float) -> tuple[Array, int]:
-        shrink = min(min(box.height / size[0], box.width / size[1]) for box, size, *_ in cuts)
+    def pixels(self, cuts: Iterable[Cut], spare: float) -> tuple[Array, int]:
+        stored = [stored_cut(cut, self.orientation) for cut in cuts]
+        shrink = min([min(x.box.height / x.size[0], x.box.width / x.size[1]) for x in stored])
         by = next((by for by in _REDUCTIONS if shrink >= by * spare), 1)
         # A scale is asked for by the size that it gives, which in less than a block is ambiguous.
         if self._kind in _LOSSLESS or max(self._rows, self._columns) < 8:
             by = 1
         # The resizing filter reaches below the box. Whole blocks of rows are decoded alike
         # whatever follows them, but for the colour of their last row.
-        bottom = max(
-            box.top + box.height + 2 * max(box.height / size[0], by) + 2 * by
-            for box, size, *_ in cuts
+        bottom = 2 * by + max(
+            [x.box.top + x.box.height + 2 * max(x.box.height / x.size[0], by) for x in stored]
         )
         rows = min(math.ceil(bottom / _ROWS_AT_ONCE) * _ROWS_AT_ONCE, self._rows)
         # The decoder takes no region, but it stops at the height that the header gives.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +31,7 @@ class Pixels:
         self.orientation = orientation
         self.stored_size = array.shape[0], array.shape[1]
 
-    def pixels(self, cuts: Sequence[Cut], spare: float) -> tuple[Array, int]:
+    def pixels(self, cuts: Iterable[Cut], spare: float) -> tuple[Array, int]:
         return self._array, 1
 
 
@@ -95,10 +95,10 @@ class Opener:
 def _content(value: Any, fetch: Fetch) -> bytes | Image.Image | Array:
     if isinstance(value, (bytes, Image.Image)):
         return value
+    if isinstance(value, np.ndarray) and not (value.ndim == 1 and value.dtype == np.uint8):
+        return value
     if file_of(value) is not None:
         return bytes_of(fetch(value))
-    if isinstance(value, np.ndarray):
-        return value
     if hasattr(value, "__array__"):
         return _content(np.asarray(value), fetch)
     is_null = isinstance(value, dict) and value == {"bytes": None, "path": None}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Protocol
 
 from batchkit._core._tensors import Array
@@ -20,8 +20,8 @@ class Picture(Protocol):
     stored_size: tuple[int, int]
     orientation: int  # How the stored pixels are turned, by EXIF's number.
 
-    def pixels(self, cuts: Sequence[Cut], spare: float) -> tuple[Array, int]:
-        """Enough of the stored pixels for these cuts of them, and how many times smaller they are.
+    def pixels(self, cuts: Iterable[Cut], spare: float) -> tuple[Array, int]:
+        """Enough of the stored pixels for these cuts, and how many times smaller they are.
 
         They may be reduced only if each box stays ``spare`` times the size of its result.
         """

@@ -42,8 +42,8 @@ class _File(io.BytesIO):
 
 def _opened(data: bytes) -> Any:
     """A file that has been opened, and not decoded."""
-    formats = [kind for kind in Image.ID if kind not in _LEFT_OUT]
     is_png = data.startswith(_PNG)
+    formats = ["PNG"] if is_png else [kind for kind in Image.ID if kind not in _LEFT_OUT]
     with pillows_errors("PNG" if is_png else "picture"):
         try:
             image = Image.open(_File(data), formats=formats)
@@ -59,7 +59,7 @@ def _opened(data: bytes) -> Any:
         if is_png:
             # Decoding alone checks no checksum. After this check, Pillow must open the file again.
             image.verify()
-            image = Image.open(_File(data), formats=["PNG"])
+            image = Image.open(_File(data), formats=formats)
     return image
 
 
@@ -88,7 +88,8 @@ def _decoded(file: bytes | Image.Image) -> tuple[Image.Image, int, int]:
         if ImageFile.LOAD_TRUNCATED_IMAGES and isinstance(fp := getattr(image, "fp", None), _File):
             fp.is_strict = image.format != "JPEG2000"  # It reads past the end of a whole file.
         image.load()
-    after = orientation_of(image)  # A PNG file's tags may follow its pixels.
+    # A PNG file's tags may follow its pixels. Asking for none would slow down small files.
+    after = orientation_of(image) if image.info or image is file else 1
     return image, before or after, after
 
 

@@ -24,7 +24,7 @@ VIEWS = {"large": (2, 224, (0.32, 1.0)), "small": (8, 96, (0.05, 0.32))}  # As i
 def write_scenes(folder: Path) -> None:
     from PIL import Image, ImageDraw
 
-    write_photographs(folder, (WIDTH, HEIGHT), 92, 32 * BATCH)
+    write_photographs(folder, (WIDTH, HEIGHT), 92, 20 * BATCH)
     rng, rows = np.random.default_rng(0), []
     for path in sorted(folder.glob("files/*/*.jpg")):
         starts = rng.integers(0, (WIDTH - 40, HEIGHT - 40), (OBJECTS, 2))
