@@ -30,7 +30,7 @@ from ._picture import CHANNELS, check_size
 # Decoding a JPEG file at a reduced scale aliases, so the resizing filter is left to shrink by at
 # least this factor. That halves the mean difference from Pillow's result, which for a picture of
 # gravel is otherwise 5 levels. Random crops do without it: they are meant to add noise.
-_SPARE = 4 / 3
+_SPARE = {"bilinear": 4 / 3, "bicubic": 2}
 
 Generator = Callable[[], np.random.Generator]
 
@@ -40,8 +40,8 @@ class Decode(Decoder, fixed=True):
 
     Resizing uses Pillow's antialiased filters, on each channel by itself. A JPEG file is first
     decoded at a half, a quarter or an eighth of its size, if that leaves the result's own size for
-    a random crop, or a third more each way otherwise. A centre crop is within 3 of 255 levels of
-    Pillow's, on average. Colour profiles are ignored.
+    a random crop, or otherwise a third more each way, and twice as much if bicubic. A centre
+    crop is within 3 of 255 levels of Pillow's, on average. Colour profiles are ignored.
 
     A file may have any format that Pillow decodes by itself, which leaves out EPS and WMF. JPEG
     files must have 8 bits. Colour of 16 bits is kept from PNG and TIFF files. Of an animation or a
@@ -146,7 +146,7 @@ class Decode(Decoder, fixed=True):
             channels_first=channels_first,
             interpolation=interpolation,
         )
-        self._spare = 1 if crop == "random" else _SPARE
+        self._spare = 1 if crop == "random" else _SPARE[interpolation]
         self._views = None if views is None else whole_number("views", views, 1)
         self._annotations = Annotations(masks, boxes, per_box, channels_first)
         if taken := {field, to, *self._names} & set(self._annotations.fields):

@@ -48,7 +48,7 @@ class Framing:
         self._channels = channels
         self._levels = _levels(mean, std, channels)
         self.channels_first = true_or_false("channels_first", channels_first)
-        self.cubic = interpolation == "bicubic"
+        self._cubic = interpolation == "bicubic"
         self.dtype = np.dtype("uint8" if self._levels is None else "float32")
         self.fixed_size = self._size if isinstance(self._size, tuple) else None
         self.is_random = bool(flip) or self.crop == "random"
@@ -93,7 +93,7 @@ class Framing:
         box = stored_cut(cut, orientation).box
         if reduced != 1:
             box = Box(*(length / reduced for length in box))
-        resample(pixels, box, stored_view(out, cut.flipped, orientation), self._levels, self.cubic)
+        resample(pixels, box, stored_view(out, cut.flipped, orientation), self._levels, self._cubic)
 
 
 def _checked_size(size: Any, crop: Any) -> int | tuple[int, int] | None:

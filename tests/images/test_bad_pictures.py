@@ -25,6 +25,7 @@ def with_frame(offset, replacement):
     return bytes(data)
 
 
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
 @pytest.mark.parametrize(
     "kind",
     [

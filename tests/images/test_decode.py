@@ -10,17 +10,18 @@ pytestmark = pytest.mark.main_env
 
 
 @pytest.mark.parametrize("name", ["motorcycle_left.png", "grass.png", "gravel.png"])
-def test_a_centre_crop_is_within_three_levels_of_pillows_at_every_scale(name):
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+def test_a_centre_crop_is_within_three_levels_of_pillows_at_every_scale(name, interpolation):
     from PIL import Image, ImageOps
 
     data = saved(photo(name), quality=92)
     image = opened(data)
     shorter = min(image.size)
     # The worst cases are those just past a change of the scale at which the file is decoded.
-    for shrink in (0.7, 1.01, 2, 2.3, 2.67, 4, 5.34, 8, 10.67, 20):
+    for shrink in (0.7, 1.01, 2, 2.3, 2.67, 4, 5.34, 8, 10.67, 16, 20):
         side = int(shorter / shrink)
-        right = ImageOps.fit(image, (side, side), Image.BILINEAR)
-        assert distance(decoded(data, side, crop="center"), right) < 3
+        right = ImageOps.fit(image, (side, side), Image.Resampling[interpolation.upper()])
+        assert distance(decoded(data, side, crop="center", interpolation=interpolation), right) < 3
 
 
 @pytest.mark.parametrize(
