@@ -24,7 +24,7 @@ from batchkit._core._tree import (
     is_namedtuple,
     join,
     make_dataclass,
-    map_leaves,
+    map_changing,
     rebuild,
 )
 from batchkit._memory._arena import Arena
@@ -86,8 +86,8 @@ class Collation:
     ) -> Any:
         loan = Loan(self.guard)
         try:
-            up_to, lend = loan.up_to, loan.lend
-            given = [snapshot(value, up_to, lend) for value in values]
+            _compiled.kernel.warm(values, 0, len(values))
+            given = snapshot(values, loan.up_to, loan.lend)
             made = function(left := given.copy())
         except Exception as error:
             loan.failed()
@@ -116,7 +116,7 @@ class Collation:
             return copied if array is value else remember(copied, subclass_of(value))
 
         try:
-            return map_leaves(copy, tree, path)
+            return map_changing(copy, tree, path)
         except RecursionError:
             raise self._too_deep("bk.transforms.Select") from None
 

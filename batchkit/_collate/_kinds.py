@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 from batchkit._core._entries import Entries
@@ -21,6 +22,7 @@ TUPLE = "a tuple"
 PARTS = "a list of arrays or mappings"
 
 _TEXT = frozenset({str, bytes, type(None)})
+_LISTS = frozenset({list, type(None)})
 
 
 def common_kind(values: list[Any], field: Field) -> str:
@@ -28,6 +30,10 @@ def common_kind(values: list[Any], field: Field) -> str:
     types = set(map(type, values))
     if types <= _TEXT:
         return OBJECT
+    if types <= _LISTS and any(values):
+        items = chain.from_iterable(filter(None, values))
+        if _TEXT.issuperset(map(type, items)):
+            return OBJECT
     if not any(issubclass(kind, list) for kind in types):  # Then the type alone tells.
         found = set(map(_kind, dict(zip(map(type, values), values)).values()))
         if len(found) == 1:

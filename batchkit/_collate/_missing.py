@@ -14,6 +14,7 @@ from batchkit._core._tensors import Array, as_numpy
 from batchkit._core._tree import join
 from batchkit._memory._arena import SCRATCH, Arena
 
+from . import _compiled
 from ._arrays import stack
 from ._casts import cast, promote
 from ._columns import Gapped, Taken
@@ -113,6 +114,21 @@ def _with_empty_rows(column: Gapped, rule: Stack | Pad | Ragged) -> Taken | None
     return Taken([(pair[0], np.maximum.accumulate(offsets))], form=present.form)
 
 
+def _as_column(values: list[Any]) -> list[Any] | Taken | Gapped:
+    """Numbers of one type as an array, since a stand-in of another would send them row by row."""
+    kinds = set(map(type, values))
+    if len(numbers := kinds - {type(None)}) != 1 or not numbers <= _SINGLE:
+        return values
+    present = values if kinds == numbers else [value for value in values if value is not None]
+    if (array := _compiled.kernel.stack(present, SCRATCH.empty)) is None:
+        return values
+    column = Taken([array], form="python" if numbers <= {bool, int, float} else "numpy")
+    if present is values:
+        return column
+    places = [at for at, value in enumerate(values) if value is not None]
+    return Gapped(column, np.array(places), len(values))
+
+
 def _around_gaps(column: Gapped, rule: Stack, arena: Arena) -> Array | None:
     present, number = column.present, rule.missing
     if type(present) is not Taken or (out := present.stacked(SCRATCH.empty)) is None:
@@ -146,6 +162,7 @@ def _filled_dtype(dtype: DType, is_typed: bool, wanted: DType | None, missing: A
 
 def stacked(values: list[Any] | Taken | Gapped, rule: Stack, field: Field, arena: Arena) -> Array:
     """The field of a ``Stack`` with ``missing``. A column of floats is filled where it lands."""
+    values = _as_column(values) if isinstance(values, list) else values
     if isinstance(values, Gapped) and (out := _around_gaps(values, rule, arena)) is not None:
         return out
     if isinstance(values, Taken) and len(values) and type(rule.missing) in _NUMBERS:

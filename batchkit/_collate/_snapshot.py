@@ -16,7 +16,7 @@ from batchkit._core._entries import Entries
 from batchkit._core._kernels import has_kernel
 from batchkit._core._own_code import attributes_of
 from batchkit._core._tensors import Array, Framework, _owners, owner
-from batchkit._core._tree import ATOMS, children, is_dataclass, is_namedtuple
+from batchkit._core._tree import ATOMS, UNCHANGING, children, is_dataclass, is_namedtuple
 
 Large: TypeAlias = Callable[[Any], Any] | None
 
@@ -39,6 +39,8 @@ def _plain_snapshot(value: Any, up_to: int | None = None, large: Large = None) -
     is replaced by ``large(array)``.
     """
     kind = type(value)
+    if kind in UNCHANGING:
+        return value
     if kind is dict:
         return {k: v if type(v) in ATOMS else snapshot(v, up_to, large) for k, v in value.items()}
     if isinstance(value, np.ndarray):
@@ -47,8 +49,6 @@ def _plain_snapshot(value: Any, up_to: int | None = None, large: Large = None) -
         if value.dtype.kind != "O":
             return value.copy("K")
         return _deep_copy(value) if up_to is None else with_own_items(value.copy("C"))
-    if kind in ATOMS:
-        return value
     if kind is list and ATOMS.issuperset(map(type, value)):
         return value.copy()
     if kind is list or kind is tuple or kind is Entries:
@@ -133,7 +133,7 @@ def _plain_shares_memory(samples: list[Any]) -> bool:
 
 def _addresses(value: Any) -> list[int]:
     kind = type(value)
-    if kind in ATOMS or isinstance(value, np.generic):
+    if kind in UNCHANGING or isinstance(value, np.generic):
         return []
     if isinstance(value, np.ndarray):
         return [value.ctypes.data] if value.size else []

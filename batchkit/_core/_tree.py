@@ -6,13 +6,18 @@ import dataclasses
 import datetime as dt
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping
+from decimal import Decimal
 from typing import Any
+
+import numpy as np
 
 from ._kernels import has_kernel
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 # These never change, hold no array and have no device.
-_SETTLED = ATOMS | {dt.date, dt.time, dt.datetime, dt.timedelta}
+_SETTLED = ATOMS | {dt.date, dt.time, dt.datetime, dt.timedelta, Decimal}
+# With numpy's scalars, which a backend may want to wrap, but which nobody needs to copy.
+UNCHANGING = _SETTLED | {np.dtype(code).type for code in "?bBhHiIlLqQefdFDmM"}
 _PLAIN_CONTAINERS = (dict, list, tuple)
 _TEXT = frozenset({str})
 
@@ -109,13 +114,16 @@ def _leave_to_serde(*args: Any) -> Any:
     """Without the kernel, serde's own walk takes the values that hold tuples."""
 
 
-map_leaves, is_json_like = _plain_map_leaves, _plain_is_json_like
+# map_changing need not give its function what is UNCHANGING.
+map_leaves = map_changing = _plain_map_leaves
+is_json_like = _plain_is_json_like
 with_tagged_tuples: Callable[[Any, object, int, bool], Any] = _leave_to_serde
 with_real_tuples: Callable[[Any, object, int], Any] = _leave_to_serde
 if has_kernel("_core._tree_kernel"):
     from . import _tree_kernel
 
     map_leaves = _tree_kernel.Mapper(_plain_map_leaves, join, _SETTLED).map_leaves
+    map_changing = _tree_kernel.Mapper(_plain_map_leaves, join, UNCHANGING).map_leaves
     is_json_like = _tree_kernel.is_json_like
     with_tagged_tuples = _tree_kernel.with_tagged_tuples
     with_real_tuples = _tree_kernel.with_real_tuples
