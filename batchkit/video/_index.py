@@ -72,8 +72,9 @@ def make_index(
     codec, kind = decoder.codec, container.kind
     name = codec.canonical_name
     is_orderly = codec.intra_only or name in _ORDERLY or (name, kind) == ("mpeg4", "mov")
+    is_timed = pts.min() > NO_STAMP and np.diff(pts).all()  # A hidden frame shares its time.
     # AVI stores no times of showing, and FFmpeg makes some up.
-    if is_orderly and pts.min() > NO_STAMP and (kind != "avi" or codec.intra_only):
+    if is_orderly and is_timed and (kind != "avi" or codec.intra_only):
         leading = pts < pts[keys[groups]]
         # A file that was cut from another may begin with frames that need what was left behind.
         if len(doubtful := np.flatnonzero(shown & leading & (groups == 0))):
@@ -85,7 +86,7 @@ def make_index(
         packets = _decoded(decoder, from_the_start(), keys[0], len(places))
         ranks = np.full(len(places), -1)
         ranks[packets] = np.arange(len(packets))
-        leading = ranks < ranks[keys[groups]]
+        leading = (ranks >= 0) & (ranks < ranks[keys[groups]])
         if name not in _ORDERLY and (np.diff(packets) < 0).any():  # One may hold two frames.
             keys, stamps, groups = keys[:1], stamps[:1], np.zeros_like(groups)
     if not len(packets):

@@ -56,20 +56,27 @@ class Video:
             wanted = dict(zip(packets[first:end].tolist(), numbers[first:end].tolist()))
             group = int(groups[first:end].min())
             with _as_broken():
-                try:
-                    yield from self._run(group, dict(wanted))
-                except (av.InvalidDataError, BadFile):
-                    # A key frame may only begin a refresh, which is complete by the next one.
-                    yield from self._run(max(group - 1, 0), wanted)
+                yield from self._attempts(group, wanted)
 
-    def _run(self, group: int, wanted: dict[int, int]) -> Iterator[tuple[int, Array, int]]:
+    def _attempts(self, group: int, wanted: dict[int, int]) -> Iterator[tuple[int, Array, int]]:
+        for frugal in (True, False):
+            with contextlib.suppress(av.InvalidDataError, BadFile):
+                yield from self._run(group, dict(wanted), frugal)
+                return
+        # A key frame may only begin a refresh, which is complete by the next one.
+        yield from self._run(max(group - 1, 0), wanted, False)
+
+    def _run(
+        self, group: int, wanted: dict[int, int], frugal: bool
+    ) -> Iterator[tuple[int, Array, int]]:
         """Decode from a key on. A frame is sure only at the end: it may refer to a later one."""
         decoder, index = self._decoder, self.index
         next_key = index.keys[group + 1] if group + 1 < len(index.keys) else len(index.places)
         key = int(index.keys[group])
+        last = max(wanted) if frugal else min(max(wanted) + 1, len(index.places) - 1)
         decoder.flush_buffers()
         # The last None makes the decoder give up the frames that it holds back for reordering.
-        for number, packet in itertools.chain(self._packets(group, max(wanted)), [(0, None)]):
+        for number, packet in itertools.chain(self._packets(group, last), [(0, None)]):
             if packet is not None:
                 if number == key or number in index.settings:
                     # The decoder may still have those of another part of the file.
@@ -77,13 +84,15 @@ class Video:
                     _attach(settings, packet)
                     is_unneeded = unreferenced(decoder.name, settings)
                 elif (number < next_key and index.leading[number]) or (
-                    number not in wanted and is_unneeded(packet)
+                    frugal and number not in wanted and is_unneeded(packet)
                 ):
                     continue
                 packet.pts = number
             for frame in decoder.decode(packet):
                 if frame.is_corrupt:
                     raise broken("video", f"packet {frame.pts} has errors")
+                if frugal and frame.interlaced_frame:
+                    raise BadFile("may have a frame's second field in the next packet.")
                 if frame.pts in wanted:
                     pixels, orientation = self._pixels(frame), _orientation(frame)
                     yield wanted.pop(frame.pts), pixels, orientation

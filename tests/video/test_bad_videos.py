@@ -7,16 +7,9 @@ import numpy as np
 import pytest
 
 import batchkit as bk
-from tests.video.videos import H264, HEVC, batches, clip, encode, file_of, full_decode
+from tests.video.videos import H264, HEVC, batches, clip, encode, file_of, full_decode, packets_of
 
 pytestmark = pytest.mark.main_env("av")
-
-
-def packets_of(data):
-    import av
-
-    with av.open(io.BytesIO(data)) as file:
-        return [(packet.pos, packet.size) for packet in file.demux(video=0) if packet.size]
 
 
 def header_first(tmp_path):
@@ -44,6 +37,12 @@ def test_a_cut_file_is_refused_wherever_the_clip_lies(kind, tmp_path):
         (path := tmp_path / f"{end}.mp4").write_bytes(data[:end])
         with pytest.raises(ValueError, match=rf"the video '.*{end}\.mp4' in .* cut or broken"):
             clip(path, frames=1)
+
+
+def test_a_live_recording_that_ends_within_a_packet_is_refused():
+    data = file_of("vp9 recorded live")
+    with pytest.raises(ValueError, match="cut or broken"):
+        clip(data[: packets_of(data)[30][0] + 6], frames=1)
 
 
 def test_what_a_phone_appends_to_a_file_is_no_damage():

@@ -102,6 +102,20 @@ def appended(in_band):
     return file.getvalue()
 
 
+def with_a_hidden_frame(data):
+    """A VP8 file in which one frame is only for others to refer to."""
+    place, _ = packets_of(data)[15]
+    assert data[place + 4] & 16  # A block's header has four bytes.
+    return data[: place + 4] + bytes([data[place + 4] & ~16]) + data[place + 5 :]
+
+
+def packets_of(data):
+    import av
+
+    with av.open(io.BytesIO(data)) as file:
+        return [(packet.pos, packet.size) for packet in file.demux(video=0) if packet.size]
+
+
 def edited(data, *spans):
     """An MP4 file whose edit list shows these spans of frames, each a first one and a count."""
     moov = data.rindex(b"moov")
@@ -125,6 +139,10 @@ KINDS = {
     ),
     "h264 of 10 bits": lambda: encode(pixels="yuv420p10le"),
     "h264 of an odd size": lambda: encode(size=(35, 51), pixels="yuv444p"),
+    "h264 interlaced": lambda: encode(("libx264", {"x264-params": f"{X264}:tff=1"})),
+    "h264 in other colours": lambda: encode(
+        ("libx264", {"x264-params": f"{X264}:colormatrix=bt709:fullrange=on"})
+    ),
     "hevc": lambda: encode(HEVC),
     "hevc with open groups": lambda: encode(HEVC_OPEN),
     "hevc in temporal layers": lambda: encode(
@@ -155,6 +173,7 @@ KINDS = {
     "mpeg4": lambda: encode(("mpeg4", {"g": "12", "bf": "2"})),
     "mpeg4 in avi": lambda: encode(("mpeg4", {"g": "12", "bf": "2"}), "avi"),
     "vp8": lambda: encode(("libvpx", {"g": "12"}), "webm"),
+    "vp8 with a hidden frame": lambda: with_a_hidden_frame(file_of("vp8")),
     "mjpeg": lambda: encode(("mjpeg", {}), "avi", pixels="yuvj420p"),
 }
 
