@@ -5,12 +5,14 @@ from __future__ import annotations
 import copy
 import dataclasses
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from batchkit._collate._rules import Drop, Rules
 from batchkit._core._errors import Unavailable
 from batchkit.sources._combined import with_leaves
+from batchkit.sources._streams._interleave import Interleave
+from batchkit.sources._streams._streams import Streams
 from batchkit.sources._tables._huggingface import HuggingFace
 from batchkit.transforms._chain import Op
 from batchkit.transforms._fields import Rename, Select
@@ -49,6 +51,12 @@ _KINDS = ("Audio", "Video")
 def recordings(source: Any, kinds: tuple[str, ...] = _KINDS) -> dict[str, list[Any]]:
     """The features of these kinds in each column, if the source is of ``datasets``."""
     datasets, dataset = sys.modules.get("datasets"), _bare(source)
+    if datasets is not None and type(source) in (Streams, Interleave):
+        joined: dict[str, list[Any]] = {}
+        for stream in _streams_of(source):
+            for name, features in recordings(stream, kinds).items():
+                joined.setdefault(name, []).extend(features)
+        return joined
     if type(dataset) is getattr(datasets, "Dataset", None):
         if dataset.format["type"] == "custom":  # The user's own function expects them decoded.
             return {}
@@ -61,10 +69,12 @@ def recordings(source: Any, kinds: tuple[str, ...] = _KINDS) -> dict[str, list[A
 
 def with_files(source: Any, columns: Iterable[str], kinds: tuple[str, ...] = _KINDS) -> Any:
     """``source``, in which ``datasets`` decodes no features of these kinds in these columns."""
-    dataset = _bare(source)
-    columns = [n for n in columns if any(x.decode for x in _recordings(dataset.features[n], kinds))]
+    dataset, found = _bare(source), recordings(source, kinds)
+    columns = [name for name in columns if any(each.decode for each in found.get(name, ()))]
     if not columns:
         return source
+    if type(source) in (Streams, Interleave):
+        return _with_streams(source, lambda stream: with_files(stream, columns, kinds))
     is_stream = not hasattr(dataset, "data")
     # A table's `cast_column` would write a column of lists anew. The copy shares the table.
     twin = dataset if is_stream else copy.deepcopy(dataset)
@@ -108,6 +118,25 @@ def _is_left_out(name: str, ops: Sequence[Op], rules: Rules) -> bool:
             if not any(path == name or path.startswith(f"{name}.") for path in paths):
                 return True
     return isinstance(rules.get(name), Drop)
+
+
+def _streams_of(source: Streams | Interleave) -> list[Any]:
+    if isinstance(source, Interleave):
+        return source._streams
+    lists = (c.given if c.split_by == "list" else [c.given] for c in source._corpora)
+    return [stream for streams in lists for stream in streams]
+
+
+def _with_streams(source: Streams | Interleave, change: Callable[[Any], Any]) -> Any:
+    twin = copy.copy(source)
+    if isinstance(twin, Interleave):
+        twin._streams = list(map(change, twin._streams))
+    else:
+        twin._corpora = [
+            c._replace(given=[*map(change, c.given)] if c.split_by == "list" else change(c.given))
+            for c in twin._corpora
+        ]
+    return twin
 
 
 def _bare(source: Any) -> Any:

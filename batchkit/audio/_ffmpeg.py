@@ -22,6 +22,8 @@ from batchkit._media._file import BadFile, broken
 from ._recording import NO_PARTS, Recording, Whole, check_length
 
 _FORMATS = {"MP4": "mov", "Matroska": "matroska", "AAC": "aac"}
+# Opening a file decodes some of each stream, to learn its rate. A video's frames are not needed.
+_OPTIONS = {"codec_whitelist": "aac,ac3,alac,eac3,flac,mp3float,opus,vorbis"}
 _RUN = 512  # Packets from one start of the decoder to the next.
 _WARM_UP = 32  # HE-AAC repeats the settings of its upper bands only about once a second.
 
@@ -34,7 +36,7 @@ def open_container(file: BinaryIO, kind: str, stack: contextlib.ExitStack) -> Re
     file.seek(0)
     with _pyavs_errors(kind):
         container = stack.enter_context(
-            av.open(file, "r", _FORMATS[kind], metadata_errors="ignore")
+            av.open(file, "r", _FORMATS[kind], container_options=_OPTIONS, metadata_errors="ignore")
         )
         if not container.streams.audio:
             raise BadFile("has no sound.\nLeave it out.")
@@ -42,6 +44,8 @@ def open_container(file: BinaryIO, kind: str, stack: contextlib.ExitStack) -> Re
         if stream.codec_context is None or not (stream.rate and stream.channels):
             raise broken(kind, "its sound is of an unknown kind")
         stream.codec_context.thread_count = 1
+        for other in container.streams.video:
+            other.discard = av.stream.Discard.all
         packets = _packets(stream)
         first = list(itertools.islice(packets, 1))
         if kind == "MP4" and stream.codec_context.name == "aac" and first:

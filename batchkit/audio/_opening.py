@@ -45,7 +45,8 @@ def _open(file: BinaryIO, stack: contextlib.ExitStack) -> Recording:
         if not head.startswith(b"ID3"):
             break
         start += tag_size(head)
-    if kind := _FOR_SNDFILE.get(head[:4]):
+    is_wrapped_mp3 = head[8:16] == b"WAVEfmt " and head[20:22] == b"\x55\0"
+    if (kind := _FOR_SNDFILE.get(head[:4])) and not is_wrapped_mp3:
         return open_sndfile(file, size, kind, stack)
     if head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide", b"free"):
         return open_container(file, "MP4", stack)

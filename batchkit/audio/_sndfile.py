@@ -15,12 +15,12 @@ import soundfile
 from batchkit._core._tensors import Array
 from batchkit._media._file import BadFile, broken
 
+from ._ogg import LONGEST_PAGE, check_pages, samples_of_last_page
 from ._recording import NO_PARTS, Recording, Whole, check_length
 
 _OPUS_WARM_UP = 1.0  # Seconds until the decoder has forgotten where it started.
 _UNKNOWN_LENGTH = (1 << 63) - 1
 _LAST_FRAMES = 2 * 4608  # Samples in two of the largest usual frames.
-_LONGEST_PAGE = 1 << 16
 
 
 class SoundFile(soundfile.SoundFile):  # type: ignore[misc]
@@ -41,12 +41,12 @@ def open_sndfile(file: BinaryIO, size: int, kind: str, stack: contextlib.ExitSta
     file.seek(0)
     if kind in ("WAV", "AIFF"):
         _check_chunks(file, size, kind)
-    last_page = _samples_of_last_page(file, size) if kind == "Ogg" else 0
+    last_page = samples_of_last_page(file, size) if kind == "Ogg" else 0
     file.seek(0)
     stated = re.search(rb"sample_count -i (\d+)", file.read(1024)) if kind == "SPHERE" else None
     given: Any = file
     file.seek(0)
-    if not isinstance(file, io.BytesIO):
+    if not isinstance(file, io.BytesIO) and kind != "Ogg":  # Its pages are checked from here too.
         # libsndfile then reads without Python. It closes a descriptor that it cannot decode.
         os.lseek(file.fileno(), 0, os.SEEK_SET)
         given = os.dup(file.fileno())
@@ -56,7 +56,8 @@ def open_sndfile(file: BinaryIO, size: int, kind: str, stack: contextlib.ExitSta
             return _read_through(sound)
     if stated and sound.frames < int(stated[1]):
         raise broken(kind, f"it has {sound.frames:,} of {int(stated[1]):,} samples")
-    recording = _Seekable(sound, kind, last_page + _LAST_FRAMES if kind in ("Ogg", "FLAC") else 0)
+    tail = last_page + _LAST_FRAMES if kind in ("Ogg", "FLAC") else 0
+    recording = _Seekable(file, sound, kind, tail)
     if kind == "FLAC" and sound.frames:
         try:
             recording.read(sound.frames - 1, sound.frames)
@@ -68,8 +69,8 @@ def open_sndfile(file: BinaryIO, size: int, kind: str, stack: contextlib.ExitSta
 class _Seekable:
     """It never seeks into the ``tail``. There Vorbis lands wrongly, and FLAC takes 50 ms."""
 
-    def __init__(self, sound: SoundFile, kind: str, tail: int) -> None:
-        self._sound, self._kind, self._tail = sound, kind, tail
+    def __init__(self, file: BinaryIO, sound: SoundFile, kind: str, tail: int) -> None:
+        self._file, self._sound, self._kind, self._tail = file, sound, kind, tail
         self.rate, self.channels, self.length = sound.samplerate, sound.channels, sound.frames
 
     def read(self, start: int, stop: int) -> Array:
@@ -84,7 +85,10 @@ class _Seekable:
         with sndfiles_errors(self._kind):
             if first or self._kind == "FLAC":
                 sound.seek(first)
+            reached = self._file.tell()
             samples: Array = sound.read(stop - first, dtype, always_2d=True)[start - first :]
+        if self._kind == "Ogg":
+            check_pages(self._file, reached - 2 * LONGEST_PAGE, self._file.tell())
         if len(samples) < stop - start:
             raise broken(self._kind, "it has fewer samples than it says")
         if subtype in ("FLOAT", "DOUBLE") and not np.isfinite(samples).all():
@@ -119,23 +123,3 @@ def _check_chunks(file: BinaryIO, size: int, kind: str) -> None:
                 raise broken(kind, "its header was never finished, and says that it is empty")
             return
         at += stated + stated % 2
-
-
-def _samples_of_last_page(file: BinaryIO, size: int) -> int:
-    """Raises unless that page is whole, and ends the one stream of an Ogg file."""
-    serial = file.read(18)[14:]
-    file.seek(max(size - 2 * _LONGEST_PAGE, 1))
-    tail = file.read()
-    # A page's flags say whether it begins its stream (2) or ends it (4).
-    pages = [found.start() for found in re.finditer(rb"OggS\0[\0-\7].{21}", tail, re.DOTALL)]
-    if any(tail[at + 5] & 2 or tail[at + 14 : at + 18] != serial for at in pages):
-        raise BadFile(
-            "is an Ogg file of several streams, of which only the first could be read.\n"
-            "Convert it or leave it out."
-        )
-    if pages and tail[pages[-1] + 5] & 4:
-        body = pages[-1] + 27 + tail[pages[-1] + 26]
-        if body + sum(tail[pages[-1] + 27 : body]) <= len(tail):
-            ends = [int.from_bytes(tail[at + 6 : at + 14], "little", signed=True) for at in pages]
-            return ends[-1] - max([0, *ends[:-1]])
-    raise broken("Ogg", "its last page is missing")

@@ -66,6 +66,7 @@ KINDS = {
     "mp3": (by_soundfile, 3, 44100, 2, "MP3", {}),
     "mp3-thin": (by_pyav, 3, 24000, 2, "mp3", "libmp3lame", 16000, {}),
     "mp3-8-khz": (by_pyav, 3, 8000, 1, "mp3", "libmp3lame", 8000, {}),
+    "mp3-in-wav": (by_pyav, 1, 16000, 1, "wav", "libmp3lame", {}),
     "mp3-no-xing": (
         *(by_pyav, 3, 32000, 1, "mp3", "libmp3lame", 64000),
         {"encoder": {"abr": "1"}, "write_xing": "0"},

@@ -51,6 +51,21 @@ def test_a_cut_between_frames_a_hole_and_a_second_stream_are_noticed():
             decoded(data)
 
 
+@pytest.mark.parametrize("kind", ["vorbis", "opus"])
+def test_a_segment_near_a_damaged_ogg_page_is_right_or_refused(kind):
+    data = file_of(kind)
+    page = data.index(b"OggS", len(data) // 2)
+    changed = data[: page + 99] + bytes(9) + data[page + 108 :]
+    for bad in changed, data[:page] + data[data.index(b"OggS", page + 1) :]:
+        for start in np.arange(0, 4, 0.25):
+            try:
+                found = decoded(bad, start=start, seconds=0.25)
+            except ValueError as error:
+                assert "cut or broken Ogg" in str(error)
+            else:
+                assert np.array_equal(found, decoded(data, start=start, seconds=0.25))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_changed_bytes_give_sound_or_a_bad_row_and_leave_nothing_open(kind, tmp_path):
     draw, path, opened = np.random.default_rng(0), tmp_path / "x", os.listdir("/proc/self/fd")

@@ -95,6 +95,18 @@ def test_a_segment_starts_where_it_is_told_and_a_short_file_gives_what_it_has():
             decode({"x": ramp(9), "meta": {"at": wrong}})
 
 
+@pytest.mark.parametrize("rule", [bk.Pad(-1), bk.Keep(), bk.Ragged()], ids=repr)
+@pytest.mark.parametrize("counts", [(9, 8, 7), (9, 2, 8), (2, 9, 9), (0, 0, 0)])
+def test_a_batch_is_the_same_whether_rows_are_decoded_together_or_singly(counts, rule):
+    rows = [{"x": ramp(count)} for count in counts]
+    decode = bk.audio.Decode("x", seconds=0.3, start="random")
+    together, singly = (
+        bk.Loader(rows, 3, transform=transform, fields={"x": rule}, backend="numpy").peek()
+        for transform in (decode, lambda row: decode(row))
+    )
+    np.testing.assert_equal(dict(together), dict(singly))
+
+
 def test_random_segments_are_the_same_on_any_workers_and_after_a_resume(tmp_path):
     for kind in KINDS:
         (tmp_path / kind).write_bytes(file_of(kind))

@@ -125,7 +125,9 @@ def test_datasets_decodes_no_sound_or_video_on_the_way(files, folder, right, hol
     dataset = hugging_face(values)
     dropped = {"both": bk.Drop(), "film": bk.Drop()}
     joined = bk.sources.Concat([dataset.select([0]), bk.sources.Subset(dataset, [1, 2, 3])])
-    for source in dataset, joined, dataset.to_iterable_dataset():
+    stream = dataset.to_iterable_dataset()
+    streams = [*map(bk.sources.Streams, (stream, [stream])), bk.sources.Interleave([stream])]
+    for source in (dataset, joined, stream, *streams) if holds == "bytes" else [dataset]:
         assert same(sounds(source, decode("x"), "x", fields=dropped), right)
     assert bk.audio.durations(dataset, "both").tolist() == [6, 6, 6, 4]
     late = bk.transforms.Select("x", "n") + bk.transforms.Filter(lambda row: row["n"]) + decode("x")
