@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from batchkit._collate._columns import Columns, Empty
-from batchkit._collate._rules import Rules
+from batchkit._collate import _compiled
+from batchkit._collate._columns import Columns, Empty, Kept
+from batchkit._collate._rules import Keep, Rules
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 from batchkit._files import File, Paths, Storage
@@ -61,24 +63,28 @@ class JsonLines(InFiles):
 
 class _Lines(RecordReader):
     _without_rows = ": line 1 and any after it are blank"
+    gives_columns = True
 
     def __init__(self, storage: Storage, files: list[File]) -> None:
         super().__init__(storage, files, _JsonFile)
         self._refuse_lone_arrays()
         self._has_integer_lists = any(notes["has_integer_lists"] for notes in self._notes)
 
-    @property
-    def gives_columns(self) -> bool:
-        return IS_COMPILED and self._has_integer_lists
-
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
-        return self._get(rows, self._columns)
+        columns = self._get(rows, functools.partial(self._columns, any_order=rules is not None))
+        if rules and "" not in rules and type(columns) is dict:
+            for key, column in columns.items():
+                if type(column) is list and isinstance(rules.get(key), Keep):
+                    columns[key] = Kept(column, own=True)
+        return columns
 
-    def _columns(self, records: list[bytes], rows: Array) -> Columns:
-        columns = columns_of(records)
-        if columns is not None:
+    def _columns(self, records: list[bytes], rows: Array, any_order: bool) -> Columns:
+        """Collation takes keys in ``any_order``, but user code must see each row's own."""
+        if IS_COMPILED and self._has_integer_lists and (columns := columns_of(records)):
             return columns
         samples = self._parse(records, rows)
+        if any_order:
+            return _compiled.kernel.split(samples) or samples
         is_alike = set(map(type, samples)) == {dict} and len(set(map(tuple, samples))) == 1
         return split(samples) if is_alike else samples
 
