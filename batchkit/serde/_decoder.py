@@ -33,7 +33,7 @@ class _Tag(str):
 _TUPLE, _TUPLE_PAYLOAD = _Tag("tuple"), bytes([VERSION]) + b"tuple"
 
 
-def _extension(code: int, payload: bytes) -> Any:
+def extension(code: int, payload: bytes) -> Any:
     return _tag(payload) if code == EXT_CODE else msgpack.ExtType(code, payload)
 
 
@@ -52,7 +52,7 @@ def _tag(payload: bytes) -> _Tag:
 
 
 def unpack(data: Any) -> Any:
-    return msgpack.unpackb(data, ext_hook=_extension, strict_map_key=False)
+    return msgpack.unpackb(data, ext_hook=extension, strict_map_key=False)
 
 
 def _check_sizes(view: memoryview) -> None:

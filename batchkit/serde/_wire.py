@@ -13,6 +13,8 @@ import pickle
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import msgpack
+import msgspec
 import numpy as np
 
 from batchkit._core._entries import Entries
@@ -25,7 +27,7 @@ from batchkit._memory._shared import Slot
 
 from . import _dtypes
 from ._classes import Classes, ClassList, is_importable
-from ._decoder import Decoder, unpack
+from ._decoder import Decoder, extension
 from ._encoder import Encoder
 from ._format import tag
 
@@ -33,6 +35,8 @@ _IN_SLOT = tag("slot")
 _REMEMBERED_LAYOUTS = 256
 _TEXT, _BYTES = frozenset({str}), frozenset({bytes})
 _MANY_BYTES = 1 << 15
+# Faster than msgpack's, but it would turn msgpack's timestamps into datetimes.
+_unpack = msgspec.msgpack.Decoder(ext_hook=lambda code, data: extension(code, bytes(data))).decode
 
 
 class WireEncoder(Encoder):
@@ -46,6 +50,8 @@ class WireEncoder(Encoder):
         self.slot: Slot | None = None
         self._classes = classes
         self._allow_pickle = allow_pickle
+        # Saved states hold digests of such an encoder's bytes, which nothing decodes.
+        self._is_digested = isinstance(classes, ClassList) and not allow_pickle
         self._headers: dict[tuple[Any, ...], bytes] = {}
 
     def dumps_batch(self, batch: Any) -> bytes:
@@ -73,6 +79,8 @@ class WireEncoder(Encoder):
             ends = list(itertools.accumulate(map(len, value), initial=0))
             if ends[-1] >= _MANY_BYTES:
                 return self._in_slot(value, ends)
+        if type(value) is msgpack.Timestamp and not self._is_digested:
+            return [tag("timestamp"), value.seconds, value.nanoseconds]
         return super().node(value, path, depth)
 
     def _in_slot(self, values: list[bytes], ends: list[int]) -> list[Any]:
@@ -103,9 +111,7 @@ class WireEncoder(Encoder):
         framework: Any = owner(tensor)
         if isinstance(tensor, np.ndarray):
             return encoded
-        # Saved states hold digests of these bytes, which were made without the subclass.
-        is_digested = isinstance(self._classes, ClassList) and not self._allow_pickle
-        if not is_digested and (subclass := subclass_of(tensor)) is not None:
+        if not self._is_digested and (subclass := subclass_of(tensor)) is not None:
             encoded = self._with_subclass(subclass, encoded, "")
         return [tag("tensor"), self._classes.refer(type(framework)), encoded]
 
@@ -159,6 +165,7 @@ class WireDecoder(Decoder):
         "tensor": "_tensor",
         "subclass": "_subclass",
         "enum": "_enum",
+        "timestamp": "_timestamp",
         "record": "_record",
         "pickle": "_pickle",
     }
@@ -172,14 +179,14 @@ class WireDecoder(Decoder):
 
     def read(self, data: Any, base: Array | None = None, *, copy: bool = False) -> Any:
         """The value, with its arrays over ``base``, the used part of a slot, or copied from it."""
-        return self._built(unpack(data), base, _always if copy else _never)
+        return self._built(_unpack(data), base, _always if copy else _never)
 
     def read_batch(self, header: bytes, base: Array, *, copy: bool) -> Any:
         """As ``read``, but small fields are copied, and a flat batch's header is parsed once."""
         copies = _always if copy else is_small
         layout = self._layouts.get(header)
         if layout is None:
-            tree = unpack(header)
+            tree = _unpack(header)
             keys = list(tree) if type(tree) is dict else None
             fields = list(tree.values()) if keys else tree[1:] if _is_a("tuple", tree) else None
             if not fields or not all(_is_a("slot", field) for field in fields):
@@ -230,6 +237,9 @@ class WireDecoder(Decoder):
 
     def _enum(self, node: list[Any], path: str, depth: int) -> Any:
         return self._classes.find(node[1])(*self.items(node[2:], path, depth))
+
+    def _timestamp(self, node: list[Any], path: str, depth: int) -> Any:
+        return msgpack.Timestamp(*node[1:])
 
     def _record(self, node: list[Any], path: str, depth: int) -> Any:
         cls: Any = self._classes.find(node[1])

@@ -4,11 +4,14 @@ import collections
 import datetime as dt
 import random
 
+import msgpack
 import numpy as np
 
 import batchkit as bk
 from batchkit._core import _tree
 from batchkit.serde import _decoder, _encoder
+from batchkit.serde._classes import ClassList
+from batchkit.serde._wire import WireDecoder, WireEncoder
 
 Pair = collections.namedtuple("Pair", "left right")
 ATOMS = [None, True, -33, 128, 2**16, 2**64 - 1, -(2**63), 0.5, "", "tuple", "é" * 40, b"a"]
@@ -59,3 +62,12 @@ def test_changing_kept_values_leaves_the_source_as_it_was(backend):
     first["spans"][0].clear()
     second["words"].clear()
     assert rows == [{"turns": [{"spans": ([0, 1],)}, {"words": ["a"]}]}]
+
+
+def test_a_worker_sends_the_values_that_serde_would_store():
+    classes, values = (
+        ClassList(),
+        trees([*OTHERS, msgpack.Timestamp(1, 2), msgpack.ExtType(3, b"")]),
+    )
+    sent = WireDecoder(classes).read(WireEncoder(classes, allow_pickle=True).dumps(values))
+    assert ascii(sent) == ascii(bk.serde.loads(bk.serde.dumps(values), "numpy"))
