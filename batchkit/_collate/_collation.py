@@ -30,7 +30,7 @@ from batchkit._core._tree import (
 from batchkit._memory._arena import Arena
 
 from . import _arrays, _compiled, _kinds, _missing
-from ._columns import Columns, Gapped, Kept, Taken, is_plain, samples_of
+from ._columns import Columns, Gapped, Kept, Made, Taken, is_plain, samples_of
 from ._field import Field
 from ._guard import Guard, Loan
 from ._hashing import hashed
@@ -296,6 +296,8 @@ class Collation:
             if self._optional and _missing.leads_to(path, self._optional):
                 node = _with_mappings(node)
             return each(node, path), {}
+        if type(node) is Made:
+            return node.array, {}
         if type(node) is np.ndarray:
             node = Taken([node])
         field = Field(path, self._rows)

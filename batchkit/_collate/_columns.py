@@ -36,6 +36,12 @@ class Kept(NamedTuple):
     own: bool = False  # Whether they hold no array, and nothing that the source could change.
 
 
+class Made(NamedTuple):
+    """A field that its reader has made by the field's own rule, in the memory of the batch."""
+
+    array: Array
+
+
 class Gapped:
     """``size`` rows, of which those at ``places`` are ``present`` in turn, and the others None."""
 

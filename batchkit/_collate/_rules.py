@@ -227,16 +227,17 @@ class _Unpacked:
         return not isinstance(self.rules.match(path)[1], (Stack, Hash, type(None)))
 
 
+# Tells a reader to leave text undecoded, and no more, as its rows are to be joined with others.
+HASHED_LATER = Hash(2)
+
+
 def only_hashes(rules: Rules) -> Rules:
-    """For a reader whose columns are joined with others': text to hash need not be decoded."""
-    if type(rules) is Patterns:
-        return _hash_patterns(tuple(p for p, rule in rules.items() if isinstance(rule, Hash)))
-    return {path: rule for path, rule in rules.items() if isinstance(rule, Hash)}
+    return _hashed_later(tuple(path for path, rule in rules.items() if isinstance(rule, Hash)))
 
 
 @functools.lru_cache(64)
-def _hash_patterns(paths: tuple[str, ...]) -> Rules:
-    return Patterns(dict.fromkeys(paths, Hash(2)))
+def _hashed_later(paths: tuple[str, ...]) -> Rules:
+    return rules_by_path(dict.fromkeys(paths, HASHED_LATER))
 
 
 def rules_by_path(fields: Fields | None) -> dict[str, Rule]:

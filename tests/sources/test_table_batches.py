@@ -156,3 +156,76 @@ def test_columns_give_the_batches_of_their_rows(seed, tmp_path, monkeypatch):
                 return next(iter(bk.Loader(source, batch_sampler=[chosen], **options)))
 
             assert outcome(first, fields=fields) == expected, (number, table["x"].type, rule)
+
+
+CLICKS = [
+    {
+        "I1": None if row % 5 == 0 else row,
+        "C1": None if row % 7 == 0 else f"é{row % 40}",
+        "C2": None if row % 3 == 0 else row % 11,
+        "K1": row,
+    }
+    for row in range(600)
+]
+CLICK_RULES = {"I*": bk.Stack("float32", missing=0), "C*": bk.Hash(10**6), "K*": bk.Keep()}
+
+
+@pytest.fixture(scope="module")
+def clicks(tmp_path_factory):
+    import datasets
+    import polars
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    table, path = pa.Table.from_pylist(CLICKS), tmp_path_factory.mktemp("clicks") / "0.parquet"
+    pq.write_table(table, path, row_group_size=250)
+    return {
+        "list": CLICKS,
+        "stream": Again(),
+        "parquet": bk.sources.Arrow(path),
+        "concat": bk.sources.Concat(
+            [bk.sources.Subset(bk.sources.Arrow(path), range(99)), table[99:]]
+        ),
+        "pandas": table.to_pandas().astype({"I1": "Int64", "C1": "category"}),
+        "polars": polars.from_arrow(table),
+        "datasets": datasets.Dataset(table, fingerprint="0"),
+    }
+
+
+class Again:
+    def __iter__(self):
+        return iter(CLICKS)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"transform": dict}, {"transform": bk.transforms.Filter(bool)}, {"num_workers": 1}],
+    ids=["plain", "map", "filter", "worker"],
+)
+def test_hashes_and_patterns_give_one_result_on_every_source_and_route(clicks, options):
+    expected = [
+        bk.batchify(CLICKS[at : at + 300], fields=CLICK_RULES, backend="numpy") for at in (0, 300)
+    ]
+    for name, source in clicks.items():
+        if name == "polars" and "transform" in options:  # A transform gets its rows as frames.
+            continue
+        with bk.Loader(source, 300, fields=CLICK_RULES, backend="numpy", **options) as loader:
+            for batch, wanted in zip(loader, expected, strict=True):
+                for key in "I1", "C1", "C2":
+                    assert shown(batch[key]) == shown(wanted[key]), name
+                assert batch["K1"] == wanted["K1"]
+                assert type(batch["K1"][0]) is int or name not in ("list", "stream")
+
+
+@pytest.mark.parametrize("size", [8, 300])
+def test_text_that_cannot_be_decoded_is_not_hashed_but_named_and_skipped(tmp_path, size):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    text = pa.array([b"\xff" if row == 5 else b"a" for row in range(size)]).view(pa.string())
+    pq.write_table(pa.table({"x": text}), tmp_path / "0.parquet")
+    source, fields = bk.sources.Arrow(tmp_path), {"x": bk.Hash(10)}
+    with pytest.raises(bk.BatchkitError, match=r"0\.parquet, row 5"):
+        list(bk.Loader(source, size, fields=fields))
+    (batch,) = bk.Loader(source, size, fields=fields, max_errors=1)
+    assert batch.indices.tolist() == [row for row in range(size) if row != 5]

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from batchkit._collate._columns import Columns, Empty, Taken, distinct, samples_of
-from batchkit._collate._rules import Rules
-from batchkit._core._errors import SourceError, require
+from batchkit._collate._columns import Columns, Empty, Made, Taken, distinct, samples_of
+from batchkit._collate._rules import HASHED_LATER, Hash, Rules
+from batchkit._core._errors import BatchkitError, SourceError, require
 from batchkit._core._tensors import Array
 from batchkit._files import File, Paths, Storage, as_given
 
@@ -20,6 +20,7 @@ from .._classes import Classes, classes_in_schema, joined_classes
 from .._file_rows import FileRows, InFiles
 from .._identity._survey import digest as digest_of
 from .._identity._survey import surveying
+from ._arrow_buckets import StoredBuckets
 from ._arrow_chunks import Chunks, Loaded
 from ._arrow_file import ArrowFile
 from ._arrow_types import as_read, common_type, with_nulls_typed
@@ -33,6 +34,7 @@ SUFFIXES = (
 )
 _SAMPLED_BYTES = 1 << 25
 _SAMPLE = 1 << 12
+_MANY_ROWS = 256  # In a smaller batch, the calls cost more than the cache misses.
 # Linux allows a process 65,530 mappings, which libraries and other sources need too.
 _MOST_MAPPED = 8192
 
@@ -122,6 +124,7 @@ class _Tables(FileRows):
         self._chunks = Chunks(storage, self._files)
         self._file_of = self._chunks.file_of
         self._is_remote = all(file.is_remote for file in files)
+        self._is_spooled = not any(f.is_mapped or storage.cache_for(f.file) for f in self._files)
         self._hold(self._chunks.pieces, self._chunks.piece_lengths)
         named = wanted or partition_names(as_given(path, "Parquet or Arrow"), list(found))
         self._partitions = {
@@ -154,17 +157,21 @@ class _Tables(FileRows):
         return self._in_order(sample)
 
     def rows(self, rows: Array) -> list[dict[str, Any]]:
-        columns = self._take(rows, None) if len(rows) else {}
+        columns = self._take(rows, None, np.empty) if len(rows) else {}
         return samples_of(columns) if columns else [{} for _ in rows]
 
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
-        return self._take(rows, rules)
+        return self._take(rows, rules, empty)
 
-    def _take(self, rows: Array, rules: Rules | None) -> dict[str, Any]:
+    def _take(self, rows: Array, rules: Rules | None, empty: Empty) -> dict[str, Any]:
         chunks, places = self._parts_of(rows)
         loaded = self._with(chunks)
         columns: dict[str, Any] = {}
+        made = self._hashed(loaded, rules, chunks, places, empty) if rules else {}
         for i, (name, column) in enumerate(zip(self._names, loaded.columns)):
+            if name in made:
+                columns[name] = made[name]
+                continue
             if (numbers := column.numbers) is not None:
                 columns[name] = Taken(numbers, chunks, places)
                 continue
@@ -179,6 +186,27 @@ class _Tables(FileRows):
         for name, partition in self._partitions.items():
             columns[name] = Taken([partition], None, self._file_of[chunks])
         return self._in_order(columns)
+
+    def _hashed(
+        self, loaded: Loaded, rules: Rules, chunks: Array, places: Array, empty: Empty
+    ) -> dict[str, Made]:
+        if len(chunks) < _MANY_ROWS or not self._is_spooled or "" in rules:
+            return {}
+        wanted = [
+            (name, column, rule.buckets)
+            for name, column, traits in zip(self._names, loaded.columns, self._traits)
+            if traits.are_objects and isinstance(rule := rules.get(name), Hash)
+            if rule is not HASHED_LATER
+        ]
+        key = tuple(wanted)
+        if wanted and key not in loaded.buckets:
+            loaded.buckets[key] = StoredBuckets(self._chunks, wanted)
+        stored: StoredBuckets | None = loaded.buckets.get(key)
+        try:
+            return stored.take(chunks, places, empty) if stored else {}
+        except (BatchkitError, ValueError):  # The fault may lie in a row that is never read.
+            loaded.buckets[key] = None
+            return {}
 
     def _in_order(self, fields: dict[str, Any]) -> dict[str, Any]:
         return {n: fields[n] for n in self._wanted} if self._wanted and self._partitions else fields

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,13 @@ class Chunks:
         file, piece = self._files[number], self.piece_of.item(chunk)
         return file.chunk(chunk - self.first[number], lambda: self.pieces.view(piece))
 
+    def derived(self, chunk: int, what: str, size: int, fill: Callable[[Any], None]) -> Array:
+        """Bytes that ``fill`` makes of a chunk, once for all processes."""
+        number = self.file_of[chunk]
+        what = f"chunk {chunk - self.first[number]} {what}"
+        made = Decoded(self._files[number].file, what, size, fill)
+        return self.pieces.derived(self.piece_of.item(chunk), made)
+
     def shared(self, chunk: int, columns: dict[str, Any], memory: Array) -> list[Any]:
         """Move the columns that had to be converted to disk, or every worker would hold them."""
         moved = {
@@ -60,11 +68,8 @@ class Chunks:
                 sink.write(column.ravel().view(np.uint8).data)
                 sink.write(bytes(size - column.nbytes))
 
-        number = self.file_of[chunk]
         layout = [(name, column.dtype.str, column.shape) for name, column in moved.items()]
-        what = f"chunk {chunk - self.first[number]} converted to {layout!a}"
-        made = Decoded(self._files[number].file, what, sum(sizes), fill)
-        stored = self.pieces.derived(self.piece_of.item(chunk), made)
+        stored = self.derived(chunk, f"converted to {layout!a}", sum(sizes), fill)
         for (name, column), start in zip(moved.items(), itertools.accumulate(sizes, initial=0)):
             place = stored[start : start + column.nbytes]
             moved[name] = place.view(column.dtype).reshape(column.shape)
@@ -80,6 +85,7 @@ class Loaded:
     def __init__(self, columns: int, chunks: int) -> None:
         self.ready = np.zeros(chunks, bool)
         self.columns = [ArrowColumn(chunks) for _ in range(columns)]
+        self.buckets: dict[Any, Any] = {}  # By the columns that are hashed, and their rules.
         self.mapped: set[ArrowFile] = set()
 
     def put(self, chunk: int, columns: list[Any]) -> None:
@@ -92,5 +98,6 @@ class Loaded:
         rest = copy.copy(self)
         rest.ready = self.ready.copy()
         rest.ready[chunks] = False
+        rest.buckets = {}
         rest.columns = [column.without(chunks) for column in self.columns]
         return rest
