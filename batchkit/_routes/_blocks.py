@@ -109,7 +109,7 @@ class BlockPipeline(Pipeline):
                         began = perf_counter()
                         read, theirs = context.read(self.source, done, stop)
                         if self._may_share_reads:
-                            read = [snapshot(sample, sys.maxsize) for sample in read]
+                            read = snapshot(read, sys.maxsize)
                         block.source += perf_counter() - began
                     else:
                         read, theirs = given[done:stop], range(done, stop)

@@ -52,6 +52,8 @@ def checked_read(source: Any, rows: Array, empty: Empty, *, collated: bool) -> C
         )
 
     def column(given: Any, path: str) -> Columns:
+        if path and type(given) is np.ndarray and given.shape[:1] == rows.shape:
+            return own(given)
         what = f"{name}.read returned" + (f", as column {path!r}," if path else "")
         if isinstance(given, Mapping) and given:
             return {key: column(part, join(path, key)) for key, part in given.items()}
@@ -74,9 +76,12 @@ def checked_read(source: Any, rows: Array, empty: Empty, *, collated: bool) -> C
                 "Give every column one entry for each of the rows, in their order, repeats too."
             )
         if isinstance(values, list):
-            return values if collated else [snapshot(value, sys.maxsize) for value in values]
-        if (own := lent.pop(id(values), None)) is not None and _is_unchanged(values, own):
-            return own
+            return values if collated else snapshot(values, sys.maxsize)
+        return own(values)
+
+    def own(values: Array) -> Array:
+        if (array := lent.pop(id(values), None)) is not None and _is_unchanged(values, array):
+            return array
         copied = empty(values.shape, native(values.dtype))
         copied[...] = values
         return copied

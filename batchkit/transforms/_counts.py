@@ -38,6 +38,9 @@ class FlatMap(FunctionOp):
 
     def _apply(self, sample: Any) -> list[Any]:
         results = self.function(sample)
+        if type(results) is list:
+            copies: list[Any] = snapshot(results)
+            return copies
         if isinstance(results, (Mapping, str, bytes)):
             raise TypeError(
                 f"it returned one {type(results).__name__}. Yield the samples, or use Map."

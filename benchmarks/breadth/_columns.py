@@ -208,7 +208,7 @@ def rules(kind: str, nulls: bool) -> Iterator[tuple[str, Rule]]:
     elif kind in ("int", "float", "bool"):
         yield from _rules_of_numbers(kind, nulls)
     elif kind == "ids":
-        missing = {"missing": np.zeros(0, np.int64)} if nulls else {}
+        missing = {"missing": []} if nulls else {}
         pad = bk.Pad(PADDING, **missing)
         by_hand = (lambda v: _padded(*_ragged_list(v))), (lambda a: _padded(*_ragged_arrow(a)))
         yield "pad", Rule(lambda _: pad, *by_hand)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from batchkit._collate._columns import Columns, Empty, Taken
+from batchkit._collate._columns import Columns, Empty, Taken, distinct
 from batchkit._collate._rules import Rules
 from batchkit._core._errors import SourceError, Unavailable, name_type
 from batchkit._core._tensors import Array
@@ -74,6 +74,7 @@ class _Chunks(Reader):
         # Whoever reads a piece of the lead needs room in the cache for the rest of its rows too.
         rest = (sizes.sum() - sizes[own].sum()) / self.length
         sizes[own] += np.ceil(lead.counts * rest).astype(np.int64)
+        self._steps = {array.step for array in self._arrays}
         self._views: dict[int, Any] = {}
         self._digest = ""
 
@@ -106,16 +107,17 @@ class _Chunks(Reader):
         return f"{', '.join(array.path for array in self._arrays)}, rows={self.length}"
 
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
-        columns: Columns = _each(lambda number: self._take(number, rows), self._tree)
+        by_step = {step: _in_chunks(rows, step) for step in self._steps}
+        columns: Columns = _each(
+            lambda number: self._take(number, *by_step[self._arrays[number].step]), self._tree
+        )
         return columns
 
-    def _take(self, number: int, rows: Array) -> Taken:
+    def _take(self, number: int, chunks: Array, which: Array, places: Array) -> Taken:
         array, first, held = self._arrays[number], self._firsts[number], self._held
-        chunks, places = np.divmod(rows, array.step)
-        distinct, which = np.unique(chunks, return_inverse=True)
-        array.check_chunks(distinct.tolist())
-        held.use(distinct + first, self._forget)
-        pieces = (distinct + first).tolist()
+        array.check_chunks(chunks.tolist())
+        held.use(numbers := chunks + first, self._forget)
+        pieces = numbers.tolist()
         parts = list(map(self._views.get, pieces))
         if missing := [at for at, part in enumerate(parts) if part is None]:
             held.need(pieces[at] for at in missing)
@@ -142,7 +144,8 @@ class _Chunks(Reader):
             self._held.need(self._firsts[number] + chunk for chunk in chunks)
         for chunk in chunks:
             try:
-                taken = self._take(number, chunk * array.step + np.arange(array.counts[chunk]))
+                rows = chunk * array.step + np.arange(array.counts[chunk])
+                taken = self._take(number, *_in_chunks(rows, array.step))
                 hashes.append(Survey().value(taken.parts[0]))
             except Unavailable:
                 raise
@@ -160,6 +163,13 @@ class _Chunks(Reader):
         if self._cached:
             pieces = [first + rows // step for first, step in self._cached]
             yield self._held, np.stack(pieces, 1).ravel(), places.repeat(len(pieces))
+
+
+def _in_chunks(rows: Array, step: int) -> tuple[Array, Array, Array]:
+    """The chunks that hold the rows, which of those each row is in, and its place there."""
+    chunks, places = np.divmod(rows, step)
+    used = np.array(sorted(distinct(chunks, chunks.item(chunks.argmax()) + 1)), np.int64)
+    return used, used.searchsorted(chunks).astype(np.int64, copy=False), places
 
 
 def _each(function: Callable[[Any], Any], tree: Any) -> Any:
