@@ -21,9 +21,9 @@ MAX_BYTES = 2**32 - 1  # Of one array, string or bytes value: msgpack's own limi
 
 _crc32: Callable[[bytes | memoryview, int], int] = zlib.crc32
 if has_kernel("serde._crc_kernel"):
-    from . import _crc_kernel
+    from ._crc_kernel import crc32
 
-    _crc32 = _crc_kernel.crc32
+    _crc32 = crc32
 
 
 @functools.cache

@@ -14,7 +14,8 @@ from ._frequency import pandas
 _AT_ONCE, _MOST_ROWS = 1 << 14, 2**31 - 1
 _IS_COMPILED = has_kernel("timeseries._codes_kernel")
 if _IS_COMPILED:
-    from . import _codes_kernel
+    from ._codes_kernel import factorize as factorize_integers
+    from ._codes_kernel import sort_in_grid
 
 
 def factorize(column: Any, *, use_na_sentinel: bool = True) -> tuple[Array, Any]:
@@ -24,7 +25,7 @@ def factorize(column: Any, *, use_na_sentinel: bool = True) -> tuple[Array, Any]
         is_time = dtype.kind == "M" and not use_na_sentinel
         are_integers = isinstance(dtype, np.dtype) and (dtype == np.int64 or is_time)
         if _IS_COMPILED and are_integers and len(column) < _MOST_ROWS:
-            codes, distinct = _codes_kernel.factorize(np.asarray(column).view(np.int64))
+            codes, distinct = factorize_integers(np.asarray(column).view(np.int64))
             return codes, pd.Index(distinct.view(dtype))
         # pandas would give the objects of an index whatever dtype they have in common.
         values = np.asarray(column) if dtype == np.dtype(object) else column
@@ -46,7 +47,7 @@ def sort_rows(items: Array, codes: Array, count: int) -> tuple[Array, Array, Arr
     """The stable order by item and code, the codes in that order, and each item's rows."""
     size, height = len(items), int(items.max()) + 1
     fits_grid = _IS_COMPILED and height * count <= 8 * size and size < _MOST_ROWS
-    if fits_grid and (found := _codes_kernel.sort_in_grid(items, codes, height, count)):
+    if fits_grid and (found := sort_in_grid(items, codes, height, count)):
         return found
     keys, bits = items * np.array([count], np.int64), size.bit_length()
     keys += codes

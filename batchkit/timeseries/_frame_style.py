@@ -162,7 +162,8 @@ class Stamps:
 
 def ordinals_from(starts: Array, firsts: Array, count: int, freq: Frequency) -> Array:
     """Those of ``count`` steps from each of ``firsts``, in series that have these ``starts``."""
-    return np.add.outer(starts + firsts * freq.multiple, np.arange(count) * freq.multiple).ravel()
+    table: Array = (starts + firsts * freq.multiple)[:, None] + np.arange(count) * freq.multiple
+    return table.ravel()
 
 
 def _median(times: Array) -> Array:

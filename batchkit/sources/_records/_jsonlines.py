@@ -84,7 +84,8 @@ class _Lines(RecordReader):
             return columns
         samples = self._parse(records, rows)
         if any_order:
-            return _compiled.kernel.split(samples) or samples
+            fields: Any = _compiled.kernel.split(samples)
+            return fields or samples
         is_alike = set(map(type, samples)) == {dict} and len(set(map(tuple, samples))) == 1
         return split(samples) if is_alike else samples
 
