@@ -1,7 +1,7 @@
 """Training on long recordings: a random 5 s segment of each, in mono at 16 kHz, on two workers.
 
-The peers know each file's length beforehand, decode only the segment, and resample with the same
-filter as ours.
+The peer knows each file's length beforehand, decodes only the segment, and resamples with the same
+filter as ours. soundfile and soxr, called directly, are no quicker than librosa.
 """
 
 import os
@@ -48,44 +48,23 @@ def our_segments(folder: Path, num_workers: int, kind: str) -> Any:
     return our_loader(files, BATCH, shuffle=True, transform=decode, num_workers=num_workers)
 
 
-def with_librosa(path: str, start: float) -> Any:
-    import librosa
-
-    return librosa.load(path, sr=RATE, offset=start, duration=SECONDS)[0]
-
-
-def with_soundfile(path: str, start: float) -> Any:
-    import soundfile
-    import soxr
-
-    samples, rate = soundfile.read(
-        path, SECONDS * FILE_RATE, round(start * FILE_RATE), dtype="float32"
-    )
-    return soxr.resample(samples.mean(axis=1), rate, RATE)
-
-
 class Segments:
-    def __init__(self, folder: Path, read: Any) -> None:
-        self.paths, self.read = sorted(map(str, folder.iterdir())), read
-        read(self.paths[0], 0)  # The workers inherit what it imports.
+    def __init__(self, folder: Path) -> None:
+        self.paths = sorted(map(str, folder.iterdir()))
+        self[0]  # The workers inherit what it imports.
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, row: int) -> dict[str, Any]:
-        return {"data": self.read(self.paths[row], random.uniform(0, FILE_SECONDS - SECONDS))}
+        import librosa
 
-
-def torch_segments(read: Any, folder: Path, num_workers: int, kind: str) -> Any:
-    return torch_loader(Segments(folder / kind, read), BATCH, num_workers, shuffle=True)
+        start = random.uniform(0, FILE_SECONDS - SECONDS)
+        return {"data": librosa.load(self.paths[row], sr=RATE, offset=start, duration=SECONDS)[0]}
 
 
 def torch_with_librosa(folder: Path, num_workers: int, kind: str) -> Any:
-    return torch_segments(with_librosa, folder, num_workers, kind)
-
-
-def torch_with_soundfile(folder: Path, num_workers: int, kind: str) -> Any:
-    return torch_segments(with_soundfile, folder, num_workers, kind)
+    return torch_loader(Segments(folder / kind), BATCH, num_workers, shuffle=True)
 
 
 def summary(batches: Iterable[Any]) -> object:
@@ -98,12 +77,11 @@ def summary(batches: Iterable[Any]) -> object:
 def job(kind: str, goal: float) -> Job:
     settings = {"num_workers": 2, "kind": kind}
     librosa = Side("torch with librosa", torch_with_librosa, settings, ("torch", "librosa"))
-    by_hand = Side("torch with soundfile", torch_with_soundfile, settings, ("torch", "soundfile"))
     return Job(
         f"sound-{kind}",
         f"random segments of 5 s at 16 kHz, from stereo {kind.upper()} files of 3 minutes",
         ours(our_segments, "soundfile", "soxr", workers=[2], kind=kind),
-        [Peer("torch with librosa", goal, [librosa]), Peer(by_hand.name, None, [by_hand])],
+        [Peer("torch with librosa", goal, [librosa])],
         write_recordings,
         summary,
         most_rounds=5,

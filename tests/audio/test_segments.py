@@ -82,6 +82,18 @@ def test_a_segment_starts_where_it_is_told_and_a_short_file_gives_what_it_has():
     assert decoded(ramp(0), 16000, mono=False).shape == (0, 1)
     drawn = sounds([{"x": ramp(6)}] * 60, bk.audio.Decode("x", seconds=0.3, start="random"), "x")
     assert {tuple(sound) for sound in drawn} == {(n, n + 1, n + 2) for n in range(4)}
+    assert [sound[0] for sound in drawn[:10]] == [
+        3,
+        3,
+        1,
+        1,
+        1,
+        3,
+        1,
+        0,
+        1,
+        0,
+    ]  # They never change.
 
     decode = bk.audio.Decode("x", seconds=0.2, start="meta.at")
     table = {"x": [ramp(9)] * 2, "meta": {"at": np.array([0.1, 0.6], np.float32)}}
