@@ -62,6 +62,7 @@ nav:
           - ops.md
       - Kinds of data:
           - images.md
+          - audio.md
           - video.md
           - text.md
           - pretraining.md
