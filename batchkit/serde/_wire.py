@@ -25,7 +25,7 @@ from batchkit._core._tree import children, is_dataclass, is_namedtuple, make_dat
 from batchkit._memory._arena import HEAP, is_small, small_fields, view
 from batchkit._memory._shared import Slot
 
-from . import _dtypes
+from . import _alike, _dtypes
 from ._classes import Classes, ClassList, is_importable
 from ._decoder import Decoder, extension
 from ._encoder import Encoder
@@ -35,6 +35,7 @@ _IN_SLOT = tag("slot")
 _REMEMBERED_LAYOUTS = 256
 _TEXT, _BYTES = frozenset({str}), frozenset({bytes})
 _MANY_BYTES = 1 << 15
+_MANY_VALUES, _COLUMN_DEPTH = 8, 8
 # Faster than msgpack's, but it would turn msgpack's timestamps into datetimes.
 _unpack = msgspec.msgpack.Decoder(ext_hook=lambda code, data: extension(code, bytes(data))).decode
 
@@ -81,6 +82,10 @@ class WireEncoder(Encoder):
                 return self._in_slot(value, ends)
         if type(value) is msgpack.Timestamp and not self._is_digested:
             return [tag("timestamp"), value.seconds, value.nanoseconds]
+        # With a ClassList, the bytes are digested or kept.
+        is_long = type(value) is list and len(value) >= _MANY_VALUES and depth < _COLUMN_DEPTH
+        if is_long and isinstance(self._classes, Classes) and (found := _alike.apart(value)):
+            return [tag("alike"), *found[:2], self.node(found[2], path, depth + 1)]
         return super().node(value, path, depth)
 
     def _in_slot(self, values: list[bytes], ends: list[int]) -> list[Any]:
@@ -162,6 +167,7 @@ class WireDecoder(Decoder):
         "slot": "_slot",
         "bytes": "_bytes",
         "entries": "_entries",
+        "alike": "_alike",
         "tensor": "_tensor",
         "subclass": "_subclass",
         "enum": "_enum",
@@ -222,6 +228,10 @@ class WireDecoder(Decoder):
         assert self._base is not None
         with self._base[offset:].data as memory:
             return [bytes(memory[start:stop]) for start, stop in itertools.pairwise(ends)]
+
+    def _alike(self, node: list[Any], path: str, depth: int) -> list[Any]:
+        _, kind, data, values = node
+        return _alike.TOGETHER[kind](data, self.node(values, path, depth + 1))
 
     def _entries(self, node: list[Any], path: str, depth: int) -> Entries:
         return Entries(self.node(node[1], path, depth))
