@@ -5,4 +5,4 @@ loader is numpy, pyarrow or msgspec by hand, a whole batch in one call, inside t
 with the same number of workers.
 """
 
-FAMILIES = ("reading", "moments", "tokens", "values", "integrations")
+FAMILIES = ("reading", "moments", "many", "tokens", "values", "integrations")

@@ -2,6 +2,7 @@
 
 import argparse
 import cProfile
+import dataclasses
 import heapq
 import importlib
 import pstats
@@ -19,6 +20,7 @@ from . import FAMILIES
 from ._case import MOST_GROWTH, Case, Result, checked, measure, run
 
 GOAL = 0.5
+BRIEF = 0.001
 
 
 def all_cases() -> list[Case]:
@@ -80,11 +82,13 @@ def show(results: list[Result], worst: int) -> None:
     header = ["case", "ratio", "our ms", "plain ms", "rows", "growth"]
     results = sorted(results, key=lambda result: result.ratio)
     single = [each for each in results if each.case.batch == 1]
-    others = [each for each in results if each.case.batch != 1]
+    brief = [each for each in results if each.case.grows and each.ours < BRIEF]
+    others = [each for each in results if each not in single and each not in brief]
     growing = [each for each in results if (each.growth or 0) > MOST_GROWTH]
     for title, chosen in [
         ("The worst ratios", others[:worst]),
         ("The worst on batches of one row", single[: worst // 4]),
+        ("The worst of what is done once, within a millisecond", brief[: worst // 4]),
         (f"Over {MOST_GROWTH} times as long for ten times the rows", growing),
     ]:
         if chosen:
@@ -92,7 +96,7 @@ def show(results: list[Result], worst: int) -> None:
             report.table(header, _rows(chosen))
     if others:
         report.text(
-            f"Of {len(others)} cases, leaving out batches of one row, the median is "
+            f"Of the {len(others)} cases that the first table is chosen from, the median is "
             f"{statistics.median(each.ratio for each in others):.2f}x, and "
             f"{sum(each.ratio < GOAL for each in others)} are below {GOAL}x. "
             f"{len(growing)} grow faster than their input."
@@ -111,6 +115,7 @@ def main() -> None:
         help="only cases with this in their name, as in 'parquet/*nulls*/w0'; may be repeated",
     )
     parser.add_argument("--profile", nargs="+", metavar="CASE", help="profile our own process")
+    parser.add_argument("--scale", type=int, default=1, help="multiply each case's rows by this")
     parser.add_argument("--list", action="store_true", help="only print the names of the cases")
     parser.add_argument(
         "--worst", type=int, default=20, help="how many ratios or functions to print"
@@ -125,6 +130,7 @@ def main() -> None:
     if not cases:
         parser.error("no case has such a name; --list prints the names")
     total, cases = len(cases), sampled(cases, args.seed)[: args.cases]
+    cases = [dataclasses.replace(case, rows=case.rows * args.scale) for case in cases]
     if args.list:
         print("\n".join(sorted(case.name for case in cases)))
         return
