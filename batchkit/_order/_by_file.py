@@ -46,6 +46,13 @@ class ByFile(Ordering):
     Each machine reads its own lanes of remote files, so that a piece is downloaded once an epoch.
     Of local files, every rank reads all lanes. The order does not depend on the number of ranks.
 
+    Each epoch, the permuted pieces are laid end to end and cut into equal lanes, which take turns
+    to give a row. Each lane is permuted within about ``at_once / lanes`` pieces. Each global batch
+    is then sorted by lane, and the machines get consecutive runs of it. The ranks of one machine
+    mix their run between them, unless the loader has a ``Filter``, a ``FlatMap`` or a
+    ``shuffle_window``. The cost of a start or a resume grows with the number of pieces, not of
+    rows.
+
     Args:
         at_once: More pieces mix the rows better, and need a larger cache.
         lanes: Best a multiple of the number of machines, and a divisor of the global batch size.

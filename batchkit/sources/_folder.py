@@ -38,6 +38,12 @@ class Folder(BuiltIn):
     slash. Its ``*`` also matches slashes. Rows are sorted by path, and the fingerprint covers the
     paths and labels, but not the content.
 
+    Hidden files and those that a desktop adds, such as ``Thumbs.db``, are left out. Files beside
+    the subfolders are refused unless ``classes=[]``, but for READMEs and a few such as
+    ``labels.csv``, which are left out. ``val/images`` takes the classes of ``train/images``, and a
+    split keeps its own if the two have none in common. A folder that holds several splits is
+    refused.
+
     >>> import pathlib, tempfile
     >>> import batchkit as bk
     >>> with tempfile.TemporaryDirectory() as folder:

@@ -27,6 +27,11 @@ class ByNumber(Protocol):
 class Source:
     """Rows by number, read a batch at a time. A subclass defines ``__len__`` and ``read``.
 
+    A source may call ``read``, ``fingerprint`` and ``pieces`` on batchkit's own sources. A subclass
+    of one of those may override ``__getitem__`` and ``pieces``, and may use any name that starts
+    with one underscore. ``Streams`` and ``Interleave`` keep such names of their own, so wrap those
+    in a function instead of extending them.
+
     >>> import numpy as np
     >>> import batchkit as bk
     >>> class Squares(bk.sources.Source):
@@ -49,6 +54,9 @@ class Source:
         ``rows`` may be in any order, and may repeat. ``empty(shape, dtype)`` gives memory of the
         batch itself, so an array that it made is not copied again, and is read-only once ``read``
         has returned. If ``read`` raises, the loader reads the rows singly to find the bad one.
+
+        Other arrays are copied, so ``read`` may reuse a buffer for them. Columns may be nested.
+        ``bk.rng()`` is an error here, because a source is asked for its rows in any grouping.
         """
         raise Misuse(f"{type(self).__name__} must define read(self, rows, empty).")
 
@@ -65,6 +73,8 @@ class Source:
 
         They add up to ``len(self)``, and let the loader take ``shuffle=bk.ByFile()``. The default,
         None, says that there are no such runs.
+
+        A saved state depends on the counts, so they must be the same at a resume.
         """
         return None
 

@@ -48,6 +48,10 @@ class Cached(BuiltIn):
     ``SourceError``. ``version`` is your word in place of the hashes: change it whenever the rows
     change. With None as the source, the folder is opened unchecked.
 
+    Of a folder that the transform names, the hash covers the size and the times of all files. New
+    hashes whose rows are equal are added to the folder, unless it is read-only. An interrupted
+    build goes on only after the same check.
+
     >>> from batchkit.sources import Cached
     >>> cached = Cached(["to be", "or not"], str.split)
     >>> cached[1]

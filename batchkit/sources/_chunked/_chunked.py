@@ -37,6 +37,18 @@ class Chunked(BuiltIn):
 
     The fingerprint covers the shapes, the chunks' lengths, and the values in evenly spread chunks:
     about 64 MiB, and from 3 to 256 chunks of each array.
+
+    The arrays may have chunks of different lengths. A piece for ``ByFile`` is then a chunk of the
+    array whose chunks are the largest. All the chunks that hold the same rows are decoded together,
+    and must fit in memory. An HDF5 dataset of numbers that has no chunks is read in place, and
+    h5py's strings are ``bytes``. A damaged chunk is a ``SourceError`` that names its rows. There is
+    no ``locate``.
+
+    An array must not change while its source is in use. Ranks and runs share the chunks of an HDF5
+    file by its path, and of zarr in a folder or at an ``http``, ``https``, ``s3``, ``gs`` or
+    ``abfs`` URL whose server gives versions. Over HTTP, making the source takes a request for each
+    stored file. An HDF5 file must be opened for reading only, and so must any other zarr store but
+    memory. HDF5 through a file object, such as fsspec's, needs ``pool=bk.Threads()`` or no workers.
     """
 
     def __init__(

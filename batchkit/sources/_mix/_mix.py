@@ -34,6 +34,10 @@ class Mix(Combined):
 
     A source gives all its rows before it starts over. [Mixtures](mixtures.md) has the rules.
 
+    A state of version 1 or 2 goes on in the order in which it began, until the first ``then``. If
+    the ``Mix`` is inside a dataset of your own or of torch, or if a sampler or a ``Subset`` was
+    made from its rows, such a state is refused until you pass ``shuffle=False``.
+
     Args:
         sources: A dict of sources by name, or a list, in which their numbers are their names.
         weights: A dict with the same names, or a list.
@@ -97,6 +101,9 @@ class Mix(Combined):
         """A new ``Mix``, which differs from this one from a row of the run on.
 
         Each source goes on where it was. A state that was saved up to that row loads into both.
+
+        A loader that permutes whole epochs allows a change only between them. ``shuffle=True`` and
+        a sampler do that, and so does ``ByFile`` over a ``Mix`` with ``shuffle=False``.
 
         Args:
             row: It counts all rows of the run: ``epoch * len(mix) + position``.

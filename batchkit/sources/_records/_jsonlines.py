@@ -39,6 +39,10 @@ class JsonLines(InFiles):
     transform. A line that does not fit in memory is an error that ``max_errors`` never skips. A
     file with no rows is allowed if another has some. The fingerprint covers all of the content.
 
+    A folder gives its ``.jsonl``, ``.ndjson``, ``.jsonlines`` or ``.json`` files. A byte-order
+    mark, UTF-16, UTF-32 and any kind of line ending give the same rows as a clean file. A
+    compressed file with more than 16,777,216 rows must have a byte for each, or be unpacked first.
+
     >>> import pathlib, tempfile
     >>> import batchkit as bk
     >>> with tempfile.TemporaryDirectory() as folder:

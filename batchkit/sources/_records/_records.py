@@ -28,6 +28,12 @@ class Records(InFiles):
     ``path`` is a file, a folder, a glob, a URL or a list of those, and the files may be compressed.
     A subclass that has its own ``__init__`` calls this one last, since it scans the files.
 
+    The ``suffixes`` may be followed by ``-00007-of-00128``, ``.gz`` and the like. The fingerprint
+    covers all of the content. A cached index is made again when its file changes, or the class's
+    code, its attributes, or anything that the code refers to. A change to ``parse`` alone keeps it.
+    ``parse`` gets nothing but the record, so give it what it needs from a file's header as a
+    setting.
+
     >>> import pathlib, tempfile
     >>> import batchkit as bk
     >>> class Lines(bk.sources.Records):
@@ -69,6 +75,10 @@ class Records(InFiles):
         ``file`` gives the unpacked bytes, once: it can read, tell, and seek forwards. A row ends
         where the next starts, and the last at the end of the file. ``scan`` runs for several files
         at a time, and not at all for one whose index is cached, so it must not change ``self``.
+
+        ``file`` has ``read``, ``readline``, ``peek``, ``tell``, ``name`` and iteration over lines.
+        Its ``seek`` raises if the file ends first, and ``seek(0, 2)`` gives the size. The bytes
+        before the first offset belong to no row, and a footer belongs to the last.
         """
         raise NotImplementedError
 

@@ -58,6 +58,10 @@ class Arrow(InFiles):
     The fingerprint covers the files' sizes and row counts, and about 32 MiB spread over them. With
     ``columns`` or a URL, it covers the footers in place of those 32 MiB.
 
+    A folder that ``path`` itself spells is a column only if ``columns`` names it, or if the paths
+    of a list give it several values. A truncated file is refused when the source is made, and a
+    damaged row group fails when one of its rows is read.
+
     >>> import batchkit as bk
     >>> import pyarrow as pa, pyarrow.parquet as pq, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:

@@ -38,6 +38,15 @@ class TFRecord(InFiles):
 
     A file that is cut short, or has a damaged length, is a ``SourceError`` when the source is made.
     A record with damaged data is a bad row. The fingerprint covers each record's checksum.
+
+    A folder gives its ``.tfrecord``, ``.tfrecords``, ``.tfrec``, ``.tfr``, ``.tf_record`` and
+    ``.record`` files, and those numbered like ``-00007-of-00128``. They may also be compressed with
+    TensorFlow's ``GZIP`` or ``ZLIB``. A batch opens each file that it has a row of, so for small
+    records in hundreds of files, ``bk.ByFile`` is quicker than ``shuffle=True``.
+
+    In a rule such as ``bk.Stack("float32", missing=[0])``, the dtype serves a batch in which all
+    rows lack the feature. After a transform, a list of bytes that may be empty in a whole batch
+    needs ``bk.Keep()``.
     """
 
     def __init__(
