@@ -43,8 +43,8 @@ class Processes(Pool):
     ``start_method`` is ``"fork"``, or ``"spawn"`` or ``"forkserver"``, which both start afresh
     and get the code by cloudpickle; None forks where that is safe. ``init(worker_number)`` runs in
     each worker before its first task, and again whenever it is sent a changed pipeline. A task is
-    redone after at most ``restarts`` crashes. With ``allow_pickle``, values of types that serde
-    does not know are pickled.
+    redone after at most ``restarts`` crashes. With ``allow_pickle``, objects that
+    [cannot travel otherwise](workers.md#what-can-travel) are pickled.
 
     Each pass sees the program as it is then: forked workers are forked anew, and fresh ones are
     sent what has changed. With ``persistent``, workers keep the source and the transforms of their

@@ -6,17 +6,19 @@ classes by reference. Saved states hold digests of these bytes, so existing kind
 
 from __future__ import annotations
 
+import copyreg
 import enum
 import io
 import itertools
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import msgpack
 import msgspec
 import numpy as np
 
+from batchkit._core._batch import Batch, TupleBatch
 from batchkit._core._entries import Entries
 from batchkit._core._errors import SerdeError, name_field, name_type
 from batchkit._core._subclasses import Subclass, remember, subclass_of, subclasses
@@ -38,6 +40,8 @@ _MANY_BYTES = 1 << 15
 _MANY_VALUES, _COLUMN_DEPTH = 8, 8
 # Faster than msgpack's, but it would turn msgpack's timestamps into datetimes.
 _unpack = msgspec.msgpack.Decoder(ext_hook=lambda code, data: extension(code, bytes(data))).decode
+_KEEP_THEIR_CLASS = frozenset({dict, list, tuple, Batch, TupleBatch})
+_NEW = copyreg.__newobj__  # type: ignore[attr-defined]
 
 
 class WireEncoder(Encoder):
@@ -54,6 +58,7 @@ class WireEncoder(Encoder):
         # Saved states hold digests of such an encoder's bytes, which nothing decodes.
         self._is_digested = isinstance(classes, ClassList) and not allow_pickle
         self._headers: dict[tuple[Any, ...], bytes] = {}
+        self._open: list[int] = []  # The ids of the objects whose state is being written.
 
     def dumps_batch(self, batch: Any) -> bytes:
         """As ``dumps``. A flat batch whose arrays are laid out as before gets the same bytes."""
@@ -75,6 +80,9 @@ class WireEncoder(Encoder):
     def node(self, value: Any, path: str, depth: int) -> Any:
         if type(value) is Entries:
             return [tag("entries"), self.node(list(value), path, depth)]
+        is_container = self._open and isinstance(value, (Mapping, list, tuple))
+        if is_container and type(value) not in _KEEP_THEIR_CLASS:
+            return self.other(value, path, depth)  # The object's methods may rely on that class.
         is_column = self.slot is not None and type(value) is list
         if is_column and _BYTES.issuperset(map(type, value)):
             ends = list(itertools.accumulate(map(len, value), initial=0))
@@ -129,6 +137,9 @@ class WireEncoder(Encoder):
             state = {**getattr(value, "__dict__", {}), **(children(value) or {})}
             return [tag("record"), self._classes.refer(type(value)), self.node(state, path, depth)]
         if not self._allow_pickle:
+            # Digests in saved states leave such objects out.
+            if isinstance(self._classes, Classes) and (node := self._object(value, path, depth)):
+                return node
             other_way = (
                 ", or for workers on this machine, pass pool=bk.Processes(allow_pickle=True)"
             )
@@ -140,6 +151,26 @@ class WireEncoder(Encoder):
                 f"{name_field(path)} holds a {name_type(type(value))}, which cannot be pickled "
                 f"({error}).\nLeave it out with bk.Drop(), or use bk.serde.register."
             ) from error
+
+    def _object(self, value: Any, path: str, depth: int) -> list[Any] | None:
+        """An object as its class and its state, if that is all that ``copy`` would take of it."""
+        cls = type(value)
+        # A bare object() is a marker, of which a copy would be another one.
+        if cls is object or id(value) in self._open or cls in copyreg.dispatch_table:
+            return None
+        try:
+            make, arguments, state, *items = (*value.__reduce_ex__(2), None)
+        except Exception:
+            return None
+        is_new = make is _NEW and arguments[0] is cls
+        if not (is_new or make is cls) or any(part is not None for part in items):
+            return None
+        self._open.append(id(value))
+        try:
+            parts = [self.node(part, path, depth + 1) for part in (arguments[is_new:], state)]
+        finally:
+            self._open.pop()
+        return [tag("object"), self._classes.refer(cls), is_new, *parts]
 
     def _pickled(self, value: Any) -> tuple[bytes, list[Any]]:
         import cloudpickle
@@ -173,6 +204,7 @@ class WireDecoder(Decoder):
         "enum": "_enum",
         "timestamp": "_timestamp",
         "record": "_record",
+        "object": "_object",
         "pickle": "_pickle",
     }
 
@@ -257,6 +289,20 @@ class WireDecoder(Decoder):
         if issubclass(cls, tuple):
             return tuple.__new__(cls, [state[name] for name in cls._fields])
         return make_dataclass(cls, state.items())
+
+    def _object(self, node: list[Any], path: str, depth: int) -> Any:
+        cls: Any = self._classes.find(node[1])
+        arguments, state = (self.node(part, path, depth) for part in node[3:])
+        made = _NEW(cls, *arguments) if node[2] else cls(*arguments)
+        if state is not None and hasattr(cls, "__setstate__"):
+            made.__setstate__(state)
+        elif state is not None:
+            attributes, slots = state if type(state) is tuple else (state, {})
+            if attributes:
+                vars(made).update(attributes)
+            for name, value in slots.items():
+                setattr(made, name, value)
+        return made
 
     def _pickle(self, node: list[Any], path: str, depth: int) -> Any:
         classes = [self._classes.find(reference) for reference in node[2]]
