@@ -67,6 +67,9 @@ class ChunkIndex:
         ``kind="auto"`` is ``"exact"`` up to 20,000 chunks and ``"ivfpq"`` beyond. That looks in
         ``probes`` of its lists and ranks what it finds by exact distance; more are slower and miss
         fewer neighbours.
+
+        Either kind keeps every vector, at 4 bytes a dimension. To embed a corpus of ids with an
+        encoder of text, pass ``embed=lambda chunks: encoder(tokenizer.batch_decode(chunks))``.
         """
         chunk_len = whole_number("chunk_len", chunk_len, 1)
         probes = whole_number("probes", probes, 1)

@@ -17,7 +17,7 @@ def blocks(
 ) -> Iterator[NDArray[np.int64]]:
     """Join sequences of token ids, with ``eos`` after each, and cut them into arrays of ``length``.
 
-    It is a generator for use inside a stream. The incomplete last block is left out.
+    It is a generator for use inside a stream. An incomplete last array is left out.
 
     >>> from batchkit.text import blocks
     >>> [block.tolist() for block in blocks([[1, 2, 3], [4], [5, 6]], 3, eos=0)]

@@ -62,6 +62,10 @@ class Packed(BuiltIn):
     order of its segments. A list adds all its entries, unless it is of numbers. None, or a row that
     lacks the field, adds nothing. A row that carries something is never cut: that is an error.
 
+    The plan is first fit decreasing. A torch batch for a transformers model also has the documents'
+    bounds for flash attention, as ``cu_seq_lens_q``, ``cu_seq_lens_k``, ``max_length_q`` and
+    ``max_length_k``. A collator that pads such rows is an error.
+
     >>> from batchkit.text import Packed
     >>> packed = Packed([[7, 8], [1, 2, 3]], 6, field=None, positions="at", segment_ids=None)
     >>> {name: values.tolist() for name, values in packed[0].items()}

@@ -42,11 +42,16 @@ class Tokens(BuiltIn):
 
     Rows run on across files and documents, and the incomplete last one is left out.
 
+    For ``positions``, a local index is searched where it lies. A remote one is downloaded whole
+    when a row first needs it, which ``eos`` avoids. fairseq's documents are its lines. With
+    ``shift``, the positions are those of the inputs. A saved state fits the same tokens with or
+    without them.
+
     Args:
         tokens: Files, as a path, folder, glob, URL or list: bare ``.bin`` files, ``.npy``, or those
             of llm.c, Megatron, fairseq, litgpt or datatrove. Or one array, tensor or list of
             tokens. Or any source by row number, whose rows are documents; it is read once for
-            their lengths, unless it is a ``Cached`` with a path.
+            their lengths, unless it is an Arrow table, a ``Dataset`` or a ``Cached`` with a path.
         length: The tokens in a row, which are int64.
         dtype: That of bare files. The other formats state their own.
         field: The name of the rows' field, and of the field that is read from a source.
