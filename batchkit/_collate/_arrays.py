@@ -11,7 +11,7 @@ from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH, Arena, round_up
 
 from . import _compiled
-from ._casts import cast, promote
+from ._casts import cast, plain_cast, promote
 from ._columns import Taken, samples_of
 from ._field import Field
 from ._numbers import as_arrays
@@ -27,6 +27,8 @@ def stack(values: list[Any] | Taken, field: Field, arena: Arena, dtype: Any = No
     empty = (arena if dtype is None else SCRATCH).empty
     stacked = values.stacked(empty) if isinstance(values, Taken) else quick_stack(values, empty)
     if stacked is not None and dtype is not None:
+        if (out := plain_cast(stacked, np.dtype(dtype), arena.empty)) is not None:
+            return out
         stacked = _quick_cast(stacked, dtype)
         stacked = None if stacked is None else arena.copy(stacked)
     return stacked if stacked is not None else _stack(samples_of(values), field, arena, dtype)

@@ -39,7 +39,7 @@ def cast(array: Array, dtype: DType, *, rounding: bool = False) -> tuple[Array, 
     source = array.dtype
     if native(source) == dtype:
         return array.astype(dtype, copy=False), None
-    if (unchanged := _surely_unchanged(array, dtype, rounding)) is not None:
+    if (unchanged := plain_cast(array, dtype, SCRATCH.empty, rounding=rounding)) is not None:
         return unchanged, None
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Dropping an imaginary part warns; it is checked below.
@@ -69,26 +69,39 @@ def cast(array: Array, dtype: DType, *, rounding: bool = False) -> tuple[Array, 
     return result, np.asarray(changed) if np.any(changed) else None
 
 
-def _surely_unchanged(array: Array, dtype: DType, rounding: bool) -> Array | None:
-    """The usual casts, which need no comparison of each value."""
-    source = array.dtype
+def plain_cast(array: Array, dtype: DType, empty: Empty, *, rounding: bool = True) -> Array | None:
+    """The usual casts, which need no comparison of each value. None says nothing of the values."""
+    way = _way(array.dtype, dtype, rounding)
+    if way is None:
+        return None
+    is_narrower = type(way) is tuple and array.size
+    if is_narrower and not int(way[0]) <= int(array.min()) <= int(array.max()) <= int(way[1]):
+        return None
+    out = empty(array.shape, dtype)
+    if way == "narrow":
+        return out if _compiled.kernel.narrow(array, out) else None
+    if way == "widen":
+        with np.errstate(invalid="ignore"):  # A signalling NaN would warn.
+            out[...] = array
+    else:
+        out[...] = array
+    return out
+
+
+@functools.lru_cache(256)
+def _way(source: DType, dtype: DType, rounding: bool) -> str | tuple[int, int] | None:
+    """How to cast, or the limits within which integers can be."""
+    if is_ml_dtype(source) or is_ml_dtype(dtype) or not dtype.isnative:
+        return None
     if source.kind in "biu" and dtype.char in "fd":
-        return array.astype(dtype) if rounding or source.itemsize < dtype.itemsize else None
-    if source.kind in "biu" and dtype.kind in "iu":
-        if np.can_cast(source, dtype) or not array.size:
-            return array.astype(dtype)
-        low, high = _limits(dtype)
-        return array.astype(dtype) if low <= int(array.min()) and int(array.max()) <= high else None
-    if source.char in "efd" and dtype.char in "efd" and (rounding or dtype.char == "d"):
-        with np.errstate(all="ignore"):
-            result = array.astype(dtype)
-        return None if np.count_nonzero(np.isinf(result)) else result
-    return None
-
-
-@functools.cache
-def _limits(dtype: DType) -> tuple[int, int]:
-    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+        return "copy" if rounding or source.itemsize < dtype.itemsize else None
+    if source.kind in "iu" and dtype.char == "g":
+        return None
+    if source.kind in "biuf" and dtype.kind in "biuf" and np.can_cast(source, dtype):
+        return "widen" if source.kind == "f" and source != dtype else "copy"
+    if source.kind in "iu" and dtype.kind in "iu":
+        return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    return "narrow" if rounding and (source.char, dtype.char) == ("d", "f") else None
 
 
 def cast_column(column: Columns, dtype: DType, empty: Empty) -> Array | Taken | None:
@@ -113,11 +126,7 @@ def _cast_numbers(array: Array, dtype: DType, empty: Empty) -> Array | None:
     source = array.dtype
     if not (is_numeric(source) and is_numeric(dtype)):
         return None
-    plain = source.kind in "biuf" and dtype.kind in "biuf" and not is_ml_dtype(source)
-    rounds = source.kind in "iu" and dtype.char in "fd"
-    if plain and not is_ml_dtype(dtype) and (rounds or np.can_cast(source, dtype)):
-        out = empty(array.shape, dtype)
-        np.copyto(out, array, casting="unsafe")
+    if (out := plain_cast(array, dtype, empty)) is not None:
         return out
     result, changed = cast(array, dtype, rounding=True)
     return result if changed is None else None

@@ -2,8 +2,8 @@
 
 Rows come as a list of samples or as ``Columns``, and both walks must give the same batch. At each
 field the kernel is tried first. It declines all but the common cases, so promotion and every error
-belong to the numpy path. Each array of the result lies in the arena, and shares nothing with the
-source; one that was already written there, through ``empty``, is not copied again.
+belong to the numpy path. The arrays of the result lie in the arena, but for small kept ones, and
+share nothing with the source. One that was already written there, through ``empty``, is not copied.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from batchkit._core._tree import (
     map_changing,
     rebuild,
 )
-from batchkit._memory._arena import Arena
+from batchkit._memory._arena import HEAP, Arena
 
 from . import _arrays, _compiled, _kinds, _missing
 from ._columns import Columns, Gapped, Kept, Made, Taken, is_plain, samples_of
@@ -100,6 +100,8 @@ class Collation:
 
     def adopt(self, tree: Any, path: str) -> Any:
         """A tree whose arrays are ours: numpy, in the arena, and shared with no source."""
+        if type(tree) is list and (copies := _compiled.kernel.copy_arrays(tree, HEAP.empty)):
+            return copies  # An arena knows only whole arrays, so it would copy these again.
 
         def copy(value: Any, path: str) -> Any:
             if self._lent.pop(id(value), None) is not None:
@@ -296,19 +298,25 @@ class Collation:
             if self._optional and _missing.leads_to(path, self._optional):
                 node = _with_mappings(node)
             return each(node, path), {}
-        if type(node) is Made:
+        kind = type(node)
+        if kind is Made:
             return node.array, {}
-        if type(node) is np.ndarray:
-            node = Taken([node])
-        field = Field(path, self._rows)
-        if isinstance(rule, Hash):
-            return hashed(node, rule.buckets, field, self.arena), {}
-        if type(node) is Kept and node.own and isinstance(rule, Keep):
+        if kind is Kept and node.own and isinstance(rule, Keep):
             return node.values, {}
-        is_lazy = type(node) is Taken or (type(node) is Gapped and _missing.fills_gaps(rule))
-        values = node if is_lazy else samples_of(node)
-        if isinstance(rule, Stack) and rule.missing is not None:
+        if kind is np.ndarray:
+            node, kind = Taken([node]), Taken
+        field = tuple.__new__(Field, (path, self._rows))
+        is_lazy = kind is Taken or (kind is Gapped and _missing.fills_gaps(rule))
+        values = node if is_lazy or kind is list else samples_of(node)
+        if isinstance(rule, Stack):
+            if rule.missing is None:
+                return _arrays.stack(values, field, self.arena, rule.dtype), {}
             return _missing.stacked(values, rule, field, self.arena), {}
+        if isinstance(rule, Keep):
+            is_own = kind is Taken and node.gives_scalars()
+            return node.values() if is_own else self.adopt(samples_of(values), path), {}
+        if isinstance(rule, Hash):
+            return hashed(values, rule.buckets, field, self.arena), {}
         if isinstance(rule, (Pad, Ragged)) and rule.missing is not None:
             values = _missing.filled(values, rule, field)
         if isinstance(rule, Pad) and rule.axis != 0:
@@ -317,11 +325,8 @@ class Collation:
             return _arrays.pad(values, field, self.arena, rule)
         if isinstance(rule, Ragged):
             return _arrays.ragged(values, field, self.arena, rule)
-        if isinstance(rule, Stack):
-            return _arrays.stack(values, field, self.arena, rule.dtype), {}
+        assert callable(rule)
         values = samples_of(values)
-        if isinstance(rule, (Keep, Drop)):
-            return self.adopt(values, path), {}
         return self.by_function(rule, values, f"the function for field {path!r}", path), {}
 
 

@@ -23,6 +23,7 @@ Columns: TypeAlias = (
 
 _INT64 = np.dtype(np.int64)
 _FLOAT64 = np.dtype(np.float64)
+_FEW_ROWS = 128
 
 
 class Damaged(SourceError):
@@ -59,7 +60,7 @@ class Gapped:
     def around(self, present: Array, gap: Any, empty: Empty) -> Array:
         """All rows, given an array for those that are present and the value for the others."""
         out = empty((self.size, *present.shape[1:]), present.dtype)
-        np.copyto(out, gap, casting="unsafe")
+        out[...] = gap
         out[self.places] = present
         return out
 
@@ -108,6 +109,13 @@ class Taken:
     def parts_in_use(self) -> list[Any]:
         numbers = [0] if self.which is None else distinct(self.which, len(self.parts))
         return [self.parts[number] for number in numbers]
+
+    def gives_scalars(self) -> bool:
+        """Whether ``values`` are sure to be single numbers."""
+        return len(self.parts) <= 8 and all(
+            type(part) is np.ndarray and part.ndim == 1 and part.dtype.kind in "biuf"
+            for part in self.parts
+        )
 
     def stacked(self, empty: Empty) -> Array | None:
         """The rows as one array, if they are numbers or arrays of one dtype and shape."""
@@ -281,24 +289,30 @@ def take_rows(blocks: Sequence[Columns], which: Array, rows: Array) -> Columns:
 
     They collate as those rows' samples would, however the blocks differ.
     """
-    first: Any = blocks[0]
-    trees: Sequence[Any] = blocks
-    kinds = set(map(type, blocks))
-    if kinds == {dict} and len(set(map(tuple, trees))) == 1:
-        return {key: take_rows([tree[key] for tree in trees], which, rows) for key in first}
-    if kinds == {tuple} and len(set(map(len, trees))) == 1:
-        return tuple(take_rows(parts, which, rows) for parts in zip(*trees))
+    return _take_rows(blocks, which, rows, [])
+
+
+def _take_rows(blocks: Sequence[Any], which: Array, rows: Array, places: list[int]) -> Columns:
+    """``places`` are those of the rows in all blocks end to end, once a column has needed them."""
+    first, kinds = blocks[0], set(map(type, blocks))
+    if kinds == {dict} and len(set(map(tuple, blocks))) == 1:
+        return {key: _take_rows([it[key] for it in blocks], which, rows, places) for key in first}
+    if kinds == {tuple} and len(set(map(len, blocks))) == 1:
+        return tuple(_take_rows(parts, which, rows, places) for parts in zip(*blocks))
     if kinds == {np.ndarray}:
         return Taken(list(blocks), which, rows)
     if kinds <= {np.ndarray, Taken}:
-        columns = [tree if type(tree) is Taken else Taken([tree]) for tree in trees]
+        columns = [tree if type(tree) is Taken else Taken([tree]) for tree in blocks]
         if len({column.form for column in columns}) == 1:
             return _merged(columns, which, rows)
-    if Gapped in kinds:
+    if Gapped in kinds and len(rows) > _FEW_ROWS:
         return _merged_gaps(blocks, which, rows)
-    values = [samples_of(block) for block in blocks]
-    at = np.array([0, *itertools.accumulate(map(len, values))], _INT64)[which] + rows
-    return list(map(list(itertools.chain.from_iterable(values)).__getitem__, at.tolist()))
+    lists = list(map(samples_of, blocks))
+    if not places:
+        places += (np.array([0, *itertools.accumulate(map(len, lists))])[which] + rows).tolist()
+    joined = list(itertools.chain.from_iterable(lists))
+    values = _compiled.kernel.pick(joined, places) or [joined[at] for at in places]
+    return Kept(values, all(block.own for block in blocks)) if kinds == {Kept} else values
 
 
 def _merged_gaps(blocks: Sequence[Columns], which: Array, rows: Array) -> Columns:

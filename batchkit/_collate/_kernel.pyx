@@ -688,5 +688,6 @@ def pick(list items, rows):
 
 
 include "_take.pxi"
+include "_lists.pxi"
 include "_hash.pxi"
 include "_views.pxi"

@@ -94,6 +94,8 @@ def filled(
         has_dtype = hasattr(values[model], "dtype") or model in gaps
         if getattr(rule, "dtype", None) is None and has_dtype:
             stand_in = _in_dtype_of(like, stand_in)
+        elif not isinstance(rule, Stack) and np.shape(stand_in) == (0,):
+            stand_in = _empty_like(values[model], stand_in, values)
     values = list(values)
     for at in gaps:
         values[at] = stand_in
@@ -101,45 +103,33 @@ def filled(
 
 
 def _with_empty_rows(column: Gapped, rule: Stack | Pad | Ragged) -> Taken | None:
-    """For ``missing=[]``."""
-    present, is_empty = column.present, type(rule.missing) in (list, tuple) and not rule.missing
-    if not is_empty or isinstance(rule, Stack) or getattr(rule, "axis", 0) != 0:
+    """For ``missing=[]``, or an empty array of the rows' dtype."""
+    present, given = column.present, np.asarray(rule.missing)
+    if given.shape != (0,) or isinstance(rule, Stack) or getattr(rule, "axis", 0) != 0:
         return None
     if type(present) is not Taken or (pair := present.end_to_end(SCRATCH.empty)) is None:
         return None
     if pair[0].dtype.kind not in "biuf":
+        return None
+    if type(rule.missing) not in (list, tuple) and given.dtype != pair[0].dtype:
         return None
     offsets = np.zeros(column.size + 1, np.int64)
     offsets[1:][column.places] = pair[1][1:]
     return Taken([(pair[0], np.maximum.accumulate(offsets))], form=present.form)
 
 
-def _as_column(values: list[Any]) -> list[Any] | Taken | Gapped:
-    """Numbers of one type as an array, since a stand-in of another would send them row by row."""
-    kinds = set(map(type, values))
-    if len(numbers := kinds - {type(None)}) != 1 or not numbers <= _SINGLE:
-        return values
-    present = values if kinds == numbers else [value for value in values if value is not None]
-    if (array := _compiled.kernel.stack(present, SCRATCH.empty)) is None:
-        return values
-    column = Taken([array], form="python" if numbers <= {bool, int, float} else "numpy")
-    if present is values:
-        return column
-    places = [at for at, value in enumerate(values) if value is not None]
-    return Gapped(column, np.array(places), len(values))
-
-
-def _around_gaps(column: Gapped, rule: Stack, arena: Arena) -> Array | None:
-    present, number = column.present, rule.missing
-    if type(present) is not Taken or (out := present.stacked(SCRATCH.empty)) is None:
+def _around_gaps(
+    column: Gapped, out: Array | None, is_typed: bool, rule: Stack, arena: Arena
+) -> Array | None:
+    """``out`` has the rows that are present, and ``is_typed`` says that they had that dtype."""
+    if out is None or out.dtype.kind not in "biuf" or has_nulls(out):
         return None
-    if out.dtype.kind not in "biuf" or has_nulls(out):
-        return None
+    number = rule.missing
     is_number = type(number) in _SINGLE
     if out.shape[1:] != (() if is_number else np.shape(number)):
         return None
     find = _filled_dtype if is_number else _filled_dtype.__wrapped__
-    dtype = find(out.dtype, present.form == "numpy", rule.dtype, number)
+    dtype = find(out.dtype, is_typed, rule.dtype, number)
     if dtype is None:
         return None
     out, changed = cast(out, dtype, rounding=rule.dtype is not None)
@@ -160,11 +150,34 @@ def _filled_dtype(dtype: DType, is_typed: bool, wanted: DType | None, missing: A
     return common if cast(given, common, rounding=wanted is not None)[1] is None else None
 
 
+def _stacked_list(
+    values: list[Any], rule: Stack, arena: Arena
+) -> tuple[list[Any] | Taken, Array | None]:
+    """The values in their quickest form, and the whole field if that could be made."""
+    present, places = _compiled.kernel.without_none(values) or ([], None)
+    out = _compiled.kernel.stack(present, SCRATCH.empty)
+    if out is None or places is None or out.dtype.kind not in "biuf":
+        return values, None
+    is_typed = isinstance(present[0], (np.ndarray, np.generic))
+    if not is_typed and out.ndim > 1:  # Lists may hold numbers of either kind.
+        return values, None
+    if len(present) < len(values):
+        return values, _around_gaps(
+            Gapped(present, places, len(values)), out, is_typed, rule, arena
+        )
+    return Taken([out]) if is_typed or not has_nulls(out) else values, None
+
+
 def stacked(values: list[Any] | Taken | Gapped, rule: Stack, field: Field, arena: Arena) -> Array:
     """The field of a ``Stack`` with ``missing``. A column of floats is filled where it lands."""
-    values = _as_column(values) if isinstance(values, list) else values
-    if isinstance(values, Gapped) and (out := _around_gaps(values, rule, arena)) is not None:
-        return out
+    if type(values) is list:
+        values, out = _stacked_list(values, rule, arena)
+        if out is not None:
+            return out
+    elif type(values) is Gapped and type(present := values.present) is Taken:
+        out = present.stacked(SCRATCH.empty)
+        if (out := _around_gaps(values, out, present.form == "numpy", rule, arena)) is not None:
+            return out
     if isinstance(values, Taken) and len(values) and type(rule.missing) in _NUMBERS:
         first = values.parts[0 if values.which is None else values.which.item(0)]
         if type(first) is np.ndarray and first.ndim == 1 and first.dtype.char in "efd":
@@ -184,6 +197,16 @@ def _holds(dtype: DType, wanted: DType | None, number: float) -> bool:
     given = np.asarray(number)
     rounding = wanted is None or wanted == dtype
     return is_numeric(given.dtype) and cast(given, dtype, rounding=rounding)[1] is None
+
+
+def _empty_like(model: Any, stand_in: Any, values: list[Any]) -> Any:
+    """An empty row in the form of the others, so that the kernel takes all, if it is no change."""
+    if type(model) is np.ndarray and type(stand_in) is list and is_numeric(model.dtype):
+        return np.empty(0, model.dtype)  # The rule has a dtype, to which every row is cast.
+    if type(model) is list and type(stand_in) is np.ndarray and stand_in.dtype == np.int64:
+        firsts = (row[0] for row in values if type(row) is list and row)
+        return [] if type(next(firsts, None)) is int else stand_in
+    return stand_in
 
 
 def _may_have_gaps(column: Taken) -> bool:

@@ -231,13 +231,21 @@ class _Unpacked:
 HASHED_LATER = Hash(2)
 
 
-def only_hashes(rules: Rules) -> Rules:
-    return _hashed_later(tuple(path for path, rule in rules.items() if isinstance(rule, Hash)))
+def for_parts(rules: Rules | None) -> Rules | None:
+    """What to tell readers whose columns will be joined, so that they neither drop nor make any."""
+    if not rules:
+        return rules
+    return _hints(tuple(rules), tuple(map(type, rules.values())))
+
+
+only_hashes = for_parts
 
 
 @functools.lru_cache(64)
-def _hashed_later(paths: tuple[str, ...]) -> Rules:
-    return rules_by_path(dict.fromkeys(paths, HASHED_LATER))
+def _hints(paths: tuple[str, ...], kinds: tuple[type, ...]) -> Rules:
+    hints: dict[type, Rule] = {Hash: HASHED_LATER}
+    hints |= dict.fromkeys([Stack, Pad, Ragged, Drop], Stack())
+    return rules_by_path({path: hints.get(kind, Keep()) for path, kind in zip(paths, kinds)})
 
 
 def rules_by_path(fields: Fields | None) -> dict[str, Rule]:

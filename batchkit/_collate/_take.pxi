@@ -458,32 +458,3 @@ def with_bit(list bitmaps, which, cnp.ndarray rows):
             place[2 * n + found] = number[i]
         found += bit
     return out[0, :found], None if which is None else out[2, :found], out[1, :found]
-
-
-def spread(list values, cnp.ndarray places, Py_ssize_t size):
-    """A list of `size` entries, with `values` at `places` and None elsewhere."""
-    cdef list out = [None] * size
-    cdef Py_ssize_t i
-    if not are_row_numbers(<PyObject*>places, len(values)):
-        return None
-    cdef const int64_t* place = <const int64_t*>cnp.PyArray_DATA(places)
-    for i in range(len(values)):
-        if not 0 <= place[i] < size:
-            return None
-        out[place[i]] = values[i]
-    return out
-
-
-def as_dicts(list keys, list columns):
-    """`[dict(zip(keys, row)) for row in zip(*columns)]`, for lists of one length."""
-    cdef Py_ssize_t n = len(columns[0]) if columns else 0, i, j
-    cdef dict model = dict.fromkeys(keys), sample
-    cdef list samples = [None] * n
-    for i in range(n):
-        samples[i] = sample = model.copy()
-        for j in range(min(len(keys), len(columns))):
-            column = columns[j]
-            if type(column) is not list or len(<list>column) != n:
-                return None
-            sample[keys[j]] = (<list>column)[i]
-    return samples
