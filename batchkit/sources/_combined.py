@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from batchkit._collate._columns import Columns, Empty, take_rows
-from batchkit._collate._rules import Rules, only_hashes, see_only_numbers
+from batchkit._collate._rules import Rules, for_parts
 from batchkit._core._checks import row_numbers
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
@@ -175,7 +175,7 @@ class Combination(Reader):
         held = list(self._by_part(rows))
         if len(held) == 1:
             return reader_of(held[0][0]).columns(held[0][2], empty, rules)
-        inner = only_hashes(rules or {}) if see_only_numbers(rules) else None
+        inner = for_parts(rules)
         which, places = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
         blocks, counting = [], np.arange(len(rows))
         for number, (source, at, own) in enumerate(held):
