@@ -30,6 +30,7 @@ class Container:
     def __init__(self, file: BinaryIO, track: int | None) -> None:
         if not file.seek(0, os.SEEK_END):
             raise broken("video", "it is empty")
+        self.file = file
         file.seek(0)
         try:
             self._opened = av.open(file, "r", container_options=_OPTIONS, metadata_errors="replace")
@@ -55,9 +56,7 @@ class Container:
 
     def decoder(self) -> Any:
         """The track's decoder, which outlives the container."""
-        decoder = self.stream.codec_context
-        decoder.thread_count = 1
-        decoder.options = {"max_pixels": str(2 * _MOST_PIXELS)}  # It counts padding too.
+        decoder = _limited(self.stream.codec_context)
         if decoder.name == "h264":
             # Else it guesses how far frames are reordered, and drops one if the guess was low.
             decoder.options["strict"] = "strict"
@@ -66,12 +65,30 @@ class Container:
             decoder.options["err_detect"] = "explode"
         return decoder
 
+    def plain_decoder(self) -> Any:
+        """Another, whose ``has_b_frames`` is what the track states, and whose pixels are rough."""
+        own = self.stream.codec_context
+        decoder = _limited(av.CodecContext.create(own.name, "r"))
+        decoder.extradata = own.extradata
+        decoder.options["skip_loop_filter"] = "all"
+        return decoder
+
     def packets(self) -> Iterator[Any]:
         return (packet for packet in self._opened.demux(self.stream) if packet.size)
 
     def seek(self, stamp: int) -> None:
         """Go to somewhere near a time stamp."""
         self._opened.seek(stamp, stream=self.stream)
+
+    def close(self) -> None:
+        """Else a circle of references keeps the decoder's frames until Python collects garbage."""
+        self._opened.close()
+
+
+def _limited(decoder: Any) -> Any:
+    decoder.thread_count = 1
+    decoder.options = {"max_pixels": str(2 * _MOST_PIXELS)}  # It counts padding too.
+    return decoder
 
 
 def check_frame(height: int, width: int) -> None:

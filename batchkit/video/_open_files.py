@@ -29,7 +29,7 @@ def borrowed(file: bytes | str, track: int | None) -> Iterator[Video]:
     with contextlib.ExitStack() as stack:
         source = stack.enter_context(opened(file))
         if isinstance(file, bytes):
-            yield Video(source, track, None)
+            yield stack.enter_context(contextlib.closing(Video(source, track, None)))
             return
         info = os.fstat(source.fileno())
         key = file, track, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
@@ -40,7 +40,7 @@ def borrowed(file: bytes | str, track: int | None) -> Iterator[Video]:
             video = Video(source, track, index)
         else:
             source.close()
-            stack.enter_context(video.file)
+        stack.callback(video.close)
         yield video
         stack.pop_all()
     _keep(key, video)
@@ -51,7 +51,7 @@ def _keep(key: Hashable, video: Video) -> None:
     with _guard.lock:
         _idle.append((key, video))
         if len(_idle) > _MOST_OPEN:
-            _idle.pop(0)[1].file.close()
+            _idle.pop(0)[1].close()
         if _indexes.pop(key, None) is None:
             _packets += len(video.index.places)
         _indexes[key] = video.index
@@ -61,7 +61,7 @@ def _keep(key: Hashable, video: Video) -> None:
 
 def _close_all() -> None:
     while _idle:
-        _idle.pop()[1].file.close()
+        _idle.pop()[1].close()
 
 
 atexit.register(_close_all)

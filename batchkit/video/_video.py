@@ -43,6 +43,10 @@ class Video:
                 index = make_index(self._container, self._decoder, self._from_the_start)
         self.index = index
 
+    def close(self) -> None:
+        self._container.close()
+        self.file.close()
+
     def frames(self, numbers: Array) -> Iterator[tuple[int, Array, int]]:
         """These frames, each as its number, its RGB pixels, and how they are turned."""
         index = self.index
@@ -71,12 +75,18 @@ class Video:
     ) -> Iterator[tuple[int, Array, int]]:
         """Decode from a key on. A frame is sure only at the end: it may refer to a later one."""
         decoder, index = self._decoder, self.index
-        next_key = index.keys[group + 1] if group + 1 < len(index.keys) else len(index.places)
-        key = int(index.keys[group])
         last = max(wanted) if frugal else min(max(wanted) + 1, len(index.places) - 1)
+        while True:
+            packets = self._packets(group, last)
+            key, first = next(packets)
+            if first.is_keyframe or not group:  # A header may list keys that are none.
+                break
+            group -= 1
+        next_key = index.keys[group + 1] if group + 1 < len(index.keys) else len(index.places)
+        latest = -1
         decoder.flush_buffers()
         # The last None makes the decoder give up the frames that it holds back for reordering.
-        for number, packet in itertools.chain(self._packets(group, last), [(0, None)]):
+        for number, packet in itertools.chain([(key, first)], packets, [(0, None)]):
             if packet is not None:
                 if number == key or number in index.settings:
                     # The decoder may still have those of another part of the file.
@@ -93,6 +103,13 @@ class Video:
                     raise broken("video", f"packet {frame.pts} has errors")
                 if frugal and frame.interlaced_frame:
                     raise BadFile("may have a frame's second field in the next packet.")
+                if index.is_in_order and frame.pts is not None:
+                    if frame.pts < latest:
+                        raise BadFile(
+                            "has time stamps that disagree with the order of its frames.\n"
+                            "Encode it anew."
+                        )
+                    latest = frame.pts
                 if frame.pts in wanted:
                     pixels, orientation = self._pixels(frame), _orientation(frame)
                     yield wanted.pop(frame.pts), pixels, orientation
@@ -132,6 +149,7 @@ class Video:
         raise broken("video", "it has changed while it was read")
 
     def _from_the_start(self) -> Iterator[Any]:
+        self._container.close()
         self._container = Container(self.file, self._track)
         return self._container.packets()
 

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.main_env("av")
 
 # FFmpeg's own time stamps jump back in these, or are made up.
 RETIMED = ("two edits", "two joined", "h264 in avi", "mpeg4 in avi")
+RETIMED += ("h264 stamped as it came", "hevc stamped as it came")
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,5 +1,6 @@
 """Clips in a loader: from any source, on any workers, and from files that stay open."""
 
+import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -98,6 +99,31 @@ def test_rows_that_share_a_group_of_pictures_read_it_once(size, tmp_path):
     before = psutil.Process().io_counters().read_chars
     list(loader)
     assert psutil.Process().io_counters().read_chars - before < 1.5 * path.stat().st_size
+
+
+def test_only_the_needed_part_of_an_mp4_file_is_read(tmp_path):
+    options = {"qp": "1", "preset": "superfast", "g": "6"}
+    data = encode(("libx264", options), size=(160, 240), stamps=range(300))
+    (tmp_path / "a.mp4").write_bytes(data)
+    decode = bk.video.Decode("data", frames=1, start=9)
+    batches([{"data": data}], decode)
+    before = psutil.Process().io_counters().read_chars
+    (batch,) = batches(bk.sources.Folder(tmp_path), decode)
+    assert psutil.Process().io_counters().read_chars - before < len(data) / 3
+    assert np.array_equal(batch["data"][0, 0], full_decode(data)[0][9 * RATE])
+
+
+def test_a_decoders_frames_are_freed_without_a_garbage_collection():
+    data = file_of("h264")
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        clip(data, frames=1)
+        gc.collect()
+        assert "VideoCodecContext" not in {type(each).__name__ for each in gc.garbage}
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 def test_only_a_few_files_stay_open(tmp_path):

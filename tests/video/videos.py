@@ -63,7 +63,7 @@ def encode(
     return file.getvalue()
 
 
-def copied(data, container, first):
+def copied(data, container, first=0, change=None):
     """The packets from one on, as `ffmpeg -c copy` cuts a file."""
     import av
 
@@ -71,9 +71,20 @@ def copied(data, container, first):
     with av.open(io.BytesIO(data)) as source, av.open(file, "w", container) as out:
         stream = out.add_stream_from_template(source.streams.video[0])
         for packet in [packet for packet in source.demux(video=0) if packet.size][first:]:
+            if change:
+                change(packet)
             packet.stream = stream
             out.mux(packet)
     return file.getvalue()
+
+
+def unstamp(packet):
+    """As copying from a bare stream does."""
+    packet.pts = packet.dts = packet.dts + 2 * TICK
+
+
+def call_a_key(packet):
+    packet.is_keyframe |= packet.dts // TICK % 5 == 0
 
 
 def appended(in_band):
@@ -169,6 +180,13 @@ KINDS = {
     "copied from an open group": lambda: copied(file_of("h264 with open groups"), "matroska", 9),
     "hevc copied from an open group": lambda: copied(file_of("hevc with open groups"), "mp4", 9),
     "copied from within a group": lambda: copied(file_of("h264"), "mpegts", 5),
+    "h264 stamped as it came": lambda: copied(file_of("h264"), "mp4", change=unstamp),
+    "hevc stamped as it came": lambda: copied(file_of("hevc"), "matroska", change=unstamp),
+    "false keys": lambda: copied(file_of("h264"), "mp4", change=call_a_key),
+    "false keys without b-frames": lambda: copied(
+        encode(("libx264", {"g": "24", "bf": "0"})), "mp4", change=call_a_key
+    ),
+    "negative offsets": lambda: encode(H264_OPEN, movflags="negative_cts_offsets"),
     "h264 in avi": lambda: encode(H264, "avi"),
     "mpeg4": lambda: encode(("mpeg4", {"g": "12", "bf": "2"})),
     "mpeg4 in avi": lambda: encode(("mpeg4", {"g": "12", "bf": "2"}), "avi"),
