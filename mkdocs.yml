@@ -32,13 +32,8 @@ nav:
   - Recipes:
       - recipes/recommender.md
       - recipes/forecasting.md
-      - recipes/class-weights.md
-      - recipes/loss-spike.md
-      - recipes/slow-loader.md
   - Moving:
-      - From torch's DataLoader: moving/torch.md
-      - From Hugging Face datasets: moving/datasets.md
-      - From webdataset: moving/webdataset.md
+      - moving.md
       - From gluonts: moving/gluonts.md
   - Reference:
       - Loading:

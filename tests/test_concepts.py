@@ -29,7 +29,7 @@ class Stream:
 # By the start of each line of the table.
 KINDS = {
     "**Rows by number**": lambda: {"dataset": Rows(ROWS, read)},
-    "**Rows by number, in blocks**": lambda: {
+    "**Rows by number, regrouped**": lambda: {
         "dataset": Rows(ROWS, read),
         "transform": bk.transforms.Filter(lambda sample: True),
     },
@@ -87,7 +87,7 @@ def read_again(make):
     again = len(set(reads) & set(seen))
     if again in (0, len(seen)):
         return "all earlier rows" if again else "nothing"
-    return "the current block or window" if again <= 32 else "the earlier rows of the open streams"
+    return "the current span" if again <= 32 else "the earlier rows of the open streams"
 
 
 def another_world_size(make):

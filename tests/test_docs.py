@@ -2,6 +2,7 @@
 
 import ast
 import doctest
+import inspect
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from functools import cache
 
 import pytest
 
+import batchkit as bk
 from tests.support import ROOT, python_env
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -83,6 +85,15 @@ def test_links_lead_somewhere_and_no_page_names_the_unrelated_package(page):
     targets = re.findall(r"\]\(([\w./-]+\.\w+)(?:#[\w-]+)?\)", text)
     assert [target for target in targets if not (page.parent / target).exists()] == []
     assert not re.search(r"pip install ['\"]?batchkit", text)
+
+
+def test_the_table_of_the_loaders_arguments_is_its_signature():
+    table = (ROOT / "docs/loader.md").read_text().partition("| argument |")[2].partition("\n\n")[0]
+    listed = [[cell.strip(" `") for cell in line.split("|")[1:3]] for line in table.split("\n")[2:]]
+    assert listed == [
+        [each.name, "" if each.default is each.empty else repr(each.default)]
+        for each in inspect.signature(bk.Loader).parameters.values()
+    ]
 
 
 def docstrings():
