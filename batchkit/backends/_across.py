@@ -30,12 +30,16 @@ def copy_on_device(tensor: Any, batcher: Batcher) -> Any:
         or not _is_where_it_belongs(tensor, batcher.device, jax)
     ):
         return None
-    # JAX's array must never change, and from_dlpack(copy=True) fails on a GPU.
-    own = tensor.detach().clone(memory_format=torch.contiguous_format)
-    try:
-        return jax.numpy.from_dlpack(own)
-    except BufferError:  # torch hands over only what is on its current device.
-        return None
+    # JAX takes only compact and aligned memory, and from_dlpack(copy=True) fails on a GPU.
+    compact = tensor.detach().clone(memory_format=torch.contiguous_format)
+    with jax.ensure_compile_time_eval():
+        try:
+            lent = jax.numpy.from_dlpack(compact)
+        except BufferError:  # torch hands over only what is on its current device.
+            return None
+        # JAX gives memory back once the kernels that read it are queued, and torch would then
+        # overwrite it from another stream. So JAX gets memory of its own, and is waited for.
+        return jax.numpy.array(lent, copy=True).block_until_ready()
 
 
 def _is_where_it_belongs(tensor: Any, wanted: Any, jax: Any) -> bool:

@@ -5,7 +5,7 @@ from tests.support import run_python
 pytestmark = pytest.mark.backend("torch", "jax")
 
 CHECKS = """
-import os, sys, jax, numpy as np, torch
+import jax, numpy as np, torch
 import batchkit as bk
 from batchkit.backends import _across
 
@@ -23,6 +23,14 @@ for dtype in torch.float32, torch.bfloat16, torch.uint8, torch.int32:
         assert array.tolist() == wanted.tolist() and f"torch.{array.dtype}" == str(dtype)
 assert not by_host
 
+lent, dlpack = [], torch.Tensor.__dlpack__
+torch.Tensor.__dlpack__ = lambda self, **options: lent.append(self) or dlpack(self, **options)
+array = bk.convert(torch.ones(64, device=DEVICE), "jax")
+lent.pop().zero_()  # As torch does when it uses that memory again.
+assert array.tolist() == [1] * 64
+assert jax.jit(lambda: bk.convert(torch.ones(2, device=DEVICE), "jax") + 1)().tolist() == [2, 2]
+lent.clear()
+
 x = torch.tensor([1.0, 2.0], device=DEVICE, requires_grad=True)
 y, backprop = bk.ops.vjp(lambda x: x * x, x, backend="jax")
 (gradient,) = backprop(torch.ones_like(y))
@@ -33,7 +41,6 @@ try:
     bk.convert(torch.tensor([1 << 40], device=DEVICE), "jax")
 except bk.BackendError as error:
     print(error, flush=True)
-os._exit(0)  # On the CPU, JAX may abort at exit while it holds memory from DLPack.
 """
 
 
