@@ -42,8 +42,8 @@ from ._stats import Stats
 class Loader:
     """Batches from a source, for any framework.
 
-    The stream is a function of ``seed``, the epoch and the shard alone: the workers and the backend
-    never change it. Each pass that delivered a batch is followed by a new epoch.
+    The batches follow from the settings, the epoch and the shard: the workers and the backend never
+    change them. A new loader starts at epoch 0, and each pass that delivers a batch uses one up.
     [The loader's page](loader.md) has its guarantees in full.
 
     >>> import batchkit as bk
@@ -57,15 +57,16 @@ class Loader:
         dataset: Columns, an object with ``__len__`` and ``__getitem__``, or any other iterable,
             which is read as a stream.
         batch_size: Rows in a batch, on each rank.
-        shuffle: Permute all rows anew in each epoch, or with a ``ByFile`` read a few files at a
-            time. Not for streams.
-        shuffle_window: Permute each run of this many samples.
-        seed: Decides the order and all randomness. Global seeds do not.
-        sampler: An iterable of row numbers.
+        shuffle: Permute all rows anew in each cycle, in constant memory, or with a ``ByFile`` read
+            a few files at a time. Not for streams.
+        shuffle_window: Permute each run of this many samples. The runs do not overlap.
+        seed: Decides the order and the [random draws](loader.md#randomness). Global seeds do not.
+        sampler: An iterable of row numbers. After its first 32 rows it is read three steps at a
+            time, and each worker adds two steps to that.
         batch_sampler: An iterable of lists of row numbers, one for each batch, or a ``ByLength``.
         drop_last: Drop an incomplete last step. Of batch samplers, only ``ByLength`` allows it.
         pad_last: Fill a short batch with copies of its last row, for which ``valid`` is False.
-        batches_per_epoch: Cycle the source, and cut that endless stream into epochs this long.
+        batches_per_epoch: Cycle the source, and cut that endless run into epochs this long.
         shard: This process's share: a ``Shard``, ``"auto"`` to ask the process group, or False
             for all rows.
         transform: A function of one sample, or ``bk.transforms`` joined with ``+``.
@@ -78,7 +79,8 @@ class Loader:
         device: Where the backend puts the tensors.
         num_workers: How many workers; 0 works in this process, and ``"auto"`` measures and chooses.
         pool: The kind of worker: ``Processes()``, the default, ``Threads()`` or Ray's ``Actors()``.
-        prefetch_factor: Tasks under way for each worker. None looks as far ahead as is needed.
+        prefetch_factor: Tasks under way for each worker. None keeps 2, up to 16 for a very quick
+            loop, and up to 48 behind a slow task, but only 2 with a sampler or a generator.
         timeout: Seconds to wait for a worker's task. None and 0 set no limit.
     """
 
@@ -185,7 +187,10 @@ class Loader:
         return _only_next(Handle(self).open(indexed=True))
 
     def peek(self) -> Any:
-        """The batch that a pass would start with. Nothing moves, and no row is used up."""
+        """The batch that a pass would start with. Nothing moves, and no row is used up.
+
+        A stream or a sampler may give its rows only once, so their batch is kept for the next pass.
+        """
         runner = self._runner
         runner.adopt()
         with runner.lock, runner.keeping_epoch():
@@ -261,7 +266,19 @@ class Loader:
         """Make the next pass go on from a saved position, or raise ``StateError``.
 
         ``state`` may be a list of the states of all ranks, which ``Streams`` needs to go on with
-        another world size.
+        another world size. A state that is refused leaves the loader as it was.
+
+        The fingerprint of data in memory covers up to 64 MiB of arrays, 16 MiB of Python's own
+        values or about 200,000 separate arrays, and leaves out objects that serde does not know.
+        Within a pass, one fingerprint serves for a second, or a hundred times as long as it took.
+
+        Of a dataset class of your own, eight rows are read twice under fixed seeds, and what does
+        not repeat is left out. If only some fields differ, the loader looks again at the first
+        ``next()``. No row is read for a state between two epochs, or with ``shard=False`` in a
+        process group.
+
+        ``ByFile``'s order also depends on its settings and on the sizes of the files' pieces, so
+        these must stay the same. To pass over steps, call ``skip``, and do not edit the state.
         """
         runner = self._runner
         runner.adopt()
@@ -281,6 +298,7 @@ class Loader:
         """Move on by that many steps without reading them, as if they had been delivered.
 
         It works between passes and inside one, and goes on into later epochs. Call it on all ranks.
+        A pass whose end is skipped stops, and a pass over an epoch that was skipped is empty.
         """
         steps = whole_number("steps", steps)
         self._runner.adopt()
@@ -292,7 +310,9 @@ class Loader:
     ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """For each of these rows, the step of an epoch and the rank that deliver it, or -1.
 
-        No row is read, and the loader does not move.
+        No row is read, and the loader does not move. With ``batches_per_epoch``, a row may come
+        several times in an epoch: ask for it alone to get them all. With ``ByFile`` over remote
+        files, a row of another machine has its step and the rank -1.
         """
         epoch = whole_number("epoch", epoch)
         self._runner.adopt()
@@ -309,7 +329,11 @@ class Loader:
     def stats(self) -> Stats:
         """Where the time has gone. Printed, it names the bottleneck and what to try.
 
-        [The page on workers](workers.md#finding-the-bottleneck) lists its attributes.
+        ``source``, ``transform``, ``collate`` and ``transport`` are the seconds in each stage,
+        summed over all workers. ``waiting`` is the time that the loop spent in ``next()``, and
+        ``consumer`` the time between. ``batches``, ``rows`` and ``num_workers`` are counts.
+        [``bottleneck``](workers.md#finding-the-bottleneck) names the slowest stage, or
+        ``"consumer"`` if the loop waits for under a tenth as long as it works.
         """
         return self._runner.tally.report(self._runner.engine.workers)
 

@@ -60,6 +60,10 @@ class Processes(Pool):
 
     A fresh worker unpickles the source and your functions itself, so they may start threads or
     CUDA. Workers share one copy of large arrays, and memory maps and ``Cached`` go by reference.
+    It imports your own modules, which are those outside Python's library and ``site-packages``, and
+    is then given the functions, globals and class attributes that your code uses there. A value
+    that cannot be pickled, such as a lock, is the one that the import makes. It keeps what it has
+    put into a cache until ``close()``, or until the environment or the working folder changes.
     Of Python and installed libraries it takes these settings, so set any others in ``init``:
 
     - the environment, the interpreter's flags and serde's registrations;

@@ -31,6 +31,8 @@ class Actors(Pool):
 
     ``actor_options`` are Ray's, such as ``num_cpus`` (1 unless given), ``resources`` and
     ``runtime_env``. The actors' machines need batchkit, and the source's files at the same paths.
+    BLAS and torch get ``num_cpus`` threads. Options that name actors, restart them or reorder their
+    tasks are refused. With a ``timeout``, an actor has at least 120 seconds to start.
 
     At the start of a pass, actors are sent the source and the transforms again if those have
     changed. With ``persistent``, they keep those of their first pass until the loader is closed.
