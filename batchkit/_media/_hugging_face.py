@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -48,17 +49,22 @@ def _has_remote_files(chunk: Any) -> bool:
 _KINDS = ("Audio", "Video")
 
 
-def recordings(source: Any, kinds: tuple[str, ...] = _KINDS) -> dict[str, list[Any]]:
-    """The features of these kinds in each column, if the source is of ``datasets``."""
+def recordings(
+    source: Any, kinds: tuple[str, ...] = _KINDS, *, transformed: bool = False
+) -> dict[str, list[Any]]:
+    """The features of these kinds in each column, if the source is of ``datasets``.
+
+    A dataset's own transform expects them decoded, so it has none unless ``transformed``.
+    """
     datasets, dataset = sys.modules.get("datasets"), _bare(source)
     if datasets is not None and type(source) in (Streams, Interleave):
         joined: dict[str, list[Any]] = {}
         for stream in _streams_of(source):
-            for name, features in recordings(stream, kinds).items():
+            for name, features in recordings(stream, kinds, transformed=transformed).items():
                 joined.setdefault(name, []).extend(features)
         return joined
     if type(dataset) is getattr(datasets, "Dataset", None):
-        if dataset.format["type"] == "custom":  # The user's own function expects them decoded.
+        if dataset.format["type"] == "custom" and not transformed:
             return {}
     elif type(dataset) is not getattr(datasets, "IterableDataset", None):
         return {}
@@ -67,21 +73,33 @@ def recordings(source: Any, kinds: tuple[str, ...] = _KINDS) -> dict[str, list[A
     return {name: features for name, features in found.items() if features}
 
 
-def with_files(source: Any, columns: Iterable[str], kinds: tuple[str, ...] = _KINDS) -> Any:
-    """``source``, in which ``datasets`` decodes no features of these kinds in these columns."""
-    dataset, found = _bare(source), recordings(source, kinds)
+def with_files(
+    source: Any,
+    columns: Iterable[str],
+    kinds: tuple[str, ...] = _KINDS,
+    decode: Callable[..., Any] | None = None,
+) -> Any:
+    """``source``, in which ``datasets`` decodes no features of these kinds in these columns.
+
+    It gives their files, or else what ``decode`` makes of a feature's mode and of its file.
+    """
+    dataset, found = _bare(source), recordings(source, kinds, transformed=decode is not None)
     columns = [name for name in columns if any(each.decode for each in found.get(name, ()))]
     if not columns:
         return source
     if type(source) in (Streams, Interleave):
-        return _with_streams(source, lambda stream: with_files(stream, columns, kinds))
+        return _with_streams(source, lambda stream: with_files(stream, columns, kinds, decode))
     is_stream = not hasattr(dataset, "data")
     # A table's `cast_column` would write a column of lists anew. The copy shares the table.
-    twin = dataset if is_stream else copy.deepcopy(dataset)
+    shared = () if is_stream else dataset.format["format_kwargs"].values()
+    twin = dataset if is_stream else copy.deepcopy(dataset, {id(each): each for each in shared})
     for name in columns:
         column = copy.deepcopy(dataset.features[name])
         for feature in _recordings(column, kinds):
-            feature.decode = False
+            if decode is None:
+                feature.decode = False
+            else:
+                feature.decode_example = functools.partial(decode, feature.mode)
         if is_stream:
             twin = twin.cast_column(name, column)
         else:
