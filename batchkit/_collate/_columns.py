@@ -49,10 +49,11 @@ class Gapped:
     __slots__ = ("places", "present", "size")
 
     def __init__(self, present: Columns, places: Array, size: int) -> None:
-        if type(present) is Gapped:
-            present, places = present.present, places[present.places]
+        if isinstance(present, Gapped):
+            places, present = places[present.places], present.present
         self.present: Columns = present
-        self.places, self.size = places, size
+        self.places: Array = places
+        self.size = size
 
     def __len__(self) -> int:
         return self.size

@@ -238,9 +238,6 @@ def for_parts(rules: Rules | None) -> Rules | None:
     return _hints(tuple(rules), tuple(map(type, rules.values())))
 
 
-only_hashes = for_parts
-
-
 @functools.lru_cache(64)
 def _hints(paths: tuple[str, ...], kinds: tuple[type, ...]) -> Rules:
     hints: dict[type, Rule] = {Hash: HASHED_LATER}

@@ -8,7 +8,9 @@ values are those of ``_arrow_values.reader``, which reads single rows and the ra
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -60,7 +62,7 @@ class ArrowColumn:
             layout.parts[chunk] = part
         for column, items in zip(layout.inner, inner):
             column.put(chunk, items)
-        if read not in (_by_row, _nulls) and getattr(array, "null_count", 0):
+        if read not in (_by_row, _nulls) and hasattr(array, "null_count") and array.null_count:
             self._bitmaps[chunk], self._has_nulls = _bitmap(array, 0), True
             self._gap = None if self.as_python else values.null_in(array.type)
         self._arrays[chunk], self._layout_of[chunk], self.lengths[chunk] = array, key, len(array)
@@ -150,11 +152,11 @@ class _Layout:
 
     def __init__(self, read: _Read, array: Any, inner: int, count: int, as_python: bool) -> None:
         self.read, self.as_python = read, as_python
-        self.kind: Any = getattr(array, "type", None)
+        self.kind: Any = array.type if hasattr(array, "buffers") else None
         self.form: Form = "python" if as_python else "numpy"
         if read in (_strings, _string_views):
             self.form = values.form_of(as_read(self.kind)) or "bytes"
-        self.of_dense = read is _lists and values.is_dense(self.kind.value_type)
+        self.of_dense = read is _lists and values.is_dense(array.type.value_type)
         self.parts: list[Any] = [None] * count
         # A map's keys and values are pyarrow's own.
         self.inner = [ArrowColumn(count, as_python or read is _maps) for _ in range(inner)]
@@ -182,7 +184,7 @@ def _reader(array: Any, as_python: bool) -> Reader:
     if isinstance(array, np.ndarray) and array.ndim > 1:
         return lambda row: array[row].copy()
     if not hasattr(array, "buffers"):
-        return array.__getitem__
+        return functools.partial(operator.getitem, array)
     # The arrays of datasets' own types have their own to_pylist, but no scalar of their own.
     return (lambda row: array.slice(row, 1).to_pylist()[0]) if as_python else values.reader(array)
 

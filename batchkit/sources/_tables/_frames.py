@@ -130,7 +130,8 @@ def take_column(
         return column.take(rows)
     if column.cuts not in located:
         located[column.cuts] = column.locate(rows)
-    return for_rules(column.located, *located[column.cuts], column.traits, rules, name)
+    which, places = located[column.cuts]
+    return for_rules(column.located, which, places, column.traits, rules, name)
 
 
 def for_rules(
