@@ -17,8 +17,10 @@ from batchkit._collate._rules import Pad, Rules
 from batchkit._core._checks import whole_number
 from batchkit._core._errors import CollateError, SourceError
 from batchkit._core._tensors import Array
+from batchkit._media._hugging_face import recordings, with_files
 from batchkit._memory._arena import SCRATCH, Arena
 from batchkit._order._by_length import as_lengths, checksum, name_long_rows
+from batchkit.sources._combined import with_leaves
 from batchkit.sources._cut import Lent
 from batchkit.sources._epochs import pass_epoch
 from batchkit.sources._identity._fingerprint import digest, fingerprint
@@ -142,13 +144,15 @@ class _Packs(Reader):
             raise ValueError(f"{both[0]!r} is both packed and carried.\nLeave it out of carry.")
         _check_added([*keys, *self._carry], segment_ids=segment_ids, positions=positions)
         self._positions, self._segment_ids = positions, segment_ids
+        # The plan needs no sound or video, and datasets would decode each that it passes.
+        undecoded = with_leaves(self._source, lambda leaf: with_files(leaf, recordings(leaf)))
         if self._carry:
-            refuse_unknown(self._source, self._carry, _KEY)
+            refuse_unknown(undecoded, self._carry, _KEY)
         first = next(iter(self._rules))
-        if lengths is None and (lengths := stored_lengths(self._source, first)) is None:
+        if lengths is None and (lengths := stored_lengths(undecoded, first)) is None:
             lengths = [
                 len(as_sequence(field_of(sample, first, row), first, row))
-                for row, sample in each_row(self._source, range(len(self._source)), _KEY)
+                for row, sample in each_row(undecoded, range(len(undecoded)), _KEY)
             ]
         self._lengths = as_lengths(lengths)
         if len(self._lengths) != len(self._source):
@@ -163,7 +167,7 @@ class _Packs(Reader):
             )
         # No packed row will read the empty ones, so a wrong 0 would lose a sequence without a word.
         unwhole = (self._lengths == 0) | ((self._lengths > self._steps) & bool(self._carry))
-        for row, sample in each_row(self._source, np.flatnonzero(unwhole).tolist(), _KEY):
+        for row, sample in each_row(undecoded, np.flatnonzero(unwhole).tolist(), _KEY):
             whole = self._lengths.item(row)
             for path in self._rules:
                 as_planned(field_of(sample, path, row), path, row, whole)

@@ -142,3 +142,27 @@ def test_carried_pictures_are_decoded_in_the_order_of_their_tokens(kind):
             wanted = [n for n in np.concatenate(packed.locate(batch.indices)) for _ in range(n % 3)]
             pictures = batch["image"] if rule == bk.Ragged() else itertools.chain(*batch["image"])
             assert [int(one[0, 0, 0]) for one in pictures] == wanted
+
+
+@pytest.mark.main_env
+@pytest.mark.parametrize("kind", ["Audio", "Video"])
+def test_hugging_face_decodes_no_sound_or_video_that_is_carried_or_left_out(kind):
+    import datasets
+    import pyarrow as pa
+    import soundfile
+
+    from tests.video.videos import file_of
+
+    soundfile.write(sound := io.BytesIO(), np.linspace(0, 1, 80), 8000, format="WAV")
+    data, decode = {
+        "Audio": (sound.getvalue(), bk.audio.Decode("x")),
+        "Video": (file_of("h264"), bk.video.Decode("x", frames=2)),
+    }[kind]
+    features = datasets.Features(ids=[datasets.Value("int32")], x=getattr(datasets, kind)())
+    table = pa.table({"ids": [[1, 2], [], [3]], "x": [{"bytes": data, "path": None}, None, None]})
+    dataset = datasets.Dataset(table.cast(features.arrow_schema))
+    for source in (dataset, bk.sources.Subset(dataset, [2, 1, 0])):
+        (batch,) = bk.Loader(Packed(source, 3, field="ids", carry="x"), transform=decode)
+        assert plain(batch["x"]) == [[decode({"x": data})["x"].tolist()]]
+        (batch,) = bk.Loader(Packed(source, 3, field="ids"))
+        assert plain(batch["ids"]) == [[1, 2, 3]]
