@@ -76,7 +76,8 @@ class Annotations:
     def _laid(self, field: Field, mask: Array, whole: tuple[int, int]) -> tuple[Array, int]:
         """A mask, and which of its axes is the picture's height."""
         if mask.shape == (0,):
-            return np.zeros((0, *whole), np.uint8), 1
+            # An empty list names no dtype, and bool gives way to that of the batch's other rows.
+            return np.zeros((0, *whole), bool), 1
         axes = [
             axis
             for axis in ((1,) if field in self._per_box else (0, 1))

@@ -281,8 +281,9 @@ class Decode(Decoder, fixed=True):
         if isinstance(before, Decode) and before._waits:
             op._waiting = (*before._waiting, before)
             op._spare = max(op._spare, before._spare)
-        if self._exif is False or not (self._exif or any(other._user_code for other in earlier)):
-            dataset = with_leaves(dataset, op._with_stored_files)
+        if not self._exif:
+            takes_files = not any(other._user_code for other in earlier)
+            dataset = with_leaves(dataset, lambda leaf: op._with_stored_pictures(leaf, takes_files))
         return op, dataset
 
     def _shares_with(self, after: Op) -> bool:
@@ -294,7 +295,7 @@ class Decode(Decoder, fixed=True):
             and not (self._annotations.fields or after._annotations.fields)
         )
 
-    def _with_stored_files(self, source: Any) -> Any:
+    def _with_stored_pictures(self, source: Any, takes_files: bool) -> Any:
         """Hugging Face sets a picture upright as it decodes it, and drops the tag that said so."""
         modes = dict.fromkeys(self._annotations.masks, "P") | dict.fromkeys(self._names, self._mode)
         columns = [
@@ -302,5 +303,11 @@ class Decode(Decoder, fixed=True):
             for name, features in recordings(source, ("Image",)).items()
             if name in modes and all(feature.mode in (None, modes[name]) for feature in features)
         ]
-        self._fetches |= bool(columns)
-        return with_files(source, columns, ("Image",))
+        if takes_files and columns:
+            self._fetches, source = True, with_files(source, columns, ("Image",))
+        known = recordings(source, ("Image", "Value"), transformed=True)
+        # A picture that is no column was renamed or made on the way, and may come from any.
+        heads = {name: str(name).partition(".")[0] for name in modes}
+        is_column = any(name in known or heads[name] in known for name in self._names)
+        columns = [name for name in known if not is_column or name in (*heads, *heads.values())]
+        return with_files(source, columns, ("Image",), self._opener.as_stored)

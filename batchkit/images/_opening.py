@@ -11,7 +11,8 @@ import numpy as np
 from PIL import Image
 
 from batchkit._core._tensors import Array
-from batchkit._media._file import BadFile, are_several, bytes_of, file_of, no_file
+from batchkit._media._file import BadFile, are_several, bytes_of, file_of, name_of, no_file
+from batchkit._media._hugging_face import fetched
 
 from ._boxes import Cut
 from ._colours import Colours
@@ -21,6 +22,11 @@ from ._picture import Picture
 from ._pillow import decoded, deep_colours, stored_values
 
 Fetch = Callable[[Any], bytes | str]  # The file of a value that stands for one.
+# What undoes setting a picture upright, for the orientations from 2 to 8.
+_TURNED_BACK = (
+    "FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_90", "TRANSVERSE",
+    "ROTATE_270",
+)  # fmt: skip
 
 
 class Pixels:
@@ -75,6 +81,24 @@ class Opener:
         out = np.empty((*upright(stored.shape[:2], turn), *stored.shape[2:]), stored.dtype)
         stored_view(out, False, turn)[...] = stored
         return out
+
+    def as_stored(self, mode: str | None, value: Any, **_: Any) -> Any:
+        """The Pillow image that a Hugging Face column of that mode gives, but not set upright."""
+        if (file := file_of(value)) is None:
+            return value
+        try:
+            is_address = isinstance(file, str) and "://" in file
+            image, tagged, left = decoded(fetched(str(file)) if is_address else bytes_of(file))
+            self._heeded(tagged)
+        except BadFile as error:
+            name = name_of(value, None)
+            called = "" if name is None else f" {name!r}"
+            raise ValueError(f"the picture{called} {error}") from error.__cause__
+        if left != tagged:
+            image = image.transpose(Image.Transpose[_TURNED_BACK[tagged - 2]])
+        elif isinstance(file, str):
+            image.filename = file
+        return image if mode in (None, image.mode) else image.convert(mode)
 
     def _oriented(self, array: Array, tagged: int, left: int) -> tuple[Array, int]:
         """``array`` and the orientation to apply to it, given what ``decoded`` said of it."""

@@ -117,6 +117,51 @@ def test_hugging_face_does_not_turn_a_photograph_under_its_boxes():
         assert batch["objects"]["bbox"].tolist() == [[[0, 0, 100, 88]]]
 
 
+def as_array(row):
+    row = dict(row)
+    return {"pixels": np.asarray(row.pop("image")), **row}
+
+
+def as_arrays(rows):
+    return {"pixels": list(map(np.asarray, rows["image"])), "bbox": rows["bbox"]}
+
+
+@pytest.mark.parametrize("route", ["function", "stream", "rename", "with_transform", "mode"])
+def test_hugging_face_does_not_turn_it_for_what_comes_before_decode(route):
+    import datasets
+
+    def pixels(file, workers=0, **options):
+        table = datasets.Dataset.from_dict({"image": [file], "bbox": [[[0, 0, 100, 100]]]})
+        table = table.cast_column("image", datasets.Image("RGBA" if route == "mode" else None))
+        decode = Decode("image" if route == "mode" else "pixels", boxes="bbox", to="x", **options)
+        source, chain = {
+            "function": (table, as_array + decode),
+            "stream": (table.to_iterable_dataset(), as_array + decode),
+            "rename": (table, bk.transforms.Rename({"image": "pixels"}) + decode),
+            "with_transform": (table.with_transform(as_arrays), decode),
+            "mode": (table, decode),
+        }[route]
+        with loader(source, chain, num_workers=workers) as made:
+            return next(iter(made))["x"][0]
+
+    assert np.array_equal(pixels(saved(small(), "PNG")), small())
+    turned = saved(small(), "PNG", exif=exif(6))
+    with pytest.raises(bk.SampleError, match="exif=False"):
+        pixels(turned)
+    assert np.array_equal(pixels(turned, 1, exif=False), small())
+    assert np.array_equal(pixels(turned, exif=True), np.rot90(small(), -1))
+    for orientation in range(2, 9) if route == "function" else ():
+        tiff = saved(small(), "TIFF", exif=exif(orientation), compression="tiff_lzw")
+        assert np.array_equal(pixels(tiff, exif=False), small())
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int8])
+def test_a_picture_without_objects_leaves_the_dtype_of_the_others_masks(dtype):
+    rows = [{"image": small(), "m": masks} for masks in ([], [np.ones((88, 120), dtype)])]
+    batch = loader(rows, Decode("image", masks="m"), fields={"m": bk.Pad()}).peek()
+    assert batch["m"].dtype == dtype
+
+
 def mask_files():
     rng = np.random.default_rng(0)
     ids, deep = rng.integers(0, 21, (6, 9), np.uint8), rng.integers(0, 2**16, (6, 9, 3), np.uint16)
