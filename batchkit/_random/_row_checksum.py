@@ -22,6 +22,10 @@ def checksum(value: Any, crc: int = 0, depth: int = _DEPTH, *, pictures: bool = 
 
     Pillow's pictures count only on request, since looking at one decodes it.
     """
+    if (kind := type(value)) is dict:
+        return _of_fields(list(value.values()), crc, depth, pictures)
+    if kind is int:
+        return zlib.crc32(hex(value).encode(), crc)
     if isinstance(value, np.ndarray):
         if value.dtype.kind not in "biufcmMSU":
             return crc
@@ -38,11 +42,8 @@ def checksum(value: Any, crc: int = 0, depth: int = _DEPTH, *, pictures: bool = 
             crc = checksum(part, crc, depth - 1, pictures=pictures)
         return crc
     if isinstance(value, (dict, Mapping)) or is_dataclass(value):
-        fields: Any = value if type(value) is dict else children(value)
-        # A sum, since keys that come from a set have another order in each run.
-        parts = held_values(fields)[:_VALUES] if depth else ()
-        total = sum([checksum(part, crc, depth - 1, pictures=pictures) for part in parts])
-        return zlib.crc32(total.to_bytes(8, "little"), crc)
+        fields: Any = children(value)
+        return _of_fields(held_values(fields), crc, depth, pictures)
     try:
         if isinstance(value, np.generic) or (pictures and "PIL.Image" in class_names(value)):
             return checksum(np.asarray(value), crc)
@@ -50,3 +51,10 @@ def checksum(value: Any, crc: int = 0, depth: int = _DEPTH, *, pictures: bool = 
     except (BackendError, OSError, ValueError):  # A damaged picture is its transform's to report.
         return crc
     return crc if array is None else checksum(array, crc)
+
+
+def _of_fields(parts: list[Any], crc: int, depth: int, pictures: bool) -> int:
+    total = 0  # A sum, since keys that come from a set have another order in each run.
+    for part in parts[:_VALUES] if depth else ():
+        total += checksum(part, crc, depth - 1, pictures=pictures)
+    return zlib.crc32(total.to_bytes(8, "little"), crc)

@@ -34,6 +34,7 @@ from batchkit._order._shares import Places, Share, count_steps, cut
 from batchkit._pipeline._block import NO_ROWS, Block
 from batchkit._pipeline._pipeline import Pipeline, filled
 from batchkit._pipeline._task import Task
+from batchkit._random._global import OwnGlobals
 from batchkit.sources._reader import read_columns, reader_of
 from batchkit.sources._rows._row_context import RowContext
 
@@ -46,18 +47,29 @@ class BatchPipeline(Pipeline):
     def __post_init__(self) -> None:
         super().__post_init__()
         takes_columns = all(op._takes_columns for op in self.ops) and not self.needs_samples
-        self._reads_columns = takes_columns and reader_of(self.source).gives_columns
+        reader = reader_of(self.source)
+        self._reads_columns = takes_columns and reader.gives_columns
+        # Such as a Hugging Face dataset, which runs user code only if it is given a transform.
+        self._seeds_late = (self._reads_columns and self.reading_draws) and not (
+            reader.columns_run_user_code
+            or reader.heeds_epoch
+            or self.collates_with_user_code
+            or any(op._user_code for op in self.ops)
+        )
+        self.needs_seeds &= not self._seeds_late
 
     def spans_epochs(self, task: Task) -> bool:
         return task.note is not None and len(task.note[1]) > 1
 
-    def _run(self, task: Task, arena: Arena, block: Block) -> None:
+    def _run(self, task: Task, arena: Arena, block: Block, seeded: bool = False) -> None:
         spans = task.note is not None and self._spans_cycles(task)
         try:
             if self._reads_columns and not spans and self._of_columns(task, arena, block):
                 return
         except Damaged:
             block.rows = NO_ROWS
+        if self._seeds_late and not seeded:
+            return self._run_seeded(task, arena, block)
         start, rows, collation = perf_counter(), task.rows.tolist(), None
         key, guard = (self.seed, task.cycle), self.user_code.guard
         with RowContext(key, rows, task.places, guard, self.max_errors) as context:
@@ -75,6 +87,16 @@ class BatchPipeline(Pipeline):
                 self._without_bad_rows(task, context, samples, ats, arena, block)
             else:
                 self._deliver(task, samples, arena, block, collation)
+
+    def _run_seeded(self, task: Task, arena: Arena, block: Block) -> None:
+        def work(task: Task, arena: Arena) -> Block:
+            self._run(task, arena, made := Block(NO_ROWS), seeded=True)
+            return made
+
+        with OwnGlobals(key := self.global_key(task)):
+            made = self.user_code.run(work, task, arena, key)
+        for name in Block.__slots__:
+            setattr(block, name, getattr(made, name))
 
     def _of_columns(self, task: Task, arena: Arena, block: Block) -> bool:
         """Make the batch from columns. False leaves it to samples, where a bad row is found."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import copy
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,8 @@ from ._recognise import by_number
 from ._source import reads_many
 
 Rows = NDArray[np.int64]
+
+_PLAIN = frozenset({list, tuple, range})  # These can be read in any order.
 
 
 def numbered_parts(name: str, sources: Iterable[Any]) -> list[Any]:
@@ -117,6 +120,10 @@ class Combination(Reader):
         return all(reader_of(part).gives_columns for part in self._parts)
 
     @property
+    def columns_run_user_code(self) -> bool:
+        return any(reader_of(part).columns_run_user_code for part in self._parts)
+
+    @property
     def label_names(self) -> Classes:
         return classes_of(itertools.count(), self._parts)
 
@@ -161,6 +168,11 @@ class Combination(Reader):
         return part[place]
 
     def rows(self, rows: Array) -> list[Any]:
+        if type(self._parts[0]) in _PLAIN:
+            parts, places = self.find_many(rows)
+            holders = list(map(self._parts.__getitem__, parts.tolist()))
+            if _PLAIN.issuperset(map(type, holders)):
+                return list(map(operator.getitem, holders, places.tolist()))
         samples: list[Any] = [None] * len(rows)
         for source, at, places in self._by_part(rows):
             if reads_many(type(source)):

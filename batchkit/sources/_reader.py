@@ -70,6 +70,11 @@ class Reader:
         return any(reader_of(part).runs_user_code for part in self.parts)
 
     @property
+    def columns_run_user_code(self) -> bool:
+        """False if only single rows may, so that ``columns`` raises where it would have to."""
+        return self.runs_user_code
+
+    @property
     def rotates(self) -> bool:
         """Whether a row's number stands for another row in each epoch."""
         return any(reader_of(part).rotates for part in self.parts)

@@ -157,3 +157,23 @@ def test_threads_leave_the_programs_own_draws_alone():
     np.random.seed(1)
     drawn = [np.random.rand() for _ in bk.Loader(source, 9, num_workers=2, pool=bk.Threads())]
     assert drawn == np.random.RandomState(1).rand(222).tolist()
+
+
+@pytest.mark.main_env("datasets")
+def test_a_datasets_transform_that_is_set_later_is_seeded_like_one_set_before():
+    import datasets
+
+    held = np.random.default_rng(1)
+
+    def draws(late):
+        def noisy(rows):
+            return {"x": [np.random.random() + held.random() for _ in rows["x"]]}
+
+        dataset = datasets.Dataset.from_dict({"x": range(8)})
+        if not late:
+            dataset.set_transform(noisy)
+        loader = bk.Loader(dataset, 4, backend="numpy")
+        dataset.set_transform(noisy)
+        return [batch["x"].tolist() for batch in loader]
+
+    assert draws(late=True) == draws(late=False)

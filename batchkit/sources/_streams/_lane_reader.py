@@ -179,6 +179,8 @@ def _legible(value: Any, depth: int = 3) -> Any:
     if not depth or kind in _PLAIN:
         return value
     if kind is dict:
+        if _PLAIN.issuperset(map(type, value.values())):
+            return value
         return {name: _legible(part, depth - 1) for name, part in value.items()}
     if kind in (list, tuple):
         return [_legible(part, depth - 1) for part in value[:: len(value) // 16 | 1]]
