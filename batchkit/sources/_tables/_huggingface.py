@@ -28,6 +28,7 @@ class HuggingFace(Internal):
     """The dataset's format can be changed in place, so it is looked at again for each batch."""
 
     runs_user_code = True  # set_transform may be called at any time.
+    columns_run_user_code = False
 
     def __init__(self, dataset: Any) -> None:
         self.dataset, self.length = dataset, len(dataset)
