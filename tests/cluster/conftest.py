@@ -25,5 +25,7 @@ def isolated():
 def documented():
     """The examples that the tests of the docs leave out."""
     page = (ROOT / "docs/distributed.md").read_text()
-    torchrun, ray = re.findall(r"```python\n(# needs a cluster\n.*?)```", page, re.DOTALL)
-    return {"torchrun": torchrun, "ray": ray}
+    training, evaluation, ray = re.findall(
+        r"```python\n(# needs a cluster\n.*?)```", page, re.DOTALL
+    )
+    return {"torchrun": training + evaluation, "ray": ray}

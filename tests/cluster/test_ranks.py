@@ -161,8 +161,27 @@ def test_ranks_may_make_and_read_loaders_in_different_numbers_and_orders(ranks):
     assert ranks["alongside others"] == [[[6, 6], [25, 25], 5, None], [[6, 6], [25, 25], 5, 6]]
 
 
-def test_torchrun_example_in_the_docs_runs(documented, tmp_path):
-    (tmp_path / "train.py").write_text(documented["torchrun"])
+OTHER_EVALUATIONS = """
+with torch.no_grad():
+    model.module.bias.fill_(9)  # No loss is near 0, where rounding would be most of it.
+uneven = dict(shard=bk.Shard(dist.get_rank(), 2, even=False))
+for count in (1, 7):  # With one row, the second rank has only filler, or no step.
+    part = {name: column[:count] for name, column in data.items()}
+    rows = [dict(x=x, y=y) for x, y in zip(*part.values())]
+    for source, options in [
+        (part, dict(shard="auto")),
+        (part, dict(shard="auto", pad_last=True)),
+        (part, dict(transform=bk.transforms.Filter(bool), **uneven)),
+        (iter(rows), uneven),
+    ]:
+        mean = evaluate(bk.Loader(source, 3, backend="torch", **options))
+        assert abs(mean / losses(model.module, part).mean() - 1) < 1e-4, options
+"""
+
+
+def test_the_docs_train_under_torchrun_and_evaluate_as_one_process_would(documented, tmp_path):
+    program, end, _ = documented["torchrun"].partition("dist.destroy_process_group()")
+    (tmp_path / "train.py").write_text(program + OTHER_EVALUATIONS + end)
     torchrun("train.py", tmp_path)
 
 
