@@ -323,12 +323,46 @@ def fuzz_images():
         return saved.getvalue()
 
     decodes = [Decode("x", mode="RGBA"), Decode("x", 5, crop=0.3), Decode("x", (2, 3), mode="L")]
+    decodes += [Decode("x", mode="P"), Decode("x", (3, 2), mean=0.5, interpolation="bicubic")]
     image = Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 12, 3), dtype="u1"))
     (exif := Image.Exif())[0x112] = 6
     seeds = [file(image, kind, exif=exif) for kind in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")]
     seeds += [file(image.convert(mode), "JPEG", progressive=True) for mode in ("L", "RGB", "CMYK")]
     seeds += [file(image.convert(mode), "PNG") for mode in ("1", "P", "LA")]
     seeds += [file(image, "JPEG", restart_marker_rows=1), file(Image.new("I;16", (3, 2)), "PNG")]
+    return seeds, check
+
+
+def fuzz_video():
+    import av
+
+    with atheris.instrument_imports(include=["batchkit"]):
+        from batchkit.video import Decode, _container, _open_files  # noqa: F401
+
+    _container._MOST_PIXELS = 1 << 16  # As for pictures.
+
+    def check(data):
+        for decode in decodes:
+            try:
+                clip = decode({"x": data})["x"]
+            except ValueError as error:
+                if not str(error).startswith("the video in field"):
+                    raise
+            else:
+                assert clip.ndim == 4 and len(clip) <= 3
+
+    def file(codec, kind, **options):
+        with av.open(saved := io.BytesIO(), "w", kind, options=options) as out:
+            stream = out.add_stream(codec, 25, {"g": "4", "bf": "2"}, width=16, height=16)
+            for level in range(8):
+                pixels = np.full((16, 16, 3), level, np.uint8)
+                out.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+            out.mux(stream.encode())
+        return saved.getvalue()
+
+    decodes = [Decode("x", frames=3, stride=2, start="center"), Decode("x", 4, frames=2, fps=5)]
+    seeds = [file("h264", kind) for kind in ("mp4", "matroska", "mpegts")]
+    seeds += [file("h264", "mp4", movflags="frag_keyframe+empty_moov"), file("libvpx-vp9", "webm")]
     return seeds, check
 
 
