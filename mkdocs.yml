@@ -29,50 +29,41 @@ nav:
   - Start:
       - Tutorial: index.md
       - concepts.md
-  - Recipes:
-      - recipes/recommender.md
-      - recipes/forecasting.md
-  - Moving:
       - moving.md
-      - From gluonts: moving/gluonts.md
+  - The loader:
+      - loader.md
+      - collation.md
+      - workers.md
+      - resume.md
+      - distributed.md
+  - Sources:
+      - sources.md
+      - files.md
+      - remote.md
+      - streams.md
+      - mixtures.md
+  - Kinds of data:
+      - text.md
+      - pretraining.md
+      - images.md
+      - audio.md
+      - video.md
+      - recipes/recommender.md
+      - timeseries.md
+      - retrieval.md
+  - Training:
+      - backends.md
+      - gpu.md
+      - frameworks.md
+      - transformers.md
+      - gluonts.md
+      - ops.md
   - Reference:
-      - Loading:
-          - loader.md
-          - sources.md
-          - mixtures.md
-          - files.md
-          - remote.md
-          - streams.md
-          - workers.md
-          - resume.md
-          - distributed.md
-      - Batches:
-          - collation.md
-          - backends.md
-          - serde.md
-          - ops.md
-      - Kinds of data:
-          - images.md
-          - audio.md
-          - video.md
-          - text.md
-          - pretraining.md
-          - timeseries.md
-          - retrieval.md
-      - Integrations:
-          - gpu.md
-          - torch.md
-          - lightning.md
-          - transformers.md
-          - tensorflow.md
-          - keras.md
-          - jax.md
-          - mxnet.md
-          - gluonts.md
       - performance.md
-      - formats.md
-      - architecture.md
       - api.md
+  - Contributing:
+      - contributing/architecture.md
+      - contributing/formats.md
 plugins:
   - search
   - mkdocstrings:

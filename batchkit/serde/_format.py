@@ -1,4 +1,4 @@
-"""The constants of the format. docs/serde.md describes it."""
+"""The constants of the format. docs/contributing/formats.md describes it."""
 
 from __future__ import annotations
 

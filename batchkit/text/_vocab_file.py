@@ -1,4 +1,4 @@
-"""A vocabulary's saved form: one JSON object. docs/formats.md describes it."""
+"""A vocabulary's saved form: one JSON object. docs/contributing/formats.md describes it."""
 
 from __future__ import annotations
 

@@ -33,8 +33,12 @@ class Series(BuiltIn):
     """Time series of one frequency, in memory or in files. ``series[i]`` is a gluonts record.
 
     Made by ``from_records``, ``from_dataframe`` or ``load``. Values are float32 unless ``dtype`` is
-    ``"float64"``. One that is too large for float32 to hold exactly is an error, unless ``dtype``
-    is given.
+    ``"float64"``. Beyond 2**24, a value that float32 would change is an error, unless ``dtype`` is
+    given.
+
+    A time stands for the period that holds it, and pandas' older and newer names of frequencies
+    both work. Times with a zone are read as local times. At a frequency below a day, a change of
+    the clocks is an error, so convert to UTC. Before its first value, a real feature is 0.
 
     >>> from batchkit.timeseries import Series
     >>> records = [{"item_id": "north", "start": "2031-02-03", "target": [3, 4, 6]}]
@@ -75,7 +79,7 @@ class Series(BuiltIn):
 
         As in Chronos' datasets, a record may have a list ``timestamp`` in place of ``start``, and
         then ``id`` is its id. The times must be consecutive steps, unless ``by_position`` says that
-        only the first counts.
+        only the first counts, which is also faster. Categorical features are codes, without gaps.
         """
         if isinstance(records, (Mapping, str, os.PathLike)) or class_names(records) & FRAMES:
             raise TypeError(
@@ -122,6 +126,18 @@ class Series(BuiltIn):
 
         Rows that suggest a mistyped time or too fine a ``freq`` are an error, unless ``max_gap``
         says how many steps apart rows may be. ``item_id=[]`` says that no column holds ids.
+
+        - The series are sorted by id. A polars frame needs pyarrow.
+        - Rows after ``end`` are left out, and ``future_length`` counts back from it. If
+          ``future_length`` would take targets from a series that lacks its future rows, that is an
+          error: ``end="global"`` adds the rows, and ``end="each"`` gives up the targets.
+        - Two rows of a series in one period are an error. So is a row between the steps of a
+          multiple such as ``"2h"``, or on a weekend with ``"B"``.
+        - Times as text must be ISO 8601. Integers that look like dates, such as 20310203, are an
+          error unless ``freq=1``. In a frame with no times, the rows of a series are its steps.
+        - Integer labels keep their codes also if they are written as text. Windows that do not
+          train refuse a label that has another code in the training windows of this process, as
+          after ``astype("category")`` on each frame.
         """
         features = {
             "feat_static_cat": feat_static_cat,
@@ -159,6 +175,10 @@ class Series(BuiltIn):
         change while they are in use. Loading reads lists of times once, and float64 and integer
         values too, to check their precision. The fingerprint differs from that of the same series
         in memory.
+
+        Private memory then depends only on the number of series. Parquet and compressed files are
+        first decoded into the user's cache folder, which needs room for all their data.
+        ``XDG_CACHE_HOME`` moves that folder.
         """
         place = Path(path).expanduser()
         files = find_files(place)

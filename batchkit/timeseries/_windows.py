@@ -37,15 +37,20 @@ class Windows(BuiltIn):
 
     A split has ``past`` steps before it, unless a series is too short to be evaluated or predicted
     so: then its past is padded on the left. ``min_past`` sets that number for all splits instead.
-    A split with fewer than ``min_observed`` observed steps in its past is left out.
+    A split with fewer than ``min_observed`` observed steps in its past is left out, where a
+    multivariate step counts if any of its dimensions is observed. In prediction, a series without a
+    window is an error. So is a series that is shorter than the future on which it is to be
+    evaluated, or training where most series are too short, unless ``min_past`` is given.
 
     The last ``holdout`` points of each series are in no window; if ``holdout`` is a time, the
     points from then on. Training windows must name one, if only 0, when they cover steps that other
-    windows evaluate.
+    windows evaluate. That also holds for the same data in two ``Series``, as long as the first one
+    or its windows exist.
 
     A row has the fields that gluonts' DeepAR takes, such as ``past_target``, ``future_target``,
     ``past_observed_values`` and ``past_time_feat``, with time as their first axis. ``scale``
-    scales the targets by each window's observed past and adds ``loc`` and ``scale``. ``lags`` adds
+    scales the targets by each window's observed past and adds ``loc`` and ``scale``. Each dimension
+    is scaled by itself, and a scale that would be zero or undefined is 1. ``lags`` adds
     ``past_lags``. ``time_features`` may be False, or a list of names such as ``"day_of_week"``.
 
     >>> from batchkit.timeseries import Series, Windows
@@ -140,7 +145,8 @@ class Windows(BuiltIn):
         """A loader's ``sampler`` that draws ``count`` rows an epoch: a series, then a window of it.
 
         ``weights`` has a number for each series, in their order or by item id. Without it, all
-        series are drawn equally often, whatever their lengths.
+        series are drawn equally often, whatever their lengths. The sampler serves only batchkit's
+        loader, and only with these ``Windows``.
         """
         count = whole_number("count", count, 1)
         own = self.__reader__

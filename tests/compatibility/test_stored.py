@@ -50,7 +50,8 @@ def test_stored_batches_know_their_rows():
 
 
 def test_every_documented_kind_of_value_has_a_stored_sample():
-    table = (ROOT / "docs/serde.md").read_text().partition("| kind |")[2].partition("\n\n")[0]
+    page = (ROOT / "docs/contributing/formats.md").read_text()
+    table = page.partition("| kind |")[2].partition("\n\n")[0]
     documented = re.findall(r"`(.+?)`", " ".join(re.findall(r"^\|(.+?)\|", table, re.MULTILINE)))
     tags = set()
     for path in STORED.glob("serde/*"):

@@ -1,1 +1,1 @@
-"""Rows that are computed once. docs/formats.md describes their folder."""
+"""Rows that are computed once. docs/contributing/formats.md describes their folder."""
