@@ -159,9 +159,11 @@ class WireEncoder(Encoder):
         if cls is object or id(value) in self._open or cls in copyreg.dispatch_table:
             return None
         try:
-            make, arguments, state, *items = (*value.__reduce_ex__(2), None)
+            reduced: Any = value.__reduce_ex__(2)
+            make, arguments, *rest = reduced
         except Exception:
             return None
+        state, *items = rest or [None]
         is_new = make is _NEW and arguments[0] is cls
         if not (is_new or make is cls) or any(part is not None for part in items):
             return None
