@@ -28,6 +28,8 @@ _ORIENTATIONS = {
     (1, 0, 0, 1): 1, (-1, 0, 0, 1): 2, (-1, 0, 0, -1): 3, (1, 0, 0, -1): 4,
     (0, 1, 1, 0): 5, (0, 1, -1, 0): 6, (0, -1, -1, 0): 7, (0, -1, 1, 0): 8,
 }  # fmt: skip
+# A decoder keeps these from whatever it read last, if the next part of a file does not state them.
+_COLOURS = "color_range", "colorspace"
 
 
 class Video:
@@ -37,6 +39,7 @@ class Video:
         self.file, self._track = file, track
         self._container = Container(file, track)
         self._decoder = self._container.decoder()
+        self._colours = {name: getattr(self._decoder, name) for name in _COLOURS}
         self._reformatter = VideoReformatter()
         if index is None:
             with _as_broken():
@@ -85,6 +88,8 @@ class Video:
         next_key = index.keys[group + 1] if group + 1 < len(index.keys) else len(index.places)
         latest = -1
         decoder.flush_buffers()
+        for name, value in self._colours.items():
+            setattr(decoder, name, value)
         # The last None makes the decoder give up the frames that it holds back for reordering.
         for number, packet in itertools.chain([(key, first)], packets, [(0, None)]):
             if packet is not None:

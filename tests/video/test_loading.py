@@ -49,6 +49,14 @@ def test_clips_are_the_same_on_any_workers_and_after_a_resume(paths):
         assert np.array_equal(np.concatenate([batch["x"] for batch in on]), right[4:])
 
 
+def test_a_frames_colours_do_not_depend_on_what_was_read_before(tmp_path):
+    tagged = "libx264", {"x264-params": "colormatrix=bt709:fullrange=on"}
+    (path := tmp_path / "a.ts").write_bytes(encode(container="mpegts") + encode(tagged, "mpegts"))
+    pixels, _ = full_decode(path.read_bytes())
+    for number in (3, 70, 3):
+        assert np.array_equal(clip(path, frames=1, start=number / RATE)[0], pixels[number])
+
+
 def test_threads_may_decode_one_file_at_once(paths):
     with ThreadPoolExecutor(4) as threads:
         made = threads.map(lambda n: clip(paths[0], frames=1, start=n / RATE)[0], range(50))
