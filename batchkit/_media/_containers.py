@@ -24,12 +24,17 @@ def _stated_size(kind: str, file: BinaryIO, size: int) -> int:
     end = 0
     if kind == "mov":
         # Boxes lie end to end. Phones append other data, whose first bytes are no box's length.
+        names = []
         while (box := read(end, 16))[4:8].isalnum() and len(box) >= 8:
             length = int.from_bytes(box[:4], "big")
             length = int.from_bytes(box[8:], "big") if length == 1 else length
             if length < 8 or (end + length > size and box[4:8] not in (b"moov", b"moof", b"mdat")):
                 break
             end += length
+            names.append(box[4:8])
+        # A fragment's header needs its data, and a few more bytes are the start of the next.
+        if names[-1:] == [b"moof"] or (names[-2:] == [b"moof", b"mdat"] and 0 < len(box) < 8):
+            end += 8
     elif kind == "matroska":
         # A live recording leaves lengths unknown, so its elements are entered and not stepped over.
         while (head := read(end, 12)) and head[0] >= 0x10:
@@ -45,6 +50,8 @@ def _stated_size(kind: str, file: BinaryIO, size: int) -> int:
         while (chunk := read(end, 8))[:4] == b"RIFF":
             length = int.from_bytes(chunk[4:], "little")
             end += 8 + (0 if length == 0xFFFFFFFF else length)
-    elif kind == "mpegts" and all(size % length for length in _TS_PACKETS):
-        end = size + 1
+    elif kind == "mpegts":
+        head = read(0, 1024)  # Packets begin with a G, which in those of 192 bytes follows a time.
+        lengths = [n for n in _TS_PACKETS if set(head[4 * (n == 192) :: n]) == {ord("G")}]
+        end = size + all(size % length for length in lengths or _TS_PACKETS)
     return end

@@ -39,6 +39,14 @@ def test_a_cut_file_is_refused_wherever_the_clip_lies(kind, tmp_path):
             clip(path, frames=1)
 
 
+def test_a_file_that_is_cut_near_the_edge_of_a_fragment_or_a_packet_is_refused():
+    data, stream = file_of("fragments"), file_of("a transport stream")
+    ends = data.rindex(b"moof") - 1, data.rindex(b"mdat") - 4, data.rindex(b"mdat") + 1
+    for cut in (*(data[:end] for end in ends), stream[: 101 * 192], stream[: 80 * 204]):
+        with pytest.raises(ValueError, match="cut or broken"):
+            clip(cut, frames=1)
+
+
 def test_a_live_recording_that_ends_within_a_packet_is_refused():
     data = file_of("vp9 recorded live")
     with pytest.raises(ValueError, match="cut or broken"):
