@@ -3,6 +3,7 @@
 If a task takes eight times as long as the loop spends on its result, eight workers keep up. Both
 times are taken from the first few tasks, without workers, and then again with them. A loop that
 begins slowly, as while a model is compiled, gets more workers once it has gathered speed.
+Passes that are too short to repay the start of their workers go without.
 """
 
 from __future__ import annotations
@@ -78,6 +79,12 @@ class Auto(Engine):
         self._inline_delay = math.inf  # The seconds for which a row held up the loop.
         self._settled = self._doubted = self._closed = False
         self._first_tasks = _FIRST_TASKS
+        self._unrun: dict[Ticket, bool] = {}  # Submitted while there were no workers.
+        self._moved: dict[Ticket, Ticket] = {}  # Those that went to workers after all.
+        self._times = _Times(0)
+        self._pass_work = self._pass_delay = 0.0  # Of this pass, before `_times`.
+        self._least_work = 0.0  # What a pass must have had before it gets workers.
+        self._is_first_pass, self._began_pooled, self._has_started = True, False, False
         # Inline, nothing can time out, and no worker's init has run.
         self._use(min(2, self._quota) if setup.timeout or getattr(pool, "init", None) else 0)
 
@@ -90,7 +97,12 @@ class Auto(Engine):
         """Earlier tickets are no measure of what follows, and nor is a worker's first."""
         self._since = next(ticket_numbers)
         self._warming = self.workers or 1
-        self._times = _Times(perf_counter())
+        self._restart_times(perf_counter())
+
+    def _restart_times(self, now: float) -> None:
+        times, self._times = self._times, _Times(now)
+        self._pass_work += times.work
+        self._pass_delay += times.waiting + times.handing
 
     def _settle(self, workers: int, why: str) -> None:
         self._settled = True
@@ -99,11 +111,31 @@ class Auto(Engine):
 
     def start(self) -> None:
         self._begin_again()  # What happened between two passes is no measure of either.
-        if self.workers or not self._settled:
-            try:
-                self._pooled.start()
-            except WorkerError as error:
-                self._settle(0, str(error))
+        wanted = self.workers or (self._is_first_pass and not self._settled)
+        if self._began_pooled and self.workers:
+            self._judge_pass()
+        self._pass_work = self._pass_delay = 0.0
+        self._is_first_pass, self._began_pooled = False, bool(self.workers)
+        self._has_started = False
+        if wanted:  # Workers that are no longer needed end here too, unless they are to persist.
+            self._start_pool()
+
+    def _start_pool(self) -> None:
+        began, self._has_started = perf_counter(), True
+        try:
+            self._pooled.start()
+        except WorkerError as error:
+            self._settle(0, str(error))
+        self._pass_delay += perf_counter() - began
+
+    def _judge_pass(self) -> None:
+        """The next pass goes without workers, until it proves longer than they delayed this one."""
+        lost = self._pass_delay - self._pass_work
+        if lost > _INLINE_SECONDS and self._inline_delay < math.inf and not self._pooled._open:
+            log.info("num_workers='auto' goes back to 0: the passes are too short for workers")
+            self._least_work, self._settled = self._pass_delay, False
+            with self._pooled.paused():  # Threads may still be at cancelled tasks.
+                self._use(0)
 
     def submit(self, task: Task, affinity: int | None = None) -> Ticket:
         if self.workers:
@@ -117,8 +149,8 @@ class Auto(Engine):
                     self._weigh(ticket.size)
                 self._times.handing += perf_counter() - began
                 return ticket
-        ticket = Ticket(task)
-        ticket.reply = _INLINE
+        ticket = Ticket(task, affinity)
+        ticket.reply, self._unrun[ticket] = _INLINE, True
         return ticket
 
     def _wait(self, ticket: Ticket, or_room: bool) -> bool:
@@ -134,7 +166,8 @@ class Auto(Engine):
         return self._pooled._room()
 
     def _collect(self, ticket: Ticket) -> Block:
-        block = None
+        self._unrun.pop(ticket, None)
+        block, ticket = None, self._moved.pop(ticket, ticket)
         if ticket.reply is not _INLINE and self.workers:
             block = self._from_pool(ticket)
         else:
@@ -187,17 +220,17 @@ class Auto(Engine):
         times, now = self._times, perf_counter()
         if self._warming:
             self._warming -= 1
-            self._times = _Times(now)
+            self._restart_times(now)
             return
         times.tasks += 1
         times.rows += rows
         seconds = now - times.began
         if not self.workers:
-            if seconds >= _INLINE_SECONDS:
+            if seconds >= _INLINE_SECONDS and self._pass_work + times.work >= self._least_work:
                 self._judge_inline(times, seconds - times.waiting)
         # Workers deliver in waves, so only whole rounds give their pace.
         elif seconds >= _POOLED_SECONDS and not times.tasks % (2 * self.workers):
-            self._times = _Times(now)
+            self._restart_times(now)
             self._judge_pool(times, seconds - times.waiting)
 
     def _needed(self, work: float, loop: float) -> int:
@@ -210,9 +243,20 @@ class Auto(Engine):
         else:
             self._inline_delay = times.work / times.rows
             self._use(self._needed(times.work, loop + handing))
+            if not self._has_started:
+                self._start_pool()
+            for ticket in list(self._unrun):  # Interleaved streams have one each.
+                if self.workers and self._unrun.pop(ticket, False):
+                    self._moved[ticket] = self.submit(ticket.task, ticket.affinity)
+            self._pooled.flush()
+            self._begin_again()
 
     def _judge_pool(self, times: _Times, loop: float) -> None:
         needed = self._needed(times.work, loop)
+        if times.waiting > (_WORTHWHILE - 1) * loop:
+            # A loop that takes several batches at once needs more workers than its mean pace says.
+            stretch = (times.waiting + loop) / max(loop, 1e-9)
+            needed = max(needed, min(math.ceil(self.workers * stretch), self._quota))
         why = f"tasks take {times.work / max(loop, 1e-9):.3g} times as long as the loop"
         # The loop's own time is left out of this comparison, since it may change at any step.
         helps = (times.waiting + times.handing) / times.rows * _WORTHWHILE < self._inline_delay
@@ -229,7 +273,8 @@ class Auto(Engine):
             self._doubted = True
 
     def cancel(self, ticket: Ticket) -> None:
-        self._pooled.cancel(ticket)
+        self._unrun.pop(ticket, None)
+        self._pooled.cancel(self._moved.pop(ticket, ticket))
 
     def flush(self) -> None:
         self._pooled.flush()
@@ -241,4 +286,6 @@ class Auto(Engine):
         return self._pooled.pids() if self.workers else []
 
     def close(self) -> None:
+        self._unrun.clear()
+        self._has_started = False
         self._pooled.close()

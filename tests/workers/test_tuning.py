@@ -64,10 +64,10 @@ def test_auto_gives_workers_a_second_chance_after_a_bad_moment(caplog):
     assert settled(Rows(10**9, row), caplog).stats().num_workers >= min(cpu_quota() - 1, 2)
 
 
-def workers_at_each_step(monkeypatch, loop_seconds):
+def workers_at_each_step(monkeypatch, loop_seconds, row_seconds=0.1):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
     monkeypatch.setattr("batchkit._workers._auto._text", lambda _: "")
-    source = Rows(len(loop_seconds), lambda i: time.sleep(0.1) or i)
+    source = Rows(len(loop_seconds), lambda i: time.sleep(row_seconds) or i)
     with bk.Loader(source, num_workers="auto", pool=bk.Threads()) as loader:
         counts = []
         for step, batch in enumerate(loader):
@@ -84,6 +84,41 @@ def test_auto_goes_to_its_number_at_once(monkeypatch):
 def test_auto_adds_workers_when_the_loop_gathers_speed(monkeypatch):
     counts = workers_at_each_step(monkeypatch, [0.25] * 6 + [0] * 12)
     assert 0 < counts[5] <= 2 and counts[-1] > 4
+
+
+def test_auto_keeps_up_with_a_loop_that_takes_batches_in_bursts(monkeypatch):
+    # On the mean, four workers keep up, but they would hold only half a burst in stock.
+    assert workers_at_each_step(monkeypatch, ([0] * 15 + [0.1]) * 8, 0.02)[-1] > 4
+
+
+def test_auto_does_without_workers_in_passes_too_short_to_repay_their_start(monkeypatch):
+    here, fork = os.getpid(), os.fork
+    monkeypatch.setattr(os, "fork", lambda: time.sleep(0.1) or fork())
+
+    def row(i):
+        time.sleep(0.01)
+        return {"i": i, "pid": os.getpid()}
+
+    def pids(count):
+        batches = list(itertools.islice(loader, count))
+        assert indices(batches) == [[row] for row in range(count)]
+        return {batch["pid"].item() for batch in batches}
+
+    with bk.Loader(Rows(10**6, row), num_workers="auto") as loader:
+        assert [pids(6) for _ in range(4)][2:] == [{here}] * 2
+        steps = (batch["pid"].item() for batch in itertools.islice(loader, 1000))
+        assert any(pid != here for pid in steps)
+
+
+def test_auto_hands_the_waiting_tasks_of_interleaved_streams_to_its_workers():
+    def stream(first):
+        return Stream(Rows(2, lambda i: {"i": first + i, **waiting(i)}))
+
+    streams = bk.sources.Interleave([stream(first) for first in range(0, 16, 2)], at_once=8)
+    with bk.Loader(streams, 16, num_workers="auto") as loader:
+        (batch,) = loader
+    assert batch["i"].tolist() == [*range(0, 16, 2), *range(1, 16, 2)]
+    assert batch["pid"].tolist().count(os.getpid()) <= 4
 
 
 @pytest.mark.parametrize("wrap", [list, Stream])
