@@ -133,8 +133,9 @@ class Series(BuiltIn):
           error: ``end="global"`` adds the rows, and ``end="each"`` gives up the targets.
         - Two rows of a series in one period are an error. So is a row between the steps of a
           multiple such as ``"2h"``, or on a weekend with ``"B"``.
-        - Times as text must be ISO 8601. Integers that look like dates, such as 20310203, are an
-          error unless ``freq=1``. In a frame with no times, the rows of a series are its steps.
+        - Times as text must be ISO 8601. Integers that look like dates of several months, such as
+          20310131 and 20310201, are an error unless ``freq=1``. In a frame with no times, the rows
+          of a series are its steps.
         - Integer labels keep their codes also if they are written as text. Windows that do not
           train refuse a label that has another code in the training windows of this process, as
           after ``astype("category")`` on each frame.
