@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import hashlib
 import itertools
+import operator
 import os
 import stat
 from collections.abc import Callable, Iterable
@@ -16,6 +17,8 @@ from batchkit._core._errors import SourceError, Unavailable
 from batchkit._core._tensors import Array
 from batchkit._memory._shared import map_shared
 
+# Spans that lie within this many bytes for each are read in one call, up to a limit.
+_NEAR, _MOST_TOGETHER = 1024, 4 << 20
 _MOST_AT_ONCE = 1 << 30  # Linux gives less than 2 GiB for one read.
 
 
@@ -125,6 +128,12 @@ class LocalFile(File):
 
 
 def read_at(descriptor: int, starts: list[int], sizes: list[int]) -> list[bytes]:
+    near = min(_NEAR * len(starts), _MOST_TOGETHER)
+    if len(starts) > 4 and abs(starts[-1] - starts[0]) <= near:
+        first, stops = min(starts), list(map(operator.add, starts, sizes))
+        if (size := max(stops) - first) <= near:
+            data = os.pread(descriptor, size, first)
+            return [data[start - first : stop - first] for start, stop in zip(starts, stops)]
     if max(sizes, default=0) <= _MOST_AT_ONCE:
         return list(map(os.pread, itertools.repeat(descriptor), sizes, starts))
     return [

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from batchkit._collate._columns import Columns, Empty, take_rows
+from batchkit._collate._columns import Columns, Empty, distinct, take_rows
 from batchkit._collate._rules import Rules, for_parts
 from batchkit._core._checks import row_numbers
 from batchkit._core._errors import SourceError
@@ -158,9 +158,9 @@ class Combination(Reader):
     def _by_part(self, rows: Rows) -> Iterator[tuple[Any, Rows, Rows]]:
         """Each part that holds some of ``rows``, their places among them, and its own numbers."""
         parts, places = self.find_many(rows)
+        found = [((parts == n).nonzero()[0], n) for n in distinct(parts, len(self._parts))]
         # In the order of their first rows, which decides the draws of sources that use `random`.
-        for part in dict.fromkeys(parts.tolist()):
-            at = (parts == part).nonzero()[0]
+        for at, part in sorted(found, key=lambda pair: pair[0].item(0)):
             yield self._parts[part], at, places[at]
 
     def row(self, row: int) -> Any:

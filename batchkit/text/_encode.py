@@ -66,6 +66,8 @@ class Encode(Op):
         if to is not None and not isinstance(to, str):
             raise TypeError(f"to is the name of a field to add, not {to!r}.")
         self._vocab, self._field, self._to = vocab, field, to
+        # In the usual case, the field is a plain key and is replaced.
+        self._key = field if type(field) is str and field.isidentifier() and to is None else None
         self._splitter = splitter(tokenizer)
         if tokenizer is not None:
             check_tokenizer(vocab._examples, vocab._tokenizer, vocab._unmarked_ids, self._splitter)
@@ -100,6 +102,10 @@ class Encode(Op):
         return [self._tokens(value) for value in self._read(source, indices)]
 
     def _apply(self, sample: Any) -> Any:
+        if type(sample) is dict and self._key is not None:
+            text = sample.get(self._key)
+            if type(text) is str:
+                return {**sample, self._key: self._ids(text)}
         ids = self._ids(self._text_of(sample))
         if self._field is None:
             return ids if self._to is None else {self._to: ids}

@@ -34,7 +34,12 @@ def quickly(texts: list[bytes]) -> list[Any] | None:
 
 
 def loads(text: bytes) -> Any:
-    return (quickly([text]) or [json.loads(text)])[0]
+    if _MANY_ZEROS not in text:
+        try:
+            return _decode(text)
+        except _REFUSALS:
+            pass
+    return json.loads(text)
 
 
 def columns_of(texts: list[bytes]) -> dict[str, Any] | None:
