@@ -227,22 +227,21 @@ class _Unpacked:
         return not isinstance(self.rules.match(path)[1], (Stack, Hash, type(None)))
 
 
-# Tells a reader to leave text undecoded, and no more, as its rows are to be joined with others.
-HASHED_LATER = Hash(2)
+class PartRules(Patterns):
+    """The kinds of a loader's rules, for a reader whose columns are yet to be joined with others.
+
+    It may choose the form of a column by them, but must neither drop a field nor make it.
+    """
 
 
 def for_parts(rules: Rules | None) -> Rules | None:
-    """What to tell readers whose columns will be joined, so that they neither drop nor make any."""
-    if not rules:
-        return rules
-    return _hints(tuple(rules), tuple(map(type, rules.values())))
+    return None if rules is None else _part_rules(tuple(rules), tuple(map(type, rules.values())))
 
 
 @functools.lru_cache(64)
-def _hints(paths: tuple[str, ...], kinds: tuple[type, ...]) -> Rules:
-    hints: dict[type, Rule] = {Hash: HASHED_LATER}
-    hints |= dict.fromkeys([Stack, Pad, Ragged, Drop], Stack())
-    return rules_by_path({path: hints.get(kind, Keep()) for path, kind in zip(paths, kinds)})
+def _part_rules(paths: tuple[str, ...], kinds: tuple[type, ...]) -> Rules:
+    models: dict[type, Rule] = {Hash: Hash(2), **dict.fromkeys([Stack, Pad, Ragged, Drop], Stack())}
+    return PartRules({path: models.get(kind, Keep()) for path, kind in zip(paths, kinds)})
 
 
 def rules_by_path(fields: Fields | None) -> dict[str, Rule]:

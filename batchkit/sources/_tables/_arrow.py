@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from batchkit._collate._columns import Columns, Empty, Made, Taken, distinct, samples_of
-from batchkit._collate._rules import HASHED_LATER, Hash, Rules
+from batchkit._collate._rules import Hash, PartRules, Rules
 from batchkit._core._errors import BatchkitError, SourceError, require
 from batchkit._core._tensors import Array
 from batchkit._files import File, Paths, Storage, as_given
@@ -24,7 +24,7 @@ from ._arrow_buckets import StoredBuckets
 from ._arrow_chunks import Chunks, Loaded
 from ._arrow_file import ArrowFile
 from ._arrow_types import as_read, common_type, with_nulls_typed
-from ._arrow_values import traits_of
+from ._arrow_values import Traits, traits_of
 from ._frames import arrow_part, column_names, for_rules
 from ._partitions import partition_column, partition_names, partitions_of
 
@@ -138,10 +138,11 @@ class _Tables(FileRows):
         self._forget_chunks()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_loaded"}
+        state = {key: value for key, value in vars(self).items() if key != "_loaded"}
+        return {**state, "_traits": list(map(tuple, self._traits))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _traits=list(map(Traits._make, state["_traits"])))
         self._forget_chunks()
 
     @property
@@ -194,13 +195,13 @@ class _Tables(FileRows):
     def _hashed(
         self, loaded: Loaded, rules: Rules, chunks: Array, places: Array, empty: Empty
     ) -> dict[str, Made]:
-        if len(chunks) < _MANY_ROWS or not self._is_spooled or "" in rules:
+        is_last = type(rules) is not PartRules and "" not in rules
+        if len(chunks) < _MANY_ROWS or not (is_last and self._is_spooled):
             return {}
         wanted = [
             (name, column, rule.buckets)
             for name, column, traits in zip(self._names, loaded.columns, self._traits)
             if traits.are_objects and isinstance(rule := rules.get(name), Hash)
-            if rule is not HASHED_LATER
         ]
         key = tuple(wanted)
         if wanted and key not in loaded.buckets:

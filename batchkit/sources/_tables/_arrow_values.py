@@ -145,6 +145,7 @@ class Traits(NamedTuple):
     object_lists: bool | dict[str, Any]
     are_objects: bool  # Whether each value is text, a time or a decimal, or else None.
     hold_arrays: bool
+    are_words: bool = False  # Whether each value is a list of text.
 
 
 @failing_if_old("pyarrow", SourceError)
@@ -158,6 +159,7 @@ def traits_of(kind: Any, as_python: bool = False) -> Traits:
         not as_python and _object_lists(kind),
         is_single and is_object and not pa.types.is_interval(plain),
         _hold_arrays(kind, as_python),
+        hasattr(kind, "value_field") and form_of(kind.value_type) is not None,
     )
 
 

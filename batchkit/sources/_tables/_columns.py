@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from batchkit._collate._columns import Empty, Taken, samples_of
-from batchkit._collate._rules import Rules
+from batchkit._collate._rules import PartRules, Rules, see_only_numbers
 from batchkit._core._errors import SourceError, name_type, require
 from batchkit._core._tensors import Array, as_numpy, owner
 from batchkit._core._tree import class_names, join
@@ -134,6 +134,8 @@ class ColumnSource(Internal):
         return not self._user_code
 
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Any:
+        if self._frameworks and type(rules) is PartRules and not see_only_numbers(rules):
+            rules = None
         if self._is_flat and (rules is not None or not self._frameworks):
             return {name: Taken([column], None, rows) for name, column in self._tree.items()}
 
