@@ -47,6 +47,8 @@ class BatchPipeline(Pipeline):
     def __post_init__(self) -> None:
         super().__post_init__()
         takes_columns = all(op._takes_columns for op in self.ops) and not self.needs_samples
+        # A function for one field needs only its values, as a transform would see them.
+        takes_columns |= not self.ops and self.collate_fn is None and not self.reading_draws
         reader = reader_of(self.source)
         self._reads_columns = takes_columns and reader.gives_columns
         # Such as a Hugging Face dataset, which runs user code only if it is given a transform.
@@ -106,12 +108,13 @@ class BatchPipeline(Pipeline):
                 return False
             rows = filled(rows, self.pad_to)
         collation = Collation(self.rules, arena, rows)
-        columns = read_columns(self.source, rows, collation.empty, None if self.ops else self.rules)
+        rules = None if self.ops or self.needs_samples else self.rules
+        columns = read_columns(self.source, rows, collation.empty, rules)
         if columns is None:
             return False
         read = perf_counter()
         block.source = read - start
-        if not (self.ops or self.batch_transform):
+        if not (self.ops or self.collates_with_user_code):
             self._deliver(task, columns, arena, block, collation)
             return True
         with RowContext(
