@@ -22,7 +22,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchkit._collate._columns import Columns, Empty, samples_of
-from batchkit._collate._rules import Rules
+from batchkit._collate._rules import PartRules, Rules
 from batchkit._core._errors import SourceError, Unavailable
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
@@ -235,7 +235,8 @@ class _Users(_Foreign):
 
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
         source = self.source
-        return checked_read(source, positions(source, rows), empty, collated=rules is not None)
+        collated = rules is not None and type(rules) is not PartRules
+        return checked_read(source, positions(source, rows), empty, collated=collated)
 
     def identity(self) -> str:
         if type(self.source).fingerprint is Source.fingerprint:
