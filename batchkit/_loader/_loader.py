@@ -13,7 +13,6 @@ from batchkit._collate._rules import Fields, rules_by_path
 from batchkit._core._checks import whole_number
 from batchkit._core._errors import SourceError
 from batchkit._core._loop_hooks import loop_hooks
-from batchkit._media._hugging_face import without_needless_decoding
 from batchkit._order._by_file import ByFile
 from batchkit._order._position import LARGEST
 from batchkit._order._shard import ShardChoice
@@ -24,6 +23,7 @@ from batchkit.backends._choice import in_context, resolve
 from batchkit.sources._combined import held_still
 from batchkit.sources._recognise import by_number
 from batchkit.sources._streams._streams import warn_of_idle_workers
+from batchkit.sources._undecoded import without_needless_decoding
 from batchkit.transforms._chain import Transform, bound, ops_of
 
 from . import _state

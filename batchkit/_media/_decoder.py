@@ -7,14 +7,15 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
+from batchkit._core._entries import Entries
 from batchkit.sources._combined import with_leaves
 from batchkit.sources._folder import unread
+from batchkit.sources._undecoded import fetched, recordings, with_files
 from batchkit.transforms._chain import Op
 from batchkit.transforms._fields import Rename
 from batchkit.transforms._paths import field_at, keys_to, with_field
 
 from ._file import BadFile, are_several, file_of, name_of, no_file
-from ._hugging_face import fetched, recordings, with_files
 
 
 class Decoder(Op):
@@ -85,7 +86,7 @@ class Decoder(Op):
         if not are_several(value):
             with self._naming(sample, value):
                 return decode(value, None)
-        results = []
+        results = Entries()
         for entry, one in enumerate(value):
             with self._naming(sample, one, entry):
                 results.append(decode(one, entry))

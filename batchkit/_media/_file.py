@@ -38,7 +38,7 @@ def file_of(value: Any) -> bytes | str | None:
         return bytes(value)
     if isinstance(value, np.ndarray):
         return value.tobytes() if value.ndim == 1 and value.dtype == np.uint8 else None
-    if isinstance(value, Mapping) and value.keys() == {"bytes", "path"}:  # Hugging Face's.
+    if isinstance(value, Mapping) and value.keys() - {"sampling_rate"} == {"bytes", "path"}:
         return file_of(value["path"] if value["bytes"] is None else value["bytes"])
     return os.fsdecode(value) if isinstance(value, os.PathLike) else None
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,12 @@ from batchkit._core._errors import BatchkitError, require
 from batchkit._core._tensors import Array
 from batchkit._loader._loader import Loader
 from batchkit._media._decoder import Decoder
-from batchkit._media._file import BadFile
-from batchkit._media._hugging_face import recordings, with_files
+from batchkit._media._file import BadFile, are_several
 from batchkit._media._start import Start
 from batchkit._random._rng import rng
 from batchkit.sources._combined import held_still, with_leaves
 from batchkit.sources._recognise import never_a_stream
+from batchkit.sources._undecoded import recordings, with_files
 from batchkit.transforms._chain import RowsAtHand
 from batchkit.transforms._paths import field_at, keys_to
 
@@ -128,6 +128,8 @@ class Decode(_Sounds, fixed=True):
         if self._seconds is None or not isinstance(columns, (dict, tuple)):
             return None
         values, field = views_of(self._get(columns)), self._start.field
+        if any(map(are_several, values)):
+            return None
         starts = samples_of(field_at(columns, keys_to(columns, field))) if field else values
         sounds = (
             self._decode({field: start}, functools.partial(rows.rng, at), value, None)
@@ -152,7 +154,8 @@ class Decode(_Sounds, fixed=True):
         entry: int | None,
     ) -> Array:
         with self._open(value) as recording:
-            rate = self._rate or self._column_rate or recording.rate
+            carried = value.get("sampling_rate") if isinstance(value, Mapping) else None
+            rate = int(self._rate or self._column_rate or carried or recording.rate)
             length = length_at(recording, rate)
             count = length if self._seconds is None else round(self._seconds * rate)
             if self._start.is_chosen:

@@ -15,9 +15,9 @@ from batchkit._core._errors import BatchkitError, require
 from batchkit._core._tensors import Array
 from batchkit._media._decoder import Decoder
 from batchkit._media._file import BadFile, are_several
-from batchkit._media._hugging_face import recordings, undecoded, with_files
 from batchkit._random._rng import rng
 from batchkit.sources._combined import with_leaves
+from batchkit.sources._undecoded import recordings, undecoded, with_files
 from batchkit.transforms._chain import Op, RowsAtHand
 from batchkit.transforms._fields import Select
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from batchkit._core._tensors import Array
 from batchkit._media._file import BadFile, are_several, bytes_of, file_of, name_of, no_file
-from batchkit._media._hugging_face import fetched
+from batchkit.sources._undecoded import fetched
 
 from ._boxes import Cut
 from ._colours import Colours

@@ -69,5 +69,5 @@ else:
 # The modules that other packages may import.
 _OFFERS = """
     _combined _cut _downloads _epochs _folder _identity _mix _piece_map _read _reader _recognise
-    _records _rows _source _streams _tables _tokens
+    _records _rows _source _streams _tables _tokens _undecoded
 """

@@ -17,7 +17,6 @@ from batchkit._collate._rules import Pad, Rules
 from batchkit._core._checks import whole_number
 from batchkit._core._errors import CollateError, SourceError
 from batchkit._core._tensors import Array
-from batchkit._media._hugging_face import recordings, with_files
 from batchkit._memory._arena import SCRATCH, Arena
 from batchkit._order._by_length import as_lengths, checksum, name_long_rows
 from batchkit.sources._combined import with_leaves
@@ -28,6 +27,7 @@ from batchkit.sources._reader import BuiltIn, Reader
 from batchkit.sources._rows._wrapped import each_row, numbered
 from batchkit.sources._tokens._segments import number_segments
 from batchkit.sources._tokens._sequences import runs_user_code, stored_lengths
+from batchkit.sources._undecoded import recordings, with_files
 
 from ._carry import carried, carried_paths, gathered, refuse_unknown, refuse_unless_whole
 from ._no_cache import no_cache

@@ -152,3 +152,31 @@ def test_a_columns_sampling_rate_holds_unless_decode_has_its_own(files, right):
     cut = hugging_face([{"bytes": files["0.wav"][:99], "path": "a.wav"}]).select_columns("x")
     with pytest.raises(bk.SampleError, match=r"'a\.wav' in field 'x' is a cut"):
         sounds(cut, decode("x"), "x")
+
+
+def test_cached_keeps_a_columns_files_and_its_rate(files, right, torchcodec, tmp_path):
+    values = [{"bytes": data, "path": name} for name, data in files.items()]
+    dataset = hugging_face(values, sampling_rate=8000)
+    at_its_rate = bk.transforms.Select("x") + bk.audio.Decode("x", seconds=0.2)
+    for source, path in (dataset.to_iterable_dataset(), None), *[(dataset, tmp_path / "c")] * 2:
+        assert same(sounds(bk.sources.Cached(source, path=path), at_its_rate, "x"), right)
+    assert bk.sources.Cached(dataset, bk.transforms.Select("n"))[3] == {"n": 3}
+
+
+@pytest.mark.parametrize("torchcodec", [False], indirect=True)
+def test_a_columns_rate_follows_its_files_through_the_users_code(files, right, torchcodec):
+    values = [{"bytes": data, "path": name} for name, data in files.items()]
+    dataset, own = hugging_face(values, sampling_rate=8000), bk.audio.Decode("y", seconds=0.2)
+    assert same(sounds(dataset, lambda row: own({"y": row["x"]}), "y", num_workers=1), right)
+    moved = bk.transforms.Map(lambda row: {"y": row["x"]}) + own
+    assert same(sounds(dataset.to_iterable_dataset(), moved, "y"), right)
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_batch_has_each_rows_list_of_sounds_whole(files, right, num_workers):
+    data = list(files.values())
+    for cut in 1, 2:
+        rows = [{"x": data[:cut]}, {"x": data[cut:]}]
+        with bk.Loader(rows, 2, transform=decode("x"), num_workers=num_workers) as loader:
+            ((first, second),) = [batch["x"] for batch in loader]
+        assert same(first, right[:cut]) and same(second, right[cut:])

@@ -11,12 +11,13 @@ from typing import Any
 
 from batchkit._collate._rules import Drop, Rules
 from batchkit._core._errors import Unavailable
-from batchkit.sources._combined import with_leaves
-from batchkit.sources._streams._interleave import Interleave
-from batchkit.sources._streams._streams import Streams
-from batchkit.sources._tables._huggingface import HuggingFace
 from batchkit.transforms._chain import Op
 from batchkit.transforms._fields import Rename, Select
+
+from ._combined import with_leaves
+from ._streams._interleave import Interleave
+from ._streams._streams import Streams
+from ._tables._huggingface import HuggingFace
 
 
 def undecoded(dataset: Any, field: Any, mode: str) -> Any:
@@ -78,17 +79,22 @@ def with_files(
     columns: Iterable[str],
     kinds: tuple[str, ...] = _KINDS,
     decode: Callable[..., Any] | None = None,
+    *,
+    rated: bool = False,
 ) -> Any:
     """``source``, in which ``datasets`` decodes no features of these kinds in these columns.
 
-    It gives their files, or else what ``decode`` makes of a feature's mode and of its file.
+    It gives their files, or else what ``decode`` makes of a feature's mode and of its file. If
+    ``rated``, a file has its column's ``sampling_rate``, for a ``Decode`` that never sees it.
     """
     dataset, found = _bare(source), recordings(source, kinds, transformed=decode is not None)
     columns = [name for name in columns if any(each.decode for each in found.get(name, ()))]
     if not columns:
         return source
     if type(source) in (Streams, Interleave):
-        return _with_streams(source, lambda stream: with_files(stream, columns, kinds, decode))
+        return _with_streams(
+            source, lambda stream: with_files(stream, columns, kinds, decode, rated=rated)
+        )
     is_stream = not hasattr(dataset, "data")
     # A table's `cast_column` would write a column of lists anew. The copy shares the table.
     shared = () if is_stream else dataset.format["format_kwargs"].values()
@@ -96,7 +102,9 @@ def with_files(
     for name in columns:
         column = copy.deepcopy(dataset.features[name])
         for feature in _recordings(column, kinds):
-            if decode is None:
+            if rated and (rate := getattr(feature, "sampling_rate", None)):
+                feature.decode_example = functools.partial(_with_rate, rate)
+            elif decode is None:
                 feature.decode = False
             else:
                 feature.decode_example = functools.partial(decode, feature.mode)
@@ -107,22 +115,30 @@ def with_files(
     return twin if dataset is source else HuggingFace(twin)
 
 
-def without_needless_decoding(source: Any, ops: Sequence[Op], rules: Rules) -> Any:
+def _with_rate(rate: int, file: Mapping[str, Any], **_: Any) -> dict[str, Any]:
+    return {**file, "sampling_rate": rate}
+
+
+def without_needless_decoding(
+    source: Any, ops: Sequence[Op], rules: Rules, *, stored: bool = False
+) -> Any:
     """``source``, in which ``datasets`` decodes no sound or video that a loader leaves out.
 
     Nobody can tell what the user's own function needs. But without torchcodec it cannot need these,
-    since ``datasets`` would raise for every row.
+    since ``datasets`` would raise for every row. Nor can torchcodec's decoders be ``stored``.
     """
     datasets = sys.modules.get("datasets")
     if datasets is None:
         return source
     cannot = not getattr(datasets.config, "TORCHCODEC_AVAILABLE", True)
-    return with_leaves(
-        source,
-        lambda leaf: with_files(
-            leaf, [name for name in recordings(leaf) if cannot or _is_left_out(name, ops, rules)]
-        ),
-    )
+    cannot = cannot or (stored and not any(op._user_code for op in ops))
+
+    def changed(leaf: Any) -> Any:
+        found = recordings(leaf)
+        leaf = with_files(leaf, [name for name in found if _is_left_out(name, ops, rules)])
+        return with_files(leaf, found, rated=True) if cannot else leaf
+
+    return with_leaves(source, changed)
 
 
 def _is_left_out(name: str, ops: Sequence[Op], rules: Rules) -> bool:
