@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from batchkit._collate._columns import Columns, views_of
+from batchkit._core._entries import Entries
 from batchkit._core._errors import BatchkitError, require
 from batchkit._core._tensors import Array
 from batchkit._media._decoder import Decoder
@@ -140,7 +141,7 @@ class Decode(Decoder, fixed=True):
 
         column: Columns
         if out is None:
-            arrays = [[clip.out for clip in row] for row in clips]
+            arrays = [Entries(clip.out for clip in row) for row in clips]
             column = [row if are_several(value) else row[0] for row, value in zip(arrays, values)]
         elif all(row[0].count == frames for row in clips):
             column = out
