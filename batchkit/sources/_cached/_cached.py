@@ -28,6 +28,7 @@ from .._reader import BuiltIn, Internal
 from .._recognise import by_number
 from .._rows._row_context import RowContext
 from .._streams._stream_reader import StreamReader
+from .._undecoded import without_needless_decoding
 from ._build import open_or_build
 from ._maker import KEY
 from ._samples import StoredSamples
@@ -88,6 +89,7 @@ class Cached(BuiltIn):
                 "Give the source too, or give the transform to the loader."
             )
         ops, source = bound(transform, held_still(source, in_turn=True))
+        source = without_needless_decoding(source, ops, {}, stored=True)
         numbered = None if unchecked else by_number(source)
         if path is None:
             self.__reader__ = _InMemory(source, numbered, ops)
