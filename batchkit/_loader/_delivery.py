@@ -103,7 +103,9 @@ class Delivery:
                 if isinstance(block, Block):
                     block.sent = None
             stage = self._stage = batcher._stage()
-            self.reading.engine.setup.arena.pinnable = stage is not None and stage.pins
+            # `batch_transform` may pass its arrays on to a copy that holds no lease.
+            is_ours = self._pipeline.batch_transform is None
+            self.reading.engine.setup.arena.pinnable = is_ours and stage is not None and stage.pins
 
     def put_back(self, blocks: Iterable[Block]) -> None:
         self._early.extendleft(reversed(list(blocks)))
