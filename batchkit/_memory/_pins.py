@@ -80,11 +80,17 @@ class Pins:
             size = min(needed + needed // 4, len(slot))  # Padded batches vary in size.
             if self._refused or size + sum(p.size for p in pinned.copy().values()) > _budget():
                 return False
-            if not self._register(start, size):
-                self._refused = True
-                return False
             pinned[start] = _Pin(size, self._unregister, {self})
-            return True
+            try:
+                self._refused = not self._register(start, size)
+            except BaseException:
+                # Ctrl-C may come when it has worked. If that were forgotten, the device would read
+                # these pages in place of whatever is mapped at their address next.
+                unpin(start)
+                raise
+            if self._refused:
+                del pinned[start]
+            return not self._refused
 
     def release(self) -> None:
         """To be called once none of this sender's copies is under way."""

@@ -7,6 +7,9 @@ on a thread.
 
 A small batch costs calls. It is sent when it is wanted, on the consumer's own stream, so that
 nothing has to wait for it. Small fields travel in one piece, which is then split.
+
+Every call is made with the batch's device as the current one. A thread's current device is at first
+number 0, and leaving a stream or asking after an event would make a context there for every rank.
 """
 
 from __future__ import annotations
@@ -85,35 +88,48 @@ class CudaStage(Stage):
                 functools.partial(_unregister, self._device),
             )
             # Not __del__: in a cycle, the collector would end the leases before it called that.
-            weakref.finalize(self, _settle, self._held, self._pins, os.getpid()).atexit = False
+            ending = self._held, self._pins, self._device, os.getpid()
+            weakref.finalize(self, _settle, *ending).atexit = False
 
     def send(self, tree: Any) -> Callable[[], Any]:
         if self._stream is None:
             self._stream = _side_stream(self._device, os.getpid())
         notice_frameworks()
+        if type(tree) is dict and "use_cache" in tree:
+            tree = as_arguments(tree)
+        flat, number = not subclasses and is_flat(tree), self._device.index
+        if flat:
+            arrays = tree if type(tree) is tuple else list(tree.values())
+        else:
+            arrays = self._batcher._fields(tree)
+        with torch.cuda.device(number):
+            self._let_go()
+            arrive = self._send_arrays(arrays)
+
+        def receive() -> Any:
+            with torch.cuda.device(number):
+                tensors = arrive()
+                if not flat:
+                    return self._batcher._placed(tree, iter(tensors))
+            return tuple(tensors) if type(tree) is tuple else dict(zip(tree, tensors))
+
+        return receive
+
+    def _let_go(self) -> None:
         held = self._held
         while held and (len(held) > _MOST_HELD or held[0][0].query()):
             if len(held) > _MOST_HELD:
                 held[0][0].synchronize()
             held.popleft()
-        if type(tree) is dict and "use_cache" in tree:
-            tree = as_arguments(tree)
-        if subclasses or not is_flat(tree):
-            receive = self._send_arrays(self._batcher._fields(tree))
-            return lambda: self._batcher._placed(tree, iter(receive()))
-        if type(tree) is tuple:
-            receive = self._send_arrays(tree)
-            return lambda: tuple(receive())
-        receive = self._send_arrays(list(tree.values()))
-        return lambda: dict(zip(tree, receive()))
 
     def _send_arrays(self, arrays: Sequence[Array]) -> _Receive:
         self.depth = 0
-        if sum(map(_BYTES, arrays)) < WORTH_PINNING:
-            return lambda: _by_pinned_memory(arrays, self._device)
-        is_large = [array.nbytes >= WORTH_PINNING for array in arrays]
+        sizes = list(map(_BYTES, arrays))
+        if max(sizes, default=0) < WORTH_PINNING:
+            return lambda: self._small(arrays)
+        is_large = [size >= WORTH_PINNING for size in sizes]
         large, small = _parted(arrays, is_large)
-        arrive = self._send_large(large) if large else list
+        arrive = self._send_large(large)
         return (lambda: _merged(is_large, arrive(), self._small(small))) if small else arrive
 
     def _send_large(self, arrays: list[Array]) -> _Receive:
@@ -151,31 +167,24 @@ class CudaStage(Stage):
 
         return arrive
 
-    def _small(self, arrays: list[Array]) -> list[Any]:
+    def _small(self, arrays: Sequence[Array]) -> list[Any]:
         """Those of a wide batch lie side by side in their slot, and are read as one piece."""
-        lease = arrays[0].base
         if sum(map(_BYTES, arrays)) < WORTH_PINNING or not self._reads_in_place(arrays[0]):
             return _by_pinned_memory(arrays, self._device)
-        assert lease is not None
+        lease: Any = arrays[0].base
         is_inside = [array.base is lease and _is_plain(array) for array in arrays]
-        inside, others = _parted(arrays, is_inside)
-        starts = list(map(address, inside))
-        bounds = sorted(starts)
-        ends = dict(itertools.pairwise(bounds))
-        ends[bounds[-1]] = end = bounds[-1] + inside[starts.index(bounds[-1])].nbytes
-        sizes, needed = [ends[start] - start for start in starts], list(map(_BYTES, inside))
-        size = end - bounds[0]
-        overlap = len(ends) < len(starts) or any(map(operator.lt, sizes, needed))
-        if overlap or not WORTH_PINNING <= size <= 2 * sum(needed):
+        if not all(is_inside):
+            inside, others = map(self._small, _parted(arrays, is_inside))
+            return _merged(is_inside, inside, others)
+        unit = _unit(arrays)
+        cuts = _cuts(tuple(map(address, arrays)), tuple(map(_BYTES, arrays)), unit.itemsize)
+        if cuts is None:
             return _by_pinned_memory(arrays, self._device)
-        unit = _unit(inside)
-        piece = view((size // unit.itemsize,), unit, lease, bounds[0] - address(lease))
+        start, lengths, order = cuts
+        piece = view((sum(lengths),), unit, lease, start - address(lease))
         (there,) = self._read([piece], torch.cuda.current_stream(self._device))
-        parts = dict(zip(bounds, _split(there, [ends[start] - start for start in bounds])))
-        tensors = _shaped([parts[start] for start in starts], sizes, inside, unit)
-        if not others:
-            return tensors
-        return _merged(is_inside, tensors, _by_pinned_memory(others, self._device))
+        parts = _split(there, lengths)
+        return _shaped([parts[at] for at in order], arrays, unit)
 
     def _reads_in_place(self, array: Array) -> bool:
         return self.pins and _is_plain(array) and self._pins.cover(array)
@@ -189,7 +198,6 @@ class CudaStage(Stage):
 
 
 def _register(device: Any, start: int, size: int) -> bool:
-    # A thread's current device is at first number 0, on which every rank would make a context.
     with torch.cuda.device(device):
         code = int(_runtime().cudaHostRegister(start, size, 0))
         if code:
@@ -215,12 +223,17 @@ def _take_error(device: Any) -> None:
         torch.ones(1, device=device)
 
 
-def _settle(held: _Held, pins: Pins, process: int) -> None:
-    if process == os.getpid():
-        with contextlib.suppress(RuntimeError):  # A device that has failed reads no more.
-            for event, _ in held:
-                event.synchronize()
-        pins.release()
+def _settle(held: _Held, pins: Pins, device: Any, process: int) -> None:
+    if process != os.getpid():
+        return
+    # A device that has failed reads no more. The stack goes on after Ctrl-C, which Python ignores
+    # in a finalizer, and so the slots would be written again while they are still read.
+    with contextlib.suppress(RuntimeError), contextlib.ExitStack() as stack:
+        stack.callback(pins.release)
+        if held:  # Else CUDA may not have started.
+            stack.enter_context(torch.cuda.device(device))
+        for event, _ in held:
+            stack.callback(event.synchronize)
 
 
 def _staged(arrays: list[Array], device: Any, stream: Any) -> tuple[list[Any], Any]:
@@ -239,7 +252,25 @@ def _by_pinned_memory(arrays: Sequence[Array], device: Any) -> list[Any]:
             view(array.shape, native(array.dtype), memory, offset)[...] = array
     else:
         np.concatenate(arrays, axis=None, out=memory)
-    return _shaped(_split(host.to(device, non_blocking=True), sizes), sizes, arrays, unit)
+    lengths = [size // unit.itemsize for size in sizes]
+    return _shaped(_split(host.to(device, non_blocking=True), lengths), arrays, unit)
+
+
+@functools.lru_cache(256)  # The slots go round, and so do the addresses.
+def _cuts(
+    starts: tuple[int, ...], sizes: tuple[int, ...], width: int
+) -> tuple[int, list[int], list[int]] | None:
+    """Where the piece begins, its parts' lengths and each field's part, if one piece will do."""
+    bounds = sorted(starts)
+    places = {start: at for at, start in enumerate(bounds)}
+    bounds.append(bounds[-1] + sizes[starts.index(bounds[-1])])
+    room = [end - start for start, end in itertools.pairwise(bounds)]
+    order = [places[start] for start in starts]
+    if len(places) < len(starts) or any(room[at] < size for at, size in zip(order, sizes)):
+        return None
+    if sum(room) > 2 * sum(sizes) or any(size % width for size in room):
+        return None
+    return bounds[0], [size // width for size in room], order
 
 
 def _unit(arrays: Sequence[Array]) -> DType:
@@ -248,24 +279,25 @@ def _unit(arrays: Sequence[Array]) -> DType:
     return native(dtypes.pop()) if len(dtypes) == 1 else _BYTE
 
 
-def _split(there: Any, sizes: list[int]) -> Any:
+def _split(there: Any, lengths: list[int]) -> Any:
     # As views, labels that the user keeps would hold the other fields on the device, a change to
     # one field would upset autograd about the others, and torch.save would refuse them.
-    width = there.element_size()
-    return torch.split_with_sizes_copy(there, [size // width for size in sizes])
+    return torch.split_with_sizes_copy(there, lengths)
 
 
-def _shaped(
-    parts: Sequence[Any], sizes: list[int], arrays: Sequence[Array], unit: DType
-) -> list[Any]:
-    """Flat tensors of so many bytes, which begin with those of the arrays, as the arrays' twins."""
+def _shaped(parts: Sequence[Any], arrays: Sequence[Array], unit: DType) -> list[Any]:
+    """Flat tensors, which begin with the arrays' bytes, as the arrays' twins."""
     tensors = []
-    for part, size, array in zip(parts, sizes, arrays):
-        if size != array.nbytes:
-            part = part[: array.nbytes // unit.itemsize]
+    for part, array in zip(parts, arrays):
+        # `resize_` only relabels what is large enough. A view would refuse `detach_`, and one that
+        # is made under `no_grad` some changes in place.
         if unit is _BYTE:
+            if part.numel() != array.nbytes:
+                part.resize_(array.nbytes)
             part = part.view(torch_dtype(array.dtype))
-        tensors.append(part if array.ndim == 1 else part.view(array.shape))
+        if array.ndim != 1 or part.numel() != array.size:
+            part.resize_(array.shape)
+        tensors.append(part)
     return tensors
 
 

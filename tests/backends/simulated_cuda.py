@@ -45,11 +45,13 @@ class Event:
         self.stream = self.place = None
 
     def query(self):
+        self.stream.cuda._needs_its_device()
         if self.stream.cuda.keeps_up:
             self.synchronize()
         return self.stream.done >= self.place
 
     def synchronize(self):
+        self.stream.cuda._needs_its_device()
         self.stream.run(self.place)
 
 
@@ -81,8 +83,8 @@ class SimulatedCuda:
             "Stream": lambda device=None: Stream(self),
             "Event": Event,
             "current_stream": lambda device=None: self.stream,
-            "stream": lambda stream: self._setting("stream", stream),
-            "device": lambda device: self._setting("device", device.index),
+            "stream": self._on_stream,
+            "device": lambda device: self._setting("device", getattr(device, "index", device)),
             "cudart": lambda: runtime,
         }.items():
             monkeypatch.setattr(torch.cuda, name, value)
@@ -93,8 +95,8 @@ class SimulatedCuda:
         monkeypatch.setattr(torch.Tensor, "record_stream", lambda *args: self._record(*args))
         libc = SimpleNamespace(mmap=self._real.libc.mmap, munmap=self._munmap)
         monkeypatch.setattr(_shared, "_libc", lambda: libc)
-        side = Stream(self)
-        monkeypatch.setattr(_cuda, "_side_stream", lambda device, process: side)
+        self._side = Stream(self)
+        monkeypatch.setattr(_cuda, "_side_stream", lambda device, process: self._side)
 
     @property
     def stream(self):
@@ -108,7 +110,12 @@ class SimulatedCuda:
         seen = []
         self.stream.work.append(lambda: (seen.append(tensor.clone()), then()))
         event = self.stream.record_event()
-        return lambda: (event.synchronize(), seen[0])[1]
+        return lambda: (event.stream.run(event.place), seen[0])[1]
+
+    def _on_stream(self, stream):
+        if stream is self._side:  # Leaving it selects the device that was current before.
+            self._needs_its_device()
+        return self._setting("stream", stream)
 
     @contextlib.contextmanager
     def _setting(self, name, value):
@@ -132,8 +139,7 @@ class SimulatedCuda:
     def _empty(self, *shape, pin_memory=False, **more):
         tensor = self._real.empty(*shape, **more)
         if pin_memory:
-            if threading.current_thread() is not threading.main_thread():
-                self._needs_its_device()
+            self._needs_its_device()  # torch's allocator asks after its events.
             _bytes(tensor)[:] = NOISE
             self._pinned[_storage(tensor)] = tensor  # So that no other tensor gets its address.
         return tensor
@@ -180,7 +186,7 @@ class SimulatedCuda:
 
             self.stream.work.append(copy)
         if not non_blocking:
-            self.stream.record_event().synchronize()
+            self.stream.run(self.stream.record_event().place)
         return there
 
     def _needs_its_device(self):

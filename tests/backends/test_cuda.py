@@ -139,6 +139,14 @@ def test_small_fields_travel_together_and_get_memory_of_their_own(simulated, tor
     torch.save(batch, io.BytesIO())
 
 
+@pytest.mark.parametrize("label", ["f4", "i8"])
+def test_fields_that_were_split_can_be_changed_as_on_the_cpu(cuda, torch, label):
+    with torch.no_grad():
+        (batch,) = loader_for(cuda, [(np.ones(3, "f4"),) * 2 + (np.ones((), label),)] * 2)
+    batch[0].add_(torch.ones_like(batch[0], requires_grad=True))
+    assert batch[0].requires_grad and batch[1].detach_().shape == (2, 3)
+
+
 WAYS = {
     "no workers": {},
     "threads": {"num_workers": 2, "pool": bk.Threads()},
@@ -225,6 +233,23 @@ def test_a_value_that_moves_itself_does_not_do_so_from_a_slot(simulated, torch):
     assert kinds(simulated) == ["slot", "pageable"] * 14 and are_right(reads)
 
 
+def test_an_object_that_batch_transform_makes_does_not_move_from_a_slot(simulated, torch):
+    class Graph:
+        def __init__(self, x):
+            self.x = torch.from_numpy(x)
+
+        def to(self, device):
+            self.x = self.x.to(device, non_blocking=True)
+
+    def with_graph(batch):
+        return {"x": batch["x"], "graph": Graph(batch["y"])}
+
+    rows, reads = Rows(14, lambda i: dict.fromkeys("xy", np.full(MEDIUM, i, "i4"))), []
+    for batch in loader_for(simulated, rows, 1, batch_transform=with_graph):
+        reads.append((batch.indices, [simulated.read(batch["graph"].x)]))
+    assert are_right(reads)
+
+
 @pytest.mark.parametrize("size", [MEDIUM, LARGE])
 def test_batches_are_copied_if_cuda_refuses_to_register(cuda, torch, monkeypatch, size):
     register = torch.cuda.cudart().cudaHostRegister
@@ -237,6 +262,38 @@ def test_batches_are_copied_if_cuda_refuses_to_register(cuda, torch, monkeypatch
         assert set(kinds(cuda)) == {"pinned"}
         threads = {thread for _, nbytes, _, thread in cuda.copies if nbytes > 16}
         assert (threading.current_thread() in threads) == (size == MEDIUM)
+
+
+def test_ctrl_c_leaves_no_memory_registered(simulated, torch, monkeypatch):
+    def interrupted(*arguments):
+        monkeypatch.setattr(torch.cuda.cudart(), "cudaHostRegister", simulated._register)
+        simulated._register(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(torch.cuda.cudart(), "cudaHostRegister", interrupted)
+    batches = iter(loader_for(simulated, numbered(8, MEDIUM)))
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    reads = begin_reading(simulated, batches)
+    assert len(reads) == 4 and are_right(reads)
+
+
+def test_ctrl_c_at_the_end_of_a_pass_does_not_free_what_is_still_read(simulated, monkeypatch):
+    from .simulated_cuda import Event
+
+    def interrupted(event):
+        monkeypatch.setattr(Event, "synchronize", wait)
+        wait(event)
+        raise KeyboardInterrupt
+
+    loader, wait, ignored = loader_for(simulated, numbered(8, MEDIUM)), Event.synchronize, []
+    batches = iter(loader)
+    reads = begin_reading(simulated, [next(batches) for _ in range(3)])
+    monkeypatch.setattr(Event, "synchronize", interrupted)
+    monkeypatch.setattr("sys.unraisablehook", lambda it: ignored.append(it.exc_type))
+    del batches
+    assert ignored == [KeyboardInterrupt]
+    assert are_right(reads + begin_reading(simulated, loader))
 
 
 def test_registered_memory_has_a_budget(simulated, monkeypatch):
@@ -330,7 +387,7 @@ MISTAKES = {
     "written before its copy": ("simulated_cuda.Event.query", lambda event: True),
     "unregistered while a copy": (
         "batchkit.backends._cuda._settle",
-        lambda _, pins, __: pins.release(),
+        lambda _, pins, *__: pins.release(),
     ),
     "unmapped while it was registered": ("batchkit._memory._shared.unpin", lambda start: None),
     "was not told": ("torch.Tensor.record_stream", lambda tensor, stream: None),
