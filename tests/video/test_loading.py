@@ -88,7 +88,7 @@ def test_each_of_a_list_of_files_has_its_own_start_and_draws(paths):
     decode = bk.video.Decode("x", frames=1, start="t", to="y")
     (batch,) = batches([{"x": paths[:2], "t": [0.4, 1.0]}] * 2, decode)
     right = [full_decode(file_of(KINDS[n]))[0][[frame]] for n, frame in enumerate([10, 25])]
-    assert np.array_equal(np.stack(batch["y"], 1), [right, right])
+    assert np.array_equal(batch["y"], [right, right])
     rows = [{"x": [paths[0], paths[1], paths[0]]}] * 3
     made = joined(rows, "x")
     assert np.array_equal(made, joined(rows, "x", random_clips("x") + (lambda row: row)))
