@@ -15,7 +15,7 @@ pytestmark = pytest.mark.main_env("pyarrow")
 ROWS = 24
 WORDS = ["", "a", "naïve", "twelve bytes", "more than twelve bytes", "\0"]
 RULES = [
-    *(None, None, bk.Keep(), bk.Keep(), bk.Drop(), bk.Hash(1000), bk.Stack(), bk.Stack("float32")),
+    *(None, None, None, bk.Drop(), bk.Hash(1000), list, bk.Stack(), bk.Stack("float32")),
     *(bk.Stack(missing=gap) for gap in (0, -1, 0.5, np.nan, False, np.int8(3), [0, 1], 2**63)),
     *(bk.Stack(dtype, missing=-1) for dtype in ("float32", "float16", "int8", "uint64")),
     *(bk.Pad(), bk.Pad(-1, missing=[], lengths="n"), bk.Pad(missing=[7]), bk.Ragged("n")),
@@ -215,6 +215,22 @@ def test_hashes_and_patterns_give_one_result_on_every_source_and_route(clicks, o
                     assert shown(batch[key]) == shown(wanted[key]), name
                 assert batch["K1"] == wanted["K1"]
                 assert type(batch["K1"][0]) is int or name not in ("list", "stream")
+
+
+def test_a_concat_may_read_twice_from_a_source_that_refills_its_arrays():
+    class Refills(bk.sources.Source):
+        buffer = np.zeros((4, 1))
+
+        def __len__(self):
+            return 2
+
+        def read(self, rows, empty):
+            self.buffer[: len(rows), 0] = rows
+            return {"x": list(self.buffer[: len(rows)])}
+
+    twice = bk.sources.Concat([source := Refills(), source])
+    (batch,) = bk.Loader(twice, batch_sampler=[[0, 3]], backend="numpy")
+    assert batch["x"].tolist() == [[0], [1]]
 
 
 @pytest.mark.parametrize("size", [8, 300])
