@@ -54,6 +54,7 @@ class Pass:
         self._keep = keep
         self._consumer = consumer
         self._may_move_on = moves_on
+        self._only_looks = False  # A look need not stay in one epoch with the other ranks.
         self._delivery: Delivery | None = None
         self._at: Point | None = None  # None until the pass begins.
         self._start: Point | None = None  # What the tracker began with, until a batch is committed.
@@ -80,6 +81,7 @@ class Pass:
 
     def peek_at_copy(self) -> Any:
         """As ``peek``, but the caller may change the batch."""
+        self._only_looks = True
         self._step(False)
         assert self._pending is not None
         block, _, after = self._pending
@@ -264,7 +266,9 @@ class Pass:
         """Stop, or go on to the next epoch if a resumed one turns out to be finished."""
         runner = self._runner
         self._delivery = None
-        if self._may_move_on and not runner.route.first_rank_goes_on(at, runner.shard()):
+        if self._may_move_on and (
+            self._only_looks or not runner.route.others_may_go_on(at, runner.shard())
+        ):
             self._at = runner.tracker.run_out(at)
             self._may_move_on = self._at.finished
             return self._at

@@ -196,6 +196,9 @@ class Tracker:
     ) -> dict[str, Any]:
         """The state, which leaves out what a consumer has read ahead."""
         at = (self.consumer and self.consumer.reached()) or self._at
+        if at.finished and at is self.latest:  # The loop has not asked for another batch yet.
+            within = at._replace(finished=False)
+            at = within if self._route.others_may_go_on(within, shard) else at
         if at.mark is None and self._route.per_epoch is not None:
             # In an endless stream, an epoch's start needs a position too.
             mark, skip = self.locate(at.epoch, at.step)

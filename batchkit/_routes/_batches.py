@@ -350,9 +350,8 @@ class BatchRoute(Route):
         short = cut(left, self.batch_size, world, borrows=order.borrows(at.epoch, shard))[1]
         return any(rows > world and rows % world for rows in short)
 
-    def first_rank_goes_on(self, at: Point, shard: Shard) -> bool:
-        if shard.even or at.finished or self.per_epoch:
-            return False
+    def _may_have_more(self, at: Point, shard: Shard) -> bool:
+        # Rank 0 takes the most steps.
         return bool(self.count(Shard(0, shard.world_size), at.mark, at.epoch))
 
     def steps_to(self, at: Point, origin: Point, width: int) -> int | None:

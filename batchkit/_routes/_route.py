@@ -200,9 +200,15 @@ class Route:
         """Whether the ranks' batches are known to differ in size in the last step after ``at``."""
         return False
 
-    def first_rank_goes_on(self, at: Point, shard: Shard) -> bool:
-        """Whether rank 0, which takes the most steps, is known to have one after ``at``."""
-        return False
+    def others_may_go_on(self, at: Point, shard: Shard) -> bool:
+        """Whether another rank may have a step after ``at``, where this one has none."""
+        if shard.even or shard.world_size == 1 or at.finished or self.per_epoch:
+            return False
+        return self._may_have_more(at, shard)
+
+    def _may_have_more(self, at: Point, shard: Shard) -> bool:
+        """No rank knows the others' steps. An older state moves on as it did."""
+        return at.epoch > self.former
 
     def epoch_to_enter(self, epoch: int) -> int | None:
         """What the source is told before a pass. None leaves that to each cycle."""
