@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
-import zlib
-from collections.abc import Callable
 
 import msgpack
 
 from batchkit._core._errors import SerdeError
-from batchkit._core._kernels import has_kernel
+
+try:
+    from zlib_ng.zlib_ng import crc32  # zlib's checksum, about as fast as a copy of the bytes.
+except ImportError:  # It is required only on the processors for which it has wheels.
+    from zlib import crc32
 
 EXT_CODE = 66
 VERSION = 1
@@ -19,12 +21,6 @@ MAX_EQUAL_HASHES = 1024  # Among the keys of one dict or set, each costs a step 
 MAX_COMPARED_BYTES = 2**16  # Of an integer key that has to be compared with a Decimal key.
 MAX_BYTES = 2**32 - 1  # Of one array, string or bytes value: msgpack's own limit.
 
-_crc32: Callable[[bytes | memoryview, int], int] = zlib.crc32
-if has_kernel("serde._crc_kernel"):
-    from ._crc_kernel import crc32
-
-    _crc32 = crc32
-
 
 @functools.cache
 def tag(kind: str) -> object:
@@ -33,7 +29,8 @@ def tag(kind: str) -> object:
 
 
 def checksum(description: object, shape: object, data: bytes | memoryview) -> int:
-    return _crc32(data, zlib.crc32(msgpack.packb([description, shape])))
+    found: int = crc32(data, crc32(msgpack.packb([description, shape])))
+    return found
 
 
 def too_deep() -> SerdeError:
