@@ -20,6 +20,8 @@ _SETTLED = ATOMS | {dt.date, dt.time, dt.datetime, dt.timedelta, Decimal}
 UNCHANGING = _SETTLED | {np.dtype(code).type for code in "?bBhHiIlLqQefdFDmM"}
 _PLAIN_CONTAINERS = (dict, list, tuple)
 _TEXT = frozenset({str})
+# Under a raised recursion limit, a value that contains itself would overflow the kernel's stack.
+_DEEPEST_COMPILED = 50
 
 
 def join(path: str, key: object) -> str:
@@ -77,6 +79,7 @@ def _plain_map_leaves(
     tree: Any,
     path: str = "",
     whole: Callable[[Any], bool] | None = None,
+    depth: int = 0,
 ) -> Any:
     """A new tree with ``leaf(value, path)`` in place of each value but ``ATOMS`` and times.
 
@@ -90,7 +93,11 @@ def _plain_map_leaves(
     parts = None if hasattr(kind, "__array__") else children(tree)
     if parts is None or (whole is not None and kind not in _PLAIN_CONTAINERS and whole(tree)):
         return leaf(tree, path)
-    return rebuild(tree, {k: map_leaves(leaf, v, join(path, k), whole) for k, v in parts.items()})
+    walk = map_leaves if depth < _DEEPEST_COMPILED else _plain_map_leaves
+    mapped = {
+        key: walk(leaf, part, join(path, key), whole, depth + 1) for key, part in parts.items()
+    }
+    return rebuild(tree, mapped)
 
 
 def _plain_is_json_like(value: Any, levels: int = 100, byte_lists: bool = True) -> bool:
@@ -122,8 +129,12 @@ with_real_tuples: Callable[[Any, object, int], Any] = _leave_to_serde
 if has_kernel("_core._tree_kernel"):
     from . import _tree_kernel
 
-    map_leaves = _tree_kernel.Mapper(_plain_map_leaves, join, _SETTLED).map_leaves
-    map_changing = _tree_kernel.Mapper(_plain_map_leaves, join, UNCHANGING).map_leaves
+    map_leaves = _tree_kernel.Mapper(
+        _plain_map_leaves, join, _SETTLED, _DEEPEST_COMPILED
+    ).map_leaves
+    map_changing = _tree_kernel.Mapper(
+        _plain_map_leaves, join, UNCHANGING, _DEEPEST_COMPILED
+    ).map_leaves
     is_json_like = _tree_kernel.is_json_like
     with_tagged_tuples = _tree_kernel.with_tagged_tuples
     with_real_tuples = _tree_kernel.with_real_tuples

@@ -7,7 +7,11 @@ def with_real_tuples(value: Any, tag: object, levels: int) -> Any: ...
 
 class Mapper:
     def __init__(
-        self, other: Callable[..., Any], join: Callable[[str, Any], str], settled: frozenset[type]
+        self,
+        other: Callable[..., Any],
+        join: Callable[[str, Any], str],
+        settled: frozenset[type],
+        deepest: int,
     ) -> None: ...
     def map_leaves(
         self,
@@ -15,4 +19,5 @@ class Mapper:
         tree: Any,
         path: str = "",
         whole: Callable[[Any], bool] | None = None,
+        depth: int = 0,
     ) -> Any: ...

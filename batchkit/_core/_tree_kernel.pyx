@@ -10,8 +10,6 @@ cdef extern from *:
     PyTypeObject PyUnicode_Type, PyLong_Type, PyFloat_Type, PyBool_Type, PyBytes_Type
     PyTypeObject PyDict_Type, PyList_Type, PyTuple_Type
     PyObject* Py_None
-    int Py_EnterRecursiveCall(const char*) except *
-    void Py_LeaveRecursiveCall()
 
 
 cdef inline bint is_atom(PyObject* value) noexcept:
@@ -96,18 +94,19 @@ cdef struct Step:
 
 
 cdef class Mapper:
-    """`other(leaf, value, path, whole)` maps what is no plain container and is not `settled`."""
+    """`other` maps what is not `settled` and is no plain container, or is `deepest` levels down."""
 
     cdef object other, join
     cdef frozenset settled
+    cdef int deepest
 
-    def __init__(self, other, join, frozenset settled not None):
-        self.other, self.join, self.settled = other, join, settled
+    def __init__(self, other, join, frozenset settled not None, int deepest):
+        self.other, self.join, self.settled, self.deepest = other, join, settled, deepest
 
-    def map_leaves(self, leaf, tree, path="", whole=None):
+    def map_leaves(self, leaf, tree, path="", whole=None, int depth=0):
         if is_atom(<PyObject*>tree):
             return tree
-        return self.walk(leaf, tree, path, whole, NULL)
+        return self.walk(leaf, tree, path, whole, depth, NULL)
 
     cdef object path_of(self, root, Step* step):
         if step == NULL:
@@ -116,32 +115,30 @@ cdef class Mapper:
         path = self.path_of(root, step.before)
         return key if type(key) is str and not path else self.join(path, key)
 
-    cdef object walk(self, leaf, value, root, whole, Step* before):
+    cdef object walk(self, leaf, value, root, whole, int depth, Step* before):
         cdef Step step = Step(before, NULL, 0)
         cdef PyObject* part
         cdef Py_ssize_t at = 0
         cdef list items
         cdef dict parts
         kind = type(value)
-        if kind is not dict and kind is not list and kind is not tuple:
+        if depth >= self.deepest or (kind is not dict and kind is not list and kind is not tuple):
             if kind in self.settled:
                 return value
-            return self.other(leaf, value, self.path_of(root, before), whole)
-        Py_EnterRecursiveCall(" while walking a sample")
-        try:
-            # The copy is walked, since `leaf` could change the container itself.
-            if kind is dict:
-                parts = (<dict>value).copy()
-                while PyDict_Next(parts, &at, &step.key, &part):
-                    if not is_atom(part):
-                        parts[<object>step.key] = self.walk(leaf, <object>part, root, whole, &step)
-                return parts
-            items = list(value)
-            for at in range(len(items)):
-                part = PyList_GET_ITEM(items, at)
+            return self.other(leaf, value, self.path_of(root, before), whole, depth)
+        depth += 1
+        # The copy is walked, since `leaf` could change the container itself.
+        if kind is dict:
+            parts = (<dict>value).copy()
+            while PyDict_Next(parts, &at, &step.key, &part):
                 if not is_atom(part):
-                    step.at = at
-                    items[at] = self.walk(leaf, <object>part, root, whole, &step)
-            return items if kind is list else tuple(items)
-        finally:
-            Py_LeaveRecursiveCall()
+                    mapped = self.walk(leaf, <object>part, root, whole, depth, &step)
+                    parts[<object>step.key] = mapped
+            return parts
+        items = list(value)
+        for at in range(len(items)):
+            part = PyList_GET_ITEM(items, at)
+            if not is_atom(part):
+                step.at = at
+                items[at] = self.walk(leaf, <object>part, root, whole, depth, &step)
+        return items if kind is list else tuple(items)

@@ -3,6 +3,8 @@
 import collections
 import datetime as dt
 import random
+import subprocess
+import sys
 
 import msgpack
 import numpy as np
@@ -35,6 +37,39 @@ def test_leaves_get_the_same_paths_without_the_kernel(monkeypatch):
     mapped = [compiled(lambda _, path: path, tree, "top") for tree in values]
     monkeypatch.setattr(_tree, "map_leaves", _tree._plain_map_leaves)
     assert [_tree.map_leaves(lambda _, path: path, tree, "top") for tree in values] == mapped
+
+
+def test_a_value_that_contains_itself_is_an_error_under_a_raised_recursion_limit():
+    program = """if True:
+        import collections, sys, threading, numpy as np, batchkit as bk
+
+        def collate(value):
+            value["self"] = value
+            try:
+                list(bk.Loader([{"a": value}], 1, fields={"a": bk.Keep()}))
+            except bk.CollateError as error:
+                print(error)
+
+        # Python 3.10 itself needs the C stack for each call.
+        threading.stack_size(2**19 if sys.version_info >= (3, 11) else 2**23)
+        sys.setrecursionlimit(8000)
+        for value in {}, {"array": np.ones(1)}, collections.OrderedDict():
+            thread = threading.Thread(target=collate, args=[value])
+            thread.start()
+            thread.join()
+    """
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert printed.count("contains itself") == 3
+
+
+def test_leaves_far_down_get_their_paths():
+    tree = np.ones(1)
+    for _ in range(60):
+        tree = {"a": [tree]}
+    mapped = _tree.map_leaves(lambda _, path: path, tree)
+    for _ in range(60):
+        [mapped] = mapped["a"]
+    assert mapped == ".".join(["a.0"] * 60)
 
 
 def test_the_same_values_count_as_plain_without_the_kernel():
