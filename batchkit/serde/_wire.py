@@ -40,7 +40,8 @@ _MANY_BYTES = 1 << 15
 _MANY_VALUES, _COLUMN_DEPTH = 8, 8
 # Faster than msgpack's, but it would turn msgpack's timestamps into datetimes.
 _unpack = msgspec.msgpack.Decoder(ext_hook=lambda code, data: extension(code, bytes(data))).decode
-_KEEP_THEIR_CLASS = frozenset({dict, list, tuple, Batch, TupleBatch})
+# A memmap arrives as an array, which computes the same.
+_KEEP_THEIR_CLASS = frozenset({dict, list, tuple, Batch, TupleBatch, np.ndarray, np.memmap})
 _NEW = copyreg.__newobj__  # type: ignore[attr-defined]
 
 
@@ -80,7 +81,7 @@ class WireEncoder(Encoder):
     def node(self, value: Any, path: str, depth: int) -> Any:
         if type(value) is Entries:
             return [tag("entries"), self.node(list(value), path, depth)]
-        is_container = self._open and isinstance(value, (Mapping, list, tuple))
+        is_container = self._open and isinstance(value, (Mapping, list, tuple, np.ndarray))
         if is_container and type(value) not in _KEEP_THEIR_CLASS:
             return self.other(value, path, depth)  # The object's methods may rely on that class.
         is_column = self.slot is not None and type(value) is list

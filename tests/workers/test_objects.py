@@ -73,7 +73,13 @@ def in_a_circle(_):
     return made
 
 
-@pytest.mark.parametrize("make", [in_a_circle, lambda i: Plain(collections.OrderedDict(a=i))])
+def with_records(i):
+    return Plain(np.rec.array([(i, 0.5)], names="row,weight"))
+
+
+@pytest.mark.parametrize(
+    "make", [in_a_circle, with_records, lambda i: Plain(collections.OrderedDict(a=i))]
+)
 def test_an_object_that_would_come_back_changed_asks_for_a_pickle(make):
     with pytest.raises(bk.SerdeError, match=r"(?s)value.*allow_pickle=True"):
         list(bk.Loader(Rows(1, make), num_workers=1))
