@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -47,6 +48,9 @@ def _open(file: BinaryIO, stack: contextlib.ExitStack) -> Recording:
         start += tag_size(head)
     is_wrapped_mp3 = head[8:16] == b"WAVEfmt " and head[20:22] == b"\x55\0"
     if (kind := _FOR_SNDFILE.get(head[:4])) and not is_wrapped_mp3:
+        if start and kind != "FLAC":  # libsndfile would take the tag's size off the samples.
+            file.seek(start)
+            file, size = io.BytesIO(file.read()), size - start
         return open_sndfile(file, size, kind, stack)
     if head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide", b"free"):
         return open_container(file, "MP4", stack)

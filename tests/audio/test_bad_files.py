@@ -127,3 +127,11 @@ def test_only_aac_and_its_kin_need_pyav_whose_absence_is_no_bad_row(tmp_path):
     done = subprocess.run([sys.executable, "-c", program], **options)
     assert done.stdout.count("decoded") == 2
     assert "extra 'video'" in done.stderr and "pip install av" in done.stderr
+
+
+@pytest.mark.parametrize("kind", ["wav", "aiff", "flac", "vorbis"])
+def test_a_tag_in_front_neither_shortens_a_sound_nor_hides_a_cut(kind):
+    tagged = b"ID3\3\0\0\0\0\1\0" + bytes(128) + file_of(kind)
+    assert np.array_equal(decoded(tagged), decoded(file_of(kind)))
+    with pytest.raises(ValueError, match="is a cut"):
+        decoded(tagged[: len(tagged) // 2], seconds=0.1)
