@@ -104,13 +104,17 @@ def _suits_the_kernel(*tensors: Any) -> bool:
     return (
         not (_under_torch_func() or torch.jit.is_tracing() or torch.compiler.is_exporting())
         and all(forward_ad.unpack_dual(tensor).tangent is None for tensor in tensors)
-        and _has_kernel(tensors[0].device)
+        and all(map(_has_kernel, tensors))
     )
 
 
-def _has_kernel(device: Any) -> bool:
+def _has_kernel(tensor: Any) -> bool:
+    device = tensor.device
     if device.type != "cuda" or not _HAS_TRITON:
         return bool(device.type == "cpu")
+    # The operator has no rule for a DTensor, and Triton would write to a FakeTensor's address, 0.
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return False
     # torch.compile cannot trace the trial, and needs Triton itself.
     return torch.compiler.is_compiling() or _triton_works(device)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import triton
+from torch._subclasses import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
 from batchkit.ops import _host, _torch, _triton
@@ -49,6 +50,12 @@ def test_the_trial_passes_where_the_kernels_run(interpreted):
 def test_the_trial_fails_where_triton_cannot_launch(caplog):
     assert not _torch._triton_works.__wrapped__(torch.device("cpu"))
     assert "slower way" in caplog.text
+
+
+def test_tensors_without_memory_never_reach_triton(caplog):
+    with FakeTensorMode():
+        assert not _torch._has_kernel(torch.ones(2, 1, 1, device="cuda"))
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("name", ["_forward", "_backward"])
