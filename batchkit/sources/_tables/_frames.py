@@ -152,8 +152,10 @@ def for_rules(
     column = take(which, rows, isinstance(rule, Hash))
     if isinstance(rule, Keep) or (traits.are_objects and rule is None):
         return Kept(samples_of(column), not traits.hold_arrays)
-    if traits.are_words and rule is None and any(column := samples_of(column)):
-        return Kept(column, True)
+    if traits.are_words and rule is None:
+        column = samples_of(column)
+        if any(column):
+            return Kept(column, True)
     return _marked(column, traits.object_lists, not traits.hold_arrays)
 
 
