@@ -46,6 +46,7 @@ _WORTH_A_STREAM = 2 << 20  # The link takes these bytes in the time that the fur
 _MOST_HELD = 8  # Batches whose copy is queued. With more, the workers would run out of leases.
 _MARK_EVERY = 32 << 20  # After so many bytes, an event shows how far the consumer has got.
 _WORTH_A_SPLIT = 3  # Fewer fields take fewer calls if each travels alone.
+_INHERITED: list[object] = []  # A forked child would abort if it destroyed its parent's events.
 _BYTES, _DTYPE = operator.attrgetter("nbytes"), operator.attrgetter("dtype")
 _BYTE, _HOST, _WRAP = np.dtype(np.uint8), torch.device("cpu"), TorchBatcher().from_numpy
 
@@ -88,7 +89,7 @@ class CudaStage(Stage):
                 functools.partial(_unregister, self._device),
             )
             # Not __del__: in a cycle, the collector would end the leases before it called that.
-            ending = self._held, self._pins, self._device, os.getpid()
+            ending = self._held, self._marks, self._pins, self._device, os.getpid()
             weakref.finalize(self, _settle, *ending).atexit = False
 
     def send(self, tree: Any) -> Callable[[], Any]:
@@ -223,8 +224,9 @@ def _take_error(device: Any) -> None:
         torch.ones(1, device=device)
 
 
-def _settle(held: _Held, pins: Pins, device: Any, process: int) -> None:
+def _settle(held: _Held, marks: object, pins: Pins, device: Any, process: int) -> None:
     if process != os.getpid():
+        _INHERITED.append((held, marks))
         return
     # A device that has failed reads no more. The stack goes on after Ctrl-C, which Python ignores
     # in a finalizer, and so the slots would be written again while they are still read.

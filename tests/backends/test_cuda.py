@@ -351,7 +351,7 @@ def test_naming_a_device_does_not_start_cuda_and_a_forked_child_never_calls_it()
     run_python("""
         import gc, os, sys, numpy as np, pytest, torch
         import batchkit as bk
-        from tests.backends.simulated_cuda import SimulatedCuda
+        from tests.backends.simulated_cuda import Event, SimulatedCuda
 
         torch.cuda.device_count = lambda: 2  # A build without CUDA raises at any start of it.
         loader = bk.Loader([1, 2], backend="torch", device="cuda")
@@ -373,6 +373,7 @@ def test_naming_a_device_does_not_start_cuda_and_a_forked_child_never_calls_it()
             cuda.lock = cuda.current = None  # Any call to CUDA would fail.
             failures = []
             sys.unraisablehook = failures.append
+            Event.__del__ = lambda event: failures.append(event)
             del batches
             gc.collect()
             os._exit(len(failures))
@@ -387,7 +388,7 @@ MISTAKES = {
     "written before its copy": ("simulated_cuda.Event.query", lambda event: True),
     "unregistered while a copy": (
         "batchkit.backends._cuda._settle",
-        lambda _, pins, *__: pins.release(),
+        lambda held, marks, pins, *_: pins.release(),
     ),
     "unmapped while it was registered": ("batchkit._memory._shared.unpin", lambda start: None),
     "was not told": ("torch.Tensor.record_stream", lambda tensor, stream: None),
