@@ -59,6 +59,8 @@ def shares(
                 yield own, range(start + rank, end, world), start, end, False
                 start = end
             held, count = [rows[whole:]] if count > whole else [], count - whole
+    except GeneratorExit:  # At exit, the module may have lost the name in the next clause.
+        raise
     except BatchkitError as error:
         failure, drop_last, borrows = error, True, False  # A full step before it is still given.
     whole, short = cut(count, size, world, borrows=borrows)
