@@ -87,7 +87,9 @@ class LocalFile(File):
         self.version = str(status.st_mtime_ns)
 
     def check(self) -> None:
-        status = self._status()
+        self._compare(self._status())
+
+    def _compare(self, status: os.stat_result) -> None:
         if status.st_size != self.size or str(status.st_mtime_ns) != self.version:
             raise self._changed(status.st_size, "its modification time differs")
 
@@ -100,11 +102,12 @@ class LocalFile(File):
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
                 parts = read_at(descriptor, starts, sizes)
+                status = os.fstat(descriptor)  # Afterwards, to see a write during the read too.
             finally:
                 os.close(descriptor)
         except OSError as cause:
             raise unreadable(self.path, cause) from cause
-        self.check()  # Afterwards, so that a write during the read is seen too.
+        self._compare(status)
         return parts
 
     def opener(self) -> Callable[[], BinaryIO]:

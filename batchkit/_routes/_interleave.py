@@ -35,6 +35,7 @@ from ._route import Reading, Steps
 from ._stream import StreamPipeline, StreamRoute
 
 _ENDED_STREAMS = 256
+_SKIPPED_SPANS = 128  # In one task.
 # For each of some rows its samples, or None if this rank does not need it.
 _Rows = list[Sequence[Any] | None]
 
@@ -70,7 +71,7 @@ class InterleavePipeline(StreamPipeline):
             opener = functools.partial(self.source._open, stream)
             reader = readers[which] = StreamReader(opener, key, suffix, held)
         assert isinstance(task.places, range)
-        given = reader.read(task.start, task.end, task.places)
+        given = reader.read(task.start if task.places else task.end, task.end, task.places)
         block.source = perf_counter() - start
         self._transform(task, arena, block, given, key, suffix)
         block.note += reader.position if reader.ended else None, reader.take_digests()
@@ -131,7 +132,7 @@ class _Turns:
                 if start >= self._mark.start and None not in taken:
                     places += range(start, self._position)
                     rows += taken  # type: ignore[arg-type]
-                else:
+                elif self._position > self._mark.start:
                     for place, samples in enumerate(taken, start):
                         if place >= self._mark.start and samples is not None:
                             places.append(place)
@@ -219,21 +220,24 @@ class _Turns:
             start = waiting[-1].task.end if waiting else start
             # Each stream starts with another rank, so that short streams are spread evenly.
             places = range(start + (self._shard.rank + stream) % world, start + width, world)
-            # No more streams than now will be open, so the span has been taken by this position.
-            latest = self._position + (start + width - row) * len(queues)
-            if latest <= self._mark.start:
+            # No more streams than now will be open, so this many more rows lie before the mark.
+            ahead = (self._mark.start - self._position) // len(queues) - (start - row)
+            stop = start + width * max(min(ahead // width, _SKIPPED_SPANS), 1)
+            if ahead >= width:
                 places = range(0)  # It is read, to count its rows, and not transformed.
             elif self._position < self._mark.start and (waiting or not needed):
                 break  # It may yet turn out to lie before the mark.
             rows = np.array(places, np.int64) if places else NO_ROWS
             note = stream, queues.key
-            queues.put(stream, Task(cycle, cycle, rows, places, start, start + width, note=note))
+            queues.put(stream, Task(cycle, cycle, rows, places, start, stop, note=note))
         engine.flush()
 
 
 def _by_row(task: Task, block: Block, stop: int) -> _Rows:
     assert block.columns is not None
     rows, samples, span = block.rows.tolist(), samples_of(block.columns), range(task.start, stop)
+    if not task.places:
+        return [None] * len(span)
     if rows == list(span):
         return list(zip(samples))
     own: dict[int, list[Any]] = {row: [] for row in task.places}
