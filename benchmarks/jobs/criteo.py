@@ -4,12 +4,13 @@ Every side shuffles the whole table, and fills and hashes each batch as it is as
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from . import Job, Peer, ours, torch_loader, torch_sides
+from . import Job, Peer, Side, ours, torch_loader, torch_sides
 from ._job import our_loader
 from ._rows import digest, fields
 
@@ -114,17 +115,21 @@ def same_but_for_the_hash(batches: Iterable[Any]) -> str:
     )
 
 
+def by_hand(start: Any, library: str) -> list[Side]:
+    return [replace(side, name=f"{library} in torch") for side in torch_sides(start, library)]
+
+
 JOBS = [
     Job(
         "criteo",
         "13 integers with nulls and 26 hashed strings from Parquet, shuffled, in batches of 4,096",
         ours(our_clicks, "pyarrow", "torch"),
         [
-            Peer("polars by hand", 2, torch_sides(with_polars, "polars")),
-            Peer("pyarrow by hand", 2, torch_sides(with_arrow, "pyarrow")),
+            Peer("polars by hand", 2, by_hand(with_polars, "polars")),
+            Peer("pyarrow by hand", 2, by_hand(with_arrow, "pyarrow")),
         ],
         write_clicks,
         same_but_for_the_hash,
-        most_rounds=9,
+        most_rounds=5,
     )
 ]
