@@ -141,6 +141,8 @@ class _Turns:
                     yield block(SPAN_ROWS)
                     first = places[SPAN_ROWS - 1] + 1
                     del places[:SPAN_ROWS], rows[:SPAN_ROWS]
+        except GeneratorExit:  # At exit, the module may have lost the name in the next clause.
+            raise
         except BatchkitError as error:
             if rows:
                 yield block(len(rows))

@@ -213,6 +213,28 @@ def test_a_loader_works_inside_a_daemon_thread_and_inside_another_loaders_worker
     """)
 
 
+def test_a_pass_of_any_route_may_be_left_open_until_modules_are_emptied():
+    done = run_python("""
+        import os, sys, batchkit as bk
+
+        def begun(source, **options):
+            batches = iter(bk.Loader(source, 2, **options))
+            next(batches)
+            return batches
+
+        rows = range(999)
+        os.kept = [
+            begun(rows),
+            begun(rows, shuffle_window=4),
+            begun(iter(rows)),
+            begun(bk.sources.Interleave([rows, rows])),
+            begun(bk.sources.Streams([rows, rows], lanes=2)),
+        ]
+        sys.kept = list(sys.modules.values())  # Python empties those that it cannot collect.
+    """)
+    assert done.stderr == ""
+
+
 @pytest.mark.parametrize("pool", ["Processes", "Threads"])
 def test_a_generator_may_close_its_loader_while_python_shuts_down(pool):
     done = run_python(f"""
