@@ -69,6 +69,11 @@ class Stack:
     ``batch["a"]["b"]``. If whole batches may lack a key that holds a dot, or an integer key in a
     nested mapping, rename that key in a transform.
 
+    A pattern makes no key. ``missing`` also serves a row that lacks the mapping around the key. It
+    must have a row's shape, and as a numpy value it gives its dtype to a batch in which every row
+    is missing. A field that is ``[]`` in every row is float64, or with ``Pad`` of the padding's
+    type, or with ``Ragged`` int64.
+
     >>> import batchkit as bk
     >>> samples = [{"label": 3}, {"label": None}, {}]
     >>> bk.batchify(samples, fields={"label": bk.Stack(missing=-1)})["label"].tolist()
