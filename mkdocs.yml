@@ -48,7 +48,7 @@ nav:
       - images.md
       - audio.md
       - video.md
-      - recipes/recommender.md
+      - tables.md
       - timeseries.md
       - retrieval.md
   - Training:
