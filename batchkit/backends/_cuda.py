@@ -21,8 +21,8 @@ import itertools
 import operator
 import os
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -37,7 +37,7 @@ from batchkit._memory._pins import WORTH_PINNING, Pins
 from ._batcher import COMMON_DTYPES, is_flat
 from ._packed_rows import as_arguments
 from ._stage import Stage, in_background
-from ._torch import TorchBatcher, torch_dtype, unusable
+from ._torch_arrays import on_host, torch_dtype, unusable
 
 _Held = collections.deque[tuple[Any, list[Array]]]
 _Receive = Callable[[], list[Any]]
@@ -48,7 +48,7 @@ _MARK_EVERY = 32 << 20  # After so many bytes, an event shows how far the consum
 _WORTH_A_SPLIT = 3  # Fewer fields take fewer calls if each travels alone.
 _INHERITED: list[object] = []  # A forked child would abort if it destroyed its parent's events.
 _BYTES, _DTYPE = operator.attrgetter("nbytes"), operator.attrgetter("dtype")
-_BYTE, _HOST, _WRAP = np.dtype(np.uint8), torch.device("cpu"), TorchBatcher().from_numpy
+_BYTE, _HOST = np.dtype(np.uint8), torch.device("cpu")
 
 
 def checked(device: Any) -> Any:
@@ -73,10 +73,18 @@ def _side_stream(device: Any, process: int) -> Any:
         raise unusable(device, error) from error
 
 
+class _Batcher(Protocol):
+    device: Any
+
+    def _fields(self, tree: Any) -> list[Array]: ...
+
+    def _placed(self, tree: Any, sent: Iterator[Any] | None) -> Any: ...
+
+
 class CudaStage(Stage):
     """Without ``pins`` it is for one batch that is wanted at once, and holds on to nothing."""
 
-    def __init__(self, batcher: TorchBatcher, *, pins: bool) -> None:
+    def __init__(self, batcher: _Batcher, *, pins: bool) -> None:
         self.pins = pins
         self._batcher, self._device = batcher, batcher.device
         self._stream: Any = None
@@ -318,7 +326,7 @@ def _pinned(array: Array) -> Any:
 
 
 def _on_host(array: Array) -> Any:
-    return torch.from_numpy(array) if array.dtype.num in COMMON_DTYPES else _WRAP(array)
+    return torch.from_numpy(array) if array.dtype.num in COMMON_DTYPES else on_host(array)
 
 
 def _is_plain(array: Array) -> bool:

@@ -11,15 +11,16 @@ import numpy as np
 
 from batchkit._collate._snapshot import snapshot
 from batchkit._core._batch import Batch, TupleBatch
-from batchkit._core._dtypes import DType, as_dtype, is_ml_dtype, is_numeric, names_a_dtype, native
+from batchkit._core._dtypes import as_dtype, is_numeric, names_a_dtype
 from batchkit._core._errors import BackendError, require
 from batchkit._core._subclasses import Subclass, subclasses
 from batchkit._core._tensors import Array, in_field, notice_frameworks, owner
 from batchkit._core._tree import children, map_leaves
 
-from ._batcher import Batcher, is_flat, lacks_dtype, not_a_float
+from ._batcher import Batcher, is_flat, not_a_float
 from ._packed_rows import as_arguments
 from ._stage import Stage, unpinned
+from ._torch_arrays import on_host, torch_dtype, unusable
 from ._torch_objects import as_subclass, attributes_of, has_own_to, moved_by_itself, with_attributes
 
 
@@ -74,21 +75,7 @@ class TorchBatcher(Batcher):
         super().__init__(device=device)
 
     def from_numpy(self, array: Array) -> Any:
-        torch = _torch()
-        flags = array.flags
-        if not (flags.carray and array.dtype.isnative) or min(array.strides, default=0) < 0:
-            array = array.astype(native(array.dtype), order="C")
-        try:
-            tensor = torch.from_numpy(array)
-        except TypeError as error:
-            dtype = array.dtype
-            if dtype.char in "qQ":  # C's long long, where it is as wide as long.
-                tensor = torch.from_numpy(array.view(dtype.str))
-            elif is_ml_dtype(dtype) and "float" in dtype.name and hasattr(torch, dtype.name):
-                bits = torch.from_numpy(array.view(f"i{dtype.itemsize}"))
-                tensor = bits.view(getattr(torch, dtype.name))
-            else:
-                raise lacks_dtype("torch", dtype) from error
+        tensor = on_host(array)
         return tensor if self.device is None else tensor.to(self.device)
 
     def to_numpy(self, tensor: Any) -> Array:
@@ -167,8 +154,8 @@ class TorchBatcher(Batcher):
             if self.owns(value):  # It had no numpy form, as a sparse one has none.
                 return self._move(value, self.device)
             if owner(value) is None and has_own_to(value):
-                on_host = map_leaves(self._on(None)._wrap_leaf, unpinned(value), path)
-                return moved_by_itself(on_host, self.device, sent is not None)
+                here = map_leaves(self._on(None)._wrap_leaf, unpinned(value), path)
+                return moved_by_itself(here, self.device, sent is not None)
             return value
 
         return map_leaves(place, tree, "", has_own_to)
@@ -259,15 +246,6 @@ class TorchBatcher(Batcher):
                 if name not in kept:
                     object.__setattr__(copied, name, snapshot(value, sys.maxsize))
         return copied
-
-
-@functools.cache
-def torch_dtype(dtype: DType) -> Any:
-    return TorchBatcher().from_numpy(np.empty(0, dtype)).dtype
-
-
-def unusable(device: Any, error: Exception) -> BackendError:
-    return BackendError(f"torch cannot use the device {device!r}: {error}")
 
 
 def _is_field(value: Any) -> bool:
