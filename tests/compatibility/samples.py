@@ -489,6 +489,7 @@ def write_missing():
         "trainer": write_trainer_position,
         "remote": write_remote_files,
         "file-indexes": write_file_indexes,
+        "../version-2/file-indexes": write_file_indexes,
         "index-exact": lambda path: index(TEXT, "exact").save(path),
         "index-ivfpq": lambda path: index(IDS, "ivfpq").save(path),
         "retro-text": lambda path: write_dataset(TEXT, path),

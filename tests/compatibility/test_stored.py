@@ -167,8 +167,21 @@ def test_a_stored_cache_has_its_samples_and_passes_its_check(name, tmp_path):
 
 
 @pytest.mark.main_env
-def test_stored_indexes_of_files_are_used_as_they_are(tmp_path):
+def test_a_tar_that_the_first_release_indexed_is_checked_and_no_other_file_is_read(tmp_path):
     shutil.copytree(STORED / "file-indexes", tmp_path / "indexes")
+    before = {path: path.stat().st_ino for path in tmp_path.glob("indexes/*")}
+    sources = samples.remote_sources(tmp_path)
+    after = {path: path.stat().st_ino for path in tmp_path.glob("indexes/*")}
+    (added,) = after.keys() - before.keys()
+    assert (STORED / "../version-2/file-indexes" / added.name).exists()
+    assert before.items() < after.items()
+    for source in sources:
+        assert list(source) == [{"__key__": f"k{row}", "cls": row} for row in range(3)]
+
+
+@pytest.mark.main_env
+def test_stored_indexes_of_files_are_used_as_they_are(tmp_path):
+    shutil.copytree(STORED / "../version-2/file-indexes", tmp_path / "indexes")
     before = {path: path.stat().st_ino for path in tmp_path.glob("indexes/*")}
     sources = samples.remote_sources(tmp_path)
     assert {path: path.stat().st_ino for path in tmp_path.glob("*/*")} == before

@@ -163,7 +163,7 @@ def _pax(text: bytes) -> dict[bytes, bytes]:
 class TarFile(Content):
     """A row is a run of members with one key. It ends early where a field comes again."""
 
-    what = "tar 1"
+    what = "tar 2"  # A kept index skips `scan`, so a new check there needs a new number.
 
     def scan(self, blocks: Iterator[bytes]) -> Iterator[Array]:
         with self.reading(blocks) as read:
