@@ -26,7 +26,7 @@ def agreed(steps: Steps, route: Route, reading: Reading, agreement: Agreement, a
     with contextlib.closing(steps):
         tries = not (agreement.tried or route.once is None or route.once.one_shot)
         twin = route.twins_opening(reading, cycle, board=board) if tries else {}
-        fixed = route.fixed_opening() | _of_dataset(agreement.dataset) if board else {}
+        fixed = route.fixed_opening(shard) | _of_dataset(agreement.dataset) if board else {}
         for count in itertools.count():
             step = list(itertools.islice(steps, 1))  # No variable may hold on to its memory.
             last = not step or step[0].last or at.step + count + 1 == route.per_epoch

@@ -34,6 +34,8 @@ _MENDS = {
     "source": f"Give Streams the same streams on all ranks, in the same order. {_OR_WHOLE}",
     "storage": "Read the files in the same way on all ranks: by URL, or from a disk, and with or "
     "without cache_dir. ByFile deals the rows by that.",
+    "machine": "Give the ranks of a machine the same range in Shard(machine=), or give none of "
+    "them one.",
     "dataset": f"Give all ranks the same dataset, without split_dataset_by_node. {_OR_WHOLE}",
 }
 

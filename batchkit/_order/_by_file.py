@@ -24,7 +24,7 @@ from batchkit.sources._reader import family, reader_of
 from ._cache_needs import refuse_small_cache
 from ._file_shuffle import Shuffle, lanes_in_mix, mixed_sources, shuffle_of, shuffle_of_mix
 from ._orders import Order, Ordering, empty_cycle
-from ._seating import is_fetched, seats, share_of, table_of
+from ._seating import is_fetched, seats, seen_from, share_of, table_of
 from ._shard import Shard, ranks_on_machine
 from ._shares import Share, cut
 
@@ -117,8 +117,8 @@ class _ByFileOrder(Order):
         self._mixed = name != self._plain and self._has_lanes and not self._fetched
         self.name = self._plain + _MIXED * self._mixed
 
-    def agreed(self) -> dict[str, Any]:
-        return {"storage": self._fetched}
+    def agreed(self, shard: Shard) -> dict[str, Any]:
+        return {"storage": self._fetched} | seen_from(shard, self._table(shard))
 
     def _table(self, shard: Shard) -> range:
         # A run from an older state keeps its deal for good, as stored states pin.

@@ -266,8 +266,9 @@ class _LaneOrder(LengthOrder):
         self._files, self._fetched = files, fetched
         self.name += f" in {files._plain}"
 
-    def agreed(self) -> dict[str, Any]:
-        return self._files.agreed()
+    def agreed(self, shard: Shard) -> dict[str, Any]:
+        is_alone = len(table_of(shard, fetched=self._fetched)) == shard.world_size
+        return {"storage": self._fetched, "machine": is_alone}
 
     def check(self, shard: Shard, size: int) -> None:
         self._files.check_lanes(shard, 1, self._planner.at_once, self._planner.lanes)

@@ -64,7 +64,7 @@ class Order:
     def follow(self, name: Any) -> None:
         """Go on as the run did that saved a state which ``fits``."""
 
-    def agreed(self) -> dict[str, Any]:
+    def agreed(self, shard: Shard) -> dict[str, Any]:
         """What must be the same on all ranks, though each finds it out for itself."""
         return {}
 

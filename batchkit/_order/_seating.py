@@ -37,6 +37,12 @@ def table_of(shard: Shard, *, fetched: bool) -> range:
     return shard.machine or range(shard.rank, shard.rank + 1)
 
 
+def seen_from(shard: Shard, table: range) -> dict[str, list[int]]:
+    """The table of a rank, and of each neighbour that it takes to sit there too."""
+    near = (shard.rank - 1, shard.rank, shard.rank + 1)
+    return {f"machine {rank}": [table.start, table.stop] for rank in near if rank in table}
+
+
 def share_of(count: int, ranks: range, world: int) -> range:
     """The run that these ranks take of a step of ``count`` rows. Earlier ranks take any extra."""
     each, more = divmod(count, world)

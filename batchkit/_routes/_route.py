@@ -224,8 +224,9 @@ class Route:
 
     # What ranks compare, to see that they split the same order.
 
-    def fixed_opening(self) -> Opening:
-        return {"seed": self.pipeline.seed if self.order._shuffle else None} | self.order.agreed()
+    def fixed_opening(self, shard: Shard) -> Opening:
+        seed = self.pipeline.seed if self.order._shuffle else None
+        return {"seed": seed} | self.order.agreed(shard)
 
     def opening(self, cycle: int) -> Opening:
         """How a cycle began, as far as it has been read."""

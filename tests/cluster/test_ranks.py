@@ -141,6 +141,8 @@ def test_distributed_sampler_is_not_sharded_again(ranks, case):
         ("own sampler", "sampler", "shard=False"),
         ("own seed", "seed", "the same seed"),
         ("own storage", "storage", "in the same way on all ranks"),
+        ("own machine", "machine", "the same range"),
+        ("own machine by length", "machine", "the same range"),
         ("own dataset", "dataset", "without split_dataset_by_node"),
     ],
 )
@@ -154,6 +156,9 @@ def test_an_order_that_differs_between_ranks_is_refused_without_waiting(ranks, c
 def test_ranks_that_agree_or_split_nothing_are_not_refused(ranks):
     assert ranks["same dataset"] == [[list(range(rank, 40, 2))] * 2 for rank in (0, 1)]
     assert ranks["same Streams"] == [[100, 100]] * 2
+    for case in ("one machine", "two machines"):
+        first, second = ranks[case]
+        assert sorted(first[0] + second[0]) == list(range(200))
     assert ranks["own and whole"] == [list(range(100))] * 2
 
 

@@ -69,6 +69,10 @@ def read(source, size, shard=None, **options):
         return str(error)
 
 
+def on(machine):
+    return bk.Shard(rank, 2, even=False, machine=machine)
+
+
 def in_turn(run):
     """What a rank gets if each runs to its end while the other is idle, twice over."""
     results = []
@@ -105,6 +109,8 @@ sampler = torch.utils.data.DistributedSampler(range(8), shuffle=False)
 path = Path(f"{rank}.jsonl.gz")
 path.write_bytes(gzip.compress(b"1\n" * 200))
 lines = bk.sources.JsonLines(path, cache_dir="cache" if rank else None)
+cached = bk.sources.JsonLines(path, cache_dir="cache")
+by_length = {"shuffle": bk.ByFile(), "batch_sampler": bk.ByLength([1] * 200, batch_size=3)}
 seen = {
     **{f"{n} rows": observe(make(Rows(n), 3, shuffle=True)) for n in (1, 7, 12, 20)},
     "made early": observe(early),
@@ -124,6 +130,12 @@ seen = {
     "own sampler": in_turn(lambda: read(range(200), 3, sampler=Every(rank, 2))),
     "own seed": in_turn(lambda: read(range(200), 3, shuffle=True, seed=rank)),
     "own storage": in_turn(lambda: read(lines, 3, shuffle=bk.ByFile())),
+    "own machine": in_turn(lambda: read(cached, 3, on(range(rank, 2)), shuffle=bk.ByFile())),
+    "own machine by length": in_turn(lambda: read(cached, 1, on(range(rank, 2)), **by_length)),
+    "one machine": in_turn(lambda: read(cached, 4, on(range(2)), shuffle=bk.ByFile())),
+    "two machines": in_turn(
+        lambda: read(cached, 5, on(range(rank, rank + 1)), shuffle=bk.ByFile())
+    ),
     "own dataset": in_turn(lambda: read(split_dataset_by_node(table, rank, 2), 3)),
     "same dataset": in_turn(lambda: read(table, 4)),
     "own and whole": read(Every(rank, 2), 3, shard=False),

@@ -88,8 +88,8 @@ class LaneRoute(Route):
         moves_from = self._moves_from if self._loaded else fresh
         return Deal(self.pipeline.seed, self.former, moves_from, shard.rank, shard.world_size)
 
-    def fixed_opening(self) -> Opening:
-        return super().fixed_opening() | self._first_rows
+    def fixed_opening(self, shard: Shard) -> Opening:
+        return super().fixed_opening(shard) | self._first_rows
 
     @functools.cached_property
     def _first_rows(self) -> dict[str, Any]:
