@@ -24,6 +24,19 @@ def as_dataset(loader: Loader, *, x: Any = None, y: Any = None, sample_weight: A
     ``x``, ``y`` and ``sample_weight`` each name fields: a path gives that field, a list of paths a
     dict, a tuple of paths a tuple, and a dict maps the model's names to paths. Without ``x``, the
     inputs are all other fields. With none of the three, a tuple batch is ``(x, y, sample_weight)``.
+
+    - The ``index_field`` is no input unless it is named. Strings can be chosen on TensorFlow only.
+    - Shapes are as in ``tensorflow.as_dataset``. With a ``collate_fn`` no axis is known, so start
+      the model with a ``keras.Input``.
+    - Prefer ``batches_per_epoch`` to ``steps_per_epoch``, which spreads one pass over several Keras
+      epochs.
+    - ``predict`` refuses a loader that would not start at its first row. Rows that are filtered out
+      or skipped have no prediction.
+    - A rank with no row for the last step leaves that step out. Where Keras joins several
+      processes, that is a ``BackendError`` on all of them, which ``drop_last``,
+      ``batches_per_epoch`` or ``shard=False`` prevents.
+    - The result is one of Keras' internal data adapters. If the hooks that it needs are missing,
+      this raises ``BackendError``.
     """
     adapter = adapter_class()
     if sample_weight is not None and y is None:

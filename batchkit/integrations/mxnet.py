@@ -56,6 +56,10 @@ def batchify_fn(samples: Iterable[Any] | None = None, *, fields: Fields | None =
     """For ``DataLoader(batchify_fn=...)``: pass this function, or ``batchify_fn(fields=...)``.
 
     The arrays are ``mx.np`` ones after ``npx.set_np()``, as gluon's own are, and else ``mx.nd``.
+
+    gluon pickles this for its worker processes, so a rule cannot be a lambda there. With
+    ``pin_memory=True``, gluon turns a tuple batch into a list, which has no ``indices``, and leaves
+    a dict batch unpinned.
     """
     mx, rules = _mx(), rules_by_path(fields)
     if samples is None:

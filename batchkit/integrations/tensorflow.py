@@ -28,6 +28,20 @@ def as_dataset(loader: Loader, *, indices: bool = False) -> Any:
 
     So a generator loses no row, but it can feed only this one dataset. Mappings and dataclasses
     become dicts, and so does a namedtuple from which a field is dropped.
+
+    - The spec leaves padded and ragged axes unknown, and all that ``Keep`` or a function gives. The
+      axis of rows is known only with ``pad_last``, or with ``drop_last`` and no ``max_errors``. A
+      later batch that does not fit the spec is an error.
+    - Strings become ``tf.string``. An empty list tells neither its dtype nor its inner axes, so if
+      the first batch may hold only those, give arrays such as ``np.zeros((0, 4), "float32")``.
+    - Keras' ``fit`` and ``evaluate`` would count the filler of ``pad_last``. So they are refused
+      it, unless the loader has an ``index_field``, by which you can give it a sample weight of 0.
+    - The cardinality is ``len(loader)``. It is unknown if the loader has no length, has
+      ``max_errors``, or has just loaded a state. A pass of another length is an error, so make a
+      dataset for each epoch if their lengths differ.
+    - ``loader.state_dict()`` is exact behind ``filter`` and ``skip`` too, if nothing reads ahead.
+    - TensorFlow's own sharding is also switched off for a sampler that splits the rows itself,
+      beside ``shard=False``.
     """
     tf = require("tensorflow", "tensorflow.as_dataset")
     handle = handle_of(loader, "as_dataset")

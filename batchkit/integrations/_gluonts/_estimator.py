@@ -31,7 +31,8 @@ def use_batchkit(estimator: _E, **loader_options: Any) -> _E:
     """Make ``estimator`` train and validate on batchkit's loader, and return it.
 
     It keeps its own transformations, samplers and stacking, and its predictors are plain gluonts.
-    ``loader_options`` are ``bk.Loader``'s, such as ``num_workers`` and ``seed``.
+    ``loader_options`` are ``bk.Loader``'s, such as ``num_workers`` and ``seed``. The workers end
+    when training does.
 
     ``shuffle``, ``sampler``, ``drop_last``, ``pad_last`` and ``shard`` apply to training alone, and
     the options of a second call replace those of the first. The estimator's own loaders must come

@@ -26,15 +26,16 @@ class _Row(int):
 class Transform(BlockOp):
     """Run the gluonts transformation ``t`` in a loader, or in ``bk.sources.Cached``.
 
-    Each block of rows goes through a fresh copy of ``t`` as one iterator, so the results do not
-    depend on the workers. Samplers that keep a running mean are primed when the loader is made.
+    Each span of rows goes through a fresh copy of ``t`` as one iterator, with ``np.random`` seeded
+    for it, so the results do not depend on the worker processes. Samplers that keep a running mean
+    are primed when the loader is made.
 
-    A block has 32 rows in a loader, 256 in ``Cached``, and one in a ``Cached`` with a path. A
+    A span has 32 rows in a loader, 256 in ``Cached``, and one in a ``Cached`` with a path. A
     transformation with a ``__call__`` of its own sees one extra key in each entry, which tells the
     row of what it yields. Join gluonts' transformations inside, as in ``Transform(a + b)``.
 
     Samplers are primed with 1,024 rows. Those come from all over rows by number, and from the first
-    4,096 rows of an iterable that has a length. In any other stream, each block primes its own.
+    4,096 rows of an iterable that has a length. In any other stream, each span primes its own.
     """
 
     _has_seen_dataset = False

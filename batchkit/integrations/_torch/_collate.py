@@ -73,7 +73,9 @@ class Indexed(_torch.utils.data.Dataset):  # type: ignore[misc]
 class Collate:
     """A ``collate_fn`` that makes torch tensors by the rules in ``fields``.
 
-    Over an ``Indexed`` dataset its batches have ``indices``.
+    Over an ``Indexed`` dataset its batches have ``indices``. It works with torch's samplers,
+    workers and ``pin_memory``. It adds no filler, and is not told which rows a sampler has drawn
+    twice, so ``valid`` is True throughout.
     """
 
     def __init__(self, fields: Fields | None = None) -> None:

@@ -23,6 +23,17 @@ def as_dataloader(loader: Loader) -> Any:
 
     The two share their workers, epoch and position. Only the loader's ``shard`` splits the rows:
     neither accelerate nor Lightning splits them again.
+
+    Its ``dataset`` cannot be iterated, because a second ``DataLoader`` over that would lose the
+    order, the transform and the shard. With accelerate:
+
+    - ``accumulate`` steps on an epoch's last batch, if the loader has a length.
+    - ``gather_for_metrics`` leaves filler out of tensors and lists that have an entry for each row,
+      and takes nothing from a rank whose batch is all filler. ``loss.repeat(batch_size)`` is cut to
+      the batch's rows. After the loop, select by ``batch.valid`` yourself.
+    - ``gather`` and ``gather_for_metrics`` take tensors whose first axes differ between the ranks.
+      For this, the first ``prepare`` wraps these two methods of ``Accelerator``.
+    - ``split_batches``, ``dispatch_batches`` and ``even_batches`` have no effect.
     """
     return DataLoader(_StandIn(handle_of(loader, "as_dataloader")))
 

@@ -37,6 +37,10 @@ def use_loader(trainer: Any, loader: Loader) -> None:
     Each checkpoint holds the loader's position, so ``train(resume_from_checkpoint=...)`` goes on
     with the next batch and reads no earlier row. The loader decides the batch size, the order and
     the collation. With several processes, give it ``shard="auto"``.
+
+    The Trainer's own settings for those apply only to evaluation. Whatever a collator adds reaches
+    the model. It may read a column that the model does not name, although a sample's keys and
+    ``in`` show only the used ones.
     """
     check_trainer(trainer, "use_loader")
     handle_of(loader, "use_loader")
