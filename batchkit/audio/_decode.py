@@ -205,4 +205,7 @@ def _opener() -> Callable[[bytes | str], contextlib.AbstractContextManager[Recor
         require(module, "Decode", BatchkitError, pip="soundfile soxr")
     from ._opening import recording_in
 
+    # glibc gives freed memory back unless it has once seen a block this large freed. A segment's
+    # temporary arrays would then be paged in anew for each row, which is a quarter of its time.
+    np.empty(8 << 20, np.uint8)
     return recording_in

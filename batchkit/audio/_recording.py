@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from batchkit._media._file import BadFile
 MOST_SAMPLES = 1 << 30  # In memory at once, over all channels.
 HIGHEST_RATE = 768_000
 NO_PARTS = "This file cannot be read in parts. Convert it to FLAC, or cut it into shorter ones."
-_BLOCK = 1 << 14  # Samples that stay in the processor's cache.
+_BLOCK = 1 << 15  # Samples that stay in the processor's cache.
 _MARGIN = 192  # How far soxr's filter reaches, in samples of the lower rate.
 
 
@@ -90,7 +90,15 @@ def _as_floats(samples: Array, mono: bool) -> Array:
         return samples * np.float32(scale)
     mean = np.empty(len(samples), np.float32)
     for at in range(0, len(samples), _BLOCK):
-        # Ten times as quick as numpy's mean over so short an axis.
-        first, *others = samples[at : at + _BLOCK].astype(np.float32, copy=False).T
-        np.multiply(sum(others, first), scale / (1 + len(others)), mean[at : at + _BLOCK])
+        mean[at : at + _BLOCK] = _sum_of_channels(samples[at : at + _BLOCK])
+    mean *= scale / samples.shape[1]
     return mean
+
+
+def _sum_of_channels(samples: Array) -> Any:
+    """Ten times as quick as numpy's sum over so short an axis."""
+    if samples.shape[1] == 2 and samples.dtype == np.int16 and samples.flags.c_contiguous:
+        pairs = samples.view(np.int32)[:, 0]  # Shifts are vectorised, and strided sums are not.
+        return (pairs << 16 >> 16) + (pairs >> 16)
+    first, *others = samples.astype(np.float32, copy=False).T
+    return sum(others, first)
