@@ -162,6 +162,7 @@ class Pipeline:
             with (
                 OwnGlobals(derive_key(self.seed, epoch, "set_epoch"), held=held),
                 epochs_as_formerly(epoch <= self.former),
+                self.mixes.telling_epoch() if self.mixes else nullcontext(),
             ):
                 pass_epoch(self.source, epoch)
         except Exception as error:

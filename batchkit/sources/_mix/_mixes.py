@@ -3,8 +3,8 @@
 They stay the user's own objects, so that ``locate`` answers for the loader. Another loader may have
 bound them since, so each task claims them first.
 
-A hidden one is read by other code than batchkit's, such as a user's dataset. It is searched for and
-bound only in a run that began with a state of the first release.
+A hidden one is read by other code than batchkit's, such as a user's dataset. It is freed of any
+other loader, and bound only in a run that began with a state of the first release.
 """
 
 from __future__ import annotations
@@ -43,16 +43,25 @@ class Mixes:
         reached = dict(self._bound)
         # Nothing tells these an epoch, and torch's Subset names their rows by number.
         self._wrapped = [mix for mix in _wrapped_by_torch(source) if mix not in reached]
+        # None, in a copy, stands for a search that is still to be done.
+        self._freed: list[Mixture] | None = self._to_free() if Mixture.is_in_use else []
         self.hidden: list[Mixture] = []
         self.is_copy = False  # Another process may have made its own, as a module's globals.
-        self._all = {*reached, *self._wrapped}
+        self._all = {*reached, *(self._freed or ())}
         self.has_any = bool(self._all)
         for mix in self._all:
             mix.on_threads |= on_threads
         self._rebind()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "is_copy": bool(self.hidden)}
+        own = {*dict(self._bound), *self._wrapped}
+        freed = None if self._freed is None or not own.issuperset(self._freed) else self._freed
+        return {**vars(self), "is_copy": bool(self.hidden), "_all": own, "_freed": freed}
+
+    def _to_free(self) -> list[Mixture]:
+        own = {mix.original for mix, _ in self._bound}
+        found = dict.fromkeys([*self._wrapped, *self.hidden_in(self._source, None)])
+        return [mix for mix in found if mix not in own]
 
     def __bool__(self) -> bool:
         return bool(self._bound)
@@ -73,10 +82,11 @@ class Mixes:
 
     def claim(self) -> bool:
         """Bind them to this loader. True says that another had them, and may have set its epoch."""
-        for mix in self._wrapped:
-            if mix.binding is not UNBOUND and mix.binding is not FORMER:
-                mix.bind(UNBOUND)
-                mix.set_epoch(0)
+        if self._freed is None:
+            self._freed = self._to_free()
+        was_taken = False
+        for mix in self._freed:
+            was_taken |= mix.free()
         bound = self._bound
         if self.hidden:
             bound = [*((mix, FORMER) for mix in self.hidden), *bound]
@@ -84,10 +94,21 @@ class Mixes:
             if mix.binding is not binding:
                 break
         else:
-            return False
+            return was_taken
         for mix, binding in bound:
             mix.bind(binding)
         return True
+
+    @contextlib.contextmanager
+    def telling_epoch(self) -> Iterator[None]:
+        """An epoch that they are told inside ``with`` holds only while this loader has them."""
+        mixes = [own for mix, _ in self._bound for own in (mix, mix.original) if own]
+        epochs = [mix.own_epoch for mix in mixes]
+        try:
+            yield
+        finally:
+            for mix, epoch in zip(mixes, epochs):
+                mix.own_epoch = epoch
 
     def hidden_in(self, source: Any, transforms: Any) -> list[Mixture]:
         mixes = _hidden_in(source, None if self else transforms)

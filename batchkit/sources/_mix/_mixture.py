@@ -7,7 +7,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -57,6 +57,8 @@ UNBOUND, FORMER = Binding(), Binding(former=True)
 
 class Mixture(Combination):
     on_threads = False  # Whether a loader with threads has it.
+    own_epoch = 0  # The last that it was told, apart from by a loader that has bound it.
+    is_in_use: ClassVar[bool] = False  # Until one is made, no source is searched for any.
 
     def __init__(
         self, parts: list[Any], names: list[Any], recipe: Recipe, binding: Binding = UNBOUND
@@ -66,6 +68,11 @@ class Mixture(Combination):
         # A fixed copy is read in this one's place, and so tells where its rows are from.
         self._stand_in: Mixture | None = None
         self.original: Mixture | None = None
+        Mixture.is_in_use = True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        Mixture.is_in_use = True
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _MADE}
@@ -80,6 +87,16 @@ class Mixture(Combination):
         if self.original is not None:
             self.original.bind(UNBOUND)
             self.original._stand_in = self
+
+    def free(self) -> bool:
+        """Undo what a loader has told it or its stand-in. True says that one had."""
+        read = self._stand_in or self
+        if read.binding is UNBOUND or read.binding is FORMER:
+            return False
+        read.bind(UNBOUND)
+        self.bind(UNBOUND)
+        self.set_epoch(self.own_epoch)
+        return True
 
     @property
     def run(self) -> Run:
@@ -122,7 +139,7 @@ class Mixture(Combination):
             self._forget()
         mix: Mixture | None = self
         while mix is not None:  # The user's own Mix tells where the rows of its copy are from.
-            mix._epoch = epoch
+            mix._epoch = mix.own_epoch = epoch
             vars(mix).pop("_dealer", None)
             mix = mix.original
 
