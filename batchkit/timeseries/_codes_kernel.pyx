@@ -36,7 +36,7 @@ def factorize(const int64_t[:] values):
     cdef int32_t[::1] into = codes
     cdef int64_t[::1] found = distinct, table
     while row < size:
-        bits += 2
+        bits += 2 if bits < 22 else 1
         table = np.full(2ULL << bits, -1, np.int64)
         room = 1ULL << bits - (4 if bits < 20 else 1)
         with nogil:

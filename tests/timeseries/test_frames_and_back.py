@@ -104,6 +104,16 @@ def test_quantiles_of_each_dimension_are_unscaled():
             windows.to_dataframe(batch.indices, forecasts, quantiles=quantiles)
 
 
+@pytest.mark.parametrize("times", [range(14), BERLIN, BERLIN.date, BERLIN.strftime("%Y-%m-%d")])
+def test_the_frame_of_forecasts_can_be_edited_and_shares_nothing(times):
+    windows = Windows(Series.from_dataframe(frame_of(times), **NAMES), 2, 2, mode="validation")
+    found = perfect(windows)
+    before = found.copy(deep=True)
+    for name in found:
+        found.loc[0, name] = found.loc[3, name]
+    pd.testing.assert_frame_equal(perfect(windows), before)
+
+
 def test_wide_frames_and_records_give_long_frames():
     days = pd.date_range("2031-01-01", periods=3, name="day")
     wide = Series.from_dataframe(pd.DataFrame({"a": [1, 2, 3], "b": [4, 5, 6]}, days))
