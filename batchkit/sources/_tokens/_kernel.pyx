@@ -3,6 +3,7 @@
 
 Shuffled rows lie far apart, so most of the time would go to waiting for their tokens. The copies
 are therefore listed first, and each one's tokens are fetched while the one before it is written.
+A short copy is written too soon to hide that wait, so the opening of each is fetched earlier.
 """
 
 cimport numpy as cnp
@@ -93,6 +94,7 @@ cdef enum:
     MOST_COPIES = 256  # A longer list is written out, and started again.
     TOKENS_AT_ONCE = 128
     CACHE_LINE = 64
+    OPENING = 5 * 64  # The bytes of a copy that are fetched as soon as it is listed.
 
 cdef struct Part:
     const char *tokens
@@ -225,6 +227,10 @@ def gather(
             copy.source.count = min(width - done, part.count - local)
             copy.inputs, copy.targets, copy.column = input_row, target_row, done
             listed += 1
+            offset = 0
+            while offset < copy.source.count * SIZES[part.kind] and offset < OPENING:
+                fetch(copy.source.tokens + offset)
+                offset += CACHE_LINE
             done += copy.source.count
             if eos >= 0 and done < width:
                 if done < length:

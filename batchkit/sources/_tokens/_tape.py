@@ -72,7 +72,8 @@ class ArrayTape(Tape):
         self.has_uint64 = self._tokens.dtype == np.uint64
 
     def parts(self, rows: Array) -> Parts:
-        return lambda number: self._tokens.view(as_read(self._tokens.dtype))
+        tokens = self._tokens.view(np.int64) if self.has_uint64 else self._tokens
+        return lambda number: tokens
 
     def __repr__(self) -> str:
         return f"{len(self._tokens)} tokens"
