@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
+import sys
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
@@ -23,6 +25,7 @@ from . import _dtypes, _registry, _values
 from ._format import EXT_CODE, MAX_DEPTH, VERSION, checksum, too_deep
 
 _DAMAGED = "The bytes are damaged, or were not written by bk.serde.dumps."
+_SAFE_RECURSION = 5000
 _skip = msgspec.msgpack.Decoder(msgspec.Raw).decode
 
 
@@ -57,15 +60,17 @@ def unpack(data: Any) -> Any:
 
 def _check_sizes(view: memoryview) -> None:
     """Skipping builds nothing, so a size that lies is found before memory is set aside."""
-    try:
-        _skip(view)
-    except (msgspec.DecodeError, RecursionError):
-        # msgpack tells the kinds of damage apart, but first copies the bytes.
-        scan = msgpack.Unpacker(max_buffer_size=max(len(view), 1))
-        scan.feed(view)
-        scan.skip()
-        if extra := len(view) - scan.tell():
-            raise ValueError(f"{extra} bytes follow the end of the value") from None
+    # msgspec nests as deeply as Python may, so under a raised limit it could overflow the stack.
+    if sys.getrecursionlimit() <= _SAFE_RECURSION:
+        with contextlib.suppress(msgspec.DecodeError, RecursionError):
+            _skip(view)
+            return
+    # msgpack tells the kinds of damage apart, but first copies the bytes.
+    scan = msgpack.Unpacker(max_buffer_size=max(len(view), 1))
+    scan.feed(view)
+    scan.skip()
+    if extra := len(view) - scan.tell():
+        raise ValueError(f"{extra} bytes follow the end of the value")
 
 
 class Decoder:

@@ -39,7 +39,7 @@ def test_leaves_get_the_same_paths_without_the_kernel(monkeypatch):
     assert [_tree.map_leaves(lambda _, path: path, tree, "top") for tree in values] == mapped
 
 
-def test_a_value_that_contains_itself_is_an_error_under_a_raised_recursion_limit():
+def test_endless_nesting_is_an_error_under_a_raised_recursion_limit():
     program = """if True:
         import collections, sys, threading, numpy as np, batchkit as bk
 
@@ -57,9 +57,14 @@ def test_a_value_that_contains_itself_is_an_error_under_a_raised_recursion_limit
             thread = threading.Thread(target=collate, args=[value])
             thread.start()
             thread.join()
+        sys.setrecursionlimit(10**7)
+        try:
+            bk.serde.loads(bytes([0x91]) * 10**7)
+        except bk.SerdeError as error:
+            print(error)
     """
     printed = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert printed.count("contains itself") == 3
+    assert printed.count("contains itself") == 4
 
 
 def test_leaves_far_down_get_their_paths():
