@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 
 import batchkit as bk
 
 from ._compare import OFFSETS, PADDING
 
 WIDTH = 32
+_BUCKETS = 1_000_000
 _NULLS = 0.05
 _WORDS = [f"word{number * number}" for number in range(300)]
 _START = datetime.datetime(2031, 1, 1)
@@ -194,6 +196,11 @@ def _kept_of_arrow(array: pa.Array) -> list[Any]:
     return array.to_pylist()
 
 
+def _hashed(values: list[Any]) -> np.ndarray:
+    digest, others = xxhash.xxh64_intdigest, _BUCKETS - 1
+    return np.array([0 if text is None else 1 + digest(text.encode()) % others for text in values])
+
+
 def rules(kind: str, nulls: bool) -> Iterator[tuple[str, Rule]]:
     """The rules that take a column of this type."""
     in_arrays = kind in ("ids", "vector")
@@ -201,6 +208,11 @@ def rules(kind: str, nulls: bool) -> Iterator[tuple[str, Rule]]:
         None, _same, (lambda a: list(_numpy(a))) if in_arrays else _kept_of_arrow, list, True
     )
     yield "keep", kept._replace(ours=lambda _: bk.Keep())
+    if kind in ("text", "category"):
+        yield (
+            "hash",
+            Rule(lambda _: bk.Hash(_BUCKETS), _hashed, lambda a: _hashed(_kept_of_arrow(a))),
+        )
     if kind in ("text", "ids", "turns"):
         yield "function", kept._replace(ours=lambda _: _same)
     if kind in ("text", "category", "bytes", "zoned", "decimal", "words"):

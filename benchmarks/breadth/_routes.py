@@ -16,7 +16,9 @@ from ._plain import Order, by_rows, by_stream
 from ._sources import SOURCES, UNWRAP
 
 STREAMS = ("stream", "stream-map", "stream-window", "interleave", "lanes", "lanes-map")
-ROUTES = ("shuffled", "ordered", "map", "filter", "flatmap", "collate_fn", *STREAMS)
+WHOLE = ("shuffled", "ordered", "by-file")  # The routes on which no sample need be made.
+ROUTES = (*WHOLE, "map", "filter", "flatmap", "window", "collate_fn", *STREAMS)
+_IN_PIECES = ("parquet", "feather", "jsonlines", "records", "tar", "hdf5", "zarr")
 _SHARDS, _WINDOW = 4, 256
 
 
@@ -53,6 +55,8 @@ class Stream:
 def takes(source: str, route: str) -> bool:
     if route in STREAMS:
         return source == "list"
+    if route == "by-file":
+        return source in _IN_PIECES
     if source == "polars":  # Its rows are frames.
         return route in ("shuffled", "ordered")
     return True
@@ -122,8 +126,10 @@ class Pipeline(NamedTuple):
             shards = [Stream(stored, shard, _SHARDS) for shard in range(_SHARDS)]
             dealt = functools.partial(bk.sources.Streams, lanes=_SHARDS)
             dataset = (bk.sources.Interleave if route == "interleave" else dealt)(shards)
+        elif route == "window":
+            options["shuffle_window"] = _WINDOW
         else:
-            options["shuffle"] = route != "ordered"
+            options["shuffle"] = bk.ByFile() if route == "by-file" else route != "ordered"
         return dataset, options
 
     def plain(self, stored: Any, workers: int = 0, start: int = 0) -> Iterable[Any]:
@@ -132,8 +138,8 @@ class Pipeline(NamedTuple):
             share = functools.partial(self._share_of_stream, stored, start)
             return by_stream(share, self.batch, of_samples, workers)
         take = source.plain(stored)
-        order = Order(self.data.rows, self.batch, route != "ordered", start)
-        if route in ("shuffled", "ordered"):
+        order = Order(self.data.rows, self.batch, route not in ("ordered", "window"), start)
+        if route in WHOLE:
             collate = getattr(self.by_hand, f"of_{source.form}")
             return by_rows(lambda rows: collate(take(rows)), order, workers)
         samples = functools.partial(_as_samples, take, source.form)
@@ -146,6 +152,8 @@ class Pipeline(NamedTuple):
 
         def share(worker: int, workers: int) -> Iterator[Any]:
             read = chain.from_iterable(map(samples, islice(order, worker, None, workers)))
+            if route == "window":
+                return _windowed(read)
             if route == "filter":
                 return filter(_is_wanted, read)
             return chain.from_iterable(map(_twice, read))
