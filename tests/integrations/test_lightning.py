@@ -97,6 +97,23 @@ def test_a_step_that_is_all_filler_moves_no_weight_and_gives_no_result(lit):
     assert written == [[1], [3], [[1], [3]]] * 2
 
 
+def test_a_step_in_which_all_training_loaders_give_filler_moves_no_weight(lit):
+    class Both(lit.Model):
+        def training_step(self, batches):
+            return sum(map(super().training_step, batches))
+
+        def configure_optimizers(self):
+            return lit.torch.optim.SGD(self.parameters(), 0.1)
+
+    def results(even):
+        options = {"shard": bk.Shard(1, 2, even=even), "backend": "torch"}
+        trainer, model = lit.trainer(max_epochs=1), Both()
+        trainer.fit(model, [bk.Loader(lit.POINTS[:5], **options) for _ in range(2)])
+        return model.weights()
+
+    assert results(True) == results(False)
+
+
 def test_predict_sees_every_row_whether_given_a_loader_or_a_hook(lit, wrap):
     class WithHook(lit.Model):
         def predict_dataloader(self):

@@ -73,7 +73,7 @@ class _Follower:
         return self._feeds[trains].setdefault(id(handle.loader), Feed(handle.rules_decide))
 
     def _begin(self, trains: bool, turn: int) -> int | None:
-        """The real rows of the step that begins, if they are known and from one loader."""
+        """The real rows of the step that begins, if they are known: from one loader, or none."""
         feeds = {key: feed for key, feed in self._feeds[trains].items() if feed.waiting}
         if not feeds:
             return None
@@ -81,9 +81,9 @@ class _Follower:
         if _in_turn(combined):  # Lightning may have read ahead into the next loader.
             feeds = {key: feeds[key] for key in feeds if key == _key(combined.flattened[turn])}
         elif len(combined.flattened) > 1:
-            for feed in feeds.values():
-                feed.waiting.popleft()
-            return None
+            reals = [feed.waiting.popleft().real for feed in feeds.values()]
+            knows_all = all(_key(one) in self._feeds[trains] for one in combined.flattened)
+            return 0 if knows_all and not any(reals) else None
         for feed in feeds.values():
             real = feed.waiting.popleft().real
             return real if feed.keeps_rows or not real else None
