@@ -42,8 +42,7 @@ def find(runner: Runner, indices: Any, epoch: int) -> tuple[Array, Array]:
             )
         if len(rows) > 1:
             raise ValueError(
-                f"{often}, since batches_per_epoch starts the source again.\nAsk for one index at "
-                "a time, and find gives all its steps."
+                f"{often}.\nAsk for one index at a time, and find gives all its steps."
             )
         return found.steps, found.ranks
     steps, ranks = np.full((2, len(rows)), -1, np.int64)

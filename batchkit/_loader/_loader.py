@@ -310,9 +310,10 @@ class Loader:
     ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """For each of these rows, the step of an epoch and the rank that deliver it, or -1.
 
-        No row is read, and the loader does not move. With ``batches_per_epoch``, a row may come
-        several times in an epoch: ask for it alone to get them all. With ``ByFile`` over remote
-        files, a row of another machine has its step and the rank -1.
+        No row is read, and the loader does not move. With ``batches_per_epoch`` or
+        ``Windows.sampler``, a row may come several times in an epoch: ask for it alone to get them
+        all. With ``ByFile`` over remote files, a row of another machine has its step and the
+        rank -1.
         """
         epoch = whole_number("epoch", epoch)
         self._runner.adopt()

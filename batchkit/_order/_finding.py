@@ -45,10 +45,9 @@ class Stretch(NamedTuple):
         found = [Found(*np.zeros((3, 0), np.int64))]
         for lap in range(start // each, -(-stop // each)) if self.epoch is None else [0]:
             cycle = lap if self.epoch is None else self.epoch
-            own = order.places(self.length, cycle, rows)
-            which = np.flatnonzero(own >= max(start - lap * each, 0))
-            which = which[own[which] < stop - lap * each]
-            places = own[which] + lap * each
+            within = range(max(start - lap * each, 0), stop - lap * each)
+            which, own = order.sightings(self.length, cycle, rows, within)
+            places = own + lap * each
             steps, ranks = (self._of_batches if order.of_batches else self._of_rows)(places)
             found.append(Found(which, steps, ranks))
         return Found(*map(np.concatenate, zip(*found)))

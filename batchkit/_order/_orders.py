@@ -156,6 +156,12 @@ class Order:
             return rows
         return Permutation(length, self._seed, epoch)(rows, backwards=True)
 
+    def sightings(self, length: int, epoch: int, rows: Array, within: range) -> tuple[Array, Array]:
+        """For each time that one of these rows lies ``within`` those places: which, and where."""
+        places = self.places(length, epoch, rows)
+        which = np.flatnonzero((places >= within.start) & (places < within.stop))
+        return which, places[which]
+
     def items_before(self, places: Array, epoch: int | None) -> Array:
         """How many rows, or whole batches, lie before each place. ``epoch`` is as for ``after``."""
         return places

@@ -14,7 +14,7 @@ from batchkit._random._rng import derive_key
 from batchkit.sources._identity._fingerprint import digest
 
 from ._ids import name_series
-from ._offsets import first_rows
+from ._offsets import first_rows, ranges
 
 _RUN = 8192
 _U = np.uint64
@@ -65,6 +65,18 @@ class _Draws(Order):
             series, window = (_bits(positions, key) for key in keys)
             items = sampler._bounds.searchsorted((series >> _U(11)) * 2.0**-53, "right")
             yield sampler._firsts[items] + (window >> _U(1)).view(np.int64) % sampler._counts[items]
+
+    def sightings(self, length: int, epoch: int, rows: Array, within: range) -> tuple[Array, Array]:
+        """Draws cannot be worked backwards, so they are made again."""
+        order = rows.argsort()
+        ranked, which, places = rows[order], [order[:0]], [order[:0]]
+        for first, run in zip(within[::_RUN], self.runs(length, epoch, within.start)):
+            run = run[: within.stop - first]
+            low = ranked.searchsorted(run)
+            counts = ranked.searchsorted(run, "right") - low
+            which.append(order[ranges(low, counts)])
+            places.append(np.arange(first, first + len(run)).repeat(counts))
+        return np.concatenate(which), np.concatenate(places)
 
 
 def _bits(positions: Array, key: np.uint64) -> Array:

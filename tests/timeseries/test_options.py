@@ -295,6 +295,27 @@ def test_bad_weights_are_refused(weights, message):
         uneven().sampler(10, weights)
 
 
+@pytest.mark.parametrize(
+    ("count", "options"),
+    [(9001, {}), (9001, {"drop_last": True}), (70, {"batches_per_epoch": 3})],
+    ids=str,
+)
+def test_find_gives_each_step_and_rank_that_has_drawn_a_window(count, options):
+    windows = Windows(series_of(range(9), range(2000)), 2, 1)
+    expected = {row: [] for row in (0, 3, 500, len(windows) - 1)}
+    for rank in range(2):
+        sampler, shard = windows.sampler(count), bk.Shard(rank, 2)
+        loader = bk.Loader(windows, 50, sampler=sampler, shard=shard, **options)
+        loader.set_epoch(1)
+        for batch in loader:
+            for row in batch.indices[batch.valid].tolist():
+                expected.get(row, []).append((batch.step, rank))
+    for row, pairs in expected.items():
+        assert sorted(zip(*loader.find([row], 1))) == (sorted(pairs) or [(-1, -1)])
+    with pytest.raises(ValueError, match="one index at a time"):
+        loader.find([500, 3], 1)
+
+
 def test_a_sampler_of_other_windows_is_refused():
     with pytest.raises(bk.SourceError, match="the Windows that made the sampler"):
         list(bk.Loader(Windows(series_of(range(9)), 2, 1), sampler=uneven().sampler(5)))
