@@ -1,5 +1,6 @@
 """Timing one call against another that does the same, in this process."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -15,6 +16,7 @@ def compare_calls(
     report: Report, job: str, peer: str, cases: Iterable[Case], rounds: int, repeats: int = 1
 ) -> None:
     def milliseconds(call: Callable[[], object]) -> float:
+        gc.collect()  # A full collection takes as long as a round, and may always hit one side.
         start = time.process_time()
         for _ in range(repeats):
             call()
