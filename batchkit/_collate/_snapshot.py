@@ -23,6 +23,7 @@ Large: TypeAlias = Callable[[Any], Any] | None
 _BUFFERS = (bytearray, set, deque)
 _COPIED = ("PIL", "pandas", "scipy")
 _NESTED_RECORDS = 2
+_unchanging = set(UNCHANGING)  # It learns pandas' times and periods, so as not to import them.
 
 
 class _Nesting(threading.local):
@@ -39,7 +40,7 @@ def _plain_snapshot(value: Any, up_to: int | None = None, large: Large = None) -
     is replaced by ``large(array)``.
     """
     kind = type(value)
-    if kind in UNCHANGING:
+    if kind in _unchanging:
         return value
     if kind is dict:
         return {k: v if type(v) in ATOMS else snapshot(v, up_to, large) for k, v in value.items()}
@@ -73,6 +74,8 @@ def _plain_snapshot(value: Any, up_to: int | None = None, large: Large = None) -
     # By Python's convention, what is hashed by value does not change.
     hashing: Any = kind.__hash__
     if hashing not in (None, object.__hash__) and not isinstance(value, tuple):
+        if kind.__name__ in ("Period", "Timestamp") and _library(kind) == "pandas":
+            _unchanging.add(kind)
         return value
     if up_to is None:
         return _deep_copy(value)
@@ -133,7 +136,7 @@ def _plain_shares_memory(samples: list[Any]) -> bool:
 
 def _addresses(value: Any) -> list[int]:
     kind = type(value)
-    if kind in UNCHANGING or isinstance(value, np.generic):
+    if kind in _unchanging or isinstance(value, np.generic):
         return []
     if isinstance(value, np.ndarray):
         return [value.ctypes.data] if value.size else []
