@@ -11,6 +11,7 @@ import enum
 import io
 import itertools
 import pickle
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -155,6 +156,7 @@ class WireEncoder(Encoder):
 
     def _object(self, value: Any, path: str, depth: int) -> list[Any] | None:
         """An object as its class and its state, if that is all that ``copy`` would take of it."""
+        value = _with_alpha_in_info(value)
         cls = type(value)
         # A bare object() is a marker, of which a copy would be another one.
         if cls is object or id(value) in self._open or cls in copyreg.dispatch_table:
@@ -315,6 +317,16 @@ class WireDecoder(Decoder):
                 return classes[number]
 
         return Unpickler(io.BytesIO(node[1])).load()
+
+
+def _with_alpha_in_info(value: Any) -> Any:
+    """A PIL image's state lacks the alpha of its palette, so that goes where a PNG file has it."""
+    picture = getattr(sys.modules.get("PIL.Image"), "Image", ())
+    if not isinstance(value, picture) or getattr(value.palette, "mode", None) != "RGBA":
+        return value
+    twin = value.copy()
+    twin.info.setdefault("transparency", bytes(value.getpalette("RGBA")[3::4]))
+    return twin
 
 
 def _is_a(kind: str, node: Any) -> bool:

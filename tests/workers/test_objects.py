@@ -67,6 +67,17 @@ def test_pictures_and_a_batch_class_of_tensors_come_from_a_worker():
     assert batch.value[1].equal(torch.arange(3))
 
 
+@pytest.mark.main_env
+def test_a_palette_keeps_its_alpha():
+    from PIL import Image
+
+    levels = np.arange(0, 256, 4, dtype="u1").reshape(4, 4, 4)
+    picture = Image.fromarray(levels).quantize()
+    ((arrived,),) = bk.Loader([picture], num_workers=1, collate_fn=list)
+    assert arrived.convert("RGBA") == picture.convert("RGBA")
+    assert np.array_equal(arrived, picture)
+
+
 def in_a_circle(_):
     made = Plain(None)
     made.value = made
