@@ -65,7 +65,9 @@ nav:
       - contributing/architecture.md
       - contributing/formats.md
 plugins:
-  - search
+  - search:
+      # Also split code at dots and brackets, so that "ByLength" finds bk.ByLength(lengths).
+      separator: '[\s\-,:;=\[\]()"/]+|\.(?!\d)|&[lg]t;'
   - mkdocstrings:
       handlers:
         python:
