@@ -10,7 +10,9 @@ from batchkit._pipeline._block import Block
 _STAGES = ("source", "transform", "collate", "transport")
 _TIMES = (*_STAGES, "waiting", "consumer")
 _ADVICE = {
-    "source": "pool=bk.Threads() if it waits on I/O, or bk.sources.Cached(source)",
+    "source": (
+        "pool=bk.Threads() if it waits on I/O, or bk.sources.Cached(source) if it is not random"
+    ),
     "transform": "bk.sources.Cached(source, transform) for the part that is not random",
     "collate": "numpy arrays of one dtype in the samples, or the data as columns",
     "transport": "larger batches, or arrays in place of lists and objects",

@@ -155,7 +155,7 @@ def test_the_quota_follows_cgroups_of_both_versions(files, tmp_path):
 @pytest.mark.parametrize(
     ("stage", "source", "options", "advice"),
     [
-        ("source", Rows(20, waiting), {}, "Threads"),
+        ("source", Rows(20, waiting), {}, "I/O, or bk.sources.Cached(source) if it is not random"),
         ("source", Stream(Rows(20, waiting)), {}, "Interleave"),
         ("transform", range(20), {"transform": waiting}, "Cached"),
         ("collate", range(20), {"collate_fn": waiting}, "columns"),
