@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from batchkit._collate._columns import Columns, samples_of, views_of
 from batchkit._core._checks import true_or_false, whole_number
-from batchkit._core._errors import BatchkitError, require
+from batchkit._core._errors import BatchkitError, SampleError, require
 from batchkit._core._tensors import Array
 from batchkit._loader._loader import Loader
 from batchkit._media._decoder import Decoder
@@ -195,7 +195,13 @@ def durations(source: Any, field: str | int, *, num_workers: int = 0) -> NDArray
     options: dict[str, Any] = {"num_workers": num_workers, "shard": False, "backend": "numpy"}
     # Small batches, since all but a Folder read whole files for them.
     with Loader(rows, 32, transform=_Duration(field), **options) as loader:
-        return np.concatenate([np.array(batch, np.float64) for batch in loader])
+        try:
+            return np.concatenate([np.array(batch, np.float64) for batch in loader])
+        except SampleError as error:
+            # The loader advises max_errors, but every row needs its length.
+            cause = str(error).partition("\nTo skip")[0]
+            error.args = (f"{cause}\nMend the row, or leave it out with bk.sources.Subset.",)
+            raise
 
 
 @functools.cache

@@ -98,8 +98,10 @@ def test_bad_rows_can_be_skipped_but_a_file_that_left_its_folder_cannot(tmp_path
     (tmp_path / "a.wav").write_bytes(file_of("wav"))
     (tmp_path / "b.wav").write_bytes(file_of("wav")[:999])
     folder, decode = bk.sources.Folder(tmp_path), bk.audio.Decode("data", seconds=0.1)
-    with pytest.raises(bk.SampleError, match=r"'b\.wav' in field 'data' is a cut"):
+    with pytest.raises(bk.SampleError, match=r"'b\.wav' in field 'data' is a cut") as raised:
         bk.audio.durations(folder, "data")
+    assert "Subset" in str(raised.value) and "max_errors" not in str(raised.value)
+    assert len(bk.audio.durations(bk.sources.Subset(folder, [0]), "data")) == 1
     assert len(sounds(folder, decode, "data", max_errors=1)) == 1
     (tmp_path / "b.wav").unlink()
     with pytest.raises(bk.SourceError, match=r"b\.wav cannot be read"):
