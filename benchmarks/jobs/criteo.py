@@ -1,6 +1,7 @@
 """A table of Criteo's shape: 13 counts with nulls, and 26 strings that are hashed to buckets.
 
-Every side shuffles the whole table, and fills and hashes each batch as it is asked for.
+Every side shuffles the whole table. batchkit hashes a row group once, in the first epoch, which is
+not timed. Two peers fill and hash each batch, and the third does so once for the whole table.
 """
 
 from collections.abc import Iterable, Iterator
@@ -56,6 +57,17 @@ class Shuffled:
         return iter(self.rng.permutation(ROWS).reshape(-1, BATCH))
 
 
+def prepared(frame: Any) -> Any:
+    import polars as pl
+
+    strings = pl.col(STRINGS)
+    return frame.select(
+        "label",
+        pl.col(COUNTS).fill_null(0).cast(pl.Float32),
+        ((strings.hash() % (BUCKETS - 1) + 1) * strings.is_not_null()).cast(pl.Int64),
+    )
+
+
 class WithPolars:
     def __init__(self, folder: Path) -> None:
         self.path, self.frame = folder / "clicks.parquet", None
@@ -65,13 +77,31 @@ class WithPolars:
 
         if self.frame is None:  # In the worker, since polars' threads do not survive a fork.
             self.frame = pl.read_parquet(self.path).rechunk()
-        strings = pl.col(STRINGS)
-        batch = self.frame[rows].select(
-            "label",
-            pl.col(COUNTS).fill_null(0).cast(pl.Float32),
-            ((strings.hash() % (BUCKETS - 1) + 1) * strings.is_not_null()).cast(pl.Int64),
-        )
-        return {column.name: column.to_numpy(writable=True) for column in batch}
+        return {
+            column.name: column.to_numpy(writable=True) for column in prepared(self.frame[rows])
+        }
+
+
+class HashedOnce:
+    """Matrices in memory, in which a row's values lie side by side and so cost few cache misses."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path, self.matrices = folder / "clicks.parquet", None
+
+    def __getitem__(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        import polars as pl
+
+        if self.matrices is None:
+            frame = prepared(pl.read_parquet(self.path))
+            parts = (
+                frame.select("label"),
+                frame.select(COUNTS),
+                frame.select(STRINGS).cast(pl.Int32),
+            )
+            self.matrices = [part.to_numpy(order="c") for part in parts]
+        labels, counts, buckets = (matrix.take(rows, 0).T for matrix in self.matrices)
+        columns = *labels, *counts.copy(), *buckets.astype(np.int64, order="C")
+        return dict(zip(["label", *COUNTS, *STRINGS], columns))
 
 
 class WithArrow:
@@ -98,6 +128,10 @@ class WithArrow:
 
 def with_polars(folder: Path, num_workers: int) -> Any:
     return torch_loader(WithPolars(folder), None, num_workers, sampler=Shuffled())
+
+
+def hashed_once(folder: Path, num_workers: int) -> Any:
+    return torch_loader(HashedOnce(folder), None, num_workers, sampler=Shuffled())
 
 
 def with_arrow(folder: Path, num_workers: int) -> Any:
@@ -127,6 +161,7 @@ JOBS = [
         [
             Peer("polars by hand", 2, by_hand(with_polars, "polars")),
             Peer("pyarrow by hand", 2, by_hand(with_arrow, "pyarrow")),
+            Peer("hashed once into numpy", None, by_hand(hashed_once, "polars")),
         ],
         write_clicks,
         same_but_for_the_hash,
