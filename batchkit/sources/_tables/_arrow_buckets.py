@@ -1,7 +1,7 @@
 """The buckets of hashed text, worked out a chunk at a time and stored beside the decoded chunk.
 
-A shuffled string costs three cache misses: its null bit, its offset and its bytes. Its stored
-bucket costs one, and hashing a chunk in order is quicker than decoding it.
+A shuffled string costs three cache misses: its null bit, its offset and its bytes. A row's stored
+buckets lie side by side and share theirs, and hashing a chunk in order is quicker than decoding it.
 """
 
 from __future__ import annotations
@@ -28,34 +28,36 @@ class StoredBuckets:
     def __init__(self, chunks: Chunks, wanted: list[tuple[str, ArrowColumn, int]]) -> None:
         self._chunks, self._wanted = chunks, wanted
         self._dtype = np.dtype(np.uint32 if max(one[2] for one in wanted) <= 2**32 else np.int64)
-        self._parts: list[list[Array | None]] = [[None] * len(chunks.file_of) for _ in wanted]
+        self._parts: list[Array | None] = [None] * len(chunks.file_of)
         self._ready = np.zeros(len(chunks.file_of), bool)
 
     def take(self, which: Array, rows: Array, empty: Empty) -> dict[str, Made]:
         for chunk in distinct(which[~self._ready[which]], len(self._ready)):
-            for parts, buckets in zip(self._parts, self._stored(chunk)):
-                if parts[chunk] is None:  # Another thread may be copying from its own.
-                    parts[chunk] = buckets
+            stored = self._stored(chunk)
+            if self._parts[chunk] is None:  # Another thread may be copying from its own.
+                self._parts[chunk] = stored
             self._ready[chunk] = True
+        taken = Taken(self._parts, which, rows).stacked(SCRATCH.empty)
+        assert taken is not None
         columns = {}
-        for (name, _, _), parts in zip(self._wanted, self._parts):
-            out = empty(rows.shape, np.dtype(np.int64))
-            out[:] = Taken(parts, which, rows).stacked(SCRATCH.empty)
-            columns[name] = Made(out)
+        for (name, _, _), buckets in zip(self._wanted, taken.T):
+            columns[name] = Made(out := empty(rows.shape, np.dtype(np.int64)))
+            out[:] = buckets
         return columns
 
     def _stored(self, chunk: int) -> Array:
-        length = self._wanted[0][1].lengths.item(chunk)
+        length, count = self._wanted[0][1].lengths.item(chunk), len(self._wanted)
 
         def fill(sink: io.RawIOBase) -> None:
-            for name, column, buckets in self._wanted:
-                for start in range(0, length, _AT_ONCE):
-                    rows = np.arange(start, min(start + _AT_ONCE, length))
-                    text = column.take(np.full(len(rows), chunk), rows, to_hash=True)
-                    found = hashed(text, buckets, Field(name, None), SCRATCH)
-                    sink.write(found.astype(self._dtype).view(np.uint8).data)
+            for start in range(0, length, _AT_ONCE):
+                rows = np.arange(start, min(start + _AT_ONCE, length))
+                which, block = np.full(len(rows), chunk), np.empty((len(rows), count), self._dtype)
+                for (name, column, buckets), out in zip(self._wanted, block.T):
+                    text = column.take(which, rows, to_hash=True)
+                    out[:] = hashed(text, buckets, Field(name, None), SCRATCH)
+                sink.write(block.ravel().view(np.uint8).data)
 
         what = f"hashed to {[(name, buckets) for name, _, buckets in self._wanted]!a}"
-        size = len(self._wanted) * length * self._dtype.itemsize
+        size = length * count * self._dtype.itemsize
         stored = self._chunks.derived(chunk, what, size, fill)
-        return stored[:size].view(self._dtype).reshape(-1, length)
+        return stored[:size].view(self._dtype).reshape(length, count)
