@@ -82,12 +82,19 @@ class Collation:
             self._rules = rules
 
     def by_function(
-        self, function: Callable[[list[Any]], Any], values: list[Any], name: str, path: str = ""
+        self,
+        function: Callable[[list[Any]], Any],
+        values: list[Any],
+        name: str,
+        path: str = "",
+        are_fresh: bool = False,
     ) -> Any:
-        loan = Loan(self.guard)
+        """Values that ``are_fresh`` were made for this batch, and need no copy to guard them."""
+        loan, given = Loan(self.guard), values
         try:
-            _compiled.kernel.warm(values, 0, len(values))
-            given = snapshot(values, loan.up_to, loan.lend)
+            if not are_fresh:
+                _compiled.kernel.warm(values, 0, len(values))
+                given = snapshot(values, loan.up_to, loan.lend)
             made = function(left := given.copy())
         except Exception as error:
             loan.failed()
@@ -102,6 +109,8 @@ class Collation:
         """A tree whose arrays are ours: numpy, in the arena, and shared with no source."""
         if type(tree) is list and (copies := _compiled.kernel.copy_arrays(tree, HEAP.empty)):
             return copies  # An arena knows only whole arrays, so it would copy these again.
+        if type(tree) is list and (copies := _compiled.kernel.copy_word_arrays(tree)):
+            return copies
 
         def copy(value: Any, path: str) -> Any:
             if self._lent.pop(id(value), None) is not None:
@@ -138,6 +147,8 @@ class Collation:
         if added:
             raise _nowhere_to_add(Field("", self._rows), added)
         for path, rule in self._rules.items():
+            if "*" in path and path in self._seen:
+                self._check_name_or_pattern(path)
             if path not in self._seen and not self._is_matched(path):
                 known = ", ".join(repr(seen) for seen in self._seen if seen) or "only '', the whole"
                 rare = " If whole batches may lack it, use bk.transforms.Select instead."
@@ -147,6 +158,22 @@ class Collation:
                     + (rare if isinstance(rule, Drop) else "")
                 )
         return tree
+
+    def _check_name_or_pattern(self, path: str) -> None:
+        """A field has this very name, so the rule may be meant for it alone."""
+        rules = self._rules
+        assert isinstance(rules, Patterns)
+        for other in self._seen:
+            if (
+                other not in rules
+                and path in rules.match(other)[0]
+                and rules.get(other) is rules[path]
+            ):
+                raise CollateError(
+                    f"fields has a rule for {path!r}, which is both the name of a field and a "
+                    f"pattern that matches {other!r}.\nGive {other!r} a rule of its own, or "
+                    f"rename {path!r} in a transform."
+                )
 
     def _is_matched(self, pattern: str) -> bool:
         rules = self._rules
@@ -326,8 +353,8 @@ class Collation:
         if isinstance(rule, Ragged):
             return _arrays.ragged(values, field, self.arena, rule)
         assert callable(rule)
-        values = samples_of(values)
-        return self.by_function(rule, values, f"the function for field {path!r}", path), {}
+        name, are_fresh = f"the function for field {path!r}", kind is Kept and node.is_fresh
+        return self.by_function(rule, samples_of(values), name, path, are_fresh), {}
 
 
 def _has_parts(value: Any) -> bool:

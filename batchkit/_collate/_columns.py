@@ -35,6 +35,7 @@ class Kept(NamedTuple):
 
     values: list[Any]
     own: bool = False  # Whether they hold no array, and nothing that the source could change.
+    is_fresh: bool = False  # Whether they were made for this batch, so that no one else has them.
 
 
 class Made(NamedTuple):

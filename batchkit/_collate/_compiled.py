@@ -13,7 +13,7 @@ def _decline(*args: object) -> None:
 _OF_SAMPLES = ["split", "stack", "stack_fields", "measure", "lay", "pick", "warm"]
 _OF_TENSORS = ["view_tensors", "stack_tensors"]
 _OF_PARTS = ["take", "measure_taken", "lay_taken", "take_strings", "with_bit"]
-_OF_LISTS = ["without_none", "spread", "as_dicts", "copy_arrays", "narrow"]
+_OF_LISTS = ["without_none", "spread", "as_dicts", "copy_arrays", "copy_word_arrays", "narrow"]
 _OF_HASH = ["hash_spans", "hash_integers", "hash_values"]
 NO_KERNEL = SimpleNamespace(
     **dict.fromkeys(_OF_SAMPLES + _OF_TENSORS + _OF_PARTS + _OF_LISTS + _OF_HASH, _decline)

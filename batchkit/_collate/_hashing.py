@@ -132,6 +132,8 @@ def _padded(items: Columns, lengths: Array, buckets: int, field: Field, arena: A
 
 
 def _unfit(value: Any, field: Field, at: int) -> Exception:
+    if (array := as_numpy(value, field.path)) is not None:
+        value = array[()]
     is_float = isinstance(value, (float, np.floating))
     return field.error(
         f"holds {f'the float {value}' if is_float else f'a {name_type(type(value))}'} in "

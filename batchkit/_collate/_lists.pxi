@@ -111,6 +111,27 @@ def copy_arrays(list values, empty):
     return copies
 
 
+def copy_word_arrays(list values):
+    """Copies of object arrays that hold only text and None. None stays None."""
+    cdef list copies = list(values)
+    cdef Py_ssize_t i, j
+    cdef cnp.ndarray array
+    cdef PyObject* item
+    for i in range(len(copies)):
+        if copies[i] is None:
+            continue
+        if BK_TYPE(<PyObject*>copies[i]) != &PyArray_Type:
+            return None
+        if cnp.PyArray_TYPE(<cnp.ndarray>copies[i]) != cnp.NPY_OBJECT:
+            return None
+        copies[i] = array = cnp.PyArray_NewCopy(<cnp.ndarray>copies[i], cnp.NPY_CORDER)
+        for j in range(cnp.PyArray_SIZE(array)):
+            item = (<PyObject**>cnp.PyArray_DATA(array))[j]
+            if item == NULL or not (type(<object>item) is str or <object>item is None):
+                return None
+    return copies
+
+
 def narrow(cnp.ndarray array, cnp.ndarray out):
     """Round float64 to float32, unless a value lies beyond it."""
     cdef Py_ssize_t n = cnp.PyArray_SIZE(out)

@@ -72,6 +72,7 @@ def test_lists_are_padded_with_zeros():
     [
         (["a", 0.5], "'x' holds the float 0.5 in row 1"),
         ([[1], [2, 3, 2.0**53]], "'x' holds the float .* in row 1"),
+        ([np.array(1.0), np.array(0.5)], "'x' holds the float 0.5 in row 1"),
         ([None, {"a": 1}], "'x' holds a dict in row 1"),
         ([["a"], None, "a"], "a list in row 0 but a single value in row 2"),
     ],

@@ -48,3 +48,11 @@ def test_patterns_that_overlap_must_agree_or_be_settled():
 def test_a_pattern_that_matches_nothing_is_an_error():
     with pytest.raises(bk.CollateError, match=r"'C\*', which matches nothing"):
         collated({"I*": FLOATS, "C*": bk.Hash(10)})
+
+
+def test_a_name_with_a_star_never_gives_its_rule_to_another_field_unnoticed():
+    samples, fields = [{"price*": 1, "price": 2}], {"price*": bk.Drop()}
+    with pytest.raises(bk.CollateError, match=r"'price\*', which is both the name.*'price'"):
+        collated(fields, samples)
+    assert list(collated({**fields, "price": bk.Stack()}, samples)) == ["price"]
+    assert list(collated(fields, [{"price*": 1, "cost": 2}])) == ["cost"]

@@ -245,3 +245,57 @@ def test_text_that_cannot_be_decoded_is_not_hashed_but_named_and_skipped(tmp_pat
         list(bk.Loader(source, size, fields=fields))
     (batch,) = bk.Loader(source, size, fields=fields, max_errors=1)
     assert batch.indices.tolist() == [row for row in range(size) if row != 5]
+
+
+@pytest.mark.parametrize(
+    "combine", [bk.sources.Concat, lambda parts: bk.sources.Mix(parts, [1] * 3)]
+)
+def test_tables_that_differ_in_dtypes_and_nulls_combine_as_their_rows_do(combine):
+    import pyarrow as pa
+
+    parts = [
+        pa.table({"x": pa.array([1, None, 3], pa.int8()), "y": [0.5, None, 2], "s": list("abc")}),
+        pa.table({"x": [2**40, 5], "y": [1, 2], "s": [None, "e"]}),
+        pa.table({"x": pa.array([6], pa.uint8()), "y": [3], "s": ["f"]}),
+    ]
+    source = combine(parts)
+    for rule in bk.Stack(missing=0), bk.Keep(), list:
+        options = {"fields": {"x": rule, "y": rule, "s": bk.Hash(99)}, "backend": "numpy"}
+        by_rows = bk.Loader(source, 5, transform=dict, **options)
+        for batch, wanted in zip(bk.Loader(source, 5, **options), by_rows, strict=True):
+            assert shown(dict(batch)) == shown(dict(wanted))
+    assert source.fingerprint() == combine(parts).fingerprint()
+
+
+def test_lists_of_text_that_pandas_holds_as_arrays_are_kept_in_every_batch():
+    import pyarrow as pa
+
+    words = [["a"], ["b"], ["c", None], []]
+    frame = pa.table({"x": words}).to_pandas()
+    cells = [cell for batch in bk.Loader(frame, 2, backend="numpy") for cell in [batch["x"]]]
+    assert [type(cell) for cell in cells] == [list, list]
+    assert [row.tolist() for cell in cells for row in cell] == words
+    cells[0][0][0] = "changed"
+    assert frame["x"][0][0] == "a"
+
+
+def test_a_function_that_changes_its_values_leaves_the_table_as_it_was():
+    import pyarrow as pa
+
+    def doubled(rows):
+        for row in rows:
+            row *= 2
+        return rows
+
+    table = pa.table({"x": [[1], [2, 3]], "s": [["a"], []]})
+    fields = {"x": doubled, "s": doubled}
+    for batch in bk.Loader(table, batch_sampler=[[0, 0, 1, 0]] * 2, fields=fields, backend="numpy"):
+        assert [row.tolist() for row in batch["x"]] == [[2], [2], [4, 6], [2]]
+        assert batch["s"] == [["a", "a"], ["a", "a"], [], ["a", "a"]]
+
+
+def test_loaders_with_other_rules_on_one_file_each_get_their_own_values(clicks):
+    for rule in bk.Hash(10), bk.Hash(2**40), bk.Keep(), bk.Hash(10):
+        options = {"fields": {"C1": rule, "*": bk.Drop()}, "backend": "numpy"}
+        (batch,) = bk.Loader(clicks["parquet"], len(CLICKS), **options)
+        assert shown(batch["C1"]) == shown(bk.batchify(CLICKS, **options)["C1"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,11 +17,12 @@ from batchkit._memory._arena import SCRATCH
 
 from .._identity._fingerprint import fingerprint
 from .._identity._survey import Survey, digest, surveying
-from .._reader import Internal
+from .._reader import Internal, Reader
 from ._frames import (
     arrow_column,
     arrow_columns,
     dataframe_columns,
+    joined_column,
     series_column,
     take_column,
 )
@@ -150,6 +152,18 @@ class ColumnSource(Internal):
             return take_column(column, rows, rules, path if is_key else None, located)
 
         return _each(take, self._tree, "")
+
+    def joined(self, readers: list[Reader]) -> Reader | None:
+        tables = [one for one in readers if isinstance(one, ColumnSource) and not one._frameworks]
+        if len(tables) < len(readers) or any(type(table._tree) is not dict for table in tables):
+            return None
+        trees = [table._tree for table in tables if table.length]
+        if len(set(map(tuple, trees))) != 1:
+            return None
+        whole = copy.copy(self)
+        whole._tree = {key: joined_column([tree[key] for tree in trees]) for key in trees[0]}
+        whole._is_flat = False
+        return None if any(column is None for column in whole._tree.values()) else whole
 
     def lists(self, field: Any) -> StoredLists | None:
         by_name = self._tree if type(self._tree) is dict else {None: self._tree}

@@ -19,7 +19,7 @@ from batchkit._core._nulls import null_of
 from batchkit._core._tensors import Array
 
 from ._arrow_gather import ArrowColumn
-from ._arrow_values import Traits, dense, traits_of
+from ._arrow_values import Traits, dense, is_dense, traits_of
 from ._stored_lists import StoredLists, stored_lists
 
 
@@ -118,6 +118,23 @@ def arrow_part(column: Any) -> Any:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
+def joined_column(columns: list[Any]) -> Column | None:
+    """Columns end to end with no copy, if they are all numpy's or Arrow's, and of one type."""
+    arrays = [column for column in columns if type(column) is np.ndarray]
+    others = [column for column in columns if type(column) is _Chunks]
+    if len(arrays) + len(others) < len(columns) or any(
+        one.kind != others[0].kind for one in others
+    ):
+        return None
+    if any(array.dtype.kind not in "biufmM" for array in arrays):
+        return None
+    # A table holds numbers in an array unless some of them are null.
+    if arrays and others and not is_dense(others[0].kind):
+        return None
+    parts = ([one] if type(one) is np.ndarray else one.chunks for one in columns)
+    return _Chunks(list(itertools.chain.from_iterable(parts)))
+
+
 def take_column(
     column: Column, rows: Array, rules: Rules | None, name: str | None, located: dict[bytes, Any]
 ) -> Columns:
@@ -125,12 +142,15 @@ def take_column(
     if isinstance(column, np.ndarray):
         return Taken([column], None, rows)
     if isinstance(column, _Values):
-        return column.gather(rows)
+        taken = column.gather(rows)
+        return Kept(samples_of(taken)) if rules is not None and column.are_word_lists else taken
     if not isinstance(column, _Chunks):
         return column.take(rows)
     if column.cuts not in located:
         located[column.cuts] = column.locate(rows)
     which, places = located[column.cuts]
+    if column.kind is None:
+        return Taken(column.chunks, which, places)
     return for_rules(column.located, which, places, column.traits, rules, name)
 
 
@@ -150,8 +170,8 @@ def for_rules(
     if isinstance(rule, Drop) and (traits.are_objects or traits.object_lists):
         return [None] * len(rows)
     column = take(which, rows, isinstance(rule, Hash))
-    if isinstance(rule, Keep) or (traits.are_objects and rule is None):
-        return Kept(samples_of(column), not traits.hold_arrays)
+    if isinstance(rule, Keep) or callable(rule) or (traits.are_objects and rule is None):
+        return Kept(samples_of(column), not traits.hold_arrays, is_fresh=True)
     if traits.are_words and rule is None:
         column = samples_of(column)
         if any(column):
@@ -181,6 +201,17 @@ class _Values:
     def __len__(self) -> int:
         return len(self._values)
 
+    @functools.cached_property
+    def are_word_lists(self) -> bool:
+        """Whether the cells are arrays of objects and differ in length: pandas' lists of text."""
+        values, lengths = self._values, set()
+        for cell in values if type(values) is np.ndarray and values.dtype == object else ():
+            if type(cell) is np.ndarray and cell.ndim == 1 and cell.dtype.kind == "O":
+                lengths.add(len(cell))
+            elif cell is not None:
+                return False
+        return len(lengths) > 1
+
     def take(self, rows: Array) -> list[Any]:
         return samples_of(self.gather(rows))
 
@@ -208,25 +239,26 @@ class _Values:
 
 
 class _Chunks:
-    """Arrow arrays end to end."""
+    """Arrow arrays end to end. Those of ``joined_column`` may be numpy's, and are only taken."""
 
     def __init__(self, chunks: list[Any]) -> None:
-        self._chunks = chunks
+        self.chunks = chunks
         self._starts = [0, *itertools.accumulate(map(len, chunks))]
         self._first_rows = np.array(self._starts, np.int64)
         self.cuts = self._first_rows.tobytes()
-        self.traits = traits_of(chunks[0].type) if chunks else Traits(False, False, True)
+        self.kind = next((one.type for one in chunks if type(one) is not np.ndarray), None)
+        self.traits = Traits(False, False, True) if self.kind is None else traits_of(self.kind)
         self._column = ArrowColumn(len(chunks))
         self._unread = set(range(len(chunks)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Chunks, (self._chunks,)
+        return _Chunks, (self.chunks,)
 
     @functools.cached_property
     def lists(self) -> StoredLists | None:
         import pyarrow as pa
 
-        return stored_lists(pa.chunked_array(self._chunks)) if self._chunks else None
+        return stored_lists(pa.chunked_array(self.chunks)) if self.chunks else None
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -238,25 +270,25 @@ class _Chunks:
 
     def _look_into(self, chunks: list[int]) -> None:
         for chunk in self._unread.intersection(chunks):
-            self._column.put(chunk, self._chunks[chunk])
+            self._column.put(chunk, self.chunks[chunk])
             self._unread.discard(chunk)
 
     def run(self, start: int, stop: int) -> Any:
         import pyarrow as pa
 
         first = bisect.bisect_right(self._starts, start) - 1
-        chunks = self._chunks[first : bisect.bisect_left(self._starts, stop)]
+        chunks = self.chunks[first : bisect.bisect_left(self._starts, stop)]
         return pa.chunked_array(chunks).slice(start - self._starts[first], stop - start)
 
     def locate(self, rows: Array) -> tuple[Array, Array]:
-        if len(self._chunks) == 1:
+        if len(self.chunks) == 1:
             return np.zeros(len(rows), np.int64), rows
         which = self._first_rows.searchsorted(rows, "right") - 1
         return which, rows - self._first_rows[which]
 
     def located(self, which: Array, rows: Array, to_hash: bool) -> Columns:
         if self._unread:
-            self._look_into(distinct(which, len(self._chunks)))
+            self._look_into(distinct(which, len(self.chunks)))
         return self._column.take(which, rows, to_hash)
 
     def gather(self, rows: Array, to_hash: bool) -> Columns:
