@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import copy
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -111,6 +112,9 @@ class Combination(Reader):
 
     _parts: list[Any]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_as_one"}
+
     @property
     def parts(self) -> Sequence[Any]:
         return self._parts
@@ -183,7 +187,17 @@ class Combination(Reader):
                 samples[number] = sample
         return samples
 
+    @functools.cached_property
+    def _as_one(self) -> tuple[Reader, Rows] | None:
+        """One reader for the columns of all parts, and the first row of each part in it."""
+        readers = [reader_of(part) for part in self._parts]
+        whole = readers[0].joined(readers)
+        return None if whole is None else (whole, np.cumsum([0, *map(len, self._parts)]))
+
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
+        if self._as_one is not None:
+            (whole, first_rows), (parts, places) = self._as_one, self.find_many(rows)
+            return whole.columns(first_rows.take(parts) + places, empty, rules)
         held = list(self._by_part(rows))
         if len(held) == 1:
             return reader_of(held[0][0]).columns(held[0][2], empty, rules)
@@ -199,7 +213,7 @@ class Combination(Reader):
         return digest([[fingerprint(part), len(part)] for part in self._parts])
 
     def made_of(self) -> tuple[list[str], Any]:
-        return [], {**vars(self), "_parts": None}
+        return [], {**self.__getstate__(), "_parts": None}
 
     def whence(self, row: int) -> str | None:
         part, place = self.holder(row)

@@ -110,6 +110,10 @@ class Reader:
         """
         raise NotImplementedError
 
+    def joined(self, readers: list[Reader]) -> Reader | None:
+        """One whose ``columns`` are those of ``readers`` end to end. It is the first of them."""
+        return None
+
     def lists(self, field: Any) -> StoredLists | None:
         """A field, or with None the whole row, if it is Arrow's lists and no user code reads it."""
         return None

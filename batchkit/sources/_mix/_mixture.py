@@ -24,7 +24,7 @@ from .._reader import Reader, reader_of
 from ._leg import Dealt, FileOrders
 from ._run import Recipe, Run
 
-_MADE = ("_run", "_dealer", "_in_cycle", "_changes", "_joined")
+_MADE = ("_run", "_dealer", "_in_cycle", "_changes", "_joined", "_as_one")
 
 
 class Span(NamedTuple):
