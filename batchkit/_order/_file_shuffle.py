@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from batchkit._core._offsets import edges_of, ranges
 from batchkit._core._tensors import Array
 from batchkit._random import _mixing
 from batchkit._random._permutation import Permutation
@@ -53,7 +54,7 @@ class _Lanes:
         self._counts = pieces.counts[laid]
         self._numbers = np.zeros(len(pieces.counts), np.int64)  # Where each piece is on the line.
         self._numbers[laid] = np.arange(len(laid))
-        self._starts = np.append(0, np.cumsum(self._counts))
+        self._starts = edges_of(self._counts)
         self._shifts = pieces.starts[laid] - self._starts[:-1]
         length = self._starts.item(-1)
         self._lanes = min(lanes, length)
@@ -73,8 +74,7 @@ class _Lanes:
         shortened = (derive_key(*self._key, "stagger") % width + turns * (width // lanes)) % width
         firsts = ticks[:-1] + width - shortened
         cuts = np.maximum(-((firsts - ticks[1:]) // width), 0)
-        nth = np.arange(cuts.sum()) - np.repeat(np.cumsum(cuts) - cuts, cuts)
-        piece, tick = np.divmod(np.repeat(firsts, cuts) + nth * width, _TICKS)
+        piece, tick = np.divmod(np.repeat(firsts, cuts) + ranges(0, cuts) * width, _TICKS)
         return np.union1d(bounds, self._starts[piece] + self._counts[piece] * tick // _TICKS)
 
     def __call__(self, positions: Array, /, *, backwards: bool = False) -> Array:

@@ -16,6 +16,7 @@ import math
 
 import numpy as np
 
+from batchkit._core._offsets import edges_of
 from batchkit._core._tensors import Array
 from batchkit._random import _mixing
 from batchkit._random._permutation import Permutation
@@ -25,7 +26,6 @@ from ._length_plans import (
     Epoch,
     Limits,
     Planner,
-    edges_of,
     equal_sizes,
     in_runs,
     salt,

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from batchkit._core._offsets import edges_of, ranges
 from batchkit._core._tensors import Array
 from batchkit._random import _mixing
 from batchkit._random._permutation import Permutation
@@ -164,10 +165,6 @@ def equal_sizes(rows: int, size: int) -> Array:
     return np.diff(np.arange(0, rows, size, dtype=np.int64), append=rows)
 
 
-def edges_of(sizes: Array) -> Array:
-    return np.append(0, np.cumsum(sizes, dtype=np.int64))
-
-
 def in_runs(sizes: Array, run: int) -> Array:
     """The last batches are split so that their number is a multiple of ``run``, if rows allow."""
     count = -(-len(sizes) // run) * run
@@ -187,6 +184,5 @@ def split(sizes: Array, count: int) -> Array:
         parts[at] += 1
         heapq.heapreplace(largest, (-sizes.item(at) / parts.item(at), at))
     each, more = (np.repeat(values, parts) for values in np.divmod(sizes, parts))
-    nth = np.arange(count) - np.repeat(np.cumsum(parts) - parts, parts)
-    parted: Array = each + (nth < more)
+    parted: Array = each + (ranges(0, parts) < more)
     return parted

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from batchkit._core._offsets import ranges
 from batchkit._core._tensors import Array
 
 _BASE = 0x9E3779B97F4A7C15
@@ -30,12 +31,13 @@ class Copies:
         """Those that overlap a copy, or the sample itself if it is at ``start``. They rise."""
         hashes = _distinct(_hashes(sample, self._width))
         first, stop = (self._hashes.searchsorted(hashes, side) for side in ("left", "right"))
-        common = stop - first > _COMMON
+        counts = stop - first
+        common = counts > _COMMON
         # Sample after sample has the same common runs, such as a line of blanks.
         if (key := first[common].tobytes()) != self._latest[0]:
-            starts = self._starts[_ranges(first[common], stop[common])]
+            starts = self._starts[ranges(first[common], counts[common])]
             self._latest = key, self._overlapping(starts, self._width)
-        rare = self._starts[_ranges(first[~common], stop[~common])]
+        rare = self._starts[ranges(first[~common], counts[~common])]
         found = [self._latest[1], self._overlapping(rare, self._width)]
         if start is not None:
             found.append(self._overlapping(np.array([start]), len(sample)))
@@ -47,7 +49,7 @@ class Copies:
         first = (starts // self._chunk_len - 1).clip(0, self._count)
         stop = (ends // self._chunk_len + 1).clip(0, self._count)
         first, stop = np.divmod(_distinct(first * (self._count + 1) + stop), self._count + 1)
-        return _distinct(_ranges(first, stop))
+        return _distinct(ranges(first, stop - first))
 
 
 def _hashes(items: Array, width: int) -> Array:
@@ -60,13 +62,6 @@ def _hashes(items: Array, width: int) -> Array:
     if width % 2:
         hashes = hashes[:-1] * np.uint64(_BASE) + items[width - 1 :].astype(np.uint64)
     return hashes
-
-
-def _ranges(first: Array, stop: Array) -> Array:
-    """``range(first[i], stop[i])`` for each ``i``, end to end."""
-    counts = stop - first
-    numbers: Array = np.arange(counts.sum()) + np.repeat(stop - np.cumsum(counts), counts)
-    return numbers
 
 
 def _distinct(numbers: Array) -> Array:

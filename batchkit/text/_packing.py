@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from batchkit._core._offsets import edges_of, ranges
 from batchkit._core._tensors import Array
 from batchkit._random._permutation import Permutation
 
@@ -41,14 +42,14 @@ def pack(lengths: Array, capacity: int) -> Packing:
     rows = np.repeat(np.arange(len(lengths)), pieces)
     if not len(rows):
         return Packing(np.zeros(1, np.int64), rows, rows, rows)
-    starts = counting_up(pieces) * capacity
+    starts = ranges(0, pieces) * capacity
     sizes = np.minimum(lengths[rows] - starts, capacity)
     # Among equal sizes the order is mixed, or in sorted data each row would hold one kind.
     order = Permutation(len(rows), "packed")(np.arange(len(rows)))
     order = order[_stable_order(sizes[order])]
     bins = _bins(*np.unique(sizes, return_counts=True), capacity)
     order = order[::-1][_stable_order(bins[::-1])]
-    edges = np.append(0, np.cumsum(np.bincount(bins)))
+    edges = edges_of(np.bincount(bins))
     starts = starts[order]
     return Packing(edges, rows[order], starts, starts + sizes[order])
 
@@ -78,14 +79,8 @@ def _bins(sizes: Array, counts: Array, capacity: int) -> Array:
                 del available[at]
         first += repeats
     _, firsts, eaches, totals = np.array(sorted(runs), np.int64).T
-    bins: Array = np.repeat(firsts, totals) + counting_up(totals) // np.repeat(eaches, totals)
+    bins: Array = np.repeat(firsts, totals) + ranges(0, totals) // np.repeat(eaches, totals)
     return bins
-
-
-def counting_up(counts: Array) -> Array:
-    """0 to ``count - 1`` for each count, end to end."""
-    numbers: Array = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-    return numbers
 
 
 def _stable_order(values: Array) -> Array:

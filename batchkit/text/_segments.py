@@ -17,6 +17,7 @@ from batchkit._collate._field import Field
 from batchkit._collate._rules import Ragged
 from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import SourceError, name_field, name_type
+from batchkit._core._offsets import edges_of
 from batchkit._core._tensors import Array, as_numpy
 from batchkit._memory._arena import SCRATCH
 from batchkit.sources._reader import reader_of
@@ -78,7 +79,7 @@ class Segments(NamedTuple):
         if (lengths != self.wholes).any():
             return None
         offsets += self.plan.starts * _ITEM_SIZES.take(kinds, mode="clip")
-        begins = np.append(0, np.cumsum(self.sizes))
+        begins = edges_of(self.sizes)
         joined = np.empty((1, begins.item(-1)), _INT64)
         parts: Any = Table(table.data, offsets, self.sizes, kinds)
         gather(begins, parts, NO_EOS, np.zeros(1, _INT64), joined, None)

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from batchkit._core._offsets import first_rows
 from batchkit._core._tensors import Array
 
 from ._cut import Track
 from ._frequency import Frequency, pandas
-from ._offsets import first_rows
 from ._packed import Packed
 
 AGE = "age"

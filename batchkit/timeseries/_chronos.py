@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from batchkit._core._errors import SourceError
+from batchkit._core._offsets import first_rows, ranges
 from batchkit._core._tensors import Array
 
 from ._frequency import Frequency, pandas
-from ._offsets import first_rows, ranges
 from ._packed import FEATURES
 from ._timeline import MICROSECONDS, Timeline, timestamps
 
@@ -87,7 +87,7 @@ def first_misfit(
         even[firsts[1:] - 1] = True
         if even.all():
             return None
-    wanted = starts.repeat(counts) + ranges(np.zeros_like(counts), counts) * freq.multiple
+    wanted = starts.repeat(counts) + ranges(0, counts) * freq.multiple
     with pandas() as pd:
         given = pd.Index(times, tupleize_cols=False)
         wrong = _ordinals(pd, given, freq) != wanted

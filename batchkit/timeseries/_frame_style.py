@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchkit._core._offsets import first_rows
 from batchkit._core._tensors import Array
 
 from ._codes import kinds_of
 from ._frequency import WITHIN_DAYS, Frequency, pandas
 from ._libraries import Library
-from ._offsets import first_rows
 from ._timeline import Timeline
 
 # A time that the frame lacks is the median of what this many of the series' last rows suggest, so

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchkit._core._errors import SourceError
+from batchkit._core._offsets import first_rows, ranges
 from batchkit._core._tensors import Array
 
 from ._cells import CellReader, Grid
@@ -19,7 +20,6 @@ from ._frequency import Frequency, pandas
 from ._gaps import check_gaps
 from ._ids import check_one_series, name_series
 from ._libraries import to_pandas
-from ._offsets import first_rows, ranges
 from ._packed import KNOWN_AHEAD, STATIC, Packed
 from ._timeline import Timeline
 

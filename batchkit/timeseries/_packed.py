@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchkit._core._dtypes import DType
+from batchkit._core._offsets import first_rows, ranges
 from batchkit._core._tensors import Array
 from batchkit.sources._identity._survey import digest, surveying
 
 from ._cut import StoredTrack, Track
 from ._frequency import Frequency
-from ._offsets import first_rows, ranges
 
 if TYPE_CHECKING:
     from ._frame_style import FrameStyle

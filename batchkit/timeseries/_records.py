@@ -10,13 +10,13 @@ import numpy as np
 
 from batchkit._core._dtypes import DType
 from batchkit._core._errors import SourceError, name_type
+from batchkit._core._offsets import first_rows
 from batchkit._core._tensors import Array
 
 from ._carry import carry_in_table
 from ._chronos import TIMES, first_misfit, record_has_times, renamed_record, wrong_count
 from ._frequency import WITHIN_DAYS, Frequency, pandas
 from ._ids import check_unnamed_record, like_ids, name_series
-from ._offsets import first_rows
 from ._packed import CARRIED, FEATURES, KNOWN_AHEAD, PAST_ONLY, STATIC, WAS_NAN, Packed
 from ._values import categories, reals
 

@@ -10,10 +10,10 @@ import functools
 
 import numpy as np
 
+from batchkit._core._offsets import first_rows
 from batchkit._core._tensors import Array
 
 from ._codes import sort_rows, taken
-from ._offsets import first_rows
 
 
 class Runs:

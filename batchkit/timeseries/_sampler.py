@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from batchkit._core._errors import SourceError
+from batchkit._core._offsets import first_rows, ranges
 from batchkit._core._tensors import Array
 from batchkit._order._orders import Order, Ordering
+from batchkit._random._mixing import hashed
 from batchkit._random._rng import derive_key
 from batchkit.sources._identity._fingerprint import digest
 
 from ._ids import name_series
-from ._offsets import first_rows, ranges
 
 _RUN = 8192
 _U = np.uint64
@@ -81,11 +82,7 @@ class _Draws(Order):
 
 def _bits(positions: Array, key: np.uint64) -> Array:
     """SplitMix64, which can be read at any position."""
-    mixed: Array = positions * _U(0x9E3779B97F4A7C15) + key
-    mixed = (mixed ^ mixed >> _U(30)) * _U(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ mixed >> _U(27)) * _U(0x94D049BB133111EB)
-    last: Array = mixed ^ mixed >> _U(31)
-    return last
+    return hashed(positions * _U(0x9E3779B97F4A7C15) + key)
 
 
 def _weights(ids: Sequence[Any], given: Any) -> Array:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from batchkit._core._errors import SourceError
+from batchkit._core._offsets import first_rows
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
 
 from ._fields import Field
 from ._ids import name_series
 from ._layout import Layout
-from ._offsets import first_rows
 from ._packed import Packed
 
 _VALUES_AT_ONCE = 1 << 20

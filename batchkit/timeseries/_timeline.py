@@ -11,12 +11,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from batchkit._core._errors import SourceError
+from batchkit._core._offsets import first_rows, ranges
 from batchkit._core._tensors import Array
 
 from ._codes import factorize, taken
 from ._frequency import DASHED_CLOCK, DAYS, MONTHS, WITHIN_DAYS, Frequency, pandas
 from ._ids import name_series
-from ._offsets import first_rows, ranges
 from ._runs import Runs
 
 Places: TypeAlias = tuple[Array | slice, Array | slice]

@@ -12,6 +12,7 @@ import numpy as np
 from batchkit._collate._columns import Taken, views_of
 from batchkit._core._dtypes import native
 from batchkit._core._errors import SourceError
+from batchkit._core._offsets import ranges
 from batchkit._core._progress_bar import progress_bar
 from batchkit._core._tensors import Array
 
@@ -101,10 +102,7 @@ class DocumentTape(Tape):
 
     def _documents(self, rows: Array) -> Array:
         """The documents of each row, one row after another."""
-        firsts, counts = self._spans(rows)
-        before = np.cumsum(counts) - counts
-        documents: Array = np.repeat(firsts - before, counts) + np.arange(counts.sum())
-        return documents
+        return ranges(*self._spans(rows))
 
     def parts(self, rows: Array) -> Parts:
         if self._table is not None:

@@ -1,8 +1,8 @@
-"""The rows of series that lie end to end in one table."""
+"""The rows of runs that lie end to end in one table."""
 
 import numpy as np
 
-from batchkit._core._tensors import Array
+from ._tensors import Array
 
 
 def first_rows(lengths: Array) -> Array:
@@ -10,7 +10,12 @@ def first_rows(lengths: Array) -> Array:
     return firsts
 
 
-def ranges(firsts: Array, lengths: Array) -> Array:
+def edges_of(lengths: Array) -> Array:
+    """The first row of each, and then the end of the last."""
+    return np.append(0, np.cumsum(lengths, dtype=np.int64))
+
+
+def ranges(firsts: Array | int, lengths: Array) -> Array:
     """``range(first, first + length)`` for each pair, end to end."""
     rows: Array = np.arange(lengths.sum()) + (firsts - first_rows(lengths)).repeat(lengths)
     return rows
