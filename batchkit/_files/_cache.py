@@ -35,7 +35,7 @@ _MARK = b"batchkit index 1"
 
 
 class Cache:
-    """A ``PieceStore`` that outlasts the program. ``advice`` tells a user how to move it."""
+    """Unlike a ``Spool``, it outlasts the program. ``advice`` tells a user how to move it."""
 
     def __init__(self, folder: str, limit: int, advice: str) -> None:
         self.folder = folder
@@ -71,10 +71,8 @@ class Cache:
     def path(self, name: str, kind: str = "piece") -> str:
         return f"{self.folder}/{FOLDERS[kind]}/{name}.{kind}"
 
-    def view(self, name: str, piece: Piece) -> Array:
-        return self.stamped_view(name, piece)[0]
-
     def stamped_view(self, name: str, piece: Piece) -> tuple[Array, Stamp]:
+        """The bytes of a piece, mapped. They outlive its eviction."""
         descriptor = self.fetch(name, piece)
         found = stamp(os.fstat(descriptor))
         self.room.find_mark_again()  # The folder may have been removed and made anew.
@@ -90,6 +88,7 @@ class Cache:
             os.close(descriptor)
 
     def offer(self, name: str, piece: Piece, fill: Fill) -> None:
+        """Keep what ``fill`` writes as a piece that nobody waits for. It may raise ``NoRoom``."""
         with self.making(name):
             if not self.has(name):
                 os.close(self.write(name, piece.size, fill, early=True))

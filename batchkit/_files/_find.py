@@ -16,11 +16,12 @@ from urllib.parse import unquote
 from batchkit._core._errors import SourceError, Unavailable
 
 from ._choose import DATASET_DICT, Choice, choose, globs_for
+from ._faults import is_missing
 from ._file import File
 from ._remote import RemoteFile
 from ._secrets import shown
 from ._splits import split_of
-from ._store import Store, is_missing, root_of
+from ._store import Store, root_of
 from ._threads import each
 from ._walk import Disk, Remote, Tree, is_hidden
 

@@ -1,6 +1,6 @@
 """The pieces of a source's files: read in place where that can be, and else from a copy.
 
-A span of a local file is read where it lies. Every other piece is made into a ``PieceStore`` by
+A span of a local file is read where it lies. Every other piece is made into a cache or a spool by
 whichever process first wants it, so a read is right even if nothing was fetched ahead.
 """
 
@@ -19,6 +19,7 @@ from ._ahead import Ahead
 from ._cache import Cache
 from ._file import File, LocalFile, Origin, map_file, unreadable
 from ._piece import Decoded, Piece, Span
+from ._spool import Spool
 from ._storage import Storage
 from ._threads import each
 from ._views import Forget, Views
@@ -105,11 +106,11 @@ class Pieces:
         piece, store = self._pieces[number], self._stores[number]
         if not piece.file.is_remote:
             piece.file.check()
-        if store and store.limit is None:
+        if isinstance(store, Spool):
             return store.view(self._name(number), piece)
         key, name = self._together.item(number), self._name(number) if store else None
         if (memory := self._views.get(key, name)) is None:
-            if name is not None and isinstance(store, Cache):
+            if store and name:
                 memory, found = store.stamped_view(name, piece)
                 self._views.put(key, memory, (name, found))
             else:
@@ -119,7 +120,7 @@ class Pieces:
     def derived(self, number: int, made: Decoded) -> Array:
         """The bytes of something that is made of a piece, such as a converted column, mapped."""
         store, name = self._storage.store_for(made.file), self._storage.name(made)
-        if not isinstance(store, Cache):
+        if isinstance(store, Spool):
             return store.view(name, made)
         memory, found = store.stamped_view(name, made)
         self._views.put(number, None, (name, found))

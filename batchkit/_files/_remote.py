@@ -10,9 +10,10 @@ from batchkit._core._errors import SourceError, Unavailable
 
 from ._addresses import address
 from ._clients import MOST_UNASKED, Download, Info, NoRanges
+from ._faults import is_missing
 from ._file import File
 from ._secrets import shown
-from ._store import Store, is_missing
+from ._store import Store
 from ._threads import each
 from ._versions import versions
 

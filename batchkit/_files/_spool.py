@@ -1,4 +1,4 @@
-"""The ``PieceStore`` of local files without a ``cache_dir``: written once, shared by the workers.
+"""The pieces of local files without a ``cache_dir``: written once, and shared by the workers.
 
 It has no name, so nothing is left behind however the program ends, and it never evicts. A maker
 locks the byte that stands for its piece, and the end of the file only from its first write on.
@@ -42,8 +42,6 @@ class Spool:
     so a process may be killed at any moment. A pickled spool opens the same file if it can, as on
     Linux while the process that pickled it lives. Otherwise it is an empty one.
     """
-
-    limit = None
 
     def __init__(self) -> None:
         token = os.urandom(16)

@@ -17,7 +17,7 @@ from batchkit._core._errors import log
 from ._cache import Cache
 from ._file import File, LocalFile, Origin
 from ._find import Paths, entries_of, find_local, find_remote, is_url
-from ._piece import NoRoom, Piece, PieceStore
+from ._piece import NoRoom, Piece
 from ._secrets import shown
 from ._spool import Spool
 from ._threads import AT_ONCE, each
@@ -122,7 +122,7 @@ class Storage:
             self.store_for(piece.file).offer(self.name(piece), piece, fill)
         return results[0] if results else read(lambda data: None)  # It was there, or has no room.
 
-    def store_for(self, file: Origin) -> PieceStore:
+    def store_for(self, file: Origin) -> Cache | Spool:
         """Ask before workers start, or each of them would have a spool of its own."""
         if cache := self.cache_for(file):
             return cache

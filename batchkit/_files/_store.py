@@ -18,8 +18,7 @@ from batchkit._core._errors import BatchkitError, SourceError, Unavailable, log,
 
 from ._addresses import address, server_of, unchained
 from ._clients import Download, Http, Info, client_for
-from ._faults import explained
-from ._faults import is_missing as is_missing
+from ._faults import explained, is_missing
 from ._secrets import shown
 from ._threads import each
 from ._versions import versions

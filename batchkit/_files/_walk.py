@@ -5,20 +5,20 @@ from __future__ import annotations
 import abc
 import fnmatch
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 from urllib.parse import unquote
 
 from batchkit._core._errors import Unavailable
 
+from ._clients import Info
+from ._faults import is_missing
 from ._file import File, unreadable
 from ._remote import RemoteFile
 from ._secrets import shown
-from ._store import Store, is_missing
+from ._store import Store
 from ._threads import each
-
-Info: TypeAlias = Mapping[str, Any]
 
 # What Windows, macOS and Synology add to folders and to zip archives, and hide from their users.
 _OF_THE_SYSTEM = frozenset(
@@ -146,7 +146,13 @@ class Remote(Tree):
             raise
 
     def files(self, listed: list[Info]) -> list[File]:
-        return _described(self.store, listed)
+        if all(info.get("size") is not None for info in listed):
+            return list(map(self._file, listed))
+        return each(self._file, listed, "Finding files", 32)
+
+    def _file(self, info: Info) -> File:
+        store, key = self.store, info["name"]
+        return RemoteFile(store, key, store.look(key) if info.get("size") is None else info)
 
     def _key(self, entry: Info) -> str:
         return str(entry["name"].rstrip("/"))
@@ -159,16 +165,6 @@ class Remote(Tree):
         last = self._key(info).rpartition("/")[2]
         last = unquote(last) if self.store.is_http else last
         return f"{last}/" if info["type"] == "directory" else last
-
-
-def _described(store: Store, listed: list[Info]) -> list[File]:
-    def file_of(info: Info) -> File:
-        key = info["name"]
-        return RemoteFile(store, key, store.look(key) if info.get("size") is None else info)
-
-    if all(info.get("size") is not None for info in listed):
-        return list(map(file_of, listed))
-    return each(file_of, listed, "Finding files", 32)
 
 
 def _matches(parts: list[str], pattern: Sequence[str], may_go_on: bool) -> bool:

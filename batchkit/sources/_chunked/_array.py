@@ -70,7 +70,7 @@ class ChunkedArray(Origin):
     def pieces(self) -> list[Piece]:
         fills = (functools.partial(self._decode, chunk) for chunk in range(len(self.counts)))
         return [
-            Decoded(self, f"chunk {chunk}", count * self.row_size, fill, not self._varies)
+            Decoded(self, f"chunk {chunk}", count * self.row_size, fill)
             for chunk, (count, fill) in enumerate(zip(self.counts.tolist(), fills))
         ]
 

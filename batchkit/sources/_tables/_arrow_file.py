@@ -105,12 +105,12 @@ class ArrowFile:
             what += ", in parts," if self._in_parts else ""
             fills = [functools.partial(self._decode_group, n) for n in range(len(self.lengths))]
             return [
-                (Decoded(self.file, f"{what} of group {n}", size, fill, False), range(n, n + 1))
+                (Decoded(self.file, f"{what} of group {n}", size, fill), range(n, n + 1))
                 for n, (size, fill) in enumerate(zip(self._sizes, fills))
             ]
         piece: Piece = Span(self.file, 0, self.file.size)
         if self._is_compressed:
-            piece = Decoded(self.file, what, self._sizes[0], self._unpack, False)
+            piece = Decoded(self.file, what, self._sizes[0], self._unpack)
         return [(piece, range(len(self.lengths)))]
 
     def chunk(self, number: int, view: Callable[[], Array]) -> tuple[Any, Array]:
