@@ -104,9 +104,8 @@ class _ByFileOrder(Order):
         pieces = f"{zlib.crc32(counts.tobytes()):08x}"
         self._plain = f"ByFile(at_once={choice.at_once}, lanes={choice.lanes}, pieces={pieces})"
         self._fetched = is_fetched(source)
-        self._has_lanes = (
-            choice.lanes > 1 and len(counts) > 0
-        )  # Or any run of a step is well mixed.
+        # Without lanes, any run of a step is well mixed.
+        self._has_lanes = choice.lanes > 1 and len(counts) > 0
         self.follow(self._plain + _MIXED)
 
     def fits(self, name: Any, *, between_steps: bool) -> bool:
@@ -130,10 +129,8 @@ class _ByFileOrder(Order):
         """For the source, or each of a Mix. One that is no file may change its length."""
         lengths = [len(member) for member in family(self._source)]
         if lengths != self._lengths:
-            self._maps, self._lengths = (
-                [reader_of(part.source).piece_map() for part in self._parts],
-                lengths,
-            )
+            self._maps = [reader_of(part.source).piece_map() for part in self._parts]
+            self._lengths = lengths
         return self._maps
 
     def check(self, shard: Shard, size: int) -> None:

@@ -267,16 +267,18 @@ class _LaneOrder(LengthOrder):
         self.name += f" in {files._plain}"
 
     def agreed(self, shard: Shard) -> dict[str, Any]:
-        is_alone = len(table_of(shard, fetched=self._fetched)) == shard.world_size
-        return {"storage": self._fetched, "machine": is_alone}
+        return {"storage": self._fetched, "machine": self._has_one_table(shard)}
+
+    def _has_one_table(self, shard: Shard) -> bool:
+        return len(table_of(shard, fetched=self._fetched)) == shard.world_size
 
     def check(self, shard: Shard, size: int) -> None:
         self._files.check_lanes(shard, 1, self._planner.at_once, self._planner.lanes)
 
-    def takers(self, batch: int, start: int, count: int, shard: Shard) -> list[int]:
+    def _takers(self, batch: int, start: int, count: int, shard: Shard) -> list[int]:
         """Which of a step's ``count`` batches each rank takes. The first is number ``batch``."""
         # Every rank must know the sizes of all, so no machine mixes unless it is the only one.
-        if len(table_of(shard, fetched=self._fetched)) == shard.world_size:
+        if self._has_one_table(shard):
             turns: list[int] = seats(np.array([start]), range(count), range(count))[0].tolist()
             return turns
         planner = self._planner
@@ -308,7 +310,7 @@ class _LaneOrder(LengthOrder):
                 return
             if epoch is not None:  # The step before may have split its batches.
                 batch = self._batch_at(epoch, start)
-            takers = self.takers(batch, start, len(step), shard)
+            takers = self._takers(batch, start, len(step), shard)
             next(self._noted(iter([[step[at] for at in takers]]), epoch, start, world))
             own = takers[shard.rank] if shard.rank < len(step) else shard.rank
             yield from shares_of_batches([step], start, Shard(own, world, shard.even))

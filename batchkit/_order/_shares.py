@@ -39,9 +39,8 @@ def shares(
     """Steps of ``size`` rows a rank, dealt out one row at a time."""
     rank, world = shard.rank, shard.world_size
     width = size * world
-    spare = (
-        world if borrows and size > 1 else 0
-    )  # Until so many follow it, a step may have to lend.
+    # Until so many rows follow it, a step may have to lend.
+    spare = world if borrows and size > 1 else 0
     held: list[Array] = []
     count = 0
     failure = None

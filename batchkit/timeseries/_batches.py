@@ -48,9 +48,9 @@ class Batches:
         pa.default_memory_pool().release_unused()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "all"} | {
-            "_pieces": {}
-        }
+        state = {**vars(self), "_pieces": {}}
+        state.pop("all", None)
+        return state
 
     @functools.cached_property
     def all(self) -> list[Any]:

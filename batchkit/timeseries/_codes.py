@@ -30,9 +30,8 @@ def factorize(column: Any, *, use_na_sentinel: bool = True) -> tuple[Array, Any]
         # pandas would give the objects of an index whatever dtype they have in common.
         values = np.asarray(column) if dtype == np.dtype(object) else column
         codes, distinct = pd.factorize(values, use_na_sentinel=use_na_sentinel)
-        return codes.astype(np.int64, copy=False), pd.Index(
-            distinct, dtype=dtype, tupleize_cols=False
-        )
+        distinct = pd.Index(distinct, dtype=dtype, tupleize_cols=False)
+        return codes.astype(np.int64, copy=False), distinct
 
 
 def taken(table: Array, places: Array, out: Array | None = None) -> Array:

@@ -24,7 +24,7 @@ KNOWN_AHEAD = ("feat_dynamic_real", "feat_dynamic_cat")
 PAST_ONLY = "past_feat_dynamic_real"
 FEATURES = (*STATIC, *KNOWN_AHEAD, PAST_ONLY)
 CARRIED = ("feat_dynamic_real", PAST_ONLY)
-# What version 0.1 held in a cell of a feature that has no value in the data.
+# What the fingerprints in states of versions 1 and 2 saw in a gap of a feature.
 WAS_ZERO, WAS_NAN = 1, 2
 
 

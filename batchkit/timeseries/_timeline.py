@@ -296,6 +296,5 @@ def timestamps(pd: Any, given: Any) -> tuple[Any, Any]:
     if times.hasnans:
         return times, None
     codes, distinct = texts.map(str).factorize()
-    return times, pd.DatetimeIndex([pd.Timestamp(each).tz_localize(None) for each in distinct])[
-        codes
-    ]
+    clock = pd.DatetimeIndex([pd.Timestamp(each).tz_localize(None) for each in distinct])
+    return times, clock[codes]
