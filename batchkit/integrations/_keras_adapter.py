@@ -20,7 +20,7 @@ from batchkit._loader._handle import Handle
 from batchkit._loader._pass import Pass
 from batchkit.backends._batcher import narrowed
 
-from ._keras_feed import Feed, callers, check_ranks, ranks_must_agree
+from ._keras_feed import Feed, called_by, callers, check_ranks, ranks_must_agree
 from ._layout import Column, each
 from ._loaders import length_of
 from ._passes import is_loaded, look_ahead, open_pass
@@ -69,7 +69,7 @@ def _check_call(handle: Handle, columns: tuple[Any, ...], arguments: dict[str, A
     one_target = len(columns) == 2 and isinstance(columns[1], Column)
     if arguments["class_weight"] is not None and not one_target:
         raise ValueError("class_weight needs one field as y, and no sample_weight, in as_dataset.")
-    if any(frame.f_code.co_name == "predict" for frame in callers()):
+    if called_by("predict"):
         _check_row_order(handle)
 
 

@@ -24,6 +24,10 @@ def callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def called_by(*methods: str) -> bool:
+    return any(frame.f_code.co_name in methods for frame in callers())
+
+
 class Feed(Consumer):
     """``run`` is Keras' epoch iterator, which reads ahead under a strategy or on an accelerator."""
 
@@ -63,8 +67,7 @@ def ranks_must_agree(keras: Any) -> str | None:
         return "size"
     if backend == "torch" and joined_torch():
         # In a group, Keras reduces the gradients and the metrics at every step.
-        predicts = any(frame.f_code.co_name == "predict" for frame in callers())
-        return "batch" if spread or not predicts else None
+        return "batch" if spread or not called_by("predict") else None
     return None
 
 

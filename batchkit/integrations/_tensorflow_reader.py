@@ -19,14 +19,13 @@ from batchkit._loader._consumer import Consumer, Step
 from batchkit._order._position import Point
 from batchkit.backends._tensorflow import _tf
 
-from ._keras_feed import callers
+from ._keras_feed import called_by
 from ._tensorflow_data import no_prefetch
 
 _KEY = np.zeros((), np.int64)
 _MAY_READ_AHEAD = ("map", "prefetch", "with_options")
 _LEAVE_OUT = ("filter", "skip", "take")
 _FOLLOWED = (*_MAY_READ_AHEAD, *_LEAVE_OUT, "enumerate", "repeat")
-_SCORING = ("fit", "evaluate")  # Keras' methods.
 
 
 class _Reader(Consumer):
@@ -118,7 +117,7 @@ class Readers:
 
     def expect(self, iterator: Any, consumer: _Reader, repeats: bool) -> None:
         if self._unmarked_filler:
-            consumer.counts_filler = any(it.f_code.co_name in _SCORING for it in callers())
+            consumer.counts_filler = called_by("fit", "evaluate")
         self._latest = weakref.ref(iterator), consumer, repeats
 
     def consumer(self) -> Consumer:

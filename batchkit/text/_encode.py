@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchkit._core._checks import whole_number
-from batchkit._core._errors import SourceError, name_field, name_type
+from batchkit._core._errors import SourceError, name_type
 from batchkit._core._tree import children, rebuild
 from batchkit.sources._rows._wrapped import numbered, read_rows
 from batchkit.transforms._chain import Op
 from batchkit.transforms._paths import field_at, keys_to, with_field
 
 from ._examples import check_tokenizer
-from ._rows import Path, batch_rows, is_path, key_of, value_at
+from ._rows import Path, batch_rows, is_path, key_of, name_path, value_at
 from ._splitters import Splitter, splitter
 from ._tokens import Token, detokenize, pieces_of, tokens_at
 from ._vocab import Vocab
@@ -128,10 +128,9 @@ class Encode(Op):
             return value
         if isinstance(value, (list, tuple)) and all(isinstance(t, (str, Token)) for t in value):
             return list(value)
-        subject = name_field("" if self._field is None else str(self._field))
         raise TypeError(
-            f"{subject} is the {name_type(type(value))} {value!r:.60}, where a str or a list of "
-            "tokens is needed."
+            f"{name_path(self._field)} is the {name_type(type(value))} {value!r:.60}, where a str "
+            "or a list of tokens is needed."
         )
 
     def _ids(self, text: Text) -> NDArray[np.int64]:

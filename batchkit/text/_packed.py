@@ -33,7 +33,16 @@ from ._carry import carried, carried_paths, gathered, refuse_unknown, refuse_unl
 from ._no_cache import no_cache
 from ._packing import pack
 from ._rows import Path, batch_rows, is_path
-from ._segments import Segments, Steps, are_alike, as_planned, as_sequence, field_of, joined, key_of
+from ._segments import (
+    Segments,
+    Steps,
+    are_alike,
+    as_planned,
+    as_sequence,
+    field_of,
+    joined,
+    packed_key,
+)
 
 _INT64 = np.dtype(np.int64)
 _KEY = "packed"
@@ -139,7 +148,7 @@ class _Packs(Reader):
             positions = "position_ids" if has_ids else "positions"
         self._masks_starts = has_ids and "labels" in self._rules and positions == "position_ids"
         self._wide = {path: has_ids and path in ("input_ids", "labels") for path in self._rules}
-        self._carry, keys = carried_paths(carry), list(map(key_of, self._rules))
+        self._carry, keys = carried_paths(carry), list(map(packed_key, self._rules))
         if both := [path for path in self._carry if path in keys]:
             raise ValueError(f"{both[0]!r} is both packed and carried.\nLeave it out of carry.")
         _check_added([*keys, *self._carry], segment_ids=segment_ids, positions=positions)
@@ -221,7 +230,7 @@ class _Packs(Reader):
             if path == "attention_mask" and self._for_model:
                 self._laid(path, steps, segments, SCRATCH)
             else:
-                columns[key_of(path)] = self._laid(path, steps, segments, arena)
+                columns[packed_key(path)] = self._laid(path, steps, segments, arena)
         for path, own in zip(self._carry, values):
             for at in (segments.sizes != segments.wholes).nonzero()[0].tolist():
                 row, whole = plan.rows.item(at), segments.wholes.item(at)
@@ -239,7 +248,7 @@ class _Packs(Reader):
     def _laid(self, path: Path, steps: Steps, segments: Segments, arena: Arena) -> Steps:
         """A field of the packed rows. Each row has the dtype and shape that it has alone."""
         plan, sizes, wholes = segments
-        field, is_one = Field(str(key_of(path)), plan.rows), len(plan.edges) == 2
+        field, is_one = Field(str(packed_key(path)), plan.rows), len(plan.edges) == 2
         try:
             if not isinstance(steps, list):
                 return self._padded(path, steps, segments, field, arena)
@@ -298,7 +307,7 @@ def _rules(field: Any, pad: Any, length: int) -> dict[Path, Pad]:
     paths = list(field) if isinstance(field, (list, tuple)) else [field]
     if not paths or not all(map(is_path, paths)):
         raise TypeError(f"field must name a field, or be a list of names, not {field!r:.100}.")
-    keys = list(map(key_of, paths))
+    keys = list(map(packed_key, paths))
     values = pad if isinstance(pad, Mapping) else dict.fromkeys(keys, pad)
     for key in values:
         if key not in keys:
@@ -309,7 +318,7 @@ def _rules(field: Any, pad: Any, length: int) -> dict[Path, Pad]:
             unfit = ["attention_mask"] if np.any(np.less(pad, 0)) else ["attention_mask", "labels"]
             values = {key: pad for key in keys if key not in unfit}
         values = {"labels": _IGNORED, **values}
-    return {path: Pad(values.get(key_of(path), 0), length=length) for path in paths}
+    return {path: Pad(values.get(packed_key(path), 0), length=length) for path in paths}
 
 
 def _check_added(taken: list[str | int], **names: str | None) -> None:

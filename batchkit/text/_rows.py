@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from batchkit._core._batch import TupleBatch
 from batchkit._core._checks import row_numbers
-from batchkit._core._errors import name_type
+from batchkit._core._errors import name_field, name_type
 from batchkit._core._tree import children
 from batchkit.transforms._paths import field_at, keys_to
 
@@ -26,6 +26,10 @@ def batch_rows(indices: Any, length: int) -> list[int]:
 
 def is_path(value: Any) -> bool:
     return value is None or isinstance(value, (str, int))
+
+
+def name_path(path: Path) -> str:
+    return name_field("" if path is None else str(path))
 
 
 def key_of(sample: Any, path: str | int) -> Any:

@@ -16,7 +16,7 @@ from batchkit._collate._columns import Taken, samples_of
 from batchkit._collate._field import Field
 from batchkit._collate._rules import Ragged
 from batchkit._collate._snapshot import snapshot
-from batchkit._core._errors import SourceError, name_field, name_type
+from batchkit._core._errors import SourceError, name_type
 from batchkit._core._offsets import edges_of
 from batchkit._core._tensors import Array, as_numpy
 from batchkit._memory._arena import SCRATCH
@@ -29,7 +29,7 @@ from batchkit.sources._tokens._sequences import arrays_of, plain_columns, runs_u
 
 from ._carry import carried
 from ._packing import Packing
-from ._rows import Path, value_at
+from ._rows import Path, name_path, value_at
 from ._tokens import Token
 
 # The segments of a field: end to end already, or each by itself.
@@ -173,12 +173,8 @@ def joined(sequences: list[Any], field: Field) -> Array:
     return ragged(sequences, field, SCRATCH, _RAGGED)[0]
 
 
-def key_of(path: Path) -> str | int:
+def packed_key(path: Path) -> str | int:
     return "ids" if path is None else path
-
-
-def _name(path: Path) -> str:
-    return name_field("" if path is None else str(path))
 
 
 def field_of(sample: Any, path: Path, row: int) -> Any:
@@ -194,7 +190,7 @@ def as_planned(value: Any, path: Path, row: int, length: int) -> Any:
     sequence = as_sequence(value, path, row)
     if len(sequence) != length:
         raise SourceError(
-            f"{_name(path)} has length {len(sequence)} in row {row} of the source, but Packed "
+            f"{name_path(path)} has length {len(sequence)} in row {row} of the source, but Packed "
             f"planned for {length}.\nA row's fields must have the one length that lengths gives, "
             "in every epoch."
         )
@@ -205,7 +201,7 @@ def as_sequence(value: Any, path: Path, row: int) -> Any:
     steps = value
     if type(value) is not np.ndarray:
         is_array = isinstance(value, array.array)
-        steps = np.asarray(value) if is_array else as_numpy(value, str(key_of(path)))
+        steps = np.asarray(value) if is_array else as_numpy(value, str(packed_key(path)))
     if steps is not None and steps.ndim and steps.dtype.kind not in "SU":
         return steps
     if isinstance(value, (list, tuple, range)) and not (
@@ -213,7 +209,7 @@ def as_sequence(value: Any, path: Path, row: int) -> Any:
     ):
         return value
     raise SourceError(
-        f"{_name(path)} is the {name_type(type(value))} {value!r:.60} in row {row} of the source, "
-        "where a sequence of numbers is needed.\nTo pack text, encode it first: "
+        f"{name_path(path)} is the {name_type(type(value))} {value!r:.60} in row {row} of the "
+        "source, where a sequence of numbers is needed.\nTo pack text, encode it first: "
         "bk.sources.Cached(source, bk.text.Encode(vocab))."
     )

@@ -15,7 +15,7 @@ from ._datasets import can_be_previewed, gluonts, links
 from ._priming import with_fixed_part
 
 _ROW = "__batchkit_row__"
-# In gluonts a running mean settles over many cycles. Weighted so, no one block can move it.
+# In gluonts a running mean settles over many cycles. Weighted so, no one span can move it.
 _SETTLED = 1 << 20
 
 
@@ -52,7 +52,7 @@ class Transform(BlockOp):
             self._template = copy.deepcopy(t, parts)
         except Exception as error:
             raise TypeError(
-                f"the {name_type(type(t))} cannot be copied ({error}), and each block of rows "
+                f"the {name_type(type(t))} cannot be copied ({error}), and each span of rows "
                 "needs its own copy.\nOpen files and locks on first use, or define __deepcopy__."
             ) from error
         self._is_train = is_train
@@ -97,7 +97,7 @@ class Transform(BlockOp):
         return primed
 
     def _apply_block(self, samples: list[tuple[int, Any]], rows: RowsAtHand) -> Iterator[Any]:
-        # Where the data could not be seen beforehand, the block has to stand for it.
+        # Where the data could not be seen beforehand, the span has to stand for it.
         ready = self._primed([sample for _, sample in samples]) if self._unprimed else self
 
         def entries() -> Iterator[Any]:

@@ -45,10 +45,8 @@ class FollowedByAccelerate(Iterator[Any]):
                 "Install accelerate 1.16, or upgrade batchkit."
             )
         settings = handle.settings
-        self._handle, self._epoch = (
-            handle,
-            _Epoch(None if settings.batch_sampler is not None else settings.batch_size),
-        )
+        self._handle = handle
+        self._epoch = _Epoch(settings.batch_size if settings.batch_sampler is None else None)
         self._batches = handle.open(batcher, consumer=self._epoch)
         self._steps: float | None = None
         self._leave: Callable[[], object] = lambda: None

@@ -59,14 +59,14 @@ class Fitting:
                 early = unused - {str(path).partition(".")[0] for path in pipeline.rules}
                 kept = [_without(row, early) for row in rows] if early else rows
                 if not kept[0]:
-                    raise unused_by_model(rows[0])
+                    raise _unused_by_model(rows[0])
                 block.columns = kept if isinstance(columns, list) else kept[0]
                 unused -= early
         collate()
         if isinstance(block.batch, Mapping):
             batch = _without(block.batch, unused)
             if not batch:
-                raise unused_by_model(block.batch)
+                raise _unused_by_model(block.batch)
             block.batch = self._apart(batch) if packed else batch
 
     def _apart(self, batch: dict[Any, Any]) -> dict[Any, Any]:
@@ -93,7 +93,7 @@ class Fitting:
         )
 
 
-def unused_by_model(fields: Any) -> CollateError:
+def _unused_by_model(fields: Any) -> CollateError:
     return CollateError(
         f"the model takes none of the fields {list(fields)}.\n"
         "Give them the names of its arguments, as with bk.transforms.Rename."
