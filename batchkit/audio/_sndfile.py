@@ -29,6 +29,17 @@ class SoundFile(soundfile.SoundFile):  # type: ignore[misc]
         return False
 
 
+class _ForCallbacks:
+    """A damaged header makes libsndfile seek anywhere, and a callback's error would be printed."""
+
+    def __init__(self, file: Any) -> None:
+        self._file, self.readinto, self.tell = file, file.readinto, file.tell
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> None:
+        with contextlib.suppress(ValueError, OverflowError, OSError):  # It stays, as lseek does.
+            self._file.seek(offset, whence)
+
+
 @contextlib.contextmanager
 def sndfiles_errors(kind: str) -> Iterator[None]:
     try:
@@ -44,7 +55,7 @@ def open_sndfile(file: BinaryIO, size: int, kind: str, stack: contextlib.ExitSta
     last_page = samples_of_last_page(file, size) if kind == "Ogg" else 0
     file.seek(0)
     stated = re.search(rb"sample_count -i (\d+)", file.read(1024)) if kind == "SPHERE" else None
-    given: Any = file
+    given: Any = _ForCallbacks(file)
     file.seek(0)
     if not isinstance(file, io.BytesIO) and kind != "Ogg":  # Its pages are checked from here too.
         # libsndfile then reads without Python. It closes a descriptor that it cannot decode.

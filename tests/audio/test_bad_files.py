@@ -51,6 +51,13 @@ def test_a_cut_between_frames_a_hole_and_a_second_stream_are_noticed():
             decoded(data)
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_header_that_points_outside_its_file_is_refused_with_no_stray_traceback():
+    aiff = by_soundfile(np.zeros((400, 1)), 8000, "AIFF")
+    with pytest.raises(ValueError, match="cut or broken AIFF"):
+        decoded(aiff[:22] + b"\xff" * 34 + aiff[22:])
+
+
 @pytest.mark.parametrize("kind", ["vorbis", "opus"])
 def test_a_segment_near_a_damaged_ogg_page_is_right_or_refused(kind):
     data = file_of(kind)
