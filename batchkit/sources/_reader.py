@@ -189,7 +189,8 @@ class BuiltIn(Source):
         """These rows as columns, for a source of your own that wraps this one."""
         numbers, reader = positions(self, rows), reader_of(self)
         if len(numbers) and reader.gives_columns:
-            return as_plain_columns(reader.columns(numbers, empty, None), empty)
+            columns = as_plain_columns(reader.columns(numbers, empty, None), empty)
+            return split(columns) if type(columns) is list else columns
         return split([self[row] for row in numbers.tolist()])
 
     def fingerprint(self) -> str:

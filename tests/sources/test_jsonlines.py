@@ -13,10 +13,12 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import batchkit as bk
 from batchkit._core._errors import SourceError
 from batchkit._files._compression import _ZSTD
 from batchkit.sources._records._jsonlines import JsonLines
@@ -175,6 +177,13 @@ def test_rows_are_numbered_like_a_list_and_are_fresh(tmp_path):
             source.__getitems__([0, row])
     with pytest.raises(TypeError, match="by number"):
         source.__getitems__([1.5])
+
+
+def test_rows_whose_keys_differ_in_order_keep_it_and_are_still_columns_to_read(tmp_path):
+    source = JsonLines(write(tmp_path / "a.jsonl", '{"a": 1, "b": "x"}\n{"b": "y", "a": 2}\n'))
+    kept = bk.Loader(source, 2, fields={"": bk.Keep()}).peek()
+    assert list(map(list, kept)) == [["a", "b"], ["b", "a"]]
+    assert source.read(np.arange(2), np.empty) == {"a": [1, 2], "b": ["x", "y"]}
 
 
 @pytest.mark.parametrize("pattern", ["app.log*", "*.log*"])

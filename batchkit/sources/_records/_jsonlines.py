@@ -75,15 +75,16 @@ class _Lines(RecordReader):
         self._has_integer_lists = any(notes["has_integer_lists"] for notes in self._notes)
 
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
-        columns = self._get(rows, functools.partial(self._columns, any_order=rules is not None))
-        if rules and "" not in rules and type(columns) is dict:
+        by_field = rules is not None and "" not in rules
+        columns = self._get(rows, functools.partial(self._columns, any_order=by_field))
+        if rules and by_field and type(columns) is dict:
             for key, column in columns.items():
                 if type(column) is list and isinstance(rules.get(key), Keep):
                     columns[key] = Kept(column, own=True)
         return columns
 
     def _columns(self, records: list[bytes], rows: Array, any_order: bool) -> Columns:
-        """Collation takes keys in ``any_order``, but user code must see each row's own."""
+        """Collation by field takes keys in ``any_order``, but a whole row must keep its own."""
         if IS_COMPILED and self._has_integer_lists and (columns := columns_of(records)):
             return columns
         samples = self._parse(records, rows)
