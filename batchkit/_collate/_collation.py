@@ -353,7 +353,8 @@ class Collation:
         if isinstance(rule, Ragged):
             return _arrays.ragged(values, field, self.arena, rule)
         assert callable(rule)
-        name, are_fresh = f"the function for field {path!r}", kind is Kept and node.is_fresh
+        name, present = f"the function for field {path!r}", node.present if kind is Gapped else node
+        are_fresh = type(present) is Taken and present.gives_copies()
         return self.by_function(rule, samples_of(values), name, path, are_fresh), {}
 
 

@@ -35,7 +35,6 @@ class Kept(NamedTuple):
 
     values: list[Any]
     own: bool = False  # Whether they hold no array, and nothing that the source could change.
-    is_fresh: bool = False  # Whether they were made for this batch, so that no one else has them.
 
 
 class Made(NamedTuple):
@@ -118,6 +117,11 @@ class Taken:
             type(part) is np.ndarray and part.ndim == 1 and part.dtype.kind in "biuf"
             for part in self.parts
         )
+
+    def gives_copies(self) -> bool:
+        """Whether ``values`` are sure to share nothing at all with the parts."""
+        arrays = (part[0] if type(part) is tuple else part for part in self.parts_in_use())
+        return all(type(array) is np.ndarray and not array.dtype.hasobject for array in arrays)
 
     def stacked(self, empty: Empty) -> Array | None:
         """The rows as one array, if they are numbers or arrays of one dtype and shape."""

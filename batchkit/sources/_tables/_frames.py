@@ -170,8 +170,8 @@ def for_rules(
     if isinstance(rule, Drop) and (traits.are_objects or traits.object_lists):
         return [None] * len(rows)
     column = take(which, rows, isinstance(rule, Hash))
-    if isinstance(rule, Keep) or callable(rule) or (traits.are_objects and rule is None):
-        return Kept(samples_of(column), not traits.hold_arrays, is_fresh=True)
+    if isinstance(rule, Keep) or (traits.are_objects and rule is None):
+        return Kept(samples_of(column), not traits.hold_arrays)
     if traits.are_words and rule is None:
         column = samples_of(column)
         if any(column):
