@@ -48,8 +48,9 @@ class BatchPipeline(Pipeline):
         super().__post_init__()
         takes_columns = all(op._takes_columns for op in self.ops) and not self.needs_samples
         # A function for one field needs only its values, as a transform would see them.
-        takes_columns |= not self.ops and self.collate_fn is None and not self.reading_draws
         reader = reader_of(self.source)
+        draws = self.reading_draws and (reader.columns_run_user_code or reader.heeds_epoch)
+        takes_columns |= not self.ops and self.collate_fn is None and not draws
         self._reads_columns = takes_columns and reader.gives_columns
         # Such as a Hugging Face dataset, which runs user code only if it is given a transform.
         self._seeds_late = (self._reads_columns and self.reading_draws) and not (
