@@ -65,6 +65,7 @@ def fuzz_serde():
         *(np.float16(1), np.str_("a"), np.zeros(1, record)[0], 2**70, "\ud800", 1j, bytearray(1)),
         *({(1, 2): {3}}, frozenset("a"), decimal.Decimal(1), uuid.UUID(int=1), Path("a")),
         *(stamp, stamp.to_pydatetime(), stamp.date(), stamp.timetz(), datetime.timedelta(1)),
+        *({"a": [1, (2.5, "b", (None,))], "c": b"d"}, [b"a", [b"b"]]),
         *(pd.Period("2031-02"), pd.Timedelta(1), pd.Interval(0, 1), pd.NaT, pd.NA),
         *(next(iter(Loader([row], backend="numpy"))) for row in ({"x": 1}, (1, "a"))),
     ]
@@ -177,11 +178,27 @@ def arrow_files(table):
         file = io.BytesIO()
         with contextlib.suppress(pa.ArrowNotImplementedError):  # Parquet lacks some types.
             with write(file, table.schema) as writer:
-                writer.write_table(table)
+                writer.write_table(table, 4)
             yield file.getvalue()
 
 
 def fuzz_arrow():
+    """A batch, which is gathered column by column, holds the rows as they are read one by one."""
+
+    def check(data):
+        rows = read_rows(source := sources.Arrow(saved(data)))
+        assert repr(rows) == repr(
+            samples_of(source.__reader__.columns(np.arange(len(rows)), np.empty, None))
+        )
+        for rule in (bk.Stack(missing=0), bk.Pad(missing=[])):
+            with contextlib.suppress(bk.BatchkitError):
+                Loader(source, len(rows), fields={"*": rule}, backend="numpy").peek()
+        hashed = {"fields": {"x": bk.Hash(1000)}, "backend": "numpy"}
+        for size in (len(rows), 256):  # The buckets of a large batch are stored.
+            order = [np.arange(size) % len(rows)]
+            found = Loader(source, batch_sampler=order, **hashed).peek()["x"]
+            assert np.array_equal(found, bk.batchify(rows, **hashed)["x"][order[0]])
+
     columns = [
         *map(pa.array, ([1, None], [0.5, None], [True, None], ["ab", None], [[1], [2, None]])),
         *map(pa.array, ([{"a": 1, "b": [b"x"]}, None], [decimal.Decimal(1), None])),
@@ -191,13 +208,15 @@ def fuzz_arrow():
         pa.array(["a" * 20, "b"], pa.string_view()),
         pa.array([1, 2], pa.timestamp("s", "Europe/Paris")),
         pa.array(pd.period_range("2031", periods=2, freq="D")),
-        *(pa.array(values).dictionary_encode() for values in (["a", "b"], [1, 2])),
+        *(pa.array(values).dictionary_encode() for values in (["a", None], [1, 2])),
+        *map(pa.array, ([["a", None], None], [[{"a": 0.5}, None], []], [b"a" * 40, None])),
         pa.RunEndEncodedArray.from_arrays([1, 2], ["a", "b"]),
         pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((2, 2, 2), "f4")),
         pa.UnionArray.from_sparse(pa.array([0, 1], "i1"), [pa.array([1, 2]), pa.array(["a", "b"])]),
     ]
-    seeds = [file for column in columns for file in arrow_files(pa.table({"x": column}))]
-    return seeds, lambda data: read_rows(sources.Arrow(saved(data)))
+    # Up to three rows would be read one by one.
+    tables = [pa.table({"x": pa.concat_arrays([column] * 3)}) for column in columns]
+    return [file for table in tables for file in arrow_files(table)], check
 
 
 def fuzz_series():
@@ -226,6 +245,11 @@ def fuzz_tokens():
         for row in read_rows(source):
             assert row["input_ids"].astype("u2").tobytes() in rest
             assert (row["input_ids"][1:] == row["targets"][:-1]).all()
+        for eos in (4, None):
+            for row in read_rows(
+                sources.Tokens("input.bin", 3, dtype="u2", eos=eos, positions="at")
+            ):
+                assert row["at"].tolist() in ([0, 1, 2], [0, 1, 0], [0, 0, 1], [0, 0, 0])
 
     ids, npy = np.arange(10, dtype="u2"), io.BytesIO()
     np.save(npy, ids.reshape(2, 5))
@@ -331,6 +355,49 @@ def fuzz_images():
     seeds += [file(image.convert(mode), "PNG") for mode in ("1", "P", "LA")]
     seeds += [file(image, "JPEG", restart_marker_rows=1), file(Image.new("I;16", (3, 2)), "PNG")]
     return seeds, check
+
+
+def fuzz_sound():
+    import av
+    import soundfile
+
+    with atheris.instrument_imports(include=["batchkit"]):
+        from batchkit.audio import Decode, _opening, _recording  # noqa: F401
+
+    _recording.MOST_SAMPLES = 1 << 20  # As for pictures.
+
+    def check(data):
+        for decode, dimensions, most in decodes:
+            try:
+                first, again = (decode({"x": data})["x"] for _ in range(2))
+            except ValueError as error:
+                if not str(error).startswith("the sound in field"):
+                    raise
+            else:
+                assert (first.dtype, first.ndim) == (np.float32, dimensions) and len(first) <= most
+                assert np.array_equal(first, again, equal_nan=True)
+
+    def by_soundfile(kind, subtype=None):
+        soundfile.write(saved := io.BytesIO(), tone[:400], 8000, subtype, format=kind)
+        return saved.getvalue()
+
+    def by_pyav(kind, codec, **options):
+        with av.open(saved := io.BytesIO(), "w", kind, options) as out:
+            stream = out.add_stream(codec, 8000, layout="mono", bit_rate=8000)
+            frame = av.AudioFrame.from_ndarray(tone[None], "fltp", "mono")
+            frame.sample_rate, frame.pts = 8000, 0
+            out.mux([*stream.encode(frame), *stream.encode(None)])
+        return saved.getvalue()
+
+    decodes = [(Decode("x", mono=False), 2, _recording.MOST_SAMPLES)]
+    decodes += [(Decode("x", 6000, seconds=0.02, start="center"), 1, 120)]
+    tone = np.sin(np.arange(4000, dtype="f4") / 5) / 2
+    seeds = [by_soundfile(kind) for kind in ("WAV", "RF64", "AIFF", "NIST", "FLAC", "OGG", "MP3")]
+    seeds += [by_soundfile("WAV", subtype) for subtype in ("FLOAT", "PCM_24", "IMA_ADPCM")]
+    seeds += [by_pyav(kind, "libopus") for kind in ("ogg", "webm")]
+    seeds += [by_pyav(kind, "aac") for kind in ("mp4", "adts")]
+    seeds += [by_pyav(kind, "libmp3lame") for kind in ("mp3", "wav")]
+    return [*seeds, by_pyav("mp3", "libmp3lame", write_xing="0")], check
 
 
 def fuzz_video():
