@@ -4,13 +4,14 @@
 
 Six loaders are read in turn. Five live for the whole run: one with batches of changing size, one
 with a filter, one on a stream, one on an Interleave and one on Streams. The sixth keeps handing
-its state to a new loader with another batch size and pool.
+its state to a new loader with another batch size and pool. `--files` adds two that last: one on a
+wide Parquet table with nulls and hashed text, and one on sound and video files.
 
 Workers and templates are killed, passes are left early, and batches are kept and written to.
 
 Every byte is checked when it arrives, and again before a kept batch is let go. Memory, descriptors,
 mappings, threads and processes must be no higher at the end than after the warm-up.
-It needs Linux with glibc, and psutil.
+It needs Linux with glibc, and psutil. `--files` needs the extras arrow, audio and video.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ import json
 import logging
 import random
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -120,14 +122,20 @@ def check(batch: Any, labels: Any) -> None:
         line[:length] = content(row)
     names = [f"row {row}" for row in rows]
     right = {"row": rows, "draw": labels[:, 1], "name": names, "bytes": padded, "length": lengths}
+    compare(batch, right)
+
+
+def compare(batch: Any, right: dict[str, Any]) -> None:
     found = bk.convert(batch, "numpy")
     wrong = [name for name in right if not np.array_equal(found[name], right[name])]
-    if wrong or batch.indices.tolist() != rows:
+    if wrong or batch.indices.tolist() != right["row"]:
         raise Fault(f"wrong {wrong or 'indices'} in epoch {batch.epoch}, step {batch.step}")
 
 
 class Reader:
     """A loader, and what it must deliver next according to one that is left in peace."""
+
+    check = staticmethod(check)
 
     def __init__(
         self,
@@ -178,7 +186,7 @@ class Reader:
         if batch is None or batch.epoch != self.epoch:
             raise Fault(f"epoch {self.epoch} ended {len(self.due)} rows early")
         labels, self.due = self.due[: batch.size].copy(), self.due[batch.size :]
-        check(batch, labels)
+        self.check(batch, labels)
         return batch, labels
 
     def hand_over(self, size: int, pool: dict[str, Any], *, close: bool) -> None:
@@ -194,8 +202,76 @@ class Reader:
             self.begin()
 
 
+class InFiles(Reader):
+    """Shuffled rows from files. ``right`` has each field for all rows, worked out without them."""
+
+    def __init__(
+        self, backend: str, size: int, seed: int, right: dict[str, Any], **arguments: Any
+    ) -> None:
+        self.right, self.arguments = right, arguments
+        super().__init__(backend, size, shuffle=True, seed=seed)
+
+    def _make(self, size: int, pool: dict[str, Any]) -> bk.Loader:
+        options = {"batch_size": size, "backend": self.backend, "timeout": 120}
+        return bk.Loader(**self.arguments, **options, **self.order, **pool)
+
+    def check(self, batch: Any, labels: Any) -> None:
+        rows = labels[:, 0].tolist()
+        compare(batch, {"row": rows, **{name: every[rows] for name, every in self.right.items()}})
+
+
+def table(folder: Path) -> dict[str, Any]:
+    """44 columns with nulls, as in a log of clicks."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    rows = np.arange(ROWS)
+    right = {"bytes": NOISE[rows[:, None] * 61 + np.arange(8)]}
+    columns = {"row": rows, "bytes": pa.array(list(right["bytes"]))}
+    fields = {"I*": bk.Stack("float32", missing=-1), "C*": bk.Hash(1 << 20)}
+    for n in range(2, 24):
+        columns[f"I{n}"] = pa.array(rows + n, mask=rows % n == 0)
+        right[f"I{n}"] = np.where(rows % n, rows + n, -1)
+        words = [f"{n} {row % 300}" if row % n else None for row in range(ROWS)]
+        columns[f"C{n}"] = pa.array(words).dictionary_encode() if n % 2 else words
+        right[f"C{n}"] = bk.batchify(words, fields={"": fields["C*"]}, backend="numpy")
+    pq.write_table(pa.table(columns), folder / "table.parquet", row_group_size=100)
+    return {"right": right, "dataset": bk.sources.Arrow(folder / "table.parquet"), "fields": fields}
+
+
+def media(folder: Path) -> dict[str, Any]:
+    """Parts of twelve sounds and twelve videos, which are more than a process keeps open."""
+    import av
+    import soundfile
+
+    sounds = NOISE[: 12 * 8000].reshape(12, -1).astype(np.int16)
+    videos = NOISE[: 12 * 10 * 768].reshape(12, 10, 16, 16, 3)
+    for n in range(12):
+        soundfile.write(folder / f"{n}.flac", sounds[n], 8000)
+        with av.open(folder / f"{n}.mp4", "w") as out:
+            lossless = {"qp": "0", "g": "4"}
+            stream = out.add_stream(
+                "libx264rgb", 10, lossless, width=16, height=16, pix_fmt="rgb24"
+            )
+            for pixels in videos[n]:
+                out.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+            out.mux(stream.encode())
+    parts = [(row % 12, row % 7) for row in range(ROWS)]
+    right = {
+        "sound": np.stack([sounds[n, at * 800 :][:800] / 2**15 for n, at in parts]),
+        "bytes": np.stack([videos[n, at : at + 2] for n, at in parts]),
+    }
+    rows = [
+        {"row": row, "sound": f"{folder}/{n}.flac", "bytes": f"{folder}/{n}.mp4", "at": at / 10}
+        for row, (n, at) in enumerate(parts)
+    ]
+    decode = bk.audio.Decode("sound", seconds=0.1, start="at")
+    decode += bk.video.Decode("bytes", frames=2, start="at")
+    return {"right": right, "dataset": rows, "transform": decode}
+
+
 class Soak:
-    def __init__(self, seed: int, backend: str) -> None:
+    def __init__(self, seed: int, backend: str, folder: Path | None) -> None:
         self.random = random.Random(seed)
         self.lasting = [
             Reader(backend, 1, batch_sampler=ChangingSizes(), seed=seed),
@@ -204,8 +280,11 @@ class Soak:
             Reader(backend, 12, interleaved(), filtered=True, seed=seed),
             Reader(backend, 10, in_lanes(), filtered=True, shuffle_window=40, seed=seed),
         ]
+        if folder is not None:
+            self.lasting.append(InFiles(backend, 256, seed, **table(folder)))
+            self.lasting.append(InFiles(backend, 3, seed, **media(folder)))
         self.changing = Reader(backend, 16, shuffle=True, seed=seed)
-        self.kept: list[tuple[Any, Any]] = []
+        self.kept: list[tuple[Any, Any, Any]] = []
         self.killed: set[int] = set()
         self.counts: collections.Counter[str] = collections.Counter()
 
@@ -230,13 +309,14 @@ class Soak:
         self.counts["bytes"] += int(np.prod(batch["bytes"].shape))
         if self.random.random() < keep:
             self.counts["kept"] += 1
-            self.kept.append((batch, labels))
+            self.kept.append((reader.check, batch, labels))
         elif reader.backend in ("numpy", "torch"):
             batch["bytes"][...] = 255  # It is ours; none of this may show in a later batch.
 
     def let_go(self, count: int) -> None:
         for _ in range(count):
-            check(*self.kept.pop(self.random.randrange(len(self.kept))))
+            check, batch, labels = self.kept.pop(self.random.randrange(len(self.kept)))
+            check(batch, labels)
 
     def kill_worker(self) -> None:
         reader = self.any_reader()
@@ -335,6 +415,7 @@ def main() -> None:
     parser.add_argument("--busy", type=float, default=1, help="the share of that time to work")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--backend", default="numpy")
+    parser.add_argument("--files", action="store_true", help="add a table, sound and video")
     options = parser.parse_args()
     if not 0 < options.busy <= 1:
         parser.error("--busy must be above 0 and at most 1")
@@ -342,7 +423,8 @@ def main() -> None:
     # A stream's digests are kept for 1,024 epochs, which would look like a leak in a short run.
     _digests._CYCLES = 8
 
-    soak = Soak(options.seed, options.backend)
+    folder = tempfile.TemporaryDirectory()
+    soak = Soak(options.seed, options.backend, Path(folder.name) if options.files else None)
     history: dict[str, list[int]] = {name: [] for name in SLACK}
     end = time.monotonic() + options.seconds
     try:
@@ -354,6 +436,7 @@ def main() -> None:
             time.sleep((time.monotonic() - start) * (1 / options.busy - 1))
     finally:
         soak.close()
+        folder.cleanup()
         print(", ".join(f"{count:,} {what}" for what, count in sorted(soak.counts.items())))
     if names := grown(history):
         sys.exit(f"These have grown: {', '.join(names)}.")
