@@ -17,10 +17,16 @@ def soak():
 
 
 @pytest.mark.parametrize(
-    "name", ["numpy", pytest.param("torch", marks=pytest.mark.backend("torch"))]
+    "options",
+    [
+        "--backend numpy",
+        pytest.param(
+            "--backend torch --files", marks=[pytest.mark.backend("torch"), pytest.mark.main_env]
+        ),
+    ],
 )
-def test_a_short_soak_finds_no_fault(name):
-    command = [sys.executable, SCRIPT, "0", "--backend", name]
+def test_a_short_soak_finds_no_fault(options):
+    command = [sys.executable, SCRIPT, "0", *options.split()]
     done = subprocess.run(command, env=python_env(), capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
     assert "8 early breaks" in done.stdout and "workers killed" in done.stdout
