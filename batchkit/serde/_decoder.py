@@ -26,6 +26,7 @@ from ._format import EXT_CODE, MAX_DEPTH, VERSION, checksum, too_deep
 
 _DAMAGED = "The bytes are damaged, or were not written by bk.serde.dumps."
 _SAFE_RECURSION = 5000
+_BYTE = np.dtype(np.uint8)
 _skip = msgspec.msgpack.Decoder(msgspec.Raw).decode
 
 
@@ -114,15 +115,16 @@ class Decoder:
             raise SerdeError(f"the value cannot be decoded: {reason}.\n{_DAMAGED}") from error
 
     def node(self, node: Any, path: str, depth: int) -> Any:
+        kind = type(node)
+        is_tagged = kind is list and node and type(node[0]) is _Tag
+        if is_tagged and node[0] is not _TUPLE:
+            return self._tagged(node, path, depth)
         if is_json_like(node, MAX_DEPTH - depth):
             return node
         if (built := with_real_tuples(node, _TUPLE, MAX_DEPTH - depth)) is not None:
             return built
-        kind = type(node)
         if kind is list:
-            if node and type(node[0]) is _Tag:
-                return self._tagged(node, path, depth)
-            return self.items(node, path, depth)
+            return self._tagged(node, path, depth) if is_tagged else self.items(node, path, depth)
         if kind is dict:
             if _Tag in map(type, node):
                 raise ValueError("a type tag is out of place")
@@ -140,7 +142,10 @@ class Decoder:
             return items
         named = enumerate(items) if names is None else zip(names, items)
         # Paths are kept short, or a long key above many values would be copied for each.
-        return [self.node(item, join(path, name)[-200:], depth + 1) for name, item in named]
+        return [
+            item if type(item) in ATOMS else self.node(item, join(path, name)[-200:], depth + 1)
+            for name, item in named
+        ]
 
     def _tagged(self, node: list[Any], path: str, depth: int) -> Any:
         kind = node[0]
@@ -164,7 +169,7 @@ class Decoder:
             raise ValueError("its checksum is wrong")
         # As bytes, which also carries the gaps in a record.
         copy = HEAP.empty(array.shape, array.dtype)
-        copy.reshape(-1).view(np.uint8)[:] = np.frombuffer(data, np.uint8)
+        copy.ravel().view(_BYTE).data[:] = data
         return copy if self._batcher is None else self._batcher._wrap_leaf(copy, path)
 
     def _objects(self, node: list[Any], path: str, depth: int) -> Array:

@@ -14,6 +14,7 @@ from batchkit._core._errors import SerdeError, require
 from ._format import MAX_AXES
 
 _MAX_NESTING = 8
+_NUMBERS = {code: np.dtype(code).str for code in "?bBhHiIlLqQefdgFDG"}  # numpy spells each anew.
 # np.dtype also parses Python expressions and object codes; only these forms may reach it.
 _PLAIN = re.compile(
     r"[<>|]([biufcSUV][1-9]\d{0,8}|[mM]8(\[([1-9]\d{0,8})?(Y|M|W|D|h|m|s|[munpfa]s)\])?)"
@@ -21,8 +22,8 @@ _PLAIN = re.compile(
 
 
 def describe(dtype: DType, nesting: int = 0) -> Any:
-    if dtype.isbuiltin == 1 and dtype.kind in "biufc":
-        return dtype.str
+    if dtype.isbuiltin == 1 and dtype.char in _NUMBERS:
+        return _NUMBERS[dtype.char]
     if nesting > _MAX_NESTING:
         raise ValueError(f"its dtype is nested more than {_MAX_NESTING} levels deep")
     if is_ml_dtype(dtype) and dtype.isnative and ML_DTYPE_NAME.fullmatch(dtype.name):
@@ -71,6 +72,7 @@ def _named(name: str) -> DType:
 def checked_shape(shape: Any) -> tuple[int, ...]:
     if type(shape) is not list or len(shape) > MAX_AXES:
         raise ValueError(f"a shape must be a list of at most {MAX_AXES} sizes")
-    if not all(type(size) is int and size >= 0 for size in shape):
-        raise ValueError("a shape holds something that is not a size")
+    for size in shape:
+        if type(size) is not int or size < 0:
+            raise ValueError("a shape holds something that is not a size")
     return tuple(shape)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import msgpack
@@ -19,7 +20,10 @@ from . import _dtypes, _registry, _values
 from ._format import EXT_CODE, MAX_AXES, MAX_BYTES, MAX_DEPTH, checksum, tag, too_deep
 
 _TEXT, _CONTAINERS = frozenset({str}), frozenset({dict, list, tuple})
-_TUPLE = tag("tuple")
+_COPIED = 4096  # Up to so many bytes, a copy of an array is quicker than a view.
+_REFUSALS = (OverflowError, msgspec.EncodeError)
+_PLAIN = ATOMS | _CONTAINERS
+_TUPLE, _ARRAY = tag("tuple"), tag("array")
 
 
 def _big_integer(number: int) -> list[Any]:
@@ -34,18 +38,24 @@ class Encoder:
     _packs_byte_lists = True  # Otherwise `node` is called for each list that holds bytes.
 
     def __init__(self) -> None:
-        # The packer calls `default` only for integers beyond 64 bits: all else is plain by then.
-        self._pack = msgpack.Packer(default=_big_integer).pack
         self._as_is = ATOMS
+
+    @functools.cached_property
+    def _pack(self) -> Callable[[Any], bytes]:
+        # The packer calls `default` only for integers beyond 64 bits: all else is plain by then.
+        pack: Callable[[Any], bytes] = msgpack.Packer(default=_big_integer).pack
+        return pack
 
     def dumps(self, value: Any) -> bytes:
         try:
             try:
                 node = self.node(value, "", 0)
-                if node is value and type(node) in _CONTAINERS:
+                if node is value and type(node) in _PLAIN:
                     # msgspec writes plain values as msgpack does, in less than half the time.
-                    with contextlib.suppress(OverflowError, msgspec.EncodeError):
+                    try:
                         return msgspec.msgpack.encode(node)
+                    except _REFUSALS:
+                        pass
                 return self._packed(node)
             except UnicodeEncodeError:
                 # Rare enough that strings are only looked at once one has failed.
@@ -60,6 +70,13 @@ class Encoder:
             raise too_deep() from None
         finally:
             self._as_is = ATOMS
+
+    def dumps_each(self, values: list[Any]) -> Iterator[bytes]:
+        """What ``dumps`` gives for each value. An error comes when its value's turn does."""
+        if is_json_like(values, MAX_DEPTH, False):
+            with contextlib.suppress(*_REFUSALS, UnicodeEncodeError, RecursionError):
+                return iter(list(map(msgspec.msgpack.encode, values)))
+        return map(self.dumps, values)
 
     def _packed(self, node: Any) -> bytes:
         try:
@@ -127,10 +144,14 @@ class Encoder:
     ) -> list[Any]:
         if depth >= MAX_DEPTH:
             raise too_deep()
-        if self._as_is.issuperset(map(type, items)):
+        as_is = self._as_is
+        if as_is.issuperset(map(type, items)):
             return items
         named = enumerate(items) if names is None else zip(names, items)
-        return [self.node(item, join(path, name), depth + 1) for name, item in named]
+        return [
+            item if type(item) in as_is else self.node(item, join(path, name), depth + 1)
+            for name, item in named
+        ]
 
     def array(self, array: Array, path: str, depth: int) -> list[Any]:
         dtype, shape = array.dtype, list(array.shape)
@@ -144,7 +165,7 @@ class Encoder:
             return [tag(kind), shape, *self.items(array.ravel().tolist(), path, depth)]
         description, data = self._describe(dtype, path), _raw(array)
         check = checksum(description, shape, data) if self._checksums else None
-        return [tag("array"), description, shape, data, check]
+        return [_ARRAY, description, shape, data, check]
 
     def tensor(self, tensor: Any, encoded: list[Any]) -> list[Any]:
         return encoded
@@ -195,7 +216,9 @@ class Encoder:
         return [tag("registered"), entry.name, *self.items([encoded], path, depth, [entry.name])]
 
 
-def _raw(array: Array) -> memoryview:
+def _raw(array: Array) -> bytes | memoryview:
+    if array.nbytes <= _COPIED and array.dtype.kind in "biufc":
+        return np.ndarray.tobytes(array)  # A masked array's own would fill its gaps.
     if array.dtype.names:
         # Copying field by field leaves the gaps between them zero, not whatever memory held.
         array = _without_gaps(np.zeros(array.shape, array.dtype), array)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 import msgpack
+import msgspec
 
 from batchkit._core._errors import SerdeError
 
@@ -29,7 +30,7 @@ def tag(kind: str) -> object:
 
 
 def checksum(description: object, shape: object, data: bytes | memoryview) -> int:
-    found: int = crc32(data, crc32(msgpack.packb([description, shape])))
+    found: int = crc32(data, crc32(msgspec.msgpack.encode([description, shape])))
     return found
 
 

@@ -132,7 +132,8 @@ def _innermost(keys: Iterable[Any]) -> Iterator[Any]:
 
 
 def _from_text(module: str, name: str) -> Callable[[str], Any]:
-    return lambda text: getattr(importlib.import_module(module), name)(_exactly(str, text))
+    find = functools.cache(lambda: getattr(importlib.import_module(module), name))
+    return lambda text: find()(_exactly(str, text))
 
 
 def _exactly(kind: type, value: Any) -> Any:

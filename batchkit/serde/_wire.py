@@ -24,7 +24,7 @@ from batchkit._core._entries import Entries
 from batchkit._core._errors import SerdeError, name_field, name_type
 from batchkit._core._subclasses import Subclass, remember, subclass_of, subclasses
 from batchkit._core._tensors import Array, framework_of_class, owner
-from batchkit._core._tree import children, is_dataclass, is_namedtuple, make_dataclass
+from batchkit._core._tree import ATOMS, children, is_dataclass, is_namedtuple, make_dataclass
 from batchkit._memory._arena import HEAP, is_small, small_fields, view
 from batchkit._memory._shared import Slot
 
@@ -43,6 +43,7 @@ _MANY_VALUES, _COLUMN_DEPTH = 8, 8
 _unpack = msgspec.msgpack.Decoder(ext_hook=lambda code, data: extension(code, bytes(data))).decode
 # A memmap arrives as an array, which computes the same.
 _KEEP_THEIR_CLASS = frozenset({dict, list, tuple, Batch, TupleBatch, np.ndarray, np.memmap})
+_AS_STORED = ATOMS | {dict, tuple, np.ndarray}
 _NEW = copyreg.__newobj__  # type: ignore[attr-defined]
 
 
@@ -80,6 +81,8 @@ class WireEncoder(Encoder):
         return header
 
     def node(self, value: Any, path: str, depth: int) -> Any:
+        if type(value) in _AS_STORED:
+            return Encoder.node(self, value, path, depth)
         if type(value) is Entries:
             return [tag("entries"), self.node(list(value), path, depth)]
         is_container = self._open and isinstance(value, (Mapping, list, tuple, np.ndarray))

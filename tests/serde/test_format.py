@@ -13,6 +13,7 @@ import pytest
 
 import batchkit as bk
 from batchkit.serde import dumps, loads
+from batchkit.serde._encoder import Encoder
 
 
 def tagged(kind, *parts):
@@ -87,3 +88,11 @@ def test_another_writer_may_leave_the_checksum_out_and_use_any_keys():
 def test_newer_version_asks_for_an_upgrade():
     with pytest.raises(bk.SerdeError, match=r"format version 2.*\nUpgrade"):
         loads(msgpack.packb([msgpack.ExtType(66, b"\2tuple")]))
+
+
+@pytest.mark.parametrize(
+    "odd", [None, -0.0, float("nan"), -(2**63), 2**64, "\ud800", [b"a"], (1, 2), np.arange(3)]
+)
+def test_a_block_of_values_has_the_bytes_that_each_has_alone(odd):
+    values = [{"ids": [1, 2], "text": "é"}, 7, "x", odd, {"x": odd}]
+    assert list(Encoder().dumps_each(values)) == list(map(bk.serde.dumps, values))
