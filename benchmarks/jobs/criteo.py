@@ -149,8 +149,10 @@ def same_but_for_the_hash(batches: Iterable[Any]) -> str:
     )
 
 
-def by_hand(start: Any, library: str) -> list[Side]:
-    return [replace(side, name=f"{library} in torch") for side in torch_sides(start, library)]
+def by_hand(start: Any, library: str, name: str = "") -> list[Side]:
+    return [
+        replace(side, name=f"{name or library} in torch") for side in torch_sides(start, library)
+    ]
 
 
 JOBS = [
@@ -161,7 +163,7 @@ JOBS = [
         [
             Peer("polars by hand", 2, by_hand(with_polars, "polars")),
             Peer("pyarrow by hand", 2, by_hand(with_arrow, "pyarrow")),
-            Peer("hashed once into numpy", None, by_hand(hashed_once, "polars")),
+            Peer("hashed once into numpy", None, by_hand(hashed_once, "polars", "hashed once")),
         ],
         write_clicks,
         same_but_for_the_hash,
