@@ -1,11 +1,20 @@
-"""Whether a container is all there. FFmpeg reads a cut one as if it were shorter."""
+"""Opening a container, and whether it is all there. FFmpeg reads a cut one as a shorter one."""
 
 from __future__ import annotations
 
 import os
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 _TS_PACKETS = (188, 192, 204)
+
+
+def open_with_pyav(file: BinaryIO, kind: str | None, options: dict[str, str]) -> Any:
+    import av
+
+    # Before 19, which has no such argument, PyAV refuses a file whose tags are not UTF-8.
+    is_strict = int(av.__version__.partition(".")[0]) < 19
+    tags: dict[str, Any] = {"metadata_errors": "replace"} if is_strict else {}
+    return av.open(file, "r", kind, container_options=options, **tags)
 
 
 def shortfall(kind: str, file: BinaryIO) -> str | None:

@@ -16,7 +16,7 @@ import numpy as np
 
 from batchkit._core._errors import Unavailable, require
 from batchkit._core._tensors import Array
-from batchkit._media._containers import shortfall
+from batchkit._media._containers import open_with_pyav, shortfall
 from batchkit._media._file import BadFile, broken
 
 from ._recording import NO_PARTS, Recording, Whole, check_length
@@ -35,29 +35,28 @@ def open_container(file: BinaryIO, kind: str, stack: contextlib.ExitStack) -> Re
         raise broken(kind, reason)
     file.seek(0)
     with _pyavs_errors(kind):
-        container = stack.enter_context(
-            av.open(file, "r", _FORMATS[kind], container_options=_OPTIONS, metadata_errors="ignore")
-        )
+        container = stack.enter_context(open_with_pyav(file, _FORMATS[kind], _OPTIONS))
         if not container.streams.audio:
             raise BadFile("has no sound.\nLeave it out.")
         stream = container.streams.best("audio") or container.streams.audio[0]
-        if stream.codec_context is None or not (stream.rate and stream.channels):
+        codec = stream.codec_context
+        if codec is None or not (codec.sample_rate and codec.channels):
             raise broken(kind, "its sound is of an unknown kind")
-        stream.codec_context.thread_count = 1
+        codec.thread_count = 1
         for other in container.streams.video:
             other.discard = av.stream.Discard.all
         packets = _packets(stream)
         first = list(itertools.islice(packets, 1))
-        if kind == "MP4" and stream.codec_context.name == "aac" and first:
+        if kind == "MP4" and codec.name == "aac" and first:
             track = _AacTrack(stream, first[0])
             if track.is_regular:
                 return track
         if kind != "AAC" and container.duration:  # That of bare AAC is only a guess.
-            length = container.duration / av.time_base * stream.rate
-            check_length(length, stream.rate, stream.channels, NO_PARTS)
-        shape = stream.rate, stream.channels
+            length = container.duration / av.time_base * codec.sample_rate
+            check_length(length, codec.sample_rate, codec.channels, NO_PARTS)
+        shape = codec.sample_rate, codec.channels
         every = itertools.chain(first, packets, [None])
-        frames = (frame for packet in every for frame in stream.codec_context.decode(packet))
+        frames = (frame for packet in every for frame in codec.decode(packet))
         return Whole((_samples(frame, *shape) for frame in frames), *shape)
 
 
@@ -95,7 +94,7 @@ class _AacTrack:
 
     def __init__(self, stream: Any, first: Any) -> None:
         self._stream, self._origin = stream, first.pts or 0
-        self.rate, self.channels = stream.rate, stream.channels
+        self.rate, self.channels = stream.codec_context.sample_rate, stream.codec_context.channels
         self._per_tick = stream.time_base * self.rate
         self._per_packet = sum(frame.samples for frame in self._decoder()(first))
         self._delay = round(((stream.start_time or 0) - self._origin) * self._per_tick)

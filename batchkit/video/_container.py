@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 import av
 
-from batchkit._media._containers import shortfall
+from batchkit._media._containers import open_with_pyav, shortfall
 from batchkit._media._file import BadFile, broken
 
 from ._clip import MOST_FRAMES
@@ -33,7 +33,7 @@ class Container:
         self.file = file
         file.seek(0)
         try:
-            self._opened = av.open(file, "r", container_options=_OPTIONS, metadata_errors="replace")
+            self._opened = open_with_pyav(file, None, _OPTIONS)
         except av.FFmpegError as error:
             raise BadFile(
                 "is cut or broken, or is no MP4, MOV, Matroska, WebM, AVI or MPEG-TS file "

@@ -40,7 +40,7 @@ def by_pyav(samples, rate, format, codec, bit_rate=None, piped=False, encoder=No
     with av.open(file, "w", format, options) as container:
         stream = container.add_stream(codec, rate, encoder, layout=layout)
         if bit_rate:
-            stream.bit_rate = bit_rate
+            stream.codec_context.bit_rate = bit_rate
         frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples.T), "fltp", layout)
         frame.sample_rate, frame.pts = rate, 0
         container.mux([*stream.encode(frame), *stream.encode(None)])

@@ -131,3 +131,9 @@ def test_a_playlist_opens_no_other_file(name, text, tmp_path, monkeypatch):
             clip(value)
     with pytest.raises(ValueError, match="cannot be opened"):
         clip("concat:other.ts")
+
+
+def test_a_tag_that_is_not_utf_8_is_no_damage():
+    data = file_of("h264")
+    tagged = data.replace(b"VideoHandler", b"Vid\xe9oHandler")
+    assert tagged != data and np.array_equal(clip(tagged, frames=2), clip(data, frames=2))

@@ -46,8 +46,9 @@ def encode(
         if sound:
             audio = out.add_stream("aac", 8000, layout="mono")
         stream = out.add_stream(codec[0], rate, dict(codec[1]))
-        stream.height, stream.width, stream.pix_fmt = height, width, pixels
-        stream.thread_count = 1
+        encoder = stream.codec_context
+        encoder.height, encoder.width, encoder.pix_fmt = height, width, pixels
+        encoder.thread_count = 1
         if turn:
             stream.set_display_rotation(*turn)
         for number, stamp in enumerate(stamps):
@@ -207,7 +208,7 @@ def full_decode(data):
     import av
 
     with av.open(io.BytesIO(data)) as file:
-        file.streams.video[0].thread_count = 1
+        file.streams.video[0].codec_context.thread_count = 1
         frames = list(file.decode(video=0))
         pixels = np.stack([frame.to_ndarray(format="rgb24", threads=1) for frame in frames])
     return pixels, np.array([frame.time - frames[0].time for frame in frames])
