@@ -62,7 +62,8 @@ def opened(file: bytes | str) -> BinaryIO:
     try:
         if not stat.S_ISREG(os.stat(file).st_mode):  # Opening a pipe would wait for ever.
             raise BadFile("is a folder or a device, not a file.")
-        return open(file, "rb")
+        # Since Python 3.14, the default would read 128 KiB for each look at a header.
+        return open(file, "rb", buffering=4096)
     except OSError as cause:
         if isinstance(file, Unread):  # It was there when the Folder was made.
             raise unreadable(file, cause) from cause
