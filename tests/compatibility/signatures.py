@@ -119,7 +119,7 @@ def _members(owner, cls):
 
 def _is_promised(name):
     """Public names, and the special methods that give a class an operator or a protocol."""
-    plumbing = "init new post_init init_subclass repr reduce getstate setstate del"
+    plumbing = "init new post_init init_subclass repr reduce getstate setstate del annotate_func"
     if name.startswith("__") and name.endswith("__"):
         return name.strip("_") not in plumbing.split()
     return not name.startswith("_")
