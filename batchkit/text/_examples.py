@@ -62,7 +62,7 @@ def check_tokenizer(examples: Examples, own: str | None, ids_of: _IdsOf, split: 
                 f"{text!r} into {split.pieces(text)}, which have the ids {ids} in place of "
                 f"{expected}.\nGive Encode the vocabulary's tokenizer, or build the vocabulary "
                 "with this one. To pair the two all the same, make it as "
-                "Vocab(vocab.tokens, unk=...)."
+                "Vocab(vocab.tokens, unk=...), and name its pad, bos and eos too."
             )
 
 
