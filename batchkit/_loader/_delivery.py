@@ -37,11 +37,11 @@ class Delivery:
         index_field: str | None,
         generation: object,
     ) -> None:
-        self.reading, self._pipeline = reading, route.pipeline
+        self.reading = reading
         self.generation = generation
         self.holder: object = None  # Stands for the pass that last drew from it.
         self._index_field, self._per_epoch = index_field, route.per_epoch
-        pipeline = route.pipeline
+        pipeline = self._pipeline = route.pipeline
         self._adds_more = (
             index_field is not None or pipeline.pad_to or pipeline.collates_with_user_code
         )

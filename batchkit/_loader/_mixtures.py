@@ -85,17 +85,15 @@ def rows_reached(settings: Settings, route: Route, at: Point) -> int:
 def _rows_read(settings: Settings, route: Route, at: Point, length: int) -> int:
     mark, cycles = at.mark, route.per_epoch is not None
     if (read := route.rows_read(mark, settings.resolved_shard(), length)) is not None:
-        row = read
-    elif not cycles:
-        row = at.epoch * length + min(mark or 0, length)
-    elif (at.epoch or at.step) and (mark is None or settings.has_sampler):
+        return read
+    if not cycles:
+        return at.epoch * length + min(mark or 0, length)
+    if (at.epoch or at.step) and (mark is None or settings.has_sampler):
         return LONGEST_RUN
-    else:
-        row = mark or 0
-        if reader_of(route.source).heeds_epoch:
-            # An older state's cycles are told the loader's epoch, by which no change can be timed.
-            row = max(row, min(route.former + 1, LONGEST_RUN // length) * length)
-    return row
+    if reader_of(route.source).heeds_epoch:
+        # An older state's cycles are told the loader's epoch, by which no change can be timed.
+        return max(mark or 0, min(route.former + 1, LONGEST_RUN // length) * length)
+    return mark or 0
 
 
 def advice_on(settings: Settings, route: Route, state: Mapping[str, Any], key: str) -> str:

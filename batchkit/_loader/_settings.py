@@ -106,11 +106,7 @@ class Settings:
         return Agreement((*names, rows, *sizes, self.shuffle, self.one_to_one), dataset)
 
     def _check_each(self) -> None:
-        for name, least in (
-            ("batch_size", 1),
-            ("seed", 0),
-            ("max_errors", 0),
-        ):
+        for name, least in ("batch_size", 1), ("seed", 0), ("max_errors", 0):
             setattr(self, name, whole_number(name, getattr(self, name), least))
         for name in ("shuffle_window", "batches_per_epoch", "prefetch_factor"):
             if getattr(self, name) is not None:

@@ -95,7 +95,7 @@ def read(
     check_step(state, route, point, recounted, per_epoch)
     if plain(state["steps"]) != route.step_sizes(shard):
         point = recounted = _recounted(point, route)
-    _check_reach(point, route, shard)
+    _check_reach(point, route)
     former = _migrations.last_former_cycle(state, point, route)
     before, route.order.former = route.order.former, former
     try:
@@ -168,7 +168,7 @@ def _recounted(point: Point, route: Route) -> Point:
     return point._replace(step=route.per_epoch, finished=True) if ended else point
 
 
-def _check_reach(point: Point, route: Route, shard: Shard) -> None:
+def _check_reach(point: Point, route: Route) -> None:
     if route.per_epoch is None or point.mark is not None or (route.seeks and route.order.seeks):
         return
     steps = point.epoch * route.per_epoch + point.step

@@ -50,11 +50,7 @@ class Tally:
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Stats:
-    """Seconds since the loader was made. Print it for a table that says what to try.
-
-    ``source``, ``transform``, ``collate`` and ``transport`` are summed over all workers.
-    ``waiting`` is the time that the loop spent in ``next()``, and ``consumer`` the time between.
-    """
+    """Seconds since the loader was made. ``Loader.stats`` describes the fields."""
 
     batches: int
     rows: int

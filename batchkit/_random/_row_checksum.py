@@ -41,7 +41,7 @@ def checksum(value: Any, crc: int = 0, depth: int = _DEPTH, *, pictures: bool = 
         for part in value[:: len(value) // _PARTS | 1] if depth else ():
             crc = checksum(part, crc, depth - 1, pictures=pictures)
         return crc
-    if isinstance(value, (dict, Mapping)) or is_dataclass(value):
+    if isinstance(value, Mapping) or is_dataclass(value):
         fields: Any = children(value)
         return _of_fields(held_values(fields), crc, depth, pictures)
     try:

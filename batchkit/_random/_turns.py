@@ -46,10 +46,7 @@ class Tree:
             level = [functools.reduce(lambda rest, first: join(first, rest), reversed(level))]
         while len(level) > 1:
             level.sort()
-            level = [
-                *map(join, level[::2], level[1::2]),
-                *level[len(level) & ~1 :],
-            ]
+            level = [*map(join, level[::2], level[1::2]), *level[len(level) & ~1 :]]
         self.root, self.nodes = level[0][1], np.array(nodes, np.int64).reshape(-1, 4)
         self.parents = {node[at]: number for number, node in enumerate(nodes) for at in (2, 3)}
 
@@ -155,7 +152,7 @@ def deal_with_numpy(
     return sources, turns, cycles, rows
 
 
-def permute_with_numpy(places: Array, length: int, key: int, backwards: bool = False) -> Array:
+def permute_with_numpy(places: Array, length: int, key: int, backwards: bool) -> Array:
     keys = np.full(len(places), key, _U)
     return permuted(places, np.full_like(places, length), keys, backwards=backwards)
 

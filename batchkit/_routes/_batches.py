@@ -153,7 +153,7 @@ class BatchPipeline(Pipeline):
             self._spans_cycles(task)
             read, theirs = context.read(self.source, first, stop)
             # set_epoch may shuffle their memory in place.
-            samples += [snapshot(sample, sys.maxsize) for sample in read]
+            samples += snapshot(read, sys.maxsize)
             ats += theirs
             first = stop
         return samples, ats

@@ -15,13 +15,7 @@ import msgpack
 import numpy as np
 
 from batchkit._collate._columns import samples_of
-from batchkit._core._errors import (
-    BatchkitError,
-    SampleError,
-    SerdeError,
-    Unavailable,
-    WorkerError,
-)
+from batchkit._core._errors import BatchkitError, SampleError, SerdeError, Unavailable, WorkerError
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
 from batchkit._memory._shared import Slot

@@ -22,8 +22,8 @@ from batchkit._memory._arena import SCRATCH
 
 from ._classes import Classes, joined_classes
 from ._epochs import pass_epoch
-from ._identity._fingerprint import digest, fingerprint
-from ._identity._survey import surveying
+from ._identity._fingerprint import of_parts
+from ._identity._survey import digest, surveying
 from ._piece_map import Needs, PieceMap, joined
 from ._reader import BuiltIn, Reader, reader_of
 from ._recognise import by_number
@@ -210,7 +210,7 @@ class Combination(Reader):
         return take_rows(blocks, which, places)
 
     def identity(self) -> str:
-        return digest([[fingerprint(part), len(part)] for part in self._parts])
+        return of_parts(self._parts)
 
     def made_of(self) -> tuple[list[str], Any]:
         return [], {**self.__getstate__(), "_parts": None}

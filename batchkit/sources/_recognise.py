@@ -10,10 +10,9 @@ from batchkit._core._errors import SourceError, name_type
 from batchkit._core._tree import class_names
 
 from ._chunked import holds_zarr
+from ._streams._stream_copies import is_iterable_dataset
 from ._tables._columns import PolarsColumns, as_columns, refuse_sparse
 from ._tables._huggingface import HuggingFace
-
-_STREAMS = {"torch.IterableDataset", "datasets.IterableDataset"}
 
 
 def by_number(dataset: Any, *, only_collated: bool = False) -> Any:
@@ -26,9 +25,9 @@ def by_number(dataset: Any, *, only_collated: bool = False) -> Any:
             f"{dataset!r:.200} is a path or a text, not a source of rows.\n"
             "To read files, pass bk.sources.JsonLines(path), or Arrow, Tar or Folder likewise."
         )
-    names = class_names(dataset)
-    if names & _STREAMS:
+    if is_iterable_dataset(dataset):
         return None
+    names = class_names(dataset)
     if names & {"datasets.DatasetDict", "datasets.IterableDatasetDict"}:
         raise SourceError(
             f"the source has the splits {list(dataset)}.\nPass one, as in dataset['train']."

@@ -22,7 +22,8 @@ from batchkit._order._by_length import as_lengths, checksum, name_long_rows
 from batchkit.sources._combined import with_leaves
 from batchkit.sources._cut import Lent
 from batchkit.sources._epochs import pass_epoch
-from batchkit.sources._identity._fingerprint import digest, fingerprint
+from batchkit.sources._identity._fingerprint import fingerprint
+from batchkit.sources._identity._survey import digest
 from batchkit.sources._reader import BuiltIn, Reader
 from batchkit.sources._rows._wrapped import each_row, numbered
 from batchkit.sources._tokens._segments import number_segments

@@ -13,7 +13,7 @@ from batchkit._core._tensors import Array
 from batchkit._order._orders import Order, Ordering
 from batchkit._random._mixing import hashed
 from batchkit._random._rng import derive_key
-from batchkit.sources._identity._fingerprint import digest
+from batchkit.sources._identity._survey import digest
 
 from ._ids import name_series
 

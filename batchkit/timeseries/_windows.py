@@ -11,7 +11,7 @@ from batchkit._core._errors import name_type
 from batchkit._core._tensors import Array, as_numpy
 from batchkit._memory._arena import Arena
 from batchkit.sources._cut import CutReader
-from batchkit.sources._identity._fingerprint import digest
+from batchkit.sources._identity._survey import digest
 from batchkit.sources._reader import BuiltIn
 
 from ._calendar import feature_names

@@ -22,8 +22,8 @@ from batchkit.serde._wire import WireDecoder, WireEncoder
 from batchkit.transforms._chain import Op, Transform, bound
 
 from .._combined import held_still
-from .._identity._fingerprint import digest
 from .._identity._former import Remembered
+from .._identity._survey import digest
 from .._reader import BuiltIn, Internal
 from .._recognise import by_number
 from .._rows._row_context import RowContext

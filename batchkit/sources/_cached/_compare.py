@@ -34,11 +34,8 @@ def difference(stored: StoredSamples, start: int, records: EncodedRows) -> str |
 
 def _between(old: Any, new: Any, path: str) -> str | None:
     """Equal values may differ in their bytes, as sets do by their order."""
-    subject, parts, others = (
-        f"field {path!r}" if path else "the sample",
-        children(old),
-        children(new),
-    )
+    subject = f"field {path!r}" if path else "the sample"
+    parts, others = children(old), children(new)
     if type(old) is type(new) and parts is not None and others is not None:
         if list(parts) == list(others):
             found = (_between(parts[key], others[key], join(path, key)) for key in parts)

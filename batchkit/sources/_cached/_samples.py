@@ -18,7 +18,7 @@ from batchkit._core._errors import SerdeError, SourceError
 from batchkit._core._stored_folder import MANIFEST, Format, StoredFolder
 from batchkit._core._tensors import Array
 
-from .._identity._fingerprint import digest
+from .._identity._survey import digest
 from .._read import split
 from .._reader import Reader
 from ._record import RecordDecoder

@@ -12,8 +12,6 @@ from .._reader import reader_of
 from .._source import Source
 from ._survey import Survey, digest, surveying
 
-__all__ = ["PROBED_TOKENS", "digest", "fingerprint", "probes"]
-
 PROBED_TOKENS = 16
 _PROBES = 8
 _OF_LIBRARIES = {"datasets.Dataset", "torch.Subset", "torch.ConcatDataset", "torch.TensorDataset"}
@@ -44,7 +42,11 @@ def fingerprint(source: Any, survey: Survey | None = None) -> str:
         if "torch.Subset" in names:
             return digest([fingerprint(source.dataset), survey.torch_indices(source.indices)])
         if "torch.ConcatDataset" in names:
-            return digest([[fingerprint(part), len(part)] for part in source.datasets])
+            return of_parts(source.datasets)
         if ("torch.TensorDataset" in names and library == "torch") or owner(source) is not None:
             return survey.tensors(source)
         return survey.other(source)
+
+
+def of_parts(parts: Iterable[Any]) -> str:
+    return digest([[fingerprint(part), len(part)] for part in parts])

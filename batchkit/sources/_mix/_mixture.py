@@ -5,26 +5,24 @@ from __future__ import annotations
 import copy
 import functools
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from batchkit._collate._columns import Columns, Empty
-from batchkit._collate._rules import Rules
 from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 
 from .._combined import Combination, Combined, Rows, in_epoch
 from .._cut import CutReader
-from .._identity._fingerprint import digest, fingerprint
-from .._identity._survey import Survey, surveying
+from .._identity._fingerprint import of_parts
+from .._identity._survey import Survey, digest, surveying
 from .._reader import Reader, reader_of
 from ._leg import Dealt, FileOrders
 from ._run import Recipe, Run
 
-_MADE = ("_run", "_dealer", "_in_cycle", "_changes", "_joined", "_as_one")
+_MADE = ("_run", "_dealer", "_in_cycle", "_changes", "_as_one")
 
 
 class Span(NamedTuple):
@@ -297,17 +295,10 @@ class Mixture(Combination):
         ]
         return np.concatenate(found)
 
-    def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
-        if self._joined is None:
-            return super().columns(rows, empty, rules)
-        (whole, first_rows), (deal, first) = self._joined, self._dealer
-        parts, _, _, places = deal(rows, first)
-        return whole.columns(first_rows.take(parts) + places, empty, rules)
-
     @functools.cached_property
-    def _joined(self) -> tuple[Reader, Array] | None:
+    def _as_one(self) -> tuple[Reader, Rows] | None:
         if not all(isinstance(reader_of(part), CutReader) for part in self._parts):
-            return None
+            return super()._as_one
         from ._token_files import joined_tokens  # Other mixtures need not wait for its imports.
 
         return joined_tokens(self._parts)
@@ -318,7 +309,7 @@ class Mixture(Combination):
         run, recipe = self.run, self.recipe
         parts = self._parts[: len(recipe.counts)]
         with surveying() as survey:
-            own: list[Any] = [_of_parts(parts), recipe.counts, recipe.goes_on]
+            own: list[Any] = [of_parts(parts), recipe.counts, recipe.goes_on]
             own += [run.seed] * run.shuffles
             if not run.as_released or (recipe.still and run.shuffles):
                 own.append([[str(share) for share in recipe.phases[0].shares], recipe.still])
@@ -333,7 +324,7 @@ class Mixture(Combination):
         for before, phase in zip(self.recipe.phases, self.recipe.phases[1:]):
             added = range(len(before.shares), len(phase.shares))
             with surveying(FirstPhases()):
-                parts = _of_parts([self._parts[part] for part in added])
+                parts = of_parts([self._parts[part] for part in added])
             maps = [reader_of(self._parts[part]).piece_map() for part in added if part in by_file]
             pieces = [_of_numbers(own.counts) for own in maps if own]
             rows = [[part, _of_numbers(own)] for part, own in sorted(phase.excluded.items())]
@@ -357,10 +348,6 @@ class FirstPhases(Survey):
 def mixture_of(source: Any) -> Mixture | None:
     own = source.__reader__ if isinstance(source, Combined) else None
     return own if isinstance(own, Mixture) else None
-
-
-def _of_parts(parts: Sequence[Any]) -> str:
-    return digest([[fingerprint(part), len(part)] for part in parts])
 
 
 def _of_numbers(numbers: Array) -> str:

@@ -17,11 +17,7 @@ import numpy as np
 from batchkit._core._errors import SourceError, Unavailable
 from batchkit._core._heap import keep_heap
 from batchkit._core._tensors import Array
-from batchkit._files import (
-    File,
-    Pieces,
-    Storage,
-)
+from batchkit._files import File, Pieces, Storage
 
 from .._file_rows import FileRows
 from ._content import Content

@@ -49,8 +49,7 @@ class Interleave:
     ) -> None:
         self._streams = list(streams)
         for number, stream in enumerate(self._streams):
-            readable = callable(stream) or hasattr(stream, "__getitem__")
-            if isinstance(stream, (str, bytes)) or not (readable or isinstance(stream, Iterable)):
+            if not is_readable(stream):
                 raise TypeError(
                     f"stream {number} of Interleave is {stream!r:.200}, not an iterable of rows or "
                     "a function that returns one.\nTo read a file, use bk.sources.JsonLines(path)."
@@ -75,10 +74,19 @@ class Interleave:
         stream: Any = self._streams[number]
         if callable(stream) and not isinstance(stream, Iterable):
             stream = stream()
-        # Iterating over columns would give their names.
-        columns = as_columns(stream)
-        rows: Iterable[Any] = stream if columns is None else columns
-        return iter(rows)
+        return iter(as_rows(stream))
+
+
+def is_readable(stream: Any) -> bool:
+    gives_rows = callable(stream) or hasattr(stream, "__getitem__") or isinstance(stream, Iterable)
+    return gives_rows and not isinstance(stream, (str, bytes))
+
+
+def as_rows(stream: Any) -> Iterable[Any]:
+    """Iterating over columns would give their names."""
+    columns = as_columns(stream)
+    rows: Iterable[Any] = stream if columns is None else columns
+    return rows
 
 
 def is_one_shot(stream: Any) -> bool:

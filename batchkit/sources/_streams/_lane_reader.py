@@ -18,7 +18,6 @@ from batchkit._random._held import Held
 from batchkit._random._rng import derive_key
 from batchkit._random._row_checksum import checksum
 
-from .._tables._columns import as_columns
 from ._corpora import Corpora, Corpus, Deal
 from ._dataset_shards import (
     check_ranks,
@@ -29,6 +28,7 @@ from ._dataset_shards import (
     one_shard,
     rows_of,
 )
+from ._interleave import as_rows
 from ._stream_copies import own_copy
 from ._stream_reader import StreamReader
 
@@ -207,9 +207,4 @@ def _opened(stream: Any, corpus: Corpus, deal: Deal, cycle: int) -> Iterable[Any
         # Every lane must come to the same order, if the stream draws one.
         with OwnGlobals(derive_key(deal.seed, cycle, "set_epoch")):
             set_epoch(epoch_for(stream, cycle))
-    if is_dataset(stream):
-        return rows_of(stream)
-    # Iterating over columns would give their names.
-    columns = as_columns(stream)
-    rows: Iterable[Any] = stream if columns is None else columns
-    return rows
+    return rows_of(stream) if is_dataset(stream) else as_rows(stream)

@@ -15,7 +15,7 @@ from batchkit._random._global import OwnGlobals
 from batchkit._random._held import Held
 from batchkit._random._rng import derive_key
 
-from .._identity._fingerprint import digest
+from .._identity._survey import digest
 from .._rows._row_context import RowContext, loops, row_failure
 
 _SKIPPED_AT_ONCE = 4096

@@ -18,7 +18,7 @@ from .._source import Source
 from .._tables._columns import as_columns
 from ._corpora import Corpora, Corpus, Deal
 from ._dataset_shards import check_same_shards, count_shards
-from ._interleave import is_one_shot, take_turns
+from ._interleave import is_one_shot, is_readable, take_turns
 from ._lane_rows import Cursor, LaneRows
 from ._stream_copies import is_iterable_dataset
 
@@ -170,10 +170,7 @@ def _corpus(given: Any, name: str, first: int, lanes: int) -> Corpus:
         raise TypeError(f"{name} must be {_FORMS}, not {given!r:.200}.{single}")
     streams = []
     for number, stream in enumerate(given):
-        readable = (
-            callable(stream) or hasattr(stream, "__getitem__") or isinstance(stream, Iterable)
-        )
-        if isinstance(stream, (str, bytes)) or not readable:
+        if not is_readable(stream):
             raise TypeError(
                 f"stream {number} of {name} is {stream!r:.200}, not an iterable of rows or a "
                 "function that returns one.\nFor files, pass a function for each, as in "

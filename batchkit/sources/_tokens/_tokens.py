@@ -20,7 +20,7 @@ from batchkit._memory._arena import Arena
 
 from .._cut import CutReader
 from .._epochs import pass_epoch
-from .._identity._fingerprint import digest
+from .._identity._survey import digest
 from .._piece_map import Needs, PieceMap
 from .._reader import BuiltIn
 from .._rows._wrapped import numbered
