@@ -7,6 +7,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch.utils.data import BatchSampler
 
 import batchkit as bk
 
@@ -16,7 +17,8 @@ from ._plain import Order, by_rows, by_stream
 from ._sources import SOURCES, UNWRAP
 
 STREAMS = ("stream", "stream-map", "stream-window", "interleave", "lanes", "lanes-map")
-WHOLE = ("shuffled", "ordered", "by-file")  # The routes on which no sample need be made.
+# The routes on which no sample need be made.
+WHOLE = ("shuffled", "ordered", "by-file", "sampler", "batch_transform")
 ROUTES = (*WHOLE, "map", "filter", "flatmap", "window", "collate_fn", *STREAMS)
 _IN_PIECES = ("parquet", "feather", "jsonlines", "records", "tar", "hdf5", "zarr")
 _SHARDS, _WINDOW = 4, 256
@@ -41,6 +43,14 @@ def _windowed(samples: Iterator[Any]) -> Iterator[Any]:
         yield window[place]
         window[place] = sample
     yield from window
+
+
+class _Sampler:
+    def __init__(self, rows: int) -> None:
+        self.rows = np.random.default_rng(0).permutation(rows).tolist()
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.rows)
 
 
 class Stream:
@@ -111,7 +121,9 @@ class Pipeline(NamedTuple):
             options["collate_fn"] = self.by_hand.of_samples
         elif self.rule.ours:
             options["fields"] = {name: self.rule.ours(name) for name in self.data.names}
-        if route == "flatmap":
+        if route == "batch_transform":
+            options["batch_transform"] = _mapped
+        elif route == "flatmap":
             ops.append(bk.transforms.FlatMap(_twice))
         elif route.endswith("map"):
             ops.append(bk.transforms.Map(_mapped))
@@ -128,6 +140,8 @@ class Pipeline(NamedTuple):
             dataset = (bk.sources.Interleave if route == "interleave" else dealt)(shards)
         elif route == "window":
             options["shuffle_window"] = _WINDOW
+        elif route == "sampler":
+            options["sampler"] = _Sampler(self.data.rows)
         else:
             options["shuffle"] = bk.ByFile() if route == "by-file" else route != "ordered"
         return dataset, options
@@ -141,6 +155,11 @@ class Pipeline(NamedTuple):
         order = Order(self.data.rows, self.batch, route not in ("ordered", "window"), start)
         if route in WHOLE:
             collate = getattr(self.by_hand, f"of_{source.form}")
+            if route == "batch_transform":
+                return by_rows(lambda rows: _mapped(collate(take(rows))), order, workers)
+            if route == "sampler":
+                batches = BatchSampler(_Sampler(self.data.rows), self.batch, drop_last=False)
+                return by_rows(lambda rows: collate(take(np.array(rows))), batches, workers)
             return by_rows(lambda rows: collate(take(rows)), order, workers)
         samples = functools.partial(_as_samples, take, source.form)
         if route == "collate_fn":
