@@ -117,9 +117,10 @@ class _InMemory(Internal):
                     made, ats = context.transform(samples, ats, ops, guard=numbered is not None)
                 if context.failures:
                     raise context.failures[min(context.failures)]
-                for row, sample in zip(map(context.rows.__getitem__, ats), made):
+                encoded = encoder.dumps_each(made)
+                for row in map(context.rows.__getitem__, ats):
                     try:
-                        ends.append(ends[-1] + sink.write(encoder.dumps(sample)))
+                        ends.append(ends[-1] + sink.write(next(encoded)))
                     except SerdeError as error:
                         raise SerdeError(f"row {row} cannot be cached: {error}") from error
                     rows.append(row)
