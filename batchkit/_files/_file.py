@@ -131,6 +131,8 @@ class LocalFile(File):
 
 
 def read_at(descriptor: int, starts: list[int], sizes: list[int]) -> list[bytes]:
+    if len(starts) == 1 and sizes[0] <= _MOST_AT_ONCE:  # As a batch asks of each of many files.
+        return [os.pread(descriptor, sizes[0], starts[0])]
     near = min(_NEAR * len(starts), _MOST_TOGETHER)
     if len(starts) > 4 and abs(starts[-1] - starts[0]) <= near:
         first, stops = min(starts), list(map(operator.add, starts, sizes))
