@@ -125,6 +125,8 @@ def generators_in(root: object, seen: dict[int, object]) -> dict[str, Any]:
             put_off.setdefault(place, []).append((path, value))
         else:
             seen[id(value)], opened[place] = value, opened.get(place, 0) + 1
+            if _is_flat(value):  # As most rows are.
+                continue
             parts = _parts(value)
             is_long = issubclass(path.kind, _CONTAINERS) and _length(value) > _ITEMS
             if is_long and place not in fruitful:
@@ -137,6 +139,16 @@ def generators_in(root: object, seen: dict[int, object]) -> dict[str, Any]:
 
 class _Rest(NamedTuple):
     items: Iterator[tuple[object, Any]]
+
+
+def _is_flat(value: Any) -> bool:
+    """Whether this is a short container of values that lead nowhere."""
+    if type(value) not in (dict, list, tuple) or len(value) > _ITEMS:
+        return False
+    try:
+        return _INERT.issuperset(map(type, value.values() if type(value) is dict else value))
+    except RuntimeError:  # Another thread may be changing it.
+        return False
 
 
 def _base(container: Any) -> Any:

@@ -35,6 +35,7 @@ from ._route import Reading, Steps
 from ._stream import StreamPipeline, StreamRoute
 
 _ENDED_STREAMS = 256
+_SWEEP = 32  # Ended streams are looked for each time that so many more have been opened.
 _SKIPPED_SPANS = 128  # In one task.
 # For each of some rows its samples, or None if this rank does not need it.
 _Rows = list[Sequence[Any] | None]
@@ -61,9 +62,10 @@ class InterleavePipeline(StreamPipeline):
         reader = readers.get(which)
         if reader is None or reader.position > task.start:  # After a crash, it skips to the task.
             # One that has ended is kept for a while, to answer the tasks that were sent ahead.
-            ended = [name for name, other in list(readers.items()) if other.ended]
-            for name in ended[:-_ENDED_STREAMS]:
-                readers.pop(name, None)
+            if len(readers) % _SWEEP == 0:
+                ended = [name for name, other in list(readers.items()) if other.ended]
+                for name in ended[:-_ENDED_STREAMS]:
+                    readers.pop(name, None)
             first = task.cycle <= max(self.former, 0)
             held = Held.for_pass(
                 self.source._streams[stream], first=first, rank=self.user_code.rank
