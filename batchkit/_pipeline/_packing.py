@@ -77,12 +77,16 @@ def packed(samples: list[Any], empty: Empty, rules: Rules) -> Columns:
     """Columns that these rules collate as they would the samples."""
     packer = Packer(len(samples), empty, unpacked(rules), None, _as_array)
     packer.extend(samples)
-    keys, parts, _ = packer.finish()
+    keys, parts, as_python = packer.finish()
     if rules and keys is not None:
         for at, key in enumerate(range(keys) if isinstance(keys, int) else keys):
-            if isinstance(rules.get(str(key)), (Pad, Ragged)):
+            rule = rules.get(str(key))
+            if isinstance(rule, (Pad, Ragged)):
                 parts[at] = _end_to_end(parts[at], empty)
-    return assembled(keys, parts, [False] * len(parts))
+            if getattr(rule, "missing", None) is not None and type(parts[at]) is not list:
+                # Beside a gap in another block, numpy's numbers would impose their dtype.
+                as_python[at] = type(samples[0][key]) in (bool, int, float, list)
+    return assembled(keys, parts, as_python)
 
 
 def _end_to_end(values: list[Any], empty: Empty) -> Any:

@@ -114,3 +114,21 @@ def test_a_stream_may_refill_its_buffers(backend):
 def test_a_batch_size_beyond_a_streams_length_sets_no_such_memory_aside(size):
     (batch,) = bk.Loader(Stream([np.ones(100_000)] * 3), size)
     assert batch.shape == (3, 100_000)
+
+
+@pytest.mark.parametrize(
+    ("value", "rule"),
+    [
+        (1, bk.Stack(missing=0.0)),
+        (True, bk.Stack(missing=0)),
+        (np.int8(1), bk.Stack(missing=0.0)),
+        ([1, 2], bk.Pad(0, missing=[0.0])),
+        ([1, 2], bk.Ragged("o", missing=[0.0])),
+        (np.arange(2), bk.Pad(0, missing=[0.0])),
+    ],
+)
+def test_the_dtype_beside_a_gap_does_not_depend_on_where_a_worker_cut_its_blocks(value, rule):
+    samples, rules = [{"x": value}] * 3 + [{"x": None}], {"x": rule}
+    blocks = [packed(part, HEAP.empty, rules) for part in (samples[:2], samples[2:])]
+    joined = take_rows(blocks, *divmod(np.arange(4), 2))
+    assert outcome(rules, joined, 4) == outcome(rules, samples, 4)
