@@ -105,7 +105,8 @@ class OwnModules:
             for name, value in list(vars(cls).items()):
                 # These are the work of a metaclass.
                 made = _is_special(name) or name == "_abc_impl" or issubclass(cls, enum.Enum)
-                if type(value) in _METHODS or not made:
+                # Python's function for the annotations holds the class's whole dict.
+                if (type(value) in _METHODS and name != "__annotate_func__") or not made:
                     yield cls, name, value
 
     def _entries(self, root: Any, steps: tuple[Step, ...], value: Any) -> list[Entry]:
