@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import locale
 import operator
+import os
 import pickle
 import sys
 import warnings
@@ -25,7 +26,7 @@ _KNOWN: dict[tuple[str, str], tuple[Callable[[Any], tuple[Any, ...]], str]] = {
     ("locale", "setlocale"): (lambda m: (locale.LC_ALL, m.setlocale(locale.LC_ALL)), ""),
     ("logging", "root.setLevel"): (lambda m: (m.root.level,), "30"),
     ("socket", "setdefaulttimeout"): (lambda m: (m.getdefaulttimeout(),), "None"),
-    ("tempfile", "tempdir="): (lambda m: (m.tempdir,), "None"),
+    ("tempfile", "tempdir="): (lambda m: (_unless_usual(m.tempdir),), "None"),
     ("numpy", "seterr"): (
         lambda m: (None, *map(m.geterr().get, ("divide", "over", "under", "invalid"))),
         "",
@@ -42,6 +43,12 @@ _KNOWN: dict[tuple[str, str], tuple[Callable[[Any], tuple[Any, ...]], str]] = {
     ("PIL.Image", "MAX_IMAGE_PIXELS="): (lambda m: (m.MAX_IMAGE_PIXELS,), "89478485"),
     ("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES="): (lambda m: (m.LOAD_TRUNCATED_IMAGES,), "False"),
 }
+
+
+def _unless_usual(tempdir: str | None) -> str | None:
+    """tempfile notes its folder at the first use, which is no reason for new workers."""
+    usual = os.getenv("TMPDIR") or os.getenv("TEMP") or os.getenv("TMP") or "/tmp"
+    return None if tempdir == os.path.abspath(usual) else tempdir
 
 
 def of_this_process() -> list[bytes]:

@@ -332,6 +332,7 @@ def test_fresh_workers_get_the_users_own_modules_as_the_program_has_them(tmp_pat
             "data.MIXED['value'] = 2", "data.Base.scale = 2", "data.Data.scale = 3",
             "del data.Data.scale", "data.helper = lambda: 2", "data.WRAPPED = 2", "data.CACHED = 2",
             "data.OPTIONS.values['size'] = 2", "data.DISPATCHED = 2",
+            "import tempfile; tempfile.gettempdir()",
         ]:
             exec(change)
             ((got,), (wanted,)) = fresh, inline
