@@ -25,7 +25,7 @@ RULES = [
 
 def leaves(pa):
     """Types, each with a function from a small number to a value."""
-    start = dt.datetime(2020, 3, 29, tzinfo=dt.UTC)
+    start = dt.datetime(2020, 3, 29, tzinfo=dt.timezone.utc)
     return [
         *((kind, int) for kind in (pa.int8(), pa.int32(), pa.int64(), pa.uint8())),
         (pa.int64(), lambda n: -(2**60) - n),
@@ -135,6 +135,7 @@ def sources_of(pa, table, rng, path):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.main_env("datasets")
 def test_columns_give_the_batches_of_their_rows(seed, tmp_path, monkeypatch):
     import pyarrow as pa
 
@@ -202,6 +203,7 @@ class Again:
     [{}, {"transform": dict}, {"transform": bk.transforms.Filter(bool)}, {"num_workers": 1}],
     ids=["plain", "map", "filter", "worker"],
 )
+@pytest.mark.main_env("datasets")
 def test_hashes_and_patterns_give_one_result_on_every_source_and_route(clicks, options):
     expected = [
         bk.batchify(CLICKS[at : at + 300], fields=CLICK_RULES, backend="numpy") for at in (0, 300)
@@ -294,6 +296,7 @@ def test_a_function_that_changes_its_values_leaves_the_table_as_it_was():
         assert batch["s"] == [["a", "a"], ["a", "a"], [], ["a", "a"]]
 
 
+@pytest.mark.main_env("datasets")
 def test_loaders_with_other_rules_on_one_file_each_get_their_own_values(clicks):
     for rule in bk.Hash(10), bk.Hash(2**40), bk.Keep(), bk.Hash(10):
         options = {"fields": {"C1": rule, "*": bk.Drop()}, "backend": "numpy"}
