@@ -51,7 +51,7 @@ POOLS: list[dict[str, Any]] = [
     {"num_workers": 2, "pool": bk.Processes(restarts=1000, persistent=True)},
 ]
 # A loader remembers its last 1,024 steps, so it takes this many rounds to reach its full size.
-WARM_UP = 56
+WARM_UP = 76
 # What each measure may gain. Idle buffers and slots are bounded, but they come and go as the
 # loaders look more or less far ahead.
 SLACK = {
