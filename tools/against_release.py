@@ -81,6 +81,22 @@ def differences(released, here, ignored, path=()):
             yield from differences(*parts, ignored, (*path, key))
 
 
+def finish_as_released(pipeline, released, here):
+    """The steps after which an uneven rank stays in its epoch, as CHANGELOG.md says it does.
+
+    Their states are marked as finished, so that all else in them is still compared.
+    """
+    if (pipeline.get("shard") or [True])[-1]:
+        return []
+    steps = []
+    for at, pair in enumerate(zip(released.get("steps", ()), here.get("steps", ()))):
+        theirs, ours = (step.get("state", {}) for step in pair)
+        if theirs.get("finished") and ours.get("finished") is False:
+            ours["finished"] = True
+            steps.append(at)
+    return steps
+
+
 class Comparison:
     def __init__(self, released, here, ignored):
         self.released, self.here, self.ignored = released, here, ignored
@@ -93,16 +109,20 @@ class Comparison:
 
     def differences(self, pipeline):
         old, new = self.answers(pipeline)
+        left_open = finish_as_released(pipeline, old, new)
         yield from differences(old, new, self.ignored, ("run",))
         self.batches += sum("batch" in step for step in old.get("steps", ()))
         if "resume_after" in pipeline and old.get("steps"):
             at = min(pipeline["resume_after"], len(old["steps"])) - 1
             theirs, ours = old["steps"][at]["state"], new["steps"][at]["state"]
             old, new = self.answers(pipeline, theirs)
+            resumed = {**pipeline, **pipeline.get("resume_with", {})}
+            finish_as_released(resumed, old, new)
             yield from differences(old, new, self.ignored, ("resume of the released state",))
-            if ours != theirs:
+            if ours != theirs and at not in left_open:
                 self.here.ask(pipeline, ours)
                 new = self.here.answer()
+                finish_as_released(resumed, old, new)
                 yield from differences(old, new, self.ignored, ("resume of this tree's state",))
 
     def first_difference(self, pipeline):
