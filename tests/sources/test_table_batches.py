@@ -203,7 +203,7 @@ class Again:
     [{}, {"transform": dict}, {"transform": bk.transforms.Filter(bool)}, {"num_workers": 1}],
     ids=["plain", "map", "filter", "worker"],
 )
-@pytest.mark.main_env("datasets")
+@pytest.mark.main_env("datasets", "polars")
 def test_hashes_and_patterns_give_one_result_on_every_source_and_route(clicks, options):
     expected = [
         bk.batchify(CLICKS[at : at + 300], fields=CLICK_RULES, backend="numpy") for at in (0, 300)
@@ -296,7 +296,7 @@ def test_a_function_that_changes_its_values_leaves_the_table_as_it_was():
         assert batch["s"] == [["a", "a"], ["a", "a"], [], ["a", "a"]]
 
 
-@pytest.mark.main_env("datasets")
+@pytest.mark.main_env("datasets", "polars")
 def test_loaders_with_other_rules_on_one_file_each_get_their_own_values(clicks):
     for rule in bk.Hash(10), bk.Hash(2**40), bk.Keep(), bk.Hash(10):
         options = {"fields": {"C1": rule, "*": bk.Drop()}, "backend": "numpy"}
