@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ._errors import BackendError, CollateError, name_rows
 from ._outline import outline
 from ._tensors import in_field, mover, notice_frameworks
-from ._tree import map_leaves
+from ._tree import map_leaves, map_leaves_traceably
 
 _B = TypeVar("_B", bound="_KnowsRows")
 
@@ -120,7 +120,7 @@ class _KnowsRows:
             except BackendError as error:
                 raise in_field(error, path) from error.__cause__
 
-        moved: _B = map_leaves(move, self, "", _moves_itself)
+        moved: _B = map_leaves_traceably(move, self, _moves_itself)
         return moved
 
     def pin_memory(self: _B) -> _B:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import datetime as dt
+import sys
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
@@ -138,6 +139,15 @@ if has_kernel("_core._tree_kernel"):
     is_json_like = _tree_kernel.is_json_like
     with_tagged_tuples = _tree_kernel.with_tagged_tuples
     with_real_tuples = _tree_kernel.with_real_tuples
+
+
+def map_leaves_traceably(
+    leaf: Callable[[Any, str], Any], tree: Any, whole: Callable[[Any], bool] | None = None
+) -> Any:
+    """``map_leaves`` for code that torch.compile may trace, which cannot follow a kernel."""
+    if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_compiling():
+        return _plain_map_leaves(leaf, tree, "", whole, _DEEPEST_COMPILED)
+    return map_leaves(leaf, tree, "", whole)
 
 
 def class_names(value: Any) -> set[str]:

@@ -15,7 +15,7 @@ from batchkit._core._dtypes import as_dtype, is_numeric, names_a_dtype
 from batchkit._core._errors import BackendError, require
 from batchkit._core._subclasses import Subclass, subclasses
 from batchkit._core._tensors import Array, in_field, notice_frameworks, owner
-from batchkit._core._tree import children, map_leaves
+from batchkit._core._tree import children, map_leaves, map_leaves_traceably
 
 from ._batcher import Batcher, is_flat, not_a_float
 from ._packed_rows import as_arguments
@@ -236,7 +236,9 @@ class TorchBatcher(Batcher):
         if dtype is None:
             return value
         # Its own `to` would cast integers too.
-        return map_leaves(lambda it, _: self._move(it, dtype) if self.owns(it) else it, value)
+        return map_leaves_traceably(
+            lambda it, _: self._move(it, dtype) if self.owns(it) else it, value
+        )
 
     def _unshared(self, tensor: Any) -> Any:
         copied = tensor.clone()
