@@ -71,6 +71,9 @@ class Fresh:
 
 
 def _serve(pipe: Connection) -> None:
+    # Until a process has freed a large block, as any training program has, glibc gives freed arrays
+    # back to the system. A peer would then pay for new pages at each batch.
+    bytes(30 << 20)
     steps, args = pipe.recv()
     with closing(steps(*args)) as results:
         for result in results:
