@@ -32,7 +32,6 @@ TITLES = {
     "parquet-remote": "Remote Parquet",
     "tar-local": "Tar shards",
     "tar-remote": "Remote tar shards",
-    "tar-litdata": "Tar shards",
 }
 
 
