@@ -40,6 +40,19 @@ class Stream:
         return iter(self.items)
 
 
+class Around:
+    """A user's dataset that reads a Mix."""
+
+    def __init__(self, mix):
+        self.mix = mix
+
+    def __len__(self):
+        return len(self.mix)
+
+    def __getitem__(self, row):
+        return self.mix[row]
+
+
 def plain(tree):
     """A batch of any framework as lists, for comparing with ==."""
     if isinstance(tree, dict):

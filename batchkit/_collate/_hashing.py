@@ -12,6 +12,7 @@ import numpy as np
 
 from batchkit._core._errors import name_type
 from batchkit._core._nulls import is_null
+from batchkit._core._offsets import edges_of
 from batchkit._core._tensors import Array, as_numpy
 from batchkit._memory._arena import SCRATCH, Arena
 
@@ -127,8 +128,7 @@ def _of_lists(
 def _padded(items: Columns, lengths: Array, buckets: int, field: Field, arena: Arena) -> Array:
     owners = np.arange(len(lengths)).repeat(lengths)
     flat = hashed(items, buckets, field.among(owners), SCRATCH)
-    offsets = np.concatenate([[0], lengths.cumsum()])
-    return pad(Taken([(flat, offsets)]), field, arena, _WITH_ZEROS)[0]
+    return pad(Taken([(flat, edges_of(lengths))]), field, arena, _WITH_ZEROS)[0]
 
 
 def _unfit(value: Any, field: Field, at: int) -> Exception:

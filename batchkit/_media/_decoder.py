@@ -15,7 +15,7 @@ from batchkit.transforms._chain import Op
 from batchkit.transforms._fields import Rename
 from batchkit.transforms._paths import field_at, keys_to, with_field
 
-from ._file import BadFile, are_several, file_of, name_of, no_file
+from ._file import BadFile, are_several, called, file_of, no_file
 
 
 class Decoder(Op):
@@ -68,9 +68,7 @@ class Decoder(Op):
         if isinstance(sample, (tuple, list)):
             if self._to is not None:
                 raise TypeError(f"to={self._to!r} needs a mapping, and the sample is a tuple.")
-            items = list(sample)
-            items[int(self._field)] = result
-            return getattr(sample, "_make", type(sample))(items)
+            return with_item(sample, int(self._field), result)
         places = self._places(sample)
         if self._to is None and (len(self._names) == 1 or self._field in sample):
             return with_field(sample, places[0], result)
@@ -106,11 +104,9 @@ class Decoder(Op):
         try:
             yield
         except BadFile as error:
-            name = name_of(value, sample)
-            called = "" if name is None else f" {name!r}"
             place = "" if entry is None else f"entry {entry} of "
             raise ValueError(
-                f"the {self._noun}{called} in {place}field {self._field!r} {error}"
+                f"the {called(self._noun, value, sample)} in {place}field {self._field!r} {error}"
             ) from error.__cause__
 
     def _bind(self, dataset: Any, earlier: Sequence[Op], later: Sequence[Op]) -> tuple[Op, Any]:
@@ -144,6 +140,14 @@ class Decoder(Op):
 
     def _heed(self, feature: Any) -> None:
         """On the bound copy: take note of the ``datasets.Audio`` or ``Video`` that it replaces."""
+
+
+def with_item(sample: Sequence[Any], place: int, value: Any) -> Any:
+    """A copy of a tuple or a list, of the same class, with another value in one place."""
+    items = list(sample)
+    items[place] = value
+    make: Any = getattr(sample, "_make", type(sample))
+    return make(items)
 
 
 def _keys_for(sample: Any, path: str) -> list[Any]:

@@ -78,7 +78,13 @@ def bytes_of(file: bytes | str) -> bytes:
         return whole.read()
 
 
-def name_of(value: Any, sample: Any) -> str | None:
+def called(noun: str, value: Any, sample: Any = None) -> str:
+    """For a message: the noun, followed by the file's name if that is known."""
+    name = _name_of(value, sample)
+    return noun if name is None else f"{noun} {name!r}"
+
+
+def _name_of(value: Any, sample: Any) -> str | None:
     """What a file is called, if its value or its sample says so."""
     if isinstance(value, (str, os.PathLike)) and not isinstance(value, Unread):
         return os.fsdecode(value)[:300]

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from batchkit._collate._columns import Columns, samples_of, views_of
 from batchkit._core._checks import true_or_false, whole_number
 from batchkit._core._errors import BatchkitError, SampleError, require
+from batchkit._core._heap import keep_heap
 from batchkit._core._tensors import Array
 from batchkit._loader._loader import Loader
 from batchkit._media._decoder import Decoder
@@ -211,7 +212,5 @@ def _opener() -> Callable[[bytes | str], contextlib.AbstractContextManager[Recor
         require(module, "Decode", BatchkitError, pip="soundfile soxr")
     from ._opening import recording_in
 
-    # glibc gives freed memory back unless it has once seen a block this large freed. A segment's
-    # temporary arrays would then be paged in anew for each row, which is a quarter of its time.
-    np.empty(8 << 20, np.uint8)
+    keep_heap(2 << 20)  # Paging a segment's temporary arrays in anew is a quarter of a row's time.
     return recording_in

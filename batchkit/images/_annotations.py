@@ -10,7 +10,8 @@ import numpy as np
 
 from batchkit._core._entries import Entries
 from batchkit._core._tensors import Array
-from batchkit._media._file import BadFile, name_of
+from batchkit._media._decoder import with_item
+from batchkit._media._file import BadFile, called
 from batchkit.transforms._paths import field_at, keys_to, with_field
 
 from ._boxes import Cut
@@ -44,10 +45,8 @@ class Annotations:
                 try:
                     values[field], axes[field] = self._laid(field, open_mask(value), cuts[0].whole)
                 except BadFile as error:
-                    name = name_of(value, None)
-                    called = "" if name is None else f" {name!r}"
                     raise BadFile(
-                        f"has a mask{called} in field {field!r} that {error}"
+                        f"has a {called('mask', value)} in field {field!r} that {error}"
                     ) from error.__cause__
         boxes = None if self._boxes is None else _checked(self._boxes, values[self._boxes])
         results = []
@@ -182,9 +181,8 @@ def value_in(sample: Any, field: Field) -> Any:
 def with_value(sample: Any, field: Field, value: Any) -> Any:
     if not isinstance(sample, (tuple, list)):
         return with_field(sample, keys_to(sample, field), value)
-    items, (place, rest) = list(sample), _place(field)
-    items[place] = with_value(items[place], rest, value) if rest else value
-    return getattr(sample, "_make", type(sample))(items)
+    place, rest = _place(field)
+    return with_item(sample, place, with_value(sample[place], rest, value) if rest else value)
 
 
 def _place(field: Field) -> tuple[int, str]:

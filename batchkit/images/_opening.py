@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from batchkit._core._tensors import Array
-from batchkit._media._file import BadFile, are_several, bytes_of, file_of, name_of, no_file
+from batchkit._media._file import BadFile, are_several, bytes_of, called, file_of, no_file
 from batchkit.sources._undecoded import fetched
 
 from ._boxes import Cut
@@ -91,9 +91,7 @@ class Opener:
             image, tagged, left = decoded(fetched(str(file)) if is_address else bytes_of(file))
             self._heeded(tagged)
         except BadFile as error:
-            name = name_of(value, None)
-            called = "" if name is None else f" {name!r}"
-            raise ValueError(f"the picture{called} {error}") from error.__cause__
+            raise ValueError(f"the {called('picture', value)} {error}") from error.__cause__
         if left != tagged:
             image = image.transpose(Image.Transpose[_TURNED_BACK[tagged - 2]])
         elif isinstance(file, str):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from batchkit._collate._columns import samples_of
 from batchkit._core._subclasses import subclasses
 from batchkit._core._tensors import Array
 from batchkit._core._tree import ATOMS, is_json_like
@@ -71,6 +72,6 @@ TOGETHER: dict[str, Callable[[Any, Any], list[Any]]] = {
     "numbers": lambda _, array: list(array),
     # Each needs aligned memory of its own, to become a tensor.
     "arrays": lambda ends, flat: [HEAP.copy(flat[a:b]) for a, b in itertools.pairwise(ends)],
-    "dicts": lambda _, columns: [dict(zip(columns, row)) for row in zip(*columns.values())],
+    "dicts": lambda _, columns: samples_of(columns),
     "built": lambda kind, parts: list(itertools.starmap(_values.BUILDERS[kind], parts)),
 }

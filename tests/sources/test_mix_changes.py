@@ -15,6 +15,7 @@ import batchkit as bk
 from batchkit._random import _turns
 from batchkit.sources import Concat, Mix, Source, Subset, Tokens
 from tests.compatibility import samples
+from tests.support import Around
 
 APART = 10**6  # Source n has the values from n * APART on.
 
@@ -271,17 +272,6 @@ def test_a_released_state_is_a_first_phase_that_can_be_changed(kind):
     later.load_state_dict(after(loader, 1))
     loader.load_state_dict(loader.state_dict())
     assert samples.two_passes(later) == samples.two_passes(loader)
-
-
-class Around:
-    def __init__(self, mix):
-        self.mix = mix
-
-    def __len__(self):
-        return len(self.mix)
-
-    def __getitem__(self, row):
-        return self.mix[row]
 
 
 def uneven(**options):

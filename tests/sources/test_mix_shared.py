@@ -4,17 +4,7 @@ import pytest
 
 import batchkit as bk
 from batchkit.sources import Mix, Subset
-
-
-class Around:
-    def __init__(self, mix):
-        self.mix = mix
-
-    def __len__(self):
-        return len(self.mix)
-
-    def __getitem__(self, row):
-        return self.mix[row]
+from tests.support import Around
 
 
 class Telling(Around):
