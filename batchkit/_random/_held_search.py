@@ -17,6 +17,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import os
 import random
 import sys
 import types
@@ -40,6 +41,7 @@ _CLOSED = (
     "batchkit._loader", "batchkit._random", "batchkit._files", "batchkit.sources._tables._arrow",
 )  # fmt: skip
 _OPAQUE = (types.ModuleType, np.ndarray, np.dtype)
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _ENTRIES = ("__call__", "__getitem__", "__getitems__", "__iter__")
 _WRAPPERS = {
     functools.partial: ("func", "args", "keywords"),
@@ -59,6 +61,14 @@ def is_generator(value: Any) -> bool:
     if issubclass(kind, (np.random.Generator, np.random.RandomState, np.random.BitGenerator)):
         return True
     return kind is getattr(torch, "Generator", None)
+
+
+def _is_own(module: Any) -> bool:
+    """An environment may be laid over another, whose libraries are not the user's code either."""
+    if not is_own_module(module):
+        return False
+    file = getattr(sys.modules.get(module.partition(".")[0]), "__dict__", {}).get("__file__")
+    return _LIBRARY_FOLDERS.isdisjoint(str(file).split(os.sep))
 
 
 def objects_in(root: object) -> list[Any]:
@@ -210,7 +220,7 @@ def _of_class(cls: type) -> _Parts:
     if library in ("batchkit", "builtins"):
         return ()
     parts = vars(cls)
-    names = parts if is_own_module(cls.__module__) else [n for n in _ENTRIES if n in parts]
+    names = parts if _is_own(cls.__module__) else [n for n in _ENTRIES if n in parts]
     return [(name, parts[name]) for name in names] + [("__base__", x) for x in cls.__bases__]
 
 
@@ -221,7 +231,7 @@ def _of_function(function: types.FunctionType) -> Iterator[tuple[object, Any]]:
     yield from (function.__kwdefaults__ or {}).items()
     yield from vars(function).items()
     names = dict.fromkeys(names_in(function.__code__))
-    if not is_own_module(function.__module__):
+    if not _is_own(function.__module__):
         yield from ((name, scope[name]) for name in names if is_generator(scope.get(name)))
         return
     scopes = [scope]
@@ -230,7 +240,7 @@ def _of_function(function: types.FunctionType) -> Iterator[tuple[object, Any]]:
             value = within.get(name)
             if type(value) is not types.ModuleType:
                 yield name, value
-            elif is_own_module(value.__name__) and not any(vars(value) is s for s in scopes):
+            elif _is_own(value.__name__) and not any(vars(value) is s for s in scopes):
                 scopes.append(vars(value))
 
 
@@ -243,10 +253,10 @@ def own_scopes(objects: Iterable[Any]) -> list[tuple[dict[str, Any], list[str]]]
     for value in objects:
         kind = type(value)
         if kind is types.FunctionType:
-            if is_own_module(value.__globals__.get("__name__")):
+            if _is_own(value.__globals__.get("__name__")):
                 named = [name for name in names_in(value.__code__) if name in value.__globals__]
                 scopes.append((value.__globals__, named))
-        elif kind.__dictoffset__ and is_own_module(kind.__module__):
+        elif kind.__dictoffset__ and _is_own(kind.__module__):
             with contextlib.suppress(AttributeError, TypeError):
                 if type(scope := object.__getattribute__(value, "__dict__")) is dict:
                     scopes.append((scope, list(scope)))

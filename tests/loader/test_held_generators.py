@@ -219,6 +219,23 @@ def test_the_search_leaves_out_a_trie_and_finds_what_lies_beside_it():
     assert len(seen) < 1000
 
 
+@pytest.mark.parametrize(("folder", "found"), [("site-packages", 0), ("project", 1)])
+def test_the_search_keeps_out_of_a_library_in_any_environment(folder, found, tmp_path):
+    (tmp_path / folder).mkdir()
+    (tmp_path / folder / "layered.py").write_text(
+        "import random\n_own = random.Random()\n"
+        "def _helper(): return _own.random()\ndef call(row): return _helper()"
+    )
+    code = f"""
+        import sys
+        sys.path.append({str(tmp_path / folder)!r})
+        import layered
+        from batchkit._random._held import Held
+        print(len(Held(layered.call)))
+    """
+    assert int(run_python(code).stdout) == found
+
+
 def test_a_source_that_cannot_be_pickled_is_searched_too():
     assert two_epochs(bk.Loader(locked(), 8)) == two_epochs(bk.Loader(locked(), 8))
 
