@@ -9,19 +9,21 @@ whatever else the program holds by then.
 
 Rows, tries and trees are left out, since their parts are alike: of the objects of one class that
 are held in one way, only a few are opened, unless one of those leads to a generator.
+
+The search runs in every pass. It keeps what cannot change about a class or a function's code, and
+reads all else anew.
 """
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import itertools
 import os
 import random
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +32,9 @@ from batchkit._core._own_code import cells, is_own_module, names_in
 from batchkit._core._tree import ATOMS
 
 _Parts = Iterable[tuple[object, Any]]
+# The step before, the name that leads on from there, the place, and the value. A place is the
+# value's class and its way: the nearest object's class and attribute, and the containers since.
+_Step = tuple[Any, object, tuple[type, tuple[Any, ...]], Any]
 
 _ALIKE, _ITEMS = 64, 256  # The objects that are opened; a longer container shows only a few items.
 _FEW = 16
@@ -51,24 +56,16 @@ _WRAPPERS = {
     classmethod: ("__func__",),
     property: ("fget",),
 }
+_FUNCTION, _MODULE = types.FunctionType, types.ModuleType
+
+
+class _Rest(NamedTuple):
+    items: Iterator[tuple[object, Any]]
 
 
 def is_generator(value: Any) -> bool:
     # By type, since isinstance would ask a proxy for its __class__.
-    kind, torch = type(value), sys.modules.get("torch")
-    if issubclass(kind, random.Random):
-        return not issubclass(kind, random.SystemRandom)
-    if issubclass(kind, (np.random.Generator, np.random.RandomState, np.random.BitGenerator)):
-        return True
-    return kind is getattr(torch, "Generator", None)
-
-
-def _is_own(module: Any) -> bool:
-    """An environment may be laid over another, whose libraries are not the user's code either."""
-    if not is_own_module(module):
-        return False
-    file = getattr(sys.modules.get(module.partition(".")[0]), "__dict__", {}).get("__file__")
-    return _LIBRARY_FOLDERS.isdisjoint(str(file).split(os.sep))
+    return bool(_traits(type(value))[0])
 
 
 def objects_in(root: object) -> list[Any]:
@@ -78,170 +75,216 @@ def objects_in(root: object) -> list[Any]:
     return list(seen.values())
 
 
-class _Path(NamedTuple):
-    before: _Path | None
-    name: object
-    way: tuple[Any, ...]  # The nearest object's class and attribute, and the containers since.
-    kind: type
-
-    def spelt(self) -> str:
-        names, path = [], self
-        while path.before is not None:
-            names.append(str(path.name) if type(path.name) in (str, int) else "")
-            path = path.before
-        return ".".join(reversed(names))
-
-
 def generators_in(root: object, seen: dict[int, object]) -> dict[str, Any]:
     """The generators by their paths. ``seen`` gets all that the search comes by, under its id."""
     found: dict[str, Any] = {}
-    waiting = collections.deque([(_Path(None, "", (None, None), type(root)), root)])
+    steps: list[_Step] = [(None, "", (type(root), (None, None)), root)]
     opened: dict[object, int] = {}
     fruitful: set[object] = set()
-    put_off: dict[object, list[tuple[_Path, Any]]] = {}
-
-    def add(path: _Path, holder: Any, parts: _Parts) -> None:
-        is_code = path.kind in (types.FunctionType, type)
-        deeper = (*path.way[:_NESTED], "") if issubclass(path.kind, _CONTAINERS) else None
-        # The few items of an attribute, such as a config's, are as unlike as attributes are.
-        by_name = deeper and len(path.way) == 2 and holder is not None and _length(holder) <= _FEW
-        try:
-            for name, part in parts:
-                if (kind := type(part)) not in _INERT:
-                    way = deeper or (id(holder) if is_code else path.kind, name)
-                    way = (*path.way, name if type(name) in (str, int) else "") if by_name else way
-                    waiting.append((tuple.__new__(_Path, (path, name, way, kind)), part))
-        except RuntimeError:  # Another thread may be changing the object.
-            pass
-
-    while waiting:
-        path, value = waiting.popleft()
-        place = path[2:]
+    put_off: dict[object, list[_Step]] = {}
+    for step in steps:  # It grows meanwhile.
+        before, name, place, value = step
         if type(value) is _Rest:
-            add(path, None, value.items)
-        elif id(value) in seen:
+            _add(steps, step, value.items, False)
             continue
-        elif path.kind is np.ndarray:  # Rows are full of them.
-            seen[id(value)] = value
-        elif path.kind not in _CONTAINERS and is_generator(value):
-            name, seen[id(value)] = path.spelt(), value
-            found[name + "'" * len(found) * (name in found)] = value
-            before: _Path | None = path
-            while before is not None:
-                fruitful.add(before[2:])
-                waiting.extend(put_off.pop(before[2:], ()))
-                before = before.before
-        elif opened.get(place, 0) >= _ALIKE and place not in fruitful:
-            put_off.setdefault(place, []).append((path, value))
+        if (number := id(value)) in seen:
+            continue
+        draws, base, parts_of = _traits(place[0])
+        if draws:
+            path, seen[number] = _spelt(step), value
+            found[path + "'" * len(found) * (path in found)] = value
+            while step is not None:
+                fruitful.add(step[2])
+                steps.extend(put_off.pop(step[2], ()))
+                step = step[0]
+        elif place[0] is np.ndarray:  # Rows are full of them.
+            seen[number] = value
+        elif (count := opened.get(place, 0)) >= _ALIKE and place not in fruitful:
+            put_off.setdefault(place, []).append(step)
         else:
-            seen[id(value)], opened[place] = value, opened.get(place, 0) + 1
-            if _is_flat(value):  # As most rows are.
-                continue
-            parts = _parts(value)
-            is_long = issubclass(path.kind, _CONTAINERS) and _length(value) > _ITEMS
-            if is_long and place not in fruitful:
-                rest = _Rest(iter(parts))
-                put_off.setdefault(place, []).append((path, rest))
-                parts = itertools.islice(rest.items, _FEW)
-            add(path, value, parts)
+            seen[number], opened[place] = value, count + 1
+            try:
+                if base is None:
+                    _add(steps, step, parts_of(value), False)
+                elif (length := base.__len__(value)) <= _ITEMS or place in fruitful:
+                    if not _is_flat(value):  # As most rows are.
+                        _add(steps, step, parts_of(value), length <= _FEW)
+                else:
+                    rest = _Rest(iter(parts_of(value)))
+                    put_off.setdefault(place, []).append((before, name, place, rest))
+                    _add(steps, step, itertools.islice(rest.items, _FEW), False)
+            except RuntimeError:  # Another thread may be changing the object.
+                pass
     return found
 
 
-class _Rest(NamedTuple):
-    items: Iterator[tuple[object, Any]]
+def _add(steps: list[_Step], step: _Step, parts: _Parts, are_few: bool) -> None:
+    kind, way = step[2]
+    is_container = _traits(kind)[1] is not None
+    # The few items of an attribute, such as a config's, are as unlike as attributes are.
+    by_name = are_few and len(way) == 2
+    deeper = (*way[:_NESTED], "") if is_container else None
+    holder = id(step[3]) if kind is _FUNCTION or kind is type else kind
+    try:
+        for name, part in parts:
+            if type(part) in _INERT:
+                continue
+            further: tuple[Any, ...] = deeper or (holder, name)
+            if by_name:
+                further = (*way, name if type(name) in (str, int) else "")
+            steps.append((step, name, (type(part), further), part))
+    except RuntimeError:  # As above.
+        pass
+
+
+def _spelt(step: _Step) -> str:
+    names = []
+    while step[0] is not None:
+        names.append(str(step[1]) if type(step[1]) in (str, int) else "")
+        step = step[0]
+    return ".".join(reversed(names))
 
 
 def _is_flat(value: Any) -> bool:
-    """Whether this is a short container of values that lead nowhere."""
-    if type(value) not in (dict, list, tuple) or len(value) > _ITEMS:
+    """Whether this is a plain container of values that lead nowhere."""
+    if type(value) is dict:
+        value = value.values()
+    elif type(value) is not list and type(value) is not tuple:
         return False
-    try:
-        return _INERT.issuperset(map(type, value.values() if type(value) is dict else value))
-    except RuntimeError:  # Another thread may be changing it.
-        return False
+    return _INERT.issuperset(map(type, value))
 
 
-def _base(container: Any) -> Any:
-    """The built-in class, whose methods give what is stored whatever a subclass overrides."""
-    kind = type(container)
-    return kind if kind in _CONTAINERS else next(x for x in _CONTAINERS if issubclass(kind, x))
+def _traits_of(kind: type) -> tuple[bool, Any, Callable[[Any], _Parts]]:
+    """Whether such objects are generators, their built-in container, and what gives their parts."""
+    if issubclass(kind, random.Random):
+        draws = not issubclass(kind, random.SystemRandom)
+    else:
+        draws = kind is getattr(sys.modules.get("torch"), "Generator", None) or issubclass(
+            kind, (np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+        )
+    # Its methods give what is stored, whatever a subclass overrides.
+    base = next((each for each in _CONTAINERS if issubclass(kind, each)), None)
+    return draws, base, _way_into(kind, base)
 
 
-def _length(container: Any) -> int:
-    return int(_base(container).__len__(container))
+_traits: Any = functools.lru_cache(1024)(_traits_of)
 
 
-def _items(container: Any) -> _Parts:
-    base = _base(container)
-    if base is dict:
-        return dict.items(container)
-    if base in (set, frozenset):  # Their order differs between processes.
-        return zip(itertools.repeat(""), base.__iter__(container))
-    return enumerate(base.__iter__(container))
-
-
-def _parts(value: Any) -> _Parts:
-    kind = type(value)
-    if kind in _CONTAINERS:
-        return _items(value)
-    if kind is types.FunctionType:
-        return _of_function(value)
+def _way_into(kind: type, base: Any) -> Callable[[Any], _Parts]:
+    if kind is base:
+        return _way_to_items(base)
+    if kind is _FUNCTION:
+        return _of_function
     if issubclass(kind, type):
-        return _of_class(value)
+        return _of_class
     if kind in _WRAPPERS:
-        return [(name, getattr(value, name)) for name in _WRAPPERS[kind]]
+        return lambda value: [(name, getattr(value, name)) for name in _WRAPPERS[kind]]
     if issubclass(kind, _OPAQUE) or str(kind.__module__).startswith(_CLOSED):
-        return ()
-    items = _items(value) if issubclass(kind, _CONTAINERS) else ()
-    return itertools.chain(_attributes(value), items)
-
-
-def _attributes(value: Any) -> _Parts:
-    kind, found = type(value), []
+        return lambda value: ()
+    slots = [
+        (name, slot)
+        for cls in kind.__mro__
+        for name, slot in (vars(cls).items() if "__slots__" in vars(cls) else ())
+        if type(slot) is types.MemberDescriptorType
+    ]
+    has_scope = any("__dict__" in vars(cls) for cls in kind.__mro__)
     library = str(kind.__module__).partition(".")[0]
-    with contextlib.suppress(AttributeError, TypeError):
-        scope = object.__getattribute__(value, "__dict__")
-        found = list(scope.items())
-        if (reader := scope.get("__reader__")) is not None:
-            # Paths decide seeds, and those through a source lead straight to its reader's names.
-            found = [*vars(reader).items(), *(pair for pair in found if pair[1] is not reader)]
+    attributes = functools.partial(_attributes, has_scope, slots, library)
+    if base is None:
+        return attributes
+    items = _way_to_items(base)
+    return lambda value: itertools.chain(attributes(value), items(value))
+
+
+def _way_to_items(base: Any) -> Callable[[Any], _Parts]:
+    if base is dict:
+        return dict.items
+    if base in (set, frozenset):  # Their order differs between processes.
+        return lambda value: zip(itertools.repeat(""), base.__iter__(value))
+    return lambda value: enumerate(base.__iter__(value))
+
+
+def _scope_of(value: Any) -> Any:
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return None
+
+
+def _attributes(has_scope: bool, slots: list[Any], library: str, value: Any) -> _Parts:
+    found: list[tuple[object, Any]] = []
+    if has_scope:
+        scope = _scope_of(value)
+        try:
+            found = list(scope.items())
+            if (reader := scope.get("__reader__")) is not None:
+                # Paths decide seeds, and those through a source go straight to its reader's names.
+                found = [*vars(reader).items(), *[pair for pair in found if pair[1] is not reader]]
+        except (AttributeError, TypeError):
+            pass
     if library == "datasets":  # It draws from copies of its generators, which stand for seeds.
-        found = [(name, part) for name, part in found if not is_generator(part)]
-    for cls in kind.__mro__ if hasattr(kind, "__slots__") else ():
-        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
-            if type(slot) is types.MemberDescriptorType:
-                with contextlib.suppress(AttributeError):
-                    found.append((name, slot.__get__(value)))
-    return found if library in ("batchkit", "builtins") else [*found, ("__class__", kind)]
+        found = [pair for pair in found if not is_generator(pair[1])]
+    for name, slot in slots:
+        try:  # noqa: SIM105  With `suppress`, it would take several times as long.
+            found.append((name, slot.__get__(value)))
+        except AttributeError:
+            pass
+    if library not in ("batchkit", "builtins"):
+        found.append(("__class__", type(value)))
+    return found
 
 
-def _of_class(cls: type) -> _Parts:
-    library = str(cls.__module__).partition(".")[0]
-    if library in ("batchkit", "builtins"):
+def _of_class(cls: Any) -> _Parts:
+    if str(cls.__module__).partition(".")[0] in ("batchkit", "builtins"):
         return ()
     parts = vars(cls)
-    names = parts if _is_own(cls.__module__) else [n for n in _ENTRIES if n in parts]
+    names = parts if _is_own(cls.__module__) else [name for name in _ENTRIES if name in parts]
     return [(name, parts[name]) for name in names] + [("__base__", x) for x in cls.__bases__]
 
 
-def _of_function(function: types.FunctionType) -> Iterator[tuple[object, Any]]:
-    scope = function.__globals__
-    yield from cells(function).items()
-    yield from enumerate(function.__defaults__ or ())
-    yield from (function.__kwdefaults__ or {}).items()
-    yield from vars(function).items()
-    names = dict.fromkeys(names_in(function.__code__))
-    if not _is_own(function.__module__):
-        yield from ((name, scope[name]) for name in names if is_generator(scope.get(name)))
-        return
-    scopes = [scope]
+def _of_function(function: Any) -> _Parts:
+    scope, names = function.__globals__, _names(function.__code__)
+    found: list[tuple[object, Any]] = []
+    if function.__closure__:
+        found.extend(cells(function).items())
+    if function.__defaults__:
+        found.extend(enumerate(function.__defaults__))
+    if function.__kwdefaults__:
+        found.extend(function.__kwdefaults__.items())
+    found.extend(function.__dict__.items())
+    is_own, scopes = _is_own(function.__module__), [scope]
     for within in scopes:
         for name in names:
-            value = within.get(name)
-            if type(value) is not types.ModuleType:
-                yield name, value
-            elif _is_own(value.__name__) and not any(vars(value) is s for s in scopes):
+            if (value := within.get(name)) is None:
+                continue
+            if type(value) is not _MODULE:
+                if is_own or is_generator(value):
+                    found.append((name, value))
+            elif is_own and _is_own(value.__name__) and id(vars(value)) not in map(id, scopes):
                 scopes.append(vars(value))
+    return found
+
+
+@functools.lru_cache(4096)
+def _names(code: Any) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(names_in(code)))
+
+
+def _is_own(module: Any) -> bool:
+    if not isinstance(module, str):
+        return False
+    return _is_own_at(module, _file_of(module) or _file_of(module.partition(".")[0]))
+
+
+def _file_of(module: Any) -> Any:
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    return file if isinstance(file, str) else None
+
+
+@functools.lru_cache(1024)
+def _is_own_at(module: Any, file: Any) -> bool:
+    """An environment may be laid over another, whose libraries are not the user's code either."""
+    return is_own_module(module) and _LIBRARY_FOLDERS.isdisjoint(str(file).split(os.sep))
 
 
 def own_scopes(objects: Iterable[Any]) -> list[tuple[dict[str, Any], list[str]]]:
@@ -250,14 +293,16 @@ def own_scopes(objects: Iterable[Any]) -> list[tuple[dict[str, Any], list[str]]]
     Those are the attributes of its objects, and the globals that its functions name.
     """
     scopes = []
+    are_own: dict[Any, bool] = {}
     for value in objects:
-        kind = type(value)
-        if kind is types.FunctionType:
-            if _is_own(value.__globals__.get("__name__")):
-                named = [name for name in names_in(value.__code__) if name in value.__globals__]
-                scopes.append((value.__globals__, named))
-        elif kind.__dictoffset__ and _is_own(kind.__module__):
-            with contextlib.suppress(AttributeError, TypeError):
-                if type(scope := object.__getattribute__(value, "__dict__")) is dict:
-                    scopes.append((scope, list(scope)))
+        kind: Any = type(value)
+        if kind is _FUNCTION:
+            scope = value.__globals__
+            if _is_own(scope.get("__name__")):
+                scopes.append((scope, [name for name in _names(value.__code__) if name in scope]))
+        elif kind.__dictoffset__:
+            if kind not in are_own:
+                are_own[kind] = _is_own(kind.__module__)
+            if are_own[kind] and type(scope := _scope_of(value)) is dict:
+                scopes.append((scope, list(scope)))
     return scopes

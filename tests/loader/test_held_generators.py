@@ -236,6 +236,27 @@ def test_the_search_keeps_out_of_a_library_in_any_environment(folder, found, tmp
     assert int(run_python(code).stdout) == found
 
 
+def test_a_generator_that_a_class_or_a_module_gets_between_passes_is_seeded():
+    def second_pass():
+        scope = {"__name__": __name__, "draw": draw, "late": None}
+        exec("def add(row): return row + (draw(late) if late else 0)", scope)
+
+        class Source(Noisy):
+            late = None
+
+            def __getitem__(self, row):
+                return draw(self.late) if self.late else 0.0
+
+        loader = bk.Loader(Source(None), 8, transform=scope["add"])
+        assert not any(values(loader))
+        Source.late, scope["late"] = np.random.default_rng(), random.Random()
+        return values(loader)
+
+    drawn = second_pass()
+    assert len(set(drawn)) == 48
+    assert second_pass() == drawn
+
+
 def test_a_source_that_cannot_be_pickled_is_searched_too():
     assert two_epochs(bk.Loader(locked(), 8)) == two_epochs(bk.Loader(locked(), 8))
 
