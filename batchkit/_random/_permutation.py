@@ -29,15 +29,23 @@ def _hashed(values: Array, key: np.uint64) -> Array:
     return mixed
 
 
+def _stable_order(ranks: Array) -> Array:
+    """Without a tie, every sort gives the stable one's order, and numpy's default is far faster."""
+    order = ranks.argsort()
+    ranked = ranks[order]
+    return ranks.argsort(kind="stable") if (ranked[1:] == ranked[:-1]).any() else order
+
+
 class Permutation:
     def __init__(self, length: int, *key: int | str) -> None:
         self._length = length
         self._table: Array | None = None
-        keys = [_U(derive_key(*key, "shuffle", i) >> 64) for i in range(_ROUNDS)]
-        if length <= _SORTED_UP_TO:
+        is_short = length <= _SORTED_UP_TO
+        keys = [_U(derive_key(*key, "shuffle", i) >> 64) for i in range(2 if is_short else _ROUNDS)]
+        if is_short:
             # A Feistel network on a few bits reaches only some orders, and those unevenly.
             ranks = _hashed(_hashed(np.arange(length, dtype=_U), keys[0]) >> _U(7), keys[1])
-            self._table = np.argsort(ranks, kind="stable").astype(np.int64, copy=False)
+            self._table = _stable_order(ranks).astype(np.int64, copy=False)
             return
         bits = self._bits = math.isqrt(length).bit_length()
         size = self._size = (length >> bits) + 1

@@ -3,7 +3,7 @@ import collections
 import numpy as np
 import pytest
 
-from batchkit._random._permutation import Permutation
+from batchkit._random._permutation import Permutation, _stable_order
 
 
 @pytest.mark.parametrize("length", [0, 1, 2, 7, 4096, 4097, 8191, 8192, 65_536, 100_003])
@@ -33,3 +33,9 @@ def test_the_order_never_changes():
     assert Permutation(10, 0, 0)(np.arange(10)).tolist() == [0, 2, 1, 6, 8, 7, 5, 9, 3, 4]
     assert Permutation(10**10, 1, 2)(np.array([0, 10**10 - 1])).tolist() == [7672070191, 824902161]
     assert Permutation(10**6, 1, 2)(np.array([0, 10**6 - 1])).tolist() == [920256, 135607]
+
+
+@pytest.mark.parametrize("values", [50, 2**63])
+def test_rows_of_equal_rank_keep_their_order_whatever_the_machine_sorts_with(values):
+    ranks = np.random.default_rng(0).integers(values, size=3000, dtype=np.uint64)
+    assert _stable_order(ranks).tolist() == sorted(range(3000), key=ranks.item)
