@@ -16,7 +16,6 @@ from batchkit._workers._threads import Threads
 from batchkit.sources._epochs import users_epoch
 from batchkit.sources._identity._fingerprint import fingerprint
 from batchkit.sources._identity._row_probes import Prober, Probes
-from batchkit.sources._identity._survey import Survey
 from batchkit.sources._mix._mixture import FirstPhases
 from batchkit.sources._reader import reader_of
 
@@ -36,6 +35,11 @@ _MEND = (
 def _mend(state: Mapping[str, Any]) -> str:
     of_mix = " If the rows were chosen or made from a Mix, pass it shuffle=False, its default then."
     return _MEND + of_mix * _migrations.is_old(state)
+
+
+class _Taken(NamedTuple):
+    text: str  # The fingerprint.
+    unread: list[Any]  # The sources of which it knows only the class.
 
 
 class _Description(NamedTuple):
@@ -107,11 +111,10 @@ class Identity:
             nonlocal doubted
             saved = own["source"] and _read(own["source"], has_mixes=bool(runner.mixes))
             self._fit_hidden_mixtures(own)
-            if runner.mixes:
-                self._fit_mixtures(own, saved or None, at)
+            taken = self._fit_mixtures(own, saved or None, at) if runner.mixes else None
             if own["source"] is None or _migrations.has_former_fingerprint(own, self._source):
                 return
-            if changes := self._changes(saved or _Description(own["source"]), _mend(own)):
+            if changes := self._changes(saved or _Description(own["source"]), _mend(own), taken):
                 if len(changes) == len(saved.probes or ()):
                     raise _other_rows(changes)
                 doubted = saved
@@ -145,14 +148,18 @@ class Identity:
 
     def _fit_mixtures(
         self, state: Mapping[str, Any], saved: _Description | None, at: Point
-    ) -> None:
-        """Put the mixtures in the order that the state has, and see that their changes agree."""
+    ) -> _Taken | None:
+        """Put the mixtures in the order that the state has, and see that their changes agree.
+
+        It gives their fingerprint in that order, if it had to take it.
+        """
         runner, source = self._runner, self._source
         for former in _migrations.orders_of_mixtures(state):
             runner.mixes.set_former(former)
+            taken = None
             if saved is None or _migrations.has_former_fingerprint(state, source):
                 break
-            if saved.text == fingerprint(source, FirstPhases()):
+            if saved.text == (taken := self._take()).text:
                 break
         else:
             what = f"source={shown(state['source'])}, which this loader lacks"
@@ -167,6 +174,7 @@ class Identity:
             raise self._other_mix(state, at, f"other arguments for {what} of its Mix")
         if problem := _mixtures.untimely_change(runner.settings, runner.mixes):
             raise StateError(problem)
+        return taken
 
     def _other_mix(self, state: Mapping[str, Any], at: Point, what: str) -> StateError:
         settings, route, mend = self._runner.settings, self._runner.route, _mend(state)
@@ -186,15 +194,18 @@ class Identity:
         if not reader_of(self._source).is_fixed:
             self._kept = None
 
+    def _take(self) -> _Taken:
+        survey = FirstPhases()
+        return _Taken(fingerprint(self._source, survey), survey.unread)
+
     def _describe(self, at: Point) -> _Description:
-        runner, survey = self._runner, FirstPhases()
-        text = fingerprint(self._source, survey)
-        if not survey.unread or not self._needs_probes(at):
+        runner, (text, unread) = self._runner, self._take()
+        if not unread or not self._needs_probes(at):
             return _Description(text)
         epoch = users_epoch(runner.dataset)
         epoch = runner.route.told_at(at) if epoch is None else epoch
         with self._reading(epoch):
-            return _Description(text, epoch, self._prober(survey).take())
+            return _Description(text, epoch, self._prober(unread).take())
 
     def _needs_probes(self, at: Point) -> bool:
         runner = self._runner
@@ -208,9 +219,10 @@ class Identity:
         rotates = reader_of(route.source).rotates
         return bool(route.per_epoch or rotates or (at.step and not at.finished))
 
-    def _changes(self, saved: _Description, mend: str = _MEND) -> dict[tuple[int, str], int]:
-        survey = FirstPhases()
-        own = fingerprint(self._source, survey)
+    def _changes(
+        self, saved: _Description, mend: str = _MEND, taken: _Taken | None = None
+    ) -> dict[tuple[int, str], int]:
+        own, unread = taken or self._take()
         if saved.text != own:
             raise StateError(
                 f"the state was saved with source={shown(saved.text)}, but this loader has "
@@ -219,7 +231,7 @@ class Identity:
         if not saved.probes:
             return {}
         with self._reading(saved.epoch):
-            return self._prober(survey).changes(saved.probes)
+            return self._prober(unread).changes(saved.probes)
 
     @contextlib.contextmanager
     def _reading(self, epoch: int) -> Iterator[None]:
@@ -229,8 +241,8 @@ class Identity:
                 runner.pipeline.enter_epoch(epoch)
             yield
 
-    def _prober(self, survey: Survey) -> Prober:
-        return Prober(survey.unread, restores=not isinstance(self._runner.settings.pool, Threads))
+    def _prober(self, unread: list[Any]) -> Prober:
+        return Prober(unread, restores=not isinstance(self._runner.settings.pool, Threads))
 
 
 def _other_rows(changes: dict[tuple[int, str], int]) -> StateError:

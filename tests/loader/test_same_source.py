@@ -119,6 +119,24 @@ def test_the_chunks_of_a_table_do_not_count():
     resumed(hugging_face(ids), hugging_face(ids).flatten_indices())
 
 
+@pytest.mark.main_env
+@pytest.mark.parametrize("cut", [0, 3])
+def test_the_fingerprint_of_a_table_is_as_released_wherever_its_buffers_begin(cut):
+    import pyarrow as pa
+
+    turn = pa.struct({"text": pa.large_string(), "data": pa.binary()})
+    columns = {
+        "text": (pa.string(), lambda n: "ab" * (n % 9)),
+        "gaps": (pa.large_binary(), lambda n: None if n == 4500 else b"%d" % n),
+        "ids": (pa.large_list(pa.int16()), lambda n: list(range(n % 40))),
+        "pair": (pa.list_(pa.float32(), 2), lambda n: [n, n / 2]),
+        "turns": (pa.list_(turn), lambda n: [{"text": str(n), "data": b""}] * (n % 3)),
+    }
+    rows = range(-cut, COUNT)
+    whole = pa.table({name: pa.array(map(f, rows), kind) for name, (kind, f) in columns.items()})
+    assert bk.Loader(whole.slice(cut)).state_dict()["source"] == "729f7af0cf2d7f2d"
+
+
 def test_beyond_the_limit_rows_count_evenly_and_a_small_column_still_counts_whole():
     def text(pictures, labels):
         return bk.Loader({"x": pictures, "y": labels}).state_dict()["source"]

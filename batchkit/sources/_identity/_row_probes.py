@@ -24,6 +24,7 @@ from ._survey import Survey
 _ROWS = 16  # Of all the sources together.
 _FIELDS, _DEPTH = 32, 3
 _FURTHER_READINGS = 16  # A rare draw may well be missing from two.
+_NUMERIC = {int, float, bool, np.ndarray, *(np.dtype(code).type for code in "?bBhHiIlLqQefd")}
 
 # By a source's number and a field's path: a short hash for each row, or "" if it has none.
 Probes: TypeAlias = dict[tuple[int, str], list[str]]
@@ -123,6 +124,8 @@ def _hashes(source: Any, row: int, held: Held) -> dict[str, str]:
 
 
 def _fields(value: Any, path: str, depth: int) -> dict[str, Any]:
+    if type(value) in _NUMERIC:
+        return {path: value}
     is_long = isinstance(value, (list, tuple)) and len(value) > _FIELDS // 4
     parts = (
         held_fields(value) if isinstance(value, Mapping) else None if is_long else children(value)
@@ -139,6 +142,8 @@ def _fields(value: Any, path: str, depth: int) -> dict[str, Any]:
 
 
 def _comparable(value: Any) -> Any:
+    if type(value) in _NUMERIC:
+        return value
     if isinstance(value, (str, os.PathLike)) and os.path.isabs(value) and os.path.exists(value):
         return os.path.basename(value)  # The folder may lie elsewhere on another machine.
     return np.asarray(value) if "PIL.Image" in class_names(value) else value

@@ -31,6 +31,8 @@ LIMIT = 64 << 20  # Bytes of arrays. Other things count as the bytes that would 
 _PACKED, _OBJECT, _ENCODED = 4, 256, 4096  # A byte of msgpack, an object, and one through serde.
 _RUN, _RUN_ROWS = 64 << 10, 4096
 _LEAST_RUNS = 8
+# The dtypes whose bytes are hashed as they are stored, with their names.
+_AS_STORED = {np.dtype(f"<{code}"): np.dtype(f"<{code}").str for code in "?bBhHiIlLqQefd"}
 
 _current: contextvars.ContextVar[Survey] = contextvars.ContextVar("survey")
 
@@ -67,6 +69,7 @@ class Survey:
     def __init__(self) -> None:
         self.left = LIMIT
         self.unread: list[Any] = []  # Sources whose rows only user code can tell.
+        self._only_counts = False  # Whether no more is wanted of a value than what it costs.
 
     def value(self, value: Any) -> str:
         return hashlib.sha256(self._packed(value)).hexdigest()[:16]
@@ -87,13 +90,16 @@ class Survey:
         return hashed.hexdigest()[:16]
 
     def _run_length(self, length: int, run: Callable[[int, int], Any]) -> int:
-        size = 1
-        while size < min(length, _RUN_ROWS):
-            self.left = LIMIT  # The length must not depend on what is left.
-            self._packed(run(0, min(4 * size, length)))
-            if LIMIT - self.left > 2 * _RUN:
-                break
-            size *= 4
+        size, self._only_counts = 1, True
+        try:
+            while size < min(length, _RUN_ROWS):
+                self.left = LIMIT  # The length must not depend on what is left.
+                self._packed(run(0, min(4 * size, length)))
+                if LIMIT - self.left > 2 * _RUN:
+                    break
+                size *= 4
+        finally:
+            self._only_counts = False
         return size
 
     def sequence(self, values: Any) -> str:
@@ -124,12 +130,13 @@ class Survey:
 
         def column(series: Any) -> str:
             def run(start: int, stop: int) -> Any:
-                part = series[start:stop]
-                is_array = part.dtype.is_numeric() or part.dtype.is_temporal()
+                part = series.slice(start, stop - start)
                 return part.to_physical().to_numpy() if is_array else part.to_list()
 
-            wide = "128" in str(series.dtype) or series.dtype.is_decimal()  # numpy has no such.
-            return self.rows(len(series), (lambda a, b: series[a:b].to_list()) if wide else run)
+            dtype = series.dtype
+            is_wide = "128" in str(dtype) or dtype.is_decimal()  # numpy has no such.
+            is_array = not is_wide and (dtype.is_numeric() or dtype.is_temporal())
+            return self.rows(len(series), run)
 
         return digest([[series.name, column(series)] for series in frame.get_columns()])
 
@@ -165,13 +172,15 @@ class Survey:
     def _plain(self, value: Any) -> Any:
         """What stands for a value that msgpack does not know."""
         self.left -= _OBJECT
+        if type(value) is np.ndarray:
+            return self._array(value)
+        if type(value).__module__ == "pyarrow.lib" and hasattr(value, "slice"):
+            return arrow_content(value)
         if isinstance(value, np.generic) and value.dtype.kind in "biu":
             return value.item()
         array = np.asarray(value) if isinstance(value, np.generic) else as_numpy(value, "")
         if array is not None:
             return self._array(array)
-        if type(value).__module__ == "pyarrow.lib" and hasattr(value, "slice"):
-            return arrow_content(value)
         if isinstance(value, enum.Enum):
             return [value.value]
         if isinstance(value, os.PathLike):
@@ -186,19 +195,24 @@ class Survey:
         return encoded(value)
 
     def _array(self, array: Array) -> Any:
-        dtype = array.dtype
+        dtype, size = array.dtype, array.nbytes
         if dtype.names:
             return {name: array[name] for name in dtype.names}
         if dtype.kind in "OT":
             return [array.tolist()]
-        if array.nbytes > max(self.left, _RUN):  # One huge row.
-            array = array.flat[:: array.nbytes // _RUN | 1]
+        if size > _RUN and size > self.left:  # One huge row.
+            array = array.flat[:: size // _RUN | 1]
+        elif dtype.kind in "biuf" and (name := _AS_STORED.get(dtype)):
+            self.left -= size
+            return [name, array.shape, self._hash(np.ascontiguousarray(array))]
         if dtype.char in "gG":  # These have padding, and another width on each kind of machine.
             array = array.astype(np.complex128)
         self.left -= array.nbytes
         little = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
-        hashed = hashlib.sha256(little.reshape(-1).view(np.uint8).data)
-        return [little.dtype.str, array.shape, hashed.digest()]
+        return [little.dtype.str, array.shape, self._hash(little.reshape(-1).view(np.uint8))]
+
+    def _hash(self, array: Any) -> bytes:
+        return bytes(32) if self._only_counts else hashlib.sha256(array).digest()
 
 
 def _spread(count: int) -> Iterator[int]:
