@@ -130,6 +130,15 @@ class Slot(Arena):
         placed = self._placed.pop(id(array), None) or self._placed.pop(id(self.copy(array)))
         return placed[0]
 
+    def write(self, pieces: Sequence[bytes | memoryview]) -> tuple[int, int]:
+        """Copy in bytes, and give where they start and end."""
+        start, at = self.used, 0
+        with self.empty((sum(map(len, pieces)),), np.dtype(np.uint8)).data as memory:
+            for piece in pieces:
+                memory[at : at + len(piece)] = piece
+                at += len(piece)
+        return start, start + at
+
     def layout(self, arrays: Iterable[Any]) -> tuple[Any, ...] | None:
         """What tells these arrays from others; None unless all were made here."""
         placed = self._placed

@@ -31,9 +31,11 @@ from batchkit.serde._wire import WireDecoder, WireEncoder
 # epoch, cycle, start, end, filler, even, the lengths of the rows and of the note, and the places'
 # first and step, or 0 if they follow.
 _TASK = struct.Struct("=4q2?4q")
-# Four times, whether the block is a batch and no more, how many more times follow, and the length
-# of the note after those.
-_BLOCK = struct.Struct("=4d?HI")
+# Four times, the body's form, how many more times follow, the length of the note after those, and
+# where in the slot the body starts and ends, unless it follows the note.
+_BLOCK = struct.Struct("=4dBHI2q")
+_WHOLE_BLOCK, _BATCH, _LAYOUT = range(3)
+_LONG = 1 << 13  # A longer body goes into the slot, since a socket would copy it several times.
 _ERRORS: dict[str, type[BatchkitError]] = {
     error.__name__: error for error in (*BatchkitError.__subclasses__(), Unavailable)
 }
@@ -105,8 +107,12 @@ class Messages:
 
     def _write_block(self, block: Block, start: float) -> bytes:
         usual = block.real > 0 and not (block.failures or block.error) and block.order is None
-        if usual:
-            body = self._encoder.dumps_batch(block.batch)
+        encoder, form = self._encoder, _WHOLE_BLOCK
+        pieces: list[bytes | memoryview]
+        if usual and (layout := encoder.layout(block.batch)):
+            form, pieces = _LAYOUT, [layout]
+        elif usual:
+            form, pieces = _BATCH, encoder.pieces(block.batch)
         else:
             columns, failed, failures = block.columns, [], block.failures
             if failures and isinstance(columns, list):
@@ -120,23 +126,33 @@ class Messages:
                 [[row, *_error_parts(error)] for row, error in failures],
                 block.error and _error_parts(block.error),
             ]
-            body = self._encoder.dumps([*parts, block.batch, block.real, block.order])
+            pieces = encoder.pieces([*parts, block.batch, block.real, block.order])
+        place = 0, 0
+        if form != _LAYOUT and encoder.slot is not None and sum(map(len, pieces)) > _LONG:
+            place, pieces = encoder.slot.write(pieces), []
         times, each = (block.source, block.transform, block.collate), block.op_seconds
         ops = struct.pack(f"={len(each)}d", *each) if each else b""
         note = b"" if block.note is None else msgpack.packb(block.note)
-        head = _BLOCK.pack(*times, perf_counter() - start, usual, len(each), len(note))
-        return head + ops + note + body
+        head = _BLOCK.pack(*times, perf_counter() - start, form, len(each), len(note), *place)
+        return b"".join([head, ops, note, *pieces])
 
     def read_result(
         self, task: Task, data: bytes, base: Array | None = None, *, copy: bool = False
     ) -> Block:
-        source, transform, collate, transport, usual, ops, note = _BLOCK.unpack_from(data)
-        body = _BLOCK.size + 8 * ops + note
-        if usual and base is not None:
-            value = self._decoder.read_batch(data[body:], base, copy=copy)
+        source, transform, collate, transport, form, ops, note, start, end = _BLOCK.unpack_from(
+            data
+        )
+        body, decoder = _BLOCK.size + 8 * ops + note, self._decoder
+        memory: Any = base
+        if form == _LAYOUT:
+            value = decoder.read_layout(data[body:], memory, copy=copy)
         else:
-            value = self._decoder.read(memoryview(data)[body:], base, copy=copy)
-        block = Block(task.rows.copy(), None, value, len(task.rows)) if usual else _block(*value)
+            read = decoder.read_batch if form == _BATCH else decoder.read
+            value = read(memory[start:end] if end else memoryview(data)[body:], base, copy=copy)
+        if form == _WHOLE_BLOCK:
+            block = _block(*value)
+        else:
+            block = Block(task.rows.copy(), None, value, len(task.rows))
         block.source, block.transform = source, transform
         block.collate, block.transport = collate, transport
         if note:

@@ -16,13 +16,17 @@ import numpy as np
 from batchkit._core._batch import Origin, with_origin
 from batchkit._core._errors import BatchkitError, SerdeError, name_field
 from batchkit._core._heap import keep_heap
+from batchkit._core._kernels import has_kernel
 from batchkit._core._tensors import Array
 from batchkit._core._tree import ATOMS, is_json_like, join, with_real_tuples
 from batchkit._memory._arena import HEAP
 from batchkit.backends._batcher import Batcher
 
 from . import _dtypes, _registry, _values
-from ._format import EXT_CODE, MAX_DEPTH, VERSION, checksum, too_deep
+from ._format import BUILT, EXT_CODE, MAX_DEPTH, VERSION, checksum, too_deep
+
+if _COMPILED := has_kernel("serde._kernel"):
+    from ._kernel import read
 
 _DAMAGED = "The bytes are damaged, or were not written by bk.serde.dumps."
 _SAFE_RECURSION = 5000
@@ -100,9 +104,7 @@ class Decoder:
             raise TypeError(f"loads takes bytes, not {type(data).__name__}.") from None
         view = view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
         try:
-            _check_sizes(view)
-            keep_heap(len(view))
-            return self.node(unpack(view), "", 0)
+            return self.decode(view)
         except msgpack.OutOfData:
             raise SerdeError(
                 f"the value goes on beyond the {len(view)} bytes given.\n"
@@ -114,7 +116,22 @@ class Decoder:
             reason = str(error) or "it is not msgpack"
             raise SerdeError(f"the value cannot be decoded: {reason}.\n{_DAMAGED}") from error
 
+    def decode(self, view: memoryview) -> Any:
+        keep_heap(len(view))
+        if _COMPILED:
+            try:
+                return read(self, view)
+            except Exception:
+                pass
+        return self.node(self._unpack(view), "", 0)
+
+    def _unpack(self, view: memoryview) -> Any:
+        _check_sizes(view)
+        return unpack(view)
+
     def node(self, node: Any, path: str, depth: int) -> Any:
+        if path is BUILT:
+            return node
         kind = type(node)
         is_tagged = kind is list and node and type(node[0]) is _Tag
         if is_tagged and node[0] is not _TUPLE:
@@ -138,7 +155,7 @@ class Decoder:
     ) -> list[Any]:
         if depth >= MAX_DEPTH:
             raise too_deep()
-        if ATOMS.issuperset(map(type, items)):
+        if path is BUILT or ATOMS.issuperset(map(type, items)):
             return items
         named = enumerate(items) if names is None else zip(names, items)
         # Paths are kept short, or a long key above many values would be copied for each.
@@ -195,11 +212,11 @@ class Decoder:
 
     def _int(self, node: list[Any], path: str, depth: int) -> int:
         _, data = node
-        return int.from_bytes(memoryview(data), "big", signed=True)
+        return int.from_bytes(_values.exactly(bytes, data), "big", signed=True)
 
     def _str(self, node: list[Any], path: str, depth: int) -> str:
         _, data = node
-        return bytes.decode(data, errors="surrogatepass")
+        return bytes.decode(_values.exactly(bytes, data), errors="surrogatepass")
 
     def _dict(self, node: list[Any], path: str, depth: int) -> dict[Any, Any]:
         keys = _values.checked_keys(self.items(node[1::2], path, depth))
@@ -214,10 +231,8 @@ class Decoder:
             if type(indices) is not list or not whole or not 0 <= real <= len(indices):
                 raise ValueError("its rows are malformed")
             origin = Origin(np.array(indices, np.int64), real, *when)
-        if type(fields) is not dict and fields[0] not in ("dict", "tuple"):
-            raise ValueError("its fields are malformed")
         fields = self.node(fields, path, depth)
-        if type(fields) is list:
+        if type(fields) not in (dict, tuple):
             raise ValueError("its fields are malformed")
         return with_origin(fields, origin)
 

@@ -13,17 +13,21 @@ import numpy as np
 
 from batchkit._core._batch import Batch, Origin, TupleBatch
 from batchkit._core._errors import BackendError, SerdeError, name_field, name_type
+from batchkit._core._kernels import has_kernel
 from batchkit._core._tensors import Array, as_numpy
-from batchkit._core._tree import ATOMS, is_json_like, is_namedtuple, join, with_tagged_tuples
+from batchkit._core._tree import ATOMS, is_json_like, is_namedtuple, join
 
 from . import _dtypes, _registry, _values
-from ._format import EXT_CODE, MAX_AXES, MAX_BYTES, MAX_DEPTH, checksum, tag, too_deep
+from ._format import EXT_CODE, MAX_AXES, MAX_BYTES, MAX_DEPTH, Declined, checksum, tag, too_deep
+
+if _COMPILED := has_kernel("serde._kernel"):
+    from ._kernel import Written, write
 
 _TEXT, _CONTAINERS = frozenset({str}), frozenset({dict, list, tuple})
 _COPIED = 4096  # Up to so many bytes, a copy of an array is quicker than a view.
 _REFUSALS = (OverflowError, msgspec.EncodeError)
 _PLAIN = ATOMS | _CONTAINERS
-_TUPLE, _ARRAY = tag("tuple"), tag("array")
+_ARRAY = tag("array")
 
 
 def _big_integer(number: int) -> list[Any]:
@@ -35,10 +39,14 @@ class Encoder:
 
     _checksums = True
     _allow_pickle = False
-    _packs_byte_lists = True  # Otherwise `node` is called for each list that holds bytes.
 
     def __init__(self) -> None:
         self._as_is = ATOMS
+
+    @property
+    def _inline_bytes(self) -> int:
+        """The kernel writes arrays of up to this size itself, and gives the others to ``array``."""
+        return MAX_BYTES if type(self).array is Encoder.array else -1
 
     @functools.cached_property
     def _pack(self) -> Callable[[Any], bytes]:
@@ -47,20 +55,24 @@ class Encoder:
         return pack
 
     def dumps(self, value: Any) -> bytes:
+        return b"".join(self.pieces(value))
+
+    def pieces(self, value: Any) -> list[bytes | memoryview]:
+        """The bytes in parts, of which some may be the memory of the value's arrays."""
         try:
             try:
+                if _COMPILED:
+                    return write(self, value, "", 0)
                 node = self.node(value, "", 0)
                 if node is value and type(node) in _PLAIN:
                     # msgspec writes plain values as msgpack does, in less than half the time.
-                    try:
-                        return msgspec.msgpack.encode(node)
-                    except _REFUSALS:
-                        pass
-                return self._packed(node)
-            except UnicodeEncodeError:
+                    with contextlib.suppress(*_REFUSALS):
+                        return [msgspec.msgpack.encode(node)]
+                return [self._packed(node)]
+            except (UnicodeEncodeError, Declined):
                 # Rare enough that strings are only looked at once one has failed.
                 self._as_is = ATOMS - _TEXT
-                return self._packed(self.node(value, "", 0))
+                return [self._packed(self.node(value, "", 0))]
         except UnicodeEncodeError as error:
             raise SerdeError(
                 f"the name {error.object!r}, of a type or a record's field, is not valid Unicode.\n"
@@ -73,7 +85,7 @@ class Encoder:
 
     def dumps_each(self, values: list[Any]) -> Iterator[bytes]:
         """What ``dumps`` gives for each value. An error comes when its value's turn does."""
-        if is_json_like(values, MAX_DEPTH, False):
+        if is_json_like(values, MAX_DEPTH):
             with contextlib.suppress(*_REFUSALS, UnicodeEncodeError, RecursionError):
                 return iter(list(map(msgspec.msgpack.encode, values)))
         return map(self.dumps, values)
@@ -97,11 +109,10 @@ class Encoder:
         if kind in self._as_is:
             return value
         if kind in _CONTAINERS and self._as_is is ATOMS:
-            levels, byte_lists = MAX_DEPTH - depth, self._packs_byte_lists
-            if is_json_like(value, levels, byte_lists):
+            if _COMPILED:
+                return Written(write(self, value, path, depth))
+            if is_json_like(value, MAX_DEPTH - depth):
                 return value
-            if tagged := with_tagged_tuples(value, _TUPLE, levels, byte_lists):
-                return tagged
         if kind is dict:
             return self._mapping(value, path, depth)
         if kind is list:

@@ -23,6 +23,17 @@ MAX_COMPARED_BYTES = 2**16  # Of an integer key that has to be compared with a D
 MAX_BYTES = 2**32 - 1  # Of one array, string or bytes value: msgpack's own limit.
 
 
+class Declined(Exception):
+    """The kernel leaves the whole value to its twin."""
+
+
+class _Built(str):
+    """Its own type makes it another object than any path."""
+
+
+BUILT = _Built()  # In place of a path: the kernel has built these parts already.
+
+
 @functools.cache
 def tag(kind: str) -> object:
     """What stands first in the msgpack array of a value that msgpack has no type for."""

@@ -32,14 +32,14 @@ def _zone_names() -> set[str]:
     return zoneinfo.available_timezones()
 
 
-def _zone_parts(moment: dt.datetime | dt.time) -> list[Any]:
+def zone_parts(moment: dt.datetime | dt.time) -> list[Any]:
     """The offset from UTC in microseconds, which fixes the instant, and the zone's name."""
     offset = moment.utcoffset()
     name = getattr(moment.tzinfo, "key", None) or getattr(moment.tzinfo, "zone", None)
     return [None if offset is None else offset // _MICROSECOND, name]
 
 
-def _zone(offset: int | None, name: str | None) -> dt.tzinfo | None:
+def time_zone(offset: int | None, name: str | None) -> dt.tzinfo | None:
     # Only a listed name may reach ZoneInfo, which would take any other for a path or a module.
     if name is not None and name in _zone_names():
         import zoneinfo
@@ -53,12 +53,12 @@ def _date_parts(day: dt.date) -> list[Any]:
 
 
 def _time_parts(time: dt.datetime | dt.time) -> list[Any]:
-    return [time.hour, time.minute, time.second, time.microsecond, time.fold, *_zone_parts(time)]
+    return [time.hour, time.minute, time.second, time.microsecond, time.fold, *zone_parts(time)]
 
 
 def _time(*parts: Any) -> dt.time:
     hour, minute, second, microsecond, fold, offset, name = parts
-    return dt.time(hour, minute, second, microsecond, _zone(offset, name), fold=fold)
+    return dt.time(hour, minute, second, microsecond, time_zone(offset, name), fold=fold)
 
 
 def _datetime(year: int, month: int, day: int, *time: Any) -> dt.datetime:
@@ -66,9 +66,9 @@ def _datetime(year: int, month: int, day: int, *time: Any) -> dt.datetime:
     offset = time[-2]
     # pytz does not use fold, and zones' rules change; the instant must not.
     for candidate in (moment, moment.replace(fold=1 - moment.fold)):
-        if _zone_parts(candidate)[0] == offset:
+        if zone_parts(candidate)[0] == offset:
             return candidate
-    return moment.replace(tzinfo=_zone(offset, None))
+    return moment.replace(tzinfo=time_zone(offset, None))
 
 
 def _ticks(value: Any) -> list[Any]:
@@ -84,19 +84,19 @@ def _unit(unit: Any) -> Any:
 def _timestamp(ticks: int, unit: str, offset: int | None, name: str | None) -> Any:
     stamp = _pandas().Timestamp(np.datetime64(ticks, _unit(unit)))
     if name is not None:
-        utc = _exactly(int, ticks) * 10**6 // _PER_SECOND[unit]
+        utc = exactly(int, ticks) * 10**6 // _PER_SECOND[unit]
         # Beyond datetime's years a zone has no rules, and pandas would make up a local time.
-        if utc not in _YEARS or utc + _exactly(int, offset) not in _YEARS:
-            offset, name = _exactly(int, offset), None
-    zone = _zone(offset, name)
+        if utc not in _YEARS or utc + exactly(int, offset) not in _YEARS:
+            offset, name = exactly(int, offset), None
+    zone = time_zone(offset, name)
     return stamp if zone is None else stamp.tz_localize("UTC").tz_convert(zone)
 
 
 def _period(ordinal: int, frequency: str) -> Any:
     # pandas takes most of a minute to refuse a frequency of 30,000 digits.
-    if len(_exactly(str, frequency)) > 64:
+    if len(exactly(str, frequency)) > 64:
         raise ValueError("its frequency is malformed")
-    return _pandas().Period(ordinal=_exactly(int, ordinal), freq=frequency)
+    return _pandas().Period(ordinal=exactly(int, ordinal), freq=frequency)
 
 
 def checked_keys(keys: Sequence[Any]) -> Sequence[Any]:
@@ -133,10 +133,10 @@ def _innermost(keys: Iterable[Any]) -> Iterator[Any]:
 
 def _from_text(module: str, name: str) -> Callable[[str], Any]:
     find = functools.cache(lambda: getattr(importlib.import_module(module), name))
-    return lambda text: find()(_exactly(str, text))
+    return lambda text: find()(exactly(str, text))
 
 
-def _exactly(kind: type, value: Any) -> Any:
+def exactly(kind: type, value: Any) -> Any:
     if type(value) is not kind:
         raise ValueError(f"a {kind.__name__} was expected")
     return value
@@ -163,7 +163,7 @@ _TYPES: list[tuple[str, str, Callable[[Any], list[Any]], Callable[..., Any]]] = 
         "bytearray",
         "builtins.bytearray",
         lambda b: [bytes(b)],
-        lambda b: bytearray(_exactly(bytes, b)),
+        lambda b: bytearray(exactly(bytes, b)),
     ),
     ("decimal", "decimal.Decimal", lambda d: [str(d)], _from_text("decimal", "Decimal")),
     ("uuid", "uuid.UUID", lambda u: [str(u)], _from_text("uuid", "UUID")),
@@ -178,15 +178,15 @@ _TYPES: list[tuple[str, str, Callable[[Any], list[Any]], Callable[..., Any]]] = 
         lambda span: [span.days, span.seconds, span.microseconds],
         lambda days, seconds, microseconds: dt.timedelta(days, seconds, microseconds),
     ),
-    ("np.str", "numpy.str_", lambda s: [s[:]], lambda s: np.str_(_exactly(str, s))),
-    ("np.bytes", "numpy.bytes_", lambda b: [b[:]], lambda b: np.bytes_(_exactly(bytes, b))),
+    ("np.str", "numpy.str_", lambda s: [s[:]], lambda s: np.str_(exactly(str, s))),
+    ("np.bytes", "numpy.bytes_", lambda b: [b[:]], lambda b: np.bytes_(exactly(bytes, b))),
     (
         "pd.Period",
         "pandas.Period",
         lambda period: [int(period.ordinal), period.freqstr],
         _period,
     ),
-    ("pd.Timestamp", "pandas.Timestamp", lambda t: _ticks(t) + _zone_parts(t), _timestamp),
+    ("pd.Timestamp", "pandas.Timestamp", lambda t: _ticks(t) + zone_parts(t), _timestamp),
     (
         "pd.Timedelta",
         "pandas.Timedelta",

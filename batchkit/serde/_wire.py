@@ -28,30 +28,28 @@ from batchkit._core._tree import ATOMS, children, is_dataclass, is_namedtuple, m
 from batchkit._memory._arena import HEAP, is_small, small_fields, view
 from batchkit._memory._shared import Slot
 
-from . import _alike, _dtypes
+from . import _dtypes
 from ._classes import Classes, ClassList, is_importable
 from ._decoder import Decoder, extension
 from ._encoder import Encoder
-from ._format import tag
+from ._format import MAX_BYTES, tag
 
 _IN_SLOT = tag("slot")
 _REMEMBERED_LAYOUTS = 256
-_TEXT, _BYTES = frozenset({str}), frozenset({bytes})
-_MANY_BYTES = 1 << 15
-_MANY_VALUES, _COLUMN_DEPTH = 8, 8
+_TEXT = frozenset({str})
+_SMALL = 2048  # Bytes. Only larger arrays are worth a place of their own in a slot.
 # Faster than msgpack's, but it would turn msgpack's timestamps into datetimes.
 _unpack = msgspec.msgpack.Decoder(ext_hook=lambda code, data: extension(code, bytes(data))).decode
 # A memmap arrives as an array, which computes the same.
 _KEEP_THEIR_CLASS = frozenset({dict, list, tuple, Batch, TupleBatch, np.ndarray, np.memmap})
-_AS_STORED = ATOMS | {dict, tuple, np.ndarray}
+_AS_STORED = ATOMS | {dict, list, tuple, np.ndarray}
 _NEW = copyreg.__newobj__  # type: ignore[attr-defined]
 
 
 class WireEncoder(Encoder):
-    """Leaves arrays in ``slot``, while there is one, and writes their offsets."""
+    """Leaves large arrays in ``slot``, while there is one, and writes their offsets."""
 
     _checksums = False
-    _packs_byte_lists = False
 
     def __init__(self, classes: Classes | ClassList, *, allow_pickle: bool) -> None:
         super().__init__()
@@ -63,21 +61,29 @@ class WireEncoder(Encoder):
         self._headers: dict[tuple[Any, ...], bytes] = {}
         self._open: list[int] = []  # The ids of the objects whose state is being written.
 
-    def dumps_batch(self, batch: Any) -> bytes:
-        """As ``dumps``. A flat batch whose arrays are laid out as before gets the same bytes."""
+    @property
+    def _inline_bytes(self) -> int:
+        return MAX_BYTES if self.slot is None else _SMALL
+
+    def layout(self, batch: Any) -> bytes | None:
+        """Where a flat batch lies, if all its arrays were made in the slot."""
         keys = layout = None
         if self.slot is not None and type(batch) is tuple:
             layout = self.slot.layout(batch)
         # Keys other than text can be equal without being the same, as 1 and True are.
         elif self.slot is not None and type(batch) is dict and _TEXT.issuperset(map(type, batch)):
             keys, layout = tuple(batch), self.slot.layout(batch.values())
-        if layout is None or subclasses:
-            return self.dumps(batch)
+        if not layout or subclasses:
+            return None
         header = self._headers.get((keys, layout))
         if header is None:
+            offsets, dtypes, shapes = zip(*layout)
+            if len(set(offsets)) < len(offsets):  # Each field must have memory of its own.
+                return None
             if len(self._headers) >= _REMEMBERED_LAYOUTS:
                 self._headers.clear()
-            header = self._headers[keys, layout] = self.dumps(batch)
+            described = list(map(self._describe, dtypes, keys or map(str, itertools.count())))
+            header = self._headers[keys, layout] = self.dumps([keys, shapes, described, offsets])
         return header
 
     def node(self, value: Any, path: str, depth: int) -> Any:
@@ -88,31 +94,13 @@ class WireEncoder(Encoder):
         is_container = self._open and isinstance(value, (Mapping, list, tuple, np.ndarray))
         if is_container and type(value) not in _KEEP_THEIR_CLASS:
             return self.other(value, path, depth)  # The object's methods may rely on that class.
-        is_column = self.slot is not None and type(value) is list
-        if is_column and _BYTES.issuperset(map(type, value)):
-            ends = list(itertools.accumulate(map(len, value), initial=0))
-            if ends[-1] >= _MANY_BYTES:
-                return self._in_slot(value, ends)
         if type(value) is msgpack.Timestamp and not self._is_digested:
             return [tag("timestamp"), value.seconds, value.nanoseconds]
-        # With a ClassList, the bytes are digested or kept.
-        is_long = type(value) is list and len(value) >= _MANY_VALUES and depth < _COLUMN_DEPTH
-        if is_long and isinstance(self._classes, Classes) and (found := _alike.apart(value)):
-            return [tag("alike"), *found[:2], self.node(found[2], path, depth + 1)]
         return super().node(value, path, depth)
-
-    def _in_slot(self, values: list[bytes], ends: list[int]) -> list[Any]:
-        """Such as undecoded files. Inside the message, they would be copied several times over."""
-        assert self.slot is not None
-        array = self.slot.empty((ends[-1],), np.dtype(np.uint8))
-        with array.data as memory:
-            for value, (start, stop) in zip(values, itertools.pairwise(ends)):
-                memory[start:stop] = value
-        return [tag("bytes"), self.slot.place(array), ends]
 
     def array(self, array: Array, path: str, depth: int) -> list[Any]:
         dtype = array.dtype
-        if self.slot is None or dtype.hasobject or not array.size:
+        if self.slot is None or dtype.hasobject or array.nbytes <= _SMALL:
             encoded = super().array(array, path, depth)
         else:
             encoded = [_IN_SLOT, self._describe(dtype, path), array.shape, self.slot.place(array)]
@@ -204,9 +192,7 @@ class WireDecoder(Decoder):
     kinds: ClassVar[dict[str, str]] = {
         **Decoder.kinds,
         "slot": "_slot",
-        "bytes": "_bytes",
         "entries": "_entries",
-        "alike": "_alike",
         "tensor": "_tensor",
         "subclass": "_subclass",
         "enum": "_enum",
@@ -225,22 +211,20 @@ class WireDecoder(Decoder):
 
     def read(self, data: Any, base: Array | None = None, *, copy: bool = False) -> Any:
         """The value, with its arrays over ``base``, the used part of a slot, or copied from it."""
-        return self._built(_unpack(data), base, _always if copy else _never)
+        return self._read(data, base, _always if copy else _never)
 
-    def read_batch(self, header: bytes, base: Array, *, copy: bool) -> Any:
-        """As ``read``, but small fields are copied, and a flat batch's header is parsed once."""
-        copies = _always if copy else is_small
+    def read_batch(self, data: Any, base: Array | None, *, copy: bool) -> Any:
+        """As ``read``, but small fields are copied."""
+        return self._read(data, base, _always if copy else is_small)
+
+    def read_layout(self, header: bytes, base: Array, *, copy: bool) -> Any:
+        """As ``read_batch``, for what ``WireEncoder.layout`` gave. Each is parsed once."""
         layout = self._layouts.get(header)
         if layout is None:
-            tree = _unpack(header)
-            keys = list(tree) if type(tree) is dict else None
-            fields = list(tree.values()) if keys else tree[1:] if _is_a("tuple", tree) else None
-            if not fields or not all(_is_a("slot", field) for field in fields):
-                return self._built(tree, base, copies)
             if len(self._layouts) >= _REMEMBERED_LAYOUTS:
                 self._layouts.clear()
-            _, descriptions, shapes, offsets = zip(*fields)
-            dtypes = [_dtypes.parse(description) for description in descriptions]
+            keys, shapes, descriptions, offsets = self.read(header)
+            dtypes = list(map(_dtypes.parse, descriptions))
             small = small_fields(shapes, dtypes)
             layout = self._layouts[header] = keys, shapes, dtypes, offsets, small
         keys, shapes, dtypes, offsets, small = layout
@@ -249,12 +233,15 @@ class WireDecoder(Decoder):
             arrays[at] = HEAP.copy(arrays[at])
         return tuple(arrays) if keys is None else dict(zip(keys, arrays))
 
-    def _built(self, tree: Any, base: Array | None, copies: Callable[[int, int], bool]) -> Any:
+    def _read(self, data: Any, base: Array | None, copies: Callable[[int, int], bool]) -> Any:
         self._base, self._copies = base, copies
         try:
-            return self.node(tree, "", 0)
+            return self.decode(memoryview(data))
         finally:
             self._base = None
+
+    def _unpack(self, view: memoryview) -> Any:
+        return _unpack(view)
 
     def _slot(self, node: list[Any], path: str, depth: int) -> Array:
         _, description, shape, offset = node
@@ -262,16 +249,6 @@ class WireDecoder(Decoder):
         assert base is not None
         array = view(shape, _dtypes.parse(description), base, offset)
         return HEAP.copy(array) if self._copies(array.nbytes, base.size) else array
-
-    def _bytes(self, node: list[Any], path: str, depth: int) -> list[bytes]:
-        _, offset, ends = node
-        assert self._base is not None
-        with self._base[offset:].data as memory:
-            return [bytes(memory[start:stop]) for start, stop in itertools.pairwise(ends)]
-
-    def _alike(self, node: list[Any], path: str, depth: int) -> list[Any]:
-        _, kind, data, values = node
-        return _alike.TOGETHER[kind](data, self.node(values, path, depth + 1))
 
     def _entries(self, node: list[Any], path: str, depth: int) -> Entries:
         return Entries(self.node(node[1], path, depth))
@@ -330,11 +307,6 @@ def _with_alpha_in_info(value: Any) -> Any:
     twin = value.copy()
     twin.info.setdefault("transparency", bytes(value.getpalette("RGBA")[3::4]))
     return twin
-
-
-def _is_a(kind: str, node: Any) -> bool:
-    # A list of strings may start with the same word; its first item is then a plain str.
-    return type(node) is list and node[:1] == [kind] and type(node[0]) is not str
 
 
 def _always(nbytes: int, slot_bytes: int) -> bool:

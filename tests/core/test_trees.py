@@ -89,8 +89,8 @@ def test_serde_gives_the_same_by_its_short_ways(monkeypatch):
         return documents, [ascii(bk.serde.loads(data, "numpy")) for data in documents]
 
     found = there_and_back()
-    for module, name in (_encoder, "with_tagged_tuples"), (_decoder, "with_real_tuples"):
-        monkeypatch.setattr(module, name, lambda *args: None)
+    for module in _encoder, _decoder:
+        monkeypatch.setattr(module, "_COMPILED", False)
         monkeypatch.setattr(module, "is_json_like", lambda *args: False)
     assert there_and_back() == found
 
