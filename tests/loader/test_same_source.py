@@ -120,6 +120,14 @@ def test_the_chunks_of_a_table_do_not_count():
 
 
 @pytest.mark.main_env
+@pytest.mark.parametrize("chunks", [3, 500])
+def test_the_chunks_of_a_hugging_face_dataset_do_not_count(chunks):
+    import datasets
+
+    resumed(*(datasets.Dataset(table(np.arange(COUNT), count)) for count in (1, chunks)))
+
+
+@pytest.mark.main_env
 @pytest.mark.parametrize("cut", [0, 3])
 def test_the_fingerprint_of_a_table_is_as_released_wherever_its_buffers_begin(cut):
     import pyarrow as pa

@@ -2,67 +2,119 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+_Runs = Callable[[int, int], Any]  # Gives the content of the rows from `start` to `stop`, if any.
 
-def arrow_content(array: Any) -> Any:
+
+def arrow_content(data: Any) -> Any:
     """Those of a table or a column."""
+    return arrow_runs(data)(0, len(data))
+
+
+def arrow_runs(data: Any) -> _Runs:
+    """What gives ``arrow_content(data[start:stop])``, and looks into each chunk only once."""
     import pyarrow as pa
 
-    if isinstance(array, (pa.Table, pa.RecordBatch)):
-        return {name: _content(part, pa) for name, part in zip(array.schema.names, array.columns)}
-    return _content(array, pa)
+    if isinstance(data, (pa.Table, pa.RecordBatch)):
+        return _by_name(dict(zip(data.schema.names, map(arrow_runs, data.columns))))
+    chunks = data.chunks if isinstance(data, pa.ChunkedArray) else [data]
+    starts = [0, *itertools.accumulate(map(len, chunks))]
+    opened: dict[int, _Runs] = {}
+
+    def run(start: int, stop: int) -> Any:
+        if start == stop:
+            return None
+        at, after = bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)
+        start, stop = start - starts[at], stop - starts[at]
+        if after > at + 1:
+            parts = pa.chunked_array(chunks[at:after])[start:stop].chunks
+            return _of_array(pa.concat_arrays(parts))(0, stop - start)
+        if at not in opened:
+            opened[at] = _of_array(chunks[at])
+        return opened[at](start, stop)
+
+    return run
 
 
-def _content(array: Any, pa: Any) -> Any:
-    # It runs for each run of rows, so it calls none of Arrow's compute functions unless it must.
+def _of_array(array: Any) -> _Runs:
+    """It copies no value, and reads none before its row is asked for."""
+    import pyarrow as pa
+
+    kind, types = array.type, pa.types
     if not len(array):
-        return None
-    if type(array) is pa.ChunkedArray:
-        array = array.chunk(0) if array.num_chunks == 1 else pa.concat_arrays(array.chunks)
-    kind, types, cls = array.type, pa.types, type(array)
+        return lambda start, stop: None
     if isinstance(array, pa.ExtensionArray):
-        return _content(array.storage, pa)
-    if cls is pa.DictionaryArray:
-        return _content(array.dictionary_decode(), pa)
-    if cls is pa.NullArray:
-        return len(array)
-    if cls is pa.StringViewArray or cls is pa.BinaryViewArray:  # Arrow's functions refuse these.
-        return array.to_pylist()
+        return _of_array(array.storage)
+    if types.is_dictionary(kind):
+        return lambda start, stop: _whole(array[start:stop].dictionary_decode())
+    if types.is_null(kind):
+        return lambda start, stop: stop - start
+    if types.is_string_view(kind) or types.is_binary_view(kind):  # Arrow's functions refuse these.
+        return lambda start, stop: array[start:stop].to_pylist()
     if array.null_count:
-        return [array.is_null().to_numpy(zero_copy_only=False), _content(array.drop_null(), pa)]
-    if cls in (pa.StringArray, pa.LargeStringArray, pa.BinaryArray, pa.LargeBinaryArray):
+        return lambda start, stop: _with_nulls(array[start:stop])
+    if types.is_integer(kind) or types.is_floating(kind):
+        return _of_numbers(array.to_numpy())
+    is_large = types.is_large_string(kind) or types.is_large_binary(kind)
+    if is_large or types.is_string(kind) or types.is_binary(kind):
         _, offsets, data = array.buffers()
-        is_large = cls is pa.LargeStringArray or cls is pa.LargeBinaryArray
-        lengths, first, size = _spans(array, offsets, is_large)
-        return [lengths, np.frombuffer(data or b"", np.uint8)[first : first + size]]
-    if cls is pa.ListArray or cls is pa.LargeListArray:
-        lengths, first, size = _spans(array, array.buffers()[1], cls is pa.LargeListArray)
-        return [lengths, _content(array.values.slice(first, size), pa)]
-    if cls is pa.StructArray:
-        fields = {kind.field(at).name: array.field(at) for at in range(kind.num_fields)}
+        ends = np.frombuffer(offsets, "i8" if is_large else "i4", array.offset + len(array) + 1)
+        return _of_spans(ends[array.offset :], _of_numbers(np.frombuffer(data or b"", np.uint8)))
+    if types.is_list(kind) or types.is_large_list(kind):
+        return _of_spans(array.offsets.to_numpy(), _of_items(array))
+    if types.is_fixed_size_list(kind):
+        size, first, items = kind.list_size, array.offset, _of_items(array)
+        return lambda start, stop: [size, items((first + start) * size, (first + stop) * size)]
+    if types.is_struct(kind):
+        fields = dict(zip((field.name for field in kind), array.flatten()))
         if fields.keys() == {"bytes", "path"} and types.is_string(fields["path"].type):
-            return [_content(fields["bytes"], pa), _without_folder(fields["path"].to_pylist())]
-        return {name: _content(part, pa) for name, part in fields.items()}
-    if cls is pa.FixedSizeListArray:
-        size = kind.list_size
-        return [size, _content(array.values.slice(array.offset * size, len(array) * size), pa)]
-    if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
-        return array.to_numpy(zero_copy_only=False)
+            files, paths = _of_array(fields["bytes"]), fields["path"]
+            return lambda a, b: [files(a, b), _without_folder(paths[a:b].to_pylist())]
+        return _by_name({name: _of_array(part) for name, part in fields.items()})
+    if types.is_boolean(kind):
+        return lambda start, stop: array[start:stop].to_numpy(zero_copy_only=False)
     if types.is_temporal(kind) and kind.bit_width <= 64:
-        return [str(kind), array.view(f"int{kind.bit_width}").to_numpy()]
-    return array.to_pylist()
+        name, counts = str(kind), array.view(f"int{kind.bit_width}").to_numpy()
+        return lambda start, stop: [name, counts[start:stop]]
+    return lambda start, stop: array[start:stop].to_pylist()
 
 
-def _spans(array: Any, offsets: Any, is_large: bool) -> tuple[Any, int, int]:
-    """The length of each entry, where the first begins, and how long all are together."""
-    dtype, width = (np.int64, 8) if is_large else (np.int32, 4)
-    ends: Any = np.frombuffer(offsets, dtype, len(array) + 1, array.offset * width)
-    first = ends.item(0)
-    return (ends[1:] - ends[:-1]).astype(np.int64, copy=False), first, ends.item(-1) - first
+def _whole(array: Any) -> Any:
+    return _of_array(array)(0, len(array))
+
+
+def _with_nulls(array: Any) -> Any:
+    if not array.null_count:
+        return _whole(array)
+    return [array.is_null().to_numpy(zero_copy_only=False), _whole(array.drop_null())]
+
+
+def _of_numbers(values: Any) -> _Runs:
+    return lambda start, stop: values[start:stop]
+
+
+def _of_items(lists: Any) -> _Runs:
+    items = _of_array(lists.values)
+    return lambda start, stop: items(start, stop) if start < stop else None
+
+
+def _of_spans(ends: Any, items: _Runs) -> _Runs:
+    def run(start: int, stop: int) -> Any:
+        lengths = (ends[start + 1 : stop + 1] - ends[start:stop]).astype(np.int64, copy=False)
+        return [lengths, items(ends.item(start), ends.item(stop))]
+
+    return run
+
+
+def _by_name(parts: dict[str, _Runs]) -> _Runs:
+    return lambda start, stop: {name: part(start, stop) for name, part in parts.items()}
 
 
 def _without_folder(paths: list[str | None]) -> list[str | None]:

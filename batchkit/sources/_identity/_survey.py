@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import enum
+import functools
 import hashlib
 import os
 from collections import UserDict
@@ -25,12 +26,13 @@ from batchkit._core._tree import ATOMS, children, is_dataclass
 from batchkit.serde._classes import ClassList
 from batchkit.serde._wire import WireEncoder
 
-from ._arrow_content import arrow_content
+from ._arrow_content import arrow_content, arrow_runs
 
 LIMIT = 64 << 20  # Bytes of arrays. Other things count as the bytes that would take as long.
 _PACKED, _OBJECT, _ENCODED = 4, 256, 4096  # A byte of msgpack, an object, and one through serde.
 _RUN, _RUN_ROWS = 64 << 10, 4096
 _LEAST_RUNS = 8
+_FEW_CHUNKS = 256  # Of more, most are never hashed, and it does not pay to list them.
 # The dtypes whose bytes are hashed as they are stored, with their names.
 _AS_STORED = {np.dtype(f"<{code}"): np.dtype(f"<{code}").str for code in "?bBhHiIlLqQefd"}
 
@@ -60,6 +62,19 @@ def surveying(survey: Survey | None = None) -> Iterator[Survey]:
         _current.reset(token)
 
 
+class _ArrowRun:
+    """It stands for a slice of Arrow data, and counts as the one object that the slice is."""
+
+    __slots__ = ("runs", "start", "stop")
+
+    def __init__(self, runs: Callable[[int, int], Any], start: int, stop: int) -> None:
+        self.runs, self.start, self.stop = runs, start, stop
+
+
+def _sliced(data: Any) -> Callable[[int, int], _ArrowRun]:
+    return functools.partial(_ArrowRun, arrow_runs(data))
+
+
 class Survey:
     """The taking of one fingerprint."""
 
@@ -78,7 +93,10 @@ class Survey:
         """The hash of a column, of which ``run(start, stop)`` gives some rows."""
         hashed = hashlib.sha256(b"%d" % length)
         if length:
-            allowed, size = self.left, self._run_length(length, run)
+            allowed = self.left
+            if type(run(0, 1)).__name__ == "ChunkedArray":  # Arrow gives all rows without a copy.
+                run = _sliced(run(0, length))
+            size = self._run_length(length, run)
             self.left, count = allowed, -(-length // size)
             for done, number in enumerate(_spread(count)):
                 spent = allowed - self.left
@@ -130,12 +148,13 @@ class Survey:
 
         def column(series: Any) -> str:
             def run(start: int, stop: int) -> Any:
-                part = series.slice(start, stop - start)
-                return part.to_physical().to_numpy() if is_array else part.to_list()
+                part = stored.slice(start, stop - start)
+                return part.to_numpy() if is_array else part.to_list()
 
             dtype = series.dtype
             is_wide = "128" in str(dtype) or dtype.is_decimal()  # numpy has no such.
             is_array = not is_wide and (dtype.is_numeric() or dtype.is_temporal())
+            stored = series.to_physical() if is_array and dtype.is_temporal() else series
             return self.rows(len(series), run)
 
         return digest([[series.name, column(series)] for series in frame.get_columns()])
@@ -144,6 +163,8 @@ class Survey:
         """Of a Hugging Face dataset. Nothing is decoded, and no transform runs."""
         data, order = dataset.data, dataset._indices  # The order has no public name.
         if order is None:
+            if len(dataset) and data.table.column(0).num_chunks <= _FEW_CHUNKS:
+                return self.rows(len(dataset), _sliced(data.table))
             return self.rows(len(dataset), lambda start, stop: data.fast_slice(start, stop - start))
         rows = order.column(0).to_numpy()
         if data.num_rows <= LIMIT and data.table.nbytes <= LIMIT:
@@ -174,6 +195,8 @@ class Survey:
         self.left -= _OBJECT
         if type(value) is np.ndarray:
             return self._array(value)
+        if type(value) is _ArrowRun:
+            return value.runs(value.start, value.stop)
         if type(value).__module__ == "pyarrow.lib" and hasattr(value, "slice"):
             return arrow_content(value)
         if isinstance(value, np.generic) and value.dtype.kind in "biu":
