@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Iterator, Sized
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ _WRAPS_ONE = ("base_dataset", "dataset", "iterable", "test_data")
 _WRAPS_MANY = ("datasets", "iterables")
 
 
+@functools.cache
 def gluonts(module: str) -> Any:
     return require(f"gluonts.{module}", "batchkit.integrations.gluonts", SourceError)
 

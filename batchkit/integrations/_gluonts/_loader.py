@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import itertools
 import operator
@@ -25,7 +26,7 @@ from batchkit.sources._recognise import by_number
 from batchkit.transforms._chain import Chain
 
 from ._datasets import Recipe, Stage, gluonts, is_one_shot
-from ._stacking import Stacker
+from ._stacking import Stacker, beside_periods, calls_user_code
 from ._transform import Transform
 
 _ENDLESS = 1 << 60
@@ -139,10 +140,13 @@ class GluonLoader(Loader):
         return self._finish(super().replay(epoch, step), Handle(self).batcher())
 
     def _finish(self, held: Any, batcher: Batcher) -> Any:
-        with OwnGlobals(derive_key(self._stack_seed, held.epoch, held.step, "stack")):
+        seeded: Any = contextlib.nullcontext()
+        if calls_user_code(self._stacker):
+            seeded = OwnGlobals(derive_key(self._stack_seed, held.epoch, held.step, "stack"))
+        with seeded:
             batch = self._stacker(held[_ENTRIES].entries, held.indices, batcher)
         if self._converts:
-            batch = convert(batch, batcher)
+            batch = beside_periods(lambda part: convert(part, batcher), batch)
         index_field = {name: held[name] for name in held if name != _ENTRIES}
         return with_origin({**batch, **index_field} if index_field else batch, held._origin)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +25,7 @@ Rows = Sequence[int] | Array
 Stacker = Callable[[list[Any], Rows, Batcher], Any]
 
 _BUFFERS = Buffers()
+_DICT = frozenset({dict})
 
 
 class _Field(Field):
@@ -102,11 +105,24 @@ def _batchify(
         rule = Pad(side="right" if is_right_pad else "left", length=length, dtype=dtype)
         return _arrays.pad(values, field, _BUFFERS, rule)[0]
 
-    return batcher._wrap({key: stack(*column) for key, column in _columns(entries, rows).items()})
+    batch = {key: stack(*column) for key, column in _columns(entries, rows).items()}
+    return beside_periods(batcher._wrap, batch)
+
+
+def beside_periods(walk: Callable[[Any], Any], batch: Any) -> Any:
+    """``walk(batch)``, which looks for arrays and so need not ask each entry's start."""
+    if type(batch) is not dict:
+        return walk(batch)
+    period = {getattr(sys.modules.get("pandas"), "Period", None)}
+    rest = {k: v for k, v in batch.items() if type(v) is not list or set(map(type, v)) != period}
+    return batch | walk(rest)
 
 
 def _columns(entries: list[Any], rows: Rows) -> dict[Any, tuple[list[Any], _Field]]:
     """The first entry's fields. Like gluonts, it passes over any that only later entries have."""
+    if _DICT.issuperset(map(type, entries)):
+        with contextlib.suppress(KeyError):
+            return _fields(entries, rows)
     for row, entry in zip(rows, entries):
         if not isinstance(entry, Mapping):
             raise CollateError(
@@ -119,6 +135,10 @@ def _columns(entries: list[Any], rows: Rows) -> dict[Any, tuple[list[Any], _Fiel
                 f"field {key!r} is in row {rows[0]} but not in row {row}.\n"
                 "Give every entry the field, or leave it out with SelectFields."
             )
+    return _fields(entries, rows)
+
+
+def _fields(entries: list[Any], rows: Rows) -> dict[Any, tuple[list[Any], _Field]]:
     return {key: ([entry[key] for entry in entries], _Field(str(key), rows)) for key in entries[0]}
 
 
@@ -142,6 +162,10 @@ def by_stack_fn(stack_fn: Any) -> Stacker | None:
     if not callable(stack_fn):
         raise TypeError(f"stack_fn must be a function of a list of entries, not {stack_fn!r}.")
     return None
+
+
+def calls_user_code(stacker: Stacker) -> bool:
+    return getattr(stacker, "func", stacker) is not _batchify
 
 
 def by_function(function: Any, entries: list[Any], rows: Rows, batcher: Batcher) -> Any:

@@ -105,7 +105,7 @@ class Transform(BlockOp):
                 yield snapshot(sample)
 
         stream: Iterable[Any] = entries()
-        for link in links(copy.deepcopy(ready._template)):
+        for link in copy.deepcopy(links(ready._template)):
             if _goes_row_by_row(link):
                 stream = link(stream, self._is_train)
             else:
