@@ -1,5 +1,6 @@
 """The quick ways to seed give exactly what the libraries' own ways give."""
 
+import collections
 import copy
 import hashlib
 import pickle
@@ -13,7 +14,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from batchkit._random import _rng, _twisters
+from batchkit._random import _rng, _row_checksum, _twisters
 from batchkit._random._global import OwnGlobals, seed_globals, this_thread
 from batchkit._random._rng import derive_key, generator
 
@@ -196,3 +197,24 @@ def test_another_global_bit_generator_is_seeded_and_put_back(kind):
             assert np.random.rand() == seeded
         assert np.random.get_bit_generator() is usual
         assert np.random.rand() == np.random.RandomState(1).rand()
+
+
+LONG = [n * unit for n in (48, 49, 2047, 2048, 5000) for unit in ("aé\ud800"[n % 3], b"\xff")]
+ROWS = st.recursive(
+    st.one_of(
+        st.none(), st.booleans(), st.integers(), st.floats(), st.text(), st.binary(), st.dates(),
+        st.sampled_from([*LONG, np.arange(3000), np.float64(2), np.str_("a"), list(range(99))]),
+        st.sampled_from([-(2**300), "ab\udc80" * 999, dict.fromkeys(range(1030), 1)]),
+    ),
+    lambda parts: st.one_of(
+        st.lists(parts), st.tuples(parts, parts), st.dictionaries(st.text(), parts),
+        st.dictionaries(st.text(), parts).map(collections.OrderedDict),
+    ),
+    max_leaves=12,
+)  # fmt: skip
+
+
+@given(row=ROWS, crc=st.integers(0, 2**32 - 1), depth=st.integers(0, 4))
+def test_a_rows_checksum_is_the_same_with_and_without_the_kernel(row, crc, depth):
+    assert _row_checksum.checksum(row) == _row_checksum._plain_checksum(row)
+    assert _row_checksum.checksum(row, crc, depth) == _row_checksum._plain_checksum(row, crc, depth)
