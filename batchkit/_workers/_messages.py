@@ -29,8 +29,8 @@ from batchkit.serde._classes import Classes
 from batchkit.serde._wire import WireDecoder, WireEncoder
 
 # epoch, cycle, start, end, filler, even, the lengths of the rows and of the note, and the places'
-# first and step, or 0 if they follow.
-_TASK = struct.Struct("=4q2?4q")
+# first and step, or 0 if they follow. It is padded, since kernels decline rows that are unaligned.
+_TASK = struct.Struct("=4q2?6x4q")
 # Four times, the body's form, how many more times follow, the length of the note after those, and
 # where in the slot the body starts and ends, unless it follows the note.
 _BLOCK = struct.Struct("=4dBHI2q")

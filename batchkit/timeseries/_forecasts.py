@@ -65,7 +65,7 @@ def forecast_frame(
         made: dict[Any, Any] = {}
         for name, column in [
             *((name, column.array.repeat(layout.future)) for name, column in keys.items()),
-            # These stay indexes, since an index's own array is read-only.
+            # An index among these stays one, since its own array is read-only.
             (time_name, times(points + layout.lead_time, layout.future)),
             ("cutoff", times(points - 1, 1).repeat(layout.future)),
             *((name, each.ravel()) for name, each in columns),

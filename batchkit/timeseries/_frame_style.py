@@ -96,14 +96,14 @@ class Stamps:
                 return pd.Index(ordinals, copy=False).astype(dtype, copy=False)
             kinds, examples = self._alike(items, firsts)
             values, codes = self._coded(pd, items[examples], firsts[examples], count, freq, zone)
-            return values.take(codes[kinds].ravel())
+            return values.array.take(codes[kinds].ravel())
 
     def _alike(self, items: Array, firsts: Array) -> tuple[Array | slice, Array | slice]:
         """As ``kinds_of``. Beyond the last rows of a series, only those rows decide its times."""
         assert self.codes is not None
-        last_steps = self.last_steps[items]
-        if (is_inside := firsts <= last_steps[:, 0]).all():
+        if (is_inside := firsts <= self.last_steps[:, 0][items]).all():
             return slice(None), slice(None)
+        last_steps = self.last_steps[items]
         last_codes = self.codes[self.firsts[items, None] + last_steps]
         own = np.where(is_inside, items, -1)
         return kinds_of([own, *(firsts[:, None] - last_steps).T, *last_codes.T])

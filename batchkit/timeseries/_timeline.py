@@ -264,7 +264,10 @@ class Timeline:
 
 def _distinct(times: Any) -> tuple[Array, Any]:
     """A code for each row, and the times that they stand for. A time may have several codes."""
-    are_apart = times.dtype.kind in "iuM" and times.is_monotonic_increasing and times.is_unique
+    # The first rows mostly settle it.
+    are_apart = times.dtype.kind in "iuM" and all(
+        part.is_monotonic_increasing and part.is_unique for part in (times[:1024], times)
+    )
     if times.inferred_type in _KINDS_OF_TIMES and not are_apart:
         codes, distinct = factorize(times, use_na_sentinel=False)
         # Objects with a zone are equal whatever their clocks show, and NaT would become NaN.

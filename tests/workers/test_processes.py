@@ -228,3 +228,40 @@ def test_a_result_of_collate_fn_that_is_nested_too_deeply_names_its_rows(workers
 
     with pytest.raises(bk.CollateError, match=r"rows 0, 1 .* nested too deeply"):
         list(bk.Loader(range(2), 2, collate_fn=nested, num_workers=workers))
+
+
+class Alignment(bk.sources.Source):
+    def __len__(self):
+        return 8
+
+    def read(self, rows, empty):
+        return {"aligned": np.full(len(rows), rows.flags.aligned)}
+
+
+def test_a_tasks_rows_reach_a_worker_aligned_as_kernels_need_them():
+    with bk.Loader(Alignment(), 4, shuffle=True, num_workers=1) as loader:
+        assert [batch["aligned"].all() for batch in loader] == [True, True]
+
+
+def test_fields_that_are_one_array_in_a_worker_arrive_apart_in_every_batch():
+    def twice(batch):
+        return {"x": batch, "y": batch}
+
+    rows = np.arange(40 * 999).reshape(40, -1)
+    with bk.Loader(rows, 1, batch_transform=twice, num_workers=1) as loader:
+        for row, batch in zip(rows, loader, strict=True):
+            batch["x"][...] = -1
+            assert (batch["y"] == row).all()
+
+
+@pytest.mark.parametrize("size", [1, 300, 100_000])
+def test_text_and_bytes_of_any_size_come_back_beside_arrays_and_stay(size):
+    rows = [
+        {"text": chr(200 + n) * size, "file": bytes([n]) * size, "x": np.full(size, n)}
+        for n in range(80)
+    ]
+    with bk.Loader(rows, 2, num_workers=1) as loader:
+        batches = list(loader)
+    for name in "text", "file":
+        assert [cell for batch in batches for cell in batch[name]] == [row[name] for row in rows]
+    assert np.array_equal(np.concatenate([b["x"] for b in batches]), [row["x"] for row in rows])
