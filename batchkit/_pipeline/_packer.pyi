@@ -5,6 +5,7 @@ from batchkit._collate._columns import Empty
 
 class Packer:
     count: int
+    sink: Callable[[Any], None]
     def __init__(
         self,
         room: int,

@@ -114,6 +114,11 @@ cdef class Packer:
     def add(self, sample):
         self.put(sample)
 
+    @property
+    def sink(self):
+        """What a stream's reader gives the samples to."""
+        return self.add
+
     def finish(self):
         """The keys, the columns, and for each whether it must be restored to Python's numbers."""
         cdef Column column

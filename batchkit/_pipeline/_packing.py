@@ -14,7 +14,7 @@ from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import BackendError
 from batchkit._core._kernels import has_kernel
 from batchkit._core._tensors import Array, as_numpy
-from batchkit.sources._rows._row_context import loops
+from batchkit.sources._streams._stream_reader import Sink
 
 # What a packer gives: the keys of dict samples, the length of tuples or else None; the values of
 # each field; and for each field whether its array stands for Python's own numbers.
@@ -25,7 +25,7 @@ _ARRAY = frozenset({np.ndarray})
 
 
 class _Listing:
-    """Stands in for the kernel's packer: the samples stay a list. ``copy`` can be ``snapshot``."""
+    """Stands in for the kernel's packer: the samples stay a list."""
 
     def __init__(
         self,
@@ -36,20 +36,28 @@ class _Listing:
         to_array: Callable[[Any], Any] | None,
     ) -> None:
         self._samples: list[Any] = []
-        self.add = self._samples.append if copy is None else loops.copying_into(self._samples)
+        self._copy = copy
+        self.sink: Sink = self._samples if copy is snapshot else self.add
+
+    def add(self, sample: Any) -> None:
+        self._samples.append(sample if self._copy is None else self._copy(sample))
 
     def extend(self, samples: list[Any]) -> None:
         for sample in samples:
             self.add(sample)
 
     def finish(self) -> PackerOutput:
-        return None, [self._samples], [False]
+        return listed(self._samples)
 
 
 if TYPE_CHECKING or has_kernel("_pipeline._packer"):
     from ._packer import Packer
 else:
     Packer = _Listing
+
+
+def listed(samples: list[Any]) -> PackerOutput:
+    return None, [samples], [False]
 
 
 def _as_array(value: Any) -> Array | None:

@@ -7,18 +7,14 @@ seeded one by one as if each had come alone. The routes for streams build on thi
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import dataclasses
 import itertools
-import sys
-from collections.abc import Callable, Generator, Iterator
-from time import perf_counter
+from collections.abc import Generator, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import BatchkitError
 from batchkit._memory._arena import Arena
 from batchkit._order._position import Point, count_in, malformed
@@ -28,21 +24,18 @@ from batchkit._pipeline._block import Block
 from batchkit._pipeline._packing import packed
 from batchkit._pipeline._pipeline import Pipeline
 from batchkit._pipeline._task import SPAN_ROWS, Task
-from batchkit._random._global import seed_globals
 from batchkit.sources._reader import reader_of
-from batchkit.sources._rows._row_context import RowContext
 from batchkit.sources._source import Source, reads_many
 from batchkit.transforms._chain import BlockOp
 
-from ._cutter import Mark, Spans, cut_batches, cycles_from
+from ._compiled import Pace, cut_batches, make_entries
 from ._drought import Drought
+from ._marks import Mark, Spans, cycles_from
 from ._route import Reading, Route, Steps
 
 Blocks: TypeAlias = Generator[Block | None, None, None]  # None stands for the end of a cycle.
 
-# For workers, cheap spans go several to a task, until that takes this long.
-_TASK_SECONDS = 0.003
-_MOST_SPANS = 32
+_new = tuple.__new__  # Three times as quick as calling a named tuple's class.
 
 
 class BlockPipeline(Pipeline):
@@ -52,10 +45,10 @@ class BlockPipeline(Pipeline):
         super().__post_init__()
         # One call of __getitems__ may refill what the last gave, which is not yet in a batch.
         copied = any(op._user_code for op in self.ops) or isinstance(self.source, Source)
-        self._may_share_reads = not copied and reads_many(type(self.source))
+        self.may_share_reads = not copied and reads_many(type(self.source))
         # Where only transforms of single samples can draw, all spans are made in one go.
-        draws = self.reading_draws or any(isinstance(op, BlockOp) for op in self.ops)
-        self._in_one_go = not (draws and self.runs_user_code)
+        draws = self.reading_draws and not self.reads_streams
+        self.in_one_go = not (draws or any(isinstance(op, BlockOp) for op in self.ops))
 
     def to_send(self, block: Block, arena: Arena) -> Block:
         samples = block.columns
@@ -74,63 +67,7 @@ class BlockPipeline(Pipeline):
         )
 
     def _run(self, task: Task, arena: Arena, block: Block) -> None:
-        self._transform(task, arena, block, None, (self.seed, task.cycle))
-
-    def _transform(
-        self,
-        task: Task,
-        arena: Arena,
-        block: Block,
-        given: list[Any] | None,
-        key: tuple[int, ...],
-        suffix: str = "",
-    ) -> None:
-        """Make the entries of a stream's ``given`` samples, or else of rows that are read here."""
-        start, rows = perf_counter() - block.source, task.rows.tolist()
-        count, done = len(rows if given is None else given), 0
-        samples: list[Any] = []
-        ats: list[int] = []
-
-        def reseed(at: int) -> int:
-            first = at - at % SPAN_ROWS
-            seed_globals(self.global_key(task, first), self.user_code.held)
-            return first + SPAN_ROWS
-
-        guard = self.user_code.guard if given is None else self.user_code.stream_guard
-        with RowContext(key, rows, task.places, guard, suffix=suffix) as context:
-            if self._in_one_go and self.runs_user_code:
-                context.reseeds, context.reseed = SPAN_ROWS, reseed
-            try:
-                while done < count:
-                    if done:
-                        reseed(done)
-                    stop = count if self._in_one_go else min(done + SPAN_ROWS, count)
-                    if given is None:
-                        began = perf_counter()
-                        read, theirs = context.read(self.source, done, stop)
-                        if self._may_share_reads:
-                            read = snapshot(read, sys.maxsize)
-                        block.source += perf_counter() - began
-                    else:
-                        read, theirs = given[done:stop], range(done, stop)
-                    read, theirs = context.transform(
-                        read, theirs, self.ops, guard=given is None, stop=self.by_row
-                    )
-                    samples += read
-                    ats += theirs
-                    done = stop
-            except BatchkitError as error:  # The spans before it are still delivered.
-                block.error = error
-                context.failures = {at: x for at, x in context.failures.items() if at < done}
-            context.reseeds = sys.maxsize
-            block.columns, theirs = self.entries(context, samples, ats, arena.empty)
-        firsts = [0] if done else []
-        for at in range(SPAN_ROWS, done, SPAN_ROWS):
-            firsts.append(bisect.bisect_left(theirs, at))
-        block.rows, block.note = task.rows.take(theirs), (firsts, done, context.emptied)
-        if context.failures:
-            block.failures = [(rows[at], error) for at, error in context.failures.items()]
-        block.transform, block.op_seconds = perf_counter() - start - block.source, context.seconds
+        make_entries(self, task, arena, block, None, (self.seed, task.cycle))
 
 
 class BlockRoute(Route):
@@ -147,31 +84,19 @@ class BlockRoute(Route):
     def _blocks(self, reading: Reading, mark: Mark, drought: Drought) -> Blocks:
         """The blocks of each cycle, and then None. Workers run on into the next cycle."""
         engine, window = reading.engine, self.window
-        width, entries = SPAN_ROWS * reading.shard.world_size, self._entries_at(mark)
-        # Blocks that the loader holds beyond its pass must be no more than without workers.
-        outlives = self.per_epoch and (window or self.once) and engine.setup.may_change
-        # Ops on columns see all the rows of a task at once, and those may be large until then.
-        most = self.batch_size if self.pipeline.by_row < len(self.pipeline.ops) else sys.maxsize
+        width, pace = SPAN_ROWS * reading.shard.world_size, Pace(self, engine, mark)
         reading = self._with_downloads(reading)
-        for_workers = 1
-        each = 0  # The most entries that a span has given, where a row may give many.
-
-        def together() -> int:
-            """How many spans the next task is to have."""
-            if engine.workers:
-                return for_workers
-            return min(-(-min(self._lacking(entries), most) // each), _MOST_SPANS) if each else 1
 
         def tasks() -> Iterator[Task | None]:
             for first in cycles_from(mark, self):
                 engine.enter_epoch(first.cycle)
-                yield from self._tasks(reading, first, together, reading.again and first is mark)
+                yield from self._tasks(reading, first, pace, reading.again and first is mark)
                 yield None
 
         with contextlib.closing(self._run(reading, tasks())) as done:
             for pair in done:
                 if pair is None:
-                    entries = 0 if window else entries  # Unlike a batch, it ends with the cycle.
+                    pace.end_cycle()
                     drought.end_cycle()
                     yield None
                     continue
@@ -181,22 +106,16 @@ class BlockRoute(Route):
                     firsts, read, emptied = block.note
                     count, spans = len(block.rows), len(firsts)
                     # A bad row has a place in a window, but none in a batch.
-                    entries += count - (0 if window else len(block.failures))
-                    each = max(each, SPAN_ROWS, count // spans)
-                    if engine.workers and not outlives:
-                        seconds = (block.source + block.transform + block.transport) / spans
-                        in_time = max(int(_TASK_SECONDS / (seconds or 1e-9)), 1)
-                        for_workers = min(in_time, 4 * for_workers, self._most_spans())
+                    pace.count(count if window else count - len(block.failures))
+                    pace.saw(block, spans)
                     starts = range(task.start, task.start + spans * width, width)
-                    block.note = tuple.__new__(Spans, (starts, firsts))
+                    block.note = _new(Spans, (starts, firsts))
                     drought.saw(count, read, emptied)
                     yield block
                 if block.error is not None:
                     raise block.error
 
-    def _tasks(
-        self, reading: Reading, mark: Mark, together: Callable[[], int], again: bool
-    ) -> Iterator[Task]:
+    def _tasks(self, reading: Reading, mark: Mark, pace: Pace, again: bool) -> Iterator[Task]:
         """The tasks from ``mark`` to the end of its cycle."""
         cycle, shard = mark.cycle, in_cycle(reading.shard, mark.cycle)
         shares = self.order.deal(
@@ -204,35 +123,19 @@ class BlockRoute(Route):
         )
         spans = self._announced(
             reading,
-            (
-                tuple.__new__(Task, (cycle, cycle, *share, False, False, None, None))
-                for share in shares
-            ),
+            (_new(Task, (cycle, cycle, *share, False, False, None, None)) for share in shares),
         )
-        while True:
-            group: list[Task] = []
+        for first in spans:
+            if (count := pace.spans()) == 1:
+                yield first
+                continue
+            group = [first]
             try:
-                group += itertools.islice(spans, together())
+                group += itertools.islice(spans, count - 1)
             except BatchkitError:
-                if group:
-                    yield _joined(group)
+                yield _joined(group)
                 raise
-            if not group:
-                return
             yield _joined(group)
-
-    def _most_spans(self) -> int:
-        # The loop may be steering a sampler, so a task takes the rows of about one batch from it.
-        return min(-(-self.batch_size // SPAN_ROWS), _MOST_SPANS) if self.once else _MOST_SPANS
-
-    def _entries_at(self, mark: Mark) -> int:
-        """Where the count of entries starts: below 0, by those that a resume passes over."""
-        return -(mark.offset if self.window else min(mark.taken, SPAN_ROWS))
-
-    def _lacking(self, entries: int) -> int:
-        """How many more entries complete the shuffle window, or without one the batch."""
-        whole = self.window or self.batch_size
-        return whole - (entries % whole if entries > 0 else entries)
 
     def _mark_at(self, at: Point) -> Mark:
         return at.mark or Mark(at.epoch if self.per_epoch is None else 0)

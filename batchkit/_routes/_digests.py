@@ -8,7 +8,7 @@ from typing import Any
 from batchkit._core._errors import StateError
 from batchkit._order._position import count_in, malformed
 
-from ._cutter import Mark
+from ._marks import Mark
 
 _SAVED_STREAMS = 4
 _SAVED = 8

@@ -10,7 +10,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
@@ -29,16 +29,21 @@ from batchkit._workers._queues import Queues
 from batchkit.sources._streams._stream_reader import StreamReader
 
 from ._blocks import Blocks, in_cycle
-from ._cutter import Mark, Spans, cycles_from
+from ._compiled import Pace, make_entries
 from ._drought import Drought
+from ._marks import Mark, Spans, cycles_from
 from ._route import Reading, Steps
 from ._stream import StreamPipeline, StreamRoute
 
 _ENDED_STREAMS = 256
 _SWEEP = 32  # Ended streams are looked for each time that so many more have been opened.
 _SKIPPED_SPANS = 128  # In one task.
-# For each of some rows its samples, or None if this rank does not need it.
-_Rows = list[Sequence[Any] | None]
+_INT64 = np.dtype(np.int64)
+_new = tuple.__new__  # Three times as quick as calling a named tuple's class.
+# For each of some rows its entry, or a list of them unless all ops are one to one. It is
+# `_UNWANTED` if this rank does not need the row.
+_Rows = list[Any]
+_UNWANTED = object()
 
 
 class InterleavePipeline(StreamPipeline):
@@ -47,7 +52,7 @@ class InterleavePipeline(StreamPipeline):
     reads_streams = True
 
     def global_key(self, task: Task, at: int = 0) -> int:
-        place = task.places[0] if len(task.places) else task.start
+        place = task.places[at] if len(task.places) else task.start
         return derive_key(self.seed, task.cycle, place, task.note[0])
 
     def describe(self, task: Task) -> str:
@@ -75,7 +80,11 @@ class InterleavePipeline(StreamPipeline):
         assert isinstance(task.places, range)
         given = reader.read(task.start if task.places else task.end, task.end, task.places)
         block.source = perf_counter() - start
-        self._transform(task, arena, block, given, key, suffix)
+        if self.ops:
+            make_entries(self, task, arena, block, given, key, suffix)
+        else:
+            block.rows, block.columns = task.rows[: len(given)], given
+            block.note = [*range(0, len(given), SPAN_ROWS)], len(given), -1
         block.note += reader.position if reader.ended else None, reader.take_digests()
         block.error = block.error or reader.error
 
@@ -88,11 +97,13 @@ class InterleaveRoute(StreamRoute):
         self.at_once = self.dataset._at_once
 
     def _blocks(self, reading: Reading, mark: Mark, drought: Drought) -> Blocks:
+        pace = Pace(self, reading.engine, mark)
         for first in cycles_from(mark, self):
             reading.engine.enter_epoch(first.cycle)
             self.digests.begin(first.cycle, skips=reading.skips)
             with Queues(reading.engine) as queues:
-                yield from _Turns(self, reading, queues, first).blocks(drought)
+                yield from _Turns(self, reading, queues, pace, first).blocks(drought)
+            pace.end_cycle()
             drought.end_cycle()
             yield None
 
@@ -103,46 +114,43 @@ class InterleaveRoute(StreamRoute):
 class _Turns:
     """One pass over all the streams, from a mark on."""
 
-    def __init__(self, route: StreamRoute, reading: Reading, queues: Queues, mark: Mark) -> None:
+    def __init__(
+        self, route: StreamRoute, reading: Reading, queues: Queues, pace: Pace, mark: Mark
+    ) -> None:
         self._route, self._reading, self._queues, self._mark = route, reading, queues, mark
-        self._shard = in_cycle(reading.shard, mark.cycle)
+        self._pace, self._shard = pace, in_cycle(reading.shard, mark.cycle)
         self._position = 0  # In the whole, of the next row.
         self._emptied, self._has_failures = -1, False
+        self._one_to_one = all(op._one_to_one for op in route.pipeline.ops)
 
     def blocks(self, drought: Drought) -> Steps:
-        first = self._mark.start
+        first, alone = self._mark.start, self._shard.world_size == 1
         places: list[int] = []
-        rows: list[Sequence[Any]] = []
+        rows: _Rows = []
 
         def block(count: int) -> Block:
-            numbers, own = np.array(places[:count], np.int64), rows[:count]
-            entries = list(itertools.chain.from_iterable(own))
-            if len(entries) != count or not all(own):
-                numbers = numbers.repeat(list(map(len, own)))
-            made = Block(numbers, entries, note=Spans([first], [0]))
-            if self._has_failures:
-                pairs = zip(numbers.tolist(), entries)
-                made.failures = [(row, x.error) for row, x in pairs if type(x) is Failed]
-                for row, error in made.failures:
-                    _blame(error, row)
-            drought.saw(len(entries), count, self._emptied)
+            nonlocal first
+            made = self._block(first, places[:count], rows[:count])
+            first = places[count - 1] + 1
+            del places[:count], rows[:count]
+            drought.saw(len(made.rows), count, self._emptied)
+            self._pace.count(len(made.rows) - (0 if self._route.window else len(made.failures)))
             return made
 
         try:
             for taken in self._in_turn():
                 start, self._position = self._position, self._position + len(taken)
-                if start >= self._mark.start and None not in taken:
+                if alone and start >= self._mark.start:
                     places += range(start, self._position)
-                    rows += taken  # type: ignore[arg-type]
+                    rows += taken
                 elif self._position > self._mark.start:
-                    for place, samples in enumerate(taken, start):
-                        if place >= self._mark.start and samples is not None:
-                            places.append(place)
-                            rows.append(samples)
-                while len(rows) >= SPAN_ROWS:
-                    yield block(SPAN_ROWS)
-                    first = places[SPAN_ROWS - 1] + 1
-                    del places[:SPAN_ROWS], rows[:SPAN_ROWS]
+                    ats = range(max(self._mark.start - start, 0), len(taken))
+                    wanted = [at for at in ats if taken[at] is not _UNWANTED]
+                    places += [start + at for at in wanted]
+                    rows += [taken[at] for at in wanted]
+                del taken
+                if len(rows) >= SPAN_ROWS:
+                    yield block(len(rows) - len(rows) % SPAN_ROWS)
         except GeneratorExit:  # At exit, the module may have lost the name in the next clause.
             raise
         except BatchkitError as error:
@@ -153,6 +161,28 @@ class _Turns:
         if rows:
             yield block(len(rows))
         self._route.check_end(self._mark, self._position)
+
+    def _block(self, first: int, places: list[int], rows: _Rows) -> Block:
+        """Rows of the whole, in spans of which the first starts at ``first``."""
+        count = len(rows)
+        starts = [first, *[place + 1 for place in places[SPAN_ROWS - 1 : -1 : SPAN_ROWS]]]
+        if places[-1] - places[0] < count:
+            numbers = np.arange(places[0], places[-1] + 1, dtype=_INT64)
+        else:
+            numbers = np.array(places, _INT64)
+        firsts: Any = range(0, count, SPAN_ROWS)
+        if not self._one_to_one:
+            counts, rows = list(map(len, rows)), list(itertools.chain.from_iterable(rows))
+            numbers = numbers.repeat(counts)
+            firsts = list(itertools.accumulate(counts, initial=0))[:count:SPAN_ROWS]
+        made = Block(numbers, rows)
+        made.note = _new(Spans, (starts, firsts))
+        if self._has_failures:
+            pairs = zip(numbers.tolist(), rows)
+            made.failures = [(row, x.error) for row, x in pairs if type(x) is Failed]
+            for row, error in made.failures:
+                _blame(error, row)
+        return made
 
     def _in_turn(self) -> Iterator[_Rows]:
         """The order of ``take_turns``, in whole rounds as long as every stream has rows at hand."""
@@ -191,20 +221,20 @@ class _Turns:
             self._reading.tally.add(block)
             if block.columns is None:
                 raise block.error or AssertionError("a block has columns or an error")
-            *_, emptied, length, found = block.note
+            firsts, _, emptied, length, found = block.note
             if found:
                 digests.note(task.cycle, stream, found, f"stream {stream} of the Interleave")
             self._emptied = max(self._emptied, emptied)
             self._has_failures |= bool(block.failures)
-            own = _by_row(task, block, task.end if length is None else length)
+            if firsts:
+                self._pace.saw(block, len(firsts))
+            own = self._by_row(task, block, task.end if length is None else length, len(firsts))
             start, error = task.end, block.error
             del block
             if length is None and error is None:
                 self._top_up(stream, task.start, start)
             else:
                 queues.cancel(stream)
-            if error is not None and length is None:
-                raise error
             if own:
                 yield own
             if error is not None:
@@ -215,39 +245,50 @@ class _Turns:
                 return
             del own
 
+    def _by_row(self, task: Task, block: Block, stop: int, spans: int) -> _Rows:
+        """The task's rows up to ``stop``, or to the end of the ``spans`` that were made."""
+        assert block.columns is not None and isinstance(task.places, range)
+        start, places, entries = task.start, task.places, samples_of(block.columns)
+        if not places:
+            return [_UNWANTED] * (stop - start)
+        places = range(places.start, stop, places.step)
+        if len(places) > spans * SPAN_ROWS:
+            places, stop = places[: spans * SPAN_ROWS], start + spans * SPAN_ROWS * places.step
+        if not self._one_to_one:
+            by_row: dict[int, list[Any]] = {row: [] for row in places}
+            for row, entry in zip(block.rows.tolist(), entries):
+                by_row[row].append(entry)
+            entries = list(by_row.values())
+        if places.step == 1:
+            return entries
+        own = [_UNWANTED] * (stop - start)
+        own[places.start - start :: places.step] = entries
+        return own
+
     def _top_up(self, stream: int, row: int, start: int, *, needed: bool = False) -> None:
         """Send a stream's tasks from ``start`` on. ``row`` is the one that it gives next."""
         engine, queues, waiting = self._reading.engine, self._queues, self._queues[stream]
-        cycle, world = self._mark.cycle, self._shard.world_size
-        width = SPAN_ROWS * world
-        while len(waiting) < max(1, -(-engine.depth // self._route.at_once)):
+        if not (engine.depth or needed):
+            return  # Without workers, its length is best chosen when it is to run.
+        cycle, (rank, world) = self._mark.cycle, (self._shard.rank, self._shard.world_size)
+        width, left = SPAN_ROWS * world, self._mark.start - self._position
+        while not waiting or len(waiting) * self._route.at_once < engine.depth:
             start = waiting[-1].task.end if waiting else start
-            # Each stream starts with another rank, so that short streams are spread evenly.
-            places = range(start + (self._shard.rank + stream) % world, start + width, world)
             # No more streams than now will be open, so this many more rows lie before the mark.
-            ahead = (self._mark.start - self._position) // len(queues) - (start - row)
-            stop = start + width * max(min(ahead // width, _SKIPPED_SPANS), 1)
-            if ahead >= width:
-                places = range(0)  # It is read, to count its rows, and not transformed.
-            elif self._position < self._mark.start and (waiting or not needed):
+            if (ahead := left // len(queues) - (start - row)) >= width:
+                stop = start + width * min(ahead // width, _SKIPPED_SPANS)
+                rows, places = NO_ROWS, range(0)  # They are read, to be counted, and no more.
+            elif left > 0 and (waiting or not needed):
                 break  # It may yet turn out to lie before the mark.
-            rows = np.array(places, np.int64) if places else NO_ROWS
+            else:
+                stop = start + width * (1 if left > 0 else self._pace.spans(len(queues)))
+                # Each stream starts with another rank, so that short streams are spread evenly.
+                places = range(start + (rank + stream) % world, stop, world)
+                rows = np.arange(places.start, stop, world, dtype=_INT64)
             note = stream, queues.key
-            queues.put(stream, Task(cycle, cycle, rows, places, start, stop, note=note))
+            task = cycle, cycle, rows, places, start, stop, False, False, False, note, None
+            queues.put(stream, _new(Task, task))
         engine.flush()
-
-
-def _by_row(task: Task, block: Block, stop: int) -> _Rows:
-    assert block.columns is not None
-    rows, samples, span = block.rows.tolist(), samples_of(block.columns), range(task.start, stop)
-    if not task.places:
-        return [None] * len(span)
-    if rows == list(span):
-        return list(zip(samples))
-    own: dict[int, list[Any]] = {row: [] for row in task.places}
-    for row, sample in zip(rows, samples):
-        own[row].append(sample)
-    return list(map(own.get, span))
 
 
 def _blame(error: BatchkitError, position: int) -> None:

@@ -7,8 +7,11 @@ stream again up to its mark, and compares a few rows with the ``Digests`` in the
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -16,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from batchkit._collate._columns import samples_of
-from batchkit._core._errors import StateError
+from batchkit._core._errors import SerdeError, StateError
 from batchkit._memory._arena import SCRATCH, Arena, round_up
 from batchkit._order._agreement import Opening
 from batchkit._order._once import Once
@@ -24,31 +27,36 @@ from batchkit._order._position import Point
 from batchkit._order._shard import Shard, Split
 from batchkit._order._twin import twin_of
 from batchkit._pipeline._block import Block
-from batchkit._pipeline._packing import arrays_of, assembled, stream_packer
+from batchkit._pipeline._packing import PackerOutput, arrays_of, assembled, listed, stream_packer
 from batchkit._pipeline._task import SPAN_ROWS, Task
-from batchkit.sources._streams._stream_reader import StreamReader
+from batchkit.sources._streams._stream_reader import Sink, StreamReader
 
 from ._blocks import BlockPipeline, BlockRoute, Blocks, in_cycle
-from ._cutter import Mark, Spans, cycles_from
+from ._compiled import Pace, make_entries
 from ._digests import Digests
 from ._drought import Drought
+from ._marks import Mark, Spans, cycles_from
 from ._route import Reading, State
 
 _MOST_ROWS = 1 << 16
 _TINY_BATCH = 1 << 16  # Bytes.
 _OPENING_ROWS = 64  # Ranks compare the digests that are among so many rows.
 _TWIN_ROWS = 17
+_INT64 = np.dtype(np.int64)
+_new = tuple.__new__  # Three times as quick as calling a named tuple's class.
 
 
 class StreamPipeline(BlockPipeline):
     redoes = False
 
     def _run(self, task: Task, arena: Arena, block: Block) -> None:
-        start = perf_counter()
         assert task.samples is not None
-        given = samples_of(assembled(*task.samples))
-        block.source = perf_counter() - start
-        self._transform(task, arena, block, given, (self.seed, task.cycle))
+        keys, parts, _ = task.samples
+        if keys is not None or type(given := parts[0]) is not list:
+            start = perf_counter()
+            given = samples_of(assembled(*task.samples))
+            block.source = perf_counter() - start
+        make_entries(self, task, arena, block, given, (self.seed, task.cycle))
 
 
 @dataclass(eq=False)
@@ -68,56 +76,85 @@ class StreamRoute(BlockRoute):
             return super()._blocks(reading, mark, drought)
         return self._untransformed(reading, mark, drought)
 
-    def _most_spans(self) -> int:
-        return 1  # A sample that cannot be sent must not hold back the spans before it.
-
-    def _tasks(
-        self, reading: Reading, mark: Mark, together: Callable[[], int], again: bool
-    ) -> Iterator[Task]:
+    def _tasks(self, reading: Reading, mark: Mark, pace: Pace, again: bool) -> Iterator[Task]:
         cycle, start, reader = mark.cycle, mark.start, self._open(reading, mark)
         shard = in_cycle(reading.shard, cycle)
         while not reader.ended:
-            count = together() * SPAN_ROWS
-            # Packing pays only for samples that travel.
-            packer = stream_packer(count, SCRATCH.empty, None, exact=reading.engine.workers > 0)
-            if places := self._read(reading, cycle, shard, reader, start, count, packer.add):
-                rows = np.arange(places.start, places.stop, places.step, dtype=np.int64)
+            spans = pace.spans()
+            count = spans * SPAN_ROWS
+            if reading.engine.workers:  # Packing pays only for samples that travel.
+                began, packer = (
+                    perf_counter(),
+                    stream_packer(count, SCRATCH.empty, None, exact=True),
+                )
+                places = self._read(reading, cycle, shard, reader, start, count, packer.sink)
                 made = [packer.finish()]
+                pace.read(perf_counter() - began, spans)
                 del packer  # No variable here may hold on to the samples, which can be large.
-                yield Task(cycle, cycle, rows, places, start, places.stop, samples=made.pop())
+            else:
+                made = [listed([])]
+                places = self._read(reading, cycle, shard, reader, start, count, made[0][1][0])
+            if places:
+                yield _task(cycle, places, start, made.pop())
             start += count * shard.world_size
         self.check_end(mark, reader.position, reader.error)
+
+    def _run(
+        self, reading: Reading, tasks: Iterator[Task | None]
+    ) -> Generator[tuple[Task, Block] | None, None, None]:
+        if not reading.engine.setup.workers:
+            return super()._run(reading, tasks)
+        return self._sent(reading, tasks)
+
+    def _sent(
+        self, reading: Reading, tasks: Iterator[Task | None]
+    ) -> Generator[tuple[Task, Block] | None, None, None]:
+        """A sample that cannot be sent does not hold back the spans before it in its task."""
+        waiting = collections.deque[Task | None]()
+        try:
+            done = super()._run(reading, itertools.filterfalse(waiting.append, tasks))
+            with contextlib.closing(done):
+                for pair in done:
+                    waiting.popleft()
+                    yield pair
+        except GeneratorExit:  # At exit, the module may have lost the name in the next clause.
+            raise
+        except SerdeError:
+            if len(waiting) == 1 and (task := waiting.pop()) and len(task.rows) > SPAN_ROWS:
+                yield from super()._run(reading, _spans_of(task))
+            raise
 
     def _untransformed(self, reading: Reading, mark: Mark, drought: Drought) -> Blocks:
         """Where a block can be a whole batch, it is the only copy."""
         size, window, world = self.batch_size, self.window, reading.shard.world_size
         arena = SCRATCH if window else reading.engine.setup.arena
-        entries = self._entries_at(mark)
+        pace = Pace(self, reading.engine, mark)
         # A second copy of a tiny batch costs less than packing it by itself does.
         tiny = False
         for first in cycles_from(mark, self):
             cycle, start, reader = first.cycle, first.start, self._open(reading, first)
             shard = in_cycle(reading.shard, cycle)
             while not reader.ended:
-                count = min(self._lacking(entries), _MOST_ROWS)
+                count = min(pace.lacking(), _MOST_ROWS)
                 count = round_up(count, SPAN_ROWS) if tiny or window else count
                 packer = stream_packer(count, arena.empty, None if tiny else self.pipeline.packing)
-                if places := self._read(reading, cycle, shard, reader, start, count, packer.add):
+                if places := self._read(reading, cycle, shard, reader, start, count, packer.sink):
                     read, before = len(places), (start - first.start) // world % SPAN_ROWS
-                    rows = np.arange(places.start, places.stop, world, dtype=np.int64)
+                    rows = np.arange(places.start, places.stop, world, dtype=_INT64)
                     starts = range(start - before * world, start + read * world, SPAN_ROWS * world)
-                    note = Spans(starts, range(-before, read, SPAN_ROWS))
+                    note = _new(Spans, (starts, range(-before, read, SPAN_ROWS)))
                     made = [
                         Block(rows, assembled(*packer.finish()), unshared=not window, note=note)
                     ]
                     del packer  # The batch's memory is free again once the user lets go of it.
-                    start, entries = start + read * world, entries + read
+                    start += read * world
+                    pace.count(read)
                     if size < SPAN_ROWS:
                         tiny = _bytes_in(made[0].columns) // read * size < _TINY_BATCH
                     drought.saw(read)
                     yield made.pop()
             self.check_end(first, reader.position, reader.error)
-            entries = 0 if window else entries
+            pace.end_cycle()
             drought.end_cycle()
             yield None
 
@@ -139,15 +176,15 @@ class StreamRoute(BlockRoute):
         reader: StreamReader,
         start: int,
         count: int,
-        add: Callable[[Any], object],
+        add: Sink,
     ) -> range:
         """Pass this rank's next ``count`` rows from ``start`` to ``add``, and give their places."""
         began, world = perf_counter(), shard.world_size
         first, stop = start + shard.rank, start + count * world
         reader.feed(start, stop, range(first, stop, world), add)
         reading.tally.add_own(perf_counter() - began)
-        if digests := reader.take_digests():
-            self.digests.note(cycle, 0, digests, "the stream")
+        if reader.digests:
+            self.digests.note(cycle, 0, reader.take_digests(), "the stream")
         return range(first, reader.position, world)
 
     def check_end(self, mark: Mark, length: int, error: Exception | None = None) -> None:
@@ -192,6 +229,21 @@ class StreamRoute(BlockRoute):
             spans, last = divmod(first + max(mark.taken - 1, 0) * split.world_size, SPAN_ROWS)
             position = Mark(mark.cycle, mark.start + spans * SPAN_ROWS, taken=last + 1)
         return {**state, "shard": [shard.rank, shard.world_size], "position": position}
+
+
+def _task(cycle: int, places: range, start: int, samples: PackerOutput) -> Task:
+    rows = np.arange(places.start, places.stop, places.step, dtype=_INT64)
+    return _new(
+        Task, (cycle, cycle, rows, places, start, places.stop, False, False, False, None, samples)
+    )
+
+
+def _spans_of(task: Task) -> Iterator[Task]:
+    assert task.samples is not None and isinstance(task.places, range)
+    samples = samples_of(assembled(*task.samples))
+    for at in range(0, len(samples), SPAN_ROWS):
+        span, start = slice(at, at + SPAN_ROWS), task.start + at * task.places.step
+        yield _task(task.cycle, task.places[span], start, listed(samples[span]))
 
 
 def _bytes_in(columns: Any) -> int:

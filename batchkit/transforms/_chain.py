@@ -26,7 +26,7 @@ Transform: TypeAlias = Joinable | Callable[[Any], Any]
 ONE = "the new sample"
 MAP = "the new sample, which may not be None"
 FILTER = "whether to keep it"
-MANY = "a list of samples"
+MANY = "an iterable of samples, which are then copied"
 
 
 class RowsAtHand(Protocol):

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from batchkit._collate._snapshot import snapshot
-
-from ._chain import FILTER, FunctionOp
+from ._chain import FILTER, MANY, FunctionOp
 
 
 class Filter(FunctionOp):
@@ -36,14 +34,5 @@ class FlatMap(FunctionOp):
 
     _one_to_one = False
 
-    def _apply(self, sample: Any) -> list[Any]:
-        results = self.function(sample)
-        if type(results) is list:
-            copies: list[Any] = snapshot(results)
-            return copies
-        if isinstance(results, (Mapping, str, bytes)):
-            raise TypeError(
-                f"it returned one {type(results).__name__}. Yield the samples, or use Map."
-            )
-        # A generator may refill one buffer for each of its results.
-        return [snapshot(result) for result in results]
+    def _call(self) -> tuple[str, Callable[[Any], Any]]:
+        return MANY, self.function

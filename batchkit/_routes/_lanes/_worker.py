@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -33,8 +33,9 @@ from batchkit.sources._rows._row_context import RowContext
 from batchkit.sources._streams._corpora import Deal
 from batchkit.sources._streams._lane_reader import OPENING_ROWS
 from batchkit.sources._streams._lane_rows import EMPTY_CYCLES, LaneRows, read_differently
+from batchkit.sources._streams._stream_reader import Sink
 
-from .._cutter import window_order
+from .._marks import window_order
 
 _REPORT_ROWS = 4096  # A lane whose rows leave no sample says so this often.
 _new = tuple.__new__  # Three times as quick as calling a named tuple's class.
@@ -192,7 +193,7 @@ class Lane:
         try:
             if self._is_direct(pipeline):
                 packer = stream_packer(self.shape.batch_size, arena.empty, pipeline.packing)
-                indices = self._fill(packer.add)
+                indices = self._fill(packer.sink)
                 block.columns, block.unshared = assembled(*packer.finish()), True
             else:
                 indices = self._cut(pipeline, block)
@@ -218,7 +219,7 @@ class Lane:
             with contextlib.ExitStack() as stack:
                 while len(reports) < count and not (reports and reports[-1].ended):
                     self._rows.cursors[0].stay(stack)
-                    reports.append(self._report(self._fill(packer.add), 0, 0))
+                    reports.append(self._report(self._fill(packer.sink), 0, 0))
                     beat()
         except BatchkitError as error:
             self._error = error
@@ -271,7 +272,7 @@ class Lane:
         opens = self.opens_early and not self._rows.count
         return not (pipeline.ops or self.shape.window or self._streams._shares or held or opens)
 
-    def _fill(self, add: Callable[[Any], object]) -> list[int]:
+    def _fill(self, add: Sink) -> list[int]:
         """Give the rows of one batch to ``add``, and return their indices."""
         size = self.shape.batch_size
         indices: list[int] = []

@@ -30,7 +30,7 @@ from ._dataset_shards import (
 )
 from ._interleave import as_rows
 from ._stream_copies import own_copy
-from ._stream_reader import StreamReader
+from ._stream_reader import Sink, StreamReader
 
 OPENING_ROWS = 17  # By so many rows, lanes that repeat each other are found out.
 _CHECKED_EVERY = 128  # Rows. A checksum of each would take as long as reading it.
@@ -115,7 +115,7 @@ class LaneReader(StreamReader):
         self._name, self._worker, key = type(own).__name__, worker, derive_key(*self._key)
         self._globals = self.setting = _Setting(key, worker, held(own, key))
 
-    def feed(self, start: int, stop: int, wanted: range, add: Callable[[Any], object]) -> None:
+    def feed(self, start: int, stop: int, wanted: range, add: Sink) -> None:
         super().feed(start, stop, wanted, add)
         if self._asked is None or not self.position:
             return

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,10 @@ from batchkit._random._held import Held
 from batchkit._random._mixing import evenly
 from batchkit._random._rng import derive_key
 
-from .._rows._row_context import loops
 from ._corpora import Corpora, Corpus, Deal
 from ._lane_random import StreamHeld, sharing
 from ._lane_reader import OPENING_ROWS, LaneReader
+from ._stream_reader import Sink
 
 EMPTY_CYCLES = 200  # In a row, after which no further row is waited for.
 _MIXED_AHEAD = 4096
@@ -60,7 +60,7 @@ class LaneRows:
         self.count = 0
         self.cursors[0].next_cycle()
 
-    def feed(self, count: int, add: Callable[[Any], object]) -> list[int]:
+    def feed(self, count: int, add: Sink) -> list[int]:
         """Without weights: give up to ``count`` rows to ``add``, and return their indices."""
         indices = self.cursors[0].feed(count, add)
         self.count += len(indices)
@@ -70,7 +70,7 @@ class LaneRows:
         """Up to ``count`` rows: their indices, the cycle of each, and copies of them."""
         if self._shares is None:
             samples: list[Any] = []
-            indices = self.feed(count, loops.copying_into(samples))
+            indices = self.feed(count, samples)
             return indices, [self.cursors[0].cycle] * len(indices), samples
         if len(self._pattern) < count:
             total = sum(self._shares)
@@ -108,7 +108,7 @@ class Cursor:
         self.cycle, self._turn, self._position, self._check = self.cycle + 1, 0, 0, 0
         self._dealt = self._dealing()
 
-    def feed(self, count: int, add: Callable[[Any], object]) -> list[int]:
+    def feed(self, count: int, add: Sink) -> list[int]:
         """Fewer rows come only at the end of the cycle, or if the next call raises an error."""
         if self._error is not None:
             raise self._error
@@ -150,7 +150,7 @@ class Cursor:
                 )
             if self.exhausted:
                 self.next_cycle()
-            indices += self.feed(count - len(indices), loops.copying_into(samples))
+            indices += self.feed(count - len(indices), samples)
             cycles += [self.cycle] * (len(indices) - len(cycles))
         return zip(indices, cycles, samples)
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
+from batchkit._core import _pulse
 from batchkit._core._dtypes import is_numeric
 from batchkit._core._errors import BatchkitError
-from batchkit._core._pulse import beat
 from batchkit._core._tensors import Array, as_numpy
 from batchkit._core._tree import held_values
-from batchkit._random._global import OwnGlobals
+from batchkit._random._global import OwnGlobals, this_thread
 from batchkit._random._held import Held
 from batchkit._random._rng import derive_key
 
@@ -21,6 +21,7 @@ from .._rows._row_context import RowContext, loops, row_failure
 _SKIPPED_AT_ONCE = 4096
 _DIGESTED = 256  # About how many values of a field, and how many fields, go into a digest.
 _POSITIONS = range(2**62)
+Sink: TypeAlias = loops.Sink
 
 
 class StreamReader:
@@ -36,7 +37,7 @@ class StreamReader:
         suffix: str = "",
         held: Held | None = None,
     ) -> None:
-        self.position = 0
+        self.position, self.ended = 0, False
         self.error: BatchkitError | None = None
         self._open = open_stream
         self._key = (*key, "stream")
@@ -46,32 +47,29 @@ class StreamReader:
         self._globals: OwnGlobals | None = OwnGlobals(
             derive_key(*self._key), resumes=True, held=held
         )
-        self._digests: dict[int, str] = {}
-
-    @property
-    def ended(self) -> bool:
-        return self._globals is None
+        self.digests: dict[int, str] = {}
 
     def read(self, start: int, stop: int, wanted: range) -> list[Any]:
         """Move on to ``stop``, and give copies of the rows from ``start`` that are ``wanted``."""
         samples: list[Any] = []
-        self.feed(start, stop, wanted, loops.copying_into(samples))
+        self.feed(start, stop, wanted, samples)
         return samples
 
-    def feed(self, start: int, stop: int, wanted: range, add: Callable[[Any], object]) -> None:
-        """As ``read``, but each row goes to ``add``, which must copy it."""
+    def feed(self, start: int, stop: int, wanted: range, add: Sink) -> None:
+        """As ``read``, but each row goes to ``add``."""
         while self.position < start and not self.ended:
             skipped = range(self.position, min(start, self.position + _SKIPPED_AT_ONCE))
-            self._advance(skipped.stop, skipped, lambda sample: beat())
+            is_timed = _pulse.listener is not None or this_thread.in_pool  # Only a worker is.
+            self._advance(skipped.stop, skipped if is_timed else range(0), lambda _: _pulse.beat())
         if not self.ended:
             self._advance(stop, wanted, add)
 
     def take_digests(self) -> dict[int, str]:
         """The digests of a few of the rows that were read or skipped since the last call."""
-        digests, self._digests = self._digests, {}
+        digests, self.digests = self.digests, {}
         return digests
 
-    def _advance(self, stop: int, wanted: range, add: Callable[[Any], object]) -> None:
+    def _advance(self, stop: int, wanted: range, add: Sink) -> None:
         assert self._globals is not None
         with self._globals, self._context as context:
             context.generators.clear()
@@ -79,20 +77,19 @@ class StreamReader:
             try:
                 if self._iterator is None:
                     self._iterator = self._open()
-                span = range(self.position, stop)
-                ended = loops.pull(context, self._iterator, span, wanted, add, self._note)
+                ended = context.pull(self._iterator, stop, wanted, add, self._note)
             except Exception as error:
                 doing = f"reading row {context.at}{self._suffix or ' of the stream'}"
                 ended, self.error = True, row_failure(error, doing, context.at)
         self.position = context.at
         if ended:
-            self._iterator = self._globals = None
+            self.ended, self._iterator, self._globals = True, None, None
 
     def _note(self, position: int, sample: Any) -> None:
         fields = held_values(sample) if isinstance(sample, Mapping) else sample
         # Field by field, so that one which has no digest, such as a picture, hides no other.
         parts = fields[:_DIGESTED] if isinstance(fields, (list, tuple)) else [fields]
-        self._digests[position] = f"{zlib.crc32(b''.join(map(_excerpt, parts))):08x}"
+        self.digests[position] = f"{zlib.crc32(b''.join(map(_excerpt, parts))):08x}"
 
 
 def _excerpt(value: Any) -> bytes:
