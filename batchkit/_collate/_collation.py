@@ -8,8 +8,9 @@ share nothing with the source. One that was already written there, through ``emp
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from batchkit._core._errors import BackendError, CollateError, name_rows, user_f
 from batchkit._core._subclasses import remember, subclass_of
 from batchkit._core._tensors import Array, as_numpy
 from batchkit._core._tree import (
+    UNCHANGING,
     children,
     is_dataclass,
     is_namedtuple,
@@ -30,15 +32,25 @@ from batchkit._core._tree import (
 from batchkit._memory._arena import HEAP, Arena
 
 from . import _arrays, _compiled, _kinds, _missing
+from ._casts import plain_cast
 from ._columns import Columns, Gapped, Kept, Made, Taken, is_plain, samples_of
 from ._field import Field
 from ._guard import Guard, Loan
 from ._hashing import hashed
+from ._numbers import is_number_type
 from ._pad_axes import pad_axes
 from ._patterns import Patterns
 from ._rules import Drop, Hash, Keep, Pad, Ragged, Rule, Stack
 from ._snapshot import snapshot, with_own_items
 from ._tensor_views import quick_stack
+
+_KINDS = _compiled.kernel.Kinds(
+    (Taken, Gapped, Kept, Made),
+    (Stack, Keep),
+    (join, plain_cast, _missing.filled_dtype),
+    frozenset(kind for kind in UNCHANGING if not is_number_type(kind)),
+    UNCHANGING,
+)
 
 
 class Collation:
@@ -52,8 +64,12 @@ class Collation:
         self._rules = rules
         self._rows = rows
         self._seen: dict[str, None] = {}
-        self._optional = _missing.optional_paths(rules) if rules else []
+        self._nests = bool(rules) and "." in "".join(rules)
         self._lent: dict[int, Array] = {}
+
+    @functools.cached_property
+    def _optional(self) -> list[str]:
+        return _missing.optional_paths(self._rules)
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Array:
         """Memory of the batch: as a column with no rule, ``of_columns`` does not copy it."""
@@ -70,16 +86,7 @@ class Collation:
 
     def of_columns(self, columns: Columns) -> Any:
         """The batch that ``of_samples`` would make of ``samples_of(columns)``."""
-        rules = self._rules
-        if not (rules and type(columns) is dict and _only_drop_keys(rules, columns)):
-            return self._whole(columns, self._columns)
-        # What is left has no rules, and so takes the quicker way.
-        self._rules = {}
-        try:
-            kept = {key: node for key, node in columns.items() if key not in rules}
-            return self._whole(kept, self._columns)
-        finally:
-            self._rules = rules
+        return self._whole(columns, self._columns)
 
     def by_function(
         self,
@@ -107,29 +114,31 @@ class Collation:
 
     def adopt(self, tree: Any, path: str) -> Any:
         """A tree whose arrays are ours: numpy, in the arena, and shared with no source."""
-        if type(tree) is list and (copies := _compiled.kernel.copy_arrays(tree, HEAP.empty)):
-            return copies  # An arena knows only whole arrays, so it would copy these again.
-        if type(tree) is list and (copies := _compiled.kernel.copy_word_arrays(tree)):
-            return copies
-
-        def copy(value: Any, path: str) -> Any:
-            if self._lent.pop(id(value), None) is not None:
-                return value
-            if isinstance(value, np.void):  # A record is a view on its array.
-                return value.copy()
-            try:
-                array = as_numpy(value, path)
-            except BackendError:  # Sparse, ragged or masked: it stays what it is.
-                return snapshot(value)
-            if array is None:
-                return value
-            copied = with_own_items(self.arena.copy(array, native(array.dtype)))
-            return copied if array is value else remember(copied, subclass_of(value))
-
+        if type(tree) is list:
+            kernel = _compiled.kernel
+            # An arena knows only whole arrays, so it would copy these again.
+            if copies := kernel.copy_arrays(tree, HEAP.empty) or kernel.copy_word_arrays(tree):
+                return copies
         try:
-            return map_changing(copy, tree, path)
+            return map_changing(self._adopted, tree, path)
         except RecursionError:
             raise self._too_deep("bk.transforms.Select") from None
+
+    def _adopted(self, value: Any, path: str) -> Any:
+        if self._lent.pop(id(value), None) is not None:
+            return value
+        if type(value) is np.ndarray and value.dtype.isbuiltin == 1 and value.dtype.kind != "O":
+            return self.arena.copy(value)
+        if isinstance(value, np.void):  # A record is a view on its array.
+            return value.copy()
+        try:
+            array = as_numpy(value, path)
+        except BackendError:  # Sparse, ragged or masked: it stays what it is.
+            return snapshot(value)
+        if array is None:
+            return value
+        copied = with_own_items(self.arena.copy(array, native(array.dtype)))
+        return copied if array is value else remember(copied, subclass_of(value))
 
     def _too_deep(self, means: str) -> CollateError:
         return CollateError(
@@ -146,6 +155,8 @@ class Collation:
             raise self._too_deep("bk.Drop()") from None
         if added:
             raise _nowhere_to_add(Field("", self._rows), added)
+        if type(self._rules) is not Patterns and self._rules.keys() <= self._seen.keys():
+            return tree
         for path, rule in self._rules.items():
             if "*" in path and path in self._seen:
                 self._check_name_or_pattern(path)
@@ -223,22 +234,8 @@ class Collation:
             return node.values if node.own else self.adopt(node.values, path)
         if type(node) is Gapped:
             return self._values(node.values(), path)
-        if type(node) is dict and not self._rules:
-            return self._without_rules(node, path)
         parts = node if type(node) is dict else dict(enumerate(node))
         return self._container(node, parts, path, self._columns)
-
-    def _without_rules(self, columns: dict[Any, Any], path: str) -> dict[Any, Any]:
-        """``_container`` for the usual columns, where a call for each would be much of the time."""
-        lent, empty, batch = self._lent, self.arena.empty, {}
-        for key, node in columns.items():
-            made = None
-            if type(node) is Taken:
-                made = node.stacked(empty)
-            elif id(node) in lent and node.dtype.kind in "biuf" and node.dtype.isnative:
-                made = lent.pop(id(node))
-            batch[key] = self._columns(node, join(path, key)) if made is None else made
-        return batch
 
     def _split(self, values: list[Any], field: Field, kind: str) -> dict[Any, list[Any]]:
         parts: list[Any] = [children(value) for value in values]
@@ -274,7 +271,9 @@ class Collation:
         if self._rules:
             parts = self._ruled_parts(like, columns, path, each)
         else:
-            parts = {key: each(node, join(path, key)) for key, node in columns.items()}
+            parts, left = self._usual(columns, None, path)
+            for key in left:
+                parts[key] = each(columns[key], join(path, key))
         # A Batch among the samples is a mapping like any other: its own rows no longer apply.
         if isinstance(like, (dict, Mapping)):
             return parts
@@ -284,22 +283,33 @@ class Collation:
         plain_tuple = isinstance(like, tuple) and not is_namedtuple(like)
         return tuple(parts.values()) if plain_tuple else rebuild(like, parts)
 
+    def _usual(
+        self, columns: dict[Any, Any], rule_of: Callable[[str], Any] | None, path: str
+    ) -> tuple[dict[Any, Any], Iterable[Any]]:
+        """The fields in their order, and the keys of those that the kernel has not made."""
+        return _compiled.kernel.usual_fields(
+            columns, rule_of, path, not self._nests, self._seen, self._lent, self.arena.empty, _KINDS
+        ) or (dict(columns), columns)
+
     def _ruled_parts(
         self, like: Any, columns: dict[Any, Any], path: str, each: Callable[[Any, str], Any]
     ) -> dict[Any, Any]:
         fixed = type(like) is not dict and (is_namedtuple(like) or is_dataclass(like))
-        if self._optional and isinstance(like, Mapping):
+        may_lack = path or not self._rules.keys() <= columns.keys()
+        if may_lack and self._optional and isinstance(like, Mapping):
             absent = _missing.absent_keys(path, columns, self._optional)
             columns = {**columns, **{key: [None] * len(self._rows) for key in absent}}
-        parts: dict[Any, Any] = {}
+        parts, left = self._usual(columns, self._rules.get, path)
         beside: dict[Any, Any] = {}
-        for key, node in columns.items():
-            inner = join(path, key)
+        for key in left:
+            inner, node = join(path, key), columns[key]
             rule = self._rule(inner, node)
             if isinstance(rule, Drop):
                 self._seen[inner] = None
                 if fixed:
                     parts[key] = None
+                else:
+                    del parts[key]
                 continue
             parts[key], added = self._field(node, inner, rule, each)
             if added and fixed:
@@ -322,7 +332,7 @@ class Collation:
         """One field, by its rule if it has one, and the fields that the rule adds."""
         self._seen[path] = None
         if rule is None:
-            if self._optional and _missing.leads_to(path, self._optional):
+            if self._nests and _missing.leads_to(path, self._optional):
                 node = _with_mappings(node)
             return each(node, path), {}
         kind = type(node)
@@ -367,14 +377,6 @@ def _with_mappings(node: Any) -> Any:
     if type(node) in (dict, tuple):
         return node
     return [{} if value is None else value for value in samples_of(node)]
-
-
-def _only_drop_keys(rules: Mapping[str, Any], columns: dict[Any, Any]) -> bool:
-    """Whether every rule drops a key of ``columns``, and could name nothing else."""
-    return len(rules) < len(columns) and all(
-        isinstance(rule, Drop) and path.isidentifier() and path in columns
-        for path, rule in rules.items()
-    )
 
 
 def _nowhere_to_add(field: Field, added: Mapping[str, Any]) -> CollateError:

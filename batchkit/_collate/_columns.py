@@ -247,7 +247,9 @@ def is_plain(column: Array) -> bool:
 
 def _entries(array: Array, form: Form = "numpy") -> list[Any]:
     as_python = form == "python" or (array.ndim == 1 and array.dtype.kind in "SUT")
-    return array.tolist() if as_python else list(array)
+    if as_python:
+        return array.tolist()  # type: ignore[no-any-return]
+    return _compiled.kernel.entries(array) or list(array)
 
 
 def _rows_of(part: Any, rows: Array, form: Form) -> list[Any]:

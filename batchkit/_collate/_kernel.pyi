@@ -59,3 +59,25 @@ def hash_integers(numbers: Array, is_signed: bool, buckets: int, empty: _Empty) 
 def hash_values(
     values: list[Any], buckets: int, empty: _Empty, as_bytes: Callable[[Any], Any]
 ) -> Array | None: ...
+
+class Kinds:
+    def __init__(
+        self,
+        columns: tuple[type, type, type, type],
+        rules: tuple[type, type],
+        functions: tuple[Callable[..., Any], ...],
+        objects: frozenset[type],
+        unchanging: frozenset[type],
+    ) -> None: ...
+
+def usual_fields(
+    columns: dict[Any, Any],
+    rule_of: Callable[[str], Any] | None,
+    path: str,
+    all_paths: bool,
+    seen: dict[str, None],
+    lent: dict[int, Array],
+    empty: _Empty,
+    kinds: Kinds,
+) -> tuple[dict[Any, Any], list[Any]] | None: ...
+def entries(array: Array) -> list[Any] | None: ...

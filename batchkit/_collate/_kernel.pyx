@@ -213,8 +213,15 @@ cdef inline bint is_number(value) except -1:
     return type(type(value)) is type and type(value) in NUMBER_DTYPES
 
 
-cdef bint plain(dtype):
+cdef bint plain(cnp.dtype dtype):
+    if cnp.PyTypeNum_ISNUMBER(dtype.type_num):
+        return cnp.PyArray_ISNBO(dtype.byteorder)
     return dtype.isnative and not dtype.hasobject and dtype.itemsize
+
+
+cdef tuple shape_of(Py_ssize_t n, cnp.ndarray rows):
+    """That of `n` such rows."""
+    return (n,) if cnp.PyArray_NDIM(rows) == 1 else (n,) + (<object>rows).shape[1:]
 
 
 cdef bint like(PyObject* array, PyObject* model, int from_axis):
@@ -689,5 +696,6 @@ def pick(list items, rows):
 
 include "_take.pxi"
 include "_lists.pxi"
+include "_fields.pxi"
 include "_hash.pxi"
 include "_views.pxi"

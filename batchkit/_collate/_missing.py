@@ -128,7 +128,7 @@ def _around_gaps(
     is_number = type(number) in _SINGLE
     if out.shape[1:] != (() if is_number else np.shape(number)):
         return None
-    find = _filled_dtype if is_number else _filled_dtype.__wrapped__
+    find = filled_dtype if is_number else filled_dtype.__wrapped__
     dtype = find(out.dtype, is_typed, rule.dtype, number)
     if dtype is None:
         return None
@@ -137,7 +137,7 @@ def _around_gaps(
 
 
 @functools.lru_cache(256, typed=True)
-def _filled_dtype(dtype: DType, is_typed: bool, wanted: DType | None, missing: Any) -> DType | None:
+def filled_dtype(dtype: DType, is_typed: bool, wanted: DType | None, missing: Any) -> DType | None:
     """That of rows of ``dtype`` and the stand-in together, if it holds the stand-in."""
     if wanted is None and is_typed:
         missing = _in_dtype_of(np.empty(0, dtype), missing)

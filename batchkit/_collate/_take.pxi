@@ -171,17 +171,19 @@ cdef bint find_rows(
 
 cdef tuple first_values(list parts, which):
     """The array that holds the first row, and the axis at which its steps' shape starts."""
-    at = 0
+    cdef int64_t at = 0
     if which is not None:
-        if type(which) is not np.ndarray or which.ndim != 1 or not len(which):
+        if BK_TYPE(<PyObject*>which) != &PyArray_Type or BK_NDIM(<PyObject*>which) != 1:
             return None
-        at = which.item(0)
-    if type(at) is not int or not 0 <= at < len(parts):
+        if not len(which) or not are_row_numbers(<PyObject*>which, len(which)):
+            return None
+        at = (<const int64_t*>BK_DATA(<PyObject*>which))[0]
+    if not 0 <= at < len(parts):
         return None
     values, axis = parts[at], 2
     if type(values) is tuple and len(<tuple>values) == 2:
         values, axis = (<tuple>values)[0], 1
-    if BK_TYPE(<PyObject*>values) != &PyArray_Type or not plain(values.dtype):
+    if BK_TYPE(<PyObject*>values) != &PyArray_Type or not plain((<cnp.ndarray>values).descr):
         return None
     return values, axis
 
@@ -275,15 +277,20 @@ cdef bint take_numbers(list parts, which, rows, cnp.ndarray out, Py_ssize_t size
 
 def take(list parts, which, cnp.ndarray rows, empty, wanted=None):
     """Rows of arrays, stacked. `wanted` maps a dtype to int64 or float64, to widen it on the way."""
+    return taken(parts, which, rows, empty, wanted)
+
+
+cdef object taken(list parts, which, cnp.ndarray rows, empty, wanted):
     cdef Py_ssize_t n = cnp.PyArray_SIZE(rows), i, size
     cdef Piece* pieces = NULL
     found = first_values(parts, which)
-    if found is None or found[1] != 2 or not found[0].ndim or not are_row_numbers(<PyObject*>rows, n):
+    if found is None or found[1] != 2 or not are_row_numbers(<PyObject*>rows, n):
         return None
-    dtype = found[0].dtype
-    cdef cnp.ndarray out = empty(
-        (n,) + found[0].shape[1:], dtype if wanted is None else wanted(dtype)
-    )
+    cdef cnp.ndarray first = found[0]
+    if not cnp.PyArray_NDIM(first):
+        return None
+    dtype = first.descr
+    cdef cnp.ndarray out = empty(shape_of(n, first), dtype if wanted is None else wanted(dtype))
     cdef int code = widening(dtype, out)
     cdef char* target = cnp.PyArray_BYTES(out)
     size = bytes_from(out, 1)

@@ -131,10 +131,10 @@ if has_kernel("_core._tree_kernel"):
     from . import _tree_kernel
 
     map_leaves = _tree_kernel.Mapper(
-        _plain_map_leaves, join, _SETTLED, _DEEPEST_COMPILED
+        _plain_map_leaves, join, _SETTLED, _DEEPEST_COMPILED, np.ndarray
     ).map_leaves
     map_changing = _tree_kernel.Mapper(
-        _plain_map_leaves, join, UNCHANGING, _DEEPEST_COMPILED
+        _plain_map_leaves, join, UNCHANGING, _DEEPEST_COMPILED, np.ndarray
     ).map_leaves
     is_json_like = _tree_kernel.is_json_like
     with_tagged_tuples = _tree_kernel.with_tagged_tuples

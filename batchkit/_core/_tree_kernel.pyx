@@ -94,14 +94,15 @@ cdef struct Step:
 
 
 cdef class Mapper:
-    """`other` maps what is not `settled` and is no plain container, or is `deepest` levels down."""
+    """`other` maps what is no plain container, `array` or `settled`, or is `deepest` levels down."""
 
-    cdef object other, join
+    cdef object other, join, array
     cdef frozenset settled
     cdef int deepest
 
-    def __init__(self, other, join, frozenset settled not None, int deepest):
+    def __init__(self, other, join, frozenset settled not None, int deepest, array):
         self.other, self.join, self.settled, self.deepest = other, join, settled, deepest
+        self.array = array
 
     def map_leaves(self, leaf, tree, path="", whole=None, int depth=0):
         if is_atom(<PyObject*>tree):
@@ -122,6 +123,8 @@ cdef class Mapper:
         cdef list items
         cdef dict parts
         kind = type(value)
+        if kind is self.array:
+            return leaf(value, self.path_of(root, before))
         if depth >= self.deepest or (kind is not dict and kind is not list and kind is not tuple):
             if kind in self.settled:
                 return value

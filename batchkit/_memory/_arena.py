@@ -68,7 +68,7 @@ class Arena:
 
     def copy(self, array: Array, dtype: DType | None = None) -> Array:
         copied = self.empty(array.shape, array.dtype if dtype is None else dtype)
-        np.copyto(copied, array, casting="unsafe")
+        copied[...] = array
         return copied
 
     def release(self) -> None:

@@ -47,8 +47,10 @@ class Buffers(Arena):
                 self.release()
         else:
             self._unneeded = 0
-        if nbytes < _WORTH_REUSING or dtype.hasobject:
+        if dtype.hasobject or not nbytes:
             return super().empty(shape, dtype)
+        if nbytes < _WORTH_REUSING:
+            return aligned(shape, dtype)
         is_slot = self.pinnable and nbytes >= WORTH_PINNING and is_numeric(dtype)
         if (self._slot_leases if is_slot else self._leases).exhausted():
             return super().empty(shape, dtype)

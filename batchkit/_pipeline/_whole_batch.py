@@ -11,7 +11,7 @@ from batchkit._collate._collation import Collation
 from batchkit._core._batch import Batch, Origin, TupleBatch, Unaligned, with_origin
 from batchkit._core._errors import name_rows, user_failure
 from batchkit._core._tensors import Array
-from batchkit._core._tree import ATOMS, children, map_leaves
+from batchkit._core._tree import ATOMS, children, is_json_like, map_changing
 
 from ._block import Block
 
@@ -36,8 +36,12 @@ def transformed(
 
 def arrays_in(tree: Any) -> list[Array]:
     found: list[Any] = []
-    map_leaves(lambda value, path: found.append(value), tree)
-    return [value for value in found if type(value) is np.ndarray]
+    for part in tree.values() if type(tree) is dict else [tree]:
+        if type(part) is np.ndarray:
+            found.append(part)
+        elif not is_json_like(part):
+            map_changing(lambda value, _: type(value) is np.ndarray and found.append(value), part)
+    return found
 
 
 def origin_of(batch: Any, rows: Array, block: Block) -> Origin:
@@ -47,11 +51,15 @@ def origin_of(batch: Any, rows: Array, block: Block) -> Origin:
         # Filler repeats the last row, and so may change places with it.
         if block.real and min(block.order[block.real :], default=len(rows)) < block.real - 1:
             return Unaligned(rows, block.real)
-    return (Unaligned if _has_other_rows(batch, len(rows)) else Origin)(rows, block.real)
+    kind = Unaligned if _has_other_rows(batch, len(rows)) else Origin
+    return tuple.__new__(kind, (rows, block.real, None, None))
 
 
 def _has_other_rows(batch: Any, rows: int) -> bool:
     """Graphs and sequences that lie end to end have lengths of their own, and lack no row."""
+    for part in batch.values() if type(batch) is dict else batch if type(batch) is tuple else ():
+        if (type(part) is list or (type(part) is np.ndarray and part.ndim)) and len(part) == rows:
+            return False
     shapes = [] if rows == 1 else _shapes(batch, rows, True)
     # The rows may be on the second axis, as in a batch that has time first.
     if any(shape[0] == rows for shape in shapes) or all(s[1:2] == (rows,) for s in shapes):
