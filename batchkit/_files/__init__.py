@@ -9,6 +9,7 @@ from ._find import Listing, Paths, as_given, listed
 from ._named import local_named, remote_named
 from ._piece import SPAN, Decoded, Piece, Span
 from ._pieces import Pieces
+from ._rechecks import Rechecks
 from ._secrets import shown
 from ._splits import split_folders, training_names
 from ._spool import table_on_disk
@@ -28,6 +29,7 @@ __all__ = [
     "Paths",
     "Piece",
     "Pieces",
+    "Rechecks",
     "Span",
     "Storage",
     "as_given",

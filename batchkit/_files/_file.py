@@ -84,13 +84,13 @@ class LocalFile(File):
                 "Save what it gives to a file."
             )
         self.size = status.st_size
-        self.version = str(status.st_mtime_ns)
+        self.version, self._time = str(status.st_mtime_ns), status.st_mtime_ns
 
     def check(self) -> None:
         self._compare(self._status())
 
     def _compare(self, status: os.stat_result) -> None:
-        if status.st_size != self.size or str(status.st_mtime_ns) != self.version:
+        if status.st_size != self.size or status.st_mtime_ns != self._time:
             raise self._changed(status.st_size, "its modification time differs")
 
     def read(self, spans: Iterable[tuple[int, int]]) -> list[bytes]:

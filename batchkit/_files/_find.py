@@ -245,10 +245,9 @@ def listed(names: Collection[str]) -> str:
     return ", ".join(itertools.islice(names, 8)) + more
 
 
-def _is_of_a_tool(name: str) -> bool:
+def _is_of_a_tool(folder: str) -> bool:
     """Among shards, a leading "_" hides a folder such as ``_temporary``, but no partition."""
-    is_marked = name.startswith("_") and name.endswith("/") and "=" not in name
-    return is_marked or is_hidden(name)
+    return folder.startswith("_") and "=" not in folder
 
 
 def _refuse_links(paths: list[str]) -> None:

@@ -23,7 +23,7 @@ from ._seal import Stamp
 Forget: TypeAlias = Callable[[list[int]], None]
 
 _MOST_MAPPED = 4096  # A process may have about 65,000 mappings.
-_OFTEN = 0.03  # Seconds within which a second use of an entry is neither checked nor noted.
+OFTEN = 0.03  # Seconds within which a second use of an entry is neither checked nor noted.
 _guard = PerProcess()
 
 
@@ -47,7 +47,7 @@ class Views:
             if number in self._mapped and name is not None and self._cache is not None:
                 if self._cache.stamp(name) != self._entries[number][name]:
                     self._drop(number)
-                elif self._noted.get(number, 0) < (now := time.monotonic()) - _OFTEN:
+                elif self._noted.get(number, 0) < (now := time.monotonic()) - OFTEN:
                     self._noted[number] = now
                     self._cache.touch(name)
             if (memory := self._mapped.get(number)) is None:
@@ -82,7 +82,7 @@ class Views:
             for number in set(numbers[is_due].tolist()):
                 names = list(self._entries.get(number, ()))
                 self._check(number, names, strictly=not self._due[number])
-                self._due[number] = now + _OFTEN * max(len(names), 1)
+                self._due[number] = now + OFTEN * max(len(names), 1)
 
     def _check(self, number: int, names: list[str], *, strictly: bool) -> None:
         """An entry that has gone may have been damaged first, which counts only ``strictly``."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import abc
 import fnmatch
+import operator
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -25,12 +26,22 @@ _OF_THE_SYSTEM = frozenset(
     {"thumbs.db", "ehthumbs.db", "desktop.ini", "$recycle.bin", "system volume information"}
     | {"__macosx", "icon\r", "@eadir"}
 )
+_BY_PARTS = operator.methodcaller("replace", "/", "\0")  # Sorts as splitting at the slashes would.
+_SIGNS = ("\0.", "zone.identifier", *_OF_THE_SYSTEM)
 
 
 def is_hidden(name: str) -> bool:
     return (
         name.startswith(".") or name.endswith("Zone.Identifier") or name.lower() in _OF_THE_SYSTEM
     )
+
+
+def _hidden_among(names: Collection[str]) -> list[str]:
+    """A folder may hold a million names, and a search of them all at once seldom finds a sign."""
+    text = "\0".join(["", *names]).lower()
+    if not any(sign in text for sign in _SIGNS):
+        return []
+    return [name for name in names if is_hidden(name.rstrip("/"))]
 
 
 class Tree(abc.ABC):
@@ -64,34 +75,41 @@ class Tree(abc.ABC):
         self,
         root: str,
         pattern: Sequence[str] = (),
-        hides: Callable[[str], bool] = is_hidden,
+        hides: Callable[[str], bool] = lambda folder: False,
         markers: Sequence[str] = (),
     ) -> dict[str, Any]:
         """What matches the parts of a glob below ``root``, or is in a folder that does, sorted.
 
-        ``markers`` are names that are given wherever they are met, and are not looked into.
+        ``hides`` may leave out a folder that is not hidden anyway. ``markers`` are names that are
+        given wherever they are met, and are not looked into.
         fsspec's ``glob`` and Python's pass over a folder that cannot be listed, without a word.
         """
         found: dict[str, Any] = {}
-        folders = {"": root}
+        folders, is_flat = {"": root}, True
         asked = [part for part in pattern if is_hidden(part) or hides(f"{part}/")]
         while folders:
             above, folders = folders, {}
             for folder, listing in zip(above, self._inside(list(above.values()))):
-                parents = folder.split("/")[:-1]
-                for name, entry in listing.items():
-                    last = name.rstrip("/")
-                    if name in markers:
-                        found[folder + name] = entry
-                    elif (is_hidden(last) or hides(name)) and not any(
-                        fnmatch.fnmatchcase(last, part) for part in asked
-                    ):
-                        continue
-                    elif not pattern or _matches([*parents, last], pattern, last != name):
-                        found[folder + name] = entry
-                        if last != name:
-                            folders[folder + name] = self._key(entry)
-        return {name: found[name] for name in sorted(found, key=lambda name: name.split("/"))}
+                inner = [name for name in listing if name[-1] == "/"]
+                shown = dict(listing)
+                for name in {*_hidden_among(listing), *filter(hides, inner)}:
+                    if not any(fnmatch.fnmatchcase(name.rstrip("/"), part) for part in asked):
+                        del shown[name]
+                if pattern:
+                    parents = folder.split("/")[:-1]
+                    shown = {
+                        name: entry
+                        for name, entry in shown.items()
+                        if _matches([*parents, name.rstrip("/")], pattern, name[-1] == "/")
+                    }
+                for name in inner:
+                    if name in shown and name not in markers:
+                        folders[folder + name] = self._key(shown[name])
+                shown.update((name, listing[name]) for name in markers if name in listing)
+                found.update(zip(map(folder.__add__, shown), shown.values()) if folder else shown)
+                is_flat = is_flat and not inner
+        names = sorted(found, key=None if is_flat else _BY_PARTS)
+        return dict(zip(names, map(found.__getitem__, names)))
 
 
 class Disk(Tree):

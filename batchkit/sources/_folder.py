@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from batchkit._core._checks import row_numbers
 from batchkit._core._errors import SourceError
+from batchkit._core._offsets import edges_of
 from batchkit._core._tensors import Array
 from batchkit._files import File, Listing, Pieces, Span, Storage, read_whole
 
@@ -110,7 +111,7 @@ class _Files(Reader):
         self._former_labels = _labels(names, own) if is_borrowed else self._labels
         # Forked workers would come to copy a list of a million strings, by counting references.
         self._names = "".join(names)
-        self._bounds = np.cumsum([0, *map(len, names)])
+        self._bounds = edges_of(np.fromiter(map(len, names), np.int64, len(names)))
         self.length = len(names)
         self._remote = files = listing.remote_files(names)
         if files:
@@ -172,7 +173,7 @@ def _labels(names: list[str], classes: list[str]) -> Array:
 
 
 def _matching(listing: Listing, pattern: str | None) -> list[str]:
-    files = names = [name for name in listing.names if not name.endswith("/")]
+    files = names = [name for name in listing.names if name[-1] != "/"]
     if pattern is not None:
         if not isinstance(pattern, str):
             raise TypeError(f"pattern must be a glob such as '*.jpg', not {pattern!r}.")

@@ -135,7 +135,10 @@ class Encode(Op):
 
     def _ids(self, text: Text) -> NDArray[np.int64]:
         pieces = self._split().pieces(text) if isinstance(text, str) else pieces_of(text)
-        return self._vocab.encode(self._before + pieces[: self._room] + self._after)
+        if self._before or self._after or self._room:
+            pieces = self._before + pieces[: self._room] + self._after
+        vocab = self._vocab
+        return vocab._ids_of(pieces) if type(vocab) is Vocab else vocab.encode(pieces)
 
     def _split(self) -> Splitter:
         if self._missing_tokenizer is not None:

@@ -24,7 +24,7 @@ from batchkit.sources._cut import Lent
 from batchkit.sources._epochs import pass_epoch
 from batchkit.sources._identity._fingerprint import fingerprint
 from batchkit.sources._identity._survey import digest
-from batchkit.sources._reader import BuiltIn, Reader
+from batchkit.sources._reader import BuiltIn, Reader, reader_of
 from batchkit.sources._rows._wrapped import each_row, numbered
 from batchkit.sources._tokens._segments import number_segments
 from batchkit.sources._tokens._sequences import runs_user_code, stored_lengths
@@ -208,6 +208,10 @@ class _Packs(Reader):
     @property
     def gives_columns(self) -> bool:
         return not runs_user_code(self._source)
+
+    @property
+    def columns_run_user_code(self) -> bool:
+        return reader_of(self._source).columns_run_user_code
 
     def row(self, row: int) -> Any:
         return self.rows(np.array([row], np.int64))[0]

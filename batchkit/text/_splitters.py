@@ -90,8 +90,10 @@ class _Function:
         result = self._function(text)
         if isinstance(result, Iterable) and not isinstance(result, str):
             pieces = list(result)
-            if all(issubclass(kind, str) for kind in set(map(type, pieces))):
+            if (kinds := set(map(type, pieces))) <= {str}:
                 return pieces
+            if all(issubclass(kind, str) for kind in kinds):
+                return list(map(str.__str__, pieces))
         raise TypeError(
             f"a tokenizer that is a function must give a list of str, and this one gave the "
             f"{name_type(type(result))} {result!r:.100}.\nPass a library's tokenizer itself, not a "

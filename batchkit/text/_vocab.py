@@ -21,6 +21,8 @@ from ._examples import BY_NAME, Examples, examples_of
 from ._splitters import hugging_face_backend, splitter
 from ._tokens import Token, pieces_of
 
+_INT64 = np.dtype(np.int64)
+
 
 class Vocab:
     """Tokens and their ids. A token's id is its place in ``tokens``.
@@ -176,12 +178,14 @@ class Vocab:
                 "a str is encoded character by character, and this is a vocabulary of words.\n"
                 "Pass bk.text.tokenize(text), or for one token, use vocab[token]."
             )
-        pieces = pieces_of(tokens)
+        return self._ids_of(pieces_of(tokens))
+
+    def _ids_of(self, pieces: list[str]) -> NDArray[np.int64]:
         if self.lowercase:
             pieces = [piece if piece in self._specials else piece.lower() for piece in pieces]
         unknown = -1 if self.unk_id is None else self.unk_id
         found = map(self._ids.get, pieces, itertools.repeat(unknown))
-        ids = np.fromiter(found, np.int64, len(pieces))
+        ids = np.fromiter(found, _INT64, len(pieces))
         if unknown < 0 and len(ids) and ids.min() < 0:
             at = int(ids.argmin())
             raise ValueError(

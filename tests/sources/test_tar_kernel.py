@@ -39,5 +39,6 @@ def test_usual_rows_are_compiled_and_a_cut_one_is_declined(pytestconfig):
     (member := tarfile.TarInfo("a.bin")).size, member.mtime = 3, 0.5
     whole = member.tobuf(tarfile.PAX_FORMAT) + b"abc".ljust(512, b"\0")
     if _tar.IS_COMPILED:
-        made = _tar._tar_kernel.samples([whole[:n] for n in range(len(whole) + 1)], {}.get)
+        cuts = [whole[:n] for n in range(len(whole) + 1)]
+        made = _tar._tar_kernel.samples(cuts, lambda field: (None, None), 0)
         assert made == [None] * len(whole) + [{"__key__": "a", "bin": b"abc"}]

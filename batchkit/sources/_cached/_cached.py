@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import array
+import contextlib
 import itertools
 import os
+import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from batchkit._collate._columns import Taken
 from batchkit._core._checks import row_numbers, whole_number
 from batchkit._core._errors import SerdeError
+from batchkit._core._tensors import Array
 from batchkit._memory._shared import SharedFile
 from batchkit._random._global import OwnGlobals
 from batchkit._random._held import Held
@@ -34,6 +38,8 @@ from ._maker import KEY
 from ._samples import StoredSamples
 
 _BLOCK = 256
+_SMALL = 2048  # The bytes of a mean sample, up to which copying it costs less than a call.
+_LIST = struct.Struct(">BI")  # How msgpack opens a list: a mark, and the length.
 
 
 class Cached(BuiltIn):
@@ -117,13 +123,15 @@ class _InMemory(Internal):
                     made, ats = context.transform(samples, ats, ops, guard=numbered is not None)
                 if context.failures:
                     raise context.failures[min(context.failures)]
-                encoded = encoder.dumps_each(made)
-                for row in map(context.rows.__getitem__, ats):
-                    try:
-                        ends.append(ends[-1] + sink.write(next(encoded)))
-                    except SerdeError as error:
-                        raise SerdeError(f"row {row} cannot be cached: {error}") from error
-                    rows.append(row)
+                encoded: list[bytes] = []
+                try:
+                    encoded += encoder.dumps_each(made)
+                except SerdeError as error:
+                    row = context.rows[ats[len(encoded)]]
+                    raise SerdeError(f"row {row} cannot be cached: {error}") from error
+                sink.writelines(encoded)
+                ends.extend(itertools.accumulate(map(len, encoded), initial=ends.pop()))
+                rows.extend(map(context.rows.__getitem__, ats))
             self._index_start = ends[-1] + sink.write(bytes(-ends[-1] % 8))
             sink.write(ends)
             sink.write(rows)
@@ -135,10 +143,11 @@ class _InMemory(Internal):
         self.data = self._file.view()
         index = self.data[self._index_start :].cast("q")
         self._ends, self.source_rows = index[: self.length + 1], index[self.length + 1 :]
+        self._records = [(np.frombuffer(self.data, np.uint8), np.frombuffer(self._ends, np.int64))]
         self._decoder = WireDecoder(self.classes)
 
     def __getstate__(self) -> dict[str, Any]:
-        derived = ("data", "_ends", "source_rows", "_decoder")
+        derived = ("data", "_ends", "source_rows", "_records", "_decoder")
         return {name: value for name, value in vars(self).items() if name not in derived}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -150,6 +159,16 @@ class _InMemory(Internal):
 
     def row(self, row: int) -> Any:
         return self._decoder.read(self.data[self._ends[row] : self._ends[row + 1]])
+
+    def rows(self, rows: Array) -> list[Any]:
+        """Small samples are decoded in one call, as the items of a list."""
+        if len(self.data) < _SMALL * self.length:
+            records = Taken(self._records, None, rows, "bytes").values()
+            # The list is one level more, which the most deeply nested samples cannot afford.
+            with contextlib.suppress(SerdeError):
+                samples: list[Any] = self._decoder.read(_LIST.pack(0xDD, len(rows)) + b"".join(records))
+                return samples
+        return super().rows(rows)
 
     def identity(self) -> str:
         return digest([self._source.fingerprint(self), self._ops])

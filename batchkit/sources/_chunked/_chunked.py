@@ -6,6 +6,7 @@ whose chunks are the largest. Those of the other arrays count as pieces without 
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import os
 from collections.abc import Callable, Mapping
@@ -13,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from batchkit._collate._columns import Columns, Empty, Taken, distinct
+from batchkit._collate._columns import Columns, Empty, distinct
 from batchkit._collate._rules import Rules
 from batchkit._core._errors import SourceError, Unavailable, name_type
 from batchkit._core._tensors import Array
 from batchkit._core._tree import class_names
-from batchkit._files import Pieces, Storage
+from batchkit._files import Pieces, Rechecks, Span, Storage
 
 from .._identity._survey import LIMIT, Survey, digest
 from .._piece_map import Needs, PieceMap
@@ -86,9 +87,10 @@ class _Chunks(Reader):
         # Whoever reads a piece of the lead needs room in the cache for the rest of its rows too.
         rest = (sizes.sum() - sizes[own].sum()) / self.length
         sizes[own] += np.ceil(lead.counts * rest).astype(np.int64)
-        self._steps = {array.step for array in self._arrays}
-        self._views: dict[int, Any] = {}
-        self._digest = ""
+        # A mapped file shows whatever is written to it, so it is looked at for each batch.
+        mapped = (piece.file for piece in pieces if type(piece) is Span)
+        self._mapped = list({(file.path, file.version): file for file in mapped}.values())
+        self._start_over()
 
     def _add(self, given: Any) -> int:
         names = class_names(given)
@@ -108,8 +110,21 @@ class _Chunks(Reader):
             )
         return len(self._arrays) - 1
 
+    def _start_over(self) -> None:
+        # For each array, the view of each chunk, or None until it is needed.
+        self._parts: list[list[Any]] = [[None] * len(array.counts) for array in self._arrays]
+        # The arrays whose chunks have one length are opened and checked together.
+        self._by_step: dict[int, tuple[list[int], Rechecks]] = {}
+        for number, array in enumerate(self._arrays):
+            self._by_step.setdefault(array.step, ([], Rechecks()))[0].append(number)
+        self._digest = ""
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_views": {}, "_digest": ""}
+        return {name: part for name, part in vars(self).items() if name not in ("_parts", "_by_step")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_over()
 
     @property
     def is_fixed(self) -> bool:
@@ -119,28 +134,43 @@ class _Chunks(Reader):
         return f"{', '.join(array.path for array in self._arrays)}, rows={self.length}"
 
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
-        by_step = {step: _in_chunks(rows, step) for step in self._steps}
-        columns: Columns = _each(
-            lambda number: self._take(number, *by_step[self._arrays[number].step]), self._tree
-        )
+        for file in self._mapped:
+            file.check()
+        arrays, taken = self._arrays, {}
+        for step, (numbers, rechecks) in self._by_step.items():
+            which = rows // step
+            places = rows - which * step
+            # A view of a cache may have to be given up at any time.
+            recent = rechecks.recent() if len(rows) > 1 and not self._held.may_change else set()
+            count = len(self._parts[numbers[0]])
+            due = set(distinct(which, count)) - recent if len(recent) < count else ()
+            for number in numbers:
+                parts = self._opened(number, sorted(due)) if due else self._parts[number]
+                taken[number] = arrays[number].taken(parts, which, places)
+            recent.update(due)
+        columns: Columns = _each(taken.__getitem__, self._tree)
         return columns
 
-    def _take(self, number: int, chunks: Array, which: Array, places: Array) -> Taken:
+    def _opened(self, number: int, chunks: list[int]) -> list[Any]:
+        """The parts of an array, among which these chunks are checked and viewed."""
         array, first, held = self._arrays[number], self._firsts[number], self._held
-        array.check_chunks(chunks.tolist())
-        held.use(numbers := chunks + first, self._forget)
-        pieces = numbers.tolist()
-        parts = list(map(self._views.get, pieces))
-        if missing := [at for at, part in enumerate(parts) if part is None]:
-            held.need(pieces[at] for at in missing)
-            for at in missing:
-                piece = pieces[at]
-                parts[at] = self._views[piece] = array.part(piece - first, held.view(piece))
-        return array.taken(parts, which, places)
+        array.check_chunks(chunks)
+        if held.may_change:
+            held.use(np.add(chunks, first), self._forget)
+        parts = self._parts[number]
+        if missing := [chunk for chunk in chunks if parts[chunk] is None]:
+            held.need(first + chunk for chunk in missing)
+            for chunk in missing:
+                parts[chunk] = array.part(chunk, held.view(first + chunk))
+        return parts
 
     def _forget(self, pieces: list[int]) -> None:
+        """Columns that are not yet collated hold the lists as they were."""
+        parts = list(map(list, self._parts))
         for piece in pieces:
-            self._views.pop(piece, None)
+            number = bisect.bisect_right(self._firsts, piece) - 1
+            parts[number][piece - self._firsts[number]] = None
+        self._parts = parts
 
     def identity(self) -> str:
         self._digest = self._digest or digest(_each(self._hashed, self._tree))
@@ -156,8 +186,9 @@ class _Chunks(Reader):
             self._held.need(self._firsts[number] + chunk for chunk in chunks)
         for chunk in chunks:
             try:
-                rows = chunk * array.step + np.arange(array.counts[chunk])
-                taken = self._take(number, *_in_chunks(rows, array.step))
+                places = np.arange(array.counts[chunk])
+                parts = [self._opened(number, [chunk])[chunk]]
+                taken = array.taken(parts, np.zeros_like(places), places)
                 hashes.append(Survey().value(taken.parts[0]))
             except Unavailable:
                 raise
@@ -177,14 +208,7 @@ class _Chunks(Reader):
             yield self._held, np.stack(pieces, 1).ravel(), places.repeat(len(pieces))
 
 
-def _in_chunks(rows: Array, step: int) -> tuple[Array, Array, Array]:
-    """The chunks that hold the rows, which of those each row is in, and its place there."""
-    chunks, places = np.divmod(rows, step)
-    used = np.array(sorted(distinct(chunks, chunks.item(chunks.argmax()) + 1)), np.int64)
-    return used, used.searchsorted(chunks).astype(np.int64, copy=False), places
-
-
 def _each(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, Mapping) and tree:
+    if type(tree) is not int and isinstance(tree, Mapping) and tree:
         return {key: _each(function, part) for key, part in tree.items()}
     return function(tree)

@@ -16,19 +16,20 @@ IS_COMPILED = has_kernel("sources._records._json_kernel")
 if IS_COMPILED:
     from . import _json_kernel
 
-_decode = msgspec.json.Decoder().decode
+loads_short = msgspec.json.Decoder().decode
 # What msgspec refuses includes NaN, lone surrogates and byte-order marks, which json reads.
 _REFUSALS = (msgspec.DecodeError, ValueError, RecursionError)
 # msgspec reads a number as 0 if it has this many zeros after its point, whatever its exponent.
-_MANY_ZEROS = b"0" * 65_000
+SHORT = 65_000
+_MANY_ZEROS = b"0" * SHORT
 
 
 def quickly(texts: list[bytes]) -> list[Any] | None:
     """The value of each text, or None if one of them must be left to ``json``."""
-    if max(map(len, texts), default=0) > len(_MANY_ZEROS) and any(_MANY_ZEROS in t for t in texts):
+    if max(map(len, texts), default=0) > SHORT and any(_MANY_ZEROS in t for t in texts):
         return None
     try:
-        return list(map(_decode, texts))
+        return list(map(loads_short, texts))
     except _REFUSALS:
         return None
 
@@ -36,7 +37,7 @@ def quickly(texts: list[bytes]) -> list[Any] | None:
 def loads(text: bytes) -> Any:
     if _MANY_ZEROS not in text:
         try:
-            return _decode(text)
+            return loads_short(text)
         except _REFUSALS:
             pass
     return json.loads(text)

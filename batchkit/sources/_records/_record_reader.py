@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -16,11 +17,13 @@ import numpy as np
 
 from batchkit._core._errors import SourceError, Unavailable
 from batchkit._core._heap import keep_heap
+from batchkit._core._offsets import edges_of
 from batchkit._core._tensors import Array
 from batchkit._files import File, Pieces, Storage
 
 from .._file_rows import FileRows
 from ._content import Content
+from ._copy import Copy, if_room, rows_that_pay
 from ._index import Index, index_of, pieces_of
 
 R = TypeVar("R")
@@ -55,6 +58,15 @@ class RecordReader(FileRows):
         self._owners = np.repeat(np.arange(len(files)), list(map(len, cuts)))
         self._offsets = np.array([getattr(piece, "start", 0) for piece in pieces], np.int64)
         self._bounds = np.concatenate([one.bounds for one in indexes])
+        # With the offsets that a copy has.
+        self._size = sum(piece.size for piece in pieces) + 8 * self.length
+        is_local = not self._held.is_remote and self._held.limit is None
+        self._before_copy = rows_that_pay(self._size, len(files)) if is_local else math.inf
+        self._copy: Copy | None = None
+        self._rows_read = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_copy": None, "_rows_read": 0}
 
     def made_of(self) -> tuple[list[File], Any]:
         return self._files, self._checksums
@@ -64,21 +76,41 @@ class RecordReader(FileRows):
 
     def _get(self, numbers: Array, parse: Callable[[list[bytes], Array], R]) -> R:
         """What ``parse`` makes of the bytes and the numbers of these rows."""
-        pieces = self._piece_of(numbers)
-        at, offsets = numbers + self._owners[pieces], self._offsets[pieces]
-        starts, stops = self._bounds[at] - offsets, self._bounds[at + 1] - offsets
-        sizes = stops - starts
         try:
-            keep_heap(int(sizes.sum()))
-            return parse(self._held.gather(pieces, starts, stops), numbers)
+            return parse(self._records(numbers), numbers)
         except MemoryError:
             pass
+        _, starts, stops = self._spans(numbers)
+        sizes = stops - starts
         # Whether it fits depends on the machine, so this must not become a skipped row.
         raise Unavailable(
             f"{self.place(numbers.item(sizes.argmax()))}: the row has {sizes.max()} bytes, and "
             "does not fit in the memory that is left.\nSplit it into several rows, or use smaller "
             "batches or fewer workers."
         )
+
+    def _records(self, rows: Array) -> list[bytes]:
+        if self._copy is not None:
+            keep_heap(self._size * len(rows) // self.length)
+            return self._copy.records(rows)
+        self._rows_read += len(rows)
+        if self._rows_read > self._before_copy:
+            self._rows_read, self._copy = 0, if_room(self._size, self._copied)
+        pieces, starts, stops = self._spans(rows)
+        keep_heap(int((stops - starts).sum()))
+        return self._held.gather(pieces, starts, stops)
+
+    def _spans(self, rows: Array) -> tuple[Array, Array, Array]:
+        """Each row's piece, and its start and stop there."""
+        pieces = self._piece_of(rows)
+        at, offsets = rows + self._owners[pieces], self._offsets[pieces]
+        return pieces, self._bounds[at] - offsets, self._bounds[at + 1] - offsets
+
+    def _copied(self) -> Copy:
+        pieces, starts, stops = self._spans(np.arange(self.length))
+        firsts, lasts = self._piece_starts[:-1], self._piece_starts[1:] - 1
+        data = b"".join(self._held.gather(pieces[firsts], starts[firsts], stops[lasts]))
+        return Copy(data, edges_of(stops - starts), self._files, self._starts)
 
     def row(self, row: int) -> Any:
         """As ``_get``, without numpy's cost for each call."""

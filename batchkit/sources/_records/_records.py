@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -88,12 +89,11 @@ class Records(InFiles):
 
     def __getitem__(self, row: int) -> Any:
         row = position(self, row)
-        return _parsed(self, self.__reader__.row(row), row)
+        return _parsed(self, [self.__reader__.row(row)], [row])[0]
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
         numbers = positions(self, rows)
-        records = self.__reader__.rows(numbers)
-        return [_parsed(self, record, row) for record, row in zip(records, numbers.tolist())]
+        return _parsed(self, self.__reader__.rows(numbers), numbers)
 
     @functools.cached_property
     def __reader__(self) -> _Bytes:  # type: ignore[override]
@@ -124,17 +124,21 @@ class _Bytes(RecordReader):
 
 
 # These are functions, since every private name belongs to the user's subclass.
-def _parsed(source: Records, record: bytes, row: int) -> Any:
+def _parsed(source: Records, records: list[bytes], rows: Sequence[int] | Array) -> list[Any]:
+    samples, parse = [], source.parse
     try:
-        return source.parse(record)
+        for record in records:
+            samples.append(parse(record))
     except (Unavailable, MemoryError):
         raise
     except Exception as cause:
+        row = int(rows[len(samples)])
         raise SourceError(
             f"{source.__reader__.place(row)}: {type(source).__name__}.parse raised "
             f"{type(cause).__name__}: {cause}\n"
             "Mend the record or parse, or let the loader skip the row with max_errors."
         ) from cause
+    return samples
 
 
 def _suffixes(source: Records) -> tuple[str, ...]:
@@ -181,7 +185,9 @@ def _unchanging(source: Records) -> Scan:
     before = {name: (value, _size(value)) for name, value in _attributes(source).items()}
 
     def scan(file: BinaryIO) -> Iterator[int]:
-        yield from source.scan(file)
+        return itertools.chain(source.scan(file), check())
+
+    def check() -> Iterator[int]:
         for name, value in _attributes(source).items():
             if (
                 name not in before
@@ -193,6 +199,7 @@ def _unchanging(source: Records) -> Scan:
                     "files at a time, and not at all where the index is cached.\nUse a local "
                     "variable. Set what parse needs, such as a header's fields, in __init__."
                 )
+        yield from ()
 
     return scan
 

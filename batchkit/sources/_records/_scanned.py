@@ -6,14 +6,13 @@ works on one works on all. That is why the stream never goes back, even where it
 
 from __future__ import annotations
 
-import contextlib
 import io
 import math
 import operator
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
 
@@ -27,6 +26,7 @@ from ._content import BLOCK, Content
 Scan = Callable[[BinaryIO], Iterable[int]]
 
 _UNREAD = 1 << 18  # After this many offsets without a read, the file's end is looked for.
+_FAR = 1 << 62  # No file is as long, and the buffer's own offsets would overflow.
 _OFFSETS = "Yield the offset at which each row starts: file.tell() before its first byte is read."
 
 
@@ -42,16 +42,15 @@ class ScannedFile(Content):
     def scan(self, blocks: Iterator[bytes]) -> Iterator[Array]:
         self._refuse_stand_in(LFS_POINTER)
         raw = _Blocks(self, blocks)
+        last, checksum = -1, 0
         starts: list[int] = []
-        last, given, checksum = -1, 0, 0
-        for last in self._offsets(raw):
+        for last in self._offsets(raw, starts):
             # A download keeps its bytes until it hears where rows start, and cuts only what it has.
-            if self.size > given and starts and starts[-1] <= self.size:
+            if last <= self.size:
                 yield (some := np.array(starts, "<i8"))
                 checksum = zlib.crc32(some.data, checksum)
-                starts, given = [], self.size
-            starts.append(last)
-            if last > self.size and len(starts) == _UNREAD and raw.end == math.inf:
+                starts.clear()
+            elif len(starts) >= _UNREAD and raw.end == math.inf:
                 raw.end = sum(map(len, self.blocks()))
             if last >= raw.end:
                 break  # `scan` may never end.
@@ -72,17 +71,23 @@ class ScannedFile(Content):
         if re.match(mark, self.magic):
             refuse_other_format(self.file.path, self.magic)
 
-    def _offsets(self, raw: _Blocks) -> Iterator[int]:
-        last, problem = -1, None
+    def _offsets(self, raw: _Blocks, starts: list[int]) -> Iterator[int]:
+        """Adds each to ``starts``. It yields the last, and any beyond the bytes known till then."""
+        last, known, problem = -1, 0, None
         try:
             for given in self._scan(_Stream(raw)):
-                if type(given) is not int and not isinstance(given, np.integer):
-                    problem = f"{given!r:.80}, which is not a whole number"
-                    break
+                if type(given) is not int:
+                    if not isinstance(given, np.integer):
+                        problem = f"{given!r:.80}, which is not a whole number"
+                        break
+                    given = int(given)
                 if given <= last:
                     problem = f"{given} after {last}" if last >= 0 else f"{given}"
                     break
-                yield (last := operator.index(given))
+                starts.append(last := given)
+                if given >= known:
+                    known = self.size
+                    yield given
         except (BatchkitError, MemoryError):
             raise
         except Exception as cause:
@@ -98,6 +103,7 @@ class ScannedFile(Content):
                 f"For {self.file.path}, {self._name} yielded {problem}.\n"
                 f"{_OFFSETS} Each must be larger than the one before."
             )
+        yield last
 
     def _compression(self) -> str | None:
         """A plain file may begin with a number whose bytes are a compression's mark."""
@@ -131,18 +137,38 @@ class _Blocks(io.RawIOBase):
         self._blocks = blocks
         self._held = memoryview(b"")
         self._error: BaseException | None = None
+        self._moved()
 
     def readable(self) -> bool:
         return True
 
-    def tell(self) -> int:
-        return self.content.size - len(self._held)
+    def _moved(self) -> int:
+        at = self.content.size - len(self._held)
+        # The buffer calls these for each of the stream's own, so they must not be Python's.
+        vars(self).update(tell=at.__index__, seekable=True.__bool__)
+        return at
 
     def readinto(self, buffer: Any) -> int:
         self._held = self._held or memoryview(self._next())
         count = min(len(buffer), len(self._held))
         buffer[:count], self._held = self._held[:count], self._held[count:]
+        self._moved()
         return count
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        """Forwards, and beyond what is buffered."""
+        goal = offset + (self.tell() if whence else 0)
+        while goal > self.content.size:
+            self._held = memoryview(self._next())
+            if not self._held:
+                self._moved()
+                self.refuse(self.content.damaged(f"scan seeks byte {goal} of {self.content.size}"))
+        self._held = self._held[len(self._held) - (self.content.size - goal) :]
+        return self._moved()
+
+    def refuse(self, error: SourceError) -> NoReturn:
+        self._error = error
+        raise error
 
     def skip_all(self) -> None:
         while self._next():
@@ -155,21 +181,19 @@ class _Blocks(io.RawIOBase):
 
     def _next(self) -> bytes:
         self.check()
-        with self.noting_errors():
+        try:
             block = next(self._blocks, b"")
+        except BaseException as error:
+            self._error = error
+            raise
         if not block:
             self.end = self.content.size
         self.content.size += len(block)
         self.content.checksum = zlib.crc32(block, self.content.checksum)
         return block
 
-    @contextlib.contextmanager
-    def noting_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self._error = error
-            raise
+
+_skip = io.BufferedReader.seek
 
 
 class _Stream(io.BufferedReader):
@@ -177,20 +201,22 @@ class _Stream(io.BufferedReader):
         super().__init__(raw, 1 << 16)
         self._source = raw
 
+    def seekable(self) -> bool:
+        return False
+
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        if whence == 1 and 0 <= offset < _FAR:
+            return _skip(self, offset, 1)
         if whence == io.SEEK_END:
             while self.read(BLOCK):
                 pass
-        at, content = self.tell(), self._source.content
+        at = self.tell()
         goal = operator.index(offset) + (0 if whence == io.SEEK_SET else at)
-        while at < goal and (skipped := len(self.read(min(goal - at, BLOCK)))):
-            at += skipped
-        if at != goal:
-            with self._source.noting_errors():
-                if at < goal:
-                    raise content.damaged(f"scan seeks byte {goal} of {at}")
-                raise SourceError(
-                    f"scan seeks back from byte {at} to {goal} of {content.file.path}, but a file "
-                    "is read once, from its start to its end.\nKeep the bytes that you need again."
+        if goal < at:
+            self._source.refuse(
+                SourceError(
+                    f"scan seeks back from byte {at} to {goal} of {self.name}, but a file is read "
+                    "once, from its start to its end.\nKeep the bytes that you need again."
                 )
-        return at
+            )
+        return _skip(self, goal) if goal < _FAR else self._source.seek(goal)

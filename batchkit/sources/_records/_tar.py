@@ -18,7 +18,7 @@ from batchkit._core._tensors import Array
 from batchkit._files import Paths, Storage
 
 from .._file_rows import InFiles
-from ._json_values import loads
+from ._json_values import SHORT, loads, loads_short
 from ._record_reader import RecordReader
 from ._tar_file import Damaged, TarFile, Unsupported, members, split_name
 
@@ -44,6 +44,12 @@ _DECODERS: dict[str, Callable[[bytes], Any]] = {
 
 def _decoder_of(field: str) -> Callable[[bytes], Any] | None:
     return _DECODERS.get(field.rpartition(".")[2])
+
+
+def _decoders_of(field: str) -> tuple[Any, Any]:
+    """For the kernel: one to try first on a short member, and the one that decides."""
+    decode = _decoder_of(field)
+    return loads_short if decode is loads else None, decode
 
 
 class Tar(InFiles):
@@ -89,10 +95,12 @@ class _Samples(RecordReader):
     _without_rows = ": no member has a name such as 'key.extension'"
 
     def _parse(self, records: list[bytes], rows: Sequence[int] | Array) -> list[Any]:
-        made: list[dict[str, Any] | None] = [None] * len(records)
+        made: list[Any] = [None] * len(records)
         if IS_COMPILED:
             with contextlib.suppress(Exception):  # `_sample` meets it again, and names the member.
-                made = _tar_kernel.samples(records, _decoder_of)
+                made = _tar_kernel.samples(records, _decoders_of, SHORT)
+        if all(made):
+            return made
         return [one or self._sample(record, row) for one, record, row in zip(made, records, rows)]
 
     def _sample(self, record: bytes, row: int) -> dict[str, Any]:

@@ -43,11 +43,46 @@ cdef bint changes_member(const char *text, long long size) noexcept:
     return False
 
 
-cdef dict sample_of(bytes record, object decoder_of, dict fields):
+cdef class Fields:
+    """What the endings of names stand for. Most rows have those of the row before, in order."""
+
+    cdef object decoders_of
+    cdef dict known
+    cdef list in_turn
+
+    cdef tuple find(self, const char *text, Py_ssize_t length, Py_ssize_t member):
+        cdef tuple found
+        cdef bytes ending
+        if member < len(self.in_turn):
+            found = self.in_turn[member]
+            ending = found[0]
+            if len(ending) == length and not memcmp(PyBytes_AS_STRING(ending), text, length):
+                return found
+        ending = text[:length]
+        if ending not in self.known:
+            field = ending.decode("utf-8", "surrogateescape").lower()
+            quick, decode = self.decoders_of(field)
+            self.known[ending] = ending, field, quick, decode
+        found = self.known[ending]
+        self.in_turn[member : member + 1] = [found]
+        return found
+
+
+cdef object decoded(bytes data, quick, decode):
+    if quick is not None:
+        try:
+            return quick(data)
+        except Exception:
+            pass
+    return data if decode is None else decode(data)
+
+
+cdef dict sample_of(bytes record, Fields fields, long long few):
     cdef const char *header = PyBytes_AS_STRING(record)
     cdef const char *data
     cdef long long size, taken, left = PyBytes_GET_SIZE(record)
     cdef int length, start, dot
+    cdef Py_ssize_t member = 0
     cdef dict sample = {}
     while left >= HEADER:
         data, left = header + HEADER, left - HEADER
@@ -75,18 +110,16 @@ cdef dict sample_of(bytes record, object decoder_of, dict fields):
                 length += 1
             if dot <= start:
                 return None
-            ending = header[dot + 1 : length]
-            if ending not in fields:
-                field = ending.decode("utf-8", "surrogateescape").lower()
-                fields[ending] = field, decoder_of(field)
-            field, decode = fields[ending]
+            _, field, quick, decode = fields.find(header + dot + 1, length - dot - 1, member)
+            member += 1
             value = PyBytes_FromStringAndSize(data, size)
             sample["__key__"] = PyUnicode_DecodeUTF8(header, dot, "surrogateescape")
-            sample[field] = value if decode is None else decode(value)
+            sample[field] = decoded(value, quick if size < few else None, decode)
         header, left = data + taken, left - taken
     return sample or None
 
 
-def samples(list records, decoder_of):
-    cdef dict fields = {}
-    return [sample_of(record, decoder_of, fields) for record in records]
+def samples(list records, decoders_of, long long few):
+    cdef Fields fields = Fields()
+    fields.decoders_of, fields.known, fields.in_turn = decoders_of, {}, []
+    return [sample_of(record, fields, few) for record in records]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 import zlib
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -20,13 +22,15 @@ from .._identity._fingerprint import fingerprint
 from .._piece_map import Needs, PieceMap
 from .._reader import reader_of
 from .._rows._wrapped import each_row, read_rows
-from ._gather import Parts, Table
-from ._ids import token_ids
+from .._tables._stored_lists import StoredLists
+from ._gather import Chunks, Listed, Parts, Table
+from ._ids import KINDS, token_ids
 from ._positions import Bounds, by_bounds
 from ._sequences import (
     BLOCK,
     QUICK_ROWS,
     arrays_of,
+    chunks_of,
     column_of,
     id_lengths,
     stored_lengths,
@@ -34,9 +38,13 @@ from ._sequences import (
 )
 from ._tape import RowShape, Tape
 
+_axes_of, _dtype_of = operator.attrgetter("ndim"), operator.attrgetter("dtype")
+
 
 class DocumentTape(Tape):
     """Each row of the source is a part."""
+
+    _chunks: tuple[StoredLists, Chunks] | None = None
 
     def __init__(self, source: Any, field: str, ends: bool, shape: RowShape) -> None:
         """With ``ends``, one more token follows each row."""
@@ -53,7 +61,7 @@ class DocumentTape(Tape):
         return table_of(self.source, self._field)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_table"}
+        return {n: value for n, value in vars(self).items() if n not in ("_table", "_chunks")}
 
     def __repr__(self) -> str:
         return f"{len(self.source)} documents"
@@ -64,7 +72,10 @@ class DocumentTape(Tape):
         with progress_bar(count > QUICK_ROWS, "Counting tokens", "rows", count) as advance:
             for start in range(0, count, BLOCK):
                 rows = range(start, min(start + BLOCK, count))
-                documents = self._from_columns(np.array(rows, np.int64))
+                if type(self.source) is list:
+                    documents = _if_arrays(self.source[start : rows.stop], self._field)
+                else:
+                    documents = self._from_columns(np.array(rows, np.int64))
                 if documents is None:
                     documents = [self._ids(*read) for read in each_row(self.source, rows, "tokens")]
                 lengths[start : rows.stop] = list(map(len, documents))
@@ -104,22 +115,44 @@ class DocumentTape(Tape):
         """The documents of each row, one row after another."""
         return ranges(*self._spans(rows))
 
-    def parts(self, rows: Array) -> Parts:
+    def in_place(self) -> Parts | None:
+        """All parts, if they can be found where they lie. That runs none of the user's code."""
+        source, field = self.source, self._field
+        if type(source) is list:
+            return Listed(source, field, self._listed)
         if self._table is not None:
-            return cast(Parts, self._table)
+            return self._table
+        reader = reader_of(source)
+        if (lists := reader.lists(field) or reader.lists(None)) is None:
+            return None
+        if (known := self._chunks) is None or known[0] is not lists:
+            known = self._chunks = lists, chunks_of(lists)
+        return known[1]
+
+    def _listed(self, row: int) -> Array:
+        return self._as_counted(row, self._ids(row, self.source[row]))
+
+    def parts(self, rows: Array) -> Parts:
+        if (parts := self.in_place()) is not None:
+            return parts
         wanted = np.unique(self._documents(rows))
         numbers, planned = wanted.tolist(), self.begins[wanted + 1] - self.begins[wanted]
         documents = self._from_columns(wanted)
         if documents is None:
             documents = list(map(self._ids, numbers, read_rows(self.source, numbers)))
-        for number, ids, length in zip(numbers, documents, (planned - self._ends).tolist()):
-            if len(ids) != length:
-                raise SourceError(
-                    f"row {number} of the source has {len(ids)} tokens, but had {length} when "
-                    "Tokens counted them.\nGive a source whose rows stay the same, such as "
-                    "bk.sources.Cached(source)."
-                )
+        if list(map(len, documents)) != (planned - self._ends).tolist():
+            documents = list(map(self._as_counted, numbers, documents))
         return dict(zip(numbers, documents)).__getitem__
+
+    def _as_counted(self, row: int, ids: Array) -> Array:
+        length = self.begins.item(row + 1) - self.begins.item(row) - self._ends
+        if len(ids) != length:
+            raise SourceError(
+                f"row {row} of the source has {len(ids)} tokens, but had {length} when "
+                "Tokens counted them.\nGive a source whose rows stay the same, such as "
+                "bk.sources.Cached(source)."
+            )
+        return ids
 
     def count_positions(self, rows: Array, out: Array) -> None:
         whole = np.array([0, self.begins.item(-1)], np.int64)
@@ -143,6 +176,15 @@ class DocumentTape(Tape):
     def needs(self, rows: Array, places: Array) -> Needs:
         places = places.repeat(self._spans(rows)[1])
         return reader_of(self.source).needs(self._documents(rows), places)
+
+
+def _if_arrays(samples: list[Any], field: str) -> list[Array] | None:
+    """The samples' tokens, if all are arrays that ``token_ids`` would give as they are."""
+    if set(map(type, samples)) == {dict}:
+        samples = list(map(dict.get, samples, itertools.repeat(field)))
+    if set(map(type, samples)) != {np.ndarray} or set(map(_axes_of, samples)) != {1}:
+        return None
+    return samples if all(dtype.str in KINDS for dtype in set(map(_dtype_of, samples))) else None
 
 
 def _as_part(ids: Array) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -34,6 +34,40 @@ class Table(NamedTuple):
         return self.data[offset : offset + length * dtype.itemsize].view(dtype)
 
 
+class Chunks(NamedTuple):
+    """Part ``i`` is row ``order[i]`` of lists in chunks, of which ``n`` begins at ``starts[n]``.
+
+    ``pair(n)`` gives a chunk's values and offsets.
+    """
+
+    starts: Array
+    order: Array | None
+    pair: Callable[[int], tuple[Array, Array]]
+
+    def __call__(self, number: int) -> Array:
+        row = number if self.order is None else self.order.item(number)
+        if not 0 <= row < self.starts.item(-1):
+            raise IndexError(f"part {number} lies outside the data")
+        chunk = int(self.starts.searchsorted(row, "right")) - 1
+        values, offsets = self.pair(chunk)
+        start, stop = offsets[row - self.starts.item(chunk) :][:2].tolist()
+        if not 0 <= start <= stop <= len(values):
+            raise IndexError(f"part {number} lies outside the data")
+        return values[start:stop]
+
+
+class Listed(NamedTuple):
+    """``checked`` gives the parts. The kernel asks it only for those that are not plain to see:
+    ``samples[i]``, or its ``field``, is an array of the length that was planned."""
+
+    samples: list[Any]
+    field: str
+    checked: Callable[[int], Array]
+
+    def __call__(self, number: int) -> Array:
+        return self.checked(number)
+
+
 # Gives a part's tokens by its number, as a contiguous array of one of the KINDS.
 Parts: TypeAlias = Callable[[int], Array]
 
@@ -47,7 +81,15 @@ def with_numpy(
     may hold more tokens than lie before the next part, so that its last row needs no other part.
     """
     length = inputs.shape[1]
-    part = functools.cache(lambda number: parts(number))
+
+    @functools.cache
+    def part(number: int) -> Array:
+        tokens = parts(number)
+        planned = begins.item(number + 1) - begins.item(number) - (eos != NO_EOS)
+        if type(parts) is Chunks and len(tokens) != planned:
+            raise IndexError(f"part {number} lies outside the data")
+        return tokens
+
     window = np.empty(length + (targets is not None), np.int64)
     numbers = begins.searchsorted(rows * length, "right") - 1
     for at, (row, number) in enumerate(zip(rows.tolist(), numbers.tolist())):

@@ -7,7 +7,7 @@ A short copy is written too soon to hide that wait, so the opening of each is fe
 """
 
 cimport numpy as cnp
-from libc.stdint cimport INT64_MAX, int64_t
+from libc.stdint cimport INT64_MAX, int32_t, int64_t
 from libc.string cimport memcpy
 
 cnp.import_array()
@@ -117,20 +117,53 @@ cdef int64_t *_matrix(cnp.ndarray out, int64_t rows, int64_t length) except? NUL
     return <int64_t *>cnp.PyArray_DATA(out)
 
 
-cdef Part _of_array(cnp.ndarray array) except *:
+cdef inline Part _if_ids(cnp.ndarray array) noexcept:
+    """The kind is -1 unless this is a contiguous array of one of the KINDS."""
     cdef int64_t size = cnp.PyArray_ITEMSIZE(array), kind
     if not (
         array.ndim == 1 and cnp.PyArray_IS_C_CONTIGUOUS(array) and cnp.PyArray_ISINTEGER(array)
         and cnp.PyArray_ISNOTSWAPPED(array) and (size < 8 or cnp.PyArray_ISSIGNED(array))
     ):
-        raise ValueError("a part must be a contiguous array of one of the KINDS")
+        return Part(NULL, 0, -1)
     kind = 6 if size == 8 else size // 2 * 2 + (1 if cnp.PyArray_ISSIGNED(array) else 0)
     return Part(<const char *>cnp.PyArray_DATA(array), array.shape[0], kind)
 
 
-cdef int64_t _part_at(const int64_t[::1] begins, int64_t position) noexcept:
+cdef Part _of_array(array) except *:
+    if not isinstance(array, cnp.ndarray):
+        raise ValueError("a part must be an array")
+    cdef Part part = _if_ids(<cnp.ndarray>array)
+    if part.kind < 0:
+        raise ValueError("a part must be a contiguous array of one of the KINDS")
+    return part
+
+
+cdef Part _of_numbers(array) except *:
+    """As a memoryview of int64, which would take a microsecond to make."""
+    if array is None:
+        raise TypeError("numbers are needed")
+    cdef Part part = _of_array(array)
+    if part.kind != 6 or not cnp.PyArray_ISALIGNED(<cnp.ndarray>array):
+        raise ValueError("the numbers must be aligned int64")
+    return part
+
+
+cdef inline int64_t _item(Part part, int64_t at) noexcept:
+    cdef int64_t value
+    cdef int32_t narrow
+    if part.kind == 6:
+        memcpy(&value, part.tokens + 8 * at, 8)
+    elif part.kind == 5:
+        memcpy(&narrow, part.tokens + 4 * at, 4)
+        value = narrow
+    else:
+        widen(&value, part.tokens + SIZES[part.kind] * at, 1, part.kind)
+    return value
+
+
+cdef int64_t _part_at(const int64_t *begins, int64_t remaining, int64_t position) noexcept:
     """The last part that begins at or before ``position``."""
-    cdef int64_t found = 0, remaining = begins.shape[0], half
+    cdef int64_t found = 0, half
     while remaining > 1:
         half = remaining // 2
         found += half * (begins[found + half] <= position)  # A branch would be mispredicted.
@@ -166,56 +199,143 @@ cdef void _write(const Copy *copies, int64_t count, int64_t length) noexcept nog
             start += taken
 
 
-def gather(
-    const int64_t[::1] begins not None,
-    parts,
-    int64_t eos,
-    const int64_t[::1] rows not None,
-    cnp.ndarray inputs not None,
-    cnp.ndarray targets,
-):
-    if inputs.ndim != 2 or not inputs.shape[1] or begins.shape[0] < 2:
-        raise ValueError("there is nothing to gather")
-    cdef int64_t length = inputs.shape[1], count = begins.shape[0] - 1
-    cdef int64_t width = length + (targets is not None)
-    cdef int64_t *input_row = _matrix(inputs, rows.shape[0], length)
-    cdef int64_t *target_row = NULL if targets is None else _matrix(targets, rows.shape[0], length)
+cdef class Finder:
+    """Of any function that gives parts. Its arrays are kept alive while copies point into them."""
+
+    cdef object give
+    cdef dict opened
+
+    cdef object get(self, int64_t number):
+        if self.opened is None:
+            self.opened = {}
+        found = self.opened.get(number)
+        if found is None:
+            found = self.opened[number] = self.give(number)
+        return found
+
+    cdef int find(self, int64_t number, int64_t planned, Part *part) except -1:
+        part[0] = _of_array(self.get(number))
+        return 0
+
+
+cdef class InTable(Finder):
     cdef const unsigned char[::1] data
     cdef const int64_t[:] offsets, lengths, kinds
-    cdef bint in_table = isinstance(parts, tuple)
-    cdef dict opened = {}  # It keeps alive the arrays that the copies point into.
+
+    cdef int find(self, int64_t number, int64_t planned, Part *part) except -1:
+        cdef int64_t offset = self.offsets[number], size = self.data.shape[0]
+        part.count, part.kind = self.lengths[number], self.kinds[number]
+        if not (
+            0 <= part.kind < 7 and 0 <= offset <= size
+            and 0 <= part.count <= (size - offset) // SIZES[part.kind]
+        ):
+            raise IndexError(f"part {number} lies outside the data")
+        part.tokens = <const char *>&self.data[0] + offset
+        return 0
+
+
+cdef class InChunks(Finder):
+    cdef Part starts, order, values, offsets
+    cdef int64_t first, stop  # The rows of the chunk at hand.
+
+    cdef int find(self, int64_t number, int64_t planned, Part *part) except -1:
+        cdef int64_t row = _item(self.order, number) if self.order.tokens else number
+        cdef int64_t chunk, start, stop
+        if not self.first <= row < self.stop:
+            chunk = _part_at(<const int64_t *>self.starts.tokens, self.starts.count, row)
+            if chunk + 1 >= self.starts.count or not 0 <= _item(self.starts, chunk) <= row:
+                raise IndexError(f"part {number} lies outside the data")
+            values, offsets = <tuple?>self.get(chunk)
+            self.values, self.offsets = _of_array(values), _of_array(offsets)
+            self.first = _item(self.starts, chunk)
+            self.stop = _item(self.starts, chunk + 1)
+        if row - self.first >= self.offsets.count - 1:
+            raise IndexError(f"part {number} lies outside the data")
+        start = _item(self.offsets, row - self.first)
+        stop = _item(self.offsets, row - self.first + 1)
+        if not 0 <= start <= stop <= self.values.count or stop - start != planned:
+            raise IndexError(f"part {number} lies outside the data")
+        part.tokens = self.values.tokens + start * SIZES[self.values.kind]
+        part.count, part.kind = stop - start, self.values.kind
+        return 0
+
+
+cdef class InList(Finder):
+    cdef list samples, held
+    cdef object field
+
+    cdef int find(self, int64_t number, int64_t planned, Part *part) except -1:
+        ids = self.samples[number] if number < len(self.samples) else None
+        if type(ids) is dict:
+            ids = (<dict>ids).get(self.field)
+        if cnp.PyArray_CheckExact(ids):
+            part[0] = _if_ids(<cnp.ndarray>ids)
+            if part.kind >= 0 and part.count == planned:
+                self.held.append(ids)
+                return 0
+        return Finder.find(self, number, planned, part)
+
+
+cdef Finder _finder(parts, int64_t count):
+    cdef InTable table
+    cdef InChunks chunks
+    cdef InList listed
+    cdef Finder finder
+    kind = type(parts).__name__ if isinstance(parts, tuple) else None
+    if kind is None:
+        finder = Finder.__new__(Finder)
+        finder.give = parts
+        return finder
+    if kind == "Chunks":
+        chunks = InChunks.__new__(InChunks)
+        starts, order, chunks.give = parts
+        chunks.starts = _of_numbers(starts)
+        if order is not None:
+            chunks.order = _of_array(order)
+        if not chunks.starts.count or (order is not None and chunks.order.count != count):
+            raise ValueError("the order must have a row for each part")
+        return chunks
+    if kind == "Listed":
+        listed = InList.__new__(InList)
+        samples, listed.field, listed.give = parts
+        listed.samples, listed.held = <list?>samples, []
+        return listed
+    table = InTable.__new__(InTable)
+    table.data, table.offsets, table.lengths, table.kinds = parts
+    if not table.offsets.shape[0] == table.lengths.shape[0] == table.kinds.shape[0] == count:
+        raise ValueError("the table must have a line for each part")
+    return table
+
+
+def gather(starts, parts, int64_t eos, numbers, cnp.ndarray inputs not None, cnp.ndarray targets):
+    cdef Part of_begins = _of_numbers(starts), of_rows = _of_numbers(numbers)
+    if inputs.ndim != 2 or not inputs.shape[1] or of_begins.count < 2:
+        raise ValueError("there is nothing to gather")
+    cdef const int64_t *begins = <const int64_t *>of_begins.tokens
+    cdef const int64_t *rows = <const int64_t *>of_rows.tokens
+    cdef int64_t length = inputs.shape[1], count = of_begins.count - 1
+    cdef int64_t width = length + (targets is not None)
+    cdef int64_t *input_row = _matrix(inputs, of_rows.count, length)
+    cdef int64_t *target_row = NULL if targets is None else _matrix(targets, of_rows.count, length)
+    cdef int64_t last = (begins[count] - width) // length if begins[count] >= width else -1
+    cdef Finder finder = _finder(parts, count)
     cdef Part part = Part(NULL, 0, 0)
     cdef Copy copies[MOST_COPIES]
     cdef Copy *copy
     cdef int64_t at, number, position, done, local, offset, listed = 0, known = -1
-    if in_table:
-        data, offsets, lengths, kinds = parts
-        if not offsets.shape[0] == lengths.shape[0] == kinds.shape[0] == count:
-            raise ValueError("the table must have a line for each part")
 
-    for at in range(rows.shape[0]):
-        if rows[at] < 0 or begins[count] < width or rows[at] > (begins[count] - width) // length:
+    for at in range(of_rows.count):
+        if not 0 <= rows[at] <= last:
             raise IndexError(f"there is no row {rows[at]}")
-        position, done = rows[at] * length, 0
-        number = _part_at(begins, position)
+        position, done, number = rows[at] * length, 0, known
+        if known < 0 or not begins[known] <= position < begins[known + 1]:
+            number = _part_at(begins, count + 1, position)
         while done < width:
             if number >= count or begins[number] < 0:
                 raise IndexError("the parts end within a row")
-            if in_table:
-                offset, part.count, part.kind = offsets[number], lengths[number], kinds[number]
-                if not (
-                    0 <= part.kind < 7 and 0 <= offset < data.shape[0] + 1
-                    and 0 <= part.count <= (data.shape[0] - offset) // SIZES[part.kind]
-                ):
-                    raise IndexError(f"part {number} lies outside the data")
-                part.tokens = <const char *>&data[0] + offset
-            elif number != known:
-                array = opened.get(number)
-                if array is None:
-                    array = opened[number] = parts(number)
-                if not isinstance(array, cnp.ndarray):
-                    raise ValueError("a part must be an array")
-                part, known = _of_array(array), number
+            if number != known:
+                finder.find(number, begins[number + 1] - begins[number] - (eos >= 0), &part)
+                known = number
             local = position + done - begins[number]
             if not 0 <= local <= part.count:
                 raise IndexError(f"part {number} does not have the length that it was given")
@@ -294,7 +414,7 @@ def by_bounds(
             raise IndexError(f"there is no row {rows[at]}")
         position, end = rows[at] * length, (rows[at] + 1) * length
         while position < end:
-            number = _part_at(firsts, position)
+            number = _part_at(&firsts[0], count + 1, position)
             if number >= count or not 0 <= firsts[number] <= position < firsts[number + 1]:
                 raise IndexError("the files are out of order")
             if number != known:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import Any
 
@@ -16,7 +17,8 @@ from .._cached._samples import StoredSamples
 from .._combined import Combination
 from .._reader import read_columns, reader_of
 from .._tables._huggingface import HuggingFace
-from ._gather import Table
+from .._tables._stored_lists import StoredLists
+from ._gather import Chunks, Table
 
 BLOCK = 1024
 QUICK_ROWS = 100_000  # The lengths of fewer rows are read without a progress bar.
@@ -43,6 +45,19 @@ def table_of(source: Any, field: Any) -> Table | None:
     reader = reader_of(source)
     found = reader.sequences(field) if isinstance(reader, StoredSamples) else None
     return found and Table(*found)
+
+
+def chunks_of(lists: StoredLists) -> Chunks:
+    order = lists._order
+    if order is not None:
+        order = np.ascontiguousarray(order)
+        order = order.view(np.int64) if order.dtype == np.uint64 else order
+
+    @functools.cache
+    def pair(chunk: int) -> tuple[Array, Array]:
+        return lists._chunks[chunk].values.to_numpy(), lists._chunks[chunk].offsets.to_numpy()
+
+    return Chunks(lists._starts, order, pair)
 
 
 def column_of(source: Any, field: Any, rows: Array) -> Columns | None:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from batchkit._collate._columns import Columns, Empty
+from batchkit._collate._rules import Rules
 from batchkit._core._checks import row_numbers, true_or_false, whole_number
 from batchkit._core._dtypes import DType
 from batchkit._core._errors import SourceError
@@ -22,11 +24,11 @@ from .._cut import CutReader
 from .._epochs import pass_epoch
 from .._identity._survey import digest
 from .._piece_map import Needs, PieceMap
-from .._reader import BuiltIn
+from .._reader import BuiltIn, reader_of
 from .._rows._wrapped import numbered
 from ._documents import DocumentTape
 from ._files import FileTape
-from ._gather import NO_EOS, gather
+from ._gather import NO_EOS, Chunks, Listed, Parts, gather
 from ._ids import token_ids
 from ._positions import by_eos
 from ._sequences import runs_user_code
@@ -34,6 +36,8 @@ from ._tape import ArrayTape, RowShape, Tape, refuse_unheld
 
 _INT64 = np.dtype(np.int64)
 _TARGETS = "targets"
+_DAMAGED_FOLDER = "The folder of its cached rows is damaged: remove it, and build it again."
+_DAMAGED_LISTS = "The offsets of its Arrow column are damaged: copy or write the data again."
 _FOR_FILES = ("dtype", "storage_options", "cache_dir", "cache_limit")
 
 
@@ -170,6 +174,10 @@ class _Cuts(CutReader):
         return not any(map(runs_user_code, self.parts))
 
     @property
+    def columns_run_user_code(self) -> bool:
+        return any(reader_of(part).columns_run_user_code for part in self.parts)
+
+    @property
     def heeds_epoch(self) -> bool:
         return any(hasattr(part, "set_epoch") for part in self.parts)
 
@@ -183,19 +191,38 @@ class _Cuts(CutReader):
     def locate(self, rows: Array) -> Any:
         return self._tape.locate(rows)
 
+    def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
+        tape = self._tape
+        parts = tape.in_place() if type(tape) is DocumentTape else tape.parts(rows)
+        if parts is None and not self.gives_columns:
+            raise LookupError("the source has got a transform, so its rows are read as samples")
+        if rules or parts is None:
+            return super().columns(rows, empty, rules)
+        return self._gathered(parts, rows, empty)  # type: ignore[return-value]
+
     def _cut(self, rows: Array, arena: Arena, without: Collection[str] = ()) -> dict[str, Array]:
+        batch = self._gathered(self._tape.parts(rows), rows, arena.empty)
+        return {name: batch[name] for name in batch if name not in without} if without else batch
+
+    def _gathered(self, parts: Parts, rows: Array, empty: Empty) -> dict[str, Array]:
         tape, shape = self._tape, (len(rows), self._shape.length)
         rows = np.ascontiguousarray(rows, _INT64)
-        batch = {name: arena.empty(shape, _INT64) for name in self._fields}
         field, shifted, positions = self._names
-        inputs, targets = batch[field], batch[shifted] if shifted else None
-        parts = tape.parts(rows)
+        inputs, targets = empty(shape, _INT64), None
+        batch = {field: inputs}
+        if shifted:
+            targets = batch[shifted] = empty(shape, _INT64)
+        if positions is not None:
+            batch[positions] = empty(shape, _INT64)
         try:
             gather(tape.begins, parts, self._eos, rows, inputs, targets)
         except IndexError as cause:
+            row_numbers("the rows", rows, self.length)
+            if type(parts) is Listed:  # The list has become shorter.
+                raise
             raise SourceError(
                 f"Tokens({self.describe()}) cannot be read: {cause}.\n"
-                "The folder of its cached rows is damaged: remove it, and build it again."
+                + (_DAMAGED_LISTS if type(parts) is Chunks else _DAMAGED_FOLDER)
             ) from cause
         if positions is not None and self._held_eos != NO_EOS:
             by_eos(inputs, self._held_eos, batch[positions])
@@ -206,7 +233,7 @@ class _Cuts(CutReader):
                 f"Tokens({self.describe()}) has a uint64 token that int64 cannot hold.\n"
                 "Check that the tokens were written with that dtype."
             )
-        return {name: batch[name] for name in batch if name not in without} if without else batch
+        return batch
 
     def identity(self) -> str:
         return digest([self._tape.fingerprint(), self._shape.length, self._shape.width, self._eos])
