@@ -4,7 +4,7 @@ from ._ahead import Ahead
 from ._choose import NUMBERED, is_notes
 from ._compression import PACKINGS, compression_of, unpacking
 from ._faults import is_refused
-from ._file import File, LocalFile, Origin, read_whole, unreadable
+from ._file import SMALL_FILE, File, LocalFile, Origin, read_whole, unreadable
 from ._find import Listing, Paths, as_given, listed
 from ._named import local_named, remote_named
 from ._piece import SPAN, Decoded, Piece, Span
@@ -19,6 +19,7 @@ from ._threads import each, undisturbed
 __all__ = [
     "NUMBERED",
     "PACKINGS",
+    "SMALL_FILE",
     "SPAN",
     "Ahead",
     "Decoded",

@@ -17,12 +17,15 @@ _MARKS = {
     b"\x50\x2a\x4d\x18": "Zstandard",  # A frame to skip, with which pzstd starts.
     **{b"BZh%d" % level: "bz2" for level in range(1, 10)},
 }
+_ANY_MARK = tuple(_MARKS)
 _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 
 
 def compression_of(path: str, head: bytes) -> str | None:
     """The name of the compression of a file that starts with ``head``, if it has any."""
-    name = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
+    if not head.startswith(_ANY_MARK):
+        return None
+    name = next(name for mark, name in _MARKS.items() if head.startswith(mark))
     if name == "Zstandard":
         try:
             importlib.import_module(_ZSTD)

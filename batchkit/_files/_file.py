@@ -19,6 +19,7 @@ from batchkit._memory._shared import map_shared
 
 # Spans that lie within this many bytes for each are read in one call, up to a limit.
 _NEAR, _MOST_TOGETHER = 1024, 4 << 20
+SMALL_FILE = 1 << 16  # Opening such a file takes longer than reading all of it.
 _MOST_AT_ONCE = 1 << 30  # Linux gives less than 2 GiB for one read.
 
 

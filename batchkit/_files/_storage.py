@@ -8,6 +8,7 @@ import math
 import os
 import re
 import shutil
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ from batchkit._core._checks import whole_number
 from batchkit._core._errors import log
 
 from ._cache import Cache
-from ._file import File, LocalFile, Origin
+from ._file import SMALL_FILE, File, LocalFile, Origin
 from ._find import Paths, entries_of, find_local, find_remote, is_url
 from ._piece import NoRoom, Piece
 from ._secrets import shown
@@ -25,6 +26,7 @@ from ._threads import AT_ONCE, each
 R = TypeVar("R")
 
 _DEFAULT_LIMIT = 50 * 10**9
+_QUICK = 0.0005  # Seconds for a small file that was in memory.
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgtp])(i?))?b?\s*", re.IGNORECASE)
 
 
@@ -77,7 +79,16 @@ class Storage:
     def each(self, function: Callable[[File], R], files: Sequence[File], title: str) -> list[R]:
         """``function`` of each file, side by side, with a progress bar if that takes long."""
         is_remote = any(file.is_remote for file in files)
-        return each(function, files, title, AT_ONCE if is_remote else min(os.cpu_count() or 1, 8))
+        done: list[R] = []
+        # Threads only get in each other's way over small files, unless the disk makes them wait.
+        if not is_remote and all(file.size <= SMALL_FILE for file in files):
+            start = time.monotonic()
+            for file in files:
+                done.append(function(file))
+                if time.monotonic() - start > _QUICK * (len(done) + 100):
+                    break
+        threads = AT_ONCE if is_remote else min(os.cpu_count() or 1, 8)
+        return done + each(function, files[len(done) :], title, threads)
 
     def cache_for(self, file: Origin) -> Cache | None:
         if self._folder is None and not file.is_remote:

@@ -21,10 +21,11 @@ _FORMATS = {
         "Check the URL and the credentials, and fetch the file again"
     ),
 }
+_ANY = re.compile(b"|".join(b"(?P<n%d>%b)" % pair for pair in enumerate(_FORMATS)), re.DOTALL)
+_PROBLEMS: dict[str | None, str] = {f"n{n}": text for n, text in enumerate(_FORMATS.values())}
 
 
 def refuse_other_format(path: str, head: bytes) -> None:
     """Raise if the first bytes of a file that a source cannot read tell what it is."""
-    for mark, problem in _FORMATS.items():
-        if re.match(mark, head, re.DOTALL):
-            raise SourceError(f"{path} {problem}.")
+    if found := _ANY.match(head):
+        raise SourceError(f"{path} {_PROBLEMS[found.lastgroup]}.")

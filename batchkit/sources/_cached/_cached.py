@@ -166,7 +166,9 @@ class _InMemory(Internal):
             records = Taken(self._records, None, rows, "bytes").values()
             # The list is one level more, which the most deeply nested samples cannot afford.
             with contextlib.suppress(SerdeError):
-                samples: list[Any] = self._decoder.read(_LIST.pack(0xDD, len(rows)) + b"".join(records))
+                samples: list[Any] = self._decoder.read(
+                    _LIST.pack(0xDD, len(rows)) + b"".join(records)
+                )
                 return samples
         return super().rows(rows)
 

@@ -120,7 +120,9 @@ class _Chunks(Reader):
         self._digest = ""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: part for name, part in vars(self).items() if name not in ("_parts", "_by_step")}
+        return {
+            name: part for name, part in vars(self).items() if name not in ("_parts", "_by_step")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import io
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, ClassVar
 
 from batchkit._core._errors import BatchkitError, SourceError, Unavailable
 from batchkit._core._tensors import Array
-from batchkit._files import File, compression_of, unpacking
+from batchkit._files import SMALL_FILE, File, compression_of, unpacking
 
 from .._other_formats import HEAD
 
@@ -26,15 +28,25 @@ class Content:
 
     def __init__(self, file: File) -> None:
         self.file = file
-        self.open = file.opener()
-        with self.open() as stream:
-            self.magic = stream.read(HEAD)
+        is_small = file.size <= SMALL_FILE and not file.is_remote
+        self._whole = file.read([(0, file.size)])[0] if is_small else None
+        if self._whole is None:
+            self.open = file.opener()
+            with self.open() as stream:
+                self.magic = stream.read(HEAD)
+        else:
+            self.open, self.magic = functools.partial(io.BytesIO, self._whole), self._whole[:HEAD]
         self.compression = self._compression()
         self.is_plain = self.compression is None
         self.size = self.checksum = 0
         self.notes: dict[str, Any] = {}
 
     def blocks(self, size: int = BLOCK) -> Iterator[bytes]:
+        if self._whole and self.compression is None and len(self._whole) <= size:
+            return iter((self._whole,))
+        return self._blocks(size)
+
+    def _blocks(self, size: int) -> Iterator[bytes]:
         with self.open() as raw:
             try:
                 yield from self._unpacked(raw, size)

@@ -39,10 +39,17 @@ def index_of(
 ) -> Index:
     """A file's index. A cache keeps it under ``name``, which must stand for one way to scan."""
 
-    def make() -> bytes:
+    if name is None or storage.cache_for(file) is None:
         return _scan(storage, content(file))
 
-    stored = make() if name is None else storage.index(file, f"{name} index", make)
+    def make() -> bytes:
+        bounds, *rest = _scan(storage, content(file))
+        # msgpack holds less than 4 GiB in one value.
+        parts = [bounds[at : at + _MOST_ROWS].tobytes() for at in range(0, len(bounds), _MOST_ROWS)]
+        packed: bytes = msgpack.packb([parts, bounds.dtype.str, *rest])
+        return packed
+
+    stored = storage.index(file, f"{name} index", make)
     bounds, dtype, *rest = msgpack.unpackb(stored)
     return Index(np.frombuffer(b"".join(bounds), dtype), *rest)
 
@@ -52,6 +59,8 @@ def pieces_of(content: type[Content], file: File, index: Index) -> Iterator[tupl
     starts = index.bounds[:-1]
     if not index.is_plain and len(starts):
         yield _unpacked(content, file, index.bounds.item(-1)), len(starts)
+    elif len(starts) and starts.item(-1) < SPAN:
+        yield Span(file, starts.item(0), index.bounds.item(-1)), len(starts)
     elif len(starts):
         spans = np.arange(0, starts.item(-1) + 1, SPAN, dtype=starts.dtype)
         edges = [*dict.fromkeys(starts.searchsorted(spans).tolist()), len(starts)]
@@ -69,20 +78,19 @@ def _copy(content: type[Content], file: File, sink: io.RawIOBase) -> None:
     file.check()
 
 
-def _scan(storage: Storage, content: Content) -> bytes:
+def _scan(storage: Storage, content: Content) -> Index:
     """Reads a file for its index, and keeps what would otherwise be fetched or unpacked again."""
+
+    def blocks(write: Callable[[bytes], object]) -> Iterator[bytes]:
+        for block in content.blocks():
+            write(block)
+            yield block
 
     def scan(
         write: Callable[[bytes], object] | None, found: Callable[[Array], object] | None = None
     ) -> list[Array]:
-        def blocks() -> Iterator[bytes]:
-            for block in content.blocks():
-                if write:
-                    write(block)
-                yield block
-
         starts, rows = [], 0
-        for some in content.scan(blocks()):
+        for some in content.scan(blocks(write) if write else content.blocks()):
             starts.append(some)
             if (rows := rows + len(some)) > max(_MOST_ROWS, content.file.size):
                 raise SourceError(
@@ -103,11 +111,8 @@ def _scan(storage: Storage, content: Content) -> bytes:
     else:
         starts = scan(None)
     dtype = "<u4" if content.size < 2**32 else "<i8"
-    bounds = [some.astype(dtype).tobytes() for some in [*starts, np.array([content.size])]]
-    packed: bytes = msgpack.packb(
-        [bounds, dtype, content.is_plain, content.checksum, content.notes]
-    )
-    return packed
+    bounds = np.concatenate([*starts, (content.size,)], dtype=dtype, casting="unsafe")
+    return Index(bounds, content.is_plain, content.checksum, content.notes)
 
 
 class _SpanKeeper:

@@ -1,14 +1,18 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True
-"""Takes the lists of integers out of JSON objects, so that no Python int is made for a token.
+"""Finds lines, and takes the lists of integers out of JSON objects.
 
-It judges nothing but those lists. What is left is valid exactly if the whole was, and goes to a
-real parser.
+So no Python int is made for a token. It judges nothing but those lists. What is left is valid
+exactly if the whole was, and goes to a real parser.
 """
 
 import numpy as np
 
+cimport numpy as cnp
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
 from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memchr
+
+cnp.import_array()
 
 ctypedef const unsigned char *Text
 
@@ -17,7 +21,7 @@ cdef enum:
     MOST_DIGITS = 18  # Any such number fits in int64.
 
 
-cdef inline Text after_blanks(Text at) noexcept:
+cdef inline Text after_blanks(Text at) noexcept nogil:
     while at[0] == 32 or at[0] == 9:
         at += 1
     return at
@@ -57,6 +61,43 @@ cdef inline Text read_list(Text at, int64_t *values, int64_t *count) noexcept:
         if at[0] != c',':
             return NULL
         at = after_blanks(at + 1)
+
+
+cdef inline Text found_or_end(Text at, Text end, int byte) noexcept nogil:
+    at = <Text>memchr(at, byte, end - at)
+    return at if at else end
+
+
+cdef Py_ssize_t find_lines(Text text, Text end, int64_t *into, int64_t first, int64_t shift) noexcept nogil:
+    """With NULL for `into`, it only counts."""
+    cdef Text line = text, at, feed = found_or_end(text, end, 10), back = found_or_end(text, end, 13)
+    cdef Py_ssize_t count = 0
+    while line < end:
+        if feed < line:
+            feed = found_or_end(line, end, 10)
+        if back < line:
+            back = found_or_end(line, end, 13)
+        at = after_blanks(line)
+        while end - at >= 3 and at[0] == 0xEF and at[1] == 0xBB and at[2] == 0xBF:
+            at = after_blanks(at + 3)
+        if at < min(feed, back):
+            if into:
+                into[count] = first if line == text else line - text + shift
+            count += 1
+        line = min(feed, back) + 1
+    return count
+
+
+def line_starts(bytes block not None, int64_t first, int64_t shift):
+    cdef Text text = <Text>PyBytes_AS_STRING(block), end = text + PyBytes_GET_SIZE(block)
+    cdef cnp.npy_intp count
+    with nogil:
+        count = find_lines(text, end, NULL, first, shift)
+    cdef cnp.ndarray starts = cnp.PyArray_EMPTY(1, &count, cnp.NPY_INT64, 0)
+    cdef int64_t *into = <int64_t *>cnp.PyArray_DATA(starts)
+    with nogil:
+        find_lines(text, end, into, first, shift)
+    return starts
 
 
 def lift_integer_lists(list texts):

@@ -25,6 +25,8 @@ from ._text_file import PADDING, LineCounter, TextFile, line_at
 
 SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
 _HEAD = 1 << 16
+_INTEGER_LIST = re.compile(r'":[ \t]*\[[ \t]*-?\d+[ \t]*[,\]]')
+_LINE_END = re.compile(r"[\r\n]")
 
 
 class JsonLines(InFiles):
@@ -142,7 +144,8 @@ class _JsonFile(TextFile):
     what = "JSON Lines 1"
 
     def scan(self, blocks: Iterator[bytes]) -> Iterator[Array]:
-        _refuse_spread_value(self)
+        head = self.head(_HEAD).decode(errors="replace")
+        _refuse_spread_value(self, head)
         counter, rows, is_ended = LineCounter(), 0, True
 
         def counted() -> Iterator[bytes]:
@@ -156,16 +159,11 @@ class _JsonFile(TextFile):
         for starts in super().scan(counted() if self.file.is_remote else blocks):
             rows += len(starts)
             yield starts
-        head = _head(self)
         self.notes = {
-            "has_integer_lists": bool(re.search(r'":[ \t]*\[[ \t]*-?\d+[ \t]*[,\]]', head)),
+            "has_integer_lists": "[" in head and bool(_INTEGER_LIST.search(head)),
             "starts_with_array": head.lstrip(PADDING).startswith("["),
             "has_no_blank_lines": counter.line - is_ended == rows,
         }
-
-
-def _head(file: TextFile) -> str:
-    return file.head(_HEAD).decode(errors="replace")
 
 
 def _is_json(text: str) -> bool:
@@ -176,12 +174,11 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _refuse_spread_value(file: TextFile) -> None:
+def _refuse_spread_value(file: TextFile, head: str) -> None:
     """Some lines of an indented document are valid JSON alone, and would pass for rows."""
-    head = _head(file)
     text = head.lstrip(PADDING)
     text = text[: max(text.rfind("\n"), text.rfind("\r")) + 1] if len(head) > _HEAD // 4 else text
-    first, *rest = re.split(r"[\r\n]", text.rstrip(PADDING), maxsplit=1)
+    first, *rest = _LINE_END.split(text.rstrip(PADDING), maxsplit=1)
     if not first.startswith(("[", "{")) or _is_json(first):
         return
     try:

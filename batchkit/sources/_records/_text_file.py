@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from batchkit._core._errors import SourceError
+from batchkit._core._kernels import has_kernel
 from batchkit._core._tensors import Array
 from batchkit._files import File, LocalFile, unpacking
 
@@ -35,7 +36,9 @@ class TextFile(Content):
     def __init__(self, file: File | str) -> None:
         super().__init__(LocalFile(file) if isinstance(file, str) else file)
         refuse_other_format(self.file.path, self.magic)
-        self._encoding = json.detect_encoding(next(super().blocks(4), b""))
+        self._encoding = json.detect_encoding(
+            next(super().blocks(4), b"") if self.compression else self.magic[:4]
+        )
         self.is_plain = self.is_plain and self._encoding.startswith("utf-8")
 
     def head(self, size: int) -> bytes:
@@ -43,9 +46,9 @@ class TextFile(Content):
         return next(self.blocks(size), b"")
 
     def blocks(self, size: int = BLOCK) -> Iterator[bytes]:
-        if self._encoding.startswith("utf-8"):
-            yield from super().blocks(size)
-            return
+        return super().blocks(size) if self._encoding.startswith("utf-8") else self._recoded(size)
+
+    def _recoded(self, size: int) -> Iterator[bytes]:
         # Lone surrogates pass here, to fail in the one row that has them.
         decoder = codecs.getincrementaldecoder(self._encoding)("surrogatepass")
         counter = LineCounter()
@@ -70,10 +73,10 @@ class TextFile(Content):
                 rest = len(re.split(rb"[\r\n]", block, maxsplit=1)[0])
                 self.refuse_large(self.size + rest - start, f"the line at byte {start}")
             if cut:
-                starts = _line_starts(begun + block[:cut])
-                yield np.where(starts == 0, start, starts + (self.size - len(begun)))
+                yield line_starts(begun + block[:cut], start, self.size - len(begun))
                 start, begun = self.size + cut, b""
-            begun = _BLANKS.sub(b"", begun + block[cut:], count=1)[:3]
+            if cut < len(block):
+                begun = _BLANKS.sub(b"", begun + block[cut:], count=1)[:3]
             self.size += len(block)
         if begun:
             yield np.array([start])
@@ -114,7 +117,8 @@ def line_at(blocks: Iterable[bytes], offset: int) -> int:
     return counter.line
 
 
-def _line_starts(block: bytes) -> Array:
+def line_starts_with_numpy(block: bytes, first: int, shift: int) -> Array:
+    """Of the lines that are not blank: ``first`` for one at 0, and else ``shift`` further on."""
     data = np.frombuffer(block, np.uint8)
     controls = np.flatnonzero(data[:-1] <= 13)
     breaks = controls[(data[controls] == 10) | (data[controls] == 13)]
@@ -123,5 +127,11 @@ def _line_starts(block: bytes) -> Array:
     keep = (first != 10) & (first != 13)
     for line in np.flatnonzero((first == 32) | (first == 9) | (first == 0xEF)).tolist():
         keep[line] = not _BLANK_LINE.match(block, starts[line])
-    kept: Array = starts[keep]
-    return kept
+    kept = starts[keep]
+    return np.where(kept == 0, first, kept + shift)
+
+
+if has_kernel("sources._records._json_kernel"):
+    from ._json_kernel import line_starts
+else:
+    line_starts = line_starts_with_numpy

@@ -69,7 +69,7 @@ class Listed(NamedTuple):
 
 
 # Gives a part's tokens by its number, as a contiguous array of one of the KINDS.
-Parts: TypeAlias = Callable[[int], Array]
+Parts: TypeAlias = Callable[[int], Array] | Table | Chunks | Listed
 
 
 def with_numpy(
