@@ -13,6 +13,8 @@ from typing import Any, Protocol, TypeAlias
 from batchkit._core._errors import name_type
 from batchkit._core._tree import class_names
 
+from ._lookup import ASCII_WORD, ascii_words
+
 Span: TypeAlias = tuple[str, int, int]  # The piece, its start and its end.
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -64,16 +66,15 @@ def hugging_face_backend(tokenizer: Any) -> Any:
 
 class _Words:
     def pieces(self, text: str) -> list[str]:
-        return _word_pattern(text.isascii()).findall(text)
+        return ascii_words(text) if text.isascii() else _word_pattern().findall(text)
 
     def spans(self, text: str) -> list[Span]:
-        return [(word[0], *word.span()) for word in _word_pattern(text.isascii()).finditer(text)]
+        pattern = ASCII_WORD if text.isascii() else _word_pattern()
+        return [(word[0], *word.span()) for word in pattern.finditer(text)]
 
 
 @functools.cache
-def _word_pattern(only_ascii: bool) -> re.Pattern[str]:
-    if only_ascii:
-        return re.compile(r"\w+(?:'\w+)*|\S")
+def _word_pattern() -> re.Pattern[str]:
     # \w leaves out combining marks, and so would cut Hindi, or an accent, inside a word.
     planes = itertools.chain(range(0x20000), range(0xE0100, 0xE01F0))
     runs = itertools.groupby(map(chr, planes), lambda sign: unicodedata.category(sign)[0] == "M")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Set
@@ -18,10 +17,9 @@ from batchkit._core._errors import name_type
 from . import _vocab_file
 from ._arrays import on_host
 from ._examples import BY_NAME, Examples, examples_of
+from ._lookup import look_up
 from ._splitters import hugging_face_backend, splitter
 from ._tokens import Token, pieces_of
-
-_INT64 = np.dtype(np.int64)
 
 
 class Vocab:
@@ -184,8 +182,7 @@ class Vocab:
         if self.lowercase:
             pieces = [piece if piece in self._specials else piece.lower() for piece in pieces]
         unknown = -1 if self.unk_id is None else self.unk_id
-        found = map(self._ids.get, pieces, itertools.repeat(unknown))
-        ids = np.fromiter(found, _INT64, len(pieces))
+        ids = look_up(self._ids, pieces, unknown)
         if unknown < 0 and len(ids) and ids.min() < 0:
             at = int(ids.argmin())
             raise ValueError(

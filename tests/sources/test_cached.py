@@ -80,3 +80,10 @@ def test_workers_private_memory_stays_flat(method):
                 before = list(map(dirtied, loader.worker_pids))
         assert max(dirtied(pid) - was for pid, was in zip(loader.worker_pids, before)) < 2e6
     """)
+
+
+def test_the_most_deeply_nested_samples_are_read_together():
+    sample = 1
+    for _ in range(100):
+        sample = [sample]
+    assert bk.sources.Cached([sample, (2,)]).__getitems__([1, 0]) == [(2,), sample]

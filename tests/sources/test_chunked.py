@@ -1,11 +1,13 @@
 """zarr and HDF5 arrays, as those libraries wrote them."""
 
 import collections
+import copy
 import json
 import os
 import pickle
 import shutil
 import subprocess
+import time
 
 import numpy as np
 import pytest
@@ -180,6 +182,7 @@ def test_a_bare_hdf5_dataset_is_still_read_row_by_row(tmp_path):
 
 
 COUNTED = """
+import copy
 import json, os, sys, zarr, batchkit as bk
 from zarr.codecs import ZstdCodec
 
@@ -412,3 +415,19 @@ def test_arrays_that_are_the_values_of_rows_stay_whole(tmp_path, num_workers):
     pool = bk.Processes(allow_pickle=True) if num_workers else None
     with bk.Loader(rows, 2, num_workers=num_workers, pool=pool) as loader:
         assert [array[0] for array in loader.peek()["x"]] == [0, 1]
+
+
+def test_a_write_during_a_pass_is_an_error(tmp_path):
+    array = in_zarr(tmp_path / "x", Y, (50,))
+    batches = iter(bk.Loader(bk.sources.Chunked(array), 2, backend="numpy"))
+    assert next(batches).tolist() == [0, 1]
+    array[3] = 7
+    time.sleep(0.05)
+    with pytest.raises(bk.SourceError, match="has changed"):
+        next(batches)
+
+
+def test_a_copy_of_a_source_opens_its_chunks_for_itself(tmp_path):
+    source = bk.sources.Chunked(in_zarr(tmp_path / "x"))
+    assert_gives(load(source), X)
+    assert np.array_equal(copy.copy(source).__getitems__([5, 99]), X[[5, 99]])

@@ -1,13 +1,18 @@
-"""The compiled gather of Tokens, against the numpy path."""
+"""The compiled gather of Tokens and ways to the starts of rows, against those in Python."""
+
+import functools
+import io
+import itertools
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from batchkit.sources._records import _cursor, _cursor_kernel, _json_kernel, _text_file
 from batchkit.sources._tokens import _kernel as _token_kernel
 from batchkit.sources._tokens import _segments
-from batchkit.sources._tokens._gather import Table, with_numpy
+from batchkit.sources._tokens._gather import Chunks, Listed, Table, with_numpy
 from batchkit.sources._tokens._ids import KINDS
 
 DATA = np.random.default_rng(0).integers(256, size=400, dtype="u1")
@@ -73,3 +78,82 @@ def test_the_kernel_numbers_no_segment_outside_its_row(edges, size):
         _token_kernel.number_segments(
             np.array(edges), np.array([size]), None, np.empty((1, 4), "i8")
         )
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 9), max_size=4), min_size=1, max_size=4),
+    st.sampled_from([-1, 7]),
+    st.booleans(),
+    st.data(),
+)
+def test_lists_in_chunks_and_in_samples_give_the_same_rows(lengths, eos, shift, data):
+    pairs = [
+        (np.arange(n, n + sum(own), dtype="i4"), np.cumsum([0, *own]))
+        for n, own in enumerate(lengths)
+    ]
+    stored = [values[a:b] for values, ends in pairs for a, b in itertools.pairwise(ends)]
+    order = data.draw(st.none() | st.permutations(range(len(stored))))
+    documents = [stored[at] for at in order or range(len(stored))]
+    begins = np.cumsum([0, *(len(ids) + (eos >= 0) for ids in documents)])
+    rows = np.arange((begins[-1] - shift) // 3)[::-1].copy()
+    if len(rows):
+        expected = gathered(with_numpy, begins, documents.__getitem__, eos, rows, 3, shift)
+        starts = np.cumsum([0, *map(len, lengths)])
+        chunks = Chunks(starts, order and np.array(order), pairs.__getitem__)
+        forms = [{"ids": ids} for ids in documents], documents, [ids.tolist() for ids in documents]
+        samples = [forms[at % 3][at] for at in range(len(documents))]
+        for parts in chunks, Listed(samples, "ids", documents.__getitem__):
+            for gather in with_numpy, _token_kernel.gather:
+                assert gathered(gather, begins, parts, eos, rows, 3, shift) == expected
+
+
+@pytest.mark.parametrize("gather", [with_numpy, _token_kernel.gather])
+@pytest.mark.parametrize(
+    ("offsets", "order"),
+    [([0, 4, 9], 1), ([-1, 3, 8], 0), ([0, 3, 8], 0), ([0, 4, 8], 2), ([0, 4, 8], -1)],
+)
+def test_lists_outside_their_chunk_are_refused(gather, offsets, order):
+    pair = np.arange(8), np.array(offsets)
+    chunks = Chunks(np.array([0, 2]), np.array([order]), lambda chunk: pair)
+    with pytest.raises(IndexError, match="outside the data"):
+        gathered(gather, np.array([0, 4]), chunks, -1, np.array([0]), 4, False)
+
+
+SIGNS = [b"\n", b"\r", b" ", b"\t", b"\xef\xbb\xbf", b"\xef\xbb", b"1", b"\0", b"\x0b"]
+SIZES = st.integers(-1, 12) | st.sampled_from([None, 2**40])
+CALLS = st.tuples(st.sampled_from(["read", "readline"]), SIZES) | st.one_of(
+    st.tuples(st.just("seek"), st.integers(-2, 12) | st.just(2**62), st.sampled_from([0, 1, 1, 2])),
+    st.tuples(st.just("peek"), st.integers(0, 12)),
+)
+
+
+@given(st.lists(st.sampled_from(SIGNS), min_size=1).map(b"".join))
+def test_the_same_lines_are_found(block):
+    expected = _text_file.line_starts_with_numpy(block, 7, 2**33)
+    assert _json_kernel.line_starts(block, 7, 2**33).tolist() == expected.tolist()
+
+
+def refuse(at, goal):
+    raise EOFError("back" if goal < at else "beyond")
+
+
+@pytest.mark.parametrize("cursor", [_cursor, _cursor_kernel])
+@given(st.lists(st.text("ab\n", min_size=1, max_size=7).map(str.encode)), st.lists(CALLS))
+def test_blocks_are_read_as_one_file(cursor, blocks, calls):
+    ours = cursor.methods(functools.partial(next, iter(blocks), b""), refuse)
+    file = io.BytesIO(data := b"".join(blocks))
+    for name, *arguments in calls:
+        at = file.tell()
+        if name == "peek":
+            seen = ours[name](*arguments)
+            assert data[at:].startswith(seen) and seen.startswith(data[at:][: arguments[0] or 1])
+        elif name != "seek":
+            assert ours[name](*arguments) == getattr(file, name)(*arguments)
+        else:
+            least, goal = (at, at, len(data))[arguments[1]], (0, at, len(data))[arguments[1]]
+            if not least <= (goal := goal + arguments[0]) <= len(data):
+                with pytest.raises(EOFError, match="back" if goal < least else "beyond"):
+                    ours[name](*arguments)
+                return
+            assert ours[name](*arguments) == file.seek(goal)
+        assert ours["tell"]() == file.tell()

@@ -439,3 +439,14 @@ def test_documents_that_draw_are_the_same_for_the_same_seed():
     source = Tokens(Rows(6, lambda row: bk.rng().integers(99, size=3)), 4)
     first, second = (plain(list(bk.Loader(source, 2, seed=1))) for _ in range(2))
     assert first == second
+
+
+def test_a_list_is_read_as_it_is_now_and_must_keep_its_lengths():
+    documents = [{"input_ids": np.arange(4) + 4 * number} for number in range(600)]
+    loader = bk.Loader(Tokens(documents, 1200), 2, backend="numpy")
+    documents[1]["input_ids"] = np.array([9, 0, 8, 0, 7, 0, 6, 0], ">u2")[::2]
+    [batch] = loader
+    assert batch["input_ids"].ravel().tolist() == [0, 1, 2, 3, 9, 8, 7, 6, *range(8, 2400)]
+    documents[2] = np.arange(5)
+    with pytest.raises(bk.SourceError, match="row 2 of the source has 5 tokens, but had 4"):
+        list(loader)

@@ -71,3 +71,19 @@ def test_a_transform_that_is_set_later_is_heeded():
 def test_a_missing_document_or_token_is_named(table, bad):
     with pytest.raises(bk.SourceError, match="row 40 of the source"):
         Tokens(table([*DOCUMENTS, bad]), 5)
+
+
+@pytest.mark.main_env("datasets")
+@pytest.mark.parametrize("make", [bk.sources.Tokens, bk.text.Packed])
+def test_a_transform_that_a_dataset_gets_later_is_run_with_seeds(make):
+    import datasets
+
+    def drawn(rows):
+        return {"input_ids": [np.random.randint(9, 10**6, 2) for _ in rows["input_ids"]]}
+
+    dataset = datasets.Dataset.from_dict({"input_ids": [[1, 2]] * 4})
+    loader = bk.Loader(make(dataset, 4, field="input_ids"), 2, seed=0, backend="numpy")
+    assert loader.peek()["input_ids"].tolist() == [[1, 2, 1, 2]] * 2
+    dataset.set_transform(drawn)
+    first, again = (loader.peek()["input_ids"].tolist() for _ in range(2))
+    assert first == again and min(first[0]) >= 9

@@ -21,7 +21,7 @@ _taken = 0
 
 def rows_that_pay(size: int, files: int) -> int:
     """After so many rows, a copy would have cost no more than reading those has."""
-    return size // _BYTES_OF_A_READ + 4 * files
+    return size // _BYTES_OF_A_READ + files
 
 
 class Copy:

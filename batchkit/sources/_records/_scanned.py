@@ -8,25 +8,29 @@ from __future__ import annotations
 
 import io
 import math
-import operator
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, BinaryIO, NoReturn
+from typing import TYPE_CHECKING, BinaryIO, cast
 
 import numpy as np
 
 from batchkit._core._errors import BatchkitError, SourceError
+from batchkit._core._kernels import has_kernel
 from batchkit._core._tensors import Array
 from batchkit._files import PACKINGS, File, unpacking
 
 from .._other_formats import LFS_POINTER, WEB_PAGE, refuse_other_format
-from ._content import BLOCK, Content
+from ._content import Content
+
+if TYPE_CHECKING or not has_kernel("sources._records._cursor_kernel"):
+    from . import _cursor as cursor
+else:
+    from . import _cursor_kernel as cursor
 
 Scan = Callable[[BinaryIO], Iterable[int]]
 
 _UNREAD = 1 << 18  # After this many offsets without a read, the file's end is looked for.
-_FAR = 1 << 62  # No file is as long, and the buffer's own offsets would overflow.
 _OFFSETS = "Yield the offset at which each row starts: file.tell() before its first byte is read."
 
 
@@ -47,7 +51,7 @@ class ScannedFile(Content):
         for last in self._offsets(raw, starts):
             # A download keeps its bytes until it hears where rows start, and cuts only what it has.
             if last <= self.size:
-                yield (some := np.array(starts, "<i8"))
+                yield (some := np.fromiter(starts, "<i8", len(starts)))
                 checksum = zlib.crc32(some.data, checksum)
                 starts.clear()
             elif len(starts) >= _UNREAD and raw.end == math.inf:
@@ -63,7 +67,7 @@ class ScannedFile(Content):
                 "so no row starts there.\nYield an offset only once a byte of its row has been "
                 "read. If scan does so, the file is cut short."
             )
-        yield (some := np.array(starts, "<i8"))
+        yield (some := np.fromiter(starts, "<i8", len(starts)))
         # The same bytes are other rows if they are cut at other places.
         self.checksum |= zlib.crc32(some.data, checksum) << 32
 
@@ -75,19 +79,25 @@ class ScannedFile(Content):
         """Adds each to ``starts``. It yields the last, and any beyond the bytes known till then."""
         last, known, problem = -1, 0, None
         try:
-            for given in self._scan(_Stream(raw)):
-                if type(given) is not int:
-                    if not isinstance(given, np.integer):
-                        problem = f"{given!r:.80}, which is not a whole number"
-                        break
-                    given = int(given)
+            offsets = iter(self._scan(cast(BinaryIO, _Stream(raw))))
+            while True:
+                try:
+                    unusual = cursor.add_usual(offsets, starts, last, known)
+                finally:
+                    last = starts[-1] if starts else last
+                if not unusual:
+                    break
+                [given] = unusual
+                if type(given) is not int and not isinstance(given, np.integer):
+                    problem = f"{given!r:.80}, which is not a whole number"
+                    break
                 if given <= last:
                     problem = f"{given} after {last}" if last >= 0 else f"{given}"
                     break
-                starts.append(last := given)
-                if given >= known:
+                starts.append(last := int(given))
+                if last >= known:
                     known = self.size
-                    yield given
+                    yield last
         except (BatchkitError, MemoryError):
             raise
         except Exception as cause:
@@ -128,50 +138,17 @@ class ScannedFile(Content):
         return compression
 
 
-class _Blocks(io.RawIOBase):
+class _Blocks:
     """Counts the bytes into its file's ``size`` and ``checksum``."""
 
     def __init__(self, content: Content, blocks: Iterator[bytes]) -> None:
-        self.content, self.name = content, content.file.path
+        self.content = content
         self.end = content.file.size if content.is_plain else math.inf  # Until it is known.
         self._blocks = blocks
-        self._held = memoryview(b"")
         self._error: BaseException | None = None
-        self._moved()
-
-    def readable(self) -> bool:
-        return True
-
-    def _moved(self) -> int:
-        at = self.content.size - len(self._held)
-        # The buffer calls these for each of the stream's own, so they must not be Python's.
-        vars(self).update(tell=at.__index__, seekable=True.__bool__)
-        return at
-
-    def readinto(self, buffer: Any) -> int:
-        self._held = self._held or memoryview(self._next())
-        count = min(len(buffer), len(self._held))
-        buffer[:count], self._held = self._held[:count], self._held[count:]
-        self._moved()
-        return count
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
-        """Forwards, and beyond what is buffered."""
-        goal = offset + (self.tell() if whence else 0)
-        while goal > self.content.size:
-            self._held = memoryview(self._next())
-            if not self._held:
-                self._moved()
-                self.refuse(self.content.damaged(f"scan seeks byte {goal} of {self.content.size}"))
-        self._held = self._held[len(self._held) - (self.content.size - goal) :]
-        return self._moved()
-
-    def refuse(self, error: SourceError) -> NoReturn:
-        self._error = error
-        raise error
 
     def skip_all(self) -> None:
-        while self._next():
+        while self.next():
             pass
 
     def check(self) -> None:
@@ -179,7 +156,7 @@ class _Blocks(io.RawIOBase):
         if self._error is not None:
             raise self._error
 
-    def _next(self) -> bytes:
+    def next(self) -> bytes:
         self.check()
         try:
             block = next(self._blocks, b"")
@@ -192,31 +169,22 @@ class _Blocks(io.RawIOBase):
         self.content.checksum = zlib.crc32(block, self.content.checksum)
         return block
 
-
-_skip = io.BufferedReader.seek
-
-
-class _Stream(io.BufferedReader):
-    def __init__(self, raw: _Blocks) -> None:
-        super().__init__(raw, 1 << 16)
-        self._source = raw
-
-    def seekable(self) -> bool:
-        return False
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
-        if whence == 1 and 0 <= offset < _FAR:
-            return _skip(self, offset, 1)
-        if whence == io.SEEK_END:
-            while self.read(BLOCK):
-                pass
-        at = self.tell()
-        goal = operator.index(offset) + (0 if whence == io.SEEK_SET else at)
-        if goal < at:
-            self._source.refuse(
-                SourceError(
-                    f"scan seeks back from byte {at} to {goal} of {self.name}, but a file is read "
-                    "once, from its start to its end.\nKeep the bytes that you need again."
-                )
+    def refuse_seek(self, at: int, goal: int) -> None:
+        if at < goal:
+            self._error = self.content.damaged(f"scan seeks byte {goal} of {at}")
+        else:
+            self._error = SourceError(
+                f"scan seeks back from byte {at} to {goal} of {self.content.file.path}, but a file "
+                "is read once, from its start to its end.\nKeep the bytes that you need again."
             )
-        return _skip(self, goal) if goal < _FAR else self._source.seek(goal)
+        self.check()
+
+
+class _Stream(io.BufferedIOBase):
+    def __init__(self, raw: _Blocks) -> None:
+        self.name = raw.content.file.path
+        for name, method in cursor.methods(raw.next, raw.refuse_seek).items():
+            setattr(self, name, method)
+
+    def readable(self) -> bool:
+        return True

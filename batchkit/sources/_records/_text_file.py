@@ -123,12 +123,13 @@ def line_starts_with_numpy(block: bytes, first: int, shift: int) -> Array:
     controls = np.flatnonzero(data[:-1] <= 13)
     breaks = controls[(data[controls] == 10) | (data[controls] == 13)]
     starts = np.concatenate([[0], breaks + 1])
-    first = data[starts]
-    keep = (first != 10) & (first != 13)
-    for line in np.flatnonzero((first == 32) | (first == 9) | (first == 0xEF)).tolist():
+    opening = data[starts]
+    keep = (opening != 10) & (opening != 13)
+    for line in np.flatnonzero((opening == 32) | (opening == 9) | (opening == 0xEF)).tolist():
         keep[line] = not _BLANK_LINE.match(block, starts[line])
-    kept = starts[keep]
-    return np.where(kept == 0, first, kept + shift)
+    kept: Array = starts[keep] + shift
+    kept[: int(keep[0])] = first
+    return kept
 
 
 if has_kernel("sources._records._json_kernel"):

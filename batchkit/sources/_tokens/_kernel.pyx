@@ -204,6 +204,7 @@ cdef class Finder:
 
     cdef object give
     cdef dict opened
+    cdef list held  # Those that only the copies which are listed need.
 
     cdef object get(self, int64_t number):
         if self.opened is None:
@@ -261,7 +262,7 @@ cdef class InChunks(Finder):
 
 
 cdef class InList(Finder):
-    cdef list samples, held
+    cdef list samples
     cdef object field
 
     cdef int find(self, int64_t number, int64_t planned, Part *part) except -1:
@@ -321,8 +322,9 @@ def gather(starts, parts, int64_t eos, numbers, cnp.ndarray inputs not None, cnp
     cdef Finder finder = _finder(parts, count)
     cdef Part part = Part(NULL, 0, 0)
     cdef Copy copies[MOST_COPIES]
-    cdef Copy *copy
-    cdef int64_t at, number, position, done, local, offset, listed = 0, known = -1
+    cdef Copy *copy = copies
+    cdef const char *tokens
+    cdef int64_t at, number, position, done, local, offset, taken, listed = 0, known = -1
 
     for at in range(of_rows.count):
         if not 0 <= rows[at] <= last:
@@ -333,25 +335,31 @@ def gather(starts, parts, int64_t eos, numbers, cnp.ndarray inputs not None, cnp
         while done < width:
             if number >= count or begins[number] < 0:
                 raise IndexError("the parts end within a row")
+            if listed == MOST_COPIES:
+                _write(copies, listed, length)
+                listed, known, finder.held = 0, -1, []
             if number != known:
                 finder.find(number, begins[number + 1] - begins[number] - (eos >= 0), &part)
                 known = number
             local = position + done - begins[number]
             if not 0 <= local <= part.count:
                 raise IndexError(f"part {number} does not have the length that it was given")
-            if listed == MOST_COPIES:
-                _write(copies, listed, length)
-                listed = 0
-            copy = &copies[listed]
-            copy.source.tokens, copy.source.kind = part.tokens + local * SIZES[part.kind], part.kind
-            copy.source.count = min(width - done, part.count - local)
-            copy.inputs, copy.targets, copy.column = input_row, target_row, done
-            listed += 1
-            offset = 0
-            while offset < copy.source.count * SIZES[part.kind] and offset < OPENING:
-                fetch(copy.source.tokens + offset)
-                offset += CACHE_LINE
-            done += copy.source.count
+            tokens = part.tokens + local * SIZES[part.kind]
+            taken = min(width - done, part.count - local)
+            if (
+                done and listed and eos < 0 and copy.source.kind == part.kind
+                and copy.source.tokens + copy.source.count * SIZES[part.kind] == tokens
+            ):
+                copy.source.count += taken  # The lists of a table lie end to end already.
+            else:
+                copy = &copies[listed]
+                copy[0] = Copy(Part(tokens, taken, part.kind), input_row, target_row, done)
+                listed += 1
+                offset = 0
+                while offset < taken * SIZES[part.kind] and offset < OPENING:
+                    fetch(tokens + offset)
+                    offset += CACHE_LINE
+            done += taken
             if eos >= 0 and done < width:
                 if done < length:
                     input_row[done] = eos
