@@ -6,7 +6,6 @@ import bisect
 import copy
 import functools
 import itertools
-import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -24,14 +23,13 @@ from ._classes import Classes, joined_classes
 from ._epochs import pass_epoch
 from ._identity._fingerprint import of_parts
 from ._identity._survey import digest, surveying
+from ._parts import PLAIN, locate, pick
 from ._piece_map import Needs, PieceMap, joined
 from ._reader import BuiltIn, Reader, reader_of
 from ._recognise import by_number
 from ._source import reads_many
 
 Rows = NDArray[np.int64]
-
-_PLAIN = frozenset({list, tuple, range})  # These can be read in any order.
 
 
 def numbered_parts(name: str, sources: Iterable[Any]) -> list[Any]:
@@ -172,18 +170,14 @@ class Combination(Reader):
         return part[place]
 
     def rows(self, rows: Array) -> list[Any]:
-        if type(self._parts[0]) in _PLAIN:
-            parts, places = self.find_many(rows)
-            holders = list(map(self._parts.__getitem__, parts.tolist()))
-            if _PLAIN.issuperset(map(type, holders)):
-                return list(map(operator.getitem, holders, places.tolist()))
+        if type(self._parts[0]) in PLAIN:
+            if (picked := pick(self._parts, *self.find_many(rows))) is not None:
+                return picked
+        elif len(rows) and self._as_one is not None:
+            return self._as_one[0].rows(self._in_one(rows, self._as_one[1]))
         samples: list[Any] = [None] * len(rows)
         for source, at, places in self._by_part(rows):
-            if reads_many(type(source)):
-                found = source.__getitems__(places.tolist())
-            else:
-                found = [source[place] for place in places.tolist()]
-            for number, sample in zip(at.tolist(), found, strict=True):
+            for number, sample in zip(at.tolist(), _rows_of(source, places), strict=True):
                 samples[number] = sample
         return samples
 
@@ -194,10 +188,14 @@ class Combination(Reader):
         whole = readers[0].joined(readers)
         return None if whole is None else (whole, np.cumsum([0, *map(len, self._parts)]))
 
+    def _in_one(self, rows: Rows, first_rows: Rows) -> Rows:
+        parts, places = self.find_many(rows)
+        numbers: Rows = first_rows[parts] + places
+        return numbers
+
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
         if self._as_one is not None:
-            (whole, first_rows), (parts, places) = self._as_one, self.find_many(rows)
-            return whole.columns(first_rows.take(parts) + places, empty, rules)
+            return self._as_one[0].columns(self._in_one(rows, self._as_one[1]), empty, rules)
         held = list(self._by_part(rows))
         if len(held) == 1:
             return reader_of(held[0][0]).columns(held[0][2], empty, rules)
@@ -222,6 +220,17 @@ class Combination(Reader):
     def needs(self, rows: Array, places: Array) -> Needs:
         for part, at, own in self._by_part(rows):
             yield from reader_of(part).needs(own, places[at])
+
+
+def _rows_of(source: Any, rows: Rows) -> list[Any]:
+    if type(source) in PLAIN:
+        return pick([source], None, rows) or []
+    if not reads_many(type(source)):
+        return [source[row] for row in rows.tolist()]
+    found = source.__getitems__(rows.tolist())
+    if type(found) is list and len(found) == len(rows):
+        return found
+    return [sample for _, sample in zip(rows, found, strict=True)]
 
 
 class Concat(Combined):
@@ -258,8 +267,10 @@ class _EndToEnd(Combination):
         return self._parts[part], row - self._starts[part]
 
     def find_many(self, rows: Rows) -> tuple[Rows, Rows]:
-        parts = self._first_rows.searchsorted(rows, "right").astype(np.int64, copy=False) - 1
-        return parts, rows - self._first_rows[parts]
+        return locate(self._first_rows, rows)
+
+    def _in_one(self, rows: Rows, first_rows: Rows) -> Rows:
+        return rows
 
     def piece_map(self) -> PieceMap | None:
         maps = [reader_of(part).piece_map() for part in self._parts]
@@ -308,6 +319,9 @@ class _Chosen(Combination):
 
     def find_many(self, rows: Rows) -> tuple[Rows, Rows]:
         return np.zeros_like(rows), self._outer(rows)
+
+    def rows(self, rows: Array) -> list[Any]:
+        return _rows_of(self._parts[0], self._outer(rows)) if len(rows) else []
 
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
         return reader_of(self._parts[0]).columns(self._outer(rows), empty, rules)

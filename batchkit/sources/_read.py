@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from batchkit._collate._columns import Columns, Empty, Gapped, Taken
+from batchkit._collate._rules import Drop, Hash, Keep, Pad, Ragged, Rules, Stack
 from batchkit._collate._snapshot import snapshot
 from batchkit._core._dtypes import as_dtype, native
 from batchkit._core._errors import BackendError, SourceError, name_type
@@ -19,6 +20,7 @@ from batchkit._random import _rng
 
 _FORM = "Return a dict or a tuple of columns, each an array or a list with one entry a row."
 _TUPLE = "A tuple stands for several columns. Return the values of one column as a list."
+_COPYING = Stack, Keep, Pad, Ragged, Hash, Drop
 
 
 class Misuse(SourceError):
@@ -30,71 +32,92 @@ def is_misuse(error: BaseException) -> bool:
     return type(error) is SourceError and isinstance(error.__context__, Misuse)
 
 
-def checked_read(source: Any, rows: Array, empty: Empty, *, collated: bool) -> Columns:
+def checked_read(source: Any, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
     """What a user's ``read`` gives, in a form that its next call cannot change.
 
-    ``collated`` says that collation follows at once, and so will copy the arrays in lists.
+    ``rules`` are those of a collation that follows at once. It will copy the arrays in lists, and
+    the fields that have a rule.
     """
-    name = type(source).__name__
-    views: list[Array] = []
-    lent: dict[int, Array] = {}  # By the id of the view that the user got.
+    reading = _Reading(source, len(rows), empty, rules)
+    current = _rng.current
+    outer, current.provider = current.provider, reading.refuse
+    try:
+        made = source.read(rows.copy(), reading.lend)
+    finally:
+        current.provider = outer
+        for view in reading.views:
+            # If `read` has kept it, a later call would overwrite this batch.
+            view.setflags(write=False)
+    return reading.column(made, "")
 
-    def lend(shape: Any, dtype: Any) -> Array:
-        array = _any_empty(empty, shape, dtype)
-        views.append(array.view())
-        lent[id(views[-1])] = array
-        return views[-1]
 
-    def refuse() -> NoReturn:
+class _Reading:
+    """One call of a user's ``read``."""
+
+    __slots__ = ("count", "empty", "lent", "name", "rules", "views")
+
+    def __init__(self, source: Any, count: int, empty: Empty, rules: Rules | None) -> None:
+        self.name, self.count, self.empty, self.rules = type(source).__name__, count, empty, rules
+        self.views: list[Array] = []
+        self.lent: dict[int, Array] = {}  # By the id of the view that the user got.
+
+    def lend(self, shape: Any, dtype: Any) -> Array:
+        array = _any_empty(self.empty, shape, dtype)
+        self.views.append(view := array.view())
+        self.lent[id(view)] = array
+        return view
+
+    def refuse(self) -> NoReturn:
         raise Misuse(
-            f"{name}.read called bk.rng(), but a source is asked for its rows in any grouping, so "
-            "the draws would not repeat.\nDraw in the loader's transform or batch_transform."
+            f"{self.name}.read called bk.rng(), but a source is asked for its rows in any "
+            "grouping, so the draws would not repeat.\n"
+            "Draw in the loader's transform or batch_transform."
         )
 
-    def column(given: Any, path: str) -> Columns:
-        if path and type(given) is np.ndarray and given.shape[:1] == rows.shape:
-            return own(given)
-        what = f"{name}.read returned" + (f", as column {path!r}," if path else "")
-        if isinstance(given, Mapping) and given:
-            return {key: column(part, join(path, key)) for key, part in given.items()}
+    def column(self, given: Any, path: str) -> Columns:
+        count = self.count
+        if type(given) is np.ndarray and path and given.ndim and len(given) == count:
+            return self._own(given, path)
+        if isinstance(given, (dict, Mapping)) and given:
+            return {key: self.column(part, join(path, key)) for key, part in given.items()}
+        what = f"{self.name}.read returned" + (f", as column {path!r}," if path else "")
         if type(given) is tuple and given:
             try:
-                return tuple(column(part, join(path, at)) for at, part in enumerate(given))
+                return tuple(self.column(part, join(path, at)) for at, part in enumerate(given))
             except Misuse as error:
-                if path and len(given) == len(rows):
+                if path and len(given) == count:
                     raise Misuse(f"{what} a tuple.\n{_TUPLE}") from error
                 raise
         try:
             values = list(given) if isinstance(given, list) else as_numpy(given, path)
         except BackendError as error:
-            raise Misuse(f"{name}.read: {error}") from None
+            raise Misuse(f"{self.name}.read: {error}") from None
         if values is None or not path or getattr(values, "ndim", 1) == 0:
             raise Misuse(f"{what} {_describe(given)}.\n{_FORM}")
-        if len(values) != len(rows):
+        if len(values) != count:
             raise Misuse(
-                f"{what} {len(values)} entries for {len(rows)} rows.\n"
+                f"{what} {len(values)} entries for {count} rows.\n"
                 "Give every column one entry for each of the rows, in their order, repeats too."
             )
         if isinstance(values, list):
-            return values if collated else snapshot(values, sys.maxsize)
-        return own(values)
+            return snapshot(values, sys.maxsize) if self.rules is None else values
+        return self._own(values, path)
 
-    def own(values: Array) -> Array:
-        if (array := lent.pop(id(values), None)) is not None and _is_unchanged(values, array):
+    def _own(self, values: Array, path: str) -> Array:
+        lent, rules, dtype = self.lent, self.rules, values.dtype
+        if (
+            lent
+            and (array := lent.pop(id(values), None)) is not None
+            and _is_unchanged(values, array)
+        ):
             return array
-        copied = empty(values.shape, native(values.dtype))
+        if not dtype.isnative:
+            dtype = native(dtype)
+        elif rules and isinstance(rules.get(path), _COPYING):
+            return values
+        copied = self.empty(values.shape, dtype)
         copied[...] = values
         return copied
-
-    outer, _rng.current.provider = _rng.current.provider, refuse
-    try:
-        made = source.read(rows.copy(), lend)
-    finally:
-        _rng.current.provider = outer
-        for view in views:
-            # If `read` has kept it, a later call would overwrite this batch.
-            view.setflags(write=False)
-    return column(made, "")
 
 
 def checked_pieces(source: Any) -> Array | None:

@@ -240,8 +240,8 @@ class _Users(_Foreign):
 
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
         source = self.source
-        collated = rules is not None and type(rules) is not PartRules
-        return checked_read(source, positions(source, rows), empty, collated=collated)
+        last = None if type(rules) is PartRules else rules
+        return checked_read(source, positions(source, rows), empty, last)
 
     def identity(self) -> str:
         if type(self.source).fingerprint is Source.fingerprint:

@@ -14,6 +14,7 @@ from batchkit._core._errors import SourceError
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
 
+from ._parts import existing
 from ._read import Misuse, checked_read
 
 
@@ -97,7 +98,7 @@ def _samples(source: Source, rows: Sequence[int]) -> list[Any]:
         return []
     try:
         numbers = positions(source, rows)
-        return samples_of(checked_read(source, numbers, SCRATCH.empty, collated=False))
+        return samples_of(checked_read(source, numbers, SCRATCH.empty, None))
     except Misuse as error:
         raise SourceError(str(error)) from None
 
@@ -119,10 +120,7 @@ def position(source: Source, row: int) -> int:
 
 
 def positions(source: Source, rows: Sequence[int] | Array) -> NDArray[np.int64]:
-    numbers = np.asarray(rows)
-    plain = numbers.dtype == np.int64 and numbers.ndim == 1 and len(numbers)
-    # Without a sign, a negative number is larger than any other. argmax is quicker than max.
-    if plain and 0 <= numbers.item(numbers.view(np.uint64).argmax()) < len(source):
+    if (numbers := existing(rows, len(source))) is not None:
         return numbers
     return np.array([position(source, row) for row in rows], np.int64)
 

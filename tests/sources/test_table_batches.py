@@ -9,6 +9,7 @@ import pytest
 
 import batchkit as bk
 from batchkit._collate import _compiled
+from batchkit.sources._tables import _arrow_values, _cells
 
 pytestmark = pytest.mark.main_env("pyarrow")
 
@@ -141,6 +142,8 @@ def test_columns_give_the_batches_of_their_rows(seed, tmp_path, monkeypatch):
 
     if seed == 0:
         monkeypatch.setattr(_compiled, "kernel", _compiled.NO_KERNEL)
+        monkeypatch.setattr(_arrow_values, "cells", _cells)
+        monkeypatch.setattr(_arrow_values, "read_cells", _cells.read_cells)
     rng = random.Random(seed)
     for number in range(100):
         table = draw_table(pa, rng)
@@ -157,6 +160,65 @@ def test_columns_give_the_batches_of_their_rows(seed, tmp_path, monkeypatch):
                 return next(iter(bk.Loader(source, batch_sampler=[chosen], **options)))
 
             assert outcome(first, fields=fields) == expected, (number, table["x"].type, rule)
+
+
+def test_compiled_readers_give_what_their_twins_give_and_as_python_what_pyarrow_does(monkeypatch):
+    import pyarrow as pa
+
+    rng, either = random.Random(0), (_arrow_values.cells, _cells)
+    for _ in range(500):
+        kind, draw = draw_type(pa, rng, rng.randrange(4))
+        array, found = pa.array([draw() for _ in range(12)], kind)[3:], []
+        for cells in either:
+            monkeypatch.setattr(_arrow_values, "cells", cells)
+            readers = [_arrow_values.reader(array, as_python) for as_python in (False, True)]
+            own, plain = (cells.read_cells(readers, np.full(9, n), np.arange(9)) for n in (0, 1))
+            assert shown(plain) == shown(array.to_pylist()), kind
+            found.append(shown(own))
+        assert found[0] == found[1], kind
+
+
+@pytest.mark.parametrize("cells", [_arrow_values.cells, _cells], ids=["compiled", "python"])
+def test_readers_of_cells_refuse_what_lies_outside_their_data(cells):
+    data, item = np.zeros(8, np.uint8), cells.numbers(np.arange(8), False)
+    readers = [cells.coded(item, 8, np.array([code])) for code in (-1, 8, 2**63 - 1)]
+    for bounds in 9, *(tuple(np.array([pair]).T) for pair in [(-1, 2), (3, 2), (0, 9), (0, 2**62)]):
+        readers += [cells.strings(data, bounds, True), cells.arrays(data, bounds)]
+        readers.append(cells.lists(item, 8, bounds))
+    for view in (-1, 0, 0, 0), (13, 0, 1, 0), (13, 0, -1, 0), (13, 0, 0, -1), (13, 0, 0, 4):
+        views = np.array(view, np.int32).view(np.uint8)
+        readers.append(cells.string_views(views, [np.zeros(16, np.uint8)], False))
+    for read in readers:
+        with pytest.raises(ValueError, match="is said to lie"):
+            cells.read_cells([read], np.zeros(1, np.int64), np.zeros(1, np.int64))
+    for read in item, cells.flags((data, 60), True), cells.or_missing((data, 60), item, None):
+        with pytest.raises(IndexError):
+            read(8)
+
+
+def test_a_null_in_a_vector_is_noticed_beside_a_null_vector_that_has_numbers():
+    import pyarrow as pa
+
+    gaps = pa.array([True, False, False])
+    vectors = pa.FixedSizeListArray.from_arrays(pa.array([1, 2, None, 4, 5, None]), 2, mask=gaps)
+    (batch,) = bk.Loader(pa.table({"x": vectors}), 3, fields={"x": bk.Keep()}, backend="numpy")
+    assert batch["x"] == [None, [None, 4], [5, None]]
+
+
+@pytest.mark.parametrize("rule", [bk.Stack(), bk.Keep(), bk.Pad(), bk.Ragged()], ids=repr)
+def test_a_field_with_a_rule_shares_nothing_with_the_buffer_that_read_refills(rule):
+    class Refills(bk.sources.Source):
+        buffer = np.zeros((2, 1))
+
+        def __len__(self):
+            return 4
+
+        def read(self, rows, empty):
+            self.buffer[:, 0] = rows
+            return {"x": self.buffer}
+
+    batches = list(bk.Loader(Refills(), 2, fields={"x": rule}, backend="numpy"))
+    assert [np.ravel(batch["x"]).tolist() for batch in batches] == [[0, 1], [2, 3]]
 
 
 CLICKS = [

@@ -22,7 +22,7 @@ from .._reader import Reader, reader_of
 from ._leg import Dealt, FileOrders
 from ._run import Recipe, Run
 
-_MADE = ("_run", "_dealer", "_in_cycle", "_changes", "_as_one")
+_MADE = ("_run", "_dealer", "_in_cycle", "_changes")
 
 
 class Span(NamedTuple):
@@ -73,7 +73,7 @@ class Mixture(Combination):
         Mixture.is_in_use = True
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in _MADE}
+        return {name: value for name, value in super().__getstate__().items() if name not in _MADE}
 
     def _forget(self) -> None:
         for name in _MADE:

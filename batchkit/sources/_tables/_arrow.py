@@ -20,12 +20,14 @@ from .._classes import Classes, classes_in_schema, joined_classes
 from .._file_rows import FileRows, InFiles
 from .._identity._survey import digest as digest_of
 from .._identity._survey import surveying
+from .._parts import locate
 from ._arrow_buckets import StoredBuckets
 from ._arrow_chunks import Chunks, Loaded
 from ._arrow_file import ArrowFile
+from ._arrow_rules import for_rules
 from ._arrow_types import as_read, common_type, with_nulls_typed
 from ._arrow_values import Traits, traits_of
-from ._frames import arrow_part, column_names, for_rules
+from ._frames import arrow_part, column_names
 from ._partitions import partition_column, partition_names, partitions_of
 
 SUFFIXES = (
@@ -162,26 +164,30 @@ class _Tables(FileRows):
         return self._in_order(sample)
 
     def rows(self, rows: Array) -> list[dict[str, Any]]:
-        columns = self._take(rows, None, np.empty) if len(rows) else {}
+        columns = self._take(rows, None, None) if len(rows) else {}
         return samples_of(columns) if columns else [{} for _ in rows]
 
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
         return self._take(rows, rules, empty)
 
-    def _take(self, rows: Array, rules: Rules | None, empty: Empty) -> dict[str, Any]:
-        chunks, places = self._parts_of(rows)
+    def _take(self, rows: Array, rules: Rules | None, empty: Empty | None) -> dict[str, Any]:
+        """With no ``empty``, the columns are to become samples."""
+        chunks, places = locate(self._starts, rows)
         loaded = self._with(chunks)
         columns: dict[str, Any] = {}
-        made = self._hashed(loaded, rules, chunks, places, empty) if rules else {}
+        made = self._hashed(loaded, rules, chunks, places, empty) if rules and empty else {}
         for i, (name, column) in enumerate(zip(self._names, loaded.columns)):
             if name in made:
                 columns[name] = made[name]
                 continue
-            if (numbers := column.numbers) is not None:
+            if empty and (numbers := column.numbers) is not None:
                 columns[name] = Taken(numbers, chunks, places)
                 continue
             try:
-                columns[name] = for_rules(column.take, chunks, places, self._traits[i], rules, name)
+                if empty is None:
+                    columns[name] = column.values(chunks, places)
+                else:
+                    columns[name] = for_rules(column, chunks, places, self._traits[i], rules, name)
             except MemoryError:
                 raise
             except Exception:
@@ -258,7 +264,7 @@ class _Tables(FileRows):
         if self._held.may_change:
             self._held.use(self._chunks.piece_of[chunks], self._forget_pieces)
         loaded = self._loaded
-        if loaded.ready[chunks].all():
+        if loaded.is_whole or loaded.ready[chunks].all():
             return loaded
         if len(loaded.mapped) >= _MOST_MAPPED:
             self._forget_chunks()

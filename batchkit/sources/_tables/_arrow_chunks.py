@@ -84,6 +84,7 @@ class Loaded:
 
     def __init__(self, columns: int, chunks: int) -> None:
         self.ready = np.zeros(chunks, bool)
+        self.is_whole = False
         self.columns = [ArrowColumn(chunks) for _ in range(columns)]
         self.buckets: dict[Any, Any] = {}  # By the columns that are hashed, and their rules.
         self.mapped: set[ArrowFile] = set()
@@ -92,12 +93,13 @@ class Loaded:
         for column, part in zip(self.columns, columns):
             column.put(chunk, part)
         self.ready[chunk] = True
+        self.is_whole = bool(self.ready[self.ready.argmin()])
 
     def without(self, chunks: list[int]) -> Loaded:
         # `ready` is copied first, so that a chunk that another thread is putting counts as absent.
         rest = copy.copy(self)
         rest.ready = self.ready.copy()
         rest.ready[chunks] = False
-        rest.buckets = {}
+        rest.buckets, rest.is_whole = {}, False
         rest.columns = [column.without(chunks) for column in self.columns]
         return rest

@@ -1,16 +1,15 @@
-"""Rows of an Arrow column, gathered from all its chunks in a few calls for each level of its type.
+"""Rows of an Arrow column, gathered from all its chunks.
 
 pyarrow's own ``take`` would join the chunks at every call, and trusts the offsets in a mapped file.
-Each level first leaves out its nulls, and then passes row numbers on to the levels below. The
-values are those of ``_arrow_values.reader``, which reads single rows and the rare types.
+The values are those of ``_arrow_values.reader``, which reads them cell by cell. Numbers need not
+become objects, so they are gathered in a few calls for each level of their type: a level first
+leaves out its nulls, and then passes row numbers on to the levels below.
 """
 
 from __future__ import annotations
 
 import copy
-import functools
 import itertools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -22,10 +21,8 @@ from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
 
 from . import _arrow_values as values
-from ._arrow_types import as_read
-from ._arrow_values import Reader
+from ._cells import Bitmap, Reader
 
-_Bitmap = tuple[Array, int]
 _Read = Callable[["_Layout", Array, Array, bool], "Columns | None"]
 
 _INT64 = np.dtype(np.int64)
@@ -43,8 +40,10 @@ class ArrowColumn:
         self.lengths = np.zeros(count, _INT64)
         self._arrays: list[Any] = [None] * count
         self._readers: list[Reader | None] = [None] * count
-        self._bitmaps: list[_Bitmap | None] = [None] * count
+        self._bitmaps: list[Bitmap | None] = [None] * count
         self._has_nulls = False
+        self._are_objects = True  # Whether no chunk has a better form than a list, but for Hash.
+        self._by_cells = True  # Whether the reader is the quickest way to the values of all.
         self._gap: Any = None  # What a null is, if not None.
         # Writers choose an encoding for each chunk, so there may be several.
         self._layouts: dict[Any, _Layout] = {}
@@ -63,8 +62,17 @@ class ArrowColumn:
         for column, items in zip(layout.inner, inner):
             column.put(chunk, items)
         if read not in (_by_row, _nulls) and hasattr(array, "null_count") and array.null_count:
-            self._bitmaps[chunk], self._has_nulls = _bitmap(array, 0), True
+            self._bitmaps[chunk], self._has_nulls = values.bitmap(array, 0), True
             self._gap = None if self.as_python else values.null_in(array.type)
+        below = layout.inner
+        if read not in (_strings, _by_row, _coded) or not all(it._are_objects for it in below):
+            self._are_objects = False
+        if (
+            read in _IN_BULK
+            or getattr(array, "ndim", 1) > 1
+            or not all(it._by_cells for it in below)
+        ):
+            self._by_cells = False
         self._arrays[chunk], self._layout_of[chunk], self.lengths[chunk] = array, key, len(array)
 
     @property
@@ -83,28 +91,38 @@ class ArrowColumn:
         return rest
 
     def value(self, chunk: int, row: int) -> Any:
+        return self._reader(chunk)(row)
+
+    def _reader(self, chunk: int) -> Reader:
         read = self._readers[chunk]
         if read is None:
-            read = self._readers[chunk] = _reader(self._arrays[chunk], self.as_python)
-        return read(row)
+            array = self._arrays[chunk]
+            is_whole = self._layouts[self._layout_of[chunk]].read is _whole_part
+            read = array.__getitem__ if is_whole else values.reader(array, self.as_python)
+            self._readers[chunk] = read
+        return read
 
-    def take(self, which: Array, rows: Array, to_hash: bool = False) -> Columns:
+    def _cells(self, which: Array, rows: Array) -> list[Any]:
+        while (cells := values.read_cells(self._readers, which, rows)) is None:
+            for chunk in distinct(which, len(self._readers)):
+                self._reader(chunk)
+        return cells
+
+    def values(self, which: Array, rows: Array) -> list[Any]:
+        """``samples_of`` what ``take`` gives."""
+        if self._by_cells or len(rows) <= _FEW_ROWS:
+            return self._cells(which, rows)
+        return samples_of(self.take(which, rows))
+
+    def take(
+        self, which: Array, rows: Array, to_hash: bool = False, in_list: bool = False
+    ) -> Columns:
         """Row ``i`` is row ``rows[i]`` of chunk ``which[i]``. Damaged rows raise here, not later.
 
         With ``to_hash``, text is left where it is, for collation to read.
         """
-        layout = self._layouts[self._layout_of[which.item(0)]]
-        if len(self._layouts) == 1 and not self._has_nulls and layout.read in _CHEAP:
-            return self._read(layout, which, rows, to_hash)
-        if len(rows) <= _FEW_ROWS:
-            return list(map(self.value, which.tolist(), rows.tolist()))
-        return self.gather(which, rows, to_hash)
-
-    def gather(
-        self, which: Array, rows: Array, to_hash: bool = False, in_list: bool = False
-    ) -> Columns:
-        if not len(rows):
-            return []
+        if not len(rows) or (self._are_objects and not to_hash):
+            return self._cells(which, rows)
         if not self._has_nulls:
             return self._present(which, rows, to_hash)
         size = len(rows)
@@ -124,7 +142,7 @@ class ArrowColumn:
         return Taken([out])
 
     def _present(self, which: Array, rows: Array, to_hash: bool) -> Columns:
-        layouts = list(self._layouts.values())
+        layouts = [*self._layouts.values()]
         if len(layouts) > 1:
             groups: dict[Any, list[int]] = {}
             for chunk in distinct(which, len(self._arrays)):
@@ -144,7 +162,7 @@ class ArrowColumn:
 
     def _read(self, layout: _Layout, which: Array, rows: Array, to_hash: bool) -> Columns:
         read = layout.read(layout, which, rows, to_hash)
-        return list(map(self.value, which.tolist(), rows.tolist())) if read is None else read
+        return self._cells(which, rows) if read is None else read
 
 
 class _Layout:
@@ -154,12 +172,10 @@ class _Layout:
         self.read, self.as_python = read, as_python
         self.kind: Any = array.type if hasattr(array, "buffers") else None
         self.form: Form = "python" if as_python else "numpy"
-        if read in (_strings, _string_views):
-            self.form = values.form_of(as_read(self.kind)) or "bytes"
-        self.of_dense = read is _lists and values.is_dense(array.type.value_type)
+        if read is _strings:
+            self.form = values.form_of(self.kind) or "bytes"
         self.parts: list[Any] = [None] * count
-        # A map's keys and values are pyarrow's own.
-        self.inner = [ArrowColumn(count, as_python or read is _maps) for _ in range(inner)]
+        self.inner = [ArrowColumn(count, as_python) for _ in range(inner)]
 
     def without(self, chunks: list[int]) -> _Layout:
         rest = copy.copy(self)
@@ -180,15 +196,6 @@ def _cleared(entries: list[Any], chunks: list[int]) -> list[Any]:
     return rest
 
 
-def _reader(array: Any, as_python: bool) -> Reader:
-    if isinstance(array, np.ndarray) and array.ndim > 1:
-        return lambda row: array[row].copy()
-    if not hasattr(array, "buffers"):
-        return functools.partial(operator.getitem, array)
-    # The arrays of datasets' own types have their own to_pylist, but no scalar of their own.
-    return (lambda row: array.slice(row, 1).to_pylist()[0]) if as_python else values.reader(array)
-
-
 def _laid_open(array: Any, as_python: bool) -> tuple[Any, _Read, Any, list[Any]]:
     """What chunks must share to be read together, how they are, this one's part, and its items."""
     if isinstance(array, np.ndarray):
@@ -198,7 +205,7 @@ def _laid_open(array: Any, as_python: bool) -> tuple[Any, _Read, Any, list[Any]]
     import pyarrow as pa
 
     kind, types = array.type, pa.types
-    if not len(array) or _is_rare(kind, as_python):
+    if not len(array) or values.is_rare(kind, as_python):
         return "rows", _by_row, (), []
     if types.is_null(kind):
         return "nulls", _nulls, (), []
@@ -208,50 +215,22 @@ def _laid_open(array: Any, as_python: bool) -> tuple[Any, _Read, Any, list[Any]]
         text = values.form_of(kind)
         return text or "lists", _strings if text else _number_lists, pair, []
     if types.is_boolean(kind):
-        return "bits", _bits, _bitmap(array, 1), []
+        return "bits", _bits, values.bitmap(array, 1), []
     if types.is_dictionary(kind):
         return str(kind), _coded, values.stored(array.indices), [array.dictionary]
     if types.is_struct(kind):
         return str(kind), _structs, (), [array.field(i) for i in range(kind.num_fields)]
-    if types.is_map(kind):
-        entries = [array.values.field(0), array.values.field(1)]
-        return str(kind), _maps, values.stored(array.offsets), entries
-    if types.is_list(kind) or types.is_large_list(kind):
-        return str(kind), _lists, values.stored(array.offsets), [array.values]
-    if types.is_fixed_size_list(kind):
-        items = array.values.slice(array.offset * kind.list_size, len(array) * kind.list_size)
-        return str(kind), _lists, (), [items]
-    if types.is_string_view(kind) or types.is_binary_view(kind):
-        data = [np.frombuffer(buffer or b"", np.uint8) for buffer in array.buffers()[2:]]
-        return str(kind), _string_views, (_fixed(array, 16), data), []
+    is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+    if is_list and not as_python and values.is_dense(kind.value_type):
+        offsets = () if types.is_fixed_size_list(kind) else values.stored(array.offsets)
+        return str(kind), _dense_lists, offsets, [values.items_of(array)]
     if types.is_primitive(kind) or types.is_decimal(kind) or types.is_fixed_size_binary(kind):
         return str(kind), _converted, _fixed(array, kind.byte_width), []
     return "rows", _by_row, (), []
 
 
-def _is_rare(kind: Any, at_any_depth: bool) -> bool:
-    import pyarrow as pa
-
-    if isinstance(kind, pa.BaseExtensionType):
-        return True
-    if pa.types.is_struct(kind) and not 0 < len({one.name for one in kind}) == kind.num_fields:
-        return True
-    items = getattr(kind, "value_type", kind)
-    if items is not kind and pa.types.is_dictionary(items) and values.is_dense(items):
-        return True
-    if not (at_any_depth or pa.types.is_map(kind)):
-        return False
-    if pa.types.is_dictionary(kind):
-        return _is_rare(kind.value_type, True)
-    return any(_is_rare(kind.field(i).type, True) for i in range(kind.num_fields))
-
-
 def _fixed(array: Any, width: int) -> Array:
     return np.frombuffer(array.buffers()[1], f"V{width}", len(array), array.offset * width)
-
-
-def _bitmap(array: Any, buffer: int) -> _Bitmap:
-    return np.frombuffer(array.buffers()[buffer], np.uint8), array.offset
 
 
 def _with_bit(bitmaps: list[Any], which: Array, rows: Array) -> tuple[Array, Array, Array]:
@@ -285,34 +264,8 @@ def _number_lists(layout: _Layout, which: Array, rows: Array, to_hash: bool) -> 
 
 
 def _strings(layout: _Layout, which: Array, rows: Array, to_hash: bool) -> Columns:
-    return _text(layout.parts, which, rows, layout.form, to_hash)
-
-
-def _text(pairs: list[Any], which: Array, rows: Array, form: Form, to_hash: bool) -> Columns:
-    taken = Taken(pairs, which, rows, form)
+    taken = Taken(layout.parts, which, rows, layout.form)
     return taken if to_hash else taken.values()
-
-
-def _string_views(layout: _Layout, which: Array, rows: Array, to_hash: bool) -> Columns:
-    """A view has a length, and then up to 12 bytes or else the buffer and the place of more."""
-    chunks = distinct(which, len(layout.parts))
-    own: list[Any] = [layout.parts[chunk] for chunk in chunks]
-    number_of = np.empty(len(layout.parts), _INT64)
-    number_of[chunks] = np.arange(len(chunks))
-    numbers = number_of[which]
-    views = Taken([part[0] for part in own], numbers, rows).stacked(SCRATCH.empty)
-    assert views is not None
-    lengths, _, buffers, starts = views.view(np.int32).reshape(-1, 4).T.astype(_INT64)
-    firsts = np.cumsum([1, *(len(part[1]) for part in own)])
-    is_long = lengths > 12
-    if (is_long & ((buffers < 0) | (buffers >= np.diff(firsts)[numbers]))).any():
-        raise ValueError("a value is said to lie in a buffer that is not there")
-    bounds = np.empty(2 * len(rows), _INT64)
-    bounds[::2] = np.where(is_long, starts, np.arange(4, views.nbytes, 16))
-    bounds[1::2] = bounds[::2] + lengths
-    data = [views.view(np.uint8), *itertools.chain.from_iterable(part[1] for part in own)]
-    pairs, which = [(buffer, bounds) for buffer in data], (firsts[numbers] + buffers) * is_long
-    return _text(pairs, which, np.arange(0, len(bounds), 2), layout.form, to_hash)
 
 
 def _bits(layout: _Layout, which: Array, rows: Array, to_hash: bool) -> Columns:
@@ -335,11 +288,11 @@ def _coded(layout: _Layout, which: Array, rows: Array, to_hash: bool) -> Columns
     codes, (entries,) = layout.numbers(which, rows).astype(_INT64), layout.inner
     if np.count_nonzero(codes.view(np.uint64) >= entries.lengths.view(np.uint64)[which]):
         raise ValueError("a code has no entry in the dictionary")
-    return entries.gather(which, codes, to_hash)
+    return entries.take(which, codes, to_hash)
 
 
 def _structs(layout: _Layout, which: Array, rows: Array, to_hash: bool) -> Columns:
-    return {one.name: it.gather(which, rows) for one, it in zip(layout.kind, layout.inner)}
+    return {one.name: it.take(which, rows) for one, it in zip(layout.kind, layout.inner)}
 
 
 def _items(layout: _Layout, which: Array, rows: Array) -> tuple[Array, Array, Array]:
@@ -362,26 +315,14 @@ def _cut(items: list[Any] | Array, offsets: Array) -> list[Any]:
     return [items[start:stop] for start, stop in itertools.pairwise(offsets.tolist())]
 
 
-def _maps(layout: _Layout, which: Array, rows: Array, to_hash: bool) -> Columns:
-    chunks, items, offsets = _items(layout, which, rows)
-    return _cut(samples_of(tuple(it.gather(chunks, items) for it in layout.inner)), offsets)
-
-
-def _lists(layout: _Layout, which: Array, rows: Array, to_hash: bool) -> Columns | None:
+def _dense_lists(layout: _Layout, which: Array, rows: Array, to_hash: bool) -> Columns | None:
+    """Of bools and dates, which must be converted, and of numbers among which are nulls."""
     chunks, numbers, offsets = _items(layout, which, rows)
-    items = layout.inner[0].gather(chunks, numbers, in_list=True)
-    if layout.as_python:
-        return _cut(samples_of(items), offsets)
+    items = layout.inner[0].take(chunks, numbers, in_list=True)
     present = items.present if type(items) is Gapped else items
     flat = present.stacked(SCRATCH.empty) if type(present) is Taken else None
-    if flat is not None and present is items and (layout.of_dense or np.diff(offsets).all()):
+    if flat is not None and present is items:
         return Taken([(flat, offsets)])
-    if not layout.of_dense:
-        listed = samples_of(items)
-        lists = _cut(listed, offsets)
-        return (
-            list(map(values.stacked_if_alike, lists)) if np.ndarray in map(type, listed) else lists
-        )
     if flat is None or type(items) is not Gapped:
         return None
     # A row is an array unless one of its own items is missing.
@@ -406,4 +347,4 @@ def _whole_part(layout: _Layout, which: Array, rows: Array, to_hash: bool) -> Co
     return layout.parts[which.item(0)].gather(rows, to_hash)  # type: ignore[no-any-return]
 
 
-_CHEAP = _numbers, _number_lists, _strings, _bits
+_IN_BULK = _converted, _dense_lists, _nulls, _whole_part

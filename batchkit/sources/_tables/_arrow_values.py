@@ -7,22 +7,29 @@ the same however the rows are cut into chunks.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from batchkit._collate._columns import Form
 from batchkit._core._dtypes import DType
 from batchkit._core._errors import SourceError
+from batchkit._core._kernels import has_kernel
 from batchkit._core._nulls import null_of
 from batchkit._core._tensors import Array
 from batchkit._core._versions import failing_if_old
 
-Reader = Callable[[int], Any]
-_Bounds = Callable[[int], tuple[int, int]]
+from ._cells import Bitmap, Bounds, Reader, span
+
+if TYPE_CHECKING or not has_kernel("sources._tables._cells_kernel"):
+    from . import _cells as cells
+else:
+    from . import _cells_kernel as cells
+
+read_cells = cells.read_cells
 
 _TENSOR = "arrow.fixed_shape_tensor"
+_NUMBERS = "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"
 
 
 def dense(array: Any, *, in_list: bool = False) -> Array | None:
@@ -33,6 +40,8 @@ def dense(array: Any, *, in_list: bool = False) -> Array | None:
     import pyarrow as pa
 
     kind = array.type
+    if kind.id in _numbers() and not array.null_count:
+        return stored(array)
     if not is_dense(kind):
         return None
     if pa.types.is_dictionary(kind):
@@ -43,9 +52,8 @@ def dense(array: Any, *, in_list: bool = False) -> Array | None:
     if array.null_count and _missing(kind) is None:
         return None
     if pa.types.is_fixed_size_list(kind):
-        size = kind.list_size
-        items = dense(array.values.slice(array.offset * size, len(array) * size), in_list=True)
-        return None if items is None else items.reshape(len(array), size, *items.shape[1:])
+        items = dense(items_of(array), in_list=True)
+        return None if items is None else _in_rows(items, array)
     if pa.types.is_boolean(kind):
         return _flags(array, 1)
     values = stored(array).astype(_dtype(kind), copy=False)
@@ -76,14 +84,36 @@ def as_view(array: Any, as_python: bool = False) -> Array | None:
 
     kind = array.type
     if pa.types.is_fixed_size_list(kind):
-        size = kind.list_size
-        items = array.values.slice(array.offset * size, len(array) * size)
-        flat = None if items.null_count else as_view(items, as_python)
-        return None if flat is None else flat.reshape(len(array), size, *flat.shape[1:])
+        flat = _items_as_view(array, as_python)
+        return None if flat is None else _in_rows(flat, array)
     dtype = _dtype(kind)
     if dtype is None or dtype.itemsize * 8 != kind.bit_width:
         return None
     return stored(array) if not as_python or dtype.kind in "iu" or dtype.char in "fd" else None
+
+
+def items_of(lists: Any) -> Any:
+    """Those that the offsets count in, or with a fixed size, those of these very lists."""
+    size = getattr(lists.type, "list_size", None)
+    values = lists.values
+    return values if size is None else values.slice(lists.offset * size, len(lists) * size)
+
+
+def _items_as_view(lists: Any, as_python: bool) -> Array | None:
+    """``as_view`` of ``items_of``, unless a row that is not null may have a null among them."""
+    items, size = items_of(lists), getattr(lists.type, "list_size", None)
+    view = as_view(items, as_python)
+    if view is None or not items.null_count:
+        return view
+    # With a fixed size, a null row has items too, which writers make null.
+    if size is None or items.null_count != lists.null_count * size:
+        return None
+    gaps = np.flatnonzero(~_flags(lists, 0)).tolist()
+    return view if all(items.slice(row * size, size).null_count == size for row in gaps) else None
+
+
+def _in_rows(items: Array, lists: Any) -> Array:
+    return items.reshape(len(lists), lists.type.list_size, *items.shape[1:])
 
 
 def as_pair(array: Any, as_python: bool = False) -> tuple[Array, Array] | None:
@@ -92,18 +122,26 @@ def as_pair(array: Any, as_python: bool = False) -> tuple[Array, Array] | None:
 
     kind = array.type
     if form_of(kind):
-        return np.frombuffer(array.buffers()[2] or b"", np.uint8), _string_offsets(array)
-    if not (pa.types.is_list(kind) or pa.types.is_large_list(kind)) or array.values.null_count:
+        return _bytes(array.buffers()[2]), _string_offsets(array)
+    if not (pa.types.is_list(kind) or pa.types.is_large_list(kind)):
         return None
-    values = as_view(array.values, as_python)
+    values = _items_as_view(array, as_python)
     return None if values is None else (values, stored(array.offsets))
 
 
-def reader(array: Any) -> Reader:
-    """A function from a position in ``array`` to a fresh value. Making it copies no data."""
+def reader(array: Any, as_python: bool = False) -> Reader:
+    """A function from a position in ``array`` to a fresh value. Making it copies no values.
+
+    With ``as_python``, the values are those of pyarrow's ``to_pylist``.
+    """
+    if isinstance(array, np.ndarray):
+        return cells.numbers(array, False) if array.ndim == 1 else lambda row: array[row].copy()
     import pyarrow as pa
 
     kind = array.type
+    if as_python and (is_rare(kind, True) or pa.types.is_run_end_encoded(kind)):
+        # The arrays of datasets' own types have their own to_pylist, but no scalar of their own.
+        return lambda row: array.slice(row, 1).to_pylist()[0]
     name = _extension(kind)
     if name == _TENSOR:
         return _tensor_reader(array)
@@ -114,29 +152,65 @@ def reader(array: Any) -> Reader:
     if pa.types.is_run_end_encoded(kind):
         ends, run = stored(array.run_ends), reader(array.values)
         return lambda row: run(int(ends.searchsorted(array.offset + row, "right")))
-    if pa.types.is_dictionary(kind):
-        codes, entry = stored(array.indices), reader(array.dictionary)
-        code = _within(len(array.dictionary), lambda row: (codes.item(row), codes.item(row) + 1))
-        return _or_missing(array.indices, lambda row: entry(code(row)[0]), kind.value_type)
-    if pa.types.is_struct(kind):
-        fields = [(field.name, reader(array.field(i))) for i, field in enumerate(kind)]
-        return _or_missing(array, lambda row: {key: read(row) for key, read in fields}, kind)
-    if pa.types.is_boolean(kind):
-        flag = _flag_reader(array, 1)
-        return _or_missing(array, lambda row: np.bool_(flag(row)), kind)
-    if (dtype := _dtype(kind)) is not None:
-        values = stored(array)
-        if values.dtype == dtype:
-            return _or_missing(array, values.__getitem__, kind)
-        return _or_missing(array, lambda row: values[row].astype(dtype), kind)
-    if (bounds := _bounds(array)) is not None:
-        bounds = _within(len(array.values), bounds)
-        return _or_missing(array, _list_reader(array.values, bounds), kind)
-    if form_of(kind) and len(array):
-        return _or_missing(array, _string_reader(array), kind)
+    if len(array) and (read := _of_present(array, as_python)) is not None:
+        return _or_missing(array, read, None if as_python else null_in(kind))
     if pa.types.is_primitive(kind) or pa.types.is_decimal(kind):
         return lambda row: array[row].as_py()
     return _validated(array, lambda row: array[row].as_py())
+
+
+def _of_present(array: Any, as_python: bool) -> Reader | None:
+    """The reader of the rows that are not null, unless pyarrow must make them."""
+    import pyarrow as pa
+
+    kind, types = array.type, pa.types
+    if form := form_of(kind):
+        offsets = _string_offsets(array)
+        return cells.strings(_bytes(array.buffers()[2]), (offsets[:-1], offsets[1:]), form == "str")
+    if types.is_boolean(kind):
+        return cells.flags(bitmap(array, 1), as_python)
+    if (dtype := _dtype(kind)) is not None:
+        if (view := as_view(array, as_python)) is not None:
+            return cells.numbers(view, as_python)
+        values = stored(array)
+        return None if as_python else lambda row: values[row].astype(dtype)
+    if types.is_dictionary(kind):
+        entries = array.dictionary
+        return cells.coded(reader(entries, as_python), len(entries), stored(array.indices))
+    if types.is_struct(kind):
+        fields = [reader(array.field(i), as_python) for i in range(kind.num_fields)]
+        return cells.records([field.name for field in kind], fields)
+    if types.is_string_view(kind) or types.is_binary_view(kind):
+        _, views, *buffers = map(_bytes, array.buffers())
+        return cells.string_views(views[16 * array.offset :], buffers, types.is_string_view(kind))
+    if (bounds := _bounds(array)) is None or (types.is_map(kind) and is_rare(kind, True)):
+        return None
+    items = items_of(array)
+    if types.is_map(kind):  # Its keys and values are pyarrow's own.
+        pairs = cells.records(None, [reader(items.field(i), True) for i in (0, 1)])
+        return cells.lists(pairs, len(items), bounds)
+    if as_python:
+        return cells.lists(reader(items, True), len(items), bounds)
+    view = _items_as_view(array, False)
+    return _list_reader(items, bounds) if view is None else cells.arrays(view, bounds)
+
+
+def is_rare(kind: Any, at_any_depth: bool) -> bool:
+    """Whether values of this type must be read one by one."""
+    import pyarrow as pa
+
+    if isinstance(kind, pa.BaseExtensionType):
+        return True
+    if pa.types.is_struct(kind) and not 0 < len({one.name for one in kind}) == kind.num_fields:
+        return True
+    items = getattr(kind, "value_type", kind)
+    if items is not kind and pa.types.is_dictionary(items) and is_dense(items):
+        return True
+    if not at_any_depth:
+        return False
+    if pa.types.is_dictionary(kind):
+        return is_rare(kind.value_type, True)
+    return any(is_rare(kind.field(i).type, True) for i in range(kind.num_fields))
 
 
 class Traits(NamedTuple):
@@ -203,15 +277,21 @@ def _extension(kind: Any) -> str:
     return str(getattr(kind, "extension_name", ""))
 
 
+@functools.cache
+def _numbers() -> dict[int, DType]:
+    """By the id of their Arrow type."""
+    import pyarrow as pa
+
+    return {pa.from_numpy_dtype(dtype).id: dtype for dtype in map(np.dtype, _NUMBERS)}
+
+
 def _dtype(kind: Any) -> DType | None:
+    if (dtype := _numbers().get(kind.id)) is not None:
+        return dtype
     import pyarrow as pa
 
     if pa.types.is_boolean(kind):
         return np.dtype(bool)
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
-        letter = "f" if pa.types.is_floating(kind) else "i"
-        letter = "u" if pa.types.is_unsigned_integer(kind) else letter
-        return np.dtype(f"{letter}{kind.bit_width // 8}")
     if pa.types.is_timestamp(kind) and kind.tz is None:
         return np.dtype(f"M8[{kind.unit}]")
     if pa.types.is_date(kind):
@@ -245,9 +325,10 @@ def _missing(kind: Any) -> Any:
 
 def stored(array: Any) -> Array:
     """A view of the values of a primitive array, with anything at all in the places of nulls."""
-    dtype = _dtype(array.type)
+    kind = array.type
+    dtype = _dtype(kind)
     assert dtype is not None
-    if dtype.itemsize * 8 != array.type.bit_width:
+    if dtype.itemsize * 8 != kind.bit_width:
         dtype = np.dtype(np.int32)  # date32
     if not len(array):
         return np.empty(0, dtype)
@@ -262,50 +343,36 @@ def _flags(array: Any, buffer: int) -> Array:
     return np.unpackbits(packed, count=skip + len(array), bitorder="little")[skip:].view(bool)
 
 
-def _flag_reader(array: Any, buffer: int) -> Callable[[int], int]:
-    packed = memoryview(array.buffers()[buffer] or b"")
-    offset = int(array.offset)
-    return lambda row: packed[(offset + row) >> 3] >> ((offset + row) & 7) & 1
+def _bytes(buffer: Any) -> Array:
+    return np.frombuffer(buffer or b"", np.uint8)
 
 
-def _or_missing(array: Any, read: Reader, kind: Any) -> Reader:
-    if not array.null_count:
-        return read
-    valid, missing = _flag_reader(array, 0), _missing(kind)
-    return lambda row: read(row) if valid(row) else missing
+def bitmap(array: Any, buffer: int) -> Bitmap:
+    return _bytes(array.buffers()[buffer]), array.offset
 
 
-def _bounds(array: Any) -> _Bounds | None:
-    """Where each row starts and stops in ``array.values``; None unless the rows are lists."""
+def _or_missing(array: Any, read: Reader, missing: Any) -> Reader:
+    return cells.or_missing(bitmap(array, 0), read, missing) if array.null_count else read
+
+
+def _bounds(array: Any) -> Bounds | None:
+    """Where each row lies in ``items_of(array)``; None unless the rows are lists or maps."""
     import pyarrow as pa
 
     kind = array.type
     if pa.types.is_fixed_size_list(kind):
-        size, first = kind.list_size, array.offset
-        return lambda row: ((first + row) * size, (first + row + 1) * size)
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        start = stored(array.offsets).item
-        return lambda row: (start(row), start(row + 1))
+        return int(kind.list_size)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_map(kind):
+        offsets = stored(array.offsets)
+        return offsets[:-1], offsets[1:]
     if pa.types.is_list_view(kind) or pa.types.is_large_list_view(kind):
-        start, length = stored(array.offsets).item, stored(array.sizes).item
-        return lambda row: (start(row), start(row) + length(row))
+        starts = stored(array.offsets)
+        return starts, starts + stored(array.sizes)
     return None
 
 
-def _within(size: int, bounds: _Bounds) -> _Bounds:
-    """pyarrow trusts the offsets in a mapped file, and a damaged one would crash the process."""
-
-    def checked(row: int) -> tuple[int, int]:
-        start, stop = bounds(row)
-        if not 0 <= start <= stop <= size:
-            raise ValueError(f"a value is said to lie from {start} to {stop} of {size}")
-        return start, stop
-
-    return checked
-
-
 def _validated(array: Any, read: Reader) -> Reader:
-    """As ``_within``, for offsets that pyarrow follows itself: the first read checks them all."""
+    """For offsets that pyarrow follows itself, and trusts: the first read checks them all."""
     validate = functools.cache(lambda: array.validate(full=True))
 
     def checked(row: int) -> Any:
@@ -322,33 +389,23 @@ def _string_offsets(array: Any) -> Array:
     return np.frombuffer(array.buffers()[1], f"i{width}", len(array) + 1, array.offset * width)
 
 
-def _string_reader(array: Any) -> Reader:
-    start = _string_offsets(array).item
-    data = memoryview(array.buffers()[2] or b"")
-    bounds = _within(len(data), lambda row: (start(row), start(row + 1)))
-    if form_of(array.type) == "bytes":
-        return lambda row: bytes(data[slice(*bounds(row))])
-    return lambda row: str(data[slice(*bounds(row))], "utf-8")
+def _list_reader(items: Any, bounds: Bounds) -> Reader:
+    import pyarrow as pa
 
-
-def _list_reader(items: Any, bounds: _Bounds) -> Reader:
-    dtype = _dtype(items.type)
-    if dtype is not None and dtype.kind != "b" and not items.null_count:
-        values = stored(items)
-        return lambda row: values[slice(*bounds(row))].astype(dtype)
-    item, may_be_dense = reader(items), is_dense(items.type)
+    kind, count = items.type, len(items)
+    listed = cells.lists(reader(items), count, bounds)
+    may_be_dense = is_dense(kind)
+    if not may_be_dense and (pa.types.is_struct(kind) or not _hold_arrays(kind, False)):
+        return listed
 
     def read(row: int) -> Any:
-        start, stop = bounds(row)
-        block = dense(items.slice(start, stop - start), in_list=True) if may_be_dense else None
-        if block is not None:
-            return block.copy()
-        return stacked_if_alike([item(position) for position in range(start, stop)])
+        block = dense(items[span(bounds, row, count)], in_list=True) if may_be_dense else None
+        return _stacked_if_alike(listed(row)) if block is None else block.copy()
 
     return read
 
 
-def stacked_if_alike(parts: list[Any]) -> Any:
+def _stacked_if_alike(parts: list[Any]) -> Any:
     """Left as a list, the rows of a matrix would be collated as separate fields."""
     if parts and all(type(p) is np.ndarray and p.shape == parts[0].shape for p in parts):
         return np.array(parts)
@@ -377,4 +434,4 @@ def _tensor_reader(array: Any) -> Reader:
 def _pandas_reader(array: Any) -> Reader:
     """Periods and intervals, which pyarrow alone would give as the numbers that store them."""
     convert = array.type.to_pandas_dtype().__from_arrow__
-    return _or_missing(array.storage, lambda row: convert(array.slice(row, 1))[0], array.type)
+    return _or_missing(array.storage, lambda row: convert(array.slice(row, 1))[0], None)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from batchkit._collate._columns import Empty, Taken, samples_of
+from batchkit._collate._columns import Empty, samples_of
 from batchkit._collate._rules import PartRules, Rules, see_only_numbers
 from batchkit._core._errors import SourceError, name_type, require
 from batchkit._core._tensors import Array, as_numpy, owner
@@ -17,6 +17,7 @@ from batchkit._memory._arena import SCRATCH
 
 from .._identity._fingerprint import fingerprint
 from .._identity._survey import Survey, digest, surveying
+from .._parts import PLAIN, pick
 from .._reader import Internal, Reader
 from ._frames import (
     arrow_column,
@@ -24,11 +25,12 @@ from ._frames import (
     dataframe_columns,
     joined_column,
     series_column,
-    take_column,
+    take_columns,
+    take_samples,
 )
 from ._stored_lists import StoredLists
 
-_PLAIN = list, tuple, range
+_SPARSE = {"scipy.sparray", "scipy.spmatrix"}
 
 
 def as_columns(dataset: Any) -> ColumnSource | None:
@@ -45,7 +47,7 @@ def as_columns(dataset: Any) -> ColumnSource | None:
 
 
 def refuse_sparse(given: Any, what: str) -> None:
-    if class_names(given) & {"scipy.sparray", "scipy.spmatrix"}:
+    if class_names(given) & _SPARSE:
         raise SourceError(
             f"{what} is a sparse {type(given).__name__}, and a batch is dense.\nIf it fits in "
             "memory, pass matrix.toarray(). If not, make it a CSR matrix, and subclass "
@@ -61,7 +63,7 @@ class _Listed:
         return len(self.values)
 
     def take(self, rows: Array) -> list[Any]:
-        return list(map(self.values.__getitem__, rows.tolist()))
+        return pick([self.values], None, rows) or list(map(self.values.__getitem__, rows.tolist()))
 
 
 class ColumnSource(Internal):
@@ -75,9 +77,6 @@ class ColumnSource(Internal):
             self._tree: Any = tuple(self._column(c, str(at)) for at, c in enumerate(columns))
         else:
             self._tree = self._column(columns, "")
-        self._is_flat = type(self._tree) is dict and set(map(type, self._tree.values())) == {
-            np.ndarray
-        }
         if not self._lengths:
             raise SourceError("the source has no columns.\nGive it at least one.")
         (first, self.length), *others = self._lengths.items()
@@ -90,7 +89,8 @@ class ColumnSource(Internal):
 
     def _column(self, given: Any, path: str) -> Any:
         names = class_names(given)
-        refuse_sparse(given, f"column {path!r}")
+        if not names.isdisjoint(_SPARSE):
+            refuse_sparse(given, f"column {path!r}")
         if "pandas.DataFrame" in names:
             return self._table(dataframe_columns(given), path)
         if names & {"pyarrow.Table", "pyarrow.RecordBatch"}:
@@ -106,7 +106,7 @@ class ColumnSource(Internal):
                 self._frameworks[path] = owner(given)
         elif hasattr(given, "__getitem__") and not isinstance(given, (str, bytes, Mapping)):
             column = _Listed(given)
-            self._user_code |= type(given) not in _PLAIN
+            self._user_code |= type(given) not in PLAIN
         try:
             self._lengths[path] = len(column)
         except TypeError:
@@ -125,6 +125,8 @@ class ColumnSource(Internal):
         return f"Columns({list(self._lengths)}, rows={self.length})"
 
     def rows(self, rows: Array) -> list[Any]:
+        if type(self._tree) is dict and not self._frameworks:
+            return take_samples(self._tree, rows)
         return samples_of(self.columns(rows, SCRATCH.empty, None))
 
     @property
@@ -138,18 +140,14 @@ class ColumnSource(Internal):
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Any:
         if self._frameworks and type(rules) is PartRules and not see_only_numbers(rules):
             rules = None
-        if self._is_flat and (rules is not None or not self._frameworks):
-            return {name: Taken([column], None, rows) for name, column in self._tree.items()}
-
-        located: dict[bytes, Any] = {}
-        by_key = self._tree if type(self._tree) is dict else {}
+        if type(self._tree) is dict and (rules is not None or not self._frameworks):
+            return take_columns(self._tree, rows, rules)
 
         def take(column: Any, path: str) -> Any:
             if rules is None and path in self._frameworks:
                 # A transform gets tensors of the kind that were given.
                 return list(self._frameworks[path].from_numpy(column[rows]))
-            is_key = by_key.get(path) is column
-            return take_column(column, rows, rules, path if is_key else None, located)
+            return take_columns({None: column}, rows, rules)[None]
 
         return _each(take, self._tree, "")
 
@@ -162,7 +160,6 @@ class ColumnSource(Internal):
             return None
         whole = copy.copy(self)
         whole._tree = {key: joined_column([tree[key] for tree in trees]) for key in trees[0]}
-        whole._is_flat = False
         return None if any(column is None for column in whole._tree.values()) else whole
 
     def lists(self, field: Any) -> StoredLists | None:
@@ -182,7 +179,7 @@ class ColumnSource(Internal):
                 return survey.sequence(column)
             if not isinstance(column, _Listed):
                 return survey.rows(len(column), column.run)
-            return survey.sequence(column.values) if type(column.values) in _PLAIN else None
+            return survey.sequence(column.values) if type(column.values) in PLAIN else None
 
         if self._user_code:
             survey.other(self)

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import bisect
 import collections
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from batchkit._collate._columns import Columns, Gapped, Kept, Taken, distinct, samples_of
-from batchkit._collate._rules import Drop, Hash, Keep, Rule, Rules
+from batchkit._collate._columns import Columns, Gapped, Kept, Taken, samples_of
+from batchkit._collate._rules import Rules
 from batchkit._core._errors import SourceError
 from batchkit._core._nulls import null_of
 from batchkit._core._tensors import Array
 
-from ._arrow_gather import ArrowColumn
-from ._arrow_values import Traits, dense, is_dense, traits_of
-from ._stored_lists import StoredLists, stored_lists
+from .._parts import locate
+from ._arrow_rules import for_rules
+from ._arrow_values import dense, is_dense
+from ._chunked_column import ChunkedColumn
 
 
 class ValueColumn(Protocol):
@@ -101,19 +101,23 @@ def _decode(categories: Column, codes: Array) -> Column:
 
 def arrow_column(column: Any) -> Column:
     part = arrow_part(column)
-    return part if isinstance(part, (np.ndarray, _Chunks)) else _Chunks([part] if len(part) else [])
+    if isinstance(part, (np.ndarray, ChunkedColumn)):
+        return part
+    return ChunkedColumn([part] if len(part) else [], part.type)
 
 
 def arrow_part(column: Any) -> Any:
     """A column as one part of an ``ArrowColumn``: a numpy array if possible."""
-    import pyarrow as pa
-
     chunks = [chunk for chunk in getattr(column, "chunks", [column]) if len(chunk)]
+    if not chunks:
+        import pyarrow as pa
+
+        chunks = [pa.nulls(0, column.type)]
     parts = []
-    for chunk in chunks or [pa.nulls(0, column.type)]:
+    for chunk in chunks:
         part = dense(chunk)
         if part is None:
-            return chunks[0] if len(chunks) == 1 else _Chunks(chunks)
+            return chunks[0] if len(chunks) == 1 else ChunkedColumn(chunks, column.type)
         parts.append(part)
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
@@ -121,7 +125,7 @@ def arrow_part(column: Any) -> Any:
 def joined_column(columns: list[Any]) -> Column | None:
     """Columns end to end with no copy, if they are all numpy's or Arrow's, and of one type."""
     arrays = [column for column in columns if type(column) is np.ndarray]
-    others = [column for column in columns if type(column) is _Chunks]
+    others = [column for column in columns if type(column) is ChunkedColumn]
     if len(arrays) + len(others) < len(columns) or any(
         one.kind != others[0].kind for one in others
     ):
@@ -132,63 +136,52 @@ def joined_column(columns: list[Any]) -> Column | None:
     if arrays and others and not is_dense(others[0].kind):
         return None
     parts = ([one] if type(one) is np.ndarray else one.chunks for one in columns)
-    return _Chunks(list(itertools.chain.from_iterable(parts)))
+    return ChunkedColumn(list(itertools.chain(*parts)), others[0].kind if others else None)
 
 
-def take_column(
-    column: Column, rows: Array, rules: Rules | None, name: str | None, located: dict[bytes, Any]
-) -> Columns:
-    """Rows of a column, lazily if possible. The columns of one batch share ``located``."""
-    if isinstance(column, np.ndarray):
-        return Taken([column], None, rows)
-    if isinstance(column, _Values):
-        taken = column.gather(rows)
-        return Kept(samples_of(taken)) if rules is not None and column.are_word_lists else taken
-    if not isinstance(column, _Chunks):
-        return column.take(rows)
-    if column.cuts not in located:
-        located[column.cuts] = column.locate(rows)
-    which, places = located[column.cuts]
-    if column.kind is None:
-        return Taken(column.chunks, which, places)
-    return for_rules(column.located, which, places, column.traits, rules, name)
+def take_columns(
+    columns: dict[Any, Any], rows: Array, rules: Rules | None, *, are_keys: bool = True
+) -> dict[Any, Columns]:
+    """Rows of a tree of columns, lazily if possible. With ``are_keys``, it is the whole sample."""
+    taken: dict[Any, Columns] = {}
+    cuts, which, places = b"", rows, rows
+    for name, column in columns.items():
+        kind = type(column)
+        if kind is ChunkedColumn:
+            if column.cuts != cuts:
+                cuts, (which, places) = column.cuts, locate(column.starts, rows)
+            if column.kind is None:
+                taken[name] = Taken(column.chunks, which, places)
+                continue
+            key = name if are_keys and isinstance(name, str) else None
+            taken[name] = for_rules(column.having(which), which, places, column.traits, rules, key)
+        elif isinstance(column, np.ndarray):
+            taken[name] = Taken([column], None, rows)
+        elif kind is dict:
+            taken[name] = take_columns(column, rows, rules, are_keys=False)
+        elif kind is not _Values:
+            taken[name] = column.take(rows)
+        elif rules is not None and column.are_word_lists:
+            taken[name] = Kept(column.take(rows))
+        else:
+            taken[name] = column.gather(rows)
+    return taken
 
 
-def for_rules(
-    take: Callable[[Array, Array, bool], Columns],
-    which: Array,
-    rows: Array,
-    traits: Traits,
-    rules: Rules | None,
-    name: str | None,
-) -> Columns:
-    """Rows of an Arrow column, in the form that suits its rule. ``name`` is its key in a sample."""
-    if rules is None:
-        column = take(which, rows, False)
-        return samples_of(column) if type(column) is dict else column
-    rule: Rule | None = rules.get(name) if rules and name and "" not in rules else None
-    if isinstance(rule, Drop) and (traits.are_objects or traits.object_lists):
-        return [None] * len(rows)
-    column = take(which, rows, isinstance(rule, Hash))
-    if isinstance(rule, Keep) or (traits.are_objects and rule is None):
-        return Kept(samples_of(column), not traits.hold_arrays)
-    if traits.are_words and rule is None:
-        column = samples_of(column)
-        if any(column):
-            return Kept(column, True)
-    return _marked(column, traits.object_lists, not traits.hold_arrays)
-
-
-def _marked(column: Columns, lists: bool | dict[str, Any], own: bool) -> Columns:
-    """Marks the ``object_lists``, since empty lists alone would be taken for lists of numbers."""
-    if not isinstance(lists, dict):
-        return Kept(samples_of(column), own) if lists else column
-    if type(column) is not dict:
-        values = samples_of(column)
-        if any(value is None for value in values):
-            return values
-        column = {key: [row[key] for row in values] for key in lists}
-    return {key: _marked(column[key], part, own) for key, part in lists.items()}
+def take_samples(columns: dict[Any, Any], rows: Array) -> list[Any]:
+    """``samples_of`` what ``take_columns`` gives."""
+    taken: dict[Any, Columns] = {}
+    cuts, which, places = b"", rows, rows
+    for name, column in columns.items():
+        if type(column) is ChunkedColumn:
+            if column.cuts != cuts:
+                cuts, (which, places) = column.cuts, locate(column.starts, rows)
+            taken[name] = column.having(which).values(which, places)
+        elif isinstance(column, np.ndarray):
+            taken[name] = Taken([column], None, rows)
+        else:
+            taken[name] = take_samples(column, rows) if type(column) is dict else column.take(rows)
+    return samples_of(taken)
 
 
 class _Values:
@@ -236,63 +229,3 @@ class _Values:
         if hasattr(values, "asi8"):  # Periods, and times with a zone.
             return [str(values.dtype), values.asi8]
         return self.take(np.arange(start, stop))
-
-
-class _Chunks:
-    """Arrow arrays end to end. Those of ``joined_column`` may be numpy's, and are only taken."""
-
-    def __init__(self, chunks: list[Any]) -> None:
-        self.chunks = chunks
-        self._starts = [0, *itertools.accumulate(map(len, chunks))]
-        self._first_rows = np.array(self._starts, np.int64)
-        self.cuts = self._first_rows.tobytes()
-        self.kind = next((one.type for one in chunks if type(one) is not np.ndarray), None)
-        self.traits = Traits(False, False, True) if self.kind is None else traits_of(self.kind)
-        self._column = ArrowColumn(len(chunks))
-        self._unread = set(range(len(chunks)))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Chunks, (self.chunks,)
-
-    @functools.cached_property
-    def lists(self) -> StoredLists | None:
-        import pyarrow as pa
-
-        return stored_lists(pa.chunked_array(self.chunks)) if self.chunks else None
-
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def __getitem__(self, row: int) -> Any:
-        chunk = bisect.bisect_right(self._starts, row) - 1
-        self._look_into([chunk])
-        return self._column.value(chunk, row - self._starts[chunk])
-
-    def _look_into(self, chunks: list[int]) -> None:
-        for chunk in self._unread.intersection(chunks):
-            self._column.put(chunk, self.chunks[chunk])
-            self._unread.discard(chunk)
-
-    def run(self, start: int, stop: int) -> Any:
-        import pyarrow as pa
-
-        first = bisect.bisect_right(self._starts, start) - 1
-        chunks = self.chunks[first : bisect.bisect_left(self._starts, stop)]
-        return pa.chunked_array(chunks).slice(start - self._starts[first], stop - start)
-
-    def locate(self, rows: Array) -> tuple[Array, Array]:
-        if len(self.chunks) == 1:
-            return np.zeros(len(rows), np.int64), rows
-        which = self._first_rows.searchsorted(rows, "right") - 1
-        return which, rows - self._first_rows[which]
-
-    def located(self, which: Array, rows: Array, to_hash: bool) -> Columns:
-        if self._unread:
-            self._look_into(distinct(which, len(self.chunks)))
-        return self._column.take(which, rows, to_hash)
-
-    def gather(self, rows: Array, to_hash: bool) -> Columns:
-        return self.located(*self.locate(rows), to_hash)
-
-    def take(self, rows: Array) -> list[Any]:
-        return samples_of(self.gather(rows, False)) if len(rows) else []

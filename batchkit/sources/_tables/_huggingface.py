@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from batchkit._collate._columns import Columns, Empty, Form, Taken, samples_of
+from batchkit._collate._columns import Columns, Empty, Form, Taken
 from batchkit._collate._rules import Rules, see_only_numbers
 from batchkit._core._tensors import Array, as_numpy
 
 from .._classes import Classes, classes_in_features
 from .._identity._fingerprint import fingerprint
 from .._reader import Internal
-from ._arrow_gather import ArrowColumn
-from ._arrow_values import traits_of
+from ._chunked_column import ChunkedColumn, cuts_of
 from ._formatted_nulls import with_nulls
-from ._frames import for_rules
+from ._frames import take_columns, take_samples
 from ._stored_lists import StoredLists, stored_lists
 
 # Under "numpy", the dtype of a row depends on whether it is read alone.
@@ -50,7 +50,7 @@ class HuggingFace(Internal):
         if table is None or table.has_tensors:
             numbers = rows.tolist()
             return with_nulls(self.dataset, numbers, self.dataset.__getitems__(numbers))
-        return samples_of(table.columns(rows, None))
+        return take_samples(table.columns, table.stored(rows))
 
     def _plain_table(self) -> _Table | None:
         dataset, table = self.dataset, self._table
@@ -69,7 +69,10 @@ class HuggingFace(Internal):
         table = self._plain_table()
         if table is None or (table.has_tensors and not see_only_numbers(rules)):
             raise LookupError("the rows must be in the dataset's format, and are read as samples")
-        return table.columns(rows, rules)
+        if not table.has_tensors:
+            return take_columns(table.columns, table.stored(rows), rules)
+        taken = take_columns(table.columns, table.stored(rows), None)
+        return dict(zip(taken, map(_as_numbers, taken.values(), table.forms)))
 
     def lists(self, field: Any) -> StoredLists | None:
         dataset, form = self.dataset, self.dataset.format
@@ -118,47 +121,48 @@ def _holds_its_files(dataset: Any) -> bool:
 
 
 class _Table:
-    """A dataset's record batches. Each is looked into when a row of it is first read."""
+    """A dataset's columns, as one format shows them."""
 
     def __init__(self, dataset: Any) -> None:
         from datasets.features.features import require_decoding
 
         self.data, self.format = dataset.data, copy.deepcopy(dataset.format)
         self.has_tensors = self.format["type"] is not None
-        self._names = [name for name in dataset.column_names if name in self.format["columns"]]
-        decoded = any(require_decoding(dataset.features[name]) for name in self._names)
-        self.is_plain = bool(self._names and len(dataset)) and not decoded
+        names = [name for name in dataset.column_names if name in self.format["columns"]]
+        decoded = any(require_decoding(dataset.features[name]) for name in names)
+        self.is_plain = bool(names and len(dataset)) and not decoded
         if not self.is_plain:
             return
-        table = dataset.data.table.select(self._names)
-        self._batches = [batch for batch in table.to_batches() if batch.num_rows]
-        self._starts = np.cumsum([0, *map(len, self._batches)], dtype=np.int64)
-        self._traits = [traits_of(kind, True) for kind in table.schema.types]
-        self._forms: list[Form] = []
+        table = dataset.data.table.select(names)
+        self.forms: list[Form] = []
         if self.has_tensors:
             forms = _forms_of_tensors(dataset, table.schema)
-            self.is_plain, self._forms = forms is not None, forms or []
-        self._columns = [ArrowColumn(len(self._batches), True) for _ in self._names]
-        self._ready = np.zeros(len(self._batches), bool)
+            self.is_plain, self.forms = forms is not None, forms or []
+        batches = [batch for batch in table.to_batches() if batch.num_rows]
+        cuts = cuts_of(batches)
+        self.columns = {
+            name: ChunkedColumn(_InEach(batches, number), kind, cuts, as_python=True)
+            for number, (name, kind) in enumerate(zip(names, table.schema.types))
+        }
         mapping = dataset._indices  # What shuffle, select and filter leave; it has no public name.
         self._order = None if mapping is None else mapping.column(0).to_numpy()
 
-    def columns(self, rows: Array, rules: Rules | None) -> Columns:
-        if self._order is not None:
-            rows = self._order[rows].astype(np.int64)
-        which = self._starts.searchsorted(rows, "right") - 1
-        rows = rows - self._starts[which]
-        for number in dict.fromkeys(which[~self._ready[which]].tolist()):
-            for column, array in zip(self._columns, self._batches[number].columns):
-                column.put(number, array)
-            self._ready[number] = True
-        if self.has_tensors:
-            taken = (column.take(which, rows) for column in self._columns)
-            return dict(zip(self._names, map(_as_numbers, taken, self._forms)))
-        return {
-            name: for_rules(column.take, which, rows, traits, rules, name)
-            for name, column, traits in zip(self._names, self._columns, self._traits)
-        }
+    def stored(self, rows: Array) -> Array:
+        """The numbers of these rows in ``columns``."""
+        return rows if self._order is None else self._order[rows].astype(np.int64)
+
+
+class _InEach(Sequence[Any]):
+    """One column of some record batches. A large dataset has too many to take them all apart."""
+
+    def __init__(self, batches: list[Any], column: int) -> None:
+        self._batches, self._column = batches, column
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __getitem__(self, number: Any) -> Any:
+        return self._batches[number].column(self._column)
 
 
 def _forms_of_tensors(dataset: Any, schema: Any) -> list[Form] | None:

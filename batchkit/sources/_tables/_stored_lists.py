@@ -10,6 +10,8 @@ from batchkit._collate._columns import Taken
 from batchkit._core._dtypes import DType
 from batchkit._core._tensors import Array
 
+from .._parts import locate
+
 
 class StoredLists:
     """Row ``i`` is row ``order[i]`` of ``column``. A chunk is looked into when it is first read."""
@@ -35,14 +37,14 @@ class StoredLists:
     def take(self, rows: Array) -> Taken:
         if self._order is not None:
             rows = self._order[rows].astype(np.int64)
-        which = self._starts.searchsorted(rows, "right") - 1
+        which, places = locate(self._starts, rows)
         for number in set(which[~self._ready[which]].tolist()):
             chunk = self._chunks[number]
             # Another thread may be copying from the pair that it put there first.
             pair = chunk.values.to_numpy(), chunk.offsets.to_numpy()
             self._pairs[number] = self._pairs[number] or pair
             self._ready[number] = True
-        return Taken(self._pairs, which, rows - self._starts[which])
+        return Taken(self._pairs, which, places)
 
 
 def stored_lists(column: Any, order: Array | None = None) -> StoredLists | None:
