@@ -12,6 +12,7 @@ import pytest
 
 import batchkit as bk
 from batchkit.sources import Cached, Concat, Subset, Tokens
+from batchkit.sources._identity._survey import Survey
 from tests.support import Rows, everything, indices, run_python
 
 COUNT = 5000
@@ -143,6 +144,19 @@ def test_the_fingerprint_of_a_table_is_as_released_wherever_its_buffers_begin(cu
     rows = range(-cut, COUNT)
     whole = pa.table({name: pa.array(map(f, rows), kind) for name, (kind, f) in columns.items()})
     assert bk.Loader(whole.slice(cut)).state_dict()["source"] == "729f7af0cf2d7f2d"
+
+
+EDGES = [x + step for bits in (5, 7, 8, 15, 16, 31, 32, 63, 64) for x in (1 << bits, -1 << bits)
+         for step in (-1, 0)]  # fmt: skip
+SIZED = [unit * size for size in (15, 16, 31, 32, 255, 256, 65_535, 65_536)
+         for unit in ("a", b"a", [0])]  # fmt: skip
+OTHERS = [0.5, -0.0, float("nan"), None, True, "é", "\udc80", dict.fromkeys("abcdefghijklmnop")]
+
+
+def test_plain_values_have_one_hash_whichever_library_packs_them():
+    for value in [*EDGES, *SIZED, *OTHERS]:
+        # msgpack writes a tuple as it does a list, and only msgpack is given tuples.
+        assert Survey().value([value]) == Survey().value((value,))
 
 
 def test_beyond_the_limit_rows_count_evenly_and_a_small_column_still_counts_whole():

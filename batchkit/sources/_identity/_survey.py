@@ -17,12 +17,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgpack
+import msgspec
 import numpy as np
 
 from batchkit._core._errors import BatchkitError
 from batchkit._core._own_code import attributes_of
 from batchkit._core._tensors import Array, as_numpy, owner
-from batchkit._core._tree import ATOMS, children, is_dataclass
+from batchkit._core._tree import ATOMS, children, is_dataclass, is_json_like
 from batchkit.serde._classes import ClassList
 from batchkit.serde._wire import WireEncoder
 
@@ -184,7 +185,9 @@ class Survey:
 
     def _packed(self, value: Any) -> bytes:
         try:
-            data: bytes = msgpack.packb(value, default=self._plain, unicode_errors="surrogatepass")
+            data: bytes = _packed_quickly(value) or msgpack.packb(
+                value, default=self._plain, unicode_errors="surrogatepass"
+            )
         except Exception:  # Such as a list that holds itself, or a tensor that numpy cannot.
             data = b""
         self.left -= _PACKED * len(data)
@@ -236,6 +239,14 @@ class Survey:
 
     def _hash(self, array: Any) -> bytes:
         return bytes(32) if self._only_counts else hashlib.sha256(array).digest()
+
+
+def _packed_quickly(value: Any) -> bytes | None:
+    """For plain values, msgspec writes the bytes that msgpack does, in a fraction of the time."""
+    try:
+        return msgspec.msgpack.encode(value) if is_json_like(value) else None
+    except (OverflowError, UnicodeEncodeError):
+        return None
 
 
 def _spread(count: int) -> Iterator[int]:
