@@ -12,6 +12,7 @@ class Mapper:
         join: Callable[[str, Any], str],
         settled: frozenset[type],
         deepest: int,
+        array: type,
     ) -> None: ...
     def map_leaves(
         self,
