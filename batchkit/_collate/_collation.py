@@ -92,11 +92,13 @@ class Collation:
         self,
         function: Callable[[list[Any]], Any],
         values: list[Any],
-        name: str,
-        path: str = "",
+        path: str | None = None,
         are_fresh: bool = False,
     ) -> Any:
-        """Values that ``are_fresh`` were made for this batch, and need no copy to guard them."""
+        """A field by its function, or with no ``path`` the batch by ``collate_fn``.
+
+        Values that ``are_fresh`` were made for this batch, and need no copy to guard them.
+        """
         loan, given = Loan(self.guard), values
         try:
             if not are_fresh:
@@ -105,12 +107,13 @@ class Collation:
             made = function(left := given.copy())
         except Exception as error:
             loan.failed()
+            name = "collate_fn" if path is None else f"the function for field {path!r}"
             raise user_failure(f"{name} failed on {name_rows(self._rows)}", error) from error
         finally:
             loan.end()
         if not path:
             self.order = _order(given, left)
-        return self.adopt(made, path)
+        return self.adopt(made, path or "")
 
     def adopt(self, tree: Any, path: str) -> Any:
         """A tree whose arrays are ours: numpy, in the arena, and shared with no source."""
@@ -202,7 +205,7 @@ class Collation:
         kernel = _compiled.kernel
         fields = None if self._rules else kernel.stack_fields(values, self.arena.empty)
         if fields is not None:
-            for key, part in fields.items():
+            for key, part in fields.items() if list in map(type, fields.values()) else ():
                 if type(part) is list:
                     fields[key] = self._values(part, join(path, key))
             return fields if type(values[0]) is dict else tuple(fields.values())
@@ -221,6 +224,8 @@ class Collation:
         return self._container(values[0], self._split(values, field, kind), path, self._values)
 
     def _columns(self, node: Any, path: str) -> Any:
+        if type(node) is dict:
+            return self._container(node, node, path, self._columns)
         if type(node) is np.ndarray:
             if self._lent.pop(id(node), None) is not None and is_plain(node):
                 return node
@@ -234,8 +239,7 @@ class Collation:
             return node.values if node.own else self.adopt(node.values, path)
         if type(node) is Gapped:
             return self._values(node.values(), path)
-        parts = node if type(node) is dict else dict(enumerate(node))
-        return self._container(node, parts, path, self._columns)
+        return self._container(node, dict(enumerate(node)), path, self._columns)
 
     def _split(self, values: list[Any], field: Field, kind: str) -> dict[Any, list[Any]]:
         parts: list[Any] = [children(value) for value in values]
@@ -288,7 +292,14 @@ class Collation:
     ) -> tuple[dict[Any, Any], Iterable[Any]]:
         """The fields in their order, and the keys of those that the kernel has not made."""
         return _compiled.kernel.usual_fields(
-            columns, rule_of, path, not self._nests, self._seen, self._lent, self.arena.empty, _KINDS
+            columns,
+            rule_of,
+            path,
+            not self._nests,
+            self._seen,
+            self._lent,
+            self.arena.empty,
+            _KINDS,
         ) or (dict(columns), columns)
 
     def _ruled_parts(
@@ -338,10 +349,14 @@ class Collation:
         kind = type(node)
         if kind is Made:
             return node.array, {}
-        if kind is Kept and node.own and isinstance(rule, Keep):
-            return node.values, {}
         if kind is np.ndarray:
             node, kind = Taken([node]), Taken
+        if callable(rule):
+            present = node.present if kind is Gapped else node
+            are_fresh = type(present) is Taken and present.gives_copies()
+            return self.by_function(rule, samples_of(node), path, are_fresh), {}
+        if kind is Kept and node.own and isinstance(rule, Keep):
+            return node.values, {}
         field = tuple.__new__(Field, (path, self._rows))
         is_lazy = kind is Taken or (kind is Gapped and _missing.fills_gaps(rule))
         values = node if is_lazy or kind is list else samples_of(node)
@@ -360,12 +375,8 @@ class Collation:
             return pad_axes(samples_of(values), field, self.arena, rule)
         if isinstance(rule, Pad):
             return _arrays.pad(values, field, self.arena, rule)
-        if isinstance(rule, Ragged):
-            return _arrays.ragged(values, field, self.arena, rule)
-        assert callable(rule)
-        name, present = f"the function for field {path!r}", node.present if kind is Gapped else node
-        are_fresh = type(present) is Taken and present.gives_copies()
-        return self.by_function(rule, samples_of(values), name, path, are_fresh), {}
+        assert isinstance(rule, Ragged)
+        return _arrays.ragged(values, field, self.arena, rule)
 
 
 def _has_parts(value: Any) -> bool:

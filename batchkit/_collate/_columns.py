@@ -199,13 +199,9 @@ class Taken:
     def values(self) -> list[Any]:
         """Each row's value, sharing no array with the parts."""
         parts, which, rows, form = self.parts, self.which, self.rows, self.form
-        if form in ("str", "bytes"):
-            strings = _compiled.kernel.take_strings(parts, which, rows, form == "str")
-            if strings is not None:
-                return strings
-        elif (stacked := _compiled.kernel.take(parts, which, rows, SCRATCH.empty)) is not None:
-            return _entries(stacked, form)
-        elif (pair := self.end_to_end(SCRATCH.empty)) is not None:
+        if (taken := _compiled.kernel.take_values(parts, which, rows, form)) is not None:
+            return taken
+        if (pair := self.end_to_end(SCRATCH.empty)) is not None:
             flat, bounds = pair[0].tolist() if form == "python" else pair[0], pair[1].tolist()
             return [flat[start:stop] for start, stop in itertools.pairwise(bounds)]
         if which is None:
@@ -271,6 +267,8 @@ def samples_of(columns: Columns) -> list[Any]:
     """Columns as one sample a row, or one column as its values. An array's rows are views on it."""
     if isinstance(columns, (Taken, Gapped)):
         return columns.values()
+    if isinstance(columns, list):
+        return columns
     if isinstance(columns, np.ndarray):
         return _entries(columns)
     if isinstance(columns, Kept):
@@ -279,7 +277,7 @@ def samples_of(columns: Columns) -> list[Any]:
         keys, parts = list(columns), list(map(samples_of, columns.values()))
         samples = _compiled.kernel.as_dicts(keys, parts)
         return [dict(zip(keys, row)) for row in zip(*parts)] if samples is None else samples
-    return columns if isinstance(columns, list) else list(zip(*map(samples_of, columns)))
+    return list(zip(*map(samples_of, columns)))
 
 
 def views_of(column: Columns) -> list[Any]:

@@ -12,7 +12,7 @@ def _decline(*args: object) -> None:
 
 _OF_SAMPLES = ["split", "stack", "stack_fields", "measure", "lay", "pick", "warm"]
 _OF_TENSORS = ["view_tensors", "stack_tensors"]
-_OF_PARTS = ["take", "measure_taken", "lay_taken", "take_strings", "with_bit"]
+_OF_PARTS = ["take", "measure_taken", "lay_taken", "take_values", "with_bit"]
 _OF_LISTS = ["without_none", "spread", "as_dicts", "copy_arrays", "copy_word_arrays", "narrow"]
 _OF_FIELDS = ["Kinds", "usual_fields", "entries"]
 _OF_HASH = ["hash_spans", "hash_integers", "hash_values"]

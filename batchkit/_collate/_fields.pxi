@@ -247,17 +247,24 @@ cdef object kept(node, frozenset types, bint takes_numbers, Kinds kinds):
             return None
         values = kept(node.present, types, takes_numbers, kinds)
         return None if values is None else spread(values, node.places, node.size)
-    form = node.form if type(node) is kinds.Taken else "numpy"
+    is_taken = type(node) is kinds.Taken
+    if not (is_taken and node.form in ("str", "bytes")):
+        array = model_of(node, kinds) if takes_numbers else None
+        if array is None or BK_NDIM(<PyObject*>array) != 1:
+            return None
+    return take_values(node.parts, node.which, node.rows, node.form) if is_taken else entries(node)
+
+
+def take_values(list parts, which, cnp.ndarray rows, str form):
+    """`Taken.values`, for text and for rows of one shape."""
     if form == "str" or form == "bytes":
-        return take_strings(node.parts, node.which, node.rows, form == "str")
-    cdef cnp.ndarray array = model_of(node, kinds) if takes_numbers else None
-    if array is None or cnp.PyArray_NDIM(array) != 1:
-        return None
-    if array is not node:
-        array = taken(node.parts, node.which, node.rows, SCRATCH, None)
+        return take_strings(parts, which, rows, form == "str")
+    cdef cnp.ndarray array = taken(parts, which, rows, SCRATCH, None)
     if array is None:
         return None
-    return array.tolist() if form == "python" else entries(array)
+    if form == "python" or (cnp.PyArray_NDIM(array) == 1 and cnp.PyArray_ISSTRING(array)):
+        return array.tolist()
+    return entries(array) or list(array)
 
 
 def entries(cnp.ndarray array not None):

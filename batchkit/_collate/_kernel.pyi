@@ -40,8 +40,8 @@ def lay_taken(
     padding: bytes | None,
     left: bool,
 ) -> bool: ...
-def take_strings(
-    parts: list[Any], which: Array | None, rows: Array, decode: bool
+def take_values(
+    parts: list[Any], which: Array | None, rows: Array, form: str
 ) -> list[Any] | None: ...
 def with_bit(
     bitmaps: list[tuple[Array, int] | None], which: Array | None, rows: Array

@@ -399,7 +399,7 @@ cdef bint find_spans(
     )
 
 
-def take_strings(list parts, which, cnp.ndarray rows, bint decode):
+cdef object take_strings(list parts, which, cnp.ndarray rows, bint decode):
     """Rows of (bytes, offsets) parts, as bytes or decoded from UTF-8."""
     cdef Py_ssize_t n = cnp.PyArray_SIZE(rows), i
     cdef list strings = [None] * n

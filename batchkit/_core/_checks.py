@@ -52,10 +52,12 @@ def row_numbers(name: str, values: Any, length: int) -> NDArray[np.int64]:
     rows = np.asarray(values)
     if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
         raise SourceError(f"{name} must be row numbers, not {values!r:.200}.")
-    if rows.size and not (rows.min() >= 0 and rows.max() < length):
+    numbers = rows.astype(np.int64)
+    unsigned = numbers.view(np.uint64)  # One quick search then finds the negative rows too.
+    if rows.size and unsigned.item(unsigned.argmax()) >= length:
         wrong = rows[(rows < 0) | (rows >= length)][0]
         raise SourceError(
             f"row {wrong} is among {name}, but the source has {length} rows.\n"
             "Rows are numbered from 0."
         )
-    return rows.astype(np.int64)
+    return numbers

@@ -325,7 +325,7 @@ class Pipeline:
         collation = collation or Collation(self.rules, arena, rows)
         collation.guard = guard
         if self.collate_fn is not None:
-            batch = collation.by_function(self.collate_fn, samples_of(columns), "collate_fn")
+            batch = collation.by_function(self.collate_fn, samples_of(columns))
             block.order = collation.order
         elif isinstance(columns, list):
             batch = collation.of_samples(columns)

@@ -35,12 +35,17 @@ def transformed(
 
 
 def arrays_in(tree: Any) -> list[Array]:
-    found: list[Any] = []
+    found: list[Array] = []
+
+    def note(value: Any, path: str) -> None:
+        if type(value) is np.ndarray:
+            found.append(value)
+
     for part in tree.values() if type(tree) is dict else [tree]:
         if type(part) is np.ndarray:
             found.append(part)
         elif not is_json_like(part):
-            map_changing(lambda value, _: type(value) is np.ndarray and found.append(value), part)
+            map_changing(note, part)
     return found
 
 

@@ -121,9 +121,10 @@ class BatchPipeline(Pipeline):
         with RowContext(
             (self.seed, task.cycle), rows.tolist(), task.places, self.user_code.guard
         ) as context:
-            columns = context.transform_columns(columns, self.ops, 0, collation.empty)
-            if columns is not None:
+            if self.ops:
+                columns = context.transform_columns(columns, self.ops, 0, collation.empty)
                 block.transform, block.op_seconds = perf_counter() - read, context.seconds
+            if columns is not None:
                 self._deliver(task, columns, arena, block, collation)
         return columns is not None
 

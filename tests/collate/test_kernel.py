@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import batchkit as bk
 from batchkit._collate import _compiled
 from batchkit._collate._collation import Collation
-from batchkit._collate._columns import Taken
+from batchkit._collate._columns import Gapped, Kept, Taken, samples_of
+from batchkit._core._nulls import null_of
 from batchkit._memory._arena import Arena
 from tests.support import run_python
 
@@ -213,6 +214,57 @@ def test_gathering_is_the_same_on_both_paths_and_as_indexing(data, dtype, layout
 
     assert_paths_agree(collate)
     assert np.asarray(collate()).tolist() == column[picked].tolist()
+
+
+@st.composite
+def columns(draw, size):
+    """A function that makes a column anew, in any of the forms that readers give."""
+    dtype = np.dtype(draw(st.sampled_from([*"?bBiqQefdD", ">i4", "M8[s]", "U2"])))
+    odd = [0.5, np.nan, np.inf, 1e300, null_of(dtype)] if dtype.kind == "f" else [2**53 + 1, -1]
+    values = draw(st.lists(small | st.sampled_from(odd), min_size=6, max_size=6))
+    with np.errstate(all="ignore"):
+        stored = np.array([np.array(value).astype(dtype) for value in values], dtype)
+    stored = draw(st.sampled_from(LAYOUTS[:5]))(mostly(draw, stored, st.just(stored[:, None])))
+    places = sorted(draw(st.sets(st.integers(0, size - 1), min_size=1)))
+    places = np.array(places if draw(st.booleans()) else range(size))
+    rows = np.array([draw(st.integers(0, 5)) for _ in places])
+    text = np.frombuffer("aébcdef".encode(), np.uint8), np.array([0, 1, 3, 3, 5, 7, 8])
+    forms = [
+        lambda: stored[rows],
+        lambda: list(stored[rows]),
+        lambda: stored[rows].tolist(),
+        lambda: Kept(stored[rows].tolist(), True),
+        lambda: Taken([stored], None, rows),
+        lambda: Taken([stored, stored[::-1]], rows % 2, rows),
+        lambda: Taken([stored], None, rows, "python"),
+        lambda: Taken([text], None, rows, "str"),
+        lambda: Taken([text], None, rows, "bytes"),
+    ]
+    present = draw(st.sampled_from(forms))
+    if len(places) == size:
+        return present
+    wrap = draw(st.sampled_from([Gapped, lambda *given: Gapped(*given).values()]))
+    return lambda: wrap(present(), places, size)
+
+
+fillers = st.none() | st.sampled_from([0, -1, 0.5, True, np.nan, 2**60, np.float32(2)])
+usual_rules = st.one_of(
+    st.none(),
+    st.just(bk.Keep()),
+    st.builds(bk.Stack, st.none() | st.sampled_from([*"?biqefd"]), missing=fillers),
+)
+
+
+@settings(max_examples=600)
+@given(st.lists(st.tuples(columns(4), usual_rules), min_size=1, max_size=2))
+def test_columns_are_collated_the_same_on_both_paths(fields):
+    rules = {f"f{at}": rule for at, (_, rule) in enumerate(fields) if rule is not None}
+
+    def made():
+        return {f"f{at}": column() for at, (column, _) in enumerate(fields)}
+
+    assert_paths_agree(lambda: Collation(rules, Dirty(), range(4)).of_columns(made()))
+    assert_paths_agree(lambda: repr(samples_of(made())))
 
 
 def test_gathering_never_reads_outside_the_column():
