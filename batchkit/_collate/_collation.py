@@ -123,6 +123,9 @@ class Collation:
             if copies := kernel.copy_arrays(tree, HEAP.empty) or kernel.copy_word_arrays(tree):
                 return copies
         try:
+            # A copy of an array that is the batch's already would forget its tensor's class.
+            if not (path or self._lent) and (parts := _with_array_lists(tree)):
+                return rebuild(tree, {k: self.adopt(v, join("", k)) for k, v in parts.items()})
             return map_changing(self._adopted, tree, path)
         except RecursionError:
             raise self._too_deep("bk.transforms.Select") from None
@@ -207,7 +210,8 @@ class Collation:
         if fields is not None:
             for key, part in fields.items() if list in map(type, fields.values()) else ():
                 if type(part) is list:
-                    fields[key] = self._values(part, join(path, key))
+                    objects = kernel.as_objects(part, _KINDS)
+                    fields[key] = objects or self._values(part, join(path, key))
             return fields if type(values[0]) is dict else tuple(fields.values())
         stacked = quick_stack(values, self.arena.empty)
         if stacked is not None:
@@ -377,6 +381,14 @@ class Collation:
             return _arrays.pad(values, field, self.arena, rule)
         assert isinstance(rule, Ragged)
         return _arrays.ragged(values, field, self.arena, rule)
+
+
+def _with_array_lists(tree: Any) -> Mapping[Any, Any] | None:
+    """The fields of a dict or a tuple, if one of them seems to be a list of arrays."""
+    for part in tree.values() if type(tree) is dict else tree if type(tree) is tuple else ():
+        if type(part) is list and part and np.ndarray in (type(part[0]), type(part[-1])):
+            return children(tree)
+    return None
 
 
 def _has_parts(value: Any) -> bool:

@@ -90,8 +90,10 @@ cdef class Copier:
 
     cdef object other, tensor, addresses
     cdef dict owners
+    cdef set unchanging
 
-    def __init__(self, other, tensor, dict owners not None, addresses):
+    def __init__(self, other, tensor, dict owners not None, addresses, set unchanging not None):
+        self.unchanging = unchanging
         self.other, self.tensor, self.owners, self.addresses = other, tensor, owners, addresses
 
     def shares_memory(self, list samples not None):
@@ -129,7 +131,7 @@ cdef class Copier:
                 return False
             finally:
                 Py_LeaveRecursiveCall()
-        if PyType_IsSubtype(kind, &PyGenericArrType_Type):
+        if type(value) in self.unchanging or PyType_IsSubtype(kind, &PyGenericArrType_Type):
             return False
         if self.owners.get(type(value)) is not None:
             try:
@@ -163,6 +165,8 @@ cdef class Copier:
                 return self.copy_container(value, up_to, large)
             finally:
                 Py_LeaveRecursiveCall()
+        if type(value) in self.unchanging:
+            return value
         if PyType_IsSubtype(kind, &PyGenericArrType_Type):
             if kind != &PyVoidArrType_Type and not kind.tp_flags & Py_TPFLAGS_HEAPTYPE:
                 return value

@@ -232,14 +232,13 @@ cdef object kept(node, frozenset types, bint takes_numbers, Kinds kinds):
     """A column as a list of its own, if it is text, or values of these types."""
     cdef PyTypeObject* known = NULL
     if type(node) is list:
-        values = (<list>node).copy()
-        for value in <list>values:
+        for value in <list>node:
             if BK_TYPE(<PyObject*>value) != known and value is not None:
                 # A metaclass could make any class equal to one of them.
                 if type(type(value)) is not type or type(value) not in types:
                     return None
                 known = BK_TYPE(<PyObject*>value)
-        return values
+        return (<list>node).copy()
     if type(node) is kinds.Kept:
         return node.values if node.own else None
     if type(node) is kinds.Gapped:
@@ -253,6 +252,11 @@ cdef object kept(node, frozenset types, bint takes_numbers, Kinds kinds):
         if array is None or BK_NDIM(<PyObject*>array) != 1:
             return None
     return take_values(node.parts, node.which, node.rows, node.form) if is_taken else entries(node)
+
+
+def as_objects(list values, Kinds kinds not None):
+    """A copy of the list, if its values are no numbers and cannot change."""
+    return kept(values, kinds.objects, False, kinds)
 
 
 def take_values(list parts, which, cnp.ndarray rows, str form):

@@ -160,7 +160,7 @@ snapshot, shares_memory = _plain_snapshot, _plain_shares_memory
 if has_kernel("_collate._copies"):
     from ._copies import Copier
 
-    _copier = Copier(_plain_snapshot, _copy_tensor, _owners, _addresses)
+    _copier = Copier(_plain_snapshot, _copy_tensor, _owners, _addresses, _unchanging)
     snapshot, shares_memory = _copier.snapshot, _copier.shares_memory
 
 

@@ -151,6 +151,26 @@ def test_collate_fn_replaces_collation_and_its_batch_knows_its_rows(workers):
     assert source[0] == {"i": 0}
 
 
+@pytest.mark.parametrize("pack", [lambda *parts: parts, lambda *parts: dict(enumerate(parts))])
+def test_arrays_that_collate_fn_lists_and_refills_stay_as_they_were(pack, workers):
+    buffers = [np.zeros(1), np.zeros(2)]
+
+    def collate(samples):
+        for buffer, sample in zip(buffers, samples):
+            buffer[:] = sample
+        return pack(buffers, buffers[0], ["a", "b"])
+
+    batches = list(bk.Loader(range(4), 2, collate_fn=collate, **workers))
+    assert [[array.tolist() for array in batch[0]] for batch in batches] == [
+        [[0], [1, 1]],
+        [[2], [3, 3]],
+    ]
+    assert [(batch[1].tolist(), batch[2]) for batch in batches] == [
+        ([0], ["a", "b"]),
+        ([2], ["a", "b"]),
+    ]
+
+
 def test_a_transform_that_works_in_place_leaves_the_source_alone(any_pool):
     def double(sample):
         sample["x"] *= 2
