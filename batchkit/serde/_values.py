@@ -72,7 +72,7 @@ def _datetime(year: int, month: int, day: int, *time: Any) -> dt.datetime:
 
 
 def _ticks(value: Any) -> list[Any]:
-    return [int(value.asm8.astype(np.int64)), np.datetime_data(value.asm8.dtype)[0]]
+    return [value.__reduce__()[1][0], value.unit]  # Ten times as quick as through `asm8`.
 
 
 def _unit(unit: Any) -> Any:
@@ -82,21 +82,33 @@ def _unit(unit: Any) -> Any:
 
 
 def _timestamp(ticks: int, unit: str, offset: int | None, name: str | None) -> Any:
-    stamp = _pandas().Timestamp(np.datetime64(ticks, _unit(unit)))
-    if name is not None:
-        utc = exactly(int, ticks) * 10**6 // _PER_SECOND[unit]
-        # Beyond datetime's years a zone has no rules, and pandas would make up a local time.
-        if utc not in _YEARS or utc + exactly(int, offset) not in _YEARS:
-            offset, name = exactly(int, offset), None
-    zone = time_zone(offset, name)
-    return stamp if zone is None else stamp.tz_localize("UTC").tz_convert(zone)
+    utc = exactly(int, ticks) * 10**6 // _PER_SECOND[_unit(unit)]
+    # Beyond datetime's years a zone has no rules, and pandas would make up a local time.
+    if name is not None and (utc not in _YEARS or utc + exactly(int, offset) not in _YEARS):
+        offset, name = exactly(int, offset), None
+    make, (_, *others) = _reduced_timestamp(unit, offset, name)
+    return make(ticks, *others)
+
+
+@functools.lru_cache(maxsize=64, typed=True)
+def _reduced_timestamp(unit: str, offset: int | None, name: str | None) -> Any:
+    """How pickle makes one of this unit and zone, in a tenth of the constructor's time."""
+    stamp, zone = _pandas().Timestamp(np.datetime64(0, _unit(unit))), time_zone(offset, name)
+    return (stamp if zone is None else stamp.tz_localize("UTC").tz_convert(zone)).__reduce__()
 
 
 def _period(ordinal: int, frequency: str) -> Any:
     # pandas takes most of a minute to refuse a frequency of 30,000 digits.
     if len(exactly(str, frequency)) > 64:
         raise ValueError("its frequency is malformed")
-    return _pandas().Period(ordinal=exactly(int, ordinal), freq=frequency)
+    return _periods(frequency)(ordinal=exactly(int, ordinal))
+
+
+@functools.lru_cache(maxsize=64)
+def _periods(frequency: str) -> Callable[..., Any]:
+    """pandas 2 takes thirty times as long to parse a frequency as to make a period."""
+    period = _pandas().Period
+    return functools.partial(period, freq=period(ordinal=0, freq=frequency).freq)
 
 
 def checked_keys(keys: Sequence[Any]) -> Sequence[Any]:

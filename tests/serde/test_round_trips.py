@@ -122,6 +122,19 @@ def test_pandas_values_come_back():
         assert (back.isoformat(), str(back.tzinfo)) == (value.isoformat(), "Europe/Berlin")
 
 
+@pytest.mark.parametrize("unit", ["s", "ms", "us", "ns"])
+def test_pandas_times_in_a_column_keep_their_own_units_zones_and_instants(unit):
+    import pandas as pd
+
+    hours = pd.date_range("2031-10-25 23:30", periods=4, freq="h", tz="UTC", unit=unit)
+    stamps = [*hours.tz_convert("Europe/Berlin"), *hours.tz_convert(None), *hours.as_unit("ms")]
+    values = [*stamps, hours[0] - hours[1]]
+    assert [(str(it), it.unit) for it in loads(dumps(values))] == [
+        (str(it), it.unit) for it in values
+    ]
+    assert [it.fold for it in loads(dumps(stamps[:4]))] == [0, 0, 1, 0]
+
+
 def test_subclasses_of_containers_come_back_plain():
     value = collections.OrderedDict(a=collections.Counter("b"))
     assert_same(loads(dumps(value)), {"a": {"b": 1}})
