@@ -19,13 +19,15 @@ from libc.string cimport memcmp, memcpy
 
 from datetime import datetime, timedelta, timezone
 
-from msgpack import ExtType
+from msgpack import ExtType, packb
+from numpy import datetime64, timedelta64
 
 from batchkit._core._subclasses import subclasses
 from batchkit._core._tree import join
 from batchkit._memory._arena import aligned
 from batchkit.serde._dtypes import checked_shape, describe, parse
-from batchkit.serde._format import BUILT, EXT_CODE, MAX_AXES, MAX_DEPTH, VERSION, Declined, checksum
+from batchkit.serde._format import BUILT, EXT_CODE, MAX_AXES, MAX_DEPTH, MAX_EQUAL_HASHES, VERSION
+from batchkit.serde._format import Declined, checksum, tag
 from batchkit.serde._registry import by_class
 from batchkit.serde._values import BUILDERS, splitter, time_zone, zone_parts
 

@@ -8,15 +8,31 @@ cdef enum:
 cdef list known = [""] * KNOWN
 
 
+cdef dict few_plain_pairs(list parts):
+    """The dict of keys and values in turn, unless its keys need checking."""
+    cdef dict fields = {}
+    cdef Py_ssize_t at
+    if len(parts) % 2 or len(parts) > 2 * MAX_EQUAL_HASHES:
+        return None
+    for at in range(0, len(parts), 2):
+        if type(parts[at]) is not int and type(parts[at]) is not str:
+            return None
+        fields[parts[at]] = parts[at + 1]
+    return fields
+
+
 cdef class Reader:
     cdef const unsigned char* start
     cdef const unsigned char* at
     cdef const unsigned char* end
     cdef Py_ssize_t room  # Each item takes a byte, so all lists together have no more than this.
     cdef object data, decoder, batcher
+    cdef dict dtypes  # By description.
     # What was last asked for, since a column repeats it.
-    cdef object description, offset, name, zone, span
-    cdef cnp.dtype dtype
+    cdef object offset, name, zone, span
+    cdef cnp.dtype dtype  # Of the last numpy number, whose data followed these bytes.
+    cdef const unsigned char* head
+    cdef Py_ssize_t head_size
 
     cdef inline const unsigned char* take(self, uint64_t size) except NULL:
         if size > <uint64_t>(self.end - self.at):
@@ -40,6 +56,10 @@ cdef class Reader:
             return <int8_t>code
         if code < 0x90:
             return self.mapping(code & 15, depth)
+        if code == 0x93 and 0 < self.head_size <= self.end - self.at and depth < DEEPEST:
+            if not memcmp(self.at, self.head, self.head_size):
+                self.at += self.head_size
+                return self.numpy_number(self.take(self.dtype.itemsize))
         if code < 0xA0:
             return self.items(code & 15, depth)
         if code < 0xC0:
@@ -118,6 +138,7 @@ cdef class Reader:
 
     cdef object items(self, uint64_t count, int depth):
         cdef unsigned char code = self.at[0] if count and self.at < self.end else 0
+        cdef const unsigned char* head = self.at
         cdef uint64_t size
         if depth >= DEEPEST:
             raise Declined
@@ -127,17 +148,17 @@ cdef class Reader:
         size = self.number(1) if code == 0xC7 else 4 << code - 0xD6
         if not 1 < size < 32 or self.number(2) != <uint64_t>(CODE << 8 | FORMAT):
             raise Declined
-        return self.tagged(self.short_text(size - 1), count - 1, depth)
+        return self.tagged(self.short_text(size - 1), count - 1, depth, head)
 
-    cdef object tagged(self, str kind, uint64_t count, int depth):
+    cdef object tagged(self, str kind, uint64_t count, int depth, const unsigned char* head):
+        if count == 2 and kind == "scalar":
+            return self.scalar(depth, head)
+        if count == 4 and kind == "array":
+            return self.array(depth)
+        if count == 10 and kind == "datetime":
+            return self.moment()
         if kind == "tuple":
             return tuple(self.listed(count, depth))
-        if kind == "array" and count == 4:
-            return self.array(depth)
-        if kind == "scalar" and count == 2:
-            return self.scalar(depth)
-        if kind == "datetime" and count == 10:
-            return self.moment()
         if (build := (<dict>BUILDERS).get(kind)) is not None:
             return build(*self.listed(count, depth))
         handle, batcher = getattr(self.decoder, self.decoder.kinds[kind]), self.batcher
@@ -145,14 +166,17 @@ cdef class Reader:
             self.batcher = None
         node = self.listed(count, depth)
         self.batcher = batcher
+        if kind == "dict" and (fields := few_plain_pairs(node)) is not None:
+            return fields
         node.insert(0, kind)
         return handle(node, BUILT, depth)
 
     cdef cnp.dtype parsed(self, description):
-        if type(description) is not str or description is not self.description:
-            self.dtype = <cnp.dtype?>parse(description)
-            self.description = description
-        return self.dtype
+        if type(description) is not str:
+            return parse(description)
+        if (dtype := self.dtypes.get(description)) is None:
+            dtype = self.dtypes[description] = parse(description)
+        return dtype
 
     cdef const unsigned char* binary(self, uint64_t size) except NULL:
         cdef unsigned char code = self.take(1)[0]
@@ -175,16 +199,20 @@ cdef class Reader:
         memcpy(cnp.PyArray_BYTES(array), data, <size_t>size)
         return array if self.batcher is None else self.batcher._wrap_leaf(array, "")
 
-    cdef object scalar(self, int depth):
-        cdef double[2] item
+    cdef object scalar(self, int depth, const unsigned char* head):
         description = self.read(depth + 1)
         cdef cnp.dtype dtype = self.parsed(description)
         cdef const unsigned char* data = self.binary(dtype.itemsize)
         if not is_number(dtype):
             raw = PyBytes_FromStringAndSize(<const char*>data, dtype.itemsize)
             return self.decoder._scalar([None, description, raw], BUILT, depth)
-        memcpy(item, data, dtype.itemsize)
-        return PyArray_Scalar(item, dtype, NULL)
+        self.dtype, self.head, self.head_size = dtype, head, data - head
+        return self.numpy_number(data)
+
+    cdef inline object numpy_number(self, const unsigned char* data):
+        cdef double[2] item
+        memcpy(item, data, self.dtype.itemsize)
+        return PyArray_Scalar(item, self.dtype, NULL)
 
     cdef object moment(self):
         cdef int[8] n
@@ -211,6 +239,7 @@ def read(decoder, data):
     cdef Py_buffer buffer
     cdef Reader reader = Reader.__new__(Reader)
     reader.data, reader.decoder, reader.batcher = data, decoder, decoder._batcher
+    reader.dtypes = {}
     PyObject_GetBuffer(data, &buffer, PyBUF_SIMPLE)
     try:
         reader.start = reader.at = <const unsigned char*>buffer.buf

@@ -18,13 +18,38 @@ cdef struct Step:
     Py_ssize_t at
 
 
+cdef inline bint is_short_integer(value) except -1:
+    cdef int overflow = type(value) is not int
+    if not overflow:
+        PyLong_AsLongLongAndOverflow(value, &overflow)
+    return not overflow
+
+
+cdef object way_of(value):
+    """For a numpy number, all that precedes its data. Else its name and its splitter, or None."""
+    cdef cnp.dtype dtype
+    if found := splitter(type(value)):
+        return found[0].encode(), found[1]
+    if isinstance(value, cnp.generic):
+        dtype = cnp.PyArray_DescrFromScalar(value)
+        if is_number(dtype) and <object>dtype.typeobj is type(value):
+            try:
+                node = [tag("scalar"), describe(dtype), bytes(dtype.itemsize)]
+            except ValueError:
+                return None
+            return packb(node)[: -dtype.itemsize]
+    return None
+
+
 cdef class Writer:
     cdef unsigned char* buffer
     cdef Py_ssize_t used
     cdef list pieces
     cdef object encoder, root
+    cdef Py_ssize_t inline_bytes
+    cdef dict ways  # What `way_of` gave, by type, and for numpy's times also by unit.
     # What was last asked for, since a column repeats it.
-    cdef object dtype, description, kind, name, split, zone, zone_parts
+    cdef object dtype, description, kind, way, zone, zone_parts
 
     def __dealloc__(self):
         PyMem_Free(self.buffer)
@@ -162,20 +187,25 @@ cdef class Writer:
         cdef Step step = Step(before, NULL, 0)
         cdef PyObject* part
         cdef Py_ssize_t at = 0, left
+        cdef bint has_numbers = False
         if depth >= DEEPEST:
             raise RecursionError
         while depth != NODE and PyDict_Next(fields, &at, &step.key, NULL):
-            if type(<object>step.key) is not str:
+            if is_short_integer(<object>step.key):
+                has_numbers = True
+            elif type(<object>step.key) is not str:
                 node = self.encoder._mapping(fields, self.path(before), depth)
                 return self.write(node, NODE, NULL)
         at, left = 0, len(fields)
-        if left < 16:
+        if has_numbers:
+            self.tagged(b"dict", 2 * left)
+        elif left < 16:
             self.head(0x80 | left, 0, 0)
         else:
             self.sized(0xDE, left)
         while left >= 0 and PyDict_Next(fields, &at, &step.key, &part):
             key, item = <object>step.key, <object>part
-            if depth != NODE and type(key) is not str:
+            if depth != NODE and type(key) is not str and not (has_numbers and type(key) is int):
                 raise Declined
             self.write(key, NODE, NULL)
             self.write(item, depth + (depth != NODE), &step)
@@ -198,20 +228,26 @@ cdef class Writer:
         return self.piece(self.encoder._packed(node))
 
     cdef int other(self, value, int depth, Step* step) except -1:
-        kind = type(value)
+        cdef cnp.PyDatetimeScalarObject* scalar = <cnp.PyDatetimeScalarObject*><PyObject*>value
+        cdef object kind = type(value)
         if kind is cnp.ndarray:
             if self.array(value):
                 return 0
-        elif depth < DEEPEST and kind not in <dict>by_class:
-            if kind is datetime:
-                return self.moment(value, depth, step)
+        elif depth < DEEPEST and (kind is self.kind or kind not in <dict>by_class):
             if kind is not self.kind:
-                name, self.split = splitter(kind) or ("", None)
-                self.kind, self.name = kind, name.encode()
-            if self.split is not None:
-                return self.items(self.name, <list?>self.split(value), depth, step)
-            if isinstance(value, cnp.generic) and self.scalar(value):
-                return 0
+                if kind is datetime:
+                    return self.moment(value, depth, step)
+                if kind is datetime64 or kind is timedelta64:
+                    kind = kind, <int>scalar.obmeta.base, scalar.obmeta.num
+                if kind not in self.ways:
+                    self.ways[kind] = way_of(value)
+                self.kind, self.way = kind, self.ways[kind]
+            way = self.way
+            if type(way) is bytes:  # It ends with the size, and any number lies where a time does.
+                self.copy(PyBytes_AS_STRING(way), PyBytes_GET_SIZE(way))
+                return self.copy(&scalar.obval, PyBytes_AS_STRING(way)[PyBytes_GET_SIZE(way) - 1])
+            if way is not None:
+                return self.items(way[0], <list?>way[1](value), depth, step)
         return self.write(self.encoder.node(value, self.path(step), depth), NODE, NULL)
 
     cdef object path(self, Step* step):
@@ -228,7 +264,7 @@ cdef class Writer:
     cdef bint array(self, cnp.ndarray array) except -1:
         if not is_number(array.descr) or cnp.PyArray_NDIM(array) > MOST_AXES:
             return False
-        if cnp.PyArray_NBYTES(array) > self.encoder._inline_bytes:
+        if cnp.PyArray_NBYTES(array) > self.inline_bytes:
             return False
         if subclasses and id(array) in subclasses:
             return False
@@ -244,18 +280,6 @@ cdef class Writer:
         self.binary(data)
         check = checksum(description, shape, data) if self.encoder._checksums else None
         self.write(check, NODE, NULL)
-        return True
-
-    cdef bint scalar(self, value) except -1:
-        cdef double[2] data
-        cdef cnp.dtype dtype = cnp.PyArray_DescrFromScalar(value)
-        if not is_number(dtype) or <object>dtype.typeobj is not type(value):
-            return False
-        cnp.PyArray_ScalarAsCtype(value, data)
-        self.tagged(b"scalar", 2)
-        self.text(self.described(dtype))
-        self.head(0xC4, dtype.itemsize, 1)
-        self.copy(data, dtype.itemsize)
         return True
 
     cdef int moment(self, dt.datetime value, int depth, Step* step) except -1:
@@ -290,6 +314,7 @@ def write(encoder, value, path, int depth):
     if writer.buffer == NULL:
         raise MemoryError
     writer.encoder, writer.root, writer.pieces = encoder, path, []
+    writer.ways, writer.inline_bytes = {}, encoder._inline_bytes
     writer.write(value, depth, NULL)
     writer.flush()
     return writer.pieces

@@ -124,6 +124,34 @@ def test_each_size_has_msgpacks_own_bytes(size):
         assert exactly(loads(dumps(array))) == exactly(array)
 
 
+def test_numpy_numbers_keep_their_types_and_units_in_runs_and_in_turn():
+    units = ["M8[s]", "M8[1000ms]", "M8[ms]", "m8[s]", "m8[2s]"]
+    kinds = [np.arange(3).astype(dtype) for dtype in [*"?bBhHiIlLqQefdFD", *units]]
+    value = [list(map(list, kinds)), list(zip(*kinds)), [np.int8(1), [1, 2, 3], None, np.int8(2)]]
+    both_ways(dumps, value)
+    data = dumps(value)
+    assert dumps(_kernel.read(_decoder.Decoder(), memoryview(data))) == data
+    both_ways(loads, data)
+    both_ways(loads, data.replace(b"<", b">"))
+
+
+@pytest.mark.parametrize("levels", range(97, 101))
+def test_a_repeated_numpy_number_counts_towards_the_depth(levels):
+    number, nested = dumps(np.int8(1)), np.int8(1)
+    for _ in range(levels):
+        nested = [nested]
+    both_ways(dumps, [np.int8(1), nested])
+    both_ways(loads, b"\x92" + number + b"\x91" * levels + number)
+
+
+@pytest.mark.parametrize("count", [1, 7, 8, 1024, 1025])
+def test_dicts_with_integer_keys_are_the_same_without_the_kernel(count):
+    for last in "a", -(2**63), 2**63, 2**64, True, "\ud800":
+        value = {**dict.fromkeys(range(2, count + 1), (1,)), last: [], 0: {5: 6}}
+        both_ways(dumps, value)
+        assert both_ways(loads, dumps(value)) == exactly(value)
+
+
 def test_times_keep_their_instants_where_a_zones_offset_changes():
     times = [dt.datetime(2031, 10, 26, 2, tzinfo=BERLIN, fold=fold) for fold in (0, 1, 0)]
     times += [dt.datetime(2031, 1, 1), times[1].astimezone(dt.UTC), times[0]]
@@ -140,7 +168,7 @@ def test_damaged_bytes_give_what_they_give_without_the_kernel():
     data = dumps(
         {
             "batch": bk.batchify([{"x": np.float32(1), "name": "a"}] * 2, backend="numpy"),
-            (1, 2**70): [np.array([None]), np.int8(1), {1}, 0.5, -200, b"a"],
+            (1, 2**70): [np.array([None]), np.int8(1), np.int8(2), {1}, 0.5, -200, b"a", {1: 2}],
             "when": dt.datetime(2031, 2, 3, tzinfo=BERLIN),
         }
     )
