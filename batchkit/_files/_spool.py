@@ -15,7 +15,6 @@ import stat
 import struct
 import tempfile
 import weakref
-from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -32,6 +31,7 @@ from ._threads import is_one_of_many
 
 _RECORD = struct.Struct("16sq")
 _TAIL, _END = 0, 1  # The bytes that are locked to append, and to use the header.
+_MOST_HELD = 1 << 14  # pyarrow writes a table in a dozen parts, most of them a few bytes long.
 _STAGED = 1 << 29  # The size of a file that is too large to be unpacked beside the spool first.
 
 
@@ -45,7 +45,7 @@ class Spool:
 
     def __init__(self) -> None:
         token = os.urandom(16)
-        with _disk_errors(), tempfile.TemporaryFile(prefix="batchkit-", buffering=0) as file:
+        with _disk_errors, tempfile.TemporaryFile(prefix="batchkit-", buffering=0) as file:
             file.write(_RECORD.pack(token, ALIGNMENT))
             self._adopt(os.dup(file.fileno()), token)
 
@@ -66,11 +66,15 @@ class Spool:
     def fetch(self, name: str, fill: Fill) -> tuple[int, int]:
         """The offset and size of a piece, which ``fill`` writes unless some process has done so."""
         if (key := bytes.fromhex(name[:32])) not in self._known:
-            with _locked(self._locks, 2 + int.from_bytes(key[:7], "big")):
-                self._catch_up()
+            with contextlib.ExitStack() as stack:
+                with _disk_errors:
+                    stack.enter_context(self._locks.alone(2 + int.from_bytes(key[:7], "big")))
+                    # A misreading, while another piece is added, at worst makes this one twice.
+                    if _record(self.descriptor, 0)[1] != self._seen:
+                        with self._locks.alone(_END):
+                            self._catch_up()
                 if key not in self._known:
-                    self._append(key, fill)
-                    self._catch_up()
+                    self._append(key, fill, _Tail(self._locks, stack))
         return self._known[key]
 
     def offer(self, name: str, piece: Piece, fill: Fill) -> None:
@@ -79,7 +83,7 @@ class Spool:
         if not is_one_of_many() or piece.file.size >= _STAGED:
             self.fetch(name, fill)
             return
-        with _disk_errors(), tempfile.TemporaryFile(prefix="batchkit-") as file:
+        with _disk_errors, tempfile.TemporaryFile(prefix="batchkit-") as file:
             fill(cast(io.RawIOBase, file))
             file.seek(0)
             self.fetch(name, lambda sink: shutil.copyfileobj(file, sink, 1 << 20))
@@ -93,34 +97,33 @@ class Spool:
         memory = self._memory
         if offset + size > len(memory):
             # Mapping well past the end costs nothing, and keeps the mappings few as the file grows.
-            with _disk_errors():
+            with _disk_errors:
                 memory = np.frombuffer(map_shared(self.descriptor, 2 * (offset + size)), np.uint8)
             memory.flags.writeable = False
             self._memory = memory
         return memory[offset : offset + size]
 
     def _catch_up(self) -> None:
-        with _locked(self._locks, _END):
-            end = _record(self.descriptor, 0)[1]
-            while self._seen < end:
-                key, size = _record(self.descriptor, self._seen)
-                self._known[key] = self._seen + ALIGNMENT, size
-                self._seen = round_up(self._seen + ALIGNMENT + size)
+        """The caller holds ``_END``."""
+        end = _record(self.descriptor, 0)[1]
+        while self._seen < end:
+            key, size = _record(self.descriptor, self._seen)
+            self._known[key] = self._seen + ALIGNMENT, size
+            self._seen = round_up(self._seen + ALIGNMENT + size)
 
-    def _append(self, key: bytes, fill: Fill) -> None:
-        with contextlib.ExitStack() as stack:
-            tail = _Tail(self._locks, stack)
-            try:
-                fill(tail)
-                tail.write(b"")
-            except BaseException:
-                if tail.start:
-                    os.ftruncate(self.descriptor, tail.start - ALIGNMENT)
-                raise
-            header = _RECORD.pack(self._token, round_up(tail.start + tail.size))
-            with _disk_errors(), _locked(self._locks, _END):
-                os.pwrite(self.descriptor, _RECORD.pack(key, tail.size), tail.start - ALIGNMENT)
-                os.pwrite(self.descriptor, header, 0)
+    def _append(self, key: bytes, fill: Fill, tail: _Tail) -> None:
+        try:
+            fill(tail)
+            tail.drain()
+        except BaseException:
+            if tail.start:
+                os.ftruncate(self.descriptor, tail.start - ALIGNMENT)
+            raise
+        header = _RECORD.pack(self._token, round_up(tail.start + tail.size))
+        with _disk_errors, self._locks.alone(_END):
+            os.pwrite(self.descriptor, _RECORD.pack(key, tail.size), tail.start - ALIGNMENT)
+            os.pwrite(self.descriptor, header, 0)
+            self._catch_up()
 
 
 # Closing a second descriptor of a file would drop the locks that the process holds by the first.
@@ -143,7 +146,7 @@ def _reopened(token: bytes, path: str, inode: int) -> Spool:
 def table_on_disk(shape: tuple[int, ...], dtype: DType) -> Array:
     """Zeros in a temporary file. It is given its blocks now: a mapping that finds none is fatal."""
     size = math.prod(shape) * dtype.itemsize
-    with _disk_errors(), tempfile.TemporaryFile(prefix="batchkit-") as file:
+    with _disk_errors, tempfile.TemporaryFile(prefix="batchkit-") as file:
         if hasattr(os, "posix_fallocate"):
             os.posix_fallocate(file.fileno(), 0, size)
         else:
@@ -153,17 +156,17 @@ def table_on_disk(shape: tuple[int, ...], dtype: DType) -> Array:
 
 
 def _record(descriptor: int, offset: int) -> tuple[bytes, int]:
-    with _disk_errors():
-        return _RECORD.unpack(os.pread(descriptor, _RECORD.size, offset))
+    return _RECORD.unpack(os.pread(descriptor, _RECORD.size, offset))
 
 
 class _Tail(io.RawIOBase):
-    """The end of a spool. It is locked at the first write, so processes can decode side by side."""
+    """The end of a spool. It is locked only to write, so processes can decode side by side."""
 
     def __init__(self, locks: Locks, stack: contextlib.ExitStack) -> None:
         self.start = self.size = 0
         self._descriptor = locks.descriptor
         self._locks, self._stack = locks, stack
+        self._held = bytearray()
 
     def writable(self) -> bool:
         return True
@@ -172,31 +175,37 @@ class _Tail(io.RawIOBase):
         return self.size
 
     def write(self, data: Any) -> int:
-        if not self.start:
-            self._stack.enter_context(_locked(self._locks, _TAIL))
-            self.start = _record(self._descriptor, 0)[1] + ALIGNMENT
-        view, done = memoryview(data).cast("B"), 0
-        with _disk_errors():
-            while done < len(view):
-                done += os.pwrite(self._descriptor, view[done:], self.start + self.size + done)
-        self.size += done
-        return done
+        view = memoryview(data).cast("B")
+        if len(self._held) + len(view) <= _MOST_HELD:
+            self._held += view
+        else:
+            self.drain(view)
+        self.size += len(view)
+        return len(view)
+
+    def drain(self, more: bytes | memoryview = b"") -> None:
+        with _disk_errors:
+            if not self.start:
+                self._stack.enter_context(self._locks.alone(_TAIL))
+                self.start = _record(self._descriptor, 0)[1] + ALIGNMENT
+            at = self.start + self.size - len(self._held)
+            for rest in memoryview(self._held), memoryview(more):
+                while rest:
+                    done = os.pwrite(self._descriptor, rest, at)
+                    rest, at = rest[done:], at + done
+        self._held = bytearray()
 
 
-@contextlib.contextmanager
-def _locked(locks: Locks, byte: int) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        with _disk_errors():
-            stack.enter_context(locks.alone(byte))
-        yield
+class _DiskErrors:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, cause: BaseException | None, trace: object) -> None:
+        if isinstance(cause, OSError):
+            raise Unavailable(
+                f"Decoded rows cannot be kept in {tempfile.tempdir}: {cause.strerror}.\n"
+                "Set TMPDIR to a folder on a local disk with room for the uncompressed data."
+            ) from cause
 
 
-@contextlib.contextmanager
-def _disk_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as cause:
-        raise Unavailable(
-            f"Decoded rows cannot be kept in {tempfile.tempdir}: {cause.strerror}.\n"
-            "Set TMPDIR to a folder on a local disk with room for the uncompressed data."
-        ) from cause
+_disk_errors = _DiskErrors()

@@ -21,7 +21,7 @@ def test_writer_killed_midway_leaves_no_lock_no_half_piece_and_no_file(tmp_path,
     spool = Spool()
 
     def die(sink):
-        sink.write(b"half")
+        sink.write(b"half" * 10_000)
         os.kill(os.getpid(), signal.SIGKILL)
 
     def work():
@@ -36,6 +36,21 @@ def test_writer_killed_midway_leaves_no_lock_no_half_piece_and_no_file(tmp_path,
     pieces = [spool.view(digit * 40, again).tobytes() for digit in "01"]
     assert pieces == [b"done", b"again"]
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("sizes", [[], [3, 0, 5], [3, 100_000, 5], [9000] * 5])
+def test_a_piece_has_its_writes_in_order_and_none_of_a_piece_that_failed(sizes):
+    spool, parts = Spool(), list(map(os.urandom, sizes))
+
+    def fail(sink):
+        sink.writelines(parts)
+        raise OSError("of the source")
+
+    with pytest.raises(OSError, match="of the source"):
+        spool.fetch("00" * 20, fail)
+    piece = Decoded(None, "", 0, lambda sink: sink.writelines(reversed(parts)))
+    for digit in "010":
+        assert spool.view(digit * 40, piece).tobytes() == b"".join(reversed(parts))
 
 
 def test_unusable_temporary_folder_is_named(tmp_path, monkeypatch):
