@@ -431,3 +431,12 @@ def test_a_copy_of_a_source_opens_its_chunks_for_itself(tmp_path):
     source = bk.sources.Chunked(in_zarr(tmp_path / "x"))
     assert_gives(load(source), X)
     assert np.array_equal(copy.copy(source).__getitems__([5, 99]), X[[5, 99]])
+
+
+def test_columns_keep_their_rows_when_the_cache_gives_up_their_chunks(tmp_path):
+    reader = bk.sources.Chunked(in_zarr(tmp_path / "x"), cache_dir=tmp_path / "cache").__reader__
+    rows = np.array([99, 5, 42, 7])
+    taken = reader.columns(rows, np.empty, None)
+    reader._forget([0, 4, 9])
+    for columns in taken, reader.columns(rows, np.empty, None):
+        assert np.array_equal(columns.values(), X[rows])

@@ -112,10 +112,11 @@ class _Chunks(Reader):
 
     def _start_over(self) -> None:
         # For each array, the view of each chunk, or None until it is needed.
-        self._parts: list[list[Any]] = [[None] * len(array.counts) for array in self._arrays]
+        self._parts: dict[int, list[Any]] = {}
         # The arrays whose chunks have one length are opened and checked together.
         self._by_step: dict[int, tuple[list[int], Rechecks]] = {}
         for number, array in enumerate(self._arrays):
+            self._parts[number] = [None] * len(array.counts)
             self._by_step.setdefault(array.step, ([], Rechecks()))[0].append(number)
         self._digest = ""
 
@@ -142,37 +143,40 @@ class _Chunks(Reader):
         for step, (numbers, rechecks) in self._by_step.items():
             which = rows // step
             places = rows - which * step
-            # A view of a cache may have to be given up at any time.
-            recent = rechecks.recent() if len(rows) > 1 and not self._held.may_change else set()
-            count = len(self._parts[numbers[0]])
-            due = set(distinct(which, count)) - recent if len(recent) < count else ()
+            count, parts = len(self._parts[numbers[0]]), self._parts
+            if self._held.may_change:  # A view of a cache may be given up before it is collated.
+                used = sorted(distinct(which, count))
+                parts = {number: self._opened(number, used) for number in numbers}
+                which = np.searchsorted(used, which).astype(np.int64, copy=False)
+            else:
+                recent = rechecks.recent() if len(rows) > 1 else set()
+                if len(recent) < count and (due := sorted(set(distinct(which, count)) - recent)):
+                    for number in numbers:
+                        self._opened(number, due)
+                    recent.update(due)
             for number in numbers:
-                parts = self._opened(number, sorted(due)) if due else self._parts[number]
-                taken[number] = arrays[number].taken(parts, which, places)
-            recent.update(due)
+                taken[number] = arrays[number].taken(parts[number], which, places)
         columns: Columns = _each(taken.__getitem__, self._tree)
         return columns
 
     def _opened(self, number: int, chunks: list[int]) -> list[Any]:
-        """The parts of an array, among which these chunks are checked and viewed."""
+        """The views of some chunks of an array, which are checked."""
         array, first, held = self._arrays[number], self._firsts[number], self._held
         array.check_chunks(chunks)
         if held.may_change:
             held.use(np.add(chunks, first), self._forget)
         parts = self._parts[number]
-        if missing := [chunk for chunk in chunks if parts[chunk] is None]:
-            held.need(first + chunk for chunk in missing)
-            for chunk in missing:
-                parts[chunk] = array.part(chunk, held.view(first + chunk))
-        return parts
+        views = list(map(parts.__getitem__, chunks))
+        if missing := [(at, chunks[at]) for at, view in enumerate(views) if view is None]:
+            held.need(first + chunk for _, chunk in missing)
+            for at, chunk in missing:
+                views[at] = parts[chunk] = array.part(chunk, held.view(first + chunk))
+        return views
 
     def _forget(self, pieces: list[int]) -> None:
-        """Columns that are not yet collated hold the lists as they were."""
-        parts = list(map(list, self._parts))
         for piece in pieces:
             number = bisect.bisect_right(self._firsts, piece) - 1
-            parts[number][piece - self._firsts[number]] = None
-        self._parts = parts
+            self._parts[number][piece - self._firsts[number]] = None
 
     def identity(self) -> str:
         self._digest = self._digest or digest(_each(self._hashed, self._tree))
@@ -189,8 +193,7 @@ class _Chunks(Reader):
         for chunk in chunks:
             try:
                 places = np.arange(array.counts[chunk])
-                parts = [self._opened(number, [chunk])[chunk]]
-                taken = array.taken(parts, np.zeros_like(places), places)
+                taken = array.taken(self._opened(number, [chunk]), np.zeros_like(places), places)
                 hashes.append(Survey().value(taken.parts[0]))
             except Unavailable:
                 raise
