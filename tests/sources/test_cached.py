@@ -1,5 +1,6 @@
 import dataclasses
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -87,3 +88,12 @@ def test_the_most_deeply_nested_samples_are_read_together():
     for _ in range(100):
         sample = [sample]
     assert bk.sources.Cached([sample, (2,)]).__getitems__([1, 0]) == [(2,), sample]
+
+
+@pytest.mark.parametrize("bad", [0, 256, 299])
+def test_a_sample_that_cannot_be_cached_is_named_by_its_row_in_the_source(bad):
+    def twice(row):
+        return [row, threading.Lock() if row == bad else row]
+
+    with pytest.raises(bk.SerdeError, match=f"row {bad} cannot be cached"):
+        Cached(range(300), FlatMap(twice))

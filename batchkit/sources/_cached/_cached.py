@@ -123,15 +123,13 @@ class _InMemory(Internal):
                     made, ats = context.transform(samples, ats, ops, guard=numbered is not None)
                 if context.failures:
                     raise context.failures[min(context.failures)]
-                encoded: list[bytes] = []
-                try:
-                    encoded += encoder.dumps_each(made)
-                except SerdeError as error:
-                    row = context.rows[ats[len(encoded)]]
-                    raise SerdeError(f"row {row} cannot be cached: {error}") from error
-                sink.writelines(encoded)
-                ends.extend(itertools.accumulate(map(len, encoded), initial=ends.pop()))
                 rows.extend(map(context.rows.__getitem__, ats))
+                try:
+                    sizes = map(sink.write, encoder.dumps_each(made))
+                    ends.extend(itertools.accumulate(sizes, initial=ends.pop()))
+                except SerdeError as error:
+                    row = rows[len(ends) - 1]
+                    raise SerdeError(f"row {row} cannot be cached: {error}") from error
             self._index_start = ends[-1] + sink.write(bytes(-ends[-1] % 8))
             sink.write(ends)
             sink.write(rows)
