@@ -115,11 +115,12 @@ def find_local(entry: str, what: str, suffixes: tuple[str, ...]) -> list[str]:
     else:  # The current folder's own name is never part of a glob.
         start, pattern = _cut(entry)
         root = os.path.abspath(start or ("/" if entry.startswith("/") else "."))
-    search = _Search(Disk(), root, what, suffixes)
+    search = _Search(disk := Disk(), root, what, suffixes)
     if not os.path.isdir(root) or (pattern and not search.files(pattern)):
         raise SourceError(f"No file matches {entry!r} (from {os.getcwd()}).\nCheck the path.")
     paths: list[str] = search.shards(pattern)
-    _refuse_links(paths)
+    if disk.has_links:
+        _refuse_links(paths)
     return paths
 
 

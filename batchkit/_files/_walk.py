@@ -113,6 +113,8 @@ class Tree(abc.ABC):
 
 
 class Disk(Tree):
+    has_links = False  # Among all that it has listed.
+
     def shown(self, key: str) -> str:
         return key
 
@@ -123,23 +125,26 @@ class Disk(Tree):
         return entry
 
     def _list(self, folders: list[str]) -> list[dict[str, Any]]:
-        return list(map(_scan, folders))
+        return list(map(self._scan, folders))
 
-
-def _scan(folder: str) -> dict[str, str]:
-    found = {}
-    try:
-        with os.scandir(folder) as listing:
-            for entry in listing:
-                if entry.is_dir():
-                    if not (entry.is_symlink() and _leads_back(entry.path)):
-                        found[f"{entry.name}/"] = entry.path
-                # A dangling link is a missing file; a pipe would block whoever opened it.
-                elif entry.is_file() or not os.path.exists(entry.path):
-                    found[entry.name] = entry.path
-    except OSError as cause:
-        raise unreadable(folder, cause) from cause
-    return found
+    def _scan(self, folder: str) -> dict[str, str]:
+        found = {}
+        try:
+            with os.scandir(folder) as listing:
+                for entry in listing:
+                    if entry.is_symlink():
+                        self.has_links = True
+                    if entry.is_file():
+                        found[entry.name] = entry.path
+                    elif entry.is_dir():
+                        if not (entry.is_symlink() and _leads_back(entry.path)):
+                            found[f"{entry.name}/"] = entry.path
+                    # A dangling link is a missing file; a pipe would block whoever opened it.
+                    elif not os.path.exists(entry.path):
+                        found[entry.name] = entry.path
+        except OSError as cause:
+            raise unreadable(folder, cause) from cause
+        return found
 
 
 def _leads_back(link: str) -> bool:
