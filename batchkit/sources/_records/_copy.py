@@ -20,8 +20,8 @@ _taken = 0
 
 
 def rows_that_pay(size: int, files: int) -> int:
-    """After so many rows, a copy would have cost no more than reading those has."""
-    return size // _BYTES_OF_A_READ + files
+    """Reading so many rows costs a quarter of a copy. Whoever has read them will mostly go on."""
+    return (size // _BYTES_OF_A_READ + files) // 4
 
 
 class Copy:

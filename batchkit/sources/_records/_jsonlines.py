@@ -17,7 +17,6 @@ from batchkit._core._tensors import Array
 from batchkit._files import File, Paths, Storage
 
 from .._file_rows import InFiles
-from .._read import split
 from ._content import BLOCK
 from ._json_values import IS_COMPILED, columns_of, quickly
 from ._record_reader import RecordReader
@@ -90,11 +89,8 @@ class _Lines(RecordReader):
         if IS_COMPILED and self._has_integer_lists and (columns := columns_of(records)):
             return columns
         samples = self._parse(records, rows)
-        if any_order:
-            fields: Any = _compiled.kernel.split(samples)
-            return fields or samples
-        is_alike = set(map(type, samples)) == {dict} and len(set(map(tuple, samples))) == 1
-        return split(samples) if is_alike else samples
+        fields: Any = _compiled.kernel.split(samples)
+        return fields if fields and (any_order or len(set(map(tuple, samples))) == 1) else samples
 
     def _parse(self, records: list[bytes], rows: Sequence[int] | Array) -> list[Any]:
         return quickly(records) or list(map(self._value, records, rows))

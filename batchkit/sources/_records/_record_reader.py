@@ -90,12 +90,14 @@ class RecordReader(FileRows):
         )
 
     def _records(self, rows: Array) -> list[bytes]:
-        if self._copy is not None:
+        if self._copy is None:
+            self._rows_read += len(rows)
+            if self._rows_read > self._before_copy:
+                self._rows_read = 0  # First, so that other threads do not make a copy each.
+                self._copy = if_room(self._size, self._copied) or self._copy
+        if (copy := self._copy) is not None:
             keep_heap(self._size * len(rows) // self.length)
-            return self._copy.records(rows)
-        self._rows_read += len(rows)
-        if self._rows_read > self._before_copy:
-            self._rows_read, self._copy = 0, if_room(self._size, self._copied)
+            return copy.records(rows)
         pieces, starts, stops = self._spans(rows)
         keep_heap(int((stops - starts).sum()))
         return self._held.gather(pieces, starts, stops)
