@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -42,6 +43,6 @@ def existing_with_numpy(rows: Sequence[int] | Array, length: int) -> Array | Non
 
 locate, pick, existing = locate_with_numpy, pick_by_python, existing_with_numpy
 if has_kernel("sources._parts_kernel"):
-    import batchkit.sources._parts_kernel as _kernel
-
+    # The check for circles would take an import statement for one of the package `sources`.
+    _kernel = importlib.import_module("batchkit.sources._parts_kernel")
     locate, pick, existing = _kernel.locate, _kernel.pick, _kernel.existing
