@@ -2,6 +2,7 @@
 
 import datetime as dt
 import decimal
+import itertools
 import random
 
 import numpy as np
@@ -196,6 +197,45 @@ def test_readers_of_cells_refuse_what_lies_outside_their_data(cells):
             read(8)
 
 
+@pytest.mark.parametrize("cells", [_arrow_values.cells, _cells], ids=["compiled", "python"])
+def test_a_small_dictionary_gives_its_text_and_nulls_however_often_it_is_read(cells, monkeypatch):
+    import pyarrow as pa
+
+    monkeypatch.setattr(_arrow_values, "cells", cells)
+    codes = random.Random(0).choices([None, *range(len(WORDS) + 1)], k=500)
+    array = pa.DictionaryArray.from_arrays(pa.array(codes, pa.int8()), [*WORDS, None])
+    read = cells.read_cells([_arrow_values.reader(array)], np.zeros(500, int), np.arange(500))
+    assert read == array.to_pylist()
+    assert len(set(map(id, read))) == len(WORDS) + 1
+
+
+def test_times_and_decimals_are_those_of_pyarrow_to_the_ends_of_their_range():
+    import pyarrow as pa
+
+    from batchkit.sources._tables._arrow_objects import as_objects
+
+    def outcome(make, *args):
+        try:
+            return repr(make(*args))
+        except (OverflowError, ValueError) as error:
+            return type(error)
+
+    zones = None, "UTC", "Europe/Oslo", "America/St_Johns", "-07:30"
+    kinds = [pa.timestamp(unit, zone) for unit in ("s", "ms", "us", "ns") for zone in zones]
+    kinds += [pa.duration("s"), pa.duration("us"), pa.date32()]
+    kinds += [pa.decimal128(38, scale) for scale in (-3, 0, 2, 38)] + [pa.decimal256(60, 9)]
+    # The clocks of Oslo go back at the fourth, and datetime ends at the fifth.
+    seconds = 0, -1, -(2**31), 1_603_587_600, 253_402_300_799, -62_135_596_800
+    edges = [s * unit + off for s in seconds for unit in (1, 10**3, 10**6) for off in (-1, 0, 1)]
+    edges += [sign * 2**bits - off for sign in (1, -1) for bits in (31, 63, 64) for off in (0, 1)]
+    for kind, number in itertools.product(kinds, edges):
+        if -(2 ** (kind.bit_width - 1)) <= number < 2 ** (kind.bit_width - 1):
+            data = number.to_bytes(kind.byte_width, "little", signed=True)
+            array = pa.Array.from_buffers(kind, 1, [None, pa.py_buffer(data)])
+            stored = np.frombuffer(data, f"V{len(data)}")
+            assert outcome(as_objects, kind, stored) == outcome(array.to_pylist), (kind, number)
+
+
 def test_a_null_in_a_vector_is_noticed_beside_a_null_vector_that_has_numbers():
     import pyarrow as pa
 
@@ -205,8 +245,8 @@ def test_a_null_in_a_vector_is_noticed_beside_a_null_vector_that_has_numbers():
     assert batch["x"] == [None, [None, 4], [5, None]]
 
 
-@pytest.mark.parametrize("rule", [bk.Stack(), bk.Keep(), bk.Pad(), bk.Ragged()], ids=repr)
-def test_a_field_with_a_rule_shares_nothing_with_the_buffer_that_read_refills(rule):
+@pytest.mark.parametrize("rule", [None, bk.Stack(), bk.Keep(), bk.Pad(), bk.Ragged()], ids=repr)
+def test_a_field_shares_nothing_with_the_buffer_that_read_refills(rule):
     class Refills(bk.sources.Source):
         buffer = np.zeros((2, 1))
 
@@ -217,7 +257,7 @@ def test_a_field_with_a_rule_shares_nothing_with_the_buffer_that_read_refills(ru
             self.buffer[:, 0] = rows
             return {"x": self.buffer}
 
-    batches = list(bk.Loader(Refills(), 2, fields={"x": rule}, backend="numpy"))
+    batches = list(bk.Loader(Refills(), 2, fields=rule and {"x": rule}, backend="numpy"))
     assert [np.ravel(batch["x"]).tolist() for batch in batches] == [[0, 1], [2, 3]]
 
 

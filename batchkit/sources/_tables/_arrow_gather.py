@@ -21,6 +21,7 @@ from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH
 
 from . import _arrow_values as values
+from ._arrow_objects import as_objects
 from ._cells import Bitmap, Reader
 
 _Read = Callable[["_Layout", Array, Array, bool], "Columns | None"]
@@ -280,8 +281,7 @@ def _converted(layout: _Layout, which: Array, rows: Array, to_hash: bool) -> Col
     stored = layout.numbers(which, rows)
     if not layout.as_python and pa.types.is_date32(layout.kind):
         return Taken([stored.view(np.int32).astype("M8[D]")])
-    array = pa.Array.from_buffers(layout.kind, len(rows), [None, pa.py_buffer(stored)], 0)
-    return array.to_pylist()  # type: ignore[no-any-return]
+    return as_objects(layout.kind, stored)
 
 
 def _coded(layout: _Layout, which: Array, rows: Array, to_hash: bool) -> Columns:

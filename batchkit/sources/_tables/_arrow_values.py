@@ -30,6 +30,8 @@ read_cells = cells.read_cells
 
 _TENSOR = "arrow.fixed_shape_tensor"
 _NUMBERS = "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"
+# Each worker keeps the text of a dictionary of up to so many bytes, if it is used so many times.
+_SMALL, _REPEATS = 1 << 14, 16
 
 
 def dense(array: Any, *, in_list: bool = False) -> Array | None:
@@ -176,7 +178,11 @@ def _of_present(array: Any, as_python: bool) -> Reader | None:
         return None if as_python else lambda row: values[row].astype(dtype)
     if types.is_dictionary(kind):
         entries = array.dictionary
-        return cells.coded(reader(entries, as_python), len(entries), stored(array.indices))
+        entry, count = reader(entries, as_python), len(entries)
+        is_small = count * _REPEATS <= len(array) and entries.get_total_buffer_size() <= _SMALL
+        if is_small and form_of(entries.type):
+            entry = cells.remembered(entry, count)
+        return cells.coded(entry, count, stored(array.indices))
     if types.is_struct(kind):
         fields = [reader(array.field(i), as_python) for i in range(kind.num_fields)]
         return cells.records([field.name for field in kind], fields)

@@ -4,6 +4,7 @@
 Every offset is checked: pyarrow trusts those in a mapped file, and a damaged one would crash it.
 """
 
+import functools
 import struct
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -92,6 +93,11 @@ def lists(item: Reader, count: int, bounds: Bounds) -> Reader:
 
 def coded(entry: Reader, count: int, codes: Array) -> Reader:
     return lambda row: entry(_within(codes.item(row), codes.item(row) + 1, count).start)
+
+
+def remembered(read: Reader, count: int) -> Reader:
+    """For ``count`` values that cannot change, each of which is then made only once."""
+    return functools.cache(read)
 
 
 def records(keys: list[str] | None, fields: list[Reader]) -> Reader:

@@ -5,6 +5,8 @@ cimport cython
 cimport numpy as cnp
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.dict cimport PyDict_Copy
+from cpython.list cimport PyList_GET_ITEM
+from cpython.object cimport Py_TYPE, PyTypeObject
 from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.stdint cimport (
     int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t,
@@ -139,18 +141,22 @@ def read_cells(list readers not None, which, rows):
     cdef const int64_t *row = <const int64_t *>cnp.PyArray_DATA(given)
     cdef Py_ssize_t n = min(parts.shape[0], given.shape[0]), i
     cdef list values = [None] * n  # Each holds its reader until it has been read.
+    cdef PyTypeObject *known = NULL
     for i in range(n):
         read = readers[<Py_ssize_t>part[i]]
-        if read is None:
-            return None
-        values[i] = as_cells(read)
+        if Py_TYPE(read) != known:
+            if read is None:
+                return None
+            read = as_cells(read)
+            known = Py_TYPE(read)
+        values[i] = read
     for i in range(-2 * AHEAD, n):
         if i + 2 * AHEAD < n:
-            (<Cells?>values[i + 2 * AHEAD]).near(row[i + 2 * AHEAD])
+            (<Cells>PyList_GET_ITEM(values, i + 2 * AHEAD)).near(row[i + 2 * AHEAD])
         if 0 <= i + AHEAD < n:
-            (<Cells?>values[i + AHEAD]).far(row[i + AHEAD])
+            (<Cells>PyList_GET_ITEM(values, i + AHEAD)).far(row[i + AHEAD])
         if i >= 0:
-            values[i] = (<Cells?>values[i]).get(row[i])
+            values[i] = (<Cells>PyList_GET_ITEM(values, i)).get(row[i])
     return values
 
 
@@ -361,6 +367,22 @@ cdef class coded(Cells):
 
     cdef void near(self, int64_t row) noexcept:
         fetch(&self.codes, row)
+
+
+@cython.final
+cdef class remembered(Cells):
+    cdef Cells inner
+    cdef list known
+
+    def __cinit__(self, read, Py_ssize_t count):
+        self.inner, self.known = as_cells(read), [None] * count
+
+    @cython.wraparound(False)
+    cdef object get(self, int64_t row):
+        value = self.known[row]
+        if value is None:
+            value = self.known[row] = self.inner.get(row)
+        return value
 
 
 @cython.final
