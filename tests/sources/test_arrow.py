@@ -333,6 +333,16 @@ def test_changed_file_is_an_error_not_a_wrong_row(tmp_path, form):
             read(0)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_one_of_many_files_that_has_changed_is_an_error_in_the_next_pass(tmp_path, workers):
+    paths = [write(tmp_path / f"{n}.parquet", {"id": [2 * n, 2 * n + 1]}) for n in range(3)]
+    with bk.Loader(Arrow(tmp_path), 6, num_workers=workers, backend="numpy") as loader:
+        assert [batch["id"].tolist() for batch in loader] == [list(range(6))]
+        os.utime(paths[1], (1, 1))
+        with pytest.raises(SourceError, match=r"1\.parquet has changed"):
+            list(loader)
+
+
 def test_fingerprint_follows_the_data_not_its_place(tmp_path):
     path = write(tmp_path / "a", {"id": [1, 2, 3, 4]})
     fingerprint = Arrow(path).fingerprint()

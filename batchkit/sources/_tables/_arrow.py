@@ -101,14 +101,16 @@ class _Tables(FileRows):
 
         indexed = storage.each(index, files, "Reading footers")
         self._files = [file for file, _ in indexed]
-        found, classes, all_columns = {}, {}, []
+        found, classes, all_columns, last = {}, {}, [], None
         for file_path, (file, schema) in zip(paths, indexed):
-            # With no values to go by, a writer guesses the types.
-            if any(file.lengths):
+            if not any(file.lengths):  # With no values to go by, a writer guesses the types.
+                continue
+            if last is None or not schema.equals(last, check_metadata=True):
                 with file.reading():
-                    found[file_path] = _column_types(schema, file_path, wanted)
-                    classes[file_path] = classes_in_schema(schema, wanted)
-                    all_columns = schema.names
+                    own_types = _column_types(schema, file_path, wanted)
+                    own_classes = classes_in_schema(schema, wanted)
+                    all_columns, last = schema.names, schema
+            found[file_path], classes[file_path] = own_types, own_classes
         lengths = [length for file in self._files for length in file.lengths]
         super().__init__(paths, lengths, [len(file.lengths) for file in self._files])
         if not self.length:
@@ -123,7 +125,7 @@ class _Tables(FileRows):
         self._partly_null = {
             name: kind
             for name, kind in types.items()
-            if any(own[name] != kind for own in found.values())
+            if any(own[name] is not kind and own[name] != kind for own in found.values())
         }
         self._traits = list(map(traits_of, types.values()))
         self._names = list(types)
@@ -257,10 +259,7 @@ class _Tables(FileRows):
     def _with(self, chunks: Array) -> Loaded:
         """What is loaded, once that includes these chunks, whose files are checked."""
         if not self._is_remote:
-            count = len(self._files)
-            for number in distinct(self._file_of[chunks], count) if count > 1 else [0]:
-                if not self._files[number].file.is_remote:
-                    self._files[number].file.check()
+            self._check_files(chunks)
         if self._held.may_change:
             self._held.use(self._chunks.piece_of[chunks], self._forget_pieces)
         loaded = self._loaded
@@ -279,6 +278,17 @@ class _Tables(FileRows):
                 loaded.mapped.add(file)
             loaded.put(chunk, self._load(chunk) if self._names else [])
         return loaded
+
+    def _check_files(self, chunks: Array) -> None:
+        files = self._files
+        if len(files) == 1:
+            return files[0].file.check()
+        recent = self._loaded.rechecks.recent() if self._is_spooled and len(chunks) > 1 else set()
+        if len(recent) < len(files):
+            for number in distinct(self._file_of[chunks], len(files)):
+                if number not in recent and not files[number].file.is_remote:
+                    files[number].file.check()
+                    recent.add(number)
 
     def _load(self, chunk: int) -> list[Any]:
         table, memory = self._chunks.table(chunk)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from batchkit._core._tensors import Array
-from batchkit._files import Decoded, Pieces, Storage
+from batchkit._files import Decoded, Pieces, Rechecks, Storage
 from batchkit._memory._arena import round_up
 
 from ._arrow_file import ArrowFile
@@ -88,6 +88,7 @@ class Loaded:
         self.columns = [ArrowColumn(chunks) for _ in range(columns)]
         self.buckets: dict[Any, Any] = {}  # By the columns that are hashed, and their rules.
         self.mapped: set[ArrowFile] = set()
+        self.rechecks = Rechecks()
 
     def put(self, chunk: int, columns: list[Any]) -> None:
         for column, part in zip(self.columns, columns):
