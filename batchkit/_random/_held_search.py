@@ -44,6 +44,8 @@ _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 _CLOSED = (
     "logging", "threading", "pyarrow", "datasets.table", "datasets.info", "datasets.features",
     "batchkit._loader", "batchkit._random", "batchkit._files", "batchkit.sources._tables._arrow",
+    "batchkit.sources._tables._chunked_column", "batchkit.sources._mix._run",
+    "batchkit.sources._mix._leg",
 )  # fmt: skip
 _OPAQUE = (types.ModuleType, np.ndarray, np.dtype)
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}

@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 import numpy as np
 
 from batchkit._collate._columns import Columns, Empty, Gapped, Taken
-from batchkit._collate._rules import Drop, Hash, Keep, Pad, Ragged, Rules, Stack
 from batchkit._collate._snapshot import snapshot
 from batchkit._core._dtypes import as_dtype, native
 from batchkit._core._errors import BackendError, SourceError, name_type
@@ -20,7 +19,6 @@ from batchkit._random import _rng
 
 _FORM = "Return a dict or a tuple of columns, each an array or a list with one entry a row."
 _TUPLE = "A tuple stands for several columns. Return the values of one column as a list."
-_COPYING = Stack, Keep, Pad, Ragged, Hash, Drop
 
 
 class Misuse(SourceError):
@@ -32,13 +30,12 @@ def is_misuse(error: BaseException) -> bool:
     return type(error) is SourceError and isinstance(error.__context__, Misuse)
 
 
-def checked_read(source: Any, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
+def checked_read(source: Any, rows: Array, empty: Empty, is_collated: bool = False) -> Columns:
     """What a user's ``read`` gives, in a form that its next call cannot change.
 
-    ``rules`` are those of a collation that follows at once. It will copy the arrays in lists, and
-    the fields that have a rule.
+    With ``is_collated``, a collation follows at once, and so it is left to copy the arrays.
     """
-    reading = _Reading(source, len(rows), empty, rules)
+    reading = _Reading(source, len(rows), empty, is_collated)
     current = _rng.current
     outer, current.provider = current.provider, reading.refuse
     try:
@@ -54,10 +51,11 @@ def checked_read(source: Any, rows: Array, empty: Empty, rules: Rules | None) ->
 class _Reading:
     """One call of a user's ``read``."""
 
-    __slots__ = ("count", "empty", "lent", "name", "rules", "views")
+    __slots__ = ("count", "empty", "is_collated", "lent", "name", "views")
 
-    def __init__(self, source: Any, count: int, empty: Empty, rules: Rules | None) -> None:
-        self.name, self.count, self.empty, self.rules = type(source).__name__, count, empty, rules
+    def __init__(self, source: Any, count: int, empty: Empty, is_collated: bool) -> None:
+        self.name, self.count, self.empty = type(source).__name__, count, empty
+        self.is_collated = is_collated
         self.views: list[Array] = []
         self.lent: dict[int, Array] = {}  # By the id of the view that the user got.
 
@@ -76,10 +74,13 @@ class _Reading:
 
     def column(self, given: Any, path: str) -> Columns:
         count = self.count
-        if type(given) is np.ndarray and path and given.ndim and len(given) == count:
-            return self._own(given, path)
         if isinstance(given, (dict, Mapping)) and given:
-            return {key: self.column(part, join(path, key)) for key, part in given.items()}
+            return {
+                key: self._own(part)
+                if type(part) is np.ndarray and part.ndim and len(part) == count
+                else self.column(part, join(path, key))
+                for key, part in given.items()
+            }
         what = f"{self.name}.read returned" + (f", as column {path!r}," if path else "")
         if type(given) is tuple and given:
             try:
@@ -100,11 +101,11 @@ class _Reading:
                 "Give every column one entry for each of the rows, in their order, repeats too."
             )
         if isinstance(values, list):
-            return snapshot(values, sys.maxsize) if self.rules is None else values
-        return self._own(values, path)
+            return values if self.is_collated else snapshot(values, sys.maxsize)
+        return self._own(values)
 
-    def _own(self, values: Array, path: str) -> Array:
-        lent, rules, dtype = self.lent, self.rules, values.dtype
+    def _own(self, values: Array) -> Array:
+        lent, dtype = self.lent, values.dtype
         if (
             lent
             and (array := lent.pop(id(values), None)) is not None
@@ -113,7 +114,7 @@ class _Reading:
             return array
         if not dtype.isnative:
             dtype = native(dtype)
-        elif rules and isinstance(rules.get(path), _COPYING):
+        elif self.is_collated:
             return values
         copied = self.empty(values.shape, dtype)
         copied[...] = values

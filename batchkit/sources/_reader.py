@@ -239,9 +239,8 @@ class _Users(_Foreign):
         return not changes_rows(self.source, Source)
 
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
-        source = self.source
-        last = None if type(rules) is PartRules else rules
-        return checked_read(source, positions(source, rows), empty, last)
+        source, is_collated = self.source, rules is not None and type(rules) is not PartRules
+        return checked_read(source, positions(source, rows), empty, is_collated)
 
     def identity(self) -> str:
         if type(self.source).fingerprint is Source.fingerprint:
@@ -316,6 +315,11 @@ class _Extended(_Users):
     def needs(self, rows: Array, places: Array) -> Needs:
         own = rows < self._base.length
         return self._base.needs(rows[own], places[own])
+
+
+def is_built_in(source: Any) -> bool:
+    """Whether it is one of batchkit's own sources, and of no user's subclass."""
+    return type(source) in _OURS
 
 
 def reader_of(source: Any) -> Reader:

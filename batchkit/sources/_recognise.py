@@ -10,6 +10,8 @@ from batchkit._core._errors import SourceError, name_type
 from batchkit._core._tree import class_names
 
 from ._chunked import holds_zarr
+from ._parts import PLAIN
+from ._reader import is_built_in
 from ._streams._stream_copies import is_iterable_dataset
 from ._tables._columns import PolarsColumns, as_columns, refuse_sparse
 from ._tables._huggingface import HuggingFace
@@ -20,6 +22,8 @@ def by_number(dataset: Any, *, only_collated: bool = False) -> Any:
 
     ``only_collated`` says that no code of the user's will see its rows.
     """
+    if type(dataset) in PLAIN or is_built_in(dataset):
+        return dataset
     if isinstance(dataset, (str, bytes, os.PathLike)):
         raise SourceError(
             f"{dataset!r:.200} is a path or a text, not a source of rows.\n"

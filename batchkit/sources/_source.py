@@ -98,7 +98,7 @@ def _samples(source: Source, rows: Sequence[int]) -> list[Any]:
         return []
     try:
         numbers = positions(source, rows)
-        return samples_of(checked_read(source, numbers, SCRATCH.empty, None))
+        return samples_of(checked_read(source, numbers, SCRATCH.empty))
     except Misuse as error:
         raise SourceError(str(error)) from None
 

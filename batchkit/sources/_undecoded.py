@@ -69,7 +69,7 @@ def recordings(
             return {}
     elif type(dataset) is not getattr(datasets, "IterableDataset", None):
         return {}
-    columns = dataset.features or {}
+    columns = dataset.info.features or {}  # `dataset.features` would copy them all.
     found = {name: list(_recordings(column, kinds)) for name, column in columns.items()}
     return {name: features for name, features in found.items() if features}
 
@@ -134,7 +134,8 @@ def without_needless_decoding(
     cannot = cannot or (stored and not any(op._user_code for op in ops))
 
     def changed(leaf: Any) -> Any:
-        found = recordings(leaf)
+        if not (found := recordings(leaf)):
+            return leaf
         leaf = with_files(leaf, [name for name in found if _is_left_out(name, ops, rules)])
         return with_files(leaf, found, rated=True) if cannot else leaf
 

@@ -159,6 +159,15 @@ def test_plain_values_have_one_hash_whichever_library_packs_them():
         assert Survey().value([value]) == Survey().value((value,))
 
 
+@pytest.mark.parametrize(
+    "shape", [(1,), (5, 0), (4096, 2), (4097,), (16, 512), (17, 512), (1, 8193)]
+)
+def test_a_small_array_has_the_hash_and_the_cost_of_its_runs(shape):
+    values, quick, by_runs = np.random.default_rng(0).random(shape[::-1]).T, Survey(), Survey()
+    assert quick.sequence(values) == by_runs.rows(len(values), lambda a, b: values[a:b])
+    assert quick.left == by_runs.left
+
+
 def test_beyond_the_limit_rows_count_evenly_and_a_small_column_still_counts_whole():
     def text(pictures, labels):
         return bk.Loader({"x": pictures, "y": labels}).state_dict()["source"]

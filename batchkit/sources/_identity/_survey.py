@@ -6,7 +6,6 @@ on the process, the machine, or the chunks in which a library keeps them.
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import enum
 import functools
@@ -52,15 +51,18 @@ def digest(parts: Any) -> str:
     return hashlib.blake2b(encoded(parts), digest_size=8).hexdigest()
 
 
-@contextlib.contextmanager
-def surveying(survey: Survey | None = None) -> Iterator[Survey]:
+class surveying:
     """The survey that is under way, or a new one. The sources within a source share it."""
-    survey = survey or _current.get(None) or Survey()
-    token = _current.set(survey)
-    try:
-        yield survey
-    finally:
-        _current.reset(token)
+
+    def __init__(self, survey: Survey | None = None) -> None:
+        self._survey = survey or _current.get(None) or Survey()
+
+    def __enter__(self) -> Survey:
+        self._token = _current.set(self._survey)
+        return self._survey
+
+    def __exit__(self, *error: object) -> None:
+        _current.reset(self._token)
 
 
 class _ArrowRun:
@@ -123,6 +125,10 @@ class Survey:
 
     def sequence(self, values: Any) -> str:
         """Of a list, a tuple, a range, an array or a tensor."""
+        is_plain = type(values) is np.ndarray and values.dtype in _AS_STORED
+        if is_plain and 0 < len(values) <= _RUN_ROWS and values.nbytes <= _RUN:
+            # It is one run, and `rows` would take longer to find that out than to hash it.
+            return hashlib.sha256(b"%d" % len(values) + self._packed(values)).hexdigest()[:16]
         if isinstance(values, range):
             return self.rows(len(values), lambda start, stop: list(values[start:stop]))
         return self.rows(len(values), lambda start, stop: values[start:stop])
@@ -185,6 +191,8 @@ class Survey:
 
     def _packed(self, value: Any) -> bytes:
         try:
+            if type(value) is np.ndarray:
+                value = self._plain(value)
             data: bytes = _packed_quickly(value) or msgpack.packb(
                 value, default=self._plain, unicode_errors="surrogatepass"
             )
@@ -230,7 +238,7 @@ class Survey:
             array = array.flat[:: size // _RUN | 1]
         elif dtype.kind in "biuf" and (name := _AS_STORED.get(dtype)):
             self.left -= size
-            return [name, array.shape, self._hash(np.ascontiguousarray(array))]
+            return [name, [*array.shape], self._hash(np.ascontiguousarray(array))]
         if dtype.char in "gG":  # These have padding, and another width on each kind of machine.
             array = array.astype(np.complex128)
         self.left -= array.nbytes

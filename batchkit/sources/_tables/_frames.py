@@ -6,7 +6,7 @@ import collections
 import functools
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -21,6 +21,8 @@ from .._parts import locate
 from ._arrow_rules import for_rules
 from ._arrow_values import dense, is_dense
 from ._chunked_column import ChunkedColumn
+
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 
 
 class ValueColumn(Protocol):
@@ -74,11 +76,13 @@ def column_names(schema: Any, owner: str, wanted: list[str] | None = None) -> li
         present = [name for name in schema.names if name in wanted]
         _refuse_duplicates(present, owner)
         return [name for name in wanted if name in present]
-    _refuse_duplicates(schema.names, owner)
-    return [name for name in schema.names if not re.fullmatch(r"__index_level_\d+__", name)]
+    _refuse_duplicates(names := schema.names, owner)
+    return list(itertools.filterfalse(_UNNAMED_INDEX.fullmatch, names))
 
 
-def _refuse_duplicates(names: Iterable[Any], owner: str) -> None:
+def _refuse_duplicates(names: Collection[Any], owner: str) -> None:
+    if len(set(names)) == len(names):
+        return
     for name, count in collections.Counter(names).items():
         if count > 1:
             raise SourceError(

@@ -95,7 +95,7 @@ class HuggingFace(Internal):
             return {}
         names = dataset.column_names if form["output_all_columns"] else form["columns"]
         return classes_in_features(
-            {n: f for n, f in dataset.features.to_dict().items() if n in names}
+            {n: f for n, f in dataset.info.features.to_dict().items() if n in names}
         )
 
     def identity(self) -> str:
@@ -129,7 +129,8 @@ class _Table:
         self.data, self.format = dataset.data, copy.deepcopy(dataset.format)
         self.has_tensors = self.format["type"] is not None
         names = [name for name in dataset.column_names if name in self.format["columns"]]
-        decoded = any(require_decoding(dataset.features[name]) for name in names)
+        features = dataset.info.features  # `dataset.features` copies them all, each time.
+        decoded = any(require_decoding(features[name]) for name in names)
         self.is_plain = bool(names and len(dataset)) and not decoded
         if not self.is_plain:
             return
