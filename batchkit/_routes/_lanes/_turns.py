@@ -14,7 +14,7 @@ import numpy as np
 
 from batchkit._core._errors import SourceError
 from batchkit._pipeline._block import NO_ROWS, Block
-from batchkit._pipeline._packing import sliced
+from batchkit._pipeline._packing import arrays_of, sliced
 from batchkit._pipeline._task import Task
 from batchkit._workers._queues import Queues
 from batchkit.sources._streams._corpora import Deal
@@ -52,6 +52,7 @@ class Turns:
         self._open = set(range(len(mark.lanes)))
         self._due = collections.deque[int]()  # The lanes of this cycle, the next one first.
         self._together = 1  # Batches in a task. It changes none of them.
+        self._may_join = reading.engine.setup.workers and not reading.engine.setup.prefetch
         self._openings: dict[tuple[int, int], int] = {}  # The lane, by corpus and opening.
 
     def steps(self, *, begun: bool) -> Steps:
@@ -119,9 +120,9 @@ class Turns:
         self._reading.tally.add(block)
         if block.note is None:
             raise block.error or AssertionError("a lane gives a report or an error")
-        reports, size = [_new(Report, report) for report in block.note[0]], block.note[1]
-        if block.batch is not None or block.columns is not None:
-            self._together = self._fitting(size, block.source / len(reports))
+        reports = [_new(Report, report) for report in block.note[0]]
+        if self._may_join and (block.batch is not None or block.columns is not None):
+            self._together = self._fitting(block, len(reports)) if block.note[1] else 1
         if not reports[-1].ended:  # Else the other lanes are likely to be near their ends too.
             self._top_up()
         if len(reports) == 1:
@@ -137,11 +138,10 @@ class Turns:
             self._ready[at].append((part, report))
             start = stop
 
-    def _fitting(self, size: int, seconds: float) -> int:
-        """How many batches a task should make, if each takes that many bytes and seconds."""
-        setup = self._reading.engine.setup
-        if not (size and setup.workers) or setup.prefetch:
-            return 1
+    def _fitting(self, block: Block, batches: int) -> int:
+        """How many batches a task should make, after one that has packed so many."""
+        size = sum([array.nbytes for array in arrays_of(block.batch)]) // batches or 1
+        seconds = block.source / batches
         room = min(_TASK_BYTES, _ALL_LANES_BYTES // len(self._marks)) // size
         # One slow task may only mean that the machine was busy, or that a file was opened.
         in_time = max(int(_TASK_SECONDS / (seconds + 1e-9)), self._together - 1)

@@ -23,7 +23,7 @@ from batchkit._core._errors import BatchkitError, SampleError, SourceError
 from batchkit._core._pulse import beat
 from batchkit._memory._arena import SCRATCH, Arena
 from batchkit._pipeline._block import NO_ROWS, Block, Failed
-from batchkit._pipeline._packing import are_arrays, arrays_of, assembled, sliced, stream_packer
+from batchkit._pipeline._packing import are_arrays, assembled, sliced, stream_packer
 from batchkit._pipeline._pipeline import Pipeline
 from batchkit._pipeline._task import SPAN_ROWS, Task
 from batchkit._random._global import OwnGlobals, seed_globals, this_thread
@@ -34,10 +34,13 @@ from batchkit.sources._streams._corpora import Deal
 from batchkit.sources._streams._lane_reader import OPENING_ROWS
 from batchkit.sources._streams._lane_rows import EMPTY_CYCLES, LaneRows, read_differently
 from batchkit.sources._streams._stream_reader import Sink
+from batchkit.transforms._chain import MANY
 
 from .._marks import window_order
 
 _REPORT_ROWS = 4096  # A lane whose rows leave no sample says so this often.
+# Spans that are made together wait untransformed in memory, so they must be few and quick.
+_MOST_SPANS, _SPANS_SECONDS = 32, 0.003
 _new = tuple.__new__  # Three times as quick as calling a named tuple's class.
 
 
@@ -97,7 +100,7 @@ class Report(NamedTuple):
 
 
 class LanePipeline(Pipeline):
-    """A block's note has its reports, and a batch's bytes if several could be packed as one."""
+    """A block's note has its reports, and whether several such batches could be packed as one."""
 
     redoes = False
     cuts_batches = reads_streams = True
@@ -128,7 +131,7 @@ class LanePipeline(Pipeline):
             lanes[number] = lane
             raise
         lanes[number] = lane
-        block.source, block.note = perf_counter() - began - block.transform, (reports, 0)
+        block.source, block.note = perf_counter() - began - block.transform, (reports, False)
         columns: Any = block.columns
         skipped = block.failures
         if not block.real:
@@ -142,8 +145,7 @@ class LanePipeline(Pipeline):
         if block.failures is not skipped:
             lane.locate(block.failures)
         elif block.batch is columns and block.unshared and not (self.pad_to or lane.opens_early):
-            size = lane.shape.batch_size
-            block.note = reports, sum([array[:size].nbytes for array in arrays_of(columns)])
+            block.note = reports, True
 
 
 def _seeded(pipeline: Pipeline, key: int) -> contextlib.AbstractContextManager[None]:
@@ -172,12 +174,18 @@ class Lane:
         self._read, self._emptied = 0, -1  # Since the last report.
         # The span's place, its indices with their entries, and how many of them are in runs.
         self._place = mark.place
-        self._span: list[tuple[int, Any]] = []
+        self._span_rows: list[int] = []
+        self._span: list[Any] = []
         self._offset = 0
         # The same for the run, which starts at an offset in a span.
         self._run_start = (0, self._place)
-        self._run: list[tuple[int, Any]] = []
+        self._run_rows: list[int] = []
+        self._run: list[Any] = []
         self._taken = 0
+        self._has_failures = False
+        self._together = 1  # The spans that may be made in one go.
+        ops = pipeline.ops
+        self._may_join = pipeline.by_row == len(ops) and MANY not in [op._call()[0] for op in ops]
         # Checksums of the span's first row, and of the first rows of all the run's spans.
         self._span_check = self._run_check = 0
         # What the mark says of the first span and the first run.
@@ -292,14 +300,14 @@ class Lane:
                 self._next_run(pipeline, block, size - len(indices))
                 if not (self._run or indices or self._rows.count % _REPORT_ROWS):
                     break
-            entries = self._run[self._taken : self._taken + size - len(indices)]
-            self._taken += len(entries)
-            for index, sample in entries:
-                if type(sample) is Failed:
-                    failures.append((index, sample.error))
-                else:
-                    indices.append(index)
-                    samples.append(sample)
+            start, stop = self._taken, min(self._taken + size - len(indices), len(self._run))
+            rows, entries, self._taken = self._run_rows[start:stop], self._run[start:stop], stop
+            if self._has_failures:
+                failures += [(row, x.error) for row, x in zip(rows, entries) if type(x) is Failed]
+                rows = [row for row, x in zip(rows, entries) if type(x) is not Failed]
+                entries = [x for x in entries if type(x) is not Failed]
+            indices += rows
+            samples += entries
         block.columns, block.failures = samples, failures
         return indices
 
@@ -322,41 +330,55 @@ class Lane:
     def _next_run(self, pipeline: Pipeline, block: Block, wanted: int) -> None:
         """It is empty if the next span leaves no sample."""
         window, rows = self.shape.window, self._rows
-        run: list[tuple[int, Any]] = []
+        run_rows: list[int] = []
+        run: list[Any] = []
         while True:
             if self._offset == len(self._span):
                 if rows.exhausted:
                     break
-                # Spans key the global generators and the windows, so then they have one size.
-                exact = self._streams._shares and rows.count and not (pipeline.ops or window)
-                size = wanted if exact and not self._due_offset else SPAN_ROWS
-                self._next_span(pipeline, block, size)
+                self._next_span(pipeline, block, self._span_size(pipeline, wanted))
             if not run:
                 self._run_start, self._run_check = (self._offset, self._place), self._span_check
             else:
                 self._run_check = checksum(self._span_check, self._run_check)
             stop = len(self._span) if window is None else self._offset + window - len(run)
-            run += (entries := self._span[self._offset : stop])
-            self._offset += len(entries)
+            run_rows += self._span_rows[self._offset : stop]
+            run += self._span[self._offset : stop]
+            self._offset = min(stop, len(self._span))
             if window is None or len(run) in (0, window):
                 break
         if window is not None and run:
             offset, place = self._run_start
             order = window_order(len(run), pipeline.seed, self.mark.lane, offset, *place[:2])
-            run = [run[at] for at in order.tolist()]
-        self._run, self._taken, self._due_taken = run, self._due_taken, 0
+            ats = order.tolist()
+            run_rows, run = [run_rows[at] for at in ats], [run[at] for at in ats]
+        self._run_rows, self._run, self._taken, self._due_taken = run_rows, run, self._due_taken, 0
         if self._taken and (self._taken > len(run) or self._run_check != self._due_check):
             raise self._other_samples()
 
+    def _span_size(self, pipeline: Pipeline, wanted: int) -> int:
+        """Spans key the global generators and the windows, and a mark may lie in one.
+
+        None can lie in those that the batch is sure to use up, so those are made as one.
+        """
+        if self.shape.window or self._due_offset or self._due_taken or not self._may_join:
+            return SPAN_ROWS
+        count = self._rows.count
+        if self._streams._shares:
+            return wanted if count and not pipeline.ops else SPAN_ROWS
+        most = min(wanted, _REPORT_ROWS - count % _REPORT_ROWS) // SPAN_ROWS
+        return SPAN_ROWS * max(min(most, self._together), 1)
+
     def _next_span(self, pipeline: Pipeline, block: Block, size: int) -> None:
-        self._place = self._rows.place()
+        began, self._place = perf_counter(), self._rows.place()
         indices, cycles, samples = self._rows.read(size)
         self._read += len(indices)
         self._span_check = checksum(samples[0]) if samples else 0
         if pipeline.ops and indices:
-            self._span = self._transformed(pipeline, block, indices, cycles, samples)
-        else:
-            self._span = list(zip(indices, samples))
+            indices, samples = self._transformed(pipeline, block, indices, cycles, samples)
+        self._span_rows, self._span = indices, samples
+        fitting = int(size / SPAN_ROWS * _SPANS_SECONDS / (perf_counter() - began + 1e-9))
+        self._together = min(fitting, 4 * self._together + 1, _MOST_SPANS)
         beat()
         self._offset, self._due_offset = self._due_offset, 0
         differs = self._offset and not self._due_taken and self._span_check != self._due_check
@@ -366,18 +388,27 @@ class Lane:
 
     def _transformed(
         self, pipeline: Pipeline, block: Block, rows: list[int], cycles: list[int], given: list[Any]
-    ) -> list[tuple[int, Any]]:
-        began, key, guard = perf_counter(), (pipeline.seed, "lane"), pipeline.user_code.stream_guard
-        context = RowContext(key, rows, cycles, guard)
+    ) -> tuple[list[int], list[Any]]:
+        began, key, user_code = perf_counter(), (pipeline.seed, "lane"), pipeline.user_code
+
+        def reseed(at: int) -> int:
+            seed_globals(derive_key(*key, cycles[at], rows[at]), user_code.held)
+            return at + SPAN_ROWS
+
+        context = RowContext(key, rows, cycles, user_code.stream_guard)
         with _seeded(pipeline, derive_key(*key, cycles[0], rows[0])), context:
-            ats: Sequence[int] = range(len(rows))
-            made = context.transform(given, ats, pipeline.ops, guard=False, stop=pipeline.by_row)
+            context.reseeds, context.reseed = SPAN_ROWS, reseed
+            each = range(len(rows))
+            made = context.transform(given, each, pipeline.ops, guard=False, stop=pipeline.by_row)
             entries, ats = pipeline.entries(context, *made, None)
         self._emptied = max(self._emptied, context.emptied)
-        self.locate([(rows[at], error) for at, error in context.failures.items()])
-        block.op_seconds = list(map(sum, zip(context.seconds, block.op_seconds))) or context.seconds
+        if context.failures:
+            self._has_failures = True
+            self.locate([(rows[at], error) for at, error in context.failures.items()])
+        if seconds := context.seconds:
+            block.op_seconds = list(map(sum, zip(seconds, block.op_seconds))) or seconds
         block.transform += perf_counter() - began
-        return list(zip(map(rows.__getitem__, ats), entries))
+        return rows if ats is each else [rows[at] for at in ats], entries
 
     def locate(self, failures: Sequence[tuple[int, BatchkitError]]) -> None:
         for index, error in failures:
