@@ -23,6 +23,11 @@ cdef object NDARRAY = np.ndarray
 cdef int64_t MOST_BYTES = (<int64_t>1) << 32  # To set aside for a column, going by one sample.
 
 
+cdef inline bint is_atom(value) noexcept:
+    kind = type(value)
+    return kind is str or value is None or kind is int or kind is float or kind is bytes
+
+
 cdef class Column:
     """One field: an array while its values are alike, and from the first other one a list."""
 
@@ -150,7 +155,7 @@ cdef class Packer:
                 if column.write(value, self.count, self.to_array):
                     continue
                 column.values, column.array = column.entries(self.count), None
-            column.values.append(value if self.copy is None else self.copy(value))
+            column.values.append(value if self.copy is None or is_atom(value) else self.copy(value))
         self.count += 1
         return 0
 
@@ -199,7 +204,7 @@ cdef class Packer:
         if column.is_number:
             shape, dtype = (), DTYPES[column.kind]
         else:
-            if column.kind is not NDARRAY and self.to_array is not None:
+            if column.kind is not NDARRAY and self.to_array is not None and not is_atom(value):
                 value = self.to_array(value)
             if type(value) is not NDARRAY or not cnp.PyArray_ISNUMBER(<cnp.ndarray>value):
                 return column

@@ -26,7 +26,7 @@ if TYPE_CHECKING or not has_kernel("sources._rows._row_kernel"):
 else:
     from . import _row_kernel as loops
 
-__all__ = ["RowContext", "loops", "row_failure"]
+__all__ = ["RowContext", "row_failure"]
 
 
 class RowContext(loops.RowLoops):

@@ -1,7 +1,7 @@
 """The loops over rows. ``_row_kernel.pyx`` compiles this very file, and its types make it quick."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -22,10 +22,7 @@ from ._several_rows import NeedsOneRow, read_several
 
 # Samples, and for each the number of its row among those that are being made.
 Samples = tuple[list[Any], Sequence[int]]
-# For a stream's rows: a list that gets a copy of each, or a function that must copy what it keeps.
-Sink = list[Any] | Callable[[Any], object]
 
-_END = object()
 _WARMED_ROWS = 32
 _TOO_DEEP = "the sample contains itself, or is nested too deeply to be copied for the transform."
 
@@ -299,41 +296,6 @@ class RowLoops:
         if watched and (copies or shares_memory(made)):
             refills.check(made, made_ats, self.rows)
         return made, given[1] if made_ats == ats else made_ats
-
-    def pull(
-        self,
-        iterator: Iterator[Any],
-        stop: cython.longlong,
-        wanted: range,
-        add: Sink,
-        note: Callable[[int, Any], object],
-    ) -> bool:
-        """Read a stream's rows from ``at`` to ``stop``, and give ``add`` those that are ``wanted``.
-
-        The rows at 0 and at the powers of two go to ``note``. ``at`` is left at the first row that
-        was not read. The result says whether the stream has ended.
-        """
-        position: cython.longlong = self.at
-        due: cython.longlong = wanted.start if wanted else -1
-        stride: cython.longlong = wanted.step
-        copies: list[Any] | None = add if type(add) is list else None
-        call: Any = add
-        end, copy = _END, snapshot
-        while position < stop:
-            sample = next(iterator, end)
-            if sample is end:
-                return True
-            if not position & (position - 1):
-                note(position, sample)
-            if position == due:
-                if copies is None:
-                    call(sample)
-                else:
-                    copies.append(copy(sample))
-                due += stride
-            position += 1
-            self.at = position
-        return False
 
 
 @cython.cfunc

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import collections
-import contextlib
-import itertools
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
@@ -30,12 +27,13 @@ from ._dataset_shards import (
 )
 from ._interleave import as_rows
 from ._stream_copies import own_copy
-from ._stream_reader import Sink, StreamReader
+from ._stream_reader import Pull, Sink
 
 OPENING_ROWS = 17  # By so many rows, lanes that repeat each other are found out.
 _CHECKED_EVERY = 128  # Rows. A checksum of each would take as long as reading it.
 # A dict whose only field has no checksum cancels that of all earlier rows, and leaves this.
 _BLIND = checksum({"": None})
+_NO_ROW = object()
 _PLAIN = frozenset((int, float, str, bytes, np.ndarray))
 _Worker: TypeAlias = tuple[int, int, int, Any, set[str] | None]  # For `as_torch_worker`.
 
@@ -49,9 +47,9 @@ class _Setting(OwnGlobals):
 
     def __enter__(self) -> None:
         if not self.depth:
-            worker = self.worker
-            self._info = as_torch_worker(*worker) if worker else contextlib.nullcontext()
-            self._info.__enter__()
+            self._info = self.worker and as_torch_worker(*self.worker)
+            if self._info:
+                self._info.__enter__()
             super().__enter__()
         self.depth += 1
 
@@ -59,10 +57,11 @@ class _Setting(OwnGlobals):
         self.depth -= 1
         if not self.depth:
             super().__exit__()
-            self._info.__exit__(None, None, None)
+            if self._info:
+                self._info.__exit__(None, None, None)
 
 
-class LaneReader(StreamReader):
+class LaneReader(Pull):
     """One stream in one cycle, with a checksum of some of its rows.
 
     They are the first, those at the powers of 2, one in ``_CHECKED_EVERY``, and the last.
@@ -86,10 +85,10 @@ class LaneReader(StreamReader):
             check_ranks(dataset, corpus.name, deal.rank, deal.world)
             if by_workers and corpus.size > 1:
                 check_splits(dataset, corpus.name)
-        self._last = last = collections.deque[Any](maxlen=1)
-        self._noted = noted = _Noted(formerly)
-        first_rows: list[int] = []
-        self._first_rows = first_rows
+        self._formerly, self._crc = formerly, 0
+        self._first_rows: list[int] = []
+        self._opening = OPENING_ROWS * by_workers  # So many rows go into those.
+        self._last: Any = _NO_ROW
         worker: _Worker | None = None
         self._asked: set[str] | None = None  # Of the worker's info, if the stream must ask.
         # As in torch, the seeds of all lanes differ from one base by their numbers.
@@ -104,19 +103,16 @@ class LaneReader(StreamReader):
             stream = one_shard(own, corpus.size, number) if corpus.split_by == "shards" else own
             with epochs_as_formerly(formerly):
                 opened = _opened(stream, corpus, deal, cycle)
-            seen = itertools.filterfalse(last.append, opened)
-            rest = itertools.islice(seen, None)  # Once it has ended, it asks the stream no more.
-            return itertools.chain.from_iterable(
-                _runs(rest, noted, first_rows if by_workers else None)
-            )
+            return iter(opened)
 
         stream = corpus.first + number
-        super().__init__(rows, (seed, cycle, stream), f" of stream {stream}")
-        self._name, self._worker, key = type(own).__name__, worker, derive_key(*self._key)
-        self._globals = self.setting = _Setting(key, worker, held(own, key))
+        super().__init__(rows, (seed, cycle, stream, "stream"), f" of stream {stream}")
+        self._name, key = type(own).__name__, derive_key(*self._key)
+        self.setting = _Setting(key, worker, held(own, key))
 
-    def feed(self, start: int, stop: int, wanted: range, add: Sink) -> None:
-        super().feed(start, stop, wanted, add)
+    def read(self, start: int, stop: int, add: Sink) -> None:
+        """Give ``add`` the rows from ``start`` to ``stop``."""
+        self._last = self.feed(start, stop, range(start, stop), add, self._last)
         if self._asked is None or not self.position:
             return
         if self._asked.isdisjoint(("id", "seed")):
@@ -128,12 +124,13 @@ class LaneReader(StreamReader):
                 "draws do, pass Streams([dataset] * lanes)."
             )
         # Some streams ask for every row, and the plain answer is quicker.
-        assert self._worker is not None
-        self._asked, self.setting.worker = None, (*self._worker[:4], None)
+        self._asked = None
+        if self.setting is not None:
+            self.setting.worker = (*self.setting.worker[:4], None)
 
     def check(self) -> int:
-        check = checksum(self._last[0], self._noted.crc) if self._last else 0
-        return self._noted.crc if check == _BLIND and not self._noted.formerly else check
+        check = 0 if self._last is _NO_ROW else checksum(self._last, self._crc)
+        return self._crc if check == _BLIND and not self._formerly else check
 
     def opening(self, cycle: int) -> int | None:
         """None until enough rows have been read, and if lanes could well share them by chance."""
@@ -142,35 +139,20 @@ class LaneReader(StreamReader):
         varied = len(set(rows)) > max(len(rows) // 2, 1)
         return zlib.crc32(repr((cycle, rows)).encode()) if known and varied else None
 
-    def _note(self, position: int, sample: Any) -> None:
-        self._noted.add(sample)
-
-
-class _Noted:
-    """It is apart from the reader, since a cycle of references would keep the stream open."""
-
-    def __init__(self, formerly: bool) -> None:
-        self.crc, self.formerly = 0, formerly
-
-    def add(self, row: Any) -> None:
-        if self.formerly:
-            self.crc = checksum(row, self.crc)
-        else:
-            self.crc = checksum(_legible(row), self.crc, pictures=True)
-
-
-def _runs(rows: Iterator[Any], noted: _Noted, opening: list[int] | None) -> Iterator[Iterable[Any]]:
-    """The rows in runs, so that Python code runs only for those that get a checksum."""
-    if opening is not None:
-        yield _noting(rows, opening)
-    if noted.formerly:
-        yield rows
-    while True:
-        yield itertools.islice(rows, _CHECKED_EVERY - 1)
-        if not (checked := list(itertools.islice(rows, 1))):
-            return
-        noted.add(checked[0])
-        yield checked
+    def _note(self, position: int, sample: Any) -> int:
+        opening, formerly = self._opening, self._formerly
+        if position < opening:
+            self._first_rows.append(checksum(sample, pictures=True))
+        # The rows from here to the next of those that are checked at even intervals.
+        left = _CHECKED_EVERY - 1 - (position - opening) % _CHECKED_EVERY
+        if formerly:
+            if not position & (position - 1):
+                self._crc = checksum(sample, self._crc)
+        elif not position & (position - 1) or (position >= opening and not left):
+            self._crc = checksum(_legible(sample), self._crc, pictures=True)
+        if position < opening:
+            return position + 1
+        return min(1 << position.bit_length(), position + (left or _CHECKED_EVERY))
 
 
 def _legible(value: Any, depth: int = 3) -> Any:
@@ -188,12 +170,6 @@ def _legible(value: Any, depth: int = 3) -> Any:
     if type(fields) is not dict or checksum(value, pictures=True):
         return value
     return _legible({name: x for name, x in fields.items() if not name.startswith("_")}, depth)
-
-
-def _noting(rows: Iterator[Any], checksums: list[int]) -> Iterator[Any]:
-    for row in itertools.islice(rows, OPENING_ROWS):
-        checksums.append(checksum(row, pictures=True))
-        yield row
 
 
 def _opened(stream: Any, corpus: Corpus, deal: Deal, cycle: int) -> Iterable[Any]:

@@ -94,12 +94,9 @@ class Cursor:
         self.opening: int | None = None  # Stands for the first rows that a torch dataset gave.
         self._streams, self._corpus, self._lane, self._deal = streams, corpus, lane, deal
         self._dealt = self._dealing()
+        self.exhausted = self._turn >= len(self._dealt)
         self._reader: LaneReader | None = None
         self._error: BatchkitError | None = None
-
-    @property
-    def exhausted(self) -> bool:
-        return self._turn >= len(self._dealt)
 
     def place(self) -> tuple[int, int, int, int]:
         return self.cycle, self._turn, self._position, self._check
@@ -107,6 +104,7 @@ class Cursor:
     def next_cycle(self) -> None:
         self.cycle, self._turn, self._position, self._check = self.cycle + 1, 0, 0, 0
         self._dealt = self._dealing()
+        self.exhausted = not self._dealt
 
     def feed(self, count: int, add: Sink) -> list[int]:
         """Fewer rows come only at the end of the cycle, or if the next call raises an error."""
@@ -118,12 +116,13 @@ class Cursor:
             reader = self._reader = self._reader or self._open()
             stream = self._corpus.first + self._dealt[self._turn]
             start, stop = self._position, self._position + count - len(indices)
-            reader.feed(start, stop, range(start, stop), add)
+            reader.read(start, stop, add)
             indices += range(start * step + stream, reader.position * step + stream, step)
             if self._corpus.split_by == "workers" and start < OPENING_ROWS:
                 self.opening = reader.opening(self.cycle)
             if reader.ended and reader.error is None:
                 self._turn, self._position, self._check, self._reader = self._turn + 1, 0, 0, None
+                self.exhausted = self._turn >= len(self._dealt)
                 beat()
                 continue
             self._position, self._check, self._error = reader.position, reader.check(), reader.error
@@ -133,8 +132,9 @@ class Cursor:
 
     def stay(self, stack: contextlib.ExitStack) -> None:
         """Keep the open stream's setting in force between reads, where no other user code runs."""
-        if self._reader is not None and not self._reader.setting.depth:
-            stack.enter_context(self._reader.setting)
+        setting = None if self._reader is None else self._reader.setting
+        if setting is not None and not setting.depth:
+            stack.enter_context(setting)
 
     def cycled(self, count: int) -> Iterator[tuple[int, int, Any]]:
         """Exactly ``count`` rows, each as its index, its cycle and a copy."""
@@ -174,7 +174,7 @@ class Cursor:
         reader = LaneReader(self._streams, self._corpus, number, self._deal, self.cycle, held)
         if not position:
             return reader
-        reader.feed(position, position, range(0), id)
+        reader.read(position, position, id)
         if reader.error is not None:
             raise reader.error
         if reader.position < position or reader.check() != self._check:
