@@ -2,6 +2,7 @@
 
 import types
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -271,3 +272,44 @@ def test_the_kernel_and_python_find_the_same_shared_parts():
         assert _snapshot.shares_memory(samples) == verdict
     assert verdicts == {False, True}
     assert not _snapshot.shares_memory([ones(1) for _ in range(5000)])
+
+
+class Fresh:
+    """Each sample is new, but for a part that ``keep`` may hold on to in some way."""
+
+    def __init__(self, keep):
+        self.keep, self.kept = keep, {}
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, row):
+        return {"parts": [{"x": self.keep(self.kept, row)}]}
+
+
+def weakly(kept, row):
+    array = kept.setdefault("cache", weakref.WeakValueDictionary()).setdefault(row % 2, ones(2))
+    return array if row >= 20 else array.copy()
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        pytest.param(lambda kept, row: ones(2), id="nothing"),
+        pytest.param(lambda kept, row: kept.setdefault(row, ones(2)), id="array"),
+        pytest.param(lambda kept, row: kept.setdefault(row, ones(2))[:], id="base"),
+        pytest.param(lambda kept, row: kept.setdefault(row, [1.0, 1.0]), id="list"),
+        pytest.param(lambda kept, row: np.frombuffer(ones(2).tobytes(), "float32"), id="read-only"),
+        pytest.param(weakly, id="weak"),
+    ],
+)
+@pytest.mark.parametrize("copies", [1, 3])
+def test_a_new_sample_may_be_changed_whatever_of_it_the_source_has_kept(keep, copies):
+    def halve(sample):
+        x = sample["parts"][0]["x"]
+        x[0] /= 2
+        return {"x": np.asarray(x)}
+
+    transform = bk.transforms.FlatMap(lambda sample: [sample] * copies) + halve
+    loader = bk.Loader(Fresh(keep), 8, transform=transform, backend="numpy")
+    assert firsts(loader) == firsts(loader) == [0.5] * 40 * copies

@@ -18,6 +18,7 @@ from batchkit.transforms._chain import FILTER, MANY, MAP, BlockOp, Op, returned_
 
 from .._source import reads_many
 from . import _cython as cython
+from ._private import is_private
 from ._several_rows import NeedsOneRow, read_several
 
 # Samples, and for each the number of its row among those that are being made.
@@ -154,7 +155,10 @@ class RowLoops:
         first: cython.Py_ssize_t = 0,
         stop: Any = None,
     ) -> Samples:
-        """What ``ops[first:stop]`` make of samples. With ``guard``, user code gets a copy."""
+        """What ``ops[first:stop]`` make of samples. With ``guard``, user code gets a copy.
+
+        The list is used up: a sample that only it holds is not copied, and may be taken out of it.
+        """
         made = samples, ats
         end: cython.Py_ssize_t = len(ops) if stop is None else stop
         self.start_clocks(ops)
@@ -223,12 +227,13 @@ class RowLoops:
         copies: cython.bint = watched and refills.copies
         made: list[Any] = []
         made_ats: list[int] = []
-        filtering, many, mapping, copy = FILTER, MANY, MAP, snapshot
+        filtering, many, mapping, copy, private = FILTER, MANY, MAP, snapshot, is_private
         start: cython.Py_ssize_t = 0
         number: cython.Py_ssize_t = 0
         kept: cython.Py_ssize_t = 0
         warmed: cython.Py_ssize_t = 0
         row: cython.Py_ssize_t
+        shared: cython.bint = False  # After one such sample, the rest are copied unseen.
         while start < len(samples):
             if loan is not None and start >= warmed:
                 _compiled.kernel.warm(samples, start, _WARMED_ROWS)
@@ -238,6 +243,7 @@ class RowLoops:
             if self.reseed is not None and row >= self.reseeds:
                 self.reseeds = self.reseed(at)
             self.at = at
+            shared = shared or (loan is not None and not private(samples, start))
             sample = samples[start]
             several: list[Any] | None = None  # The row's samples, once it has other than one.
             start += 1
@@ -247,7 +253,7 @@ class RowLoops:
                 start += 1
             number = 0
             try:
-                if loan is not None:
+                if shared:
                     try:
                         sample = copy(sample, up_to, lend)
                     except RecursionError:
@@ -259,7 +265,10 @@ class RowLoops:
                         several = _apply(kind, call, several, refills if copies else None)
                         kept = len(several)
                     elif kind is many:
-                        several = _copies(call(sample))
+                        if loan is not None:  # So that a result may be the sample itself.
+                            samples[start - 1] = None
+                        several, sample = [sample], None
+                        several = _copies(call, several)
                         kept = len(several)
                     elif kind is filtering:
                         kept = 1 if call(sample) else 0
@@ -302,12 +311,13 @@ class RowLoops:
 def _apply(kind: object, call: Any, samples: list[Any], refills: Refills | None) -> list[Any]:
     results = []
     for sample in samples:
+        if kind is MANY:
+            results.extend(_copies(call, [sample]))
+            continue
         result = call(sample)
         if kind is FILTER:
             if result:
                 results.append(sample)
-        elif kind is MANY:
-            results.extend(_copies(result))
         elif result is None and kind is MAP:
             raise returned_none()
         else:
@@ -316,8 +326,18 @@ def _apply(kind: object, call: Any, samples: list[Any], refills: Refills | None)
 
 
 @cython.cfunc
-def _copies(results: Any) -> list[Any]:
-    """Of the samples that a function has returned. A generator may refill a buffer for each."""
-    if type(results) is not list and isinstance(results, (Mapping, str, bytes)):
-        raise TypeError(f"it returned one {type(results).__name__}. Yield the samples, or use Map.")
-    return [snapshot(result) for result in results]
+def _copies(call: Any, given: list[Any]) -> list[Any]:
+    """The samples that a function makes of the one in ``given``, sharing nothing."""
+    results = call(given.pop())
+    if type(results) is not list:
+        if isinstance(results, (Mapping, str, bytes)):
+            kind = type(results).__name__
+            raise TypeError(f"it returned one {kind}. Yield the samples, or use Map.")
+        return [snapshot(result) for result in results]  # A generator may refill a buffer for each.
+    samples: list[Any] = list(results)
+    results = None
+    at: cython.Py_ssize_t
+    for at in range(len(samples)):
+        if not is_private(samples, at):
+            samples[at] = snapshot(samples[at])
+    return samples

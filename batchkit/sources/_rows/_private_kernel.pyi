@@ -1,0 +1,3 @@
+from typing import Any
+
+def is_private(values: list[Any], at: int) -> bool: ...
