@@ -167,6 +167,26 @@ def test_draws_of_streams_transforms_and_batches_do_not_depend_on_the_workers():
     assert run(num_workers=2) == draws and len(set(draws)) == len(draws)
 
 
+@pytest.mark.parametrize("max_errors", [0, 100])
+def test_a_lanes_draws_and_bad_rows_do_not_depend_on_the_batch_size(max_errors):
+    def draw(row):
+        if max_errors and row % 97 == 0:
+            raise KeyError(row)
+        return row + random.random() * bk.rng().random()
+
+    def drawn(size, skipped=0):
+        chain = Filter(lambda row: np.random.rand() < 0.9) + draw
+        options = {"transform": chain, "max_errors": max_errors, "seed": 1, "backend": "numpy"}
+        first, again = (
+            bk.Loader(Streams(numbered(3, 900), lanes=1), size, **options) for _ in "ab"
+        )
+        rows = [row for batch in itertools.islice(first, skipped) for row in batch.tolist()]
+        again.load_state_dict(first.state_dict())
+        return rows + [row for batch in again for row in batch.tolist()]
+
+    assert drawn(7) == drawn(500) == drawn(500, 2) == drawn(256, 3)
+
+
 def test_workers_that_start_afresh_give_the_same_batches():
     source = Streams([functools.partial(range, n, 50, 3) for n in range(3)], lanes=2)
     with load(source, num_workers=1, pool=bk.Processes("spawn")) as loader:

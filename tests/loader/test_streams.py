@@ -1,11 +1,14 @@
 """Streams, one-to-many transforms and shuffle windows."""
 
 import itertools
+import threading
 
 import numpy as np
 import pytest
 
 import batchkit as bk
+from batchkit.sources._identity._survey import digest
+from batchkit.sources._streams._stream_reader import _excerpt
 from batchkit.transforms import Filter, FlatMap, Map
 from tests.support import Rows, Stream, everything, indices, plain
 
@@ -22,6 +25,23 @@ def test_a_stream_comes_once_in_full_batches(count):
     assert plain(batches[1]) == {"v": [13, 14, 15]}
     with pytest.raises(TypeError, match="batches_per_epoch"):
         len(loader)
+
+
+@pytest.mark.parametrize("wrap", [Stream, lambda rows: bk.sources.Interleave([rows])])
+def test_a_sample_that_cannot_be_sent_holds_back_no_batch_before_it(wrap):
+    rows = [{"v": threading.Lock() if row == 3000 else row} for row in range(3100)]
+    seen = []
+    with pytest.raises(bk.SerdeError, match="in row 3000"):
+        for batch in bk.Loader(wrap(rows), 32, transform=dict, num_workers=1):
+            seen += batch["v"].tolist()
+    assert seen == list(range(3000 // 32 * 32))
+
+
+@pytest.mark.parametrize("bits", [0, 5, 7, 8, 15, 16, 31, 32, 63, 64, 80])
+def test_the_digests_of_plain_numbers_are_those_that_states_hold(bits):
+    edges = [sign * 2**bits + step for sign in (1, -1) for step in (-1, 0, 1)]
+    for value in (*edges, *map(float, edges), -0.0, float("nan"), float("inf"), None):
+        assert _excerpt(value) == digest(value).encode()
 
 
 def test_shuffling_a_stream_names_shuffle_window():

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from batchkit._core._dtypes import is_numeric
 from batchkit._core._errors import BatchkitError
@@ -63,6 +66,9 @@ class StreamReader(Pull):
 
 def _excerpt(value: Any) -> bytes:
     """A few bytes that are the same for the same value in any process, and cheap at any size."""
+    if value is None or type(value) is float or (type(value) is int and value.bit_length() < 64):
+        # As `digest` gives it, whose encoder takes longer to make than a span of rows to read.
+        return hashlib.blake2b(msgspec.msgpack.encode(value), digest_size=8).hexdigest().encode()
     if isinstance(value, str):
         value = value[:: len(value) // _DIGESTED or 1].encode(errors="replace")
     if isinstance(value, bytes):
