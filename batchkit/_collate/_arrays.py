@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from batchkit._core._dtypes import DType, is_numeric, native
+from batchkit._core._offsets import edges_of
 from batchkit._core._tensors import Array
 from batchkit._memory._arena import SCRATCH, Arena, round_up
 
 from . import _compiled
-from ._casts import cast, plain_cast, promote
-from ._columns import Taken, samples_of
+from ._casts import cast, cast_numbers, promote
+from ._columns import Empty, Taken, samples_of
 from ._field import Field
 from ._numbers import as_arrays
 from ._rules import Pad, Ragged
@@ -25,12 +26,12 @@ _BOOL = np.dtype(bool)
 
 def stack(values: list[Any] | Taken, field: Field, arena: Arena, dtype: Any = None) -> Array:
     empty = (arena if dtype is None else SCRATCH).empty
-    stacked = values.stacked(empty) if isinstance(values, Taken) else quick_stack(values, empty)
+    if isinstance(values, Taken):
+        stacked = values.stacked(empty)
+    else:
+        stacked = quick_stack(_as_lists(values), empty)
     if stacked is not None and dtype is not None:
-        if (out := plain_cast(stacked, np.dtype(dtype), arena.empty)) is not None:
-            return out
-        stacked = _quick_cast(stacked, dtype)
-        stacked = None if stacked is None else arena.copy(stacked)
+        stacked = cast_numbers(stacked, np.dtype(dtype), arena.empty)
     return stacked if stacked is not None else _stack(samples_of(values), field, arena, dtype)
 
 
@@ -51,15 +52,11 @@ def _stack(values: list[Any], field: Field, arena: Arena, dtype: Any) -> Array:
     return with_own_items(out)
 
 
-def _quick_cast(array: Array, dtype: Any) -> Array | None:
-    """A whole batch as ``dtype``; None leaves it to the numpy path, which can name the row."""
-    wanted = np.dtype(dtype)
-    if not (is_numeric(array.dtype) and is_numeric(wanted)):
-        return None
-    if array.dtype == np.float64 and wanted.kind != "f":
-        return None  # The floats may stand for integers that the rows held.
-    result, changed = cast(array, wanted, rounding=True)
-    return result if changed is None else None
+def _as_lists(values: list[Any]) -> list[Any]:
+    """Under a rule that makes an array, a tuple is one more way to write a list."""
+    if not values or not isinstance(values[0], tuple):
+        return values
+    return [list(value) if isinstance(value, tuple) else value for value in values]
 
 
 def _sequences(values: list[Any], field: Field, dtype: Any) -> tuple[list[Array], Array]:
@@ -98,7 +95,7 @@ def pad(
 
 
 def _for_kernel(values: list[Any] | Taken) -> list[Any] | Taken:
-    return values if isinstance(values, Taken) else as_views(values)
+    return values if isinstance(values, Taken) else as_views(_as_lists(values))
 
 
 def _measure(values: list[Any] | Taken) -> tuple[Array, tuple[int, ...], DType] | None:
@@ -113,6 +110,16 @@ def _lay(
     return _compiled.kernel.lay(values, lengths, out, padding, left)
 
 
+def end_to_end(values: list[Any] | Taken, empty: Empty) -> tuple[Array, Array] | None:
+    """The rows as one array, and their lengths, if the kernel can read them."""
+    measured = _measure(values := _for_kernel(values))
+    if measured is None:
+        return None
+    lengths, step_shape, dtype = measured
+    out = empty((int(lengths.sum()), *step_shape), dtype)
+    return (out, lengths) if _lay(values, lengths, out, None, False) else None
+
+
 def _pad_compiled(values: list[Any] | Taken, arena: Arena, rule: Pad) -> tuple[Array, Array] | None:
     measured = _measure(values)
     if measured is None:
@@ -121,22 +128,18 @@ def _pad_compiled(values: list[Any] | Taken, arena: Arena, rule: Pad) -> tuple[A
     narrow = rule.dtype is not None and dtype.kind in "iu" and dtype.itemsize < 8
     if narrow and isinstance(values, Taken) and rule.dtype == _INT64:
         dtype = _INT64  # The kernel widens the values as it copies them.
-    padding = _padding(rule.value, dtype, rounding=rule.dtype is None)
-    width = _width(lengths, rule)
+    if rule.dtype is not None and rule.dtype != dtype:
+        # The cast comes first, since a value that is cut off must fit as well.
+        dtype, whole = np.dtype(rule.dtype), end_to_end(values, SCRATCH.empty)
+        if whole is None or (flat := cast_numbers(whole[0], dtype, SCRATCH.empty)) is None:
+            return None
+        values = Taken([(flat, edges_of(whole[1]))])
+    padding, width = _padding(rule.value, dtype), _width(lengths, rule)
     if padding is None or width is None:
         return None
-    recast = rule.dtype is not None and np.dtype(rule.dtype) != dtype
-    shape = (len(values), width, *step_shape)
-    out: Array | None = (SCRATCH if recast else arena).empty(shape, dtype)
-    assert out is not None
-    if not _lay(values, lengths, out, padding.tobytes(), rule.side == "left"):
-        return None
-    if recast:
-        # A value that was cut off, or a padding value that no row needs, must fit as well.
-        whole = not rule.truncate and _padding(rule.value, np.dtype(rule.dtype)) is not None
-        out = _quick_cast(out, rule.dtype) if whole else None
-        return None if out is None else (arena.copy(out), lengths)
-    return out, lengths
+    out = arena.empty((len(values), width, *step_shape), dtype)
+    is_laid = _lay(values, lengths, out, padding.tobytes(), rule.side == "left")
+    return (out, lengths) if is_laid else None
 
 
 def padded_dtype(values: list[Any], rule: Pad) -> Any:
@@ -183,7 +186,7 @@ def _pad_numpy(values: list[Any], field: Field, arena: Arena, rule: Pad) -> tupl
     return with_own_items(out), lengths
 
 
-def _padding(value: Any, dtype: DType, *, rounding: bool = True) -> Array | None:
+def _padding(value: Any, dtype: DType) -> Array | None:
     """``value`` as ``dtype``, or None if it does not fit."""
     if type(value) is int and value == 0:
         return np.zeros((), dtype)
@@ -194,7 +197,7 @@ def _padding(value: Any, dtype: DType, *, rounding: bool = True) -> Array | None
         not is_numeric(dtype) and not dtype.hasobject and promote([given.dtype, dtype]) is None
     ):
         return None
-    result, changed = cast(given, dtype, rounding=rounding)
+    result, changed = cast(given, dtype, rounding=True)
     return result if changed is None else None
 
 
@@ -221,12 +224,9 @@ def ragged(
     values: list[Any] | Taken, field: Field, arena: Arena, rule: Ragged
 ) -> tuple[Array, dict[str, Array]]:
     """The rows end to end, and the fields to add beside them."""
-    out, values = None, _for_kernel(values)
-    measured = _measure(values)
-    if measured is not None:
-        lengths, step_shape, dtype = measured
-        out = arena.empty((int(lengths.sum()), *step_shape), dtype)
-    if out is None or not _lay(values, lengths, out, None, False):
+    if (whole := end_to_end(values, arena.empty)) is not None:
+        out, lengths = whole
+    else:
         values = samples_of(values)
         # Ids are what is usually ragged, so with nothing to go by they are integers.
         untyped = all(isinstance(value, (list, tuple)) and not value for value in values)

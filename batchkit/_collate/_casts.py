@@ -80,17 +80,19 @@ def plain_cast(array: Array, dtype: DType, empty: Empty, *, rounding: bool = Tru
     out = empty(array.shape, dtype)
     if way == "narrow":
         return out if _compiled.kernel.narrow(array, out) else None
-    if way == "widen":
-        with np.errstate(invalid="ignore"):  # A signalling NaN would warn.
+    if way in ("widen", "halve"):
+        with np.errstate(all="ignore"):  # A signalling NaN would warn, as would an overflow.
             out[...] = array
-    else:
-        out[...] = array
+            return out if way == "widen" or np.isfinite(out).all() else None
+    out[...] = array
     return out
 
 
 @functools.lru_cache(256)
 def _way(source: DType, dtype: DType, rounding: bool) -> str | tuple[int, int] | None:
     """How to cast, or the limits within which integers can be."""
+    if rounding and source.char in "fd" and dtype.name in ("float16", "bfloat16"):
+        return "halve"
     if is_ml_dtype(source) or is_ml_dtype(dtype) or not dtype.isnative:
         return None
     if source.kind in "biu" and dtype.char in "fd":
@@ -109,24 +111,26 @@ def cast_column(column: Columns, dtype: DType, empty: Empty) -> Array | Taken | 
     if isinstance(column, list):
         column = _compiled.kernel.stack(column, SCRATCH.empty)  # type: ignore[assignment]
     if isinstance(column, np.ndarray):
-        return _cast_numbers(column, dtype, empty)
+        return cast_numbers(column, dtype, empty)
     if not isinstance(column, Taken):
         return None
     if (stacked := column.stacked(SCRATCH.empty)) is not None:
-        return _cast_numbers(stacked, dtype, empty)
+        return cast_numbers(stacked, dtype, empty)
     pair = column.end_to_end(SCRATCH.empty)
     # An empty Python list has no inner axes, as an empty array would.
     if pair is None or (column.form == "python" and pair[0].ndim > 1):
         return None
-    values = _cast_numbers(pair[0], dtype, SCRATCH.empty)
+    values = cast_numbers(pair[0], dtype, SCRATCH.empty)
     return None if values is None else Taken([(values, pair[1])])
 
 
-def _cast_numbers(array: Array, dtype: DType, empty: Empty) -> Array | None:
-    source = array.dtype
-    if not (is_numeric(source) and is_numeric(dtype)):
+def cast_numbers(array: Array, dtype: DType, empty: Empty) -> Array | None:
+    """Many rows at once. None leaves them to be cast singly, which can name the row."""
+    if not (is_numeric(array.dtype) and is_numeric(dtype)):
         return None
-    if (out := plain_cast(array, dtype, empty)) is not None:
-        return out
-    result, changed = cast(array, dtype, rounding=True)
-    return result if changed is None else None
+    if (out := plain_cast(array, dtype, empty)) is None:
+        result, changed = cast(array, dtype, rounding=True)
+        if changed is None:
+            out = empty(array.shape, dtype)
+            out[...] = result
+    return out

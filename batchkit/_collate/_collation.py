@@ -9,6 +9,7 @@ share nothing with the source. One that was already written there, through ``emp
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ import numpy as np
 from batchkit._core._dtypes import DType, native
 from batchkit._core._errors import BackendError, CollateError, name_rows, user_failure
 from batchkit._core._subclasses import remember, subclass_of
-from batchkit._core._tensors import Array, as_numpy
+from batchkit._core._tensors import Array, are_opaque, as_numpy
 from batchkit._core._tree import (
     UNCHANGING,
     children,
@@ -42,7 +43,7 @@ from ._pad_axes import pad_axes
 from ._patterns import Patterns
 from ._rules import Drop, Hash, Keep, Pad, Ragged, Rule, Stack
 from ._snapshot import snapshot, with_own_items
-from ._tensor_views import quick_stack
+from ._tensor_views import as_views, quick_stack
 
 _KINDS = _compiled.kernel.Kinds(
     (Taken, Gapped, Kept, Made),
@@ -118,10 +119,11 @@ class Collation:
     def adopt(self, tree: Any, path: str) -> Any:
         """A tree whose arrays are ours: numpy, in the arena, and shared with no source."""
         if type(tree) is list:
-            kernel = _compiled.kernel
+            kernel, tree = _compiled.kernel, as_views(tree)
             # An arena knows only whole arrays, so it would copy these again.
-            if copies := kernel.copy_arrays(tree, HEAP.empty) or kernel.copy_word_arrays(tree):
-                return copies
+            copies = kernel.copy_arrays(tree, HEAP.empty) or kernel.copy_word_arrays(tree)
+            if copies or are_opaque(tree):
+                return copies or tree.copy()
         try:
             # A copy of an array that is the batch's already would forget its tensor's class.
             if not (path or self._lent) and (parts := _with_array_lists(tree)):
@@ -246,12 +248,16 @@ class Collation:
         return self._container(node, dict(enumerate(node)), path, self._columns)
 
     def _split(self, values: list[Any], field: Field, kind: str) -> dict[Any, list[Any]]:
-        parts: list[Any] = [children(value) for value in values]
-        keys = dict.fromkeys(key for part in parts for key in part)
+        if is_namedtuple(first := values[0]) and set(map(type, values)) == {type(first)}:
+            return dict(zip(first._fields, map(list, zip(*values))))
+        parts: list[Any] = values if kind == _kinds.MAPPING else list(map(children, values))
+        keys = dict.fromkeys(itertools.chain.from_iterable(parts))
         for key in keys:
-            having = [key in part for part in parts]
+            having = list(map(operator.contains, parts, itertools.repeat(key)))
+            if all(having):
+                continue
             path = join(field.path, key)
-            if all(having) or isinstance(self._rules.get(path), Drop):
+            if isinstance(self._rules.get(path), Drop):
                 continue
             if kind == _kinds.MAPPING and self._may_lack(path):
                 parts = [part if key in part else {**part, key: None} for part in parts]

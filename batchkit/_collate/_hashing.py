@@ -17,7 +17,7 @@ from batchkit._core._tensors import Array, as_numpy
 from batchkit._memory._arena import SCRATCH, Arena
 
 from . import _compiled
-from ._arrays import pad
+from ._arrays import end_to_end, pad
 from ._columns import Columns, Damaged, Gapped, Taken, samples_of
 from ._field import Field
 from ._rules import Pad
@@ -42,6 +42,9 @@ def hashed(column: Columns, buckets: int, field: Field, arena: Arena) -> Array:
     out = _compiled.kernel.hash_values(values, buckets, arena.empty, _as_bytes)
     if out is not None:
         return out
+    whole = end_to_end(values, SCRATCH.empty)
+    if whole is not None and whole[0].size and whole[0].dtype.kind in "biu":
+        return _padded(Taken([whole[0]]), whole[1], buckets, field, arena)
     texts = list(map(_as_bytes, values))
     if False in texts:
         return _of_lists(values, texts, buckets, field, arena)

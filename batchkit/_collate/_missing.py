@@ -20,12 +20,13 @@ from ._casts import cast, promote
 from ._columns import Gapped, Taken
 from ._field import Field
 from ._rules import Hash, IntegerPath, Pad, Ragged, Rule, Rules, Stack
+from ._tensor_views import as_views
 
 # The usual values, which are told from a null without a call.
 _FLOATS = frozenset({float, np.float32, np.float64})
 _NUMBERS = _FLOATS | {int}
-_WHOLE = frozenset({list, int, bool, *(np.dtype(code).type for code in "?bhilBHIL")})
-_SINGLE = _FLOATS | _WHOLE - {list}
+_WHOLE = frozenset({list, tuple, int, bool, *(np.dtype(code).type for code in "?bhilBHIL")})
+_SINGLE = _FLOATS | _WHOLE - {list, tuple}
 
 
 def fills_gaps(rule: Rule | None) -> bool:
@@ -155,7 +156,7 @@ def _stacked_list(
 ) -> tuple[list[Any] | Taken, Array | None]:
     """The values in their quickest form, and the whole field if that could be made."""
     present, places = _compiled.kernel.without_none(values) or ([], None)
-    out = _compiled.kernel.stack(present, SCRATCH.empty)
+    out = _compiled.kernel.stack(present := as_views(present), SCRATCH.empty)
     if out is None or places is None or out.dtype.kind not in "biuf":
         return values, None
     is_typed = isinstance(present[0], (np.ndarray, np.generic))

@@ -8,14 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from batchkit._core._dtypes import DType, is_float
+from batchkit._core._dtypes import DType, is_float, is_numeric
 from batchkit._core._errors import BackendError, name_field, name_type
 from batchkit._core._tensors import Array, as_numpy
 
-from ._casts import cast, promote
+from . import _compiled
+from ._casts import cast, cast_numbers, promote
 from ._field import Field
+from ._tensor_views import as_views, quick_stack
 
 _MAX_AXES = 31  # numpy 1 allows 32, and the batch adds one.
+_SMALL = 4096  # Checking a cast takes as long as casting this many values.
 
 
 def is_number_type(kind: type) -> bool:
@@ -27,11 +30,12 @@ def is_number_type(kind: type) -> bool:
 def as_arrays(values: list[Any], field: Field, dtype: Any) -> list[Array]:
     """Each row as an array: of ``dtype``, or of the dtype that holds the values of all."""
     wanted = None if dtype is None else np.dtype(dtype)
+    values = as_views(values) if len(values) > 1 else values
     found = [_as_array(value, field, at, wanted) for at, value in enumerate(values)]
     arrays = [array for array, _ in found]
     typed = [at for at, (_, has_dtype) in enumerate(found) if has_dtype]
     if wanted is not None:
-        arrays = [checked_cast(a, wanted, field, at, asked=True) for at, a in enumerate(arrays)]
+        arrays = _cast_rows(arrays, wanted, field, asked=True)
         # A dtype such as "U" or "datetime64" leaves the width or the unit to each row.
         if wanted.kind not in "SUVmM":
             return arrays
@@ -44,13 +48,31 @@ def as_arrays(values: list[Any], field: Field, dtype: Any) -> list[Array]:
         odd = next((at for at in others if promote([first, arrays[at].dtype]) is None), others[0])
         what = field.unequal("has dtype", first, typed[0], arrays[odd].dtype, odd)
         raise field.error(what, f"No dtype holds them all. {field.keep}")
+    return _cast_rows(arrays, common, field, asked=False)
+
+
+def _cast_rows(arrays: list[Array], dtype: DType, field: Field, *, asked: bool) -> list[Array]:
+    """Small rows of one dtype are cast together, and singly only to find the one that fails."""
+    arrays = arrays.copy()
+    alike: dict[DType, list[int]] = {}
+    for at, array in enumerate(arrays if len(arrays) > 1 else ()):
+        if array.dtype != dtype and array.size <= _SMALL:
+            alike.setdefault(array.dtype, []).append(at)
+    for source, ats in alike.items():
+        if is_numeric(source) and is_numeric(dtype):
+            with contextlib.suppress(TypeError):
+                joined = np.concatenate([arrays[at].ravel() for at in ats])
+                (flat, changed), end = cast(joined, dtype, rounding=asked), 0
+                for at in ats if changed is None else ():
+                    start, end = end, end + arrays[at].size
+                    arrays[at] = flat[start:end].reshape(arrays[at].shape)
     return [
-        array if array.dtype == common else checked_cast(array, common, field, at, asked=False)
+        array if array.dtype == dtype else _cast_row(array, dtype, field, at, asked=asked)
         for at, array in enumerate(arrays)
     ]
 
 
-def checked_cast(array: Array, dtype: DType, field: Field, at: int, *, asked: bool) -> Array:
+def _cast_row(array: Array, dtype: DType, field: Field, at: int, *, asked: bool) -> Array:
     if not array.size:
         return np.empty(array.shape, dtype)
     try:
@@ -79,6 +101,12 @@ def _as_array(value: Any, field: Field, at: int, wanted: DType | None) -> tuple[
         raise BackendError(message) from error.__cause__
     if array is not None:
         return array, True
+    if isinstance(value, np.generic):
+        return np.asarray(value), True
+    array = _compiled.kernel.stack([value], np.empty)
+    # Floats may stand for integers, which an error about a cast must show as they were written.
+    if array is not None and (wanted is None or wanted.char in "fd" or array.dtype.kind in "bi"):
+        return array[0, ...], True
     shape: list[int] = []
     items = [value]
     kinds = {type(value)}
@@ -94,6 +122,10 @@ def _as_array(value: Any, field: Field, at: int, wanted: DType | None) -> tuple[
         return _python_numbers(items, field, at, wanted).reshape(shape), True
     if shape and type(None) in kinds:
         raise null_in_list(field, at)
+    if shape and hasattr(items[0], "dtype") and (array := quick_stack(items, np.empty)) is not None:
+        array = array if wanted is None else cast_numbers(array, wanted, np.empty)
+        if array is not None:
+            return array.reshape((*shape, *array.shape[1:])), True
     if shape:
         parts = as_arrays(items, field.within(at, len(items)), wanted)
         if len({part.shape for part in parts}) > 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -29,10 +30,11 @@ def pad_axes(
     first = SCRATCH if rule.time_major else arena
     out = first.empty((len(arrays), *shape), arrays[0].dtype)
     out[...] = padding
-    sizes = np.minimum(sizes, shape)
+    is_cut, sizes = (sizes > shape).any(), np.minimum(sizes, shape)
     left = rule.side == "left"
     for at, (array, counts) in enumerate(zip(arrays, sizes.tolist())):
-        out[at][_corner(shape, counts, left)] = array[_corner(array.shape, counts, left)]
+        kept = array[_corner(array.shape, counts, left)] if is_cut else array
+        out[at][_corner(shape, counts, left)] = kept
     added = {}
     if rule.mask is not None:
         widths = [shape[axis] for axis in sorted(axes)]
@@ -51,7 +53,9 @@ def pad_axes(
 
 
 def _corner(shape: Any, counts: list[int], left: bool) -> tuple[slice, ...]:
-    return tuple(slice(size - n, size) if left else slice(n) for size, n in zip(shape, counts))
+    return tuple(
+        map(slice, map(operator.sub, shape, counts), shape) if left else map(slice, counts)
+    )
 
 
 def _rows(values: list[Any], field: Field, rule: Pad) -> tuple[list[Array], list[int]]:
@@ -71,10 +75,11 @@ def _rows(values: list[Any], field: Field, rule: Pad) -> tuple[list[Array], list
         )
     shapes = [array.shape for array in arrays]
     fixed = [0 if axis in axes else size for axis, size in enumerate(shape)]
+    is_fixed = [axis not in axes for axis in range(len(shape))]
     for at, array in enumerate(arrays):
         if array.shape == (0,):
             arrays[at] = array.reshape(fixed)
-        elif [0 if axis in axes else size for axis, size in enumerate(array.shape)] != fixed:
+        elif array.ndim != len(shape) or list(map(operator.mul, is_fixed, array.shape)) != fixed:
             what = field.unequal("has shape", shape, model, array.shape, at)
             advice = field.unlike_shapes(shapes)
             raise field.error(what, f"Only axis={rule.axis} may differ. {advice}")

@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._errors import BackendError, log, name_field
+from ._tree import UNCHANGING, children
 
 Array = NDArray[Any]
+_WALKED = UNCHANGING | {dict, list, tuple, np.ndarray}
 
 
 class Framework(Protocol):
@@ -108,6 +110,19 @@ def as_numpy(value: Any, path: str) -> Array | None:
         return framework.to_numpy(value)
     except BackendError as error:
         raise in_field(error, path) from error.__cause__
+
+
+def are_opaque(values: list[Any]) -> bool:
+    """Whether they are objects such as paths, in which a walk would find no array and no parts.
+
+    It says False of plain values, which a walk passes over more quickly than this could tell.
+    """
+    if not values or type(values[0]) in _WALKED:
+        return False
+    return all(
+        children(value) is None and owner(value) is None and not isinstance(value, np.void)
+        for value in dict(zip(map(type, values), values)).values()
+    )
 
 
 def in_field(error: BackendError, path: str) -> BackendError:

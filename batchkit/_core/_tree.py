@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import datetime as dt
+import functools
 import sys
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping
@@ -49,9 +50,14 @@ def children(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, (list, tuple)):
         return dict(enumerate(value))
     if is_dataclass(value):
-        names = [field.name for field in dataclasses.fields(value)]
+        names = _field_names(type(value))
         return {name: getattr(value, name) for name in names if hasattr(value, name)}
     return None
+
+
+@functools.lru_cache(64)
+def _field_names(cls: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(cls)]
 
 
 def make_dataclass(cls: type, parts: Iterable[tuple[str, Any]]) -> Any:

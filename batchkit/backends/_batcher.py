@@ -15,7 +15,7 @@ from batchkit._core._batch import Origin, with_origin
 from batchkit._core._dtypes import DType, as_dtype, is_float, is_numeric, names_a_dtype
 from batchkit._core._errors import BackendError, CollateError
 from batchkit._core._subclasses import Subclass
-from batchkit._core._tensors import Array, add_framework, in_field, notice_frameworks
+from batchkit._core._tensors import Array, add_framework, are_opaque, in_field, notice_frameworks
 from batchkit._core._tree import is_json_like, map_leaves
 from batchkit._memory._private import Buffers
 
@@ -83,7 +83,7 @@ class Batcher(ABC):
         for key, part in tree.items():
             if type(part) is np.ndarray:
                 wrapped[key] = leaf(part, key)
-            elif not is_json_like(part):
+            elif not (is_json_like(part) or (type(part) is list and are_opaque(part))):
                 wrapped[key] = map_leaves(leaf, part, str(key))
         return wrapped
 

@@ -35,6 +35,8 @@ class Select(Op, fixed=True):
         object.__setattr__(self, "paths", paths)
 
     def _apply(self, sample: Any) -> Any:
+        if type(sample) is dict and all(map(sample.__contains__, self.paths)):
+            return {path: sample[path] for path in self.paths}
         selected: dict[Any, Any] = {}
         for path in self.paths:
             keys = keys_to(sample, path)
@@ -60,7 +62,12 @@ class Rename(Op, fixed=True):
         object.__setattr__(self, "names", {**(names or {}), **more})
 
     def _apply(self, sample: Any) -> Any:
-        return _renamed(sample, [(keys_to(sample, old), new) for old, new in self.names.items()])
+        names = self.names
+        if type(sample) is dict and names.keys() <= sample.keys():
+            renamed = dict(zip(map(names.get, sample, sample), sample.values()))
+            if len(renamed) == len(sample):
+                return renamed
+        return _renamed(sample, [(keys_to(sample, old), new) for old, new in names.items()])
 
     def _on_columns(self, columns: Columns, rows: RowsAtHand) -> Columns | None:
         return self._apply(columns) if type(columns) is dict else None

@@ -94,10 +94,11 @@ class Data:
     nulls: bool
     rows: int
     seed: int
+    only_ids: bool = False
 
     @functools.cached_property
     def names(self) -> list[str]:
-        return [f"c{number}" for number in range(COLUMNS[self.kind].count)]
+        return [f"c{number}" for number in range(0 if self.only_ids else COLUMNS[self.kind].count)]
 
     @functools.cached_property
     def lists(self) -> dict[str, list[Any]]:
@@ -138,6 +139,7 @@ class Rule(NamedTuple):
     of_arrow: Callable[[pa.Array], Any]
     of_array: Callable[[np.ndarray], Any] | None = None
     keeps: bool = False
+    drops: bool = False
 
 
 def _numpy(array: pa.Array) -> np.ndarray:
@@ -167,6 +169,13 @@ def _padded(flat: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     padded = np.full((len(lengths), lengths.max()), PADDING)
     padded[np.arange(padded.shape[1]) < lengths[:, None]] = flat
     return padded
+
+
+def _cut(flat: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    places = offsets[:-1, None] + np.arange(WIDTH)
+    taken = flat.take(places, mode="clip").astype(np.int32)
+    taken[places >= offsets[1:, None]] = PADDING
+    return taken
 
 
 def _vectors_of_list(values: list[Any]) -> np.ndarray:
@@ -208,6 +217,8 @@ def rules(kind: str, nulls: bool) -> Iterator[tuple[str, Rule]]:
         None, _same, (lambda a: list(_numpy(a))) if in_arrays else _kept_of_arrow, list, True
     )
     yield "keep", kept._replace(ours=lambda _: bk.Keep())
+    if kind in ("int", "text", "turns"):
+        yield "drop", Rule(lambda _: bk.Drop(), _same, _same, _same, drops=True)
     if kind in ("text", "category"):
         yield (
             "hash",
@@ -224,6 +235,9 @@ def rules(kind: str, nulls: bool) -> Iterator[tuple[str, Rule]]:
         pad = bk.Pad(PADDING, **missing)
         by_hand = (lambda v: _padded(*_ragged_list(v))), (lambda a: _padded(*_ragged_arrow(a)))
         yield "pad", Rule(lambda _: pad, *by_hand)
+        cut = bk.Pad(PADDING, length=WIDTH, truncate=True, dtype="int32", **missing)
+        by_hand = (lambda v: _cut(*_ragged_list(v))), (lambda a: _cut(*_ragged_arrow(a)))
+        yield "cut", Rule(lambda _: cut, *by_hand)
         ragged = _ragged_list, _ragged_arrow
         yield "ragged", Rule(lambda name: bk.Ragged(offsets=name + OFFSETS, **missing), *ragged)
     elif kind == "vector" and nulls:

@@ -93,7 +93,8 @@ class ByHand(NamedTuple):
         return self._batch(np.array(lists["id"]), map(self.rule.of_list, columns))
 
     def of_samples(self, samples: list[Any]) -> dict[str, Any]:
-        return self.of_lists({name: [sample[name] for sample in samples] for name in samples[0]})
+        names = ["id", *self.names]
+        return self.of_lists({name: [sample[name] for sample in samples] for name in names})
 
     def _batch(self, ids: Any, columns: Iterable[Any]) -> dict[str, Any]:
         batch = {"id": ids}
@@ -190,7 +191,8 @@ class Pipeline(NamedTuple):
     @property
     def by_hand(self) -> ByHand:
         shares = self.rule.keeps and not SOURCES[self.source].fresh
-        return ByHand(self.data.names, self.rule, COLUMNS[self.data.kind].copy if shares else None)
+        names = [] if self.rule.drops else self.data.names
+        return ByHand(names, self.rule, COLUMNS[self.data.kind].copy if shares else None)
 
 
 def _as_samples(take: Callable[[np.ndarray], Any], form: str, rows: np.ndarray) -> list[Any]:

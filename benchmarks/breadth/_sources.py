@@ -60,7 +60,7 @@ def _in_arrays(kind: str, nulls: bool) -> bool:
 
 def _written(write: Callable[[Data, Path], object], suffix: str) -> Callable[[Data, Path], Path]:
     def store(data: Data, folder: Path) -> Path:
-        path = folder / f"{data.kind}-{data.nulls}-{data.rows}{suffix}"
+        path = folder / f"{data.kind}-{data.nulls}-{data.rows}-{len(data.names)}{suffix}"
         if not path.exists():
             write(data, path)
         return path

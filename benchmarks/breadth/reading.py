@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
 from ._case import Case, Setting, Sides
 from ._columns import COLUMNS, Rule, data_of, rules
 from ._compare import by_id
 from ._plain import our_loader
-from ._routes import ROUTES, STREAMS, Pipeline, takes
+from ._routes import ROUTES, STREAMS, WHOLE, Pipeline, takes
 from ._sources import SOURCES
 
 ROWS = {1: 256, 32: 3200, 4096: 16_384}
@@ -29,6 +30,9 @@ def _sides(
     pipeline = Pipeline(source, route, data, rule, batch)
     dataset, options = pipeline.ours(stored)
     ours = our_loader(setting, dataset, batch, workers, **options)
+    if rule.drops and route in WHOLE and SOURCES[source].form != "samples":
+        # No function sees these columns, so by hand they would never be read.
+        stored = SOURCES[source].store(replace(data, only_ids=True), setting.folder)
     return Sides(ours.__iter__, pipeline.plain(stored, workers).__iter__, by_id)
 
 

@@ -3,6 +3,7 @@
 import sys
 import threading
 from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -293,6 +294,13 @@ def test_kernel_is_compiled():
         ([np.zeros((1, 2)), np.zeros((3, 2))], bk.Pad(np.nan)),
         ([[1], [2, 3]], bk.Ragged("at")),
         ([np.zeros(1), np.zeros(3)], bk.Ragged()),
+        ([[1], [2, 3, 4]], bk.Pad(np.nan, length=2, truncate=True, dtype="float32")),
+        ([np.ones(1, "u2"), np.ones(3, "u2")], bk.Pad(-100, dtype="int64")),
+        ([(1,), (2, 3)], bk.Pad()),
+        ([(1, 0.5), (2, 3)], bk.Stack("float16")),
+        ([np.ones(2), np.zeros(2)], bk.Stack("int64")),
+        ([np.arange(1), np.arange(3)], bk.Hash(10)),
+        ([Path("a"), Path("b")], None),
     ],
 )
 def test_common_cases_run_no_python_for_each_row(values, rule):
