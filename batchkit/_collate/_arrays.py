@@ -54,9 +54,9 @@ def _stack(values: list[Any], field: Field, arena: Arena, dtype: Any) -> Array:
 
 def _as_lists(values: list[Any]) -> list[Any]:
     """Under a rule that makes an array, a tuple is one more way to write a list."""
-    if not values or not isinstance(values[0], tuple):
+    if not values or not issubclass(kind := type(values[0]), tuple):
         return values
-    return [list(value) if isinstance(value, tuple) else value for value in values]
+    return [list(value) if type(value) is kind else value for value in values]
 
 
 def _sequences(values: list[Any], field: Field, dtype: Any) -> tuple[list[Array], Array]:

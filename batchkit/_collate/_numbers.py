@@ -103,9 +103,8 @@ def _as_array(value: Any, field: Field, at: int, wanted: DType | None) -> tuple[
         return array, True
     if isinstance(value, np.generic):
         return np.asarray(value), True
-    array = _compiled.kernel.stack([value], np.empty)
-    # Floats may stand for integers, which an error about a cast must show as they were written.
-    if array is not None and (wanted is None or wanted.char in "fd" or array.dtype.kind in "bi"):
+    as_they_are = wanted is None or type(value) is not list  # A list is cast number by number.
+    if as_they_are and (array := _compiled.kernel.stack([value], np.empty)) is not None:
         return array[0, ...], True
     shape: list[int] = []
     items = [value]
@@ -122,7 +121,7 @@ def _as_array(value: Any, field: Field, at: int, wanted: DType | None) -> tuple[
         return _python_numbers(items, field, at, wanted).reshape(shape), True
     if shape and type(None) in kinds:
         raise null_in_list(field, at)
-    if shape and hasattr(items[0], "dtype") and (array := quick_stack(items, np.empty)) is not None:
+    if shape and (array := quick_stack(items, np.empty)) is not None:
         array = array if wanted is None else cast_numbers(array, wanted, np.empty)
         if array is not None:
             return array.reshape((*shape, *array.shape[1:])), True
@@ -140,6 +139,8 @@ def _as_array(value: Any, field: Field, at: int, wanted: DType | None) -> tuple[
 
 
 def _python_numbers(items: list[Any], field: Field, at: int, wanted: DType | None) -> Array:
+    if (array := _compiled.kernel.stack(items, np.empty)) is not None:
+        return array
     if isinstance(items[0], bool):
         return np.array(items, bool)
     if not isinstance(items[0], int):

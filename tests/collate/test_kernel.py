@@ -308,12 +308,13 @@ def test_common_cases_run_no_python_for_each_row(values, rule):
         events = []
         sys.setprofile(lambda frame, event, argument: events.append(event))
         try:
-            Collation({} if rule is None else {"v": rule}, Arena(), []).of_samples(samples)
+            Collation(rules, Arena(), np.arange(len(samples))).of_samples(samples)
         finally:
             sys.setprofile(None)
         return len(events)
 
-    samples = [{"v": value} for value in values]
+    samples, rules = [{"v": value} for value in values], {} if rule is None else {"v": rule}
+    calls(samples)  # A new type is looked up once.
     assert calls(samples * 200) < calls(samples) + 100
 
 
