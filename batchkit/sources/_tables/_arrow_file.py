@@ -34,7 +34,6 @@ from ._parquet_ranges import Fetched, decoded_size, fetch_footer, leaves_of, spa
 _MAGIC = {b"PAR1": "Parquet", b"ARROW1": "Arrow", b"\xff\xff\xff\xff": "Arrow stream"}
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _PART_BYTES = 1 << 22
-_SMALL_GROUP = 1 << 20
 _MOST_ROWS = 2**48  # Beyond any real file, and the sum over many still fits in int64.
 
 
@@ -231,15 +230,10 @@ class ArrowFile:
         import pyarrow as pa
 
         table = parquet.read_row_group(number, self._columns, use_threads=False)
-        write = functools.partial(_write_ipc, schema=table.schema, batches=table.to_batches())
         if hasattr(sink, "reserve"):
-            write(counter := pa.MockOutputStream())
+            _write_ipc(counter := pa.MockOutputStream(), table.schema, table.to_batches())
             sink.reserve(counter.size())
-        if table.get_total_buffer_size() > _SMALL_GROUP:
-            return write(sink)
-        rows = write(whole := pa.BufferOutputStream())  # Else each buffer would be a system call.
-        sink.write(whole.getvalue())
-        return rows
+        return _write_ipc(sink, table.schema, table.to_batches())
 
     def _write_in_parts(self, parquet: Any, number: int, sink: io.RawIOBase) -> int:
         rows = max(self.lengths[number] * _PART_BYTES // max(self._sizes[number], _PART_BYTES), 1)
