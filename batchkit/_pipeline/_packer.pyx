@@ -7,7 +7,7 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy
 
 import numpy as np
@@ -15,6 +15,19 @@ import numpy as np
 cnp.import_array()
 
 include "../_memory/_huge_copy.pxi"
+
+cdef extern from *:
+    """
+    static inline void bk_expect(uintptr_t start, Py_ssize_t size) {
+    #if defined(__GNUC__)
+        for (Py_ssize_t at = 0; at < size && at < 2048; at += 64) {
+            __builtin_prefetch((const void *)(start + at));
+            __asm__ volatile("");
+        }
+    #endif
+    }
+    """
+    void bk_expect(uintptr_t, Py_ssize_t) noexcept
 
 cdef dict DTYPES = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(np.float64)}
 DTYPES.update({np.dtype(code).type: np.dtype(code) for code in "?bBhHiIlLqQefdFD"})
@@ -36,12 +49,14 @@ cdef class Column:
     cdef Py_ssize_t size
     cdef list values
     cdef bint is_number
+    cdef uintptr_t before  # Where the last array lay.
 
     cdef bint write(self, value, Py_ssize_t at, to_array) except -1:
         cdef char* target = cnp.PyArray_BYTES(self.array) + at * self.size
         cdef int overflow = 0
         cdef int axis
         cdef cnp.ndarray given
+        cdef uintptr_t start
         kind = type(value)
         if kind is not self.kind:
             return False
@@ -75,6 +90,11 @@ cdef class Column:
                 (<object>self.array)[at] = given
             else:
                 copy_row(target, cnp.PyArray_BYTES(given), self.size, cnp.PyArray_NBYTES(self.array))
+                # Rows are often evenly spaced in one array. The next can load while it is made.
+                start = <uintptr_t>cnp.PyArray_BYTES(given)
+                if at and start != self.before:
+                    bk_expect(2 * start - self.before, self.size)
+                self.before = start
         return True
 
     cdef list entries(self, Py_ssize_t count):

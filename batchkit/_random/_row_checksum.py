@@ -12,7 +12,7 @@ import numpy as np
 from batchkit._core._errors import BackendError
 from batchkit._core._kernels import has_kernel
 from batchkit._core._tensors import as_numpy
-from batchkit._core._tree import children, class_names, held_values, is_dataclass
+from batchkit._core._tree import UNCHANGING, children, class_names, held_values, is_dataclass
 
 _VALUES = 1024  # Of an array or a text, about so many count.
 _PARTS = 16  # Of a list or a tuple.
@@ -42,6 +42,8 @@ def _plain_checksum(
     if isinstance(value, (list, tuple)):
         for part in value[:: len(value) // _PARTS | 1] if depth else ():
             crc = _plain_checksum(part, crc, depth - 1, pictures=pictures)
+        return crc
+    if type(value) in UNCHANGING and not isinstance(value, np.generic):  # Times and decimals.
         return crc
     if isinstance(value, Mapping) or is_dataclass(value):
         fields: Any = children(value)

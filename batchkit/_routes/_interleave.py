@@ -10,7 +10,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -130,8 +130,8 @@ class _Turns:
 
         def block(count: int) -> Block:
             nonlocal first
-            made = self._block(first, places[:count], rows[:count])
-            first = places[count - 1] + 1
+            own = range(first, first + count) if alone else places[:count]
+            made, first = self._block(first, own, rows[:count]), own[-1] + 1
             del places[:count], rows[:count]
             drought.saw(len(made.rows), count, self._emptied)
             self._pace.count(len(made.rows) - (0 if self._route.window else len(made.failures)))
@@ -140,9 +140,8 @@ class _Turns:
         try:
             for taken in self._in_turn():
                 start, self._position = self._position, self._position + len(taken)
-                if alone and start >= self._mark.start:
-                    places += range(start, self._position)
-                    rows += taken
+                if alone:
+                    rows += taken[max(self._mark.start - start, 0) :]
                 elif self._position > self._mark.start:
                     ats = range(max(self._mark.start - start, 0), len(taken))
                     wanted = [at for at in ats if taken[at] is not _UNWANTED]
@@ -162,7 +161,7 @@ class _Turns:
             yield block(len(rows))
         self._route.check_end(self._mark, self._position)
 
-    def _block(self, first: int, places: list[int], rows: _Rows) -> Block:
+    def _block(self, first: int, places: Sequence[int], rows: _Rows) -> Block:
         """Rows of the whole, in spans of which the first starts at ``first``."""
         count = len(rows)
         starts = [first, *[place + 1 for place in places[SPAN_ROWS - 1 : -1 : SPAN_ROWS]]]

@@ -10,6 +10,7 @@ import numpy as np
 
 from batchkit._core._errors import SourceError
 from batchkit._core._torch_worker import as_torch_worker
+from batchkit._core._tree import UNCHANGING
 from batchkit._random._global import OwnGlobals
 from batchkit._random._held import Held
 from batchkit._random._rng import derive_key
@@ -34,7 +35,7 @@ _CHECKED_EVERY = 128  # Rows. A checksum of each would take as long as reading i
 # A dict whose only field has no checksum cancels that of all earlier rows, and leaves this.
 _BLIND = checksum({"": None})
 _NO_ROW = object()
-_PLAIN = frozenset((int, float, str, bytes, np.ndarray))
+_PLAIN = UNCHANGING | {np.ndarray}
 _Worker: TypeAlias = tuple[int, int, int, Any, set[str] | None]  # For `as_torch_worker`.
 
 
@@ -165,7 +166,9 @@ def _legible(value: Any, depth: int = 3) -> Any:
             return value
         return {name: _legible(part, depth - 1) for name, part in value.items()}
     if kind in (list, tuple):
-        return [_legible(part, depth - 1) for part in value[:: len(value) // 16 | 1]]
+        parts = value[:: len(value) // 16 | 1]
+        are_plain = _PLAIN.issuperset(map(type, parts))
+        return parts if are_plain else [_legible(part, depth - 1) for part in parts]
     fields = getattr(value, "__dict__", None)
     if type(fields) is not dict or checksum(value, pictures=True):
         return value
