@@ -49,6 +49,7 @@ class BlockPipeline(Pipeline):
         # Where only transforms of single samples can draw, all spans are made in one go.
         draws = self.reading_draws and not self.reads_streams
         self.in_one_go = not (draws or any(isinstance(op, BlockOp) for op in self.ops))
+        self.needs_seeds &= draws or bool(self.ops)  # The loader collates, with seeds of its own.
 
     def to_send(self, block: Block, arena: Arena) -> Block:
         samples = block.columns

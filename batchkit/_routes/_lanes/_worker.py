@@ -1,8 +1,8 @@
 """A lane of ``Streams`` in its worker: it reads, transforms, shuffles and collates batches.
 
-Each result is a function of the mark before it alone. Rows are read and transformed a span at a
-time. Their entries form runs, each a shuffled window or else the rest of a span, and batches are
-cut from the runs. A lane with neither transform nor window copies rows straight into the batch.
+Each result is a function of the mark before it alone. Rows are read and transformed in spans.
+Their entries form runs, each a shuffled window or else the rest of a span, and batches are cut
+from the runs. A lane with neither transform nor window copies rows straight into the batch.
 
 The lane does not cut with ``_cutter.py``, whose marks lag at the end of a span and carry no
 checksum. Saved states pin both kinds, so one cutter would need a flag at every turn.
