@@ -248,8 +248,9 @@ class Collation:
         return self._container(node, dict(enumerate(node)), path, self._columns)
 
     def _split(self, values: list[Any], field: Field, kind: str) -> dict[Any, list[Any]]:
-        if is_namedtuple(first := values[0]) and set(map(type, values)) == {type(first)}:
-            return dict(zip(first._fields, map(list, zip(*values))))
+        if type(first := values[0]) is list or is_namedtuple(first):
+            if set(zip(map(type, values), map(len, values))) == {(type(first), len(first))}:
+                return dict(zip(children(first) or (), map(list, zip(*values))))
         parts: list[Any] = values if kind == _kinds.MAPPING else list(map(children, values))
         keys = dict.fromkeys(itertools.chain.from_iterable(parts))
         for key in keys:

@@ -22,6 +22,7 @@ cdef extern from *:
     )
 
 cdef PyTypeObject* user_dict = <PyTypeObject*>UserDict
+cdef object new_tuple = tuple.__new__
 
 cdef enum:
     SMALL = 16384  # numpy copies larger arrays, since it lets other threads run meanwhile.
@@ -32,6 +33,11 @@ cdef inline bint is_atom(value) noexcept:
     return (
         kind is int or kind is str or kind is float or value is None or kind is bool or kind is bytes
     )
+
+
+cdef inline bint is_tuple(value) except -1:
+    """A plain or a named one."""
+    return type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_fields"))
 
 
 cdef object copy_array(cnp.ndarray array):
@@ -113,14 +119,14 @@ cdef class Copier:
             if not cnp.PyArray_SIZE(<cnp.ndarray>value):
                 return False
             return seen.is_taken(<size_t>cnp.PyArray_DATA(<cnp.ndarray>value))
-        if type(value) is dict or type(value) is tuple or type(value) is list:
-            if type(value) is not tuple and seen.is_taken(<size_t><PyObject*>value):
+        if isinstance(value, (dict, tuple)) or type(value) is list:
+            if not isinstance(value, tuple) and seen.is_taken(<size_t><PyObject*>value):
                 return True
             if type(value) is list and value and is_atom((<list>value)[0]):
                 return False
             Py_EnterRecursiveCall(" while comparing samples")
             try:
-                if type(value) is dict:
+                if isinstance(value, dict):
                     for part in (<dict>value).values():
                         if not is_atom(part) and self.is_shared(part, seen):
                             return True
@@ -159,7 +165,7 @@ cdef class Copier:
                 if cnp.PyArray_NBYTES(array) > PyNumber_AsSsize_t(up_to, NULL):
                     return large(value)
             return copy_array(array)
-        if type(value) is dict or type(value) is tuple or type(value) is list:
+        if type(value) is dict or type(value) is list or is_tuple(value):
             Py_EnterRecursiveCall(" while copying a sample")
             try:
                 return self.copy_container(value, up_to, large)
@@ -190,4 +196,6 @@ cdef class Copier:
             if not is_atom(part):
                 items[at] = self.copy(part, up_to, large)
             at += 1
-        return items if type(value) is list else tuple(items)
+        if type(value) is list:
+            return items
+        return tuple(items) if type(value) is tuple else new_tuple(type(value), items)

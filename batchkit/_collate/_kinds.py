@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
 from itertools import chain
 from typing import Any
@@ -34,6 +35,8 @@ def common_kind(values: list[Any], field: Field) -> str:
         items = chain.from_iterable(filter(None, values))
         if _TEXT.issuperset(map(type, items)):
             return OBJECT
+    if types == {list} and all(values) and _start_with_parts(values):
+        return PARTS
     if not any(issubclass(kind, list) for kind in types):  # Then the type alone tells.
         found = set(map(_kind, dict(zip(map(type, values), values)).values()))
         if len(found) == 1:
@@ -55,6 +58,13 @@ def common_kind(values: list[Any], field: Field) -> str:
             )
             raise field.error(field.unequal("holds", one, model, other, at), advice)
     return kinds[model]
+
+
+def _start_with_parts(lists: list[Any]) -> bool:
+    """As samples like ``[picture, label]`` do."""
+    firsts = list(map(operator.itemgetter(0), lists))
+    one_of_each = dict(zip(map(type, firsts), firsts)).values()
+    return all(not isinstance(x, (list, tuple)) and _list_kind([x]) == PARTS for x in one_of_each)
 
 
 def is_numbers(value: Any) -> bool:

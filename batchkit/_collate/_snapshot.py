@@ -23,7 +23,8 @@ Large: TypeAlias = Callable[[Any], Any] | None
 _BUFFERS = (bytearray, set, deque)
 _COPIED = ("PIL", "pandas", "scipy")
 _NESTED_RECORDS = 2
-_unchanging = set(UNCHANGING)  # It learns pandas' times and periods, so as not to import them.
+_unchanging = set(UNCHANGING)  # It learns further types, such as paths and pandas' times.
+_MOST_UNCHANGING = 256  # A program may make a class for each row.
 
 
 class _Nesting(threading.local):
@@ -74,7 +75,7 @@ def _plain_snapshot(value: Any, up_to: int | None = None, large: Large = None) -
     # By Python's convention, what is hashed by value does not change.
     hashing: Any = kind.__hash__
     if hashing not in (None, object.__hash__) and not isinstance(value, tuple):
-        if kind.__name__ in ("Period", "Timestamp") and _library(kind) == "pandas":
+        if len(_unchanging) < _MOST_UNCHANGING:
             _unchanging.add(kind)
         return value
     if up_to is None:

@@ -301,6 +301,7 @@ def test_kernel_is_compiled():
         ([np.ones(2), np.zeros(2)], bk.Stack("int64")),
         ([np.arange(1), np.arange(3)], bk.Hash(10)),
         ([Path("a"), Path("b")], None),
+        ([[np.zeros(2), 1], [np.ones(2), 2]], None),
     ],
 )
 def test_common_cases_run_no_python_for_each_row(values, rule):

@@ -1,8 +1,10 @@
 """User code cannot change the dataset, and a buffer that is refilled gives right rows."""
 
+import collections
 import types
 import warnings
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -264,7 +266,8 @@ def test_rows_that_share_a_constant_are_read_once():
 def test_the_kernel_and_python_find_the_same_shared_parts():
     random, array = np.random.default_rng(0), ones(40)
     pool = [array[:0], np.float32(1), "text", (1, 2), *(array[at:] for at in range(20))]
-    pool += [[1], [array[30:]], {"a": 1}, bytearray(1), Graph()]
+    pool += [[1], [array[30:]], {"a": 1}, bytearray(1), Graph(), Path("a")]
+    pool += [collections.OrderedDict(a=array[31:]), collections.namedtuple("One", "a")(array[1:])]
     verdicts = set()
     for _ in range(300):
         samples = [(pool[a], {"b": pool[b]}) for a, b in random.integers(len(pool), size=(3, 2))]
