@@ -5,28 +5,31 @@ from __future__ import annotations
 from typing import Any
 
 from batchkit._collate._columns import Columns, Kept, samples_of
-from batchkit._collate._rules import Drop, Hash, Keep, Rules
+from batchkit._collate._rules import Drop, Hash, Keep, Rule, Rules
 from batchkit._core._tensors import Array
 
 from ._arrow_gather import ArrowColumn
 from ._arrow_values import Traits
 
 
+def rule_of(name: Any, rules: Rules | None) -> Rule | None:
+    """``name`` is a column's key in a sample, or None if it lies deeper."""
+    return rules.get(name) if rules and name and isinstance(name, str) and "" not in rules else None
+
+
 def for_rules(
     column: ArrowColumn, which: Array, rows: Array, traits: Traits, rules: Rules | None, name: Any
 ) -> Columns:
-    """``name`` is the column's key in a sample, or None if it lies deeper."""
     if rules is None:
         taken = column.take(which, rows)
         return samples_of(taken) if type(taken) is dict else taken
-    rule = rules.get(name) if rules and name and "" not in rules else None
+    if isinstance(rule := rule_of(name, rules), Drop):
+        return [None] * len(rows)
     if isinstance(rule, Keep) or (rule is None and (traits.are_objects or traits.are_words)):
         values = column.values(which, rows)
         if rule is not None or traits.are_objects or any(values):
             return tuple.__new__(Kept, (values, not traits.hold_arrays))
         return _marked(values, traits.object_lists, True)
-    if isinstance(rule, Drop) and (traits.are_objects or traits.object_lists):
-        return [None] * len(rows)
     taken = column.take(which, rows, isinstance(rule, Hash))
     lists = traits.object_lists
     return _marked(taken, lists, not traits.hold_arrays) if lists else taken

@@ -12,13 +12,13 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from batchkit._collate._columns import Columns, Gapped, Kept, Taken, samples_of
-from batchkit._collate._rules import Rules
+from batchkit._collate._rules import Drop, Rules
 from batchkit._core._errors import SourceError
 from batchkit._core._nulls import null_of
 from batchkit._core._tensors import Array
 
 from .._parts import locate
-from ._arrow_rules import for_rules
+from ._arrow_rules import for_rules, rule_of
 from ._arrow_values import dense, is_dense
 from ._chunked_column import ChunkedColumn
 
@@ -157,10 +157,12 @@ def take_columns(
             if column.kind is None:
                 taken[name] = Taken(column.chunks, which, places)
                 continue
-            key = name if are_keys and isinstance(name, str) else None
+            key = name if are_keys else None
             taken[name] = for_rules(column.having(which), which, places, column.traits, rules, key)
         elif isinstance(column, np.ndarray):
             taken[name] = Taken([column], None, rows)
+        elif are_keys and isinstance(rule_of(name, rules), Drop):
+            taken[name] = [None] * len(rows)
         elif kind is dict:
             taken[name] = take_columns(column, rows, rules, are_keys=False)
         elif kind is not _Values:
