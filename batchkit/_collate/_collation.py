@@ -248,9 +248,9 @@ class Collation:
         return self._container(node, dict(enumerate(node)), path, self._columns)
 
     def _split(self, values: list[Any], field: Field, kind: str) -> dict[Any, list[Any]]:
-        if type(first := values[0]) is list or is_namedtuple(first):
-            if set(zip(map(type, values), map(len, values))) == {(type(first), len(first))}:
-                return dict(zip(children(first) or (), map(list, zip(*values))))
+        is_sequence = type(first := values[0]) is list or is_namedtuple(first)
+        if is_sequence and len(set(map(type, values))) == len(set(map(len, values))) == 1:
+            return dict(zip(children(first) or (), map(list, zip(*values))))
         parts: list[Any] = values if kind == _kinds.MAPPING else list(map(children, values))
         keys = dict.fromkeys(itertools.chain.from_iterable(parts))
         for key in keys:

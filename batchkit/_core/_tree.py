@@ -50,7 +50,8 @@ def children(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, (list, tuple)):
         return dict(enumerate(value))
     if is_dataclass(value):
-        names = _field_names(type(value))
+        kind: Any = type(value)
+        names = _field_names(kind)
         return {name: getattr(value, name) for name in names if hasattr(value, name)}
     return None
 
