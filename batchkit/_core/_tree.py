@@ -157,9 +157,15 @@ def map_leaves_traceably(
     return map_leaves(leaf, tree, "", whole)
 
 
-def class_names(value: Any) -> set[str]:
+def class_names(value: Any) -> frozenset[str]:
     """Such as 'pandas.DataFrame', so that no library is imported to ask about it."""
-    return {f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(value).__mro__}
+    kind: Any = type(value)
+    return _class_names(kind)
+
+
+@functools.lru_cache(64)
+def _class_names(kind: Any) -> frozenset[str]:
+    return frozenset(f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in kind.__mro__)
 
 
 def held_values(sample: Mapping[Any, Any]) -> list[Any]:

@@ -40,7 +40,7 @@ def test_an_old_pyarrow_is_named_and_a_good_file_is_not_called_damaged(monkeypat
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    table = pa.table({"name": ["a", "b"]})
+    table = pa.table({"name": ["a", "b"], "words": [["a"], []]})
     pq.write_table(table, tmp_path / "a.parquet")
     monkeypatch.setattr(pa, "__version__", "15.0.2")
     assert len(bk.sources.Arrow(tmp_path / "a.parquet")) == 2
