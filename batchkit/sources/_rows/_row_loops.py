@@ -112,8 +112,8 @@ class RowLoops:
             elif reads_many(type(source)) and not (refills and refills.was_seen):
                 self.at = None
                 samples = read_several(source, list(self.rows[first:stop]))
-                if samples and refills and not refills.admits(samples, ats, self.rows):
-                    samples = None
+                if samples and refills and _may_share(samples):
+                    samples = samples if refills.admits(samples, ats, self.rows) else None
             if samples is None:  # One at a time, each row has its own generator and its own error.
                 return self._read_each(source, ats, refills)
             return samples, ats
@@ -141,7 +141,8 @@ class RowLoops:
         if refills is not None:
             # Shuffled rows lie all over the memory, and the check would wait for each in turn.
             _compiled.kernel.warm(samples, 0, len(samples))
-            if copies or shares_memory(samples):
+            sample = None
+            if copies or _may_share(samples):
                 refills.check(samples, ats, rows)
         return samples, wanted if len(ats) == len(wanted) else ats
 
@@ -245,6 +246,8 @@ class RowLoops:
             self.at = at
             shared = shared or (loan is not None and not private(samples, start))
             sample = samples[start]
+            if loan is not None and not shared:  # What is made of it may then be private too.
+                samples[start] = None
             several: list[Any] | None = None  # The row's samples, once it has other than one.
             start += 1
             while start < len(ats) and ats[start] == at:
@@ -265,8 +268,6 @@ class RowLoops:
                         several = _apply(kind, call, several, refills if copies else None)
                         kept = len(several)
                     elif kind is many:
-                        if loan is not None:  # So that a result may be the sample itself.
-                            samples[start - 1] = None
                         several, sample = [sample], None
                         several = _copies(call, several)
                         kept = len(several)
@@ -302,9 +303,19 @@ class RowLoops:
                 for sample in several:
                     made.append(sample)
                     made_ats.append(at)
-        if watched and (copies or shares_memory(made)):
+        sample = several = None
+        if watched and (copies or _may_share(made)):
             refills.check(made, made_ats, self.rows)
         return made, given[1] if made_ats == ats else made_ats
+
+
+@cython.cfunc
+def _may_share(samples: list[Any]) -> cython.bint:
+    at: cython.Py_ssize_t
+    for at in range(len(samples)):
+        if not is_private(samples, at):
+            return shares_memory(samples)
+    return False
 
 
 @cython.cfunc
