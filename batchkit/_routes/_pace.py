@@ -9,6 +9,7 @@ from ._marks import Mark
 from ._route import Route
 
 _TASK_SECONDS = 0.003
+_STREAM_BYTES = 1 << 20  # The engine's budget can only limit the number of tasks, not their size.
 _MOST_SPANS = 32
 _MOST_ENTRIES = 1 << 40
 
@@ -24,6 +25,7 @@ class Pace:
 
     _engine: Engine
     _in_windows: cython.bint
+    _of_stream: cython.bint
     _span: cython.longlong
     _whole: cython.longlong  # The entries of a window, or else of a batch.
     _entries: cython.longlong  # So far. It starts below 0, by those that a resume passes over.
@@ -42,7 +44,7 @@ class Pace:
         # Ops on columns see all the rows of a task at once, and those may be large until then.
         self._most_entries = size if pipeline.by_row < len(pipeline.ops) else _MOST_ENTRIES
         self._each, self._for_workers, self._most_for_workers = 0, 1, _MOST_SPANS
-        self._reading = 0.0
+        self._reading, self._of_stream = 0.0, route.source is None
         if route.per_epoch and (window or once) and engine.setup.may_change:
             # Blocks that the loader holds beyond its pass must be no more than without workers.
             self._most_for_workers = 1
@@ -79,8 +81,10 @@ class Pace:
         self._each = max(self._each, self._span, len(block.rows) // spans)
         if self._engine.workers:
             seconds = self._reading + (block.source + block.transform + block.transport) / spans
-            in_time = max(int(_TASK_SECONDS / max(seconds, 1e-9)), 1)
-            self._for_workers = min(in_time, 4 * self._for_workers, self._most_for_workers)
+            fitting = int(_TASK_SECONDS / max(seconds, 1e-9))
+            if self._of_stream:
+                fitting = min(fitting, spans * _STREAM_BYTES // (self._engine._size or 1))
+            self._for_workers = min(max(fitting, 1), 4 * self._for_workers, self._most_for_workers)
 
     def end_cycle(self) -> None:
         if self._in_windows:  # Unlike a batch, a window ends with the cycle.
