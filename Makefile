@@ -14,7 +14,8 @@ PYTEST := -m pytest -q --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 CORE_TESTS := core/test_random.py collate pipeline compatibility/test_draws.py \
 	compatibility/test_stored.py loader/test_printing.py loader/test_rows.py loader/test_streams.py
 KERNELS := $(shell find batchkit -name '*.pyx')
-INCLUDED := $(wildcard batchkit/*/*.pxi) batchkit/sources/_rows/_row_loops.py
+INCLUDED := $(foreach kernel,$(KERNELS),\
+	$(addprefix $(dir $(kernel)),$(shell sed -n 's/^include "\(.*\)"/\1/p' $(kernel))))
 SOURCES := $(KERNELS) $(INCLUDED) $(shell find batchkit -name '*.py')
 
 # The demo installs only the frameworks that it runs. MXNet needs an environment of its own.

@@ -2,7 +2,7 @@
 
 # Annotations are not postponed here: on Python 3.10, get_type_hints cannot evaluate KW_ONLY.
 import functools
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -217,19 +217,17 @@ def see_only_numbers(rules: Rules | None) -> bool:
     )
 
 
-def unpacked(rules: Rules) -> Container[str]:
-    """The fields whose rule must see each value as it was made, and not as a row of an array."""
-    if type(rules) is Patterns:
-        return _Unpacked(rules)
-    return [path for path, rule in rules.items() if not isinstance(rule, (Stack, Hash))]
+def packed_forms(rules: Rules) -> Callable[[str], str]:
+    """By a field's path, the form in which it can wait for its rule."""
+    return functools.partial(_packed_form, rules) if rules else lambda path: "packed"
 
 
-@dataclass
-class _Unpacked:
-    rules: Patterns
-
-    def __contains__(self, path: Any) -> bool:
-        return not isinstance(self.rules.match(path)[1], (Stack, Hash, type(None)))
+def _packed_form(rules: Rules, path: str) -> str:
+    rule = rules.match(path)[1] if type(rules) is Patterns else rules.get(path)
+    if rule is None or isinstance(rule, (Stack, Hash)):
+        return "packed"
+    # The other rules must see each value as it was made, and not as a row of an array.
+    return "dropped" if isinstance(rule, Drop) and rules.get(path) is rule else "listed"
 
 
 class PartRules(Patterns):

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any
 
 from batchkit._collate._columns import Empty
@@ -10,7 +10,7 @@ class Packer:
         self,
         room: int,
         empty: Empty,
-        listed: Container[str],
+        form_of: Callable[[str], str],
         copy: Callable[[Any], Any] | None,
         to_array: Callable[[Any], Any] | None,
     ) -> None: ...

@@ -48,7 +48,7 @@ cdef class Column:
     cdef cnp.ndarray array
     cdef Py_ssize_t size
     cdef list values
-    cdef bint is_number
+    cdef bint is_number, is_dropped
     cdef uintptr_t before  # Where the last array lay.
 
     cdef bint write(self, value, Py_ssize_t at, to_array) except -1:
@@ -118,18 +118,19 @@ cdef void copy_row(char* target, const char* source, Py_ssize_t size, Py_ssize_t
 cdef class Packer:
     """Packs up to `room` flat dicts, tuples or single values.
 
-    Fields named in `listed` stay lists. `copy` copies what is kept as it is. `to_array` gives the
-    array of a tensor, or None; without it, only what can be restored exactly is packed.
+    `form_of` says by its name whether a field is to be "packed", "listed" or "dropped", which
+    leaves None in its place. `copy` copies what is kept as it is. `to_array` gives the array of a
+    tensor, or None; without it, only what can be restored exactly is packed.
     """
 
     cdef readonly Py_ssize_t count
     cdef Py_ssize_t room
-    cdef object empty, listed, copy, to_array
+    cdef object empty, form_of, copy, to_array
     cdef object keys  # A list for dicts, the length for tuples, None for single values.
     cdef list columns
 
-    def __init__(self, Py_ssize_t room, empty, listed, copy, to_array):
-        self.room, self.empty, self.listed = room, empty, listed
+    def __init__(self, Py_ssize_t room, empty, form_of, copy, to_array):
+        self.room, self.empty, self.form_of = room, empty, form_of
         self.copy, self.to_array = copy, to_array
 
     def extend(self, list samples not None):
@@ -170,7 +171,7 @@ cdef class Packer:
             values = (sample,)
         for j in range(len(values)):
             column = <Column>self.columns[j]
-            value = values[j]
+            value = None if column.is_dropped else values[j]
             if column.values is None:
                 if column.write(value, self.count, self.to_array):
                     continue
@@ -217,7 +218,9 @@ cdef class Packer:
     cdef Column column_for(self, str name, value):
         cdef Column column = Column()
         column.values, column.kind = [], type(value)
-        if name in self.listed:
+        form = self.form_of(name)
+        if form != "packed":
+            column.is_dropped = form == "dropped"
             return column
         # A metaclass could make any class equal to a key.
         column.is_number = type(column.kind) is type and column.kind in DTYPES

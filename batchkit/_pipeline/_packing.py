@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Container
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from batchkit._collate import _compiled
 from batchkit._collate._columns import Columns, Empty, Taken
-from batchkit._collate._rules import Pad, Ragged, Rules, unpacked
+from batchkit._collate._rules import Pad, Ragged, Rules, packed_forms
 from batchkit._collate._snapshot import snapshot
 from batchkit._core._errors import BackendError
 from batchkit._core._kernels import has_kernel
@@ -22,6 +22,7 @@ PackerOutput: TypeAlias = tuple[list[str] | int | None, list[Any], list[bool]]
 
 _INT64 = np.dtype(np.int64)
 _ARRAY = frozenset({np.ndarray})
+_NO_RULES = packed_forms({})
 
 
 class _Listing:
@@ -31,7 +32,7 @@ class _Listing:
         self,
         room: int,
         empty: Empty,
-        listed: Container[str],
+        form_of: Callable[[str], str],
         copy: Callable[[Any], Any] | None,
         to_array: Callable[[Any], Any] | None,
     ) -> None:
@@ -75,15 +76,15 @@ def stream_packer(
     ``exact`` packs only what ``samples_of`` restores, for samples that go on to a transform.
     """
     if exact:
-        return Packer(room, empty, (), snapshot, None)
+        return Packer(room, empty, _NO_RULES, snapshot, None)
     if rules is None:
-        return _Listing(room, empty, (), snapshot, None)
-    return Packer(room, empty, unpacked(rules), snapshot, _as_array)
+        return _Listing(room, empty, _NO_RULES, snapshot, None)
+    return Packer(room, empty, packed_forms(rules), snapshot, _as_array)
 
 
 def packed(samples: list[Any], empty: Empty, rules: Rules) -> Columns:
     """Columns that these rules collate as they would the samples."""
-    packer = Packer(len(samples), empty, unpacked(rules), None, _as_array)
+    packer = Packer(len(samples), empty, packed_forms(rules), None, _as_array)
     packer.extend(samples)
     keys, parts, as_python = packer.finish()
     if rules and keys is not None:

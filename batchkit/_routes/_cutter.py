@@ -14,11 +14,11 @@ import numpy as np
 
 from batchkit._collate import _compiled as collate
 from batchkit._collate._columns import take_rows
+from batchkit._core import _cython as cython
 from batchkit._core._errors import BatchkitError
 from batchkit._core._tensors import Array
 from batchkit._pipeline._block import NO_ROWS, Block, Failed
 from batchkit._pipeline._packing import sliced
-from batchkit.sources._rows import _cython as cython
 
 from ._marks import Mark, cycles_from, window_order
 from ._route import Route, Steps

@@ -7,12 +7,12 @@ from time import perf_counter
 from typing import Any
 
 from batchkit._collate._snapshot import snapshot
+from batchkit._core import _cython as cython
 from batchkit._core._errors import BatchkitError
 from batchkit._memory._arena import Arena
 from batchkit._pipeline._block import Block
 from batchkit._pipeline._task import SPAN_ROWS, Task
 from batchkit._random._global import seed_globals
-from batchkit.sources._rows import _cython as cython
 from batchkit.sources._rows._row_context import RowContext
 
 

@@ -1,9 +1,9 @@
 """How many spans go into one task. No batch depends on that."""
 
+from batchkit._core import _cython as cython
 from batchkit._pipeline._block import Block
 from batchkit._pipeline._task import SPAN_ROWS
 from batchkit._workers._engine import Engine
-from batchkit.sources._rows import _cython as cython
 
 from ._marks import Mark
 from ._route import Route

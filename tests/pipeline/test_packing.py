@@ -132,3 +132,13 @@ def test_the_dtype_beside_a_gap_does_not_depend_on_where_a_worker_cut_its_blocks
     blocks = [packed(part, HEAP.empty, rules) for part in (samples[:2], samples[2:])]
     joined = take_rows(blocks, *divmod(np.arange(4), 2))
     assert outcome(rules, joined, 4) == outcome(rules, samples, 4)
+
+
+@pytest.mark.parametrize("pattern", ["text", "t*"])
+def test_a_dropped_field_is_gone_from_every_batch_of_a_stream(pattern):
+    rows = ({"id": row, "text": [{"word": "a"}] * row} for row in range(5))
+    loader = bk.Loader(rows, 3, fields={pattern: bk.Drop()})
+    assert [{key: batch[key].tolist() for key in batch} for batch in loader] == [
+        {"id": [0, 1, 2]},
+        {"id": [3, 4]},
+    ]

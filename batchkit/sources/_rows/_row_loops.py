@@ -11,13 +11,13 @@ import numpy as np
 from batchkit._collate import _compiled
 from batchkit._collate._guard import Guard, Loan, Refills
 from batchkit._collate._snapshot import shares_memory, snapshot
+from batchkit._core import _cython as cython
 from batchkit._core._errors import BatchkitError
 from batchkit._core._tensors import Array
 from batchkit._random import _rng
 from batchkit.transforms._chain import FILTER, MANY, MAP, BlockOp, Op, returned_none
 
 from .._source import reads_many
-from . import _cython as cython
 from ._private import is_private
 from ._several_rows import NeedsOneRow, read_several
 

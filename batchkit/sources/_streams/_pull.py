@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from batchkit._collate._snapshot import snapshot
+from batchkit._core import _cython as cython
 from batchkit._core import _pulse
 from batchkit._core._errors import BatchkitError
 from batchkit._random import _rng
 from batchkit._random._global import this_thread
-from batchkit.sources._rows import _cython as cython
 from batchkit.sources._rows._row_context import row_failure
 
 # For a stream's rows: a list that gets a copy of each, or a function that must copy what it keeps.
