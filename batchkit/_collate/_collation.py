@@ -169,7 +169,9 @@ class Collation:
             if "*" in path and path in self._seen:
                 self._check_name_or_pattern(path)
             if path not in self._seen and not self._is_matched(path):
-                known = ", ".join(repr(seen) for seen in self._seen if seen) or "only '', the whole"
+                known = (
+                    ", ".join(map(repr, sorted(filter(None, self._seen)))) or "only '', the whole"
+                )
                 rare = " If whole batches may lack it, use bk.transforms.Select instead."
                 raise CollateError(
                     f"fields has a rule for {path!r}, which matches nothing in "

@@ -15,16 +15,14 @@ import numpy as np
 from batchkit._core._entries import Entries
 from batchkit._core._kernels import has_kernel
 from batchkit._core._own_code import attributes_of
-from batchkit._core._tensors import Array, Framework, _owners, owner
-from batchkit._core._tree import ATOMS, UNCHANGING, children, is_dataclass, is_namedtuple
+from batchkit._core._tensors import Array, Framework, _owners, _unchanging, owner
+from batchkit._core._tree import ATOMS, children, is_dataclass, is_namedtuple
 
 Large: TypeAlias = Callable[[Any], Any] | None
 
 _BUFFERS = (bytearray, set, deque)
 _COPIED = ("PIL", "pandas", "scipy")
 _NESTED_RECORDS = 2
-_unchanging = set(UNCHANGING)  # It learns further types, such as paths and pandas' times.
-_MOST_UNCHANGING = 256  # A program may make a class for each row.
 
 
 class _Nesting(threading.local):
@@ -75,8 +73,7 @@ def _plain_snapshot(value: Any, up_to: int | None = None, large: Large = None) -
     # By Python's convention, what is hashed by value does not change.
     hashing: Any = kind.__hash__
     if hashing not in (None, object.__hash__) and not isinstance(value, tuple):
-        if len(_unchanging) < _MOST_UNCHANGING:
-            _unchanging.add(kind)
+        _unchanging.add(kind)
         return value
     if up_to is None:
         return _deep_copy(value)

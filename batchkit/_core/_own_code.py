@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 
 class Uses(NamedTuple):
     variables: list[str]  # The global ones that it reads.
@@ -70,6 +72,10 @@ _slots: Callable[[Any], tuple[str, ...] | None] = functools.lru_cache(maxsize=25
 def _installed() -> tuple[str, ...]:
     folders = {sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}
     folders.update(site.getsitepackages(), [site.getusersitepackages()])
+    # An environment may be laid over another, and take its libraries from there.
+    beside_numpy = os.path.dirname(os.path.dirname(np.__file__))
+    if os.path.basename(beside_numpy) == "site-packages":
+        folders.add(beside_numpy)
     return tuple(folder + os.sep for folder in folders)
 
 

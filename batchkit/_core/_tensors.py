@@ -34,6 +34,8 @@ class Framework(Protocol):
 _frameworks: dict[type, Framework] = {}
 _awaited: dict[str, Callable[[], Framework]] = {}
 _owners: dict[type, Framework | None] = {}
+# The copier adds types such as paths, which holds only while no framework claims them.
+_unchanging = set(UNCHANGING)
 
 
 def add_framework(framework: Framework) -> None:
@@ -46,6 +48,7 @@ def add_framework(framework: Framework) -> None:
 
 def _reset_owners() -> None:
     _owners.clear()
+    _unchanging.intersection_update(UNCHANGING)
     # torch.compile can trace a look-up in the table, but not the search that fills it.
     _owners.update({cls: known for known in frameworks() for cls in known._tensor_types()})
 

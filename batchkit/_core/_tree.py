@@ -108,20 +108,14 @@ def _plain_map_leaves(
     return rebuild(tree, mapped)
 
 
-def _plain_is_json_like(value: Any, levels: int = 100, byte_lists: bool = True) -> bool:
-    """Whether it is ``ATOMS`` in at most ``levels`` levels of lists and of dicts with text keys.
-
-    Without ``byte_lists``, no list may hold bytes.
-    """
+def _plain_is_json_like(value: Any, levels: int = 100) -> bool:
+    """Whether it is ``ATOMS`` in at most ``levels`` levels of lists and of dicts with text keys."""
     is_dict = type(value) is dict and _TEXT.issuperset(map(type, value))
     if levels <= 0 or not (is_dict or type(value) is list):
         return False
     parts = value.values() if is_dict else value
-    kinds = set(map(type, parts))
-    if bytes in kinds and not (is_dict or byte_lists):
-        return False
-    return kinds <= ATOMS or all(
-        type(part) in ATOMS or _plain_is_json_like(part, levels - 1, byte_lists) for part in parts
+    return ATOMS.issuperset(map(type, parts)) or all(
+        type(part) in ATOMS or _plain_is_json_like(part, levels - 1) for part in parts
     )
 
 
@@ -132,7 +126,6 @@ def _leave_to_serde(*args: Any) -> Any:
 # map_changing need not give its function what is UNCHANGING.
 map_leaves = map_changing = _plain_map_leaves
 is_json_like = _plain_is_json_like
-with_tagged_tuples: Callable[[Any, object, int, bool], Any] = _leave_to_serde
 with_real_tuples: Callable[[Any, object, int], Any] = _leave_to_serde
 if has_kernel("_core._tree_kernel"):
     from . import _tree_kernel
@@ -144,7 +137,6 @@ if has_kernel("_core._tree_kernel"):
         _plain_map_leaves, join, UNCHANGING, _DEEPEST_COMPILED, np.ndarray
     ).map_leaves
     is_json_like = _tree_kernel.is_json_like
-    with_tagged_tuples = _tree_kernel.with_tagged_tuples
     with_real_tuples = _tree_kernel.with_real_tuples
 
 

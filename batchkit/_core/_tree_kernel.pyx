@@ -2,13 +2,12 @@
 """Walks over the dicts, lists and tuples that parsed data is made of. Python does the rest."""
 
 from cpython.dict cimport PyDict_Next
-from cpython.list cimport PyList_GET_ITEM
+from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE
 from cpython.object cimport PyObject, PyTypeObject
-from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
 
 cdef extern from *:
     PyTypeObject PyUnicode_Type, PyLong_Type, PyFloat_Type, PyBool_Type, PyBytes_Type
-    PyTypeObject PyDict_Type, PyList_Type, PyTuple_Type
+    PyTypeObject PyDict_Type, PyList_Type
     PyObject* Py_None
 
 
@@ -20,14 +19,8 @@ cdef inline bint is_atom(PyObject* value) noexcept:
     )
 
 
-cdef struct Allowed:
-    bint byte_lists
-    bint tuples
-    PyObject* tag  # What may stand first in a list, or NULL.
-
-
-cdef bint all_plain(PyObject* value, int levels, Allowed* allowed) noexcept:
-    """No Python code runs in here, so nothing can change while it is looked at."""
+cdef bint all_plain(PyObject* value, int levels, PyObject* tag) noexcept:
+    """`tag` may stand first in a list. No Python code runs here, so nothing changes meanwhile."""
     cdef PyObject* key
     cdef PyObject* part
     cdef Py_ssize_t at = 0
@@ -37,53 +30,41 @@ cdef bint all_plain(PyObject* value, int levels, Allowed* allowed) noexcept:
         while PyDict_Next(<object>value, &at, &key, &part):
             if key.ob_type != &PyUnicode_Type:
                 return False
-            if not is_atom(part) and not all_plain(part, levels - 1, allowed):
+            if not is_atom(part) and not all_plain(part, levels - 1, tag):
                 return False
         return True
-    if value.ob_type != &PyList_Type and not (allowed.tuples and value.ob_type == &PyTuple_Type):
+    if value.ob_type != &PyList_Type:
         return False
-    for at in range(PySequence_Fast_GET_SIZE(<object>value)):
-        part = PySequence_Fast_GET_ITEM(<object>value, at)
-        if is_atom(part):
-            if part.ob_type == &PyBytes_Type and not allowed.byte_lists:
-                return False
-        elif (at or part != allowed.tag) and not all_plain(part, levels - 1, allowed):
+    for at in range(PyList_GET_SIZE(<object>value)):
+        part = PyList_GET_ITEM(<object>value, at)
+        if not is_atom(part) and (at or part != tag) and not all_plain(part, levels - 1, tag):
             return False
     return True
 
 
-def is_json_like(value, int levels=100, bint byte_lists=True):
-    cdef Allowed allowed = Allowed(byte_lists, False, NULL)
-    return all_plain(<PyObject*>value, levels, &allowed)
-
-
-def with_tagged_tuples(value, tag, int levels, bint byte_lists):
-    """A copy with `[tag, *items]` for each tuple, or None unless all else `is_json_like`."""
-    cdef Allowed allowed = Allowed(byte_lists, True, NULL)
-    return swapped(value, tag, levels) if all_plain(<PyObject*>value, levels, &allowed) else None
+def is_json_like(value, int levels=100):
+    return all_plain(<PyObject*>value, levels, NULL)
 
 
 def with_real_tuples(value, tag, int levels):
-    """The way back from `with_tagged_tuples`."""
-    cdef Allowed allowed = Allowed(True, False, <PyObject*>tag)
-    return swapped(value, tag, levels) if all_plain(<PyObject*>value, levels, &allowed) else None
+    """A copy with a tuple for each `[tag, *items]`, or None unless all else `is_json_like`."""
+    return swapped(value, tag, levels) if all_plain(<PyObject*>value, levels, <PyObject*>tag) else None
 
 
 cdef object swapped(value, tag, int levels):
     cdef Py_ssize_t at
     kind = type(value)
-    if kind is not dict and kind is not list and kind is not tuple:
+    if kind is not dict and kind is not list:
         return value
     if levels <= 0:  # A finalizer, run by an allocation here, has changed the value.
         raise RecursionError
     if kind is dict:
         return {key: swapped(part, tag, levels - 1) for key, part in (<dict>value).items()}
-    cdef list items = [tag] if kind is tuple else []
-    items.extend(value)
+    cdef list items = list(value)
     for at in range(len(items)):
         if not is_atom(PyList_GET_ITEM(items, at)) and items[at] is not tag:
             items[at] = swapped(items[at], tag, levels - 1)
-    return tuple(items[1:]) if kind is list and items and items[0] is tag else items
+    return tuple(items[1:]) if items and items[0] is tag else items
 
 
 cdef struct Step:

@@ -27,6 +27,7 @@ R = TypeVar("R")
 
 _DEFAULT_LIMIT = 50 * 10**9
 _QUICK = 0.0005  # Seconds for a small file that was in memory.
+_UNSHOWN = 1.0  # Seconds, after which the rest get a progress bar.
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgtp])(i?))?b?\s*", re.IGNORECASE)
 
 
@@ -85,7 +86,7 @@ class Storage:
             start = time.monotonic()
             for file in files:
                 done.append(function(file))
-                if time.monotonic() - start > _QUICK * (len(done) + 100):
+                if time.monotonic() - start > min(_QUICK * (len(done) + 100), _UNSHOWN):
                     break
         threads = AT_ONCE if is_remote else min(os.cpu_count() or 1, 8)
         return done + each(function, files[len(done) :], title, threads)

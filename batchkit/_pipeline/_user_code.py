@@ -78,6 +78,11 @@ class UserCode:
             self.guard.lends = True  # It fails on copies too, so the row was at fault.
         return block
 
+    def look_again(self) -> None:
+        """Within work that cannot be done again, find the generators that it has made so far."""
+        if not this_thread.in_pool and self._has_run and self._has_filled_a_blank():
+            self._has_made_more()
+
     def _seeded(self, work: _Work[_T], key: int, job: _T, arena: Arena) -> Block:
         held = self.held
         saved = held.save()

@@ -19,7 +19,6 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-import os
 import random
 import sys
 import types
@@ -48,7 +47,6 @@ _CLOSED = (
     "batchkit.sources._mix._leg",
 )  # fmt: skip
 _OPAQUE = (types.ModuleType, np.ndarray, np.dtype)
-_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _ENTRIES = ("__call__", "__getitem__", "__getitems__", "__iter__")
 _WRAPPERS = {
     functools.partial: ("func", "args", "keywords"),
@@ -240,7 +238,7 @@ def _of_class(cls: Any) -> _Parts:
     if str(cls.__module__).partition(".")[0] in ("batchkit", "builtins"):
         return ()
     parts = vars(cls)
-    names = parts if _is_own(cls.__module__) else [name for name in _ENTRIES if name in parts]
+    names = parts if is_own_module(cls.__module__) else [name for name in _ENTRIES if name in parts]
     return [(name, parts[name]) for name in names] + [("__base__", x) for x in cls.__bases__]
 
 
@@ -254,7 +252,7 @@ def _of_function(function: Any) -> _Parts:
     if function.__kwdefaults__:
         found.extend(function.__kwdefaults__.items())
     found.extend(function.__dict__.items())
-    is_own, scopes = _is_own(function.__module__), [scope]
+    is_own, scopes = is_own_module(function.__module__), [scope]
     for within in scopes:
         for name in names:
             if (value := within.get(name)) is None:
@@ -262,7 +260,9 @@ def _of_function(function: Any) -> _Parts:
             if type(value) is not _MODULE:
                 if is_own or is_generator(value):
                     found.append((name, value))
-            elif is_own and _is_own(value.__name__) and id(vars(value)) not in map(id, scopes):
+            elif (
+                is_own and is_own_module(value.__name__) and id(vars(value)) not in map(id, scopes)
+            ):
                 scopes.append(vars(value))
     return found
 
@@ -270,23 +270,6 @@ def _of_function(function: Any) -> _Parts:
 @functools.lru_cache(4096)
 def _names(code: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names_in(code)))
-
-
-def _is_own(module: Any) -> bool:
-    if not isinstance(module, str):
-        return False
-    return _is_own_at(module, _file_of(module) or _file_of(module.partition(".")[0]))
-
-
-def _file_of(module: Any) -> Any:
-    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-    return file if isinstance(file, str) else None
-
-
-@functools.lru_cache(1024)
-def _is_own_at(module: Any, file: Any) -> bool:
-    """An environment may be laid over another, whose libraries are not the user's code either."""
-    return is_own_module(module) and _LIBRARY_FOLDERS.isdisjoint(str(file).split(os.sep))
 
 
 def own_scopes(objects: Iterable[Any]) -> list[tuple[dict[str, Any], list[str]]]:
@@ -300,11 +283,11 @@ def own_scopes(objects: Iterable[Any]) -> list[tuple[dict[str, Any], list[str]]]
         kind: Any = type(value)
         if kind is _FUNCTION:
             scope = value.__globals__
-            if _is_own(scope.get("__name__")):
+            if is_own_module(scope.get("__name__")):
                 scopes.append((scope, [name for name in _names(value.__code__) if name in scope]))
         elif kind.__dictoffset__:
             if kind not in are_own:
-                are_own[kind] = _is_own(kind.__module__)
+                are_own[kind] = is_own_module(kind.__module__)
             if are_own[kind] and type(scope := _scope_of(value)) is dict:
                 scopes.append((scope, list(scope)))
     return scopes

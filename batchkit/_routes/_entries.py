@@ -64,7 +64,7 @@ def make_entries(
                     samples += made
                     ats += theirs
                 done = stop
-        except BatchkitError as error:  # The spans before it are still delivered.
+        except BatchkitError as error:  # The spans that are done are still delivered.
             block.error = error
             context.failures = {at: x for at, x in context.failures.items() if at < done}
         context.reseed = None
@@ -83,5 +83,7 @@ def make_entries(
 def _reseed(pipeline: Any, task: Task, at: cython.Py_ssize_t) -> int:
     """Seed the span of a row, and say where the next one starts."""
     first = at - at % SPAN_ROWS
+    if not pipeline.redoes:
+        pipeline.user_code.look_again()
     seed_globals(pipeline.global_key(task, first), pipeline.user_code.held)
     return first + SPAN_ROWS

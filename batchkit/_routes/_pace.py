@@ -48,8 +48,8 @@ class Pace:
         if route.per_epoch and (window or once) and engine.setup.may_change:
             # Blocks that the loader holds beyond its pass must be no more than without workers.
             self._most_for_workers = 1
-        elif once is not None and (route.source is not None or once.one_shot):
-            # The loop may be steering a sampler or a generator, so a task takes about one batch.
+        elif once is not None:
+            # The loop may be steering or feeding a sampler or a stream, so a task takes one batch.
             self._most_for_workers = min(-(-size // SPAN_ROWS), _MOST_SPANS)
 
     @cython.ccall

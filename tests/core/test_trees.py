@@ -79,8 +79,8 @@ def test_leaves_far_down_get_their_paths():
 
 def test_the_same_values_count_as_plain_without_the_kernel():
     for tree in trees():
-        for limits in (100, True), (2, True), (100, False):
-            assert _tree.is_json_like(tree, *limits) == _tree._plain_is_json_like(tree, *limits)
+        for levels in 100, 2:
+            assert _tree.is_json_like(tree, levels) == _tree._plain_is_json_like(tree, levels)
 
 
 def test_serde_gives_the_same_by_its_short_ways(monkeypatch):

@@ -219,8 +219,8 @@ def test_the_search_leaves_out_a_trie_and_finds_what_lies_beside_it():
     assert len(seen) < 1000
 
 
-@pytest.mark.parametrize(("folder", "found"), [("site-packages", 0), ("project", 1)])
-def test_the_search_keeps_out_of_a_library_in_any_environment(folder, found, tmp_path):
+@pytest.mark.parametrize("folder", ["site-packages", "project"])
+def test_code_that_is_only_on_the_path_is_searched_whatever_its_folder(folder, tmp_path):
     (tmp_path / folder).mkdir()
     (tmp_path / folder / "layered.py").write_text(
         "import random\n_own = random.Random()\n"
@@ -233,7 +233,7 @@ def test_the_search_keeps_out_of_a_library_in_any_environment(folder, found, tmp
         from batchkit._random._held import Held
         print(len(Held(layered.call)))
     """
-    assert int(run_python(code).stdout) == found
+    assert int(run_python(code).stdout) == 1
 
 
 def test_a_generator_that_a_class_or_a_module_gets_between_passes_is_seeded():
@@ -255,6 +255,19 @@ def test_a_generator_that_a_class_or_a_module_gets_between_passes_is_seeded():
     drawn = second_pass()
     assert len(set(drawn)) == 48
     assert second_pass() == drawn
+
+
+def test_a_generator_made_late_in_a_stream_draws_the_same_for_any_batch_size():
+    class Late:
+        generator = None
+
+        def __call__(self, row):
+            if row >= 300 and self.generator is None:
+                self.generator = np.random.default_rng(0)
+            return 0.0 if row < 300 else self.generator.random()
+
+    small, large = (list(bk.Loader(iter(range(900)), n, transform=Late())) for n in (32, 256))
+    assert np.concatenate(small).tolist() == np.concatenate(large).tolist()
 
 
 def test_a_source_that_cannot_be_pickled_is_searched_too():

@@ -316,3 +316,27 @@ def test_a_new_sample_may_be_changed_whatever_of_it_the_source_has_kept(keep, co
     transform = bk.transforms.FlatMap(lambda sample: [sample] * copies) + halve
     loader = bk.Loader(Fresh(keep), 8, transform=transform, backend="numpy")
     assert firsts(loader) == firsts(loader) == [0.5] * 40 * copies
+
+
+def test_tensors_that_were_met_before_their_backend_are_copied_once_it_is_there():
+    class Tensor:
+        def __init__(self, array):
+            self.array = array
+
+        def __hash__(self):
+            return id(self)
+
+    class Late(bk.Batcher):
+        name = "late"
+        from_numpy = staticmethod(Tensor)
+        to_numpy = staticmethod(lambda tensor: tensor.array)
+        owns = staticmethod(lambda value: isinstance(value, Tensor))
+
+    def double(sample):
+        sample.array *= 2
+        return sample
+
+    source = [Tensor(ones(2))]
+    bk.Loader(source, transform=lambda sample: sample).peek()
+    (batch,) = bk.Loader(source, transform=double, backend=Late())
+    assert (batch.array.tolist(), source[0].array.tolist()) == ([[2, 2]], [1, 1])

@@ -287,8 +287,10 @@ def test_damaged_offset_that_pyarrow_would_follow_is_an_error_not_a_crash(tmp_pa
     maps = pa.MapArray.from_arrays([0, 3, 5, 6], list("abcdef"), range(6))
     views = pa.array(["a" * 20] * 3, pa.string_view())
     places = (b"aaaa" + np.array([0, at], "i4").tobytes() for at in (40, 2**30))
-    for values, change in (maps, OFFSETS), (views, places):
-        path = spoil(write(tmp_path / str(values.type.id), {"x": values}, "file"), *change)
+    words = pa.array(["one two three four"] * 3, pa.string_view())
+    shifted = (b"one " + np.array([0, at], "i4").tobytes() for at in (36, 33))
+    for at, (values, change) in enumerate([(maps, OFFSETS), (views, places), (words, shifted)]):
+        path = spoil(write(tmp_path / str(at), {"x": values}, "file"), *change)
         with pytest.raises(SourceError, match="row 2: the value of 'x'"):
             Arrow(path)[2]
 

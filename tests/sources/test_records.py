@@ -334,3 +334,17 @@ def test_a_file_that_stands_in_for_the_data_does_not_pass_for_empty(tmp_path, na
     (tmp_path / name).write_bytes(data)
     with pytest.raises(bk.SourceError, match=f"{name} {message}"):
         Marked(tmp_path)
+
+
+def test_a_scan_can_peek_at_a_long_header(tmp_path):
+    class Headed(bk.sources.Records):
+        suffixes = (".rec",)
+
+        def scan(self, file):
+            yield file.peek().index(b"\n") + 1
+
+        def parse(self, record):
+            return record
+
+    (tmp_path / "a").write_bytes(b"h" * 20_000 + b"\nrow")
+    assert list(Headed(tmp_path / "a")) == [b"row"]

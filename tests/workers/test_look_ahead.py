@@ -1,5 +1,6 @@
 """With prefetch_factor left alone, the loader looks as far ahead as it needs and can afford."""
 
+import collections
 import os
 import time
 
@@ -85,3 +86,18 @@ def test_a_streams_large_samples_count_against_the_budget(pool, monkeypatch):
     stream = Stream(Rows(640, lambda i: read.append(i) or np.zeros(1 << 15, "u1")))
     with bk.Loader(stream, 2, transform=abs, num_workers=4, pool=pool) as loader:
         assert max(len(read) - 2 * step for step, _ in enumerate(loader)) <= (4 + 2) * 32
+
+
+def test_a_stream_that_the_loop_feeds_is_read_only_a_few_batches_ahead():
+    waiting = collections.deque(range(400))
+
+    class Fed:
+        def __iter__(self):
+            while waiting:
+                yield waiting.popleft()
+
+    with bk.Loader(Fed(), 32, transform=abs, num_workers=2, prefetch_factor=2) as loader:
+        batches = iter(loader)
+        for _ in range(200):
+            waiting.extend(next(batches).tolist())
+        assert len(waiting) >= 400 - 6 * 32

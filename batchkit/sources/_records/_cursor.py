@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     import cython
 
 _PEEKED = 1 << 13
+_PEEKED_BY_DEFAULT = 1 << 16
 
 
 def add_usual(offsets: Iterator[Any], starts: list[int], last: Any, limit: Any) -> list[Any]:
@@ -59,11 +60,13 @@ def methods(next_block: Callable[[], bytes], refuse: Callable[[int, int], Any]) 
     def peek(size: Any = 0, /) -> bytes:
         if max(size, 1) > len(block) - at:
             hold(max(size, 1))
-        return block[at : at + min(max(size, _PEEKED), len(block) - at)]
+        return block[
+            at : at + min(max(size, _PEEKED) if size else _PEEKED_BY_DEFAULT, len(block) - at)
+        ]
 
     def readline(size: Any = -1, /) -> bytes:
-        most = float("inf") if size is None or size < 0 else size
-        while (end := block.find(b"\n", at)) < 0 and (held := len(block) - at) < most:
+        most = 2**62 if size is None or not 0 <= size < 2**62 else size
+        while (end := block.find(b"\n", at, at + most)) < 0 and (held := len(block) - at) < most:
             hold(2 * held + 1)
             if len(block) == held:
                 break

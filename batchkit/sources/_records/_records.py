@@ -78,8 +78,9 @@ class Records(InFiles):
         at a time, and not at all for one whose index is cached, so it must not change ``self``.
 
         ``file`` has ``read``, ``readline``, ``peek``, ``tell``, ``name`` and iteration over lines.
-        Its ``seek`` raises if the file ends first, and ``seek(0, 2)`` gives the size. The bytes
-        before the first offset belong to no row, and a footer belongs to the last.
+        ``peek(n)`` gives ``n`` bytes or more, if the file has them. ``seek`` raises if the file
+        ends first, and ``seek(0, 2)`` gives the size. The bytes before the first offset belong to
+        no row, and a footer belongs to the last.
         """
         raise NotImplementedError
 

@@ -69,7 +69,10 @@ def string_views(views: Array, buffers: list[Array], is_text: bool) -> Reader:
         if length > _INLINE and not 0 <= number < len(buffers):
             raise ValueError("a value is said to lie in a buffer that is not there")
         data, start = (buffers[number], start) if length > _INLINE else (view, 4)
-        return _string(data[_within(start, start + length, len(data))], is_text)
+        value = data[_within(start, start + length, len(data))]
+        if length > _INLINE and value[:4].tobytes() != view[4:8].tobytes():
+            raise ValueError("a value does not start as its view says")
+        return _string(value, is_text)
 
     return read
 

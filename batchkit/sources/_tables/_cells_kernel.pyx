@@ -344,6 +344,8 @@ cdef class string_views(Cells):
             raise ValueError("a value is said to lie in a buffer that is not there")
         cdef cnp.ndarray buffer = <cnp.ndarray>self.buffers[number]
         check(start, start + length, cnp.PyArray_NBYTES(buffer))
+        if integer(view + 4, -4) != integer(cnp.PyArray_BYTES(buffer) + start, -4):
+            raise ValueError("a value does not start as its view says")
         return string(cnp.PyArray_BYTES(buffer) + start, length, self.is_text)
 
     cdef void near(self, int64_t row) noexcept:

@@ -116,7 +116,7 @@ class DocumentTape(Tape):
         return ranges(*self._spans(rows))
 
     def in_place(self) -> Parts | None:
-        """All parts, if they can be found where they lie. That runs none of the user's code."""
+        """All parts, if they can be found where they lie."""
         source, field = self.source, self._field
         if type(source) is list:
             return Listed(source, field, self._listed)
