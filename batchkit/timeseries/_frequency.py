@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import re
 import warnings
 from collections.abc import Iterator
@@ -52,6 +53,13 @@ def pandas() -> Iterator[Any]:
         # pandas deprecates periods of business days, which gluonts' datasets still use.
         warnings.filterwarnings("ignore", r".*(BDay|PeriodDtype\[B\])", FutureWarning)
         yield module
+
+
+@functools.lru_cache(maxsize=256)
+def _offset(name: str) -> Any:
+    """pandas takes many times longer to parse a frequency than to make a period of it."""
+    with pandas() as pd:
+        return pd.Period(ordinal=0, freq=name).freq
 
 
 def is_integer(value: Any) -> bool:
@@ -106,7 +114,7 @@ class Frequency(NamedTuple):
         if not self.is_dated:
             return int(ordinal)
         with pandas() as pd:
-            return pd.Period(ordinal=int(ordinal), freq=str(self))
+            return pd.Period(ordinal=int(ordinal), freq=_offset(str(self)))
 
     def ordinal(self, start: Any, who: str) -> int:
         """The ordinal of the period that holds ``start``."""
@@ -134,7 +142,7 @@ class Frequency(NamedTuple):
             if is_clear or isinstance(start, (datetime.date, np.datetime64)):
                 with contextlib.suppress(ValueError, OverflowError):
                     time = start.strip() if isinstance(start, str) else pd.Timestamp(start)
-                    period = pd.Period(time, self.base)
+                    period = pd.Period(time, _offset(self.base))
                     if period is not pd.NaT:
                         return int(period.ordinal)
         raise SourceError(

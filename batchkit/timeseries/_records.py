@@ -189,6 +189,8 @@ def refuse_change_of_clocks(start: Any, steps: int, freq: Frequency, who: str) -
 
 def _refuse_other_times(values: Any, start: int, freq: Frequency, what: str) -> None:
     """Values are read by position, so times that come with them must say the same."""
+    if isinstance(values, (np.ndarray, list)):
+        return
     with pandas() as pd:
         if not isinstance(values, (pd.Series, pd.DataFrame)):
             return

@@ -197,3 +197,18 @@ def test_durations_in_a_list_do_not_pass_for_counts_of_some_unit():
     record = {"start": "2031-02-03", "target": [np.timedelta64(1, "m"), np.timedelta64(1, "h")]}
     with pytest.raises(bk.SourceError, match="target of series 0 holds times"):
         Series.from_records([record], "D")
+
+
+@pytest.mark.filterwarnings("error")
+def test_one_start_gives_the_period_of_each_frequency():
+    starts = {
+        "15min": "2031-02-05 12:07",
+        "B": "2031-02-05",
+        "W-MON": "2031-02-04/2031-02-10",
+        "W": "2031-02-03/2031-02-09",
+        "2Q": "2031Q1",
+    }
+    for freq, text in [*starts.items()] * 2:
+        series = Series.from_records([{"start": "2031-02-05 12:07", "target": [1]}], freq)
+        start = series[0]["start"]
+        assert (str(start), start.freqstr) == (text, series.freq)
