@@ -27,7 +27,9 @@ from ._parts import PLAIN, locate, pick
 from ._piece_map import Needs, PieceMap, joined
 from ._reader import BuiltIn, Reader, reader_of
 from ._recognise import by_number
+from ._renumbered import renumbered
 from ._source import reads_many
+from ._tables._stored_lists import StoredLists
 
 Rows = NDArray[np.int64]
 
@@ -111,7 +113,7 @@ class Combination(Reader):
     _parts: list[Any]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_as_one"}
+        return {n: value for n, value in vars(self).items() if n not in ("_as_one", "_lists")}
 
     @property
     def parts(self) -> Sequence[Any]:
@@ -173,7 +175,7 @@ class Combination(Reader):
         if type(self._parts[0]) in PLAIN:
             if (picked := pick(self._parts, *self.find_many(rows))) is not None:
                 return picked
-        elif len(rows) and self._as_one is not None:
+        elif len(rows) and self._as_one is not None and not self._as_one[0].is_outdated():
             return self._as_one[0].rows(self._in_one(rows, self._as_one[1]))
         samples: list[Any] = [None] * len(rows)
         for source, at, places in self._by_part(rows):
@@ -184,9 +186,12 @@ class Combination(Reader):
     @functools.cached_property
     def _as_one(self) -> tuple[Reader, Rows] | None:
         """One reader for the columns of all parts, and the first row of each part in it."""
-        readers = [reader_of(part) for part in self._parts]
-        whole = readers[0].joined(readers)
-        return None if whole is None else (whole, np.cumsum([0, *map(len, self._parts)]))
+        sources, chosen = zip(*_runs(self._parts))
+        readers = list(map(reader_of, sources))
+        if (whole := readers[0].joined(readers)) is None:
+            return None
+        whole = renumbered(whole, list(map(len, sources)), chosen)
+        return whole, np.cumsum([0, *map(len, self._parts)])
 
     def _in_one(self, rows: Rows, first_rows: Rows) -> Rows:
         parts, places = self.find_many(rows)
@@ -194,7 +199,7 @@ class Combination(Reader):
         return numbers
 
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
-        if self._as_one is not None:
+        if self._as_one is not None and not self._as_one[0].is_outdated():
             return self._as_one[0].columns(self._in_one(rows, self._as_one[1]), empty, rules)
         held = list(self._by_part(rows))
         if len(held) == 1:
@@ -220,6 +225,18 @@ class Combination(Reader):
     def needs(self, rows: Array, places: Array) -> Needs:
         for part, at, own in self._by_part(rows):
             yield from reader_of(part).needs(own, places[at])
+
+
+def _runs(parts: Sequence[Any]) -> Iterator[tuple[Any, range | Rows]]:
+    """The rows of the parts, end to end, as rows of the sources inside any Concat or Subset."""
+    for part in parts:
+        reader = reader_of(part)
+        if isinstance(reader, _EndToEnd):
+            yield from _runs(reader.parts)
+        elif isinstance(reader, _Chosen):
+            yield reader.parts[0], reader._rows
+        else:
+            yield part, range(len(part))
 
 
 def _rows_of(source: Any, rows: Rows) -> list[Any]:
@@ -325,6 +342,17 @@ class _Chosen(Combination):
 
     def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
         return reader_of(self._parts[0]).columns(self._outer(rows), empty, rules)
+
+    @functools.cached_property
+    def _lists(self) -> dict[StoredLists, StoredLists]:
+        return {}
+
+    def lists(self, field: Any) -> StoredLists | None:
+        if (whole := reader_of(self._parts[0]).lists(field)) is None:
+            return None
+        if whole not in self._lists:
+            self._lists[whole] = whole.only(self._outer(np.arange(self.length, dtype=np.int64)))
+        return self._lists[whole]
 
     def identity(self) -> str:
         rows = self._rows

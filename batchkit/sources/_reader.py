@@ -114,6 +114,10 @@ class Reader:
         """One whose ``columns`` are those of ``readers`` end to end. It is the first of them."""
         return None
 
+    def is_outdated(self) -> bool:
+        """Of one that ``joined`` gave: whether those that it joins now give other values."""
+        return False
+
     def lists(self, field: Any) -> StoredLists | None:
         """A field, or with None the whole row, if it is Arrow's lists and no user code reads it."""
         return None

@@ -113,3 +113,24 @@ def test_a_cycled_mix_gives_every_row_and_finds_it_again():
     found = [sources[n][row] for b in batches for n, row in zip(*mix.locate(b.indices, b.epoch))]
     assert found == [value for batch in batches for value in batch["v"]]
     assert set(found) == {*sources[0], *sources[1]}
+
+
+@pytest.mark.parametrize("kind", [list, tuple, "pandas"])
+@pytest.mark.parametrize("transform", [None, dict])
+def test_nested_parts_with_columns_of_objects_give_their_own_rows(kind, transform):
+    def table(start, stop):
+        numbers, texts = np.arange(start, stop), [f"row {row}" for row in range(start, stop)]
+        if kind != "pandas":
+            return {"i": numbers, "text": kind(texts)}
+        pd = pytest.importorskip("pandas")
+        return pd.DataFrame({"i": numbers, "text": pd.Series(texts, dtype=object)})
+
+    inner = Concat([Subset(table(10, 20), range(8, 0, -3)), table(0, 0), table(20, 22)])
+    source = Concat(
+        [Subset(table(0, 5), [4, 0, 4]), inner, Subset(table(5, 9), []), Subset(inner, [3, 0])]
+    )
+    wanted = np.array([4, 0, 4, 18, 15, 12, 20, 21, 20, 18])
+    for part, rows in (source, wanted), (Concat([Subset(table(0, 5), [4]), inner]), wanted[2:8]):
+        for batch in bk.Loader(part, 4, shuffle=True, transform=transform):
+            own = rows[batch.indices].tolist()
+            assert plain(batch) == {"i": own, "text": [f"row {row}" for row in own]}

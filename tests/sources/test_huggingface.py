@@ -107,6 +107,47 @@ def test_plain_columns_are_read_without_asking_the_dataset(
     assert batch["even"].tolist() == [[row, 1] for row in range(24)]
 
 
+@pytest.mark.parametrize("rule", [None, bk.Pad(-1, mask="m"), bk.Ragged("at"), bk.Keep()])
+def test_joined_datasets_give_what_their_own_rows_do(dataset, rule):
+    for name in dataset.column_names:
+        column = dataset.select_columns(name)
+        picked = column.select([23, 1, 1, 12, 9, 17, 10])
+        parts = [picked, bk.sources.Subset(picked, [6, 0]), column.select(range(11, 20)), column]
+        source, options = bk.sources.Concat(parts), {"shuffle": True}
+        options["fields"] = None if rule is None else {name: rule}
+        assert outcome(source, **options) == outcome(OwnRows(source), **options), name
+
+
+def test_a_transform_set_later_on_a_joined_dataset_is_seen_and_seeded_alike(datasets):
+    def draws(is_read_first):
+        first, last = (datasets.Dataset.from_dict({"x": [1, 2]}) for _ in range(2))
+        source = last
+        for _ in range(4):
+            source = bk.sources.Concat([source])
+        source, rng = bk.sources.Concat([first, source]), np.random.default_rng()
+        if is_read_first:
+            assert bk.Loader(source, 4).peek()["x"].tolist() == [1, 2, 1, 2]
+        last.set_transform(lambda rows: {"x": rng.integers(9, 10**9, len(rows["x"])).tolist()})
+        assert source.__getitems__([0, 2])[1]["x"] >= 9
+        return bk.Loader(source, 4).peek()["x"].tolist()
+
+    assert draws(True) == draws(False)
+    assert min(draws(True)[2:]) >= 9
+
+
+@pytest.mark.parametrize("rows", [[3, 0, 0, 2], range(3, -1, -2), range(1, 4)])
+def test_the_tokens_of_a_subset_are_those_of_its_rows(datasets, rows):
+    whole = datasets.Dataset.from_dict({"input_ids": [[1], [2, 3], [4, 5, 6], [7, 8]]})
+    for source in whole, whole.select([2, 3, 1, 0]):
+        subset, own = bk.sources.Subset(source, rows), [source[row] for row in rows]
+        for make in (
+            lambda documents: bk.sources.Tokens(documents, 2, eos=0),
+            lambda documents: bk.text.Packed(documents, 4, field="input_ids"),
+        ):
+            assert outcome(pickle.loads(pickle.dumps(make(subset)))) == outcome(make(own))
+            assert outcome(make(subset)) == outcome(make(own))
+
+
 def test_a_format_set_later_is_seen(dataset):
     source = dataset.select_columns("int")
     loader = bk.Loader(source, 24, backend="numpy")

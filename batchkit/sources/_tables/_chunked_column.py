@@ -1,4 +1,4 @@
-"""A column in memory that is made of Arrow arrays, end to end."""
+"""A column in memory that is made of Arrow arrays, or of lists, end to end."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from batchkit._collate._columns import Columns, distinct
 from batchkit._core._tensors import Array
 
-from .._parts import locate
+from .._parts import locate, pick
 from ._arrow_gather import ArrowColumn
 from ._arrow_values import Traits, traits_of
 from ._stored_lists import StoredLists, stored_lists
@@ -78,3 +78,16 @@ class ChunkedColumn:
     def take(self, rows: Array) -> list[Any]:
         which, places = locate(self.starts, rows)
         return self.having(which).values(which, places)
+
+
+class ChunkedObjects:
+    """Lists, or arrays of objects, end to end."""
+
+    def __init__(self, parts: list[Any]) -> None:
+        self._parts, self._starts = parts, np.cumsum([0, *map(len, parts)], dtype=np.int64)
+
+    def take(self, rows: Array) -> list[Any]:
+        parts, (which, places) = self._parts, locate(self._starts, rows)
+        return pick(parts, which, places) or [
+            parts[part][place] for part, place in zip(which.tolist(), places.tolist())
+        ]

@@ -59,6 +59,10 @@ class _Listed:
     def __init__(self, values: Sequence[Any]) -> None:
         self.values = values
 
+    @property
+    def objects(self) -> Sequence[Any] | None:
+        return self.values if type(self.values) in PLAIN else None
+
     def __len__(self) -> int:
         return len(self.values)
 

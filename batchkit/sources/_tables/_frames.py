@@ -20,7 +20,7 @@ from batchkit._core._tensors import Array
 from .._parts import locate
 from ._arrow_rules import for_rules, rule_of
 from ._arrow_values import dense, is_dense
-from ._chunked_column import ChunkedColumn
+from ._chunked_column import ChunkedColumn, ChunkedObjects
 
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 
@@ -126,8 +126,11 @@ def arrow_part(column: Any) -> Any:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def joined_column(columns: list[Any]) -> Column | None:
-    """Columns end to end with no copy, if they are all numpy's or Arrow's, and of one type."""
+def joined_column(columns: list[Any]) -> ChunkedColumn | ChunkedObjects | None:
+    """Columns end to end with no copy, if all hold objects, or numpy's or Arrow's of one type."""
+    objects = [getattr(column, "objects", None) for column in columns]
+    if all(part is not None for part in objects):
+        return ChunkedObjects(objects)
     arrays = [column for column in columns if type(column) is np.ndarray]
     others = [column for column in columns if type(column) is ChunkedColumn]
     if len(arrays) + len(others) < len(columns) or any(
@@ -199,6 +202,13 @@ class _Values:
 
     def __len__(self) -> int:
         return len(self._values)
+
+    @property
+    def objects(self) -> Array | None:
+        """The array, if the rows are no more than the objects that it holds."""
+        values = self._values
+        is_plain = type(values) is np.ndarray and values.dtype == object and self._missing is None
+        return values if is_plain and not self.are_word_lists else None
 
     @functools.cached_property
     def are_word_lists(self) -> bool:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import operator
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +16,8 @@ from batchkit._core._tensors import Array, as_numpy
 
 from .._classes import Classes, classes_in_features
 from .._identity._fingerprint import fingerprint
-from .._reader import Internal
+from .._reader import Internal, Reader
+from .._renumbered import renumbered
 from ._chunked_column import ChunkedColumn, cuts_of
 from ._formatted_nulls import with_nulls
 from ._frames import take_columns, take_samples
@@ -22,6 +25,10 @@ from ._stored_lists import StoredLists, stored_lists
 
 # Under "numpy", the dtype of a row depends on whether it is read alone.
 _FORMATS = None, "torch"
+# The table, and the makings of `dataset.format`, which is too slow to ask of many for each batch.
+_state_of = operator.attrgetter(
+    "_data", "_format_type", "_format_kwargs", "_format_columns", "_output_all_columns"
+)
 
 
 class HuggingFace(Internal):
@@ -74,6 +81,18 @@ class HuggingFace(Internal):
         taken = take_columns(table.columns, table.stored(rows), None)
         return dict(zip(taken, map(_as_numbers, taken.values(), table.forms)))
 
+    def joined(self, readers: list[Reader]) -> Reader | None:
+        parts = [one for one in readers if isinstance(one, HuggingFace)]
+        tables = [table for part in parts if (table := part._plain_table())]
+        if len(tables) < len(readers) or any(
+            table.has_tensors or table.schema != tables[0].schema for table in tables
+        ):
+            return None
+        whole = _Joined([part.dataset for part in parts], tables)
+        lengths = [table.data.num_rows for table in tables]
+        orders = [range(n) if t.order is None else t.order for n, t in zip(lengths, tables)]
+        return renumbered(whole, lengths, orders)
+
     def lists(self, field: Any) -> StoredLists | None:
         dataset, form = self.dataset, self.dataset.format
         kind = form["type"]
@@ -103,6 +122,26 @@ class HuggingFace(Internal):
 
     def made_of(self) -> tuple[list[str], Any] | None:
         return ([], self.dataset) if _holds_its_files(self.dataset) else None
+
+
+class _Joined(Reader):
+    """All stored rows of some datasets that have the same columns, and no format."""
+
+    def __init__(self, datasets: list[Any], tables: list[_Table]) -> None:
+        # The path to a transform's generator decides its seed, so there must be no second one.
+        self._datasets = list(map(weakref.proxy, datasets))
+        self._states = [(data, *copy.deepcopy(form)) for data, *form in map(_state_of, datasets)]
+        batches = [batch for table in tables for batch in table.batches]
+        self._columns = _columns_of(batches, tables[0].schema)
+
+    def is_outdated(self) -> bool:
+        return list(map(_state_of, self._datasets)) != self._states
+
+    def rows(self, rows: Array) -> list[Any]:
+        return take_samples(self._columns, rows)
+
+    def columns(self, rows: Array, empty: Empty, rules: Rules | None) -> Columns:
+        return take_columns(self._columns, rows, rules)
 
 
 def _holds_its_files(dataset: Any) -> bool:
@@ -139,18 +178,22 @@ class _Table:
         if self.has_tensors:
             forms = _forms_of_tensors(dataset, table.schema)
             self.is_plain, self.forms = forms is not None, forms or []
-        batches = [batch for batch in table.to_batches() if batch.num_rows]
-        cuts = cuts_of(batches)
-        self.columns = {
-            name: ChunkedColumn(_InEach(batches, number), kind, cuts, as_python=True)
-            for number, (name, kind) in enumerate(zip(names, table.schema.types))
-        }
+        self.batches = [batch for batch in table.to_batches() if batch.num_rows]
+        self.schema, self.columns = table.schema, _columns_of(self.batches, table.schema)
         mapping = dataset._indices  # What shuffle, select and filter leave; it has no public name.
-        self._order = None if mapping is None else mapping.column(0).to_numpy()
+        self.order = None if mapping is None else mapping.column(0).to_numpy()
 
     def stored(self, rows: Array) -> Array:
         """The numbers of these rows in ``columns``."""
-        return rows if self._order is None else self._order[rows].astype(np.int64)
+        return rows if self.order is None else self.order[rows].astype(np.int64)
+
+
+def _columns_of(batches: list[Any], schema: Any) -> dict[str, ChunkedColumn]:
+    cuts = cuts_of(batches)
+    return {
+        name: ChunkedColumn(_InEach(batches, number), kind, cuts, as_python=True)
+        for number, (name, kind) in enumerate(zip(schema.names, schema.types))
+    }
 
 
 class _InEach(Sequence[Any]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,11 @@ class StoredLists:
         self._ready = np.zeros(len(self._chunks), bool)
         # That of the source's own rows once they are collated, or None if only they can tell.
         self.dtype: DType | None = np.dtype(column.type.value_type.to_pandas_dtype())
+
+    def only(self, rows: Array) -> StoredLists:
+        chosen = copy.copy(self)
+        chosen._order = rows if self._order is None else self._order[rows]
+        return chosen
 
     def lengths(self) -> Array | None:
         """Of all rows; None if one is damaged, which reading it will then report."""
