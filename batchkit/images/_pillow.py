@@ -35,7 +35,8 @@ class _File(io.BytesIO):
 
     def read(self, size: int | None = -1) -> bytes:
         data = super().read(size)
-        if self.is_strict and size and not data:
+        # Pillow 13.1 asks for no more than is left, and so for nothing at the end.
+        if self.is_strict and not data and (size or self.tell() >= len(self.getbuffer())):
             raise OSError("its end is missing")
         return data
 
