@@ -173,7 +173,7 @@ def _padded(flat: np.ndarray, offsets: np.ndarray) -> np.ndarray:
 
 def _cut(flat: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     places = offsets[:-1, None] + np.arange(WIDTH)
-    taken = flat.take(places, mode="clip").astype(np.int32)
+    taken = (flat.take(places, mode="clip") if flat.size else places).astype(np.int32)
     taken[places >= offsets[1:, None]] = PADDING
     return taken
 
