@@ -134,3 +134,14 @@ def test_nested_parts_with_columns_of_objects_give_their_own_rows(kind, transfor
         for batch in bk.Loader(part, 4, shuffle=True, transform=transform):
             own = rows[batch.indices].tolist()
             assert plain(batch) == {"i": own, "text": [f"row {row}" for row in own]}
+
+
+def test_columns_stay_side_by_side_when_a_list_of_one_part_changes_length():
+    first, second = ({"i": np.arange(n, n + 2), "text": [f"r{n}", f"r{n + 1}"]} for n in (0, 2))
+    source = bk.sources.Concat([first, second])
+    first["text"].append("new")
+    (batch,) = bk.Loader(source, 4)
+    assert (batch["i"].tolist(), batch["text"]) == ([0, 1, 2, 3], ["r0", "r1", "r2", "r3"])
+    del first["text"][1:]
+    with pytest.raises(bk.SampleError, match="row 1"):
+        list(bk.Loader(source, 4))

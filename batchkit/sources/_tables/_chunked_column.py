@@ -81,10 +81,10 @@ class ChunkedColumn:
 
 
 class ChunkedObjects:
-    """Lists, or arrays of objects, end to end."""
+    """Lists, or arrays of objects, end to end, each with its table's length: a list may grow."""
 
-    def __init__(self, parts: list[Any]) -> None:
-        self._parts, self._starts = parts, np.cumsum([0, *map(len, parts)], dtype=np.int64)
+    def __init__(self, parts: list[Any], lengths: list[int]) -> None:
+        self._parts, self._starts = parts, np.cumsum([0, *lengths], dtype=np.int64)
 
     def take(self, rows: Array) -> list[Any]:
         parts, (which, places) = self._parts, locate(self._starts, rows)

@@ -162,8 +162,8 @@ class ColumnSource(Internal):
         trees = [table._tree for table in tables if table.length]
         if len(set(map(tuple, trees))) != 1:
             return None
-        whole = copy.copy(self)
-        whole._tree = {key: joined_column([tree[key] for tree in trees]) for key in trees[0]}
+        whole, lengths = copy.copy(self), [table.length for table in tables if table.length]
+        whole._tree = {key: joined_column([t[key] for t in trees], lengths) for key in trees[0]}
         return None if any(column is None for column in whole._tree.values()) else whole
 
     def lists(self, field: Any) -> StoredLists | None:

@@ -126,11 +126,11 @@ def arrow_part(column: Any) -> Any:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def joined_column(columns: list[Any]) -> ChunkedColumn | ChunkedObjects | None:
+def joined_column(columns: list[Any], lengths: list[int]) -> ChunkedColumn | ChunkedObjects | None:
     """Columns end to end with no copy, if all hold objects, or numpy's or Arrow's of one type."""
     objects = [getattr(column, "objects", None) for column in columns]
     if all(part is not None for part in objects):
-        return ChunkedObjects(objects)
+        return ChunkedObjects(objects, lengths)
     arrays = [column for column in columns if type(column) is np.ndarray]
     others = [column for column in columns if type(column) is ChunkedColumn]
     if len(arrays) + len(others) < len(columns) or any(
