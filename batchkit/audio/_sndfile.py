@@ -6,6 +6,7 @@ import contextlib
 import io
 import os
 import re
+import threading
 from collections.abc import Iterator
 from typing import Any, BinaryIO, Literal
 
@@ -21,6 +22,15 @@ from ._recording import NO_PARTS, Recording, Whole, check_length
 _OPUS_WARM_UP = 1.0  # Seconds until the decoder has forgotten where it started.
 _UNKNOWN_LENGTH = (1 << 63) - 1
 _LAST_FRAMES = 2 * 4608  # Samples in two of the largest usual frames.
+
+
+def _renew_lock() -> None:
+    """soundfile 0.14 opens files under one lock, which another thread may hold during a fork."""
+    soundfile.SoundFile._sf_error_lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 class SoundFile(soundfile.SoundFile):  # type: ignore[misc]

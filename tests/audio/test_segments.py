@@ -119,6 +119,18 @@ def test_a_batch_is_the_same_whether_rows_are_decoded_together_or_singly(counts,
     np.testing.assert_equal(dict(together), dict(singly))
 
 
+def test_workers_decode_although_a_thread_was_opening_a_file_when_they_were_forked():
+    import soundfile
+
+    decode = bk.audio.Decode("data", 16000, seconds=0.25)
+    rows = [{"data": file_of(next(iter(KINDS)))}]
+    options = {"transform": decode, "backend": "numpy"}
+    (right,) = bk.Loader(rows, **options)
+    with soundfile.SoundFile._sf_error_lock:
+        (batch,) = bk.Loader(rows, num_workers=1, timeout=10, **options)
+    assert np.array_equal(batch["data"], right["data"])
+
+
 def test_random_segments_are_the_same_on_any_workers_and_after_a_resume(tmp_path):
     for kind in KINDS:
         (tmp_path / kind).write_bytes(file_of(kind))
