@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
@@ -55,21 +55,30 @@ def _cast_rows(arrays: list[Array], dtype: DType, field: Field, *, asked: bool) 
     """Small rows of one dtype are cast together, and singly only to find the one that fails."""
     arrays = arrays.copy()
     alike: dict[DType, list[int]] = {}
-    for at, array in enumerate(arrays if len(arrays) > 1 else ()):
+    for at, array in enumerate(arrays):
         if array.dtype != dtype and array.size <= _SMALL:
             alike.setdefault(array.dtype, []).append(at)
-    for source, ats in alike.items():
-        if is_numeric(source) and is_numeric(dtype):
-            with contextlib.suppress(TypeError):
-                joined = np.concatenate([arrays[at].ravel() for at in ats])
-                (flat, changed), end = cast(joined, dtype, rounding=asked), 0
-                for at in ats if changed is None else ():
-                    start, end = end, end + arrays[at].size
-                    arrays[at] = flat[start:end].reshape(arrays[at].shape)
+    for ats in alike.values():
+        for at, array in zip(ats, _cast_together([arrays[at] for at in ats], dtype, asked)):
+            arrays[at] = array
     return [
         array if array.dtype == dtype else _cast_row(array, dtype, field, at, asked=asked)
         for at, array in enumerate(arrays)
     ]
+
+
+def _cast_together(arrays: list[Array], dtype: DType, rounding: bool) -> list[Array]:
+    """Several rows of one dtype as ``dtype``, or none of them if any value would change."""
+    if len(arrays) < 2 or not (is_numeric(arrays[0].dtype) and is_numeric(dtype)):
+        return []
+    try:
+        flat, changed = cast(np.concatenate([x.ravel() for x in arrays]), dtype, rounding=rounding)
+    except TypeError:
+        return []
+    if changed is not None:
+        return []
+    ends = accumulate(array.size for array in arrays)
+    return [flat[end - x.size : end].reshape(x.shape) for x, end in zip(arrays, ends)]
 
 
 def _cast_row(array: Array, dtype: DType, field: Field, at: int, *, asked: bool) -> Array:
